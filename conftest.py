@@ -1,0 +1,45 @@
+"""Settings that every test folder shares."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+_PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=50, derandomize=True, **_PATIENT)
+settings.register_profile("long", max_examples=2000, derandomize=False, **_PATIENT)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
+
+
+def pytest_configure(config):
+    # Child processes must import the same sources as the tests do.
+    paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if config.getoption("--require-gpu") and not _has_gpu():
+        raise pytest.UsageError("--require-gpu: CuPy is missing or finds no GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not _has_gpu():
+        pytest.skip("needs an NVIDIA GPU and CuPy")
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).parent
+
+
+@functools.cache
+def _has_gpu():
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):
+        return False

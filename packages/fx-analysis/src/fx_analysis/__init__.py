@@ -1,0 +1,1 @@
+"""Effects, devices, costs and partitioning for torch.fx graphs."""

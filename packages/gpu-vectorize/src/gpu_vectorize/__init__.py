@@ -1,0 +1,1 @@
+"""Compile scalar Python functions to CPU SIMD and CUDA kernels with NumPy's answers."""

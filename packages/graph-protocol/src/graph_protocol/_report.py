@@ -1,0 +1,110 @@
+"""The result of analysing a model, the same for every format.
+
+Rows refer to each other by their positions in `Report.nodes` and `Report.scopes`. A quantity that
+is not known is None, never zero, and the `unknown` field beside it gives the reason.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from graph_protocol._findings import Finding
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TensorRow:
+    """A value of the model. A dimension is a size, the name of a symbol, or None."""
+
+    name: str
+    dtype: str | None = None
+    shape: tuple[int | str | None, ...] | None = None
+    nbytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class NodeRow:
+    """One run of one node.
+
+    A node that holds nested graphs includes their cost: every iteration of a loop, and the branch
+    taken or else the costlier one. `live_bytes` is the memory in use while the node runs.
+    """
+
+    name: str
+    op: str
+    scope: int
+    outputs: tuple[TensorRow, ...] = ()
+    macs: int | None = None
+    parameter_bytes: int | None = None
+    live_bytes: int | None = None
+    device: str | None = None
+    note: str | None = None
+    unknown: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ScopeRow:
+    """The main graph, a module or a nested graph, with the cost of one pass and all it contains.
+
+    The main graph comes first, and a scope follows its `parent`. `owner` is the node that holds a
+    nested graph. `taken` is None for a branch that the inputs do not decide.
+    """
+
+    name: str
+    kind: Literal["graph", "module", "branch", "loop", "function"]
+    parent: int | None = None
+    owner: int | None = None
+    macs: int | None = None
+    parameter_bytes: int | None = None
+    peak_bytes: int | None = None
+    iterations: int | None = None
+    taken: bool | None = None
+    note: str | None = None
+    unknown: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class EdgeRow:
+    """A dependency between two nodes. A capture crosses into a nested graph."""
+
+    source: int
+    target: int
+    value: str | None = None
+    kind: Literal["data", "capture", "order"] = "data"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RegionRow:
+    """Nodes that can run as one kernel, and the memory traffic that this would save."""
+
+    nodes: tuple[int, ...]
+    saved_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """The costs and problems of one model for one set of inputs.
+
+    `macs` counts the multiply-accumulates of matmul, convolution, attention and recurrent operators
+    only. `peak_bytes` is the most memory that inputs and intermediate values hold at once, without
+    the parameters; `peak_tensors` are the values alive then, at the node `peak_node`. `unknown`
+    maps the name of each total that is None to the reason. `nodes` is in running order, so its
+    `live_bytes` form the memory timeline.
+    """
+
+    title: str
+    format: Literal["fx", "onnx"]
+    macs: int | None
+    parameter_bytes: int | None
+    peak_bytes: int | None
+    unknown: Mapping[str, str] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+    inputs: tuple[TensorRow, ...] = ()
+    outputs: tuple[TensorRow, ...] = ()
+    nodes: tuple[NodeRow, ...] = ()
+    scopes: tuple[ScopeRow, ...] = ()
+    edges: tuple[EdgeRow, ...] = ()
+    regions: tuple[RegionRow, ...] = ()
+    peak_node: int | None = None
+    peak_tensors: tuple[TensorRow, ...] = ()

@@ -1,0 +1,1 @@
+"""Turn one YAML entry into a complete PyTorch operator."""

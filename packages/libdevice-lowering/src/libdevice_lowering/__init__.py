@@ -1,0 +1,1 @@
+"""Call NVIDIA's libdevice from llvmlite, link it and emit PTX."""

@@ -1,0 +1,1 @@
+"""Captures, checks, costs and surgery for ONNX models, through control flow."""

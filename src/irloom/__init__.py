@@ -1,0 +1,1 @@
+"""Run the elementwise work of PyTorch models as fused native kernels."""
