@@ -11,6 +11,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from graph_protocol._findings import Finding
+from graph_protocol._render.dot import render_dot
+from graph_protocol._render.page import render_frame, render_page
+from graph_protocol._render.summary import render_summary
+from graph_protocol._schema import report_to_json
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,3 +112,28 @@ class Report:
     regions: tuple[RegionRow, ...] = ()
     peak_node: int | None = None
     peak_tensors: tuple[TensorRow, ...] = ()
+
+    def __str__(self) -> str:
+        """A summary for a terminal: the totals, where the cost lies, and the findings."""
+        return render_summary(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Report {self.title!r}: macs={self.macs}, parameter_bytes={self.parameter_bytes}, "
+            f"peak_bytes={self.peak_bytes}, nodes={len(self.nodes)}, findings={len(self.findings)}>"
+        )
+
+    def to_json(self, *, indent: int | None = 2) -> str:
+        """Every field as JSON text, after the keys `schema` and `schema_version`."""
+        return report_to_json(self, indent)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language, with a cluster for each scope."""
+        return render_dot(self)
+
+    def to_html(self) -> str:
+        """An interactive page that needs no other file and no network."""
+        return render_page(self)
+
+    def _repr_html_(self) -> str:
+        return render_frame(self)

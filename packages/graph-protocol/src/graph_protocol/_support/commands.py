@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from graph_protocol._findings import InputError
+from graph_protocol._support.text import printable
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -27,6 +29,9 @@ def run_commands(
     parser = argparse.ArgumentParser(prog=program, description=description)
     add_commands(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name in a model may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -42,5 +47,5 @@ def run_commands(
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     else:
         return status
-    print(f"{program}: {message}", file=sys.stderr)
+    print(printable(f"{program}: {message}", keep="\n\t"), file=sys.stderr)
     return 2

@@ -4,9 +4,48 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from graph_protocol._findings import InputError
+
+
+def check_outputs(
+    outputs: Iterable[str | os.PathLike[str] | None],
+    inputs: Iterable[str | os.PathLike[str]] = (),
+    *,
+    force: bool = False,
+) -> None:
+    """Refuse, before the work starts, output files that would destroy something or cannot be made.
+
+    An output may not be an input or another output under any name, and may exist only with
+    `force`. None stands for an option that was not given.
+    """
+    taken = {_identity(Path(path)): f"the input {os.fspath(path)}" for path in inputs}
+    for path in (Path(output) for output in outputs if output is not None):
+        identity = _identity(path)
+        if identity in taken:
+            raise InputError(f"{path}: is the same file as {taken[identity]}; choose another name")
+        taken[identity] = f"the output {path}"
+        if path.is_dir():
+            raise InputError(f"{path}: is a folder; name a file")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: is not a regular file")
+        if os.path.lexists(path) and not force:
+            raise InputError(f"{path}: already exists; pass --force to replace it")
+        if not path.parent.is_dir():
+            raise InputError(f"{path}: there is no folder {path.parent}")
+        if not os.access(path.parent, os.W_OK):
+            raise InputError(f"{path}: the folder {path.parent} is not writable")
+
+
+def _identity(path: Path) -> object:
+    """A key that two names of one file share, even through links."""
+    if not path.exists():
+        return os.path.realpath(path)
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 @contextmanager

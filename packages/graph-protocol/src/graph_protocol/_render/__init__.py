@@ -1,0 +1,1 @@
+"""A `Report` as text, as Graphviz and as a web page."""

@@ -1,0 +1,84 @@
+"""A report's graph in Graphviz's language. Ids are row numbers, so names appear only in labels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from graph_protocol._render.labels import scope_kind, tensor_type
+from graph_protocol._support.text import format_count, printable, shorten
+
+if TYPE_CHECKING:
+    from graph_protocol._report import NodeRow, Report
+
+_LABEL_WIDTH = 80
+_DEFAULTS = (
+    'graph [fontname="Helvetica", fontsize=11, labelloc=t, labeljust=l, style=rounded];',
+    'node [fontname="Helvetica", fontsize=10, shape=box, style="rounded,filled", fillcolor=white];',
+    'edge [fontname="Helvetica", fontsize=9, color="#64748b"];',
+)
+_EDGE_STYLES = {
+    "data": "",
+    "capture": ' [style=dashed, color="#9333ea", fontcolor="#9333ea", label={value}]',
+    "order": " [style=dotted]",
+}
+# Graphviz reads `\n` and `\N` in a label as commands, and `&lt;` as an entity.
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+
+
+def render_dot(report: Report) -> str:
+    body = [*_DEFAULTS, f"label={_quote(report.title)};", *_clusters(report), *_edges(report)]
+    return "digraph report {\n" + "".join(f"  {line}\n" for line in body) + "}\n"
+
+
+def _clusters(report: Report) -> Iterator[str]:
+    """The nodes, inside one cluster for each scope below the main graph."""
+    regions = {node: index for index, row in enumerate(report.regions) for node in row.nodes}
+    # What a scope holds: finished lines, and the numbers of the scopes inside it.
+    contents: defaultdict[int, list[str | int]] = defaultdict(list)
+    for index, node in enumerate(report.nodes):
+        contents[node.scope].append(f"n{index} [{_node_attributes(node, regions.get(index))}];")
+    for index, scope in enumerate(report.scopes):
+        if scope.parent is not None:
+            contents[scope.parent].append(index)
+
+    pending = contents[0][::-1]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            yield item
+            continue
+        scope = report.scopes[item]
+        label = _quote(f"{scope.name} ({scope_kind(scope)})")
+        color = "#94a3b8" if scope.kind == "module" else "#9333ea"
+        yield f'subgraph cluster_{item} {{ label={label}; color="{color}";'
+        pending += ["}", *contents[item][::-1]]
+
+
+def _node_attributes(node: NodeRow, region: int | None) -> str:
+    lines = [node.op, node.name, *map(tensor_type, node.outputs[:3])]
+    fill = ""
+    if node.macs:
+        lines.append(f"{format_count(node.macs)} MACs")
+        fill = ', fillcolor="#dbeafe"'
+    if region is not None:
+        lines.append(f"fusible region {region}")
+        fill = ', fillcolor="#d1fae5"'
+    return f"label={_quote(*lines)}{fill}"
+
+
+def _edges(report: Report) -> Iterator[str]:
+    for edge in report.edges:
+        style = _EDGE_STYLES[edge.kind].format(value=_quote(edge.value or ""))
+        yield f"n{edge.source} -> n{edge.target}{style};"
+    # A nested graph hangs from the node that runs it, by its last node.
+    last_nodes = {node.scope: index for index, node in enumerate(report.nodes)}
+    for index, scope in enumerate(report.scopes):
+        if scope.owner is not None and index in last_nodes:
+            yield f'n{last_nodes[index]} -> n{scope.owner} [color="#9333ea", arrowhead=odiamond];'
+
+
+def _quote(*lines: str) -> str:
+    escaped = (shorten(printable(line), _LABEL_WIDTH).translate(_ESCAPES) for line in lines)
+    return '"' + "\\n".join(escaped) + '"'
