@@ -1,1 +1,23 @@
 """Effects, devices, costs and partitioning for torch.fx graphs."""
+
+from fx_analysis._calls import Effects
+from fx_analysis._effects import effects
+from fx_analysis._graph import FxGraph, dead_nodes, find_cycle, partition, sort, topological_order
+from fx_analysis._load import load
+from fx_analysis._nodes import flat_args, unique_flat_args
+from fx_analysis._outline import outline
+
+__all__ = [
+    "Effects",
+    "FxGraph",
+    "dead_nodes",
+    "effects",
+    "find_cycle",
+    "flat_args",
+    "load",
+    "outline",
+    "partition",
+    "sort",
+    "topological_order",
+    "unique_flat_args",
+]

@@ -1,0 +1,91 @@
+"""Finding the operator schemas behind a call, however the tracer spelled it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload, OpOverloadPacket
+
+_NAMESPACES = (
+    torch,
+    torch.Tensor,
+    torch.nn.functional,
+    torch._C._nn,
+    torch._C._fft,  # type: ignore[attr-defined]
+    torch._C._linalg,  # type: ignore[attr-defined]
+    torch._C._special,  # type: ignore[attr-defined]
+)
+
+
+def is_torch_function(target: Any) -> bool:
+    """Whether `target` is one of torch's own tensor functions, and not a namesake."""
+    name = getattr(target, "__name__", "")
+    return any(getattr(namespace, name, None) is target for namespace in _NAMESPACES)
+
+
+def overloads(node: fx.Node) -> tuple[OpOverload, ...]:
+    """The operators that a call may resolve to, or none if it has no schema.
+
+    An exported graph names one overload. A method or function stands for every overload of the ATen
+    operator of its name, but for those with `out` arguments, which callers handle by keyword.
+    """
+    target = node.target
+    if isinstance(target, OpOverload):
+        return (target,)
+    if isinstance(target, OpOverloadPacket):
+        return _eager_overloads(target)
+    if node.op == "call_method":
+        return _named(str(target))
+    if node.op == "call_function" and is_torch_function(target):
+        return _named(getattr(target, "__name__", ""))
+    return ()
+
+
+def bind(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every parameter of the schema with its argument, its default, or None."""
+    bound = {}
+    for position, parameter in enumerate(operator._schema.arguments):
+        if position < len(args) and not parameter.kwarg_only:
+            bound[parameter.name] = args[position]
+        elif parameter.name == "self":
+            bound["self"] = kwargs.get("self", kwargs.get("input"))
+        else:
+            bound[parameter.name] = kwargs.get(parameter.name, parameter.default_value)
+    return bound
+
+
+def arguments(node: fx.Node, operator: OpOverload | None) -> dict[str, Any]:
+    """A call's arguments by name. A function written in Python has its own order and defaults."""
+    if inspect.isfunction(node.target):
+        try:
+            bound = _signature(node.target).bind(*node.args, **node.kwargs)
+        except TypeError:
+            return dict(node.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+    return bind(operator, node.args, node.kwargs) if operator else dict(node.kwargs)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+@functools.cache
+def _named(name: str) -> tuple[OpOverload, ...]:
+    packet = getattr(torch.ops.aten, name, None)
+    return _eager_overloads(packet) if isinstance(packet, OpOverloadPacket) else ()
+
+
+@functools.cache
+def _eager_overloads(packet: OpOverloadPacket) -> tuple[OpOverload, ...]:
+    # TorchScript adds overloads for lists and numbers, such as a `sort` that works in place.
+    return tuple(
+        operator
+        for operator in (getattr(packet, name) for name in packet.overloads())
+        if torch._C._dispatch_has_kernel(operator.name())
+        and not any(parameter.is_out for parameter in operator._schema.arguments)
+    )
