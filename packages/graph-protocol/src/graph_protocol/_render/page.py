@@ -25,7 +25,7 @@ def render_page(report: Report) -> str:
         title=html.escape(printable(report.title)),
         # Without a `<`, no name can close the script element or open a comment in it.
         report=report.to_json(indent=None).replace("<", "\\u003c"),
-        style=_read("assets/page.css"),
+        style=_read("assets/page.css") + _read("assets/graph.css"),
         engine=engine,
         script=script,
         script_hashes=f"{_hash(engine)} {_hash(script)}",

@@ -44,14 +44,16 @@ def emit_report(report: Report, arguments: argparse.Namespace) -> int:
     return _exit_status(report.findings)
 
 
-def emit_findings(findings: Iterable[Finding], as_json: bool = False) -> int:
-    """Print findings and their count. The exit status is 1 if one of them is an error."""
+def emit_findings(
+    findings: Iterable[Finding], as_json: bool = False, *, strict: bool = False
+) -> int:
+    """Print findings and their count. The exit status is 1 for an error, or if `strict` for any."""
     found = list(findings)
     if as_json:
         print(findings_to_json(found))
     else:
         print(*map(format_finding, found), count_findings(found), sep="\n")
-    return _exit_status(found)
+    return 1 if strict and found else _exit_status(found)
 
 
 def format_finding(finding: Finding) -> str:

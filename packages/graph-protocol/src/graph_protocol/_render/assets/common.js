@@ -1,0 +1,126 @@
+// The report, and the means to show parts of it. Text reaches the page only as text nodes.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const report = JSON.parse(byId("report").textContent);
+const PAGE_ROWS = 100;
+
+/** An element. Attributes named `on...` are listeners; null and false children are left out. */
+function html(tag, attributes, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+function svg(tag, attributes, ...children) {
+  return fill(document.createElementNS(byId("canvas").namespaceURI, tag), attributes, children);
+}
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else element.setAttribute(name, value);
+  }
+  for (const child of children.flat(2)) {
+    if (child !== null && child !== false) element.append(child);
+  }
+  return element;
+}
+
+const classes = (...names) => names.filter(Boolean).join(" ");
+const muted = (text) => html("span", { class: "muted" }, text);
+const empty = (text) => html("p", { class: "empty" }, text);
+const link = (text, onclick) => html("button", { class: "link", title: text, onclick }, text);
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const exact = (count) => count.toLocaleString("en-US");
+const plural = (count, noun) => `${exact(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+/** A sum, which is unknown if one of its terms is. */
+const sum = (terms) => (terms.includes(null) ? null : terms.reduce((a, b) => a + b, 0));
+
+/** A sorted copy, largest first and unknown last. */
+const largestFirst = (rows, key) => [...rows].sort((a, b) => (key(b) ?? -1) - (key(a) ?? -1));
+
+function groupBy(rows, key) {
+  const groups = new Map();
+  for (const row of rows) {
+    if (!groups.has(key(row))) groups.set(key(row), []);
+    groups.get(key(row)).push(row);
+  }
+  return groups;
+}
+
+function scaled(count, base, units) {
+  if (count === null) return "unknown";
+  let power = 0;
+  while (power < units.length - 1 && count / base ** power >= base - 0.005) power++;
+  return `${(count / base ** power).toFixed(power ? 2 : 0)} ${units[power]}`.trim();
+}
+
+const formatBytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
+const formatCount = (count) => scaled(count, 1000, ["", "k", "M", "G", "T", "P"]);
+
+function shorten(text, limit) {
+  const characters = [...text];
+  if (characters.length <= limit) return text;
+  const head = Math.floor(limit / 3);
+  return [...characters.slice(0, head), "…", ...characters.slice(head + 1 - limit)].join("");
+}
+
+function tensorType({ dtype, shape }) {
+  return (dtype ?? "?") + (shape ? `[${shape.map((size) => size ?? "?").join(", ")}]` : "");
+}
+
+function scopeKind({ kind, taken, iterations }) {
+  if (kind === "branch")
+    return `branch, ${taken === null ? "undecided" : taken ? "taken" : "not taken"}`;
+  return kind === "loop" && iterations !== null ? `loop, ${plural(iterations, "iteration")}` : kind;
+}
+
+/** Draw `rows` into `container` a page at a time, and return the button that adds the next. */
+function paginate(container, rows, draw, minRows = 0) {
+  let shown = 0;
+  const button = html("button", { class: "more", onclick: showMore });
+  function showMore() {
+    container.append(...rows.slice(shown, (shown += PAGE_ROWS)).map(draw));
+    button.hidden = shown >= rows.length;
+    button.textContent = button.hidden ? "" : `Show more (${exact(rows.length - shown)} left)`;
+  }
+  do showMore();
+  while (shown < minRows);
+  return button;
+}
+
+function list(rows, draw) {
+  const container = html("div", {});
+  return html("div", {}, container, paginate(container, rows, draw));
+}
+
+const tableRow = (cells) =>
+  html(
+    "tr",
+    {},
+    cells.map((cell) => html("td", {}, cell)),
+  );
+
+/** A table whose `cells(row)` lie under `headings`. The first column takes the spare width. */
+function table(headings, rows, cells, minRows = 0) {
+  const head = html(
+    "thead",
+    {},
+    html(
+      "tr",
+      {},
+      headings.map((text) => html("th", {}, text)),
+    ),
+  );
+  const body = html("tbody", {});
+  const more = paginate(body, rows, (row) => tableRow(cells(row)), minRows);
+  return html("div", {}, html("table", {}, head, body), more);
+}
+
+function tensorTable(heading, tensors) {
+  return table([heading, "Type", "Size"], tensors, (tensor) => [
+    html("span", { title: tensor.name }, tensor.name),
+    html("code", {}, shorten(tensorType(tensor), 44)),
+    formatBytes(tensor.nbytes),
+  ]);
+}

@@ -1,0 +1,140 @@
+"""Reports to render, built without a front end."""
+
+import dataclasses
+import math
+
+from graph_protocol import EdgeRow, Finding, NodeRow, RegionRow, Report, ScopeRow, TensorRow
+
+AWKWARD_NAMES = [
+    "</script><script>document.title = 'ran'</script>",
+    "<img src=x onerror=\"document.title = 'ran'\">",
+    "<!--<script>",
+    "say \"hi\" & 'bye' &lt;",
+    "back\\slash\\N\\",
+    "$title ${script} {value}",
+    "a -> b; } digraph {",
+    "__proto__",
+    "层.权重 é",
+]
+
+
+class Builder:
+    """Adds rows one at a time, and sums the costs of scopes."""
+
+    def __init__(self, main="main"):
+        self.nodes, self.edges, self.regions = [], [], []
+        self.scopes = [ScopeRow(name=main, kind="graph")]
+
+    def scope(self, name, parent=0, kind="module", **fields):
+        self.scopes.append(ScopeRow(name=name, kind=kind, parent=parent, **fields))
+        return len(self.scopes) - 1
+
+    def node(self, op, *sources, name=None, scope=0, shape=(1, 128, 256), macs=0, captures=()):
+        index = len(self.nodes)
+        name = name or f"{op}_{index}"
+        output = TensorRow(name=name, dtype="float32", shape=shape, nbytes=4 * math.prod(shape))
+        live = output.nbytes + sum(self.nodes[source].outputs[0].nbytes for source in sources)
+        costs = {"macs": macs, "parameter_bytes": macs // 32, "live_bytes": live}
+        self.nodes.append(NodeRow(name=name, op=op, scope=scope, outputs=(output,), **costs))
+        for kind, group in (("data", sources), ("capture", captures)):
+            for source in group:
+                value = self.nodes[source].name
+                self.edges.append(EdgeRow(source=source, target=index, value=value, kind=kind))
+        return index
+
+    def fuse(self, *nodes):
+        self.regions.append(RegionRow(nodes=nodes, saved_bytes=2**18 * (len(nodes) - 1)))
+
+    def own(self, owner, *scopes):
+        for scope in scopes:
+            self.scopes[scope] = dataclasses.replace(self.scopes[scope], owner=owner)
+
+    def report(self, title="model.onnx", findings=()):
+        inside = [[] for _ in self.scopes]
+        for node in self.nodes:
+            index = node.scope
+            while index is not None:
+                inside[index].append(node)
+                scope = self.scopes[index]
+                index = scope.parent if scope.owner is None else None
+        scopes = tuple(
+            dataclasses.replace(
+                scope,
+                macs=sum(node.macs for node in nodes),
+                parameter_bytes=sum(node.parameter_bytes for node in nodes),
+                peak_bytes=max((node.live_bytes for node in nodes), default=0),
+            )
+            for scope, nodes in zip(self.scopes, inside, strict=True)
+        )
+        peak = max(range(len(self.nodes)), key=lambda index: self.nodes[index].live_bytes)
+        alive = [edge.source for edge in self.edges if edge.target == peak] + [peak]
+        return Report(
+            title=title,
+            format="onnx",
+            macs=scopes[0].macs,
+            parameter_bytes=scopes[0].parameter_bytes,
+            peak_bytes=self.nodes[peak].live_bytes,
+            findings=tuple(findings),
+            inputs=self.nodes[0].outputs,
+            outputs=self.nodes[-1].outputs,
+            nodes=tuple(self.nodes),
+            scopes=scopes,
+            edges=tuple(self.edges),
+            regions=tuple(self.regions),
+            peak_node=peak,
+            peak_tensors=tuple(self.nodes[index].outputs[0] for index in alive),
+        )
+
+
+def transformer(layers=4):
+    """Blocks of modules, then an If whose branches capture values."""
+    b = Builder()
+    x = b.node("Gather", name="embed")
+    wide = (1, 128, 1024)
+    for layer in range(layers):
+        block = b.scope(f"blocks.{layer}")
+        attention, mlp = (b.scope(f"blocks.{layer}.{part}", block) for part in ("attn", "mlp"))
+        norm = b.node("LayerNorm", x, scope=block)
+        q, k, v = (b.node("MatMul", norm, scope=attention, macs=2**23) for _ in "qkv")
+        mixed = b.node("Attention", q, k, v, scope=attention, macs=2**23)
+        x = b.node("Add", x, mixed, scope=block)
+        up_module = b.scope(f"blocks.{layer}.mlp.up", mlp)
+        up = b.node("MatMul", x, scope=up_module, shape=wide, macs=2**25)
+        gate = b.node("Sigmoid", up, scope=mlp, shape=wide)
+        gated = b.node("Mul", up, gate, scope=mlp, shape=wide)
+        b.fuse(gate, gated)
+        x = b.node("Add", x, b.node("MatMul", gated, scope=mlp, macs=2**25), scope=block)
+    flag = b.node("Greater", x, name="flag", shape=())
+    yes, no = (b.scope(name, kind="branch") for name in ("then_branch", "else_branch"))
+    b.node("Tanh", b.node("MatMul", scope=yes, macs=2**23, captures=[x]), name="result", scope=yes)
+    b.node("Identity", name="result", scope=no, captures=[x])
+    b.own(b.node("If", flag, name="choose", macs=2**23), yes, no)
+    findings = [
+        Finding("warning", "dead-node", "nothing reads this value", "main/flag", "Remove it."),
+        Finding("error", "type-mismatch", "the branches differ", "main/choose/else_branch/result"),
+    ]
+    return b.report(findings=findings)
+
+
+def flat(size, sources):
+    """One scope, in which node `i` reads the nodes `sources(i)`."""
+    b = Builder()
+    b.node("Input")
+    for index in range(1, size):
+        b.node("Add", *sources(index), name=f"add_{index}", shape=(1 + index % 97, 64))
+    return b.report()
+
+
+def named(name):
+    """A report in which every piece of text is `name`."""
+    b = Builder(main=name)
+    first = b.node(name, name=name)
+    body = b.scope(name, kind="loop", note=name, unknown=name)
+    b.node(name, name=name, scope=body, captures=[first])
+    b.own(b.node(name, first, name=name, macs=8), body)
+    report = b.report(title=name, findings=[Finding("error", name, name, name, name)])
+    tensor = TensorRow(name=name, dtype=name, shape=(name, None))
+    return dataclasses.replace(report, macs=None, unknown={"macs": name}, inputs=(tensor,))
+
+
+EMPTY = Report(title="empty", format="fx", macs=None, parameter_bytes=None, peak_bytes=None)
