@@ -1,0 +1,61 @@
+"""The instruction set that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from llvmlite import binding
+
+
+@dataclass(frozen=True)
+class Processor:
+    """An LLVM triple, CPU name and feature string."""
+
+    triple: str
+    name: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in self.features + ","
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def vector_bits(self) -> int:
+        return 512 if self.has("avx512bw") else 256 if self.has("avx") else 128
+
+    @property
+    def has_fma(self) -> bool:
+        return self.is_arm or self.has("fma")
+
+    @property
+    def has_f16_casts(self) -> bool:
+        return self.is_arm or self.has("f16c")
+
+    @property
+    def has_mask_registers(self) -> bool:
+        return self.has("avx512bw")
+
+    def has_masked_moves(self, itemsize: int) -> bool:
+        return itemsize <= 8 if self.has_mask_registers else itemsize in (4, 8) and self.has("avx")
+
+
+@functools.cache
+def host() -> Processor:
+    features = binding.get_host_cpu_features().flatten()
+    return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = "+avx,+avx2,+fma,+f16c"
+
+# Processors to generate code for by name. The first has neither AVX nor FMA.
+PROCESSORS = {
+    "x86-64-v2": Processor(_X86, "x86-64-v2", ""),
+    "x86-64-v3": Processor(_X86, "x86-64-v3", _AVX2),
+    "x86-64-v4": Processor(_X86, "x86-64-v4", f"{_AVX2},+avx512f,+avx512bw"),
+    "aarch64": Processor("aarch64-unknown-linux-gnu", "generic", "+neon"),
+}

@@ -1,0 +1,8 @@
+"""What irloom and kernel-codegen use of this package. Not public: they pin this exact version."""
+
+from gpu_vectorize import _ir as ir
+from gpu_vectorize._cpu import Cpu
+from gpu_vectorize._layout import Layout, broadcast_strides
+from gpu_vectorize._target import Launch, Program, Target
+
+__all__ = ["Cpu", "Launch", "Layout", "Program", "Target", "broadcast_strides", "ir"]

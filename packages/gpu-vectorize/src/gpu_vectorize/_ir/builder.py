@@ -1,0 +1,154 @@
+"""Building kernels. Each method's docstring gives the meaning of the op that it emits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op
+from gpu_vectorize._ir.opcodes import FAST, MAY_BE_FAST, OPCODES, RARE
+from gpu_vectorize._ir.types import ArrayType, Type, f32, f64, i64
+from gpu_vectorize._ir.values import Number, Operand, Value
+from gpu_vectorize._ir.verifier import verify
+
+Values = Sequence[Value]
+
+
+class Builder:
+    """Appends ops to one kernel. With `fastmath`, `op` marks float arithmetic as FAST."""
+
+    def __init__(self, name: str = "kernel", *, fastmath: bool = False) -> None:
+        self.fastmath = fastmath
+        self._kernel = Kernel(name=name)
+        self._block: Block = self._kernel
+
+    def parameter(self, declared: Type | ArrayType, name: str = "") -> Value:
+        """Add a parameter to the kernel."""
+        self._kernel.arguments.append(Value(self, declared, name))
+        return self._kernel.arguments[-1]
+
+    def finish(self, results: Iterable[Value]) -> Kernel:
+        """Return the verified kernel."""
+        self._kernel.results = tuple(results)
+        verify(self._kernel)
+        return self._kernel
+
+    def emit(
+        self,
+        opcode: str,
+        operands: Iterable[Value],
+        types: Iterable[Type],
+        attribute: Any = None,
+        blocks: Iterable[Block] = (),
+    ) -> tuple[Value, ...]:
+        """Append any op, given the types of its results. Its blocks must be complete."""
+        results = tuple([Value(self, type_) for type_ in types])
+        if opcode == "const":
+            results[0].constant = attribute
+        self._block.append(Op(opcode, tuple(operands), results, attribute, tuple(blocks)))
+        return results
+
+    def op(self, opcode: str, *operands: Operand) -> Value:
+        """Append a plain op, such as `add` or `exp`."""
+        values = self.alike(*operands)
+        type_ = values[0].type
+        fast = self.fastmath and type_.kind == "float" and opcode in MAY_BE_FAST
+        return self.emit(opcode, values, [OPCODES[opcode].gives(type_)], FAST if fast else None)[0]
+
+    def alike(self, *operands: Operand) -> list[Value]:
+        """Turn the numbers among `operands` into constants of the first value's type."""
+        type_ = next(operand.type for operand in operands if isinstance(operand, Value))
+        return [x if isinstance(x, Value) else self.const(x, type_) for x in operands]
+
+    def const(self, number: Number, type_: Type) -> Value:
+        """A real constant. A float is rounded to the type, and an integer wraps."""
+        if type_.is_narrow_float:
+            return self.const(number, f64).cast(type_)
+        return self.emit("const", [], [type_], _representable(number, type_))[0]
+
+    def lookup(self, table: Iterable[Number], index: Value, type_: Type) -> Value:
+        """An entry of a constant table. An index out of range gives an unspecified entry."""
+        entries = tuple(_representable(number, type_) for number in table)
+        return self.emit("lookup", [index], [type_], entries)[0]
+
+    def new_block(self, types: Iterable[Type] = ()) -> Block:
+        """An empty block with arguments of these types, to fill through `inside`."""
+        return Block([Value(self, type_) for type_ in types])
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        """Append to `block` for a while. A block may be entered again until an op holds it."""
+        outer, self._block = self._block, block
+        try:
+            yield block
+        finally:
+            self._block = outer
+
+    def if_(
+        self,
+        condition: Value,
+        then: Callable[[], Values],
+        otherwise: Callable[[], Values] = tuple,
+        *,
+        rare: bool = False,
+    ) -> tuple[Value, ...]:
+        """Run one of two blocks, and give its results. `rare` says that `then` seldom runs."""
+        blocks = self._filled([], then), self._filled([], otherwise)
+        types = [result.type for result in blocks[0].results]
+        return self.emit("if", [condition], types, RARE if rare else None, blocks)
+
+    def while_(
+        self, state: Values, test: Callable[..., Value], body: Callable[..., Values]
+    ) -> tuple[Value, ...]:
+        """Run `while test(*state): state = body(*state)`, and give the last state."""
+        types = [value.type for value in state]
+        blocks = self._filled(types, lambda *now: [test(*now)]), self._filled(types, body)
+        return self.emit("while", state, types, blocks=blocks)
+
+    def check(self, condition: Value, exception: type[Exception], message: str) -> None:
+        """Unless `condition` holds, go no further, and make the call raise."""
+        self.emit("check", [condition], [], Failure(exception, message))
+
+    def dim(self, array: Value, axis: int) -> Value:
+        """The length of an array parameter along an axis, as int64."""
+        return self.emit("dim", [array], [i64], axis)[0]
+
+    def load(self, array: Value, indices: Values) -> Value:
+        """An element of an array parameter. The int64 indices must be known to be in range."""
+        return self.emit("load", [array, *indices], [array.type])[0]
+
+    def store(self, array: Value, indices: Values, value: Value) -> None:
+        """Set an element of an array parameter that is not shared. Indices are as for `load`."""
+        self.emit("store", [array, *indices, value], [])
+
+    def reduce(self, opcode: str, value: Value) -> Value:
+        """Fold `value` over the element's row with `add`, `minimum` or `maximum`.
+
+        A row is the last axis of the launch, and is never empty. Every element of a row gets the
+        same result. The order of a sum is the target's choice. Allowed at the top level only.
+        """
+        return self.emit("reduce", [value], [value.type], opcode)[0]
+
+    def row_size(self) -> Value:
+        """The length of the row, as int64. Allowed at the top level only."""
+        return self.emit("row_size", [], [i64])[0]
+
+    def _filled(self, types: Iterable[Type], fill: Callable[..., Values]) -> Block:
+        with self.inside(self.new_block(types)) as block:
+            block.results = tuple(fill(*block.arguments))
+        return block
+
+
+def _representable(number: Number, type_: Type) -> Number:
+    if type_.kind == "bool":
+        return bool(number)
+    if type_.is_integer:
+        lowest = -(1 << type_.bits - 1) if type_.kind == "int" else 0
+        return (int(number) - lowest) % (1 << type_.bits) + lowest
+    if type_ == f32:
+        with np.errstate(all="ignore"):
+            return float(np.float32(number))
+    return float(number)

@@ -1,0 +1,136 @@
+"""Ops, blocks and kernels. A block is a `graph_protocol.Graph` of ops and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpu_vectorize._ir.opcodes import OPCODES, RARE, Effect
+from gpu_vectorize._ir.values import Value
+
+# A loop's trip count is unknown, so its cost is a guess.
+_ASSUMED_TRIPS = 16
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What the call raises when a `check` does not hold."""
+
+    exception: type[Exception]
+    message: str
+
+    def __repr__(self) -> str:
+        return f"{self.exception.__name__}({self.message!r})"
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One operation. `effect` and `cost` include those of its blocks."""
+
+    opcode: str
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    attribute: Any = None
+    blocks: tuple[Block, ...] = ()
+    effect: Effect = field(init=False)
+    cost: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        row = OPCODES[self.opcode]
+        self.effect, self.cost = row.effect, row.cost
+        trips = _ASSUMED_TRIPS if self.opcode == "while" else 1
+        for block in self.blocks:
+            self.effect = max(self.effect, block.effect)
+        self.cost += trips * sum(block.cost for block in self.usual_blocks)
+
+    @property
+    def usual_blocks(self) -> tuple[Block, ...]:
+        """The blocks, less one that seldom runs."""
+        return self.blocks[1:] if self.attribute == RARE else self.blocks
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+
+@dataclass(eq=False)
+class Block:
+    """Ops that run in order, from arguments to results. They may use values of enclosing blocks."""
+
+    arguments: list[Value] = field(default_factory=list)
+    results: tuple[Value, ...] = ()
+    ops: list[Op] = field(default_factory=list, init=False)
+    _last_effect: Op | None = field(default=None, init=False, repr=False)
+    _effect_before: dict[Op, Op] = field(default_factory=dict, init=False, repr=False)
+
+    def append(self, op: Op) -> None:
+        self.ops.append(op)
+        if op.effect:
+            if self._last_effect:
+                self._effect_before[op] = self._last_effect
+            self._last_effect = op
+
+    @property
+    def effect(self) -> Effect:
+        return max((op.effect for op in self.ops), default=Effect.NONE)
+
+    @property
+    def cost(self) -> int:
+        return sum(op.cost for op in self.ops)
+
+    def walk(self) -> Iterator[Op]:
+        """Every op at every depth, each before those that it holds."""
+        pending = self.ops[::-1]
+        while pending:
+            op = pending.pop()
+            yield op
+            for block in reversed(op.blocks):
+                pending += reversed(block.ops)
+
+    def nodes(self) -> Sequence[Op]:
+        return self.ops
+
+    def inputs(self) -> Sequence[Value]:
+        return self.arguments
+
+    def outputs(self) -> Sequence[Value]:
+        return self.results
+
+    def reads(self, node: Op, /) -> Sequence[Value]:
+        return node.operands
+
+    def defines(self, node: Op, /) -> Sequence[Value]:
+        return node.results
+
+    def subgraphs(self, node: Op, /) -> Sequence[Block]:
+        return node.blocks
+
+    def after(self, node: Op, /) -> Sequence[Op]:
+        return [self._effect_before[node]] if node in self._effect_before else []
+
+
+@dataclass(eq=False)
+class Kernel(Block):
+    """What to compute for one element. A launch runs it on every element of its operands.
+
+    `name` may be any text; a code generator makes its own symbol of it.
+    """
+
+    name: str = "kernel"
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The parameters and then the results: the order in which a launch takes its arrays."""
+        return (*self.arguments, *self.results)
+
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        """The distinct failures. Compiled code reports one by its position, counted from 1."""
+        return tuple(dict.fromkeys(op.attribute for op in self.walk() if op.opcode == "check"))
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether the last axis of a launch is a row that the kernel looks along."""
+        return any(op.opcode in ("reduce", "row_size") for op in self.ops)

@@ -1,0 +1,103 @@
+"""The op set: what each op takes, gives, means and roughly costs.
+
+Every op without an effect is total, so it may run on a branch that is not taken. Operands are
+never promoted: a front end writes each conversion as a `cast`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from gpu_vectorize._ir.types import TYPES, Type, boolean, f32, f64, scalar_type
+
+
+class Effect(IntEnum):
+    """How freely an op may be moved."""
+
+    NONE = 0  # may be dropped, merged or run speculatively
+    READS = 1  # may be dropped if unused, but runs only where and when the program says
+    WRITES = 2  # must run
+
+
+@dataclass(frozen=True)
+class Opcode:
+    """One row of the op set.
+
+    A *plain* op has `arity` operands of one type from `accepts`, and one result whose type
+    `gives` derives. Any other has a builder method and a verifier rule of its own. `cost` counts
+    simple instructions.
+    """
+
+    arity: int | None = None
+    accepts: frozenset[Type] = frozenset()
+    gives: Callable[[Type], Type] = lambda operand: operand
+    cost: int = 1
+    effect: Effect = Effect.NONE
+
+
+FLOATS = frozenset({f32, f64})
+INTEGERS = frozenset(type_ for type_ in TYPES.values() if type_.is_integer)
+COMPLEX = frozenset(type_ for type_ in TYPES.values() if type_.kind == "complex")
+NUMBERS = FLOATS | INTEGERS
+BITS = INTEGERS | {boolean}
+ORDERED = NUMBERS | {boolean}
+
+# C's functions, with C's special values. The CPU inlines them and CUDA calls libdevice.
+MATH = {
+    name: Opcode(arity, FLOATS, cost=cost)
+    for arity, cost, names in (
+        (1, 16, "exp exp2 expm1 log log2 log10 log1p"),
+        (1, 24, "sin cos tan asin acos atan sinh cosh tanh erf cbrt"),
+        (1, 48, "asinh acosh atanh erfc lgamma tgamma"),
+        (2, 48, "atan2 hypot pow fmod remainder"),
+    )
+    for name in names.split()
+}
+
+OPCODES: dict[str, Opcode] = {
+    # Integers wrap. Floats round once per op, unless the attribute is FAST.
+    **dict.fromkeys(("add", "sub", "mul"), Opcode(2, NUMBERS)),
+    **dict.fromkeys(("neg", "abs"), Opcode(1, NUMBERS)),
+    "div": Opcode(2, FLOATS, cost=6),
+    "sqrt": Opcode(1, FLOATS, cost=8),
+    "fma": Opcode(3, FLOATS),
+    "copysign": Opcode(2, FLOATS, cost=2),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), Opcode(1, FLOATS)),
+    # NaN if either operand is; the second operand if they compare equal.
+    **dict.fromkeys(("minimum", "maximum"), Opcode(2, NUMBERS, cost=2)),
+    # Truncating division. A zero divisor gives 0 for both, and MIN / -1 wraps.
+    **dict.fromkeys(("quot", "rem"), Opcode(2, INTEGERS, cost=24)),
+    **dict.fromkeys(("and", "or", "xor"), Opcode(2, BITS)),
+    "not": Opcode(1, BITS),
+    # A count that is negative, or the width or more, shifts every bit out. `shr` keeps a sign.
+    **dict.fromkeys(("shl", "shr"), Opcode(2, INTEGERS)),
+    **dict.fromkeys(("clz", "popcount"), Opcode(1, INTEGERS, cost=8)),
+    # Only `ne` is true for a NaN.
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), Opcode(2, ORDERED, lambda _: boolean)),
+    **dict.fromkeys(("real", "imag"), Opcode(1, COMPLEX, lambda whole: whole.part)),
+    "complex": Opcode(2, FLOATS, lambda part: scalar_type("complex", part.bits * 2)),
+    **MATH,
+    "const": Opcode(cost=0),
+    "select": Opcode(),
+    "cast": Opcode(),
+    "bitcast": Opcode(cost=0),
+    "lookup": Opcode(cost=8),
+    "if": Opcode(),
+    "while": Opcode(effect=Effect.READS),  # it may not end where it was not meant to run
+    "check": Opcode(effect=Effect.WRITES),
+    "dim": Opcode(cost=0),
+    "load": Opcode(cost=8, effect=Effect.READS),
+    "store": Opcode(cost=8, effect=Effect.WRITES),
+    "reduce": Opcode(),
+    "row_size": Opcode(cost=0),
+}
+
+# The attribute of float arithmetic that may be reassociated and contracted.
+FAST = "fast"
+MAY_BE_FAST = frozenset({"add", "sub", "mul", "div"})
+# The attribute of an `if` whose condition is seldom true.
+RARE = "rare"
+# The ops that a `reduce` may fold a row with.
+REDUCTIONS = frozenset({"add", "minimum", "maximum"})

@@ -1,0 +1,71 @@
+"""Where the elements of a launch lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Ints = tuple[int, ...]
+
+
+class Core(NamedTuple):
+    """The axes of an array parameter that the kernel indexes itself. Strides are in bytes."""
+
+    shape: Ints
+    strides: Ints
+
+
+class Axis(NamedTuple):
+    """One loop of a launch, with the bytes that each operand moves per step."""
+
+    size: int
+    strides: Ints
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shape that a launch runs over, and how each of the kernel's operands follows it.
+
+    `strides` has an entry per operand: its strides in bytes, 0 along an axis where it is
+    broadcast, or None for a scalar passed by value. `cores` has an entry per array parameter.
+
+    For a kernel with rows, the last axis is the row. A result with stride 0 along it is stored
+    once per row, and must depend on nothing that varies along the row except through a `reduce`.
+    """
+
+    shape: Ints
+    strides: tuple[Ints | None, ...]
+    cores: tuple[Core, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def axes(self, *, rows: bool = False) -> list[Axis]:
+        """The fewest loops that visit every element, outermost first, and at least one.
+
+        They are ordered to walk the last operand forwards through memory, and merged wherever
+        every operand allows. With `rows`, the last axis stays as it is.
+        """
+        axes = [
+            Axis(size, tuple(strides[axis] if strides else 0 for strides in self.strides))
+            for axis, size in enumerate(self.shape)
+        ]
+        row = [axes.pop()] if rows else []
+        moving = [axis for axis in axes if axis.size != 1]
+        moving.sort(key=lambda axis: [-abs(stride) for stride in reversed(axis.strides)])
+        merged: list[Axis] = []
+        for axis in moving:
+            if merged and merged[-1].strides == tuple(s * axis.size for s in axis.strides):
+                merged[-1] = Axis(merged[-1].size * axis.size, axis.strides)
+            else:
+                merged.append(axis)
+        return merged + row or [Axis(1, (0,) * len(self.strides))]
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], ndim: int) -> Ints:
+    """An array's strides once it is broadcast to `ndim` axes."""
+    own = (stride if size != 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    return (0,) * (ndim - len(shape)) + tuple(own)

@@ -1,0 +1,1 @@
+"""The code generator that the CPU and CUDA targets share: kernel IR to LLVM IR."""

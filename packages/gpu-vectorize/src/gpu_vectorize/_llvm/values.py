@@ -1,0 +1,146 @@
+"""How kernel values look in LLVM, as scalars and as vectors of `lanes` elements.
+
+A 16-bit float is held as its bits. A bool is an i1 in a register and a byte in memory. A complex
+scalar is a struct of its parts, and a complex vector has them interleaved, as in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from llvmlite import ir as ll
+
+from gpu_vectorize._ir import Number, Type
+
+I1, I8, I32, I64 = (ll.IntType(bits) for bits in (1, 8, 32, 64))
+POINTER = ll.PointerType()
+_FLOATS = {32: ll.FloatType(), 64: ll.DoubleType()}
+
+
+def register_type(type_: Type, lanes: int = 1) -> ll.Type:
+    if type_.kind == "complex":
+        part = register_type(type_.part)
+        return ll.VectorType(part, 2 * lanes) if lanes > 1 else ll.LiteralStructType([part, part])
+    if type_.kind == "float" and not type_.is_narrow_float:
+        return vector_of(_FLOATS[type_.bits], lanes)
+    return vector_of(I1 if type_.kind == "bool" else ll.IntType(type_.bits), lanes)
+
+
+def memory_type(type_: Type, lanes: int = 1) -> ll.Type:
+    return vector_of(I8, lanes) if type_.kind == "bool" else register_type(type_, lanes)
+
+
+def vector_of(element: ll.Type, lanes: int) -> ll.Type:
+    return ll.VectorType(element, lanes) if lanes > 1 else element
+
+
+def lanes_of(value: ll.Value) -> int:
+    return value.type.count if isinstance(value.type, ll.VectorType) else 1
+
+
+def from_memory(builder: ll.IRBuilder, raw: ll.Value, type_: Type) -> ll.Value:
+    return builder.icmp_unsigned("!=", raw, like(raw, 0)) if type_.kind == "bool" else raw
+
+
+def to_memory(builder: ll.IRBuilder, value: ll.Value, type_: Type) -> ll.Value:
+    is_bool = type_.kind == "bool"
+    return builder.zext(value, memory_type(type_, lanes_of(value))) if is_bool else value
+
+
+def load(builder: ll.IRBuilder, address: ll.Value, type_: Type, lanes: int = 1) -> ll.Value:
+    """Read consecutive elements from an address that is aligned for one."""
+    raw = builder.load(address, typ=memory_type(type_, lanes), align=type_.part.itemsize)
+    return from_memory(builder, raw, type_)
+
+
+def store(builder: ll.IRBuilder, value: ll.Value, address: ll.Value, type_: Type) -> None:
+    builder.store(to_memory(builder, value, type_), address, align=type_.part.itemsize)
+
+
+def offset(builder: ll.IRBuilder, address: ll.Value, nbytes: ll.Value) -> ll.Value:
+    return builder.gep(address, [nbytes], source_etype=I8)
+
+
+class _Splat(ll.Value):  # type: ignore[misc]
+    """A constant vector of equal elements. llvmlite's own spells out each one, which is slow."""
+
+    def __init__(self, scalar: ll.Constant, lanes: int) -> None:
+        self.type = ll.VectorType(scalar.type, lanes)
+        self._text = f"splat ({scalar.type} {scalar.get_reference()})"
+
+    def get_reference(self) -> str:
+        return self._text
+
+
+def constant(type_: ll.Type, number: Number) -> ll.Value:
+    """A scalar, or a vector with `number` in every lane."""
+    if isinstance(type_, ll.VectorType):
+        return _Splat(ll.Constant(type_.element, number), type_.count)
+    return ll.Constant(type_, number)
+
+
+def like(value: ll.Value, number: Number) -> ll.Value:
+    return constant(value.type, number)
+
+
+def splat(builder: ll.IRBuilder, scalar: ll.Value, lanes: int) -> ll.Value:
+    """A vector with `scalar` in every lane."""
+    if isinstance(scalar, ll.Constant):
+        return _Splat(scalar, lanes)
+    if isinstance(scalar.type, ll.LiteralStructType):
+        pair = gathered(builder, [builder.extract_value(scalar, part) for part in (0, 1)])
+        return shuffle(builder, pair, pair, [0, 1] * lanes)
+    single = gathered(builder, [scalar])
+    return builder.shuffle_vector(single, single, ll.Constant(ll.VectorType(I32, lanes), None))
+
+
+def gathered(builder: ll.IRBuilder, scalars: Sequence[ll.Value]) -> ll.Value:
+    """The vector of these scalars."""
+    vector = ll.Constant(ll.VectorType(scalars[0].type, len(scalars)), None)
+    for lane, scalar in enumerate(scalars):
+        vector = builder.insert_element(vector, scalar, I32(lane))
+    return vector
+
+
+def shuffle(builder: ll.IRBuilder, x: ll.Value, y: ll.Value, picks: Iterable[int]) -> ll.Value:
+    """The chosen lanes of `x` followed by `y`."""
+    mask = list(picks)
+    return builder.shuffle_vector(x, y, ll.Constant(ll.VectorType(I32, len(mask)), mask))
+
+
+def halves(builder: ll.IRBuilder, x: ll.Value) -> list[ll.Value]:
+    half = lanes_of(x) // 2
+    return [shuffle(builder, x, x, range(start, start + half)) for start in (0, half)]
+
+
+def freeze(builder: ll.IRBuilder, value: ll.Value) -> ll.Value:
+    frozen = ll.Instruction(builder.block, value.type, "freeze", [value])
+    builder._insert(frozen)
+    return frozen
+
+
+def interleave(builder: ll.IRBuilder, x: ll.Value, y: ll.Value, lanes: range) -> ll.Value:
+    """These lanes of `x` and `y` in turn."""
+    return shuffle(builder, x, y, (lane + side for lane in lanes for side in (0, lanes_of(x))))
+
+
+def call(builder: ll.IRBuilder, name: str, result: ll.Type, *arguments: ll.Value) -> ll.Value:
+    """Call a function by name, declaring it on first use."""
+    function = builder.module.globals.get(name)
+    if function is None:
+        signature = ll.FunctionType(result, [argument.type for argument in arguments])
+        function = ll.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
+
+
+def suffix(type_: ll.Type) -> str:
+    """A type as the name of an overloaded intrinsic spells it."""
+    if isinstance(type_, ll.VectorType):
+        return f"v{type_.count}{type_.element.intrinsic_name}"
+    return str(type_.intrinsic_name)
+
+
+def intrinsic(builder: ll.IRBuilder, name: str, *arguments: ll.Value) -> ll.Value:
+    """Call an intrinsic whose result has the type of its first argument."""
+    type_ = arguments[0].type
+    return call(builder, f"llvm.{name}.{suffix(type_)}", type_, *arguments)
