@@ -218,6 +218,22 @@ def test_cycles_empty_scopes_and_unknown_sizes(show):
     assert rows(page, "#costs")[-1].endswith("unknown 0 B unknown")
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_modules_that_interleave(show, seed):
+    """A module that runs several times makes a cycle of boxes out of a graph that has none."""
+    chance = random.Random(seed)
+    builder = Builder()
+    for index in range(1, 8):
+        builder.scope(f"module{index}", parent=chance.randrange(index))
+    for index in range(50):
+        sources = chance.sample(range(index), min(index, chance.randrange(3)))
+        builder.node("Add", *sources, scope=chance.randrange(8))
+    page = show(builder.report().to_html())
+    page.evaluate("() => { scopeBoxes.forEach((scope) => (scope.open = true)); drawGraph(); }")
+    assert page.locator(".box.node").count() == 50
+    assert page.locator(".edge").count() == len(builder.edges)
+
+
 def test_empty_report(show):
     page = show(dataclasses.replace(EMPTY, unknown={"peak_bytes": "no shapes"}).to_html())
     assert page.locator(".figure").all_inner_texts() == ["unknown", "unknown", "unknown", "0"]
