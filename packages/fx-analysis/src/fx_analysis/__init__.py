@@ -1,6 +1,9 @@
 """Effects, devices, costs and partitioning for torch.fx graphs."""
 
+from fx_analysis._analyze.report import analyze
 from fx_analysis._calls import Effects
+from fx_analysis._check import check
+from fx_analysis._devices import Transfer, device_type, devices, transfers
 from fx_analysis._effects import effects
 from fx_analysis._graph import FxGraph, dead_nodes, find_cycle, partition, sort, topological_order
 from fx_analysis._load import load
@@ -10,7 +13,12 @@ from fx_analysis._outline import outline
 __all__ = [
     "Effects",
     "FxGraph",
+    "Transfer",
+    "analyze",
+    "check",
     "dead_nodes",
+    "device_type",
+    "devices",
     "effects",
     "find_cycle",
     "flat_args",
@@ -19,5 +27,6 @@ __all__ = [
     "partition",
     "sort",
     "topological_order",
+    "transfers",
     "unique_flat_args",
 ]

@@ -64,7 +64,7 @@ _QUERIES = _names("""
     new_tensor numel storage_offset sym_float sym_int sym_ite sym_max sym_min sym_not sym_sqrt
     sym_sum tensor tolist unique
 """)
-_PLAIN_ATTRIBUTES = _names("device dtype is_cuda layout ndim requires_grad shape")
+PLAIN_ATTRIBUTES = _names("device dtype is_cuda layout ndim requires_grad shape")
 _RANDOM_FUNCTIONALS = _names("""
     dropout1d dropout2d dropout3d fractional_max_pool2d fractional_max_pool2d_with_indices
     fractional_max_pool3d fractional_max_pool3d_with_indices gumbel_softmax
@@ -123,7 +123,7 @@ def _is_plain(target: OpOverload) -> bool:
 def _python_effects(node: fx.Node) -> Effects:
     name, target, first = op_name(node), node.target, nodes_in(node.args[:1])
     if target is getattr:
-        return NOTHING if node.args[1] in _PLAIN_ATTRIBUTES else Effects(aliases=first)
+        return NOTHING if node.args[1] in PLAIN_ATTRIBUTES else Effects(aliases=first)
     if target in (max, min):
         return Effects(aliases=tuple(node.all_input_nodes))
     if target in _PURE_BUILTINS or target is getattr(math, name, None):

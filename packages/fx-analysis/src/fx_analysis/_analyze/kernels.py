@@ -1,0 +1,128 @@
+"""Fake tensors, and a record of the kernels that a call runs on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+import graph_protocol as gp
+from fx_analysis._analyze.amounts import (
+    DATA_DEPENDENT,
+    Amount,
+    Unknown,
+    amount,
+    excess,
+    known,
+    total,
+)
+from fx_analysis._analyze.macs import kernel_macs
+from fx_analysis._analyze.storage import Block, BlockGraph, block_bytes, block_of, blocks_of
+
+aten = torch.ops.aten
+
+_LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_FILLS = (aten.full.default, aten.ones.default, aten.scalar_tensor.default, aten.zeros.default)
+
+
+class Fakes:
+    """Makes the stand-ins for real tensors, and remembers which of them are weights."""
+
+    def __init__(self) -> None:
+        # This brings in SymPy, which takes half a second.
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self.mode = FakeTensorMode(
+            shape_env=ShapeEnv(), allow_non_fake_inputs=True, allow_fallback_kernels=False
+        )
+        self._by_identity: dict[Tensor, Tensor] = {}
+        self._real: dict[Block, Block] = {}
+
+    def like(self, value: Any) -> Any:
+        """`value` with a new fake for each tensor, and each symbol's example for the symbol."""
+        return pytree.tree_map_only((Tensor, torch.SymInt, torch.SymFloat), self._like, value)
+
+    def weight(self, tensor: Tensor, *, constant: bool = False) -> Any:
+        """The fake of a tensor that the model owns. A `constant` scalar keeps its value."""
+        if tensor not in self._by_identity:
+            fake = self._by_identity[tensor] = self._like(tensor)
+            self._real[block_of(fake)] = block_of(tensor)
+            if constant and type(tensor) is Tensor and tensor.numel() == 1 and tensor.is_cpu:
+                with _disable_current_modes():
+                    fake.constant = tensor.detach().clone()
+        return self._by_identity[tensor]
+
+    def weights_of(self, module: nn.Module) -> list[Block]:
+        return blocks_of([self.weight(t) for t in (*module.parameters(), *module.buffers())])
+
+    def is_weight(self, block: Block) -> bool:
+        return block in self._real
+
+    def weight_bytes(self, blocks: Iterable[Block] | None = None) -> Amount:
+        """The size of the weights among `blocks`, or of all. Tied weights count once."""
+        among = self._real if blocks is None else filter(self.is_weight, blocks)
+        return total(map(block_bytes, dict.fromkeys(self._real[block] for block in among)))
+
+    def _like(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value.node.hint if value.node.hint is not None else DATA_DEPENDENT
+        if value.layout != torch.strided or value.is_quantized:
+            return Unknown("a tensor is sparse or quantized")
+        shape, strides = self.like((tuple(value.shape), value.stride()))
+        if DATA_DEPENDENT in shape or DATA_DEPENDENT in strides:
+            return DATA_DEPENDENT
+        with _disable_current_modes():
+            meta = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
+            return FakeTensor(self.mode, meta, value.device)
+
+
+class Recorder(TorchDispatchMode):
+    """Records the kernels of one call: their MACs, and the memory that they pass to each other."""
+
+    def __init__(self, fakes: Fakes) -> None:
+        super().__init__()
+        self.kernels: list[OpOverload] = []
+        self.macs: Amount = 0
+        self._fakes = fakes
+        self._memory = BlockGraph()
+
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        if func not in _LIFTS:
+            # A called module holds real tensors, and fake mode would update a scalar one for real.
+            args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
+        result = func(*args, **kwargs)
+        if func in _FILLS and result.is_cpu and known(amount(result.numel())) == 1:
+            with _disable_current_modes():
+                result.constant = func(*args, **kwargs)
+        self.kernels.append(func)
+        self.macs = total([self.macs, kernel_macs(func, args, kwargs, result)])
+        self._memory.append(blocks_of((args, kwargs)), blocks_of(result))
+        return result
+
+    def scratch(self, result: Any) -> Amount:
+        """The most memory that the call held besides its operands and `result`."""
+        self._memory.results = kept = blocks_of(result)
+        allocated = [block for _, blocks in self._memory.steps for block in blocks]
+        if set(allocated).issubset(kept):
+            return 0
+        peak = gp.memory_profile(self._memory, lambda b: known(block_bytes(b))).peak_bytes
+        returned = total(block_bytes(block) for block in allocated if block in kept)
+        return DATA_DEPENDENT if peak is None else excess(peak, returned)
+
+    def _fake(self, tensor: Tensor) -> Any:
+        return tensor if isinstance(tensor, FakeTensor) else self._fakes.weight(tensor)

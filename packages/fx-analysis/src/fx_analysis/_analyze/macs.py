@@ -1,0 +1,133 @@
+"""Multiply-accumulates per kernel. To add a rule, add a row to `_RULES`.
+
+A rule takes the arguments by their schema's names, and the first result. Composite operators such
+as `linear`, `einsum` and `conv2d` need none, since they are counted by the kernels that they call.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils.flop_counter import flop_registry
+
+from fx_analysis._analyze.amounts import Amount, Unknown, amount
+from fx_analysis._nodes import tensors_in
+from fx_analysis._schemas import bind
+
+Arguments: TypeAlias = Mapping[str, Any]
+Rule: TypeAlias = Callable[[Arguments, Tensor], Any]
+
+# Operators of these namespaces count as zero unless they have a rule.
+_KNOWN_NAMESPACES = frozenset(
+    {"aten", "prim", "prims", "profiler", "quantized_decomposed", "_c10d_functional"}
+)
+
+
+def kernel_macs(
+    kernel: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+) -> Amount:
+    packet = kernel.overloadpacket
+    if kernel.namespace == "aten" and (rule := _RULES.get(packet.__name__.removesuffix("_"))):
+        first = result[0] if isinstance(result, tuple) else result
+        return amount(rule(bind(kernel, args, kwargs), first))
+    if packet in flop_registry:
+        return amount(flop_registry[packet](*args, **kwargs, out_val=result) // 2)
+    if kernel.namespace in _KNOWN_NAMESPACES or torch.Tag.pointwise in kernel.tags:
+        return 0
+    return Unknown(f"{packet} has no formula; see torch.utils.flop_counter.register_flop_formula")
+
+
+def attention_macs(query: Tensor, key: Tensor, value: Tensor) -> Any:
+    """Each query meets every key and then every value. A mask saves nothing."""
+    return math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+
+
+def _product(left: str) -> Rule:
+    """Each result is one dot product with a row of the operand `left`."""
+    return lambda a, out: out.numel() * a[left].shape[-1]
+
+
+def _convolution(a: Arguments, out: Tensor) -> Any:
+    # Each position of the output, or of the input if transposed, meets every weight once.
+    visited = a["input"] if a["transposed"] else out
+    return visited.numel() * math.prod(a["weight"].shape[1:])
+
+
+def _convolution_backward(a: Arguments, out: Tensor) -> Any:
+    return _convolution(a, a["grad_output"]) * sum(a["output_mask"][:2])
+
+
+def _attention(a: Arguments, out: Tensor) -> Any:
+    return attention_macs(a["query"], a["key"], a["value"])
+
+
+def _attention_backward(a: Arguments, out: Tensor) -> Any:
+    # Two gradients for each of the two products, and the scores once more.
+    return 2 * _attention(a, out) + a["query"].numel() * a["key"].shape[-2]
+
+
+def _rows(x: Tensor) -> Any:
+    return math.prod(x.shape[:-1])
+
+
+def _multi_head_attention(a: Arguments, out: Tensor) -> Any:
+    projections = 2 * (_rows(a["query"]) + _rows(a["key"])) * a["embed_dim"] ** 2
+    return projections + _attention(a, out)
+
+
+def _encoder_layer(a: Arguments, out: Tensor) -> Any:
+    weights = ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2")
+    x = a["src"]
+    return _rows(x) * sum(a[name].numel() for name in weights) + attention_macs(x, x, x)
+
+
+def _recurrent(*weights: str) -> Rule:
+    """Every step of every sequence meets each weight matrix once."""
+
+    def rule(a: Arguments, out: Tensor) -> Any:
+        matrices = [w for w in tensors_in([a[name] for name in weights]) if w.dim() == 2]
+        return _rows(a["input"]) * sum(matrix.numel() for matrix in matrices)
+
+    return rule
+
+
+_RULES: dict[str, Rule] = {
+    "mm": _product("self"),
+    "bmm": _product("self"),
+    "mv": _product("self"),
+    "dot": _product("self"),
+    "vdot": _product("self"),
+    "addmm": _product("mat1"),
+    "addmv": _product("mat"),
+    "baddbmm": _product("batch1"),
+    "addbmm": lambda a, out: a["batch1"].numel() * out.shape[-1],
+    "_addmm_activation": _product("mat1"),
+    "_int_mm": _product("self"),
+    "_scaled_mm": _product("self"),
+    "_grouped_mm": lambda a, out: a["self"].numel() * a["mat2"].shape[-1],
+    "_weight_int4pack_mm": _product("self"),
+    "_weight_int4pack_mm_for_cpu": _product("self"),
+    "_weight_int8pack_mm": _product("self"),
+    "_trilinear": lambda a, out: out.numel() * (math.prod(a["i2"].shape[1:]) + a["i3"].shape[-1]),
+    "convolution": _convolution,
+    "_convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    "conv_tbc": lambda a, out: out.numel() * _rows(a["weight"]),
+    "_scaled_dot_product_attention_math_for_mps": _attention,
+    "_scaled_dot_product_cudnn_attention": _attention,
+    "_scaled_dot_product_efficient_attention": _attention,
+    "_scaled_dot_product_flash_attention": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+    "_scaled_dot_product_fused_attention_overrideable": _attention,
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
+    "mkldnn_rnn_layer": _recurrent("weight0", "weight1"),
+    "_cudnn_rnn": _recurrent("weight"),
+    "miopen_rnn": _recurrent("weight"),
+}
