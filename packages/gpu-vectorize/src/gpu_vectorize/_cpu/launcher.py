@@ -7,6 +7,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 
+import numpy as np
 from llvmlite import ir as ll
 
 from gpu_vectorize._cpu.jit import Code
@@ -28,6 +29,7 @@ _METH_FASTCALL = 0x80
 _PYBUF_STRIDES = 0x18
 _PY_BUFFER_WORDS = 10
 _OB_TYPE = object.__basicsize__ // 8 - 1  # the last word of every object's header
+_NDARRAY_DATA = _OB_TYPE + 1  # part of NumPy's ABI, and quicker to read than its buffer
 
 _new_builtin = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
@@ -100,16 +102,18 @@ def _write_launch(module: ll.Module, work: ll.Function) -> None:
 
 def _addresses(f: Routine, operands: Word, count: Word) -> Word:
     """Each operand's address: an int is one, and anything else has a buffer."""
-    addresses, view = f.array(count), f.array(_PY_BUFFER_WORDS)
+    addresses, view, b = f.array(count), f.array(_PY_BUFFER_WORDS), f.builder
     with f.for_(0, count) as i:
         operand = operands[i]
-        with f.builder.if_else(operand[_OB_TYPE].eq(id(int))) as (is_int, is_buffer):
-            with is_int:
-                addresses[i] = f.extern("PyLong_AsUnsignedLongLongMask")(operand)
-            with is_buffer:
-                status = f.extern("PyObject_GetBuffer")(operand, view, _PYBUF_STRIDES)
-                with f.builder.if_then((status & 0xFFFF_FFFF).ne(0)):
-                    f.give(0)
-                addresses[i] = view[0]
-                f.extern("PyBuffer_Release")(view)  # the caller still holds the operand
+        is_int, is_array = (operand[_OB_TYPE].eq(id(type_)) for type_ in (int, np.ndarray))
+        with b.if_then(is_int):
+            addresses[i] = f.extern("PyLong_AsUnsignedLongLongMask")(operand)
+        with b.if_then(is_array):
+            addresses[i] = operand[_NDARRAY_DATA]
+        with b.if_then(b.not_(b.or_(is_int, is_array))):
+            status = f.extern("PyObject_GetBuffer")(operand, view, _PYBUF_STRIDES)
+            with b.if_then((status & 0xFFFF_FFFF).ne(0)):
+                f.give(0)
+            addresses[i] = view[0]
+            f.extern("PyBuffer_Release")(view)  # the caller still holds the operand
     return addresses

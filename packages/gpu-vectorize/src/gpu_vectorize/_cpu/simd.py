@@ -39,7 +39,7 @@ class SimdEmitter(Emitter):
     ) -> None:
         super().__init__(builder, kernel)
         self.lanes = lanes
-        self._processor = processor
+        self.processor = processor
         self._varying = varying
         flag = I1 if processor.has_mask_registers else ll.IntType(lane_bits)
         self._mask = values.constant(ll.VectorType(flag, lanes), -1)
@@ -75,9 +75,6 @@ class SimdEmitter(Emitter):
         held = self._spread(value)
         return self.flags(held) if value.type == boolean else held
 
-    def bind_vector(self, value: Value, vector: ll.Value) -> None:
-        self.bound[value] = self.held(vector)
-
     def flags(self, mask: ll.Value) -> ll.Value:
         """The i1 vector of a mask."""
         if mask.type.element == I1:
@@ -88,7 +85,8 @@ class SimdEmitter(Emitter):
         """The form in which a vector is kept: for bools, a mask.
 
         Without mask registers, LLVM packs an i1 vector into bytes for logic and between basic
-        blocks. Lanes of all ones, which a comparison gives and a blend takes, cost nothing.
+        blocks. Lanes of all ones, which a comparison gives and a blend takes, cost nothing. The
+        `freeze` keeps LLVM from narrowing them again.
         """
         if vector.type.element != I1 or self._mask.type.element == I1:
             return vector
@@ -190,7 +188,7 @@ class SimdEmitter(Emitter):
         (index,) = self.operands(op)
         fits_a_register = len(op.attribute) * op.result.type.bits <= 256
         wide_enough = op.result.type.bits >= 32 and lanes_of(index) >= 8
-        if fits_a_register and wide_enough and self._processor.has("avx2"):
+        if fits_a_register and wide_enough and self.processor.has("avx2"):
             return [self._permute(op, index)]
         return [self._per_lane(partial(self.table_entry, op), index)]
 
@@ -225,7 +223,7 @@ class SimdEmitter(Emitter):
 
     def _any(self, mask: ll.Value) -> ll.Value:
         b = self.builder
-        while lanes_of(mask) * mask.type.element.width > self._processor.vector_bits:
+        while lanes_of(mask) * mask.type.element.width > self.processor.vector_bits:
             mask = b.or_(*values.halves(b, mask))
         bits = b.bitcast(self.flags(mask), ll.IntType(lanes_of(mask)))
         return b.icmp_unsigned("!=", bits, like(bits, 0))

@@ -115,7 +115,7 @@ def halves(builder: ll.IRBuilder, x: ll.Value) -> list[ll.Value]:
 
 def freeze(builder: ll.IRBuilder, value: ll.Value) -> ll.Value:
     frozen = ll.Instruction(builder.block, value.type, "freeze", [value])
-    builder._insert(frozen)
+    builder._insert(frozen)  # llvmlite has no method for it
     return frozen
 
 
