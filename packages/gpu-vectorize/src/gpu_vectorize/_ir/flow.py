@@ -12,8 +12,9 @@ from graph_protocol import DependencyGraph, ancestors, descendants
 
 def needed(kernel: Kernel) -> set[Op | Value]:
     """The ops and values without which a result or an effect would change."""
-    writers = [op for op in kernel.walk() if op.effect == Effect.WRITES]
-    return set(ancestors(DependencyGraph(_sources(kernel)), [*kernel.results, *writers]))
+    roots: list[Op | Value] = [op for op in kernel.walk() if op.effect == Effect.WRITES]
+    roots += kernel.results
+    return set(ancestors(DependencyGraph(_sources(kernel)), roots))
 
 
 def varying(kernel: Kernel, parameters: Iterable[Value]) -> set[Op | Value]:
