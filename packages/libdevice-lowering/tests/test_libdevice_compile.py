@@ -125,7 +125,7 @@ def test_llvms_own_math_becomes_libdevices(expression, name):
         ("call i32 @llvm.lround.i32.f32(float %x)", "float", "i32"),
         ("call {float, i32} @llvm.frexp.f32.i32(float %x)", "float", "{float, i32}"),
         ("call {float, float} @llvm.sincos.f32(float %x)", "float", "{float, float}"),
-        ("atomicrmw add ptr addrspace(1) %p, i32 %x monotonic", "i32", None),
+        ("atomicrmw add ptr addrspace(1) %p, i32 %x seq_cst", "i32", None),
     ],
 )
 def test_other_forms_assemble(expression, type, result):
@@ -151,7 +151,7 @@ SINF = "declare float @__nv_sinf(float)"
         ("\n\ndefine oops", "(?s)invalid module.*:3:"),
         (kernel_text("fadd float %z, %y"), "invalid module"),
         (
-            kernel_text("call float @__nv_sinff(float %x)", extra=SINF.replace("sinf", "sinff")),
+            kernel_text("call float @__nv_sin_f(float %x)", extra=SINF.replace("sinf", "sin_f")),
             "did you mean '__nv_sinf'",
         ),
         (

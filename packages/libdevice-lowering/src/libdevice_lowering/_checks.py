@@ -80,6 +80,7 @@ _ROUTINE_WORDS = frozenset(
         "trunc zext sext fptrunc fpext fptoui fptosi uitofp sitofp ptrtoint inttoptr bitcast to",
         "extractelement insertelement shufflevector extractvalue insertvalue icmp fcmp",
         "eq ne ugt uge ult ule sgt sge slt sle oeq ogt oge olt ole one ord ueq une uno",
+        "atomicrmw min max umin umax xchg monotonic",
         "nsw nuw nneg exact disjoint inbounds fast nnan ninf nsz arcp contract afn reassoc",
     )
     for word in words.split()
@@ -91,7 +92,11 @@ _ROUTINE_INTRINSIC = re.compile(
     r"|nvvm\.mulhi)(\.\w+)*"
 )
 _WORD = re.compile(rf'[%@!#]{NAME}|^{NAME}:|"[^"]*"|;.*|\d\w*|(addrspace\(\d+\)|\w+)', re.MULTILINE)
-_UNUSUAL = re.compile(r" = alloca [^\n]*, i\d+ |\A@.*(@|addrspace\(3\)(?!.* (undef|poison)\b))")
+_UNUSUAL = re.compile(
+    r" = alloca .*, i\d+ "  # a size that is not fixed
+    r"| = atomicrmw (?!.*, (i32 \S+ monotonic, align 4|i64 \S+ monotonic, align 8)\b)"
+    r"|\A@.*(@|addrspace\(3\)(?!.* (undef|poison)\b))"  # an initial address, or shared value
+)
 
 
 def is_routine(symbols: Sequence[Symbol]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from graph_protocol import InputError
-from libdevice_lowering._table import PREFIX, TYPE_NAMES, Signature, functions, named
+from libdevice_lowering._table import PREFIX, TYPE_NAMES, Parameter, Signature, functions, named
 
 LLVM_TYPES: dict[str | None, ir.Type] = {
     None: ir.VoidType(),
@@ -17,13 +17,16 @@ LLVM_TYPES: dict[str | None, ir.Type] = {
 }
 
 
-def function_type(signature: Signature) -> ir.FunctionType:
-    """The type of the C function, in which every pointer is opaque and generic."""
-    parameters = [
-        LLVM_TYPES[parameter.type] if parameter.role == "value" else ir.PointerType()
-        for parameter in signature.parameters
-    ]
-    return ir.FunctionType(LLVM_TYPES[signature.returns], parameters)
+def function_type(signature: Signature, *, opaque: bool = True) -> ir.FunctionType:
+    """The type of the C function. Its pointers are in the generic address space."""
+
+    def lowered(parameter: Parameter) -> ir.Type:
+        element = LLVM_TYPES[parameter.type]
+        if parameter.role == "value":
+            return element
+        return ir.PointerType() if opaque else element.as_pointer()
+
+    return ir.FunctionType(LLVM_TYPES[signature.returns], map(lowered, signature.parameters))
 
 
 def family(name: str) -> list[Signature]:
