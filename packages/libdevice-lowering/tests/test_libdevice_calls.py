@@ -15,7 +15,7 @@ from libdevice_modules import F32, F64, I32, llvm_type, needs_libdevice, start_k
 
 @needs_libdevice
 def test_table_matches_the_bitcode():
-    module = llvm.parse_bitcode(ld.find_libdevice().read_bytes(), llvm.create_context())
+    module = llvm.parse_bitcode(ld.find_libdevice().read_bytes())
     actual = {
         f.name: str(f.global_value_type) for f in module.functions if f.name.startswith("__nv_")
     }

@@ -1,5 +1,6 @@
 """`compile_ptx`, checked by reading the PTX and by ptxas."""
 
+import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -176,6 +177,14 @@ SINF = "declare float @__nv_sinf(float)"
 def test_bad_modules_are_refused(text, message):
     with pytest.raises(InputError, match=message):
         ld.compile_ptx(text)
+
+
+def test_an_error_kept_in_a_cycle_can_be_collected():
+    try:
+        ld.compile_ptx("define ptx_kernel i32 @k() { ret i32 0 }")
+    except InputError as error:
+        error.itself = error
+    assert gc.collect() > 0
 
 
 @pytest.mark.parametrize("arch", ["sm_99", "90", "compute_90", 90])

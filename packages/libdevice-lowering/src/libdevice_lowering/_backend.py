@@ -14,6 +14,10 @@ import llvmlite.binding as llvm
 
 TRIPLE = "nvptx64-nvidia-cuda"
 
+# One context that outlives every module. The garbage collector may free the objects of a cycle in
+# any order, and LLVM crashes if a context goes before its modules.
+CONTEXT = llvm.create_context()
+
 # LLVM only warns of a name that it does not know, and then emits code for another GPU.
 architectures = tuple(
     f"sm_{number}"

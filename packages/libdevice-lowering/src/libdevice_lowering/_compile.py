@@ -42,20 +42,19 @@ def compile_ptx(
         raise InputError(f"unknown architecture {arch!r}; choose from {known}")
     if not isinstance(module, ir.Module | llvm.ModuleRef | str):
         raise TypeError(f"expected an llvmlite module or LLVM IR text, not {type(module).__name__}")
-    context = llvm.create_context()
-    parsed = _parse(_retarget(str(module), arch), context)
+    parsed = _parse(_retarget(str(module), arch))
     text = str(parsed)
     if (lowered := lower_math(text)) != text:
-        parsed = _parse(lowered, context)
+        parsed = _parse(lowered)
         text = str(parsed)
     symbols = reachable_symbols(text)
     check(symbols)
-    _link(parsed, context, symbols, libdevice)
+    _link(parsed, symbols, libdevice)
     answers = _library.reflection(_backend.capability(arch), ftz=ftz, precise_sqrt=precise_sqrt)
-    parsed.link_in(_parse(_retarget(answers, arch), context))
+    parsed.link_in(_parse(_retarget(answers, arch)))
     _hide_added_functions(parsed, symbols)
     if ftz:
-        parsed = _flush_subnormals(parsed, context)
+        parsed = _flush_subnormals(parsed)
     try:
         return (_backend.emit if is_routine(symbols) else _backend.emit_in_child)(parsed, arch)
     except _backend.BackendError as error:
@@ -73,9 +72,9 @@ def _retarget(text: str, arch: str) -> str:
     return f'target triple = "{_backend.TRIPLE}" target datalayout = "{layout}" {rest}'
 
 
-def _parse(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
+def _parse(text: str) -> llvm.ModuleRef:
     try:
-        module = llvm.parse_assembly(text, context)
+        module = llvm.parse_assembly(text, _backend.CONTEXT)
         module.verify()
     except RuntimeError as error:
         raise InputError(f"invalid module: {str(error).strip()}") from None
@@ -84,7 +83,6 @@ def _parse(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
 
 def _link(
     module: llvm.ModuleRef,
-    context: llvm.ContextRef,
     symbols: list[Symbol],
     libdevice: str | os.PathLike[str] | None,
 ) -> None:
@@ -93,7 +91,7 @@ def _link(
         module.get_function(_library.REFLECT).name = _library.OUR_REFLECT
     if names := [name for name in imported if name in functions]:
         path = find_libdevice() if libdevice is None else Path(libdevice)
-        _library.load(path).link_into(module, context, names)
+        _library.load(path).link_into(module, names)
 
 
 def _hide_added_functions(module: llvm.ModuleRef, symbols: list[Symbol]) -> None:
@@ -109,9 +107,9 @@ def _hide_added_functions(module: llvm.ModuleRef, symbols: list[Symbol]) -> None
             function.linkage = "external"
 
 
-def _flush_subnormals(module: llvm.ModuleRef, context: llvm.ContextRef) -> llvm.ModuleRef:
+def _flush_subnormals(module: llvm.ModuleRef) -> llvm.ModuleRef:
     """llvmlite cannot set this attribute, so give every function a group and edit the groups."""
     for function in module.functions:
         function.add_function_attribute("nounwind")
     text = re.sub(r"^(attributes #\d+ = \{.*)\}$", rf"\1{_FLUSH} }}", str(module), flags=re.M)
-    return _parse(text, context)
+    return _parse(text)

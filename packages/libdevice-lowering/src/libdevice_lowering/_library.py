@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from graph_protocol import InputError
-from libdevice_lowering._backend import TRIPLE
+from libdevice_lowering._backend import CONTEXT, TRIPLE
 from libdevice_lowering._table import functions
 from libdevice_lowering._types import function_type
 
@@ -24,11 +24,10 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._context = llvm.create_context()
         self._lock = threading.Lock()
         self._pieces: dict[str, bytes] = {}
         try:
-            self._whole = llvm.parse_bitcode(path.read_bytes(), self._context)
+            self._whole = llvm.parse_bitcode(path.read_bytes(), CONTEXT)
             self._whole.get_function(REFLECT).name = OUR_REFLECT
         except (RuntimeError, NameError):
             raise InputError(f"{path} is damaged, or is not libdevice") from None
@@ -38,7 +37,7 @@ class Library:
             # The linker copies a function of this kind only if something calls it.
             function.linkage = "linkonce_odr"
 
-    def link_into(self, module: llvm.ModuleRef, context: llvm.ContextRef, names: list[str]) -> None:
+    def link_into(self, module: llvm.ModuleRef, names: list[str]) -> None:
         """Define `names`, and whatever they need, in `module`."""
         for name in names:
             if name not in self._names:
@@ -47,7 +46,7 @@ class Library:
             if missing := [name for name in names if name not in self._pieces]:
                 self._cut(self._extract(self._whole, missing), missing)
         for name in names:
-            piece = llvm.parse_bitcode(self._pieces[name], context)
+            piece = llvm.parse_bitcode(self._pieces[name], CONTEXT)
             piece.triple, piece.data_layout = module.triple, module.data_layout
             module.link_in(piece)
 
@@ -64,7 +63,7 @@ class Library:
         wanted.triple, wanted.data_layout = source.triple, source.data_layout
         for name in names:
             ir.Function(wanted, function_type(functions[name]), name)
-        result = llvm.parse_assembly(str(wanted), self._context)
+        result = llvm.parse_assembly(str(wanted), CONTEXT)
         result.link_in(source, preserve=True)
         return result
 
