@@ -2,7 +2,18 @@
 
 from gpu_vectorize import _ir as ir
 from gpu_vectorize._cpu import Cpu
+from gpu_vectorize._cuda import cuda_target, ptx_target
 from gpu_vectorize._layout import Layout, broadcast_strides
 from gpu_vectorize._target import Launch, Program, Target
 
-__all__ = ["Cpu", "Launch", "Layout", "Program", "Target", "broadcast_strides", "ir"]
+__all__ = [
+    "Cpu",
+    "Launch",
+    "Layout",
+    "Program",
+    "Target",
+    "broadcast_strides",
+    "cuda_target",
+    "ir",
+    "ptx_target",
+]

@@ -1,0 +1,116 @@
+"""The CUDA target on an emulated GPU, and on a real one behind the same interface.
+
+    Emulator().compile(kernel).bind(layout)(*operands)
+
+Operands are NumPy arrays or host addresses. A launch raises `EmulatorFault` unless every access is
+aligned and falls on an element of an operand, and each element of each result is written once.
+"""
+
+import threading
+
+import numpy as np
+
+from cuda_machine import (
+    READ,
+    WRITE_OFTEN,
+    WRITE_ONCE,
+    EmulatorFault,
+    HostFunction,
+    Memory,
+    merged_extents,
+    view,
+)
+from gpu_vectorize._cuda import cuda_target
+from gpu_vectorize._cuda.target import CudaTarget
+from gpu_vectorize._ir import ArrayType
+from gpu_vectorize._target import no_cache
+
+
+class Emulator:
+    """A `Target`, and the `Device` behind it. The grid is small so that threads take turns."""
+
+    arch = "sm_90"
+
+    def __init__(self, max_blocks=3):
+        self.max_blocks = max_blocks
+        self.variants = []  # of each launch so far
+        self._current = threading.local()
+
+    def compile(self, kernel, cache=no_cache):
+        return _Program(kernel, CudaTarget(self).compile(kernel, cache), self._launch)
+
+    def _launch(self, launch, operands, areas):
+        self._current.areas = areas.values()
+        launch(*operands)
+
+    def load(self, module, name, cache):
+        return HostFunction(module, name)
+
+    def run(self, function, plan, operands, can_fail):
+        self.variants.append(plan.variant)
+        status = np.zeros(1, np.uint64)
+        memory = Memory([*self._current.areas, (status.ctypes.data, (), (), 8, WRITE_OFTEN)])
+        pointer = [np.uint64(status.ctypes.data)] if can_fail else []
+        try:
+            arguments = [*operands, *pointer, *plan.numbers.values()]
+            function.run(plan.blocks, plan.threads, arguments, memory)
+        except EmulatorFault as fault:
+            # A thread that fails a check exits, and what its partners then compute is not used.
+            if not (status[0] and "shuffle" in str(fault)):
+                raise
+        if not status[0]:
+            memory.check_written()
+        return int(status[0])
+
+
+class _Program:
+    def __init__(self, kernel, program, launch):
+        self._kernel, self._program, self._launch = kernel, program, launch
+        self.inspect = program.inspect
+
+    def bind(self, layout):
+        launch = self._program.bind(layout)
+
+        def checked(*operands):
+            passed = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in operands]
+            self._launch(launch, passed, dict(_areas(self._kernel, layout, passed)))
+
+        return checked
+
+
+class Gpu:
+    """A `Target` that takes the same host operands, and copies them to a real GPU and back."""
+
+    def compile(self, kernel, cache=no_cache):
+        return _Program(kernel, cuda_target("cupy", 0).compile(kernel, cache), self._launch)
+
+    def _launch(self, launch, operands, areas):
+        import cupy
+
+        moved, copies = list(operands), []
+        for low, high in merged_extents(areas.values()):
+            host = view(low, np.uint8, high - low)
+            device = cupy.empty(high - low + 16, np.uint8)[low % 16 :][: high - low]
+            device.set(host)
+            inside = [position for position in areas if low <= operands[position] < high]
+            for position in inside:
+                moved[position] += device.data.ptr - low
+            copies.append((host, device, any(areas[position][-1] != READ for position in inside)))
+        launch(*moved)
+        for host, device, is_written in copies:
+            if is_written:
+                host[:] = device.get()
+
+
+def _areas(kernel, layout, operands):
+    cores = iter(layout.cores)
+    stored = {op.operands[0] for op in kernel.walk() if op.opcode == "store"}
+    for position, value in enumerate(kernel.operands):
+        shape, strides = layout.shape, layout.strides[position]
+        may = READ if position < len(kernel.arguments) else WRITE_ONCE
+        if isinstance(value.declared, ArrayType):
+            core = next(cores)
+            shape, strides = shape + core.shape, (strides or (0,) * len(shape)) + core.strides
+            may |= WRITE_OFTEN if value in stored else 0
+        if strides is not None:
+            yield position, (operands[position], shape, strides, value.type.itemsize, may)
