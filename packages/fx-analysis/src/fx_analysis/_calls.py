@@ -54,9 +54,9 @@ _UNDECLARED_VIEWS = _names("""
     _unsafe_view align_tensors alpha_dropout as_tensor asarray atleast_1d atleast_2d atleast_3d
     bfloat16 bool broadcast_tensors byte cartesian_prod cdouble cfloat chalf char conj_physical cpu
     cuda data dequantize diff double dropout dropout1d dropout2d dropout3d einsum
-    feature_alpha_dropout feature_dropout flatten_dense_tensors float half int lift long meshgrid
-    numpy set_ set_data short sum_to_size to_dense to_sparse type type_as unflatten_dense_tensors
-    unsafe_chunk unsafe_split unsafe_split_with_sizes xpu
+    feature_alpha_dropout feature_dropout flatten_dense_tensors float half histogramdd int lift
+    local_response_norm long meshgrid numpy set_ set_data short sum_to_size to_dense to_sparse type
+    type_as unflatten_dense_tensors unsafe_chunk unsafe_split unsafe_split_with_sizes xpu
 """)
 # Methods and functions of torch without a schema that only compute a new value.
 _QUERIES = _names("""
@@ -154,11 +154,12 @@ def _torch_effects(node: fx.Node) -> Effects:
 
     tagged = any(torch.Tag.nondeterministic_seeded in op.tags for op in candidates)
     silent = any(not op._schema.returns for op in candidates)
+    foreign = any(op.namespace != "aten" for op in candidates)
     return Effects(
         writes=tuple(dict.fromkeys(writes)),
         aliases=tuple(dict.fromkeys(aliases)),
         random=(tagged or name in _RANDOM_FUNCTIONALS) and _draws(named),
-        observable=not writes and (silent or node.is_impure(impure_random=False)),
+        observable=not writes and (silent or (foreign and node.is_impure())),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +16,7 @@ from fx_analysis._graph import dead_nodes, early_uses, find_cycle
 from fx_analysis._nodes import GraphLike, bodies, example, graph_of, nodes_in, op_name, tensors_in
 from fx_analysis._schemas import overloads
 from graph_protocol import CycleError, Finding
+from graph_protocol._support import plural
 
 Problems = Iterator[tuple[fx.Node, str]]
 
@@ -82,11 +84,17 @@ def _is_host_scalar(node: fx.Node, device: torch.device) -> bool:
 
 
 def _dead(graph: fx.Graph) -> Problems:
-    for node in dead_nodes(graph):
+    """One finding for each dead end, which covers the dead nodes that lead to it."""
+    ends: dict[fx.Node, fx.Node] = {}
+    for node in reversed(dead_nodes(graph)):
+        end = next((ends[user] for user in node.users if user in ends), None)
         # Tracers unpack every result of an operator, wanted or not, and that costs nothing.
         unpacks = node.target is operator.getitem and isinstance(node.args[1], int)
-        if node.graph is graph and not unpacks:
-            yield node, "nothing needs this result"
+        if node.graph is graph and (end or not unpacks):
+            ends[node] = end or node
+    for node, count in reversed(Counter(ends.values()).items()):
+        others = f", or the {plural(count - 1, 'node')} leading to it" if count > 1 else ""
+        yield node, f"nothing needs this result{others}"
 
 
 def _host_sync(graph: fx.Graph) -> Problems:

@@ -104,7 +104,8 @@ def _traced_arguments(graph: fx.Graph, inputs: Any, fakes: Fakes) -> list[Any]:
         choices = [given[node]] if node in given else [*recorded, *node.args]
         if not choices:
             raise InputError(f"{node.target} needs an example: analyze(module, example_inputs)")
-        # Dynamo passes the weights as arguments.
-        is_weight = isinstance(choices[0], nn.Parameter)
+        # Dynamo passes the weights as arguments, and marks the buffers among them.
+        is_buffer = "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
+        is_weight = is_buffer or isinstance(choices[0], nn.Parameter)
         arguments.append(fakes.weight(choices[0]) if is_weight else fakes.like(choices[0]))
     return arguments

@@ -102,6 +102,11 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled():
+            # Otherwise autograd has already broken composite operators up into kernels.
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         if func not in _LIFTS:
             # A called module holds real tensors, and fake mode would update a scalar one for real.
             args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))

@@ -40,8 +40,7 @@ def analyze(program: ExportedProgram | nn.Module, example_inputs: Any = None) ->
     findings = check(graph)
     if fatal := [finding for finding in findings if finding.code in ("cycle", "undefined-name")]:
         raise InputError(f"{fatal[0].location}: {fatal[0].message}", fatal)
-    # Outside inference mode, composite operators break up into kernels before they are recorded.
-    with quiet(), torch.inference_mode(False), torch.no_grad(), fakes.mode:
+    with quiet(), torch.no_grad(), fakes.mode:
         run = Run(graph, arguments, fakes, outermost=True)
 
     title = _title(program, graph)

@@ -33,6 +33,9 @@ from graph_protocol import (
     TensorRow,
 )
 
+# The root, and what export records for the nodes that its own passes add.
+_NO_MODULE = ("", "_empty_nn_module_stack_from_metadata_hook")
+
 
 @dataclass
 class _Scope:
@@ -181,8 +184,7 @@ def _modules(node: fx.Node) -> dict[str, str]:
         found[path] = class_name(kind)
     if not found and node.op == "call_module" and not bodies(node):
         found[str(node.target)] = op_name(node)
-    found.pop("", None)
-    return found
+    return {path: kind for path, kind in found.items() if path not in _NO_MODULE}
 
 
 def class_name(kind: Any) -> str:

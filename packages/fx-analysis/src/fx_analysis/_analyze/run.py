@@ -86,7 +86,7 @@ class Run:
             step.failure = f"{op_name(node)} cannot run on fake tensors: {first_line(error)}"
             value = self._guess(step, Unknown(f"{node}: {step.failure}"))
         self.values[node] = value
-        step.allocated = self._memory.append(step.read, blocks_of(value))
+        step.allocated = self._memory.append(tuple(step.read), blocks_of(value))
         if step.bodies and not step.failure:
             self._add_bodies(step)
         return step
@@ -140,7 +140,8 @@ class Run:
 
     def _add_bodies(self, step: Step) -> None:
         ran = [(body, run) for body, run in step.bodies if body.taken is not False]
-        step.read += (b for _, run in step.bodies for inner in run.steps for b in inner.read)
+        read = (block for _, run in step.bodies for inner in run.steps for block in inner.read)
+        step.read += filter(self.fakes.is_weight, read)
         costs = [times(body.iterations, run.macs) for body, run in ran]
         step.macs = largest(costs) if ran[0][0].kind == "branch" else total(costs)
         step.scratch = largest(run.peak for _, run in ran)
