@@ -1,0 +1,211 @@
+"""A model's shapes and costs as a `Report`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+import graph_protocol as gp
+from onnx_analysis._checks import findings_of
+from onnx_analysis._costs import Costs
+from onnx_analysis._files.load import TITLE
+from onnx_analysis._graph import node_label
+from onnx_analysis._program import Program
+from onnx_analysis._propagation.facts import total
+from onnx_analysis._propagation.interpreter import propagate
+from onnx_analysis._propagation.pins import Pins, Shapes, Values
+from onnx_analysis._propagation.run import Nested, Run, Step
+
+
+def analyze(
+    model: ir.Model, shapes: Shapes | None = None, values: Values | None = None
+) -> gp.Report:
+    """Shapes, MACs and memory for the given inputs, without running the model or reading weights.
+
+    `shapes` and `values` are keyed by input. A size can also be given for a named dimension, and a
+    shape or value for a result in the main graph that depends on data. The report has the findings
+    of `check` for these inputs. Raises `InputError` if they do not fit, or there is a cycle.
+    """
+    program = Program(model)
+    pins = Pins(program, shapes, values, assume=True)
+    run = propagate(program, pins)
+    findings = (*findings_of(program, run), *pins.findings)
+    if cycles := [finding for finding in findings if finding.code == "cycle"]:
+        raise gp.InputError(f"{cycles[0].location}: {cycles[0].message}", findings)
+
+    costs = Costs(program)
+    rows = _Rows(costs)
+    main = rows.add_scope(run, gp.ScopeRow(name=program.main.label, kind="graph"), _Frame(run))
+    parameter_bytes = sum(costs.parameters.values())
+    rows.scopes[0] = replace(rows.scopes[0], parameter_bytes=parameter_bytes)
+    macs, peak, profile = costs.macs(run), costs.peak(run), costs.profile(run)
+    peak_node = None if peak.value is None else profile.peak_node
+    return gp.Report(
+        title=model.meta.get(TITLE, program.main.label),
+        format="onnx",
+        macs=macs.value,
+        parameter_bytes=parameter_bytes,
+        peak_bytes=peak.value,
+        unknown={k: a.unknown for k, a in (("macs", macs), ("peak_bytes", peak)) if a.unknown},
+        findings=findings,
+        inputs=_tensors(run, (v for v in model.graph.inputs if v.const_value is None)),
+        outputs=_tensors(run, program.main.outputs()),
+        nodes=tuple(rows.nodes),
+        scopes=tuple(rows.scopes),
+        edges=tuple(rows.edges),
+        peak_node=None if peak_node is None else main.rows[peak_node],
+        peak_tensors=() if peak.value is None else _tensors(run, profile.peak_values),
+    )
+
+
+@dataclass
+class _Frame:
+    """A run as it is turned into rows.
+
+    `base` is the memory in use outside it, and `idle` the reason if it never happens. For each
+    value, `sources` has the row that computes it and `weights` the stored tensor that it is.
+    """
+
+    run: Run
+    base: int | None = 0
+    idle: str | None = None
+    scope: int = 0
+    rows: dict[ir.Node, int] = field(default_factory=dict)
+    sources: dict[ir.Value, int] = field(default_factory=dict)
+    captured: set[ir.Value] = field(default_factory=set)
+    weights: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    used: set[ir.Value] = field(default_factory=set)
+
+    def inherit(self, value: ir.Value, outer: _Frame, known_as: ir.Value | None) -> None:
+        if known_as in outer.sources:
+            self.sources[value] = outer.sources[known_as]
+        if known_as in outer.weights:
+            self.weights[value] = outer.weights[known_as]
+
+
+class _Rows:
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+        self._frames: dict[Run | None, _Frame] = {}
+        self.nodes: list[gp.NodeRow] = []
+        self.scopes: list[gp.ScopeRow] = []
+        self.edges: list[gp.EdgeRow] = []
+
+    def add_scope(self, run: Run, row: gp.ScopeRow, frame: _Frame) -> _Frame:
+        self._frames[run], frame.scope = frame, len(self.scopes)
+        self.scopes.append(row)
+        own = [value for value in run.scope.values() if value in self._costs.parameters]
+        frame.weights.update(zip(own, own, strict=True))
+        frame.used.update(own)
+        for step in run.steps.values():
+            self._add_node(step, frame)
+        if row.owner is not None:
+            self._add_edges(
+                (v for v in run.scope.outputs() if v in frame.captured), frame, row.owner
+            )
+        macs, peak = self._costs.macs(run), self._costs.peak(run)
+        self.scopes[frame.scope] = replace(
+            row,
+            macs=macs.value,
+            parameter_bytes=self._weigh(frame.used),
+            peak_bytes=peak.value,
+            unknown=row.unknown or macs.unknown or peak.unknown,
+        )
+        return frame
+
+    def _add_node(self, step: Step, frame: _Frame) -> None:
+        run, node = frame.run, step.node
+        index = frame.rows[node] = len(self.nodes)
+        reads, results = run.scope.reads(node), run.scope.defines(node)
+        self._add_edges(reads, frame, index)
+        used = {frame.weights[value] for value in reads if value in frame.weights}
+        macs = self._costs.step_macs(step)
+        live = None if frame.idle else total([frame.base, self._costs.profile(run).timeline[node]])
+        unknown = macs.unknown or frame.idle
+        if live is None and not unknown:
+            unknown = self._costs.peak(run).unknown or "a size in an enclosing graph is not known"
+        self.nodes.append(
+            gp.NodeRow(
+                name=node_label(node),
+                op=step.op,
+                scope=frame.scope,
+                outputs=_tensors(run, results),
+                macs=macs.value,
+                parameter_bytes=self._weigh(used),
+                live_bytes=live,
+                note=step.nested and step.nested.note,
+                unknown=unknown,
+            )
+        )
+        if step.nested is not None:
+            for key in step.nested.runs:
+                used |= self._add_nested(step, step.nested, key, frame).used
+            self.nodes[index] = replace(self.nodes[index], parameter_bytes=self._weigh(used))
+        frame.used |= used
+        frame.sources.update(dict.fromkeys(results, index))
+
+    def _add_nested(self, step: Step, nested: Nested, key: str, outer: _Frame) -> _Frame:
+        run, note = self._shown(nested, key)
+        is_idle = key not in nested.possible or nested.iterations == 0
+        frame = _Frame(
+            run,
+            base=total([outer.base, self._costs.around(outer.run, step)]),
+            idle=outer.idle or (f"{run.scope.label} does not run" if is_idle else None),
+        )
+        if nested.kind == "function":
+            for parameter, argument in zip(run.scope.graph.inputs, step.node.inputs, strict=False):
+                frame.inherit(parameter, outer, argument)
+        elif lexical := self._frames.get(step.bodies[key].run):
+            frame.captured = run.facts.keys() - run.scope.values()
+            for value in frame.captured:
+                frame.inherit(value, lexical, value)
+        row = gp.ScopeRow(
+            name=run.scope.label,
+            kind=nested.kind,
+            parent=outer.scope,
+            owner=outer.rows[step.node],
+            iterations=nested.iterations,
+            taken=None if nested.taken is None else nested.taken == key,
+            note=note,
+            unknown=nested.unknown,
+        )
+        return self.add_scope(run, row, frame)
+
+    def _shown(self, nested: Nested, key: str) -> tuple[Run, str | None]:
+        """The run that stands for a nested graph. For a loop it is the costliest iteration."""
+        if not nested.passes:
+            return nested.runs[key], nested.note
+        costs = [
+            (self._costs.macs(r).value or 0, self._costs.peak(r).value or 0) for r in nested.passes
+        ]
+        index = costs.index(max(costs))
+        if len(set(costs)) == 1:
+            return nested.passes[index], nested.note
+        spread = f"iterations take {min(costs)[0]:,} to {max(costs)[0]:,} MACs"
+        note = f"{spread}; shown is the costliest, number {index}"
+        return nested.passes[index], f"{nested.note}; {note}" if nested.note else note
+
+    def _add_edges(self, reads: Iterable[ir.Value], frame: _Frame, target: int) -> None:
+        self.edges += [
+            gp.EdgeRow(
+                source=frame.sources[value],
+                target=target,
+                value=value.name,
+                kind="capture" if value in frame.captured else "data",
+            )
+            for value in dict.fromkeys(reads)
+            if value in frame.sources
+        ]
+
+    def _weigh(self, weights: Iterable[ir.Value]) -> int:
+        return sum(self._costs.parameters[value] for value in weights)
+
+
+def _tensors(run: Run, values: Iterable[ir.Value]) -> tuple[gp.TensorRow, ...]:
+    facts = ((str(value.name), run.fact(value)) for value in values)
+    return tuple(
+        gp.TensorRow(name=name, dtype=fact.type_name, shape=fact.shape, nbytes=fact.nbytes)
+        for name, fact in facts
+    )

@@ -1,0 +1,149 @@
+"""Work and memory, summed through branches, loops and calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+import graph_protocol as gp
+from onnx_analysis._files.tensors import stored_bytes, stored_tensors
+from onnx_analysis._macs import own_macs
+from onnx_analysis._program import Program
+from onnx_analysis._propagation.control import carried_count
+from onnx_analysis._propagation.facts import SMALL, total
+from onnx_analysis._propagation.run import Nested, Run, Step, Unknown
+
+
+class Amount(NamedTuple):
+    """A number, or None and the reason."""
+
+    value: int | None
+    unknown: str | None = None
+
+
+class Costs:
+    """The costs of the runs of one program. `parameters` has the size of each stored weight."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.parameters = {
+            value: stored_bytes(tensor)
+            for _, value, tensor in stored_tensors(program.flat)
+            if value is not None and (value.producer() is None or not _is_literal(tensor))
+        }
+        self.macs = functools.cache(self._macs)
+        self.step_macs = functools.cache(self._step_macs)
+        self.profile = functools.cache(self._profile)
+        self.peak = functools.cache(self._peak)
+
+    def _peak(self, run: Run) -> Amount:
+        """The most memory that the run's own values, and those nested in it, hold at once."""
+        profile = self.profile(run)
+        if profile.peak_bytes is not None:
+            return Amount(profile.peak_bytes)
+        reasons = [self._why_unsized(run, value) for value in profile.unknown[:1]]
+        reasons += [self._nested_peak(nested).unknown for nested in run.nested.values()]
+        return Amount(None, next(filter(None, reasons), None))
+
+    def around(self, run: Run, step: Step) -> int | None:
+        """The memory that `run` holds while the graphs of `step` run, apart from theirs."""
+        live = self.profile(run).timeline[step.node]
+        theirs = total([self._extra(run, step.node), self._handed_over(run, step)])
+        return None if live is None or theirs is None else live - theirs
+
+    def size(self, run: Run, value: ir.Value) -> int | None:
+        """The working memory of a value. An undecided If's result counts as its larger side."""
+        node = value.producer()
+        if node is None:
+            is_argument = run.call is not None and run.scope.parent is None
+            return 0 if is_argument or value.is_initializer() else run.fact(value).nbytes
+        if node.op_type == "Constant" and not node.domain:
+            return 0
+        nbytes, nested = run.fact(value).nbytes, run.nested.get(node)
+        if nbytes is None and nested is not None and nested.kind in ("branch", "function"):
+            sides = [nested.runs[key] for key in nested.possible]
+            sizes = [self._returned_size(side, value.index() or 0) for side in sides]
+            return _largest(map(Amount, sizes)).value
+        return nbytes
+
+    def _returned_size(self, run: Run, index: int) -> int | None:
+        for value in run.scope.outputs()[index : index + 1]:
+            return run.fact(value).nbytes or self.size(run, value)
+        return None
+
+    def _macs(self, run: Run) -> Amount:
+        return _combine(sum, map(self.step_macs, run.steps.values()))
+
+    def _step_macs(self, step: Step) -> Amount:
+        if step.nested is not None and step.nested.kind != "graph":
+            return self._nested_macs(step.nested)
+        try:
+            own = Amount(own_macs(step))
+        except Unknown as reason:
+            return Amount(None, str(reason))
+        return own if step.nested is None else _combine(sum, [own, self._nested_macs(step.nested)])
+
+    def _nested_macs(self, nested: Nested) -> Amount:
+        if nested.passes:
+            return _combine(sum, map(self.macs, nested.passes))
+        once = _largest(map(self.macs, _counted(nested)))
+        if nested.kind in ("branch", "function") or not once.value:
+            return once
+        if nested.iterations is None:
+            return Amount(None, nested.unknown)
+        return Amount(once.value * nested.iterations)
+
+    def _profile(self, run: Run) -> gp.MemoryProfile[ir.Node, ir.Value]:
+        size, extra = functools.partial(self.size, run), functools.partial(self._extra, run)
+        return gp.memory_profile(self._program.flat[run.scope], size, extra=extra)
+
+    def _nested_peak(self, nested: Nested) -> Amount:
+        return _largest(map(self.peak, _counted(nested)))
+
+    def _extra(self, run: Run, node: ir.Node) -> int | None:
+        if node not in run.nested:
+            return 0
+        peak = self._nested_peak(run.nested[node]).value
+        shared = self._handed_over(run, run.steps[node])
+        return None if peak is None or shared is None else max(peak - shared, 0)
+
+    def _handed_over(self, run: Run, step: Step) -> int | None:
+        """The node's results that are its graph's own values, and must not count twice."""
+        assert step.nested is not None
+        returns_all = step.nested.kind in ("branch", "function")
+        count = None if returns_all else carried_count(step) if step.nested.kind == "loop" else 0
+        return total(self.size(run, value) for value in step.node.outputs[:count] if value.name)
+
+    def _why_unsized(self, run: Run, value: ir.Value) -> str:
+        fact = run.fact(value)
+        return fact.origin.doubt or f"the elements of {value.name!r} have no known size"
+
+
+def _counted(nested: Nested) -> Sequence[Run]:
+    if nested.iterations == 0:
+        return ()
+    return nested.passes or [nested.runs[key] for key in nested.possible]
+
+
+def _is_literal(tensor: ir.TensorProtocol) -> bool:
+    """Whether a Constant is a scalar, a shape or a list of axes, and so not a weight."""
+    shape = tensor.shape.numpy()
+    return not shape or (
+        len(shape) == 1 and tensor.dtype == ir.DataType.INT64 and shape[0] <= SMALL
+    )
+
+
+def _largest(amounts: Iterable[Amount]) -> Amount:
+    return _combine(lambda values: max(values, default=0), amounts)
+
+
+def _combine(reduce: Callable[[list[int]], int], amounts: Iterable[Amount]) -> Amount:
+    values = []
+    for amount in amounts:
+        if amount.value is None:
+            return amount
+        values.append(amount.value)
+    return Amount(reduce(values))

@@ -1,0 +1,117 @@
+"""A whole model's scopes and functions, looked up once for all the analyses that need them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TypeAlias, cast
+
+import onnx_ir as ir
+
+import graph_protocol as gp
+from onnx_analysis._graph import OnnxGraph, default_bodies
+
+MAX_DEPTH = 100
+MAX_NODES = 2_000_000
+
+Flat: TypeAlias = "gp.Graph[ir.Node, ir.Value]"
+
+
+class Program:
+    """A snapshot of `model`. Its roots are the main graph, the functions and their default graphs.
+
+    `flat` has every scope, each after its parent, with its view from `graph_protocol.flatten`.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        if not isinstance(model, ir.Model):
+            raise TypeError(f"expected an onnx_ir.Model from load(), not {type(model).__name__}")
+        self.model = model
+        self.main = OnnxGraph(model.graph)
+        self.functions = {function: OnnxGraph(function) for function in model.functions.values()}
+        self.defaults = {function: default_bodies(function) for function in self.functions}
+        self.roots: dict[OnnxGraph, ir.Function | None] = {self.main: None}
+        for function, body in self.functions.items():
+            self.roots.update(dict.fromkeys([body, *self.defaults[function].values()], function))
+
+        self.flat: dict[OnnxGraph, Flat] = {}
+        self.function_of: dict[OnnxGraph, ir.Function | None] = {}
+        for root, holder in self.roots.items():
+            views = cast("dict[OnnxGraph, Flat]", gp.flatten(root))
+            self.flat.update(views)
+            self.function_of.update(dict.fromkeys(views, holder))
+        self._orders: dict[OnnxGraph, Sequence[ir.Node]] = {}
+        self._limit_depth()
+
+    def nodes(self) -> Iterator[tuple[OnnxGraph, ir.Node]]:
+        """Every node with its scope."""
+        return ((scope, node) for scope in self.flat for node in scope.nodes())
+
+    def order(self, scope: OnnxGraph) -> Sequence[ir.Node]:
+        """The nodes in running order, or as they stand if they have a cycle."""
+        if scope not in self._orders:
+            try:
+                self._orders[scope] = gp.topological_order(self.flat[scope])
+            except gp.CycleError:
+                self._orders[scope] = scope.nodes()
+        return self._orders[scope]
+
+    def opsets(self, scope: OnnxGraph) -> dict[str, int]:
+        """The version of each domain that the nodes of `scope` may use."""
+        function = self.function_of[scope]
+        imports = (self.model if function is None else function).opset_imports
+        return {"" if domain == "ai.onnx" else domain: v for domain, v in imports.items()}
+
+    def callee(self, node: ir.Node) -> ir.Function | None:
+        """The model's own function that `node` calls."""
+        return self.model.functions.get(node.op_identifier()) if self.functions else None
+
+    @cached_property
+    def captures(self) -> Mapping[OnnxGraph, tuple[ir.Value, ...]]:
+        """What each scope takes from outside. For a root, these are undefined values."""
+        found = {scope: used for root in self.roots for scope, used in gp.captures(root).items()}
+        return cast("dict[OnnxGraph, tuple[ir.Value, ...]]", found)
+
+    @cached_property
+    def calls(self) -> Mapping[ir.Function | None, list[ir.Function | None]]:
+        """The callee of each call in each function. None stands for the main graph."""
+        calls: dict[ir.Function | None, list[ir.Function | None]]
+        calls = {holder: [] for holder in self.roots.values()}
+        for scope, node in self.nodes():
+            if (callee := self.callee(node)) is not None:
+                calls[self.function_of[scope]].append(callee)
+        return calls
+
+    @cached_property
+    def recursive(self) -> Sequence[ir.Function]:
+        """The functions that call themselves, directly or not."""
+        groups = gp.strongly_connected_components(gp.DependencyGraph(self.calls))
+        cyclic = (group for group in groups if len(group) > 1 or group[0] in self.calls[group[0]])
+        return [function for group in cyclic for function in group if function is not None]
+
+    def expanded_size(self) -> int:
+        """How many nodes the model would have with every call inlined, up to `MAX_NODES`."""
+        sizes = dict.fromkeys(self.calls, 0)
+        for scope, function in self.function_of.items():
+            sizes[function] += len(scope.nodes())
+        for function, *others in gp.strongly_connected_components(gp.DependencyGraph(self.calls)):
+            if not others:
+                sizes[function] += sum(sizes[callee] for callee in self.calls[function])
+        if sizes[None] > MAX_NODES:
+            raise too_large()
+        return sizes[None]
+
+    def _limit_depth(self) -> None:
+        depths: dict[OnnxGraph | None, int] = {None: 0}
+        for scope in self.flat:
+            depths[scope] = depths[scope.parent] + 1
+        if max(depths.values()) > MAX_DEPTH:
+            raise too_deep()
+
+
+def too_large() -> gp.InputError:
+    return gp.InputError(f"the model has over {MAX_NODES:,} nodes once its calls are expanded")
+
+
+def too_deep() -> gp.InputError:
+    return gp.InputError(f"the model nests graphs and calls more than {MAX_DEPTH} deep")

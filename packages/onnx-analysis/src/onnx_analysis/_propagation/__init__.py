@@ -1,0 +1,1 @@
+"""Types, shapes and small constants, followed through operators, branches, loops and calls."""

@@ -1,0 +1,189 @@
+"""Running a model on facts in place of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnx_analysis._graph import OnnxGraph, node_label, operator_name
+from onnx_analysis._program import MAX_DEPTH, MAX_NODES, Program, too_deep, too_large
+from onnx_analysis._propagation import contrib, control, facts, origins, rules
+from onnx_analysis._propagation.facts import Fact
+from onnx_analysis._propagation.operators import Operators, schema
+from onnx_analysis._propagation.pins import Pins
+from onnx_analysis._propagation.run import MALFORMED, Closure, Nested, Run, Step, Unknown
+
+# The most nodes that are visited to follow loops one iteration at a time.
+UNROLL_BUDGET = 50_000
+
+
+def propagate(program: Program, pins: Pins | None = None) -> Run:
+    """The run of the main graph. An invalid model gives gaps and faults, not an exception."""
+    pins = pins or Pins(program)
+    inputs = [pins.input_fact(value) for value in program.main.graph.inputs]
+    return Interpreter(program, pins).run(Closure(program.main, None), inputs)
+
+
+class Interpreter:
+    def __init__(self, program: Program, pins: Pins) -> None:
+        self._program = program
+        self._pins = pins
+        self._operators = Operators()
+        self._recursive = set(program.recursive)
+        self._depth = 0
+        self._visits = 0
+        self._unrolling = 0
+        # Nested loops multiply their passes, so at some point they must settle for less.
+        self._patience = 4 * program.expanded_size() + 2 * UNROLL_BUDGET
+        self.unroll_budget = UNROLL_BUDGET
+
+    @property
+    def is_hurried(self) -> bool:
+        return self._visits > self._patience
+
+    @contextmanager
+    def unrolling(self) -> Iterator[None]:
+        """Charge the nodes visited in this block to `unroll_budget`."""
+        self._unrolling += 1
+        yield
+        self._unrolling -= 1
+
+    def run(self, body: Closure, arguments: Sequence[Fact | None], call: Step | None = None) -> Run:
+        """One pass over `body`. With `call`, it is a function, whose arguments may be omitted."""
+        scope, outer = body
+        self._enter(scope)
+        run = Run(scope, call or (outer and outer.call), {})
+        self._bind(run, outer, arguments, is_function=call is not None)
+        opsets = self._program.opsets(scope)
+        for node in self._program.order(scope):
+            step = self._prepare(node, run, opsets)
+            self._perform(step, run)
+            self._record(step, run)
+        self._depth -= 1
+        return run
+
+    def declared(self, value: ir.Value) -> Fact:
+        return facts.substitute(facts.declared(value), self._pins.symbols)
+
+    def _enter(self, scope: OnnxGraph) -> None:
+        cost = len(scope.nodes()) + 1
+        self._depth += 1
+        self._visits += cost
+        self.unroll_budget -= cost if self._unrolling else 0
+        if self._depth > MAX_DEPTH:
+            raise too_deep()
+        if self._visits > self._patience + MAX_NODES:
+            raise too_large()
+
+    def _bind(
+        self, run: Run, outer: Run | None, arguments: Sequence[Fact | None], *, is_function: bool
+    ) -> None:
+        graph = run.scope.graph
+        if outer is not None:
+            captures = self._program.captures[run.scope]
+            run.facts.update({value: outer.fact(value) for value in captures})
+            run.omitted = outer.omitted
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                run.facts[value] = facts.of_tensor(value.const_value)
+        for index, value in enumerate(graph.inputs):
+            fact = arguments[index] if index < len(arguments) else None
+            if fact is None and is_function:
+                run.omitted.add(value)
+            elif fact is not None and fact.dtype != facts.UNDEFINED:
+                run.facts[value] = fact
+            elif fact is not None or value not in run.facts:
+                fact = facts.fill(fact or Fact(), self.declared(value))
+                run.facts[value] = fact.doubted(f"the shape of {value.name!r} is not declared")
+
+    def _prepare(self, node: ir.Node, run: Run, opsets: Mapping[str, int]) -> Step:
+        attributes: dict[str, ir.Attr] = {}
+        bodies = {key: Closure(body, run) for key, body in run.scope.bodies.get(node, {}).items()}
+        for name, attribute in node.attributes.items():
+            target = attribute.ref_attr_name
+            if target is None:
+                attributes[name] = attribute
+            elif run.call is not None and target in run.call.attributes:
+                given = run.call.attributes[target]
+                attributes[name] = ir.Attr(name, given.type, given.value)
+                if target in run.call.bodies:
+                    bodies[name] = run.call.bodies[target]
+        operands = [None if v is None or v in run.omitted else run.fact(v) for v in node.inputs]
+        return Step(node, operator_name(node), opsets, attributes, bodies, operands)
+
+    def _perform(self, step: Step, run: Run) -> None:
+        function = self._program.callee(step.node)
+        if function is not None and function not in self._recursive:
+            self._call(step, function)
+        elif step.op in control.OPERATORS and control.is_well_formed(step):
+            control.OPERATORS[step.op](step, self)
+        else:
+            self._compute(step)
+            step.results = origins.trace(step, run, self._operators)
+            if step.bodies:
+                runs = {key: self.run(body, ()) for key, body in step.bodies.items()}
+                unknown = f"how often {node_label(step.node)} runs its graphs is not known"
+                step.nested = Nested("graph", runs, list(runs), unknown=unknown)
+
+    def _call(self, step: Step, function: ir.Function) -> None:
+        defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
+        graphs = {key: Closure(g, None) for key, g in self._program.defaults[function].items()}
+        call = replace(
+            step, attributes={**defaults, **step.attributes}, bodies={**graphs, **step.bodies}
+        )
+        run = self.run(Closure(self._program.functions[function], None), step.operands, call)
+        step.results = run.results()
+        step.nested = Nested("function", {function.name: run}, [function.name])
+
+    def _compute(self, step: Step) -> None:
+        count = len(step.node.outputs)
+        if step.op == "Constant" and (fact := rules.constant(step)):
+            step.results = [fact]
+        elif schema(step) is None or step.op in control.OPERATORS:
+            with suppress(Unknown, *MALFORMED):
+                step.results = contrib.results(step)
+            step.results = [*step.results, *[Fact()] * count][:count]
+        else:
+            step.results, step.fault = self._operators.apply(step)
+            if step.op in rules.RULES and not step.fault:
+                with suppress(Unknown, *MALFORMED):
+                    step.results = [rules.RULES[step.op](step, step.results[0])]
+
+    def _record(self, step: Step, run: Run) -> None:
+        node = step.node
+        results = [*step.results, *[Fact()] * len(node.outputs)][: len(node.outputs)]
+        for index, value in enumerate(node.outputs):
+            if not value.name:
+                continue
+            fact = results[index]
+            if fact.dtype == facts.UNDEFINED or not fact.is_static:
+                fact = self._fall_back(step, value, fact)
+            if value in self._pins and run.scope == self._program.main:
+                fact = self._pins.apply(value, fact)
+            run.facts[value] = results[index] = fact
+            run.exact = run.exact and fact.is_static
+        step.results = results
+        run.steps[node] = step
+        if step.fault:
+            run.faults.append(step)
+        if step.nested:
+            run.nested[node] = step.nested
+            run.exact = run.exact and step.nested.is_exact()
+
+    def _fall_back(self, step: Step, value: ir.Value, fact: Fact) -> Fact:
+        """Use what the model declares, where inference has nothing to go on.
+
+        Declared sizes are often left over from the exporter's example input, so they never stand in
+        for a size that is open only because an operand's is.
+        """
+        declared = self.declared(value)
+        is_stuck = not step.nested and all(f is None or f.is_static for f in step.operands)
+        if step.fault or not (is_stuck or fact.dtype == facts.UNDEFINED):
+            declared = declared.type_only()
+        fact = facts.fill(fact, declared)
+        if fact.is_static:
+            return fact.with_origin(fact.origin._replace(doubt=None))
+        return fact.doubted(f"the shape of {value.name!r} is not known")

@@ -1,0 +1,1 @@
+"""Rewrites. Each copies the model, and then changes only the copy."""

@@ -1,0 +1,35 @@
+"""What `extract` and `specialize` share."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from graph_protocol import InputError
+from onnx_analysis._checks import findings_of
+from onnx_analysis._program import Program
+from onnx_analysis._propagation import facts
+from onnx_analysis._propagation.facts import Fact
+from onnx_analysis._propagation.run import Run
+
+# With one of these, what the model computes is undefined or open to two readings.
+AMBIGUOUS = frozenset(
+    {"arity-mismatch", "cycle", "duplicate-initializer", "duplicate-name"}
+    | {"recursive-function", "shadowed-name", "undefined-name"}
+)
+
+
+def refuse(program: Program, run: Run, codes: frozenset[str]) -> None:
+    """Raise `InputError` if the model has an error with one of these codes."""
+    errors = [f for f in findings_of(program, run) if f.severity == "error" and f.code in codes]
+    if errors:
+        first = errors[0]
+        more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
+        raise InputError(f"{first.location}: {first.message}{more}. {first.remedy}", errors)
+
+
+def declare(value: ir.Value, fact: Fact) -> None:
+    """Give a model's input or output the type in `fact`, and keep what else it declares."""
+    fact = facts.fill(fact, facts.declared(value))
+    if fact.dtype != facts.UNDEFINED:
+        value.type = value.type or fact.ir_type()
+        value.shape = None if fact.shape is None else ir.Shape(fact.shape)
