@@ -1,0 +1,23 @@
+"""The `irloom` command. Each subcommand imports its heavy dependencies only when it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graph_protocol._support import Commands, run_commands
+from irloom._commands import compile, demo, doctor, fuse, models
+from onnx_analysis import _cli as onnx_cli
+
+_DESCRIPTION = "Analyse PyTorch and ONNX models, and compile elementwise work to native kernels."
+
+
+def add_commands(commands: Commands) -> None:
+    for module in (demo, fuse, models):
+        module.add_command(commands)
+    onnx_cli.add_commands(commands, ["extract", "specialize"])
+    compile.add_command(commands)
+    doctor.add_command(commands)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_commands("irloom", _DESCRIPTION, add_commands, argv)

@@ -1,0 +1,1 @@
+"""The subcommands of `irloom`, one a module."""
