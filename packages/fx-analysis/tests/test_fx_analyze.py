@@ -6,6 +6,7 @@ from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import register_flop_formula
 
 import fx_analysis as fa
@@ -33,6 +34,8 @@ FUNCTIONS = [
     (torch.addbmm, [(1,), (5, 2, 3), (5, 3, 4)], 120),
     (lambda a, b: torch.einsum("bik,bjk->bij", a, b), [(5, 2, 3), (5, 4, 3)], 120),
     (lambda a, b: torch.tensordot(a, b, 2), [(2, 3, 4), (3, 4, 5)], 120),
+    (torch.vmap(torch.mm), [(5, 2, 3), (5, 3, 4)], 120),
+    (lambda q: flex_attention(q, q, q), [(1, 2, 8, 16)], 2 * 8 * 8 * 32),
     (F.bilinear, [(7, 2), (7, 3), (5, 2, 3)], 7 * 5 * (2 * 3 + 3)),
     (lambda x, w: F.conv1d(x, w, stride=2), [(2, 3, 9), (5, 3, 3)], 2 * 5 * 4 * 3 * 3),
     (lambda x, w: F.conv2d(x, w, groups=2), [(4, 5, 5), (6, 2, 3, 3)], 6 * 9 * 2 * 9),
@@ -180,6 +183,7 @@ def test_dynamic_shapes_follow_the_inputs(tmp_path):
 def test_bad_arguments():
     module = fx.symbolic_trace(lambda x, y: x @ y)
     assert fa.analyze(module, {"y": ones(3, 4), "x": ones(2, 3)}).macs == 24
+    assert macs_of(fx.symbolic_trace(lambda x, *rest: x @ rest[0]), (2, 3), (3, 4)) == 24
     with pytest.raises(gp.InputError, match="y needs an example"):
         macs_of(module, (2, 3))
     with pytest.raises(gp.InputError, match=r"takes \(x, y\)"):

@@ -1,5 +1,6 @@
 """No transformation changes results, inputs, module state or the random stream."""
 
+import copy
 from itertools import pairwise
 
 import torch
@@ -64,3 +65,13 @@ def test_erasing_dead_nodes(module, same_input):
         return module
 
     assert_preserves(module, pruned, same_input)
+
+
+@given(programs())
+def test_analysis_accounts_for_every_byte_and_touches_nothing(module):
+    state = copy.deepcopy(module.state_dict()), torch.get_rng_state()
+    report = fa.analyze(module, (torch.ones(2, 2), torch.ones(2, 2)))
+    torch.testing.assert_close((module.state_dict(), torch.get_rng_state()), state)
+    assert report.macs == 8 * sum(node.target == "linear" for node in module.graph.nodes)
+    assert report.peak_bytes == sum(tensor.nbytes for tensor in report.peak_tensors)
+    assert report.peak_bytes == max((node.live_bytes for node in report.nodes), default=32)

@@ -86,7 +86,7 @@ def call_effects(node: fx.Node) -> Effects:
     """The effects of a call that holds no graph."""
     if node.op == "call_module":
         return _layer_effects(node)
-    if _always_fresh_and_pure(node):
+    if isinstance(node.target, OpOverload) and _is_plain(node.target):
         return NOTHING
     module = getattr(node.target, "__module__", None)
     if module in ("_operator", "builtins", math.__name__) and node.op == "call_function":
@@ -103,19 +103,15 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def _always_fresh_and_pure(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and _is_plain(node.target)
-
-
 @functools.cache
 def _is_plain(target: OpOverload) -> bool:
-    """A shortcut for most nodes of most graphs, which need no look at their arguments."""
+    """Whether an operator is pure and returns new memory whatever its arguments, as most are."""
     name = target.overloadpacket.__name__
     return (
         target.namespace == "aten"
-        and torch.Tag.pointwise in target.tags
+        and bool(target._schema.returns)
         and torch.Tag.nondeterministic_seeded not in target.tags
-        and name not in _UNDECLARED_VIEWS
+        and name not in _UNDECLARED_VIEWS | _UPDATES_STATISTICS
         and not any(parameter.alias_info for parameter in target._schema.arguments)
     )
 
@@ -175,7 +171,8 @@ def _declared(
     node: fx.Node, candidates: Iterable[OpOverload]
 ) -> tuple[list[fx.Node], list[fx.Node]]:
     """The operands that the schemas mark as written, and as aliased."""
-    writes, aliases = list(nodes_in(node.kwargs.get("out"))), []
+    writes = list(nodes_in(node.kwargs.get("out")))
+    aliases: list[fx.Node] = []
     for candidate in candidates:
         marked = [parameter for parameter in candidate._schema.arguments if parameter.alias_info]
         bound = bind(candidate, node.args, node.kwargs) if marked else {}

@@ -107,7 +107,8 @@ def _requested(node: fx.Node) -> torch.device | None:
         named += node.args[:1]
     elif node.op == "call_method" and node.target in _DEVICE_METHODS:
         given = _parse([*node.args[1:], *named][0])
-        return torch.device(str(node.target), given.index if given else None)
+        index = "" if given is None or given.index is None else f":{given.index}"
+        return torch.device(f"{node.target}{index}")
     elif op_name(node) in ("to", "device_put"):
         named += node.args[1:2]
     elif node.op == "call_method" and node.target == "type":

@@ -18,6 +18,18 @@ OUTSIDE, _GENERATOR, _WORLD = "outside", "generator", "world"
 
 # Run no times, these return their operands.
 _LOOPS = frozenset({"scan", "while_loop", "while_loop_stack_output"})
+# Operators that do nothing but run their bodies.
+_TRANSPARENT = _LOOPS | {
+    "associative_scan",
+    "cond",
+    "flex_attention",
+    "invoke_subgraph",
+    "map_impl",
+    "tag_activation_checkpoint",
+    "wrap",
+    "wrap_with_autocast",
+    "wrap_with_set_grad_enabled",
+}
 
 
 def effects(node: fx.Node) -> Effects:
@@ -28,8 +40,9 @@ def effects(node: fx.Node) -> Effects:
     if not held:
         return call_effects(node)
     inner = [found for memory in held for found in memory.effects.values()]
-    hooked = node.op == "call_module" and has_hooks(attribute(node))
-    if hooked or any(found.unknown for found in inner) or any(map(_may_return_state, held)):
+    is_module = node.op == "call_module"
+    opaque = has_hooks(attribute(node)) if is_module else op_name(node) not in _TRANSPARENT
+    if opaque or any(found.unknown for found in inner) or any(map(_may_return_state, held)):
         return unknown_effects(node)
     operands = tuple(node.all_input_nodes)
     writes = any(OUTSIDE in memory.written(n) for memory in held for n in memory.effects)

@@ -75,7 +75,7 @@ def _check_archive(path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
             # In a file that was cut short, zipfile may find one of the archives stored inside it.
-            if names and min(entry.header_offset for entry in archive.infolist()):
+            if all(entry.header_offset for entry in archive.infolist()) and names:
                 raise zipfile.BadZipFile
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from error

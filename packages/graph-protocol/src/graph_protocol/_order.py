@@ -39,6 +39,8 @@ def topological_order(graph: Graph[N, V]) -> list[N]:
 
 
 def sorted_numbers(edges: Edges[N, V]) -> list[int]:
+    if all(source < node for node, before in enumerate(edges.before) for source in before):
+        return list(range(len(edges.before)))
     waiting = [len(before) for before in edges.before]
     users = reverse(edges.before)
     ready = [node for node, count in enumerate(waiting) if not count]

@@ -40,7 +40,7 @@ def partition(
     edges = Edges(graph)
     order = sorted_numbers(edges)
     keys = {i: key(node) if key else None for i, node in enumerate(edges.nodes) if supported(node)}
-    position = {node: step for step, node in enumerate(order)}
+    position = sorted(range(len(order)), key=order.__getitem__)
     regions = _Contraction(len(order), max_size or len(order))
     for step, node in enumerate(order):
         regions.add(node, step, edges.before[node])
@@ -93,6 +93,9 @@ class _Contraction:
     def _align(self, source: int, target: int) -> bool:
         """Give both ends of an edge one rank, if the edge is the only path between them."""
         self._budget += _STEPS_PER_ATTEMPT
+        if len(self._sources[target]) == 1:
+            self._rank[target] = self._rank[source]
+            return True
         ahead, behind = {source}, {target}
         sides = [
             (self._search(source, target, self._targets, ahead, behind), ahead, target),

@@ -92,12 +92,7 @@ def _traced_arguments(graph: fx.Graph, inputs: Any, fakes: Fakes) -> list[Any]:
     if inputs is not None and hasattr(graph._codegen, "pytree_info"):
         # Such a module flattens its arguments before the graph sees them.
         args, kwargs = tuple(pytree.tree_leaves((args, kwargs))), {}
-    given = dict(zip(placeholders, args, strict=False))
-    given |= {node: kwargs.pop(node.target) for node in placeholders if node.target in kwargs}
-    if kwargs or len(args) > len(placeholders):
-        expected = ", ".join(str(node.target) for node in placeholders)
-        raise InputError(f"the inputs do not fit the graph, which takes ({expected})")
-
+    given = _match(placeholders, args, kwargs)
     arguments = []
     for node in placeholders:
         recorded = [example(node)] if inputs is None and example(node) is not None else []
@@ -109,3 +104,24 @@ def _traced_arguments(graph: fx.Graph, inputs: Any, fakes: Fakes) -> list[Any]:
         is_weight = is_buffer or isinstance(choices[0], nn.Parameter)
         arguments.append(fakes.weight(choices[0]) if is_weight else fakes.like(choices[0]))
     return arguments
+
+
+def _match(
+    placeholders: list[fx.Node], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[fx.Node, Any]:
+    """Pair arguments with placeholders as a call would."""
+    given: dict[fx.Node, Any] = {}
+    for node in placeholders:
+        name = str(node.target)
+        if name.startswith("**"):
+            given[node], kwargs = kwargs, {}
+        elif name.startswith("*"):
+            given[node], args = args, ()
+        elif args:
+            given[node], args = args[0], args[1:]
+        elif name in kwargs:
+            given[node] = kwargs.pop(name)
+    if args or kwargs:
+        expected = ", ".join(str(node.target) for node in placeholders)
+        raise InputError(f"the inputs do not fit the graph, which takes ({expected})")
+    return given

@@ -86,7 +86,7 @@ class Recorder(TorchDispatchMode):
     """Records the kernels of one call: their MACs, and the memory that they pass to each other."""
 
     def __init__(self, fakes: Fakes) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.kernels: list[OpOverload] = []
         self.macs: Amount = 0
         self._fakes = fakes

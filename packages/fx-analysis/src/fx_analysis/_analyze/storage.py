@@ -27,7 +27,9 @@ def blocks_of(value: Any) -> list[Block]:
 def block_of(value: torch.Tensor | Unknown) -> Block:
     if isinstance(value, Unknown):
         return value
-    return value.untyped_storage() if value.layout == torch.strided else _NOT_DENSE
+    # Inside `vmap`, a tensor wraps the one that has the memory.
+    tensor = torch.func.debug_unwrap(value)
+    return tensor.untyped_storage() if tensor.layout == torch.strided else _NOT_DENSE
 
 
 def block_bytes(block: Block) -> Amount:
