@@ -80,7 +80,7 @@ _ROUTINE_WORDS = frozenset(
         "trunc zext sext fptrunc fpext fptoui fptosi uitofp sitofp ptrtoint inttoptr bitcast to",
         "extractelement insertelement shufflevector extractvalue insertvalue icmp fcmp",
         "eq ne ugt uge ult ule sgt sge slt sle oeq ogt oge olt ole one ord ueq une uno",
-        "atomicrmw min max umin umax xchg monotonic",
+        "atomicrmw min max umin umax xchg monotonic range",
         "nsw nuw nneg exact disjoint inbounds fast nnan ninf nsz arcp contract afn reassoc",
     )
     for word in words.split()
@@ -93,17 +93,19 @@ _ROUTINE_INTRINSIC = re.compile(
 )
 _WORD = re.compile(rf'[%@!#]{NAME}|^{NAME}:|"[^"]*"|;.*|\d\w*|(addrspace\(\d+\)|\w+)', re.MULTILINE)
 _UNUSUAL = re.compile(
-    r" = alloca .*, i\d+ "  # a size that is not fixed
+    r" = alloca .*, (i\d+ |addrspace)"  # of no fixed size, or not on the stack
     r"| = atomicrmw (?!.*, (i32 \S+ monotonic, align 4|i64 \S+ monotonic, align 8)\b)"
-    r"|\A@.*(@|addrspace\(3\)(?!.* (undef|poison)\b))"  # an initial address, or shared value
+    r"|\{\}|\[0 x "  # an empty type
+    r"|^@.*(@|<|half|addrspace\(3\)(?!.* (undef|poison)\b))"  # awkward initial values
+    r'|^attributes .*("|ssp)',
+    re.MULTILINE,
 )
 
 
-def is_routine(symbols: Sequence[Symbol]) -> bool:
-    """Whether the module keeps to a part of LLVM IR that the NVPTX back end always handles."""
-    return all(
+def is_routine(text: str, symbols: Sequence[Symbol]) -> bool:
+    """Whether a module keeps to a part of LLVM IR that the NVPTX back end is known to handle."""
+    return not _UNUSUAL.search(text) and all(
         _ROUTINE_WORDS.issuperset(filter(None, _WORD.findall(symbol.text)))
-        and not _UNUSUAL.search(symbol.text)
         and (not symbol.name.startswith("llvm.") or _ROUTINE_INTRINSIC.fullmatch(symbol.name))
         for symbol in symbols
     )

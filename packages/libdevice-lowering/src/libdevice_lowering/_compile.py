@@ -55,8 +55,10 @@ def compile_ptx(
     _hide_added_functions(parsed, symbols)
     if ftz:
         parsed = _flush_subnormals(parsed)
+    if is_routine(text, symbols):
+        return _backend.emit(parsed, arch)
     try:
-        return (_backend.emit if is_routine(symbols) else _backend.emit_in_child)(parsed, arch)
+        return _backend.emit_in_child(parsed, arch)
     except _backend.BackendError as error:
         raise InputError(f"LLVM cannot compile the module for {arch}: {error}") from None
 
