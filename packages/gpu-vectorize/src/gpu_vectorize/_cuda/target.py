@@ -17,7 +17,7 @@ from gpu_vectorize._cuda.plan import WIDEST_ACCESS, Access, Plan, Variant, plan
 from gpu_vectorize._ir import ArrayType, Kernel, simplify
 from gpu_vectorize._ir.narrow import expand_narrow_casts
 from gpu_vectorize._layout import Core, Layout
-from gpu_vectorize._target import CodeCache, Launch, Target, no_cache
+from gpu_vectorize._target import CodeCache, Launch, no_cache
 from graph_protocol import InputError
 
 _TYPICAL_LENGTH = 1024
@@ -65,7 +65,7 @@ class _NoDevice:
     run = load
 
 
-def ptx_target(arch: str) -> Target:
+def ptx_target(arch: str) -> CudaTarget:
     """A target whose programs can be inspected but not launched. It needs no GPU."""
     return CudaTarget(_NoDevice(arch))
 
@@ -80,11 +80,13 @@ class _Program:
     def bind(self, layout: Layout) -> Launch:
         return _Launch(self, layout) if layout.size else lambda *operands: None
 
-    def inspect(self, stage: str) -> str:
+    def inspect(self, stage: str, layout: Layout | None = None) -> str:
         if stage not in ("llvm", "ptx"):
             raise InputError(f"the CUDA target has the stages 'llvm' and 'ptx', not {stage!r}")
         aligned = [0] * len(self.kernel.operands)
-        module = emit(self.kernel, plan(self.kernel, _contiguous(self.kernel), aligned, 1))
+        module = emit(
+            self.kernel, plan(self.kernel, layout or _contiguous(self.kernel), aligned, 1)
+        )
         if stage == "llvm":
             return str(module)
         return libdevice_lowering.compile_ptx(module, self.device.arch)

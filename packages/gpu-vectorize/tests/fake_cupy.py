@@ -1,0 +1,244 @@
+"""A stand-in for the part of CuPy 14 that irloom uses, whose two GPUs are the emulator.
+
+    with fake_cupy.installed() as cupy:
+        f(cupy.asarray(x)).get()
+
+It is strict where a GPU would fail or misbehave silently: a function runs only on the device that
+loaded it, on a stream of that device, with arguments of the sizes that its PTX declares, and may
+touch only live memory of that device. `cupy.launches` lists each launch's device and stream.
+"""
+
+import contextlib
+import re
+import sys
+import types
+import weakref
+from unittest import mock
+
+import numpy as np
+
+from cuda_machine import READ, WRITE_OFTEN, HostFunction, Memory
+from gpu_vectorize._cuda import cuda_target, target
+
+_ALIGNMENT = 256
+
+
+class _State:
+    def __init__(self):
+        self.device = 0
+        self.streams = {0: [Stream.null], 1: [Stream.null]}
+        self.memory = weakref.WeakSet()
+        self.launches = []
+        self.emitted = None
+
+
+class Device:
+    compute_capability = "90"
+
+    def __init__(self, device=None):
+        self.id = _state.device if device is None else int(device)
+        self.attributes = {"MultiProcessorCount": 1}
+        self._before = []
+
+    def __int__(self):
+        return self.id
+
+    def __eq__(self, other):
+        return isinstance(other, Device) and other.id == self.id
+
+    def __enter__(self):
+        self._before.append(_state.device)
+        _state.device = self.id
+        return self
+
+    def __exit__(self, *_):
+        _state.device = self._before.pop()
+
+    def synchronize(self):
+        pass
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.ptr, self.device_id = id(self), _state.device
+
+    @classmethod
+    def from_external(cls, other):
+        stream = cls.__new__(cls)
+        (version, stream.ptr), stream.device_id = other.__cuda_stream__(), -1
+        assert version == 0
+        return stream
+
+    def __enter__(self):
+        assert self.device_id in (-1, _state.device)
+        _state.streams[_state.device].append(self)
+        return self
+
+    def __exit__(self, *_):
+        _state.streams[_state.device].pop()
+
+    def synchronize(self):
+        pass
+
+
+Stream.null = Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, 0)))
+
+
+def get_current_stream():
+    return _state.streams[_state.device][-1]
+
+
+class _Allocation:
+    def __init__(self, size):
+        raw = np.full(size + _ALIGNMENT, 0xA5, np.uint8)
+        self.bytes = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+        self.device = Device()
+        _state.memory.add(self)
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.offset = mem, offset
+        self.ptr = mem.bytes.ctypes.data + offset
+
+
+def alloc(size):
+    return MemoryPointer(_Allocation(size), 0)
+
+
+def _view_method(name):
+    return lambda self, *args: self._view(getattr(self._host, name)(*args))
+
+
+class ndarray:
+    """Like CuPy's, it is not a NumPy array and refuses to become one implicitly."""
+
+    def __init__(self, shape, dtype=float, memptr=None, strides=None):
+        self.data = memptr or alloc(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+        self._host = np.ndarray(shape, dtype, self.data.mem.bytes, self.data.offset, strides)
+        self.device = self.data.mem.device
+        for name in ("shape", "strides", "dtype", "ndim", "size", "itemsize", "nbytes"):
+            setattr(self, name, getattr(self._host, name))
+
+    def _view(self, host):
+        offset = host.ctypes.data - self.data.mem.bytes.ctypes.data if host.size else 0
+        return ndarray(host.shape, host.dtype, MemoryPointer(self.data.mem, offset), host.strides)
+
+    reshape, transpose, view = map(_view_method, ("reshape", "transpose", "view"))
+    T = property(transpose)
+
+    @property
+    def __cuda_array_interface__(self):
+        return {**self._host.__array_interface__, "stream": get_current_stream().ptr or 1}
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __len__(self):
+        return len(self._host)
+
+    def __getitem__(self, index):
+        index = index if isinstance(index, tuple) else (index,)
+        return self._view(self._host[index if ... in index else (*index, ...)])
+
+    def __setitem__(self, index, value):
+        assert self.device == Device()
+        self._host[index] = value._host if isinstance(value, ndarray) else value
+
+    def get(self):
+        return self._host.copy()
+
+    def set(self, host):
+        self._host[...] = host
+
+    def copy(self, order="C"):
+        with self.device:
+            return asarray(self._host.copy(order))
+
+    def astype(self, dtype):
+        return asarray(self._host.astype(dtype))
+
+
+def asarray(value, dtype=None):
+    if isinstance(value, ndarray):
+        return value
+    host = np.array(value, dtype)
+    array = ndarray(host.shape, host.dtype, alloc(host.nbytes), host.strides)
+    array.set(host)
+    return array
+
+
+class Module:
+    def load(self, ptx):
+        assert isinstance(ptx, bytes)
+        self._ptx, self._module, self._device = ptx.decode(), _state.emitted, _state.device
+
+    def get_function(self, name):
+        parameters = re.search(rf"\.entry {name}\((.*?)\)", self._ptx, re.DOTALL)[1]
+        sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", parameters)]
+        function = HostFunction(self._module, name)
+
+        def launch(grid, block, args, *, stream):
+            assert type(grid) is type(block) is tuple
+            assert all(isinstance(argument, np.generic) for argument in args)
+            assert [argument.itemsize for argument in args] == sizes
+            assert _state.device == self._device and stream.device_id in (-1, self._device)
+            own = [each.bytes for each in _state.memory if each.device.id == self._device]
+            areas = [(x.ctypes.data, x.shape, (1,), 1, READ | WRITE_OFTEN) for x in own]
+            function.run(*grid, *block, args, Memory(areas))
+            _state.launches.append((self._device, stream.ptr))
+
+        return launch
+
+
+def _module(name, **contents):
+    module = types.ModuleType(name)
+    vars(module).update(contents)
+    return module
+
+
+def _cupy():
+    runtime = _module(
+        "cupy.cuda.runtime",
+        getDeviceCount=lambda: 2,
+        getDeviceProperties=lambda index: {"name": b"Emulator", "major": 9, "minor": 0},
+        driverGetVersion=lambda: 13000,
+    )
+    members = (Device, Stream, Module, MemoryPointer, alloc, get_current_stream)
+    return _module(
+        "cupy",
+        __version__="14.2.0",
+        cuda=_module("cupy.cuda", runtime=runtime, **{each.__name__: each for each in members}),
+        ndarray=ndarray,
+        empty=ndarray,
+        zeros=lambda shape, dtype=float: asarray(np.zeros(shape, dtype)),
+        asarray=asarray,
+        asnumpy=ndarray.get,
+        launches=_state.launches,
+    )
+
+
+_state = None
+
+
+@contextlib.contextmanager
+def installed():
+    """Make `import cupy` give the stand-in for a while."""
+    global _state
+    _state, emit, real = _State(), target.emit, sys.modules.get("cupy")
+
+    def remember(*arguments):
+        # PTX cannot run here, so `Module.load` takes the LLVM module that it was made from.
+        _state.emitted = emit(*arguments)
+        return _state.emitted
+
+    cuda_target.cache_clear()
+    sys.modules["cupy"] = _cupy()
+    try:
+        with mock.patch.object(target, "emit", remember):
+            yield sys.modules["cupy"]
+    finally:
+        cuda_target.cache_clear()
+        del sys.modules["cupy"]
+        if real is not None:
+            sys.modules["cupy"] = real

@@ -1,0 +1,111 @@
+"""Launching through CuPy, against a stand-in that is backed by the emulator."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import fake_cupy
+from cuda_emulator import Gpu
+from gpu_vectorize._cuda import cuda_target
+from gpu_vectorize._ir import TYPES, i32
+from gpu_vectorize._layout import Layout
+from ir_kernels import build, layout_of, run
+
+
+@pytest.fixture
+def cupy():
+    with fake_cupy.installed() as module:
+        yield module
+
+
+def decrement(b, x):
+    b.check(x > 0, ValueError, "not positive")
+    return x - 1
+
+
+def bound(library, device, function, x):
+    launch = (
+        cuda_target(library, device).compile(build(function, i32)).bind(layout_of(x.shape, [x, x]))
+    )
+    return lambda: launch(x.data.ptr, x.data.ptr)
+
+
+@pytest.mark.parametrize("function", [decrement, lambda b, x: x - 1])
+def test_each_launch_uses_its_device_and_the_stream_that_is_current(cupy, function):
+    with cupy.cuda.Device(1):
+        x, stream = cupy.asarray(np.full(9, 5, np.int32)), cupy.cuda.Stream()
+    launch = bound("cupy", 1, function, x)
+    with cupy.cuda.Stream():  # a stream of the other device
+        launch()
+    assert cupy.cuda.Device().id == 0
+    with cupy.cuda.Device(1), stream:
+        launch()
+    assert cupy.launches == [(1, 0), (1, stream.ptr)]
+    np.testing.assert_array_equal(x.get(), 3)
+
+
+@pytest.mark.parametrize("function", [decrement, lambda b, x: x - 1])
+def test_a_launch_for_torch_uses_torchs_stream(cupy, monkeypatch, function):
+    torch = pytest.importorskip("torch")
+    streams = {0: types.SimpleNamespace(cuda_stream=77)}
+    monkeypatch.setattr(torch.cuda, "current_stream", streams.get)
+    launch = bound("torch", 0, function, cupy.asarray(np.full(9, 5, np.int32)))
+    with cupy.cuda.Stream():
+        launch()
+        streams[0].cuda_stream = 0
+        launch()
+    assert cupy.launches == [(0, 77), (0, 0)]
+
+
+def test_a_failure_is_raised_and_then_forgotten(cupy):
+    x = cupy.asarray(np.arange(9, dtype=np.int32))
+    launch = bound("cupy", 0, decrement, x)
+    with pytest.raises(ValueError, match="not positive"):
+        launch()
+    x[...] = 1
+    launch()
+    np.testing.assert_array_equal(x.get(), 0)
+
+
+def test_nothing_is_launched_for_no_elements(cupy):
+    bound("cupy", 0, decrement, cupy.empty((3, 0), np.int32))()
+    assert cupy.launches == []
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_scalars_have_the_sizes_that_the_ptx_declares(cupy, name):
+    type_, out = TYPES[name], np.zeros(5, TYPES[name].dtype)
+    launch = Gpu().compile(build(lambda b, x: x, type_)).bind(Layout((5,), (None, out.strides)))
+    launch(type_.dtype.type(1), out)
+    np.testing.assert_array_equal(out, 1)
+
+
+def test_views_keep_their_layout_on_the_way_to_the_device(cupy):
+    x = np.arange(1, 61, dtype=np.int32).reshape(6, 10)[::-2, 1:]
+    np.testing.assert_array_equal(run(build(decrement, i32), x, target=Gpu()), x - 1)
+
+
+def test_shapes_share_code_and_the_cache_holds_ptx(cupy):
+    entries = []
+
+    def cache(key, compile_):
+        entries.append((key, compile_()))
+        return entries[-1][1]
+
+    program = cuda_target("cupy", 0).compile(build(lambda b, x: b.reduce("add", x), i32), cache)
+    for shape in ((1, 4), (7, 64), (3, 4096)):
+        x = cupy.asarray(np.ones(shape, np.int32))
+        program.bind(Layout(shape, (x.strides,) * 2))(x.data.ptr, x.data.ptr)
+        np.testing.assert_array_equal(x.get(), shape[1])
+    ((key, ptx),) = entries
+    assert "sm_90" in key
+    assert b".target sm_90" in ptx
+
+
+def test_without_cupy_the_error_says_what_to_install(cupy, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(ImportError, match="pip install cupy-cuda13x"):
+        cuda_target("cupy", 0)
+    monkeypatch.undo()
