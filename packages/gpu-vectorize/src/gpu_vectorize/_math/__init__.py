@@ -1,10 +1,5 @@
 """C's math functions written over the IR, so that they inline into SIMD kernels."""
 
-from gpu_vectorize._ir import Kernel
+from gpu_vectorize._math.expansion import EXPANSIONS, expand
 
-__all__ = ["expand"]
-
-
-def expand(kernel: Kernel, *, fma: bool) -> Kernel:
-    """Replace math ops with plain arithmetic."""
-    return kernel
+__all__ = ["EXPANSIONS", "expand"]
