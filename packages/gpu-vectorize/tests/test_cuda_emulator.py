@@ -95,7 +95,7 @@ def test_the_last_block_of_a_huge_launch(shape):
     padded = tuple(stride + 16 * (len(shape) - 1 - n) for n, stride in enumerate(dense))
     kernel, layout = build(lambda b, x: x + 1, u8), Layout(shape, (padded, dense))
     planned = plan(kernel, layout, [0, 0], max_blocks=2**30)
-    assert (planned.variant.index_bits, planned.variant.outer_axes) == (64, len(shape) - 1)
+    assert (planned.variant.index_bits, planned.variant.axes) == (64, len(shape))
 
     x, out = aligned(4096, np.uint8), aligned(4096, np.uint8)
     corner = [*(size - 1 for size in shape[:-1]), shape[-1] - 4096]

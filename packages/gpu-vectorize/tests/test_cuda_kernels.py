@@ -112,14 +112,23 @@ def test_wide_accesses_are_used_wherever_alignment_allows():
         out = aligned(np.broadcast(x, y).size, np.float32).reshape(np.broadcast(x, y).shape)
         np.testing.assert_array_equal(run(kernel, x, y, target=emulator, out=[out]), x + y)
         last = emulator.variants[-1]
-        return last.lanes, last.outer_axes, last.accesses[1]
+        return last.lanes, last.axes, last.accesses[1]
 
     x = aligned(2 * 6 * 8, np.float32).reshape(2, 6, 8)
-    assert variant(x, x) == (4, 0, Access.PACKED)
-    assert variant(x, x[0, 0]) == (4, 1, Access.PACKED)
-    assert variant(x, x[..., :1]) == (4, 1, Access.FIXED)
-    assert variant(x, aligned(8, np.float32, 1)) == (4, 1, Access.STRIDED)
-    assert variant(x.reshape(16, 6), x[0, 0, :6]) == (2, 1, Access.PACKED)
+    assert variant(x, x) == (4, 1, Access.PACKED)
+    assert variant(x, x[0, 0]) == (4, 2, Access.PACKED)
+    assert variant(x, x[..., :1]) == (4, 2, Access.FIXED)
+    assert variant(x, aligned(8, np.float32, 1)) == (4, 2, Access.STRIDED)
+    assert variant(x.reshape(16, 6), x[0, 0, :6]) == (2, 2, Access.PACKED)
+    assert variant(x.ravel()[:93].reshape(31, 3), x[0, 0, :3]) == (4, 2, Access.GATHERED)
+
+
+@given(st.data(), SHAPES)
+def test_dense_results_of_broadcast_bytes(target, data, shape):
+    x, out = aligned(math.prod(shape), np.uint8).reshape(shape), np.empty((2, *shape), np.uint8)
+    operands = [x, data.draw(views(shape, np.uint8))[0], out[0, ...], out[1, ...]]
+    copies(target, "u8").bind(layout_of(shape, operands))(*operands)
+    np.testing.assert_array_equal(out, np.broadcast_arrays(operands[1], x))
 
 
 @pytest.mark.parametrize("name", ["bool", "i8", "u64", "f16", "bf16", "f32", "c64", "c128"])

@@ -69,7 +69,8 @@ def emit_in_child(module: llvm.ModuleRef, arch: str) -> str:
     if child.returncode:
         lines = child.stderr.decode(errors="replace").strip().splitlines()
         raise BackendError(lines[0] if lines else f"it stopped with status {child.returncode}")
-    return child.stdout.decode()
+    ptx: bytes = child.stdout
+    return ptx.decode()
 
 
 if __name__ == "__main__":

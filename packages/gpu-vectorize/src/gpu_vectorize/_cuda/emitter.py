@@ -57,7 +57,7 @@ def _declare(kernel: Kernel, plan: Plan) -> ll.Function:
     size = 8 * len(parameters) + sum(number.itemsize for number in plan.numbers.values())
     if size > _PARAMETER_BYTES:
         raise InputError(
-            f"{kernel.name}: {len(kernel.operands)} operands over {plan.variant.outer_axes + 1} "
+            f"{kernel.name}: {len(kernel.operands)} operands over {plan.variant.axes} "
             f"axes need more than CUDA's {_PARAMETER_BYTES} bytes of kernel arguments"
         )
     parameters |= {name: ll.IntType(8 * number.itemsize) for name, number in plan.numbers.items()}
@@ -101,12 +101,13 @@ class _DeviceEmitter(Emitter):
         b, (sweep,) = self.builder, self._sweeps
         lanes, count = self._variant.lanes, self._given["count"]
         thread, everyone = threads.place_in_grid(b, self._index(0))
+        axes = 1 if self._variant.is_flat else self._variant.axes
         with threads.loop(b, thread, count, everyone) as number:
-            *outer, pack = self._coordinates(number, self._variant.outer_axes + 1)
+            *outer, pack = self._coordinates(number, axes)
             self._enter(number, outer)
             self.ops(sweep.before)
             self._produce(sweep, b.mul(pack, self._index(lanes)), lanes)
-        if lanes > 1 and not self._variant.outer_axes:
+        if lanes > 1 and self._variant.is_flat:
             index = b.add(b.mul(count, self._index(lanes)), thread)
             with b.if_then(b.icmp_unsigned("<", index, self._given["length"]), likely=False):
                 self._enter(index, [])
@@ -124,7 +125,7 @@ class _DeviceEmitter(Emitter):
         sizes = (op.result for op in self._kernel.ops if op.opcode == "row_size")
         self.bound.update(dict.fromkeys(sizes, b.zext(length, I64)))
         with threads.loop(b, group, self._given["count"], groups) as row:
-            self._enter(row, self._coordinates(row, self._variant.outer_axes))
+            self._enter(row, self._coordinates(row, self._variant.axes - 1))
             for sweep in self._sweeps:
                 self.ops(sweep.before)
                 slots = {op: threads.variable(b, threads.neutral(op)) for op in sweep.reductions}
@@ -141,7 +142,7 @@ class _DeviceEmitter(Emitter):
                         self.write(self.bound[result], self._starts[position], result.type)
 
     def _moves(self, position: int) -> bool:
-        return self._accesses[position] in (Access.PACKED, Access.STRIDED)
+        return self._accesses[position] not in (Access.VALUE, Access.FIXED)
 
     def _coordinates(self, number: ll.Value, axes: int) -> list[ll.Value]:
         b, given, inner = self.builder, self._given, []
@@ -151,15 +152,18 @@ class _DeviceEmitter(Emitter):
             number = rest
         return [number, *reversed(inner)]
 
+    def _offset(self, position: int, coordinates: Sequence[ll.Value]) -> ll.Value:
+        b, nbytes = self.builder, self._index(0)
+        for axis, coordinate in enumerate(coordinates):
+            nbytes = b.add(nbytes, b.mul(coordinate, self._given[f"stride{axis}_{position}"]))
+        return nbytes
+
     def _enter(self, turn: ll.Value, coordinates: Sequence[ll.Value]) -> None:
         """Find each operand at these outer coordinates, and bind those that stay there."""
         b, self._turn = self.builder, turn
         for position, access in enumerate(self._accesses):
             if access != Access.VALUE:
-                nbytes = self._index(0)
-                for axis, coordinate in enumerate(coordinates):
-                    stride = self._given[f"stride{axis}_{position}"]
-                    nbytes = b.add(nbytes, b.mul(coordinate, stride))
+                nbytes = self._offset(position, coordinates)
                 self._starts[position] = values.offset(b, self._given[f"operand{position}"], nbytes)
         for value, position in self._positions.items():
             if self._accesses[position] == Access.FIXED:
@@ -179,8 +183,11 @@ class _DeviceEmitter(Emitter):
 
     def _address(self, position: int, index: ll.Value, lane: int = 0) -> ll.Value:
         b, itemsize = self.builder, self._kernel.operands[position].type.itemsize
-        step = self._given.get(f"step{position}", self._index(itemsize))
-        nbytes = b.mul(b.add(index, self._index(lane)), step)
+        index = b.add(index, self._index(lane))
+        if self._accesses[position] == Access.GATHERED:
+            nbytes = self._offset(position, self._coordinates(index, self._variant.axes))
+        else:
+            nbytes = b.mul(index, self._given.get(f"step{position}", self._index(itemsize)))
         return values.offset(b, self._starts[position], nbytes)
 
     def _fetch(self, value: Value, index: ll.Value, lanes: int) -> list[ll.Value | ArrayRef]:
@@ -210,7 +217,7 @@ class _DeviceEmitter(Emitter):
         for (position, result), pack in zip(self._results, packs, strict=True):
             if self._accesses[position] == Access.PACKED:
                 memory.store_pack(self.builder, pack, self._address(position, index), result.type)
-            elif self._accesses[position] == Access.STRIDED:
+            elif self._moves(position):
                 for lane, element in enumerate(pack):
                     self.write(element, self._address(position, index, lane), result.type)
 

@@ -3,6 +3,9 @@
 A thread works on a *pack*: a few neighbours along the innermost axis, moved by one access of up to
 128 bits. Packs are numbered across all axes and dealt out to the grid. In a kernel with rows it is
 the rows that are dealt out, each to a *group* of threads that shares its packs.
+
+A *flat* launch treats all its elements as one axis, so that packs need not fit the innermost one,
+as with the three colours of an image. Only it has code for a last, partial pack.
 """
 
 from __future__ import annotations
@@ -25,6 +28,8 @@ WIDEST_ACCESS = 16
 # A pack repeats the kernel's code. Past this cost, memory is not what a kernel waits for.
 _PACK_COST = 400
 _PACKS_PER_THREAD = 8
+# How many times wider the packs must get, to pay for finding coordinates element by element.
+_GATHER_GAIN = 4
 
 
 class Access(Enum):
@@ -33,7 +38,8 @@ class Access(Enum):
     VALUE = auto()  # passed by value
     FIXED = auto()  # in memory, and the same all along the axis
     PACKED = auto()  # contiguous, and aligned for a whole pack
-    STRIDED = auto()  # any other way, one element at a time
+    STRIDED = auto()  # evenly spaced, and moved one element at a time
+    GATHERED = auto()  # in a flat launch, found from each element's own coordinates
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,8 @@ class Variant:
 
     accesses: tuple[Access, ...]
     lanes: int  # the elements in a pack
-    outer_axes: int
+    axes: int
+    is_flat: bool
     index_bits: int
 
 
@@ -58,26 +65,27 @@ class Plan:
 
 def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_blocks: int) -> Plan:
     """Plan a launch whose operands lie these many bytes past a multiple of `WIDEST_ACCESS`."""
-    *outer, inner = _axes(kernel, layout)
-    accesses, lanes = _packing(kernel, layout, outer, inner, misalignments)
-    variant = Variant(accesses, lanes, len(outer), _index_bits(layout, [*outer, inner]))
-    sizes = [axis.size for axis in outer]
+    axes = _axes(kernel, layout)
+    variant = _variant(kernel, layout, axes, misalignments)
+    sizes = [axis.size for axis in axes]
+    length = layout.size if variant.is_flat else sizes[-1]
+    group, threads, numbers = 1, BLOCK, {"length": length}
     if kernel.has_rows:
-        group = _group_size(inner.size // lanes)
+        group = _group_size(sizes.pop() // variant.lanes)
         threads = group if group > WARP else BLOCK
-        numbers = {"group_bits": group.bit_length() - 1}
+        numbers |= {"count": math.prod(sizes), "group_bits": group.bit_length() - 1}
     else:
-        group, threads, numbers = 1, BLOCK, {}
-        sizes.append(inner.size // lanes)
-    numbers |= {"count": math.prod(sizes), "length": inner.size}
+        numbers["count"] = layout.size // variant.lanes
+        sizes[-1] //= 1 if variant.is_flat else variant.lanes
     for axis, size in enumerate(sizes[1:], 1):
         multiplier, shift = reciprocal(size, variant.index_bits)
         numbers |= {f"size{axis}": size, f"multiplier{axis}": multiplier, f"shift{axis}": shift}
-    for position, access in enumerate(accesses):
-        if access != Access.VALUE:
-            numbers |= {f"stride{n}_{position}": a.strides[position] for n, a in enumerate(outer)}
+    for position, access in enumerate(variant.accesses):
+        if access == Access.GATHERED or not (access == Access.VALUE or variant.is_flat):
+            followed = enumerate(axes if variant.is_flat else axes[:-1])
+            numbers |= {f"stride{n}_{position}": axis.strides[position] for n, axis in followed}
         if access == Access.STRIDED:
-            numbers[f"step{position}"] = inner.strides[position]
+            numbers[f"step{position}"] = axes[-1].strides[position]
     typed = {name: _unsigned(number, variant.index_bits) for name, number in numbers.items()}
     blocks = min(max(1, -(-numbers["count"] * group // threads)), max_blocks)
     return Plan(variant, typed | _core_numbers(kernel, layout), blocks, threads)
@@ -102,31 +110,49 @@ def _axes(kernel: Kernel, layout: Layout) -> list[Axis]:
     return axes
 
 
-def _packing(
-    kernel: Kernel, layout: Layout, outer: list[Axis], inner: Axis, misalignments: Sequence[int]
-) -> tuple[tuple[Access, ...], int]:
-    def access(position: int, operand: Value, lanes: int) -> Access:
-        is_array = isinstance(operand.declared, ArrayType)
-        if layout.strides[position] is None and not is_array:
-            return Access.VALUE
-        if inner.strides[position] == 0:
-            return Access.FIXED
-        offsets = misalignments[position], *(axis.strides[position] for axis in outer)
-        aligned = math.gcd(*offsets) % (lanes * operand.type.itemsize) == 0
-        contiguous = inner.strides[position] == operand.type.itemsize and not is_array
-        return Access.PACKED if contiguous and aligned else Access.STRIDED
+def _variant(
+    kernel: Kernel, layout: Layout, axes: list[Axis], misalignments: Sequence[int]
+) -> Variant:
+    def accesses(lanes: int, is_flat: bool) -> tuple[Access, ...]:
+        return tuple(
+            _access(operand, axes, position, misalignments[position], lanes, is_flat)
+            if layout.strides[position] is not None or isinstance(operand.declared, ArrayType)
+            else Access.VALUE
+            for position, operand in enumerate(kernel.operands)
+        )
 
-    def accesses(lanes: int) -> tuple[Access, ...]:
-        return tuple(access(*pair, lanes) for pair in enumerate(kernel.operands))
+    def widest(is_flat: bool) -> Variant:
+        pairs = zip(kernel.operands, accesses(1, is_flat), strict=True)
+        sizes = [operand.type.itemsize for operand, each in pairs if each == Access.PACKED]
+        lanes = WIDEST_ACCESS // max(sizes, default=WIDEST_ACCESS)
+        if not is_flat:
+            lanes = math.gcd(lanes, axes[-1].size)
+        while lanes > 1 and (
+            lanes * kernel.cost > _PACK_COST or Access.PACKED not in accesses(lanes, is_flat)
+        ):
+            lanes //= 2
+        bits = _index_bits(layout, axes)
+        return Variant(accesses(lanes, is_flat), lanes, len(axes), is_flat, bits)
 
-    pairs = zip(kernel.operands, accesses(1), strict=True)
-    sizes = [operand.type.itemsize for operand, each in pairs if each == Access.PACKED]
-    lanes = WIDEST_ACCESS // max(sizes, default=WIDEST_ACCESS)
-    if outer:  # only a launch with one axis has code for a last, partial pack
-        lanes = math.gcd(lanes, inner.size)
-    while lanes > 1 and (lanes * kernel.cost > _PACK_COST or Access.PACKED not in accesses(lanes)):
-        lanes //= 2
-    return accesses(lanes), lanes
+    if kernel.has_rows:
+        return widest(False)
+    flat, nested = widest(True), widest(False)
+    return flat if len(axes) == 1 or flat.lanes >= _GATHER_GAIN * nested.lanes else nested
+
+
+def _access(
+    operand: Value, axes: list[Axis], position: int, misalignment: int, lanes: int, is_flat: bool
+) -> Access:
+    *outer, step = (axis.strides[position] for axis in axes)
+    if is_flat:
+        if outer != [axis.strides[position] * axis.size for axis in axes[1:]]:
+            return Access.GATHERED
+        outer = []
+    if step == 0:
+        return Access.FIXED
+    contiguous = step == operand.type.itemsize and not isinstance(operand.declared, ArrayType)
+    aligned = math.gcd(misalignment, *outer) % (lanes * operand.type.itemsize) == 0
+    return Access.PACKED if contiguous and aligned else Access.STRIDED
 
 
 def _index_bits(layout: Layout, axes: list[Axis]) -> int:
