@@ -22,7 +22,7 @@ mp.prec = 320
 # Where a function changes from one polynomial to another, or stops changing.
 LIMITS = {
     "TANH_SMALL": {32: 0.55, 64: 0.55},
-    "ERF_SMALL": {32: 0.875, 64: 1.125},
+    "ERF_SMALL": {32: 0.96875, 64: 1.125},
     "ERF_SATURATED": {32: 4.0, 64: 6.0},
     "ERFC_SMALL": {32: 0.5, 64: 0.5},
     "ERFC_CENTRE": {32: 2.0, 64: 4.0},
@@ -103,6 +103,11 @@ def sin(z: mpf, bits: int) -> Goal:
     return _odd(mp.sin, z)
 
 
+def cos(z: mpf, bits: int) -> Goal:
+    """cos(r) = 1 + r^2 P(r^2)"""
+    return _even(mp.cos, z)
+
+
 def cot(z: mpf, bits: int) -> Goal:
     """r cot(r) = 1 + r^2 P(r^2)"""
     return _even(lambda r: r * mp.cot(r), z)
@@ -128,8 +133,10 @@ def erf_tail(t: mpf, bits: int) -> Goal:
     """erf(ERF_SMALL + t) = 1 - P(t)^(2^ERF_SQUARINGS)"""
     power, tail = 2 ** ERF_SQUARINGS[bits], mp.erfc(LIMITS["ERF_SMALL"][bits] + t)
     root = mp.root(tail, power)
-    # The floor keeps the error small beside the root, so that the power passes it on linearly.
-    return root, max(power * tail / root, mpf(2) ** (6 - PRECISIONS[bits]) / root)
+    # Rounding takes a share of the allowance that grows with the tail. The floor keeps the error
+    # small beside the root, so that the power passes it on linearly.
+    weight = power * tail * (1 + 8 * tail)
+    return root, max(weight, mpf(2) ** (4 - PRECISIONS[bits])) / root
 
 
 def erfc_near(z: mpf, bits: int) -> Goal:
@@ -159,22 +166,23 @@ def polynomials(bits: int) -> list[Polynomial]:
     limit = {name: mpf(values[bits]) for name, values in LIMITS.items()}
     half_ln2, root2 = mp.ln2 / 2 * 1.0001, mp.sqrt(2)
     s_squared = ((root2 - 1) / (root2 + 1)) ** 2
-    overshoot = {32: 0.008, 64: 1e-6}[bits]
+    octant_squared = (mp.pi / 4 + {32: 0.008, 64: 1e-6}[bits]) ** 2
     centre = limit["ERFC_CENTRE"]
     t_range = [(limit[a] - centre) / (limit[a] + centre) for a in ("ERFC_SMALL", "ERFC_VANISHED")]
     return [
         Polynomial(exp, -half_ln2, half_ln2, {32: 6, 64: 11}),
         Polynomial(exp2, -0.5, 0.5, {32: 6, 64: 11}),
-        Polynomial(expm1, -half_ln2, half_ln2, {32: 5, 64: 11}),
+        Polynomial(expm1, -half_ln2, half_ln2, {32: 5, 64: 10}),
         Polynomial(sinh, 0, half_ln2**2, {32: 2, 64: 5}),
         Polynomial(cosh, 0, half_ln2**2, {32: 3, 64: 5}),
         Polynomial(coth, 0, limit["TANH_SMALL"] ** 2, {32: 3, 64: 8}),
         Polynomial(log, 0, s_squared, {32: 3, 64: 7}),
-        Polynomial(pow_log2, 0, s_squared, {32: 5}),
-        Polynomial(pow_log, 0, s_squared, {64: 8}),
+        Polynomial(pow_log2, 0, s_squared, {32: 4}),
+        Polynomial(pow_log, 0, s_squared, {64: 7}),
         Polynomial(cbrt, 1 / root2 - 1, root2 - 1, {32: 3, 64: 6}),
-        Polynomial(sin, 0, (mp.pi / 2 + overshoot) ** 2, {32: 4, 64: 8}),
-        Polynomial(cot, 0, (mp.pi / 4 + overshoot) ** 2, {32: 4, 64: 9}),
+        Polynomial(sin, 0, octant_squared, {32: 3, 64: 6}),
+        Polynomial(cos, 0, octant_squared, {32: 4, 64: 6}),
+        Polynomial(cot, 0, octant_squared, {32: 4, 64: 9}),
         Polynomial(asin, 0, 0.25, {32: 5, 64: 12}),
         Polynomial(atan, 0, 1, {32: 8, 64: 20}),
         Polynomial(erf, 0, limit["ERF_SMALL"] ** 2, {32: 6, 64: 13}),
@@ -211,10 +219,10 @@ def _lines() -> Iterator[str]:
     yield "\nfrom fractions import Fraction\n"
     for name, value in (("PI", mp.pi), ("LN2", mp.ln2), ("LN10", mp.ln10)):
         yield f'{name} = Fraction("{mp.nstr(+value, 60)}")'
-    yield f"\n# The digits of 1 / pi after the point, in base 2^DIGIT_BITS\n{DIGIT_BITS = }"
+    yield f"\n# The digits of 2 / pi after the point, in base 2^DIGIT_BITS\n{DIGIT_BITS = }"
     with mp.workprec(DIGIT_BITS * DIGITS + 64):
-        leading = [int(mp.ldexp(1 / mp.pi, DIGIT_BITS * (i + 1))) for i in range(DIGITS)]
-    yield "INVERSE_PI_DIGITS = ("
+        leading = [int(mp.ldexp(2 / mp.pi, DIGIT_BITS * (i + 1))) for i in range(DIGITS)]
+    yield "TWO_OVER_PI_DIGITS = ("
     yield from _rows([f"0x{digits % 2**DIGIT_BITS:06X}" for digits in leading], 9, indent=4)
     yield ")  # fmt: skip\n"
     yield from (f"{name} = {values}" for name, values in LIMITS.items())

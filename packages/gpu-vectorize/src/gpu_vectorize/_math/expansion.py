@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
-from gpu_vectorize._ir import Builder, Kernel, Op, Value, rewrite
+from gpu_vectorize._ir import Block, Builder, Kernel, Op, Type, Value, rewrite
 from gpu_vectorize._math import (
     algebraic,
     error_function,
@@ -54,10 +55,16 @@ def expand(kernel: Kernel, *, fma: bool) -> Kernel:
     `fma` says whether the target has a fused multiply-add; without one, no `fma` op is emitted.
     The new ops must be compiled as they stand, with no reassociation.
     """
+    blocks = [kernel, *(block for op in kernel.walk() for block in op.blocks)]
+    homes = {op: block for block in blocks for op in block.ops if op.opcode in EXPANSIONS}
+
+    @functools.cache
+    def tools(builder: Builder, type_: Type, home: Block) -> Floats:
+        return Floats(builder, type_, fma)
 
     def rule(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
-        if op.opcode not in EXPANSIONS:
+        if op not in homes:
             return None
-        return [EXPANSIONS[op.opcode](Floats(builder, op.result.type, fma), *operands)]
+        return [EXPANSIONS[op.opcode](tools(builder, op.result.type, homes[op]), *operands)]
 
-    return rewrite(kernel, rule) if any(op.opcode in EXPANSIONS for op in kernel.walk()) else kernel
+    return rewrite(kernel, rule) if homes else kernel

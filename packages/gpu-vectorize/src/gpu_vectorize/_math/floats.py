@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Operand, Type, Value, f32, f64, scalar_type
+
+_Result = TypeVar("_Result")
 
 # Up to this many terms, a polynomial is one chain of multiply-adds.
 _LONGEST_CHAIN = 6
 
 
 class Floats:
-    """Emits arithmetic on one float type, for a target with or without a fused multiply-add."""
+    """Emits arithmetic on one float type into one block, with or without a fused multiply-add."""
 
     def __init__(self, builder: Builder, type_: Type, has_fma: bool) -> None:
         self.builder, self.type, self.has_fma = builder, type_, has_fma
         self.op = builder.op
+        self.emitted: dict[tuple[object, Value], Any] = {}
         self.bits = type_.bits
         self.unsigned = scalar_type("uint", self.bits)
         self.signed = scalar_type("int", self.bits)
@@ -152,6 +156,18 @@ class Floats:
     ) -> tuple[Value, ...]:
         """`usual`, unless a condition that is seldom true calls for what `rare` emits."""
         return self.builder.if_(condition, rare, lambda: usual, rare=True)
+
+
+def shared(step: Callable[[Floats, Value], _Result]) -> Callable[[Floats, Value], _Result]:
+    """Emit a step once per block and operand. `simplify` would not merge its rare branch."""
+
+    def emit_once(f: Floats, x: Value) -> _Result:
+        if (step, x) not in f.emitted:
+            f.emitted[step, x] = step(f, x)
+        result: _Result = f.emitted[step, x]
+        return result
+
+    return emit_once
 
 
 def fast_two_sum(large: Operand, small: Value) -> tuple[Value, Value]:

@@ -7,9 +7,10 @@ from fractions import Fraction
 
 from gpu_vectorize._ir import Value, f32
 from gpu_vectorize._math.coefficients import LN2, LN10, LOG
-from gpu_vectorize._math.floats import Floats
+from gpu_vectorize._math.floats import Floats, shared
 
 
+@shared
 def decompose(f: Floats, x: Value) -> tuple[Value, Value]:
     """`k` and `g`. If log(x) is infinite or NaN then `k` is that value, and `g` is still small."""
 
