@@ -185,3 +185,22 @@ def test_other_processors_get_their_own_vectors(name, register):
         return (wave / total).cast(f16)
 
     assert register in Cpu(PROCESSORS[name]).compile(build(mixed, f16, u32)).inspect("asm")
+
+
+@pytest.mark.parametrize("type_", [f32, f64], ids=str)
+def test_a_long_rare_branch_changes_only_its_own_lanes(type_, target):
+    def function(b, x):
+        is_even = (x.cast(i32) & 1).eq(0)
+
+        def long_way():
+            return [sum([x] * 40), ~is_even, x.cast(i64)]
+
+        usual = [-x, is_even, b.const(7, i64)]
+        return b.if_(b.op("rem", x.cast(i32), 13).eq(0), long_way, lambda: usual, rare=True)
+
+    n = np.arange(200)
+    rare = n % 13 == 0
+    results = run(build(function, type_), n.astype(type_.dtype), target=target)
+    expected = np.where(rare, 40 * n, -n), (n % 2 == 0) ^ rare, np.where(rare, n, 7)
+    for pair in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(*pair)

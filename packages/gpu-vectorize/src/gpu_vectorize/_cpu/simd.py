@@ -14,14 +14,17 @@ from functools import partial
 from llvmlite import ir as ll
 
 from gpu_vectorize._cpu.processor import Processor
+from gpu_vectorize._cpu.words import Routine
 from gpu_vectorize._ir import RARE, Block, Kernel, Op, Value, boolean, f32
 from gpu_vectorize._llvm import values
 from gpu_vectorize._llvm.emitter import SELDOM, Emitter
 from gpu_vectorize._llvm.instructions import INSTRUCTIONS
 from gpu_vectorize._llvm.values import I1, I32, I64, lanes_of, like
+from graph_protocol import captures
 
 # Up to this cost, running a side of a branch is cheaper than asking whether any lane needs it.
 _CHEAP_SIDE = 12
+_LONG_SIDE = 24
 _LOGIC = ("and", "or", "xor", "not")
 
 
@@ -30,14 +33,16 @@ class SimdEmitter(Emitter):
 
     def __init__(
         self,
-        builder: ll.IRBuilder,
+        routine: Routine,
         kernel: Kernel,
         processor: Processor,
         varying: set[Op | Value],
         lanes: int,
         lane_bits: int,
     ) -> None:
-        super().__init__(builder, kernel)
+        super().__init__(routine.builder, kernel)
+        self._routine = routine
+        self._register_lanes = processor.vector_bits // lane_bits
         self.lanes = lanes
         self.processor = processor
         self._varying = varying
@@ -103,36 +108,75 @@ class SimdEmitter(Emitter):
             return super().emit_if(op)
         then, otherwise = op.blocks
         taken = self.get(op.operands[0], op)
-        results = self._side(op, otherwise, self.builder.xor(taken, like(taken, -1)), None)
+        results = self._side(op, otherwise, self.builder.xor(taken, like(taken, -1)), [])
         return self._side(op, then, taken, results)
 
     def _side(
-        self, op: Op, block: Block, taken: ll.Value, others: Sequence[ll.Value] | None
+        self, op: Op, block: Block, taken: ll.Value, others: Sequence[ll.Value]
     ) -> Sequence[ll.Value]:
         """The results of one side of a branch in the lanes that take it, and `others` elsewhere."""
         b = self.builder
         mask = b.and_(self._mask, taken)
 
-        def run() -> list[ll.Value]:
-            with self._masked(mask):
-                own = self.block(block, op.results)
-            if others is None:
-                return own
-            return [b.select(self.flags(taken), *pair) for pair in zip(own, others, strict=True)]
-
         rare = op.attribute == RARE and block is op.blocks[0]
         if not (rare or block.effect or block.cost > _CHEAP_SIDE):
-            return run()
+            return self._blend(op, block, mask, taken, *others)
         start, side, end = b.block, b.append_basic_block("some"), b.append_basic_block("merge")
         branch = b.cbranch(self._any(mask), side, end)
         if rare:
             branch.set_weights(SELDOM)
         b.position_at_end(side)
-        arrival = self.jump(end, run())
+        run = self._blend_by_register if rare and block.cost > _LONG_SIDE else self._blend
+        arrival = self.jump(end, run(op, block, mask, taken, *others))
         b.position_at_end(end)
         phis = self.phis(others or list(map(self._zero, op.results)), start)
         self.join(phis, *arrival)
         return phis
+
+    def _blend(
+        self, op: Op, block: Block, mask: ll.Value, taken: ll.Value, *others: ll.Value
+    ) -> list[ll.Value]:
+        with self._masked(mask):
+            own = self.block(block, op.results)
+        if not others:
+            return own
+        return [
+            self.builder.select(self.flags(taken), *pair) for pair in zip(own, others, strict=True)
+        ]
+
+    def _blend_by_register(self, op: Op, block: Block, *vectors: ll.Value) -> list[ll.Value]:
+        """`_blend` in a loop over the vector's registers: a fraction of the code to compile."""
+        b, f, lanes = self.builder, self._routine, self.lanes
+        count = max(1, lanes // self._register_lanes)
+        outer = {
+            value: self.bound[value] for value in captures(block)[block] if value in self._varying
+        }
+        wholes = [*outer.values(), *vectors]
+        slots = [f.slot(whole.type) for whole in wholes]
+        for whole, slot in zip(wholes, slots, strict=True):
+            b.store(whole, slot)
+        with f.for_(0, count) as index:
+            types = [
+                ll.VectorType(whole.type.element, lanes_of(whole) // count) for whole in wholes
+            ]
+            places = [
+                b.gep(slot, [index.value], source_etype=t)
+                for slot, t in zip(slots, types, strict=True)
+            ]
+            parts = [
+                b.load(b.bitcast(place, t.as_pointer()))
+                for place, t in zip(places, types, strict=True)
+            ]
+            self.bound.update(zip(outer, parts, strict=False))
+            mask, *rest = parts[len(outer) :]
+            self.lanes = lanes // count
+            with b.if_then(self._any(mask)):
+                results = self._blend(op, block, mask, *rest)
+                for result, place in zip(results[::-1], places[::-1], strict=False):
+                    b.store(result, b.bitcast(place, result.type.as_pointer()))
+        self.lanes = lanes
+        self.bound.update(outer)
+        return [b.load(slot) for slot in slots[len(outer) + 2 :]]
 
     def emit_while(self, op: Op) -> Sequence[ll.Value]:
         """Lanes that have left run on with garbage, so no blend lengthens the loop's own chain."""

@@ -45,7 +45,7 @@ def build_tile(kernel: Kernel, moving: Sequence[bool], processor: Processor) -> 
     f = Routine(ll.Module(), "tile", 6)
     addresses, row_strides, rows, columns, cores, scratch = f.arguments
     shape = _vector_shape(kernel, plan, processor)
-    emitter = SimdEmitter(f.builder, kernel, processor, plan.varying, *shape)
+    emitter = SimdEmitter(f, kernel, processor, plan.varying, *shape)
     emitter.bound.update((op.result, columns.value) for op in kernel.ops if op.opcode == "row_size")
 
     kept: dict[Value, Word] = {}
@@ -92,15 +92,16 @@ def _vector_shape(kernel: Kernel, plan: Schedule, processor: Processor) -> tuple
     """
     work = Counter(value.type.part.bits for value in kernel.operands)
     pending = [op for sweep in plan.sweeps for op in sweep.ops]
+    registers = 4
     while pending:
         op = pending.pop()
         pending += (inner for block in op.usual_blocks for inner in block.ops)
-        if not op.blocks and op in plan.varying:
+        if op.opcode == "while" and op in plan.varying:
+            registers = 2  # every lane waits for the slowest
+        elif not op.blocks and op in plan.varying:
             typed = [v for v in (*op.operands, *op.results) if v.type != boolean]
             work.update(value.type.part.bits for value in typed[-1:])
     bits = max(work, key=lambda bits: (work[bits] * bits, bits), default=32)
-    has_loop = any(op.opcode == "while" and op in plan.varying for op in kernel.walk())
-    registers = 4 if work.total() <= 40 and not has_loop else 2
     return min(MOST_LANES, registers * processor.vector_bits // bits), bits
 
 

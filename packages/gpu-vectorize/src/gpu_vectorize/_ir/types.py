@@ -10,9 +10,9 @@ import numpy as np
 Kind = Literal["bool", "int", "uint", "float", "complex"]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Type:
-    """A scalar type.
+    """A scalar type. Each exists once, in `TYPES`.
 
     float16, bfloat16 and the complex types are for storage only. A front end casts a narrow float
     up, computes and casts back, as NumPy does, and takes a complex number apart.
@@ -24,6 +24,9 @@ class Type:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> str:
+        return "boolean" if self is boolean else self.name
 
     @property
     def itemsize(self) -> int:
