@@ -1,0 +1,139 @@
+"""The fuser against eager torch and Inductor, on the blocks that models are made of."""
+
+from __future__ import annotations
+
+import statistics
+import time
+
+import torch
+from torch import randn
+from torch.nn import functional as F
+
+import harness
+import irloom
+
+
+def residual_layer_norm(x, residual, weight, bias):
+    total = x + residual
+    return total, F.layer_norm(total, weight.shape, weight, bias)
+
+
+def rms_norm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def swiglu(x):
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def bias_gelu(x, bias):
+    return F.gelu(x + bias)
+
+
+def rotary(query, key, cos, sin):
+    def turn(x):
+        first, second = x.transpose(1, 2).chunk(2, -1)
+        return x.transpose(1, 2) * cos + torch.cat((-second, first), -1) * sin
+
+    return turn(query), turn(key)
+
+
+def masked_softmax(scores, mask):
+    return (scores * 0.125).masked_fill(mask, -torch.inf).softmax(-1)
+
+
+def lstm_gates(x, hidden, cell):
+    admit, forget, candidate, emit = (x + hidden).chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell
+
+
+def gru_gates(x, hidden, state):
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = x.chunk(3, 1), hidden.chunk(3, 1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return new + (x_keep + h_keep).sigmoid() * (state - new)
+
+
+def batch_norm_relu(x, skip, mean, variance, weight, bias):
+    return (F.batch_norm(x, mean, variance, weight, bias) + skip).relu()
+
+
+def cases():
+    """Each block's label, function and inputs."""
+    tokens = 1024
+    x, row = randn(tokens, 768), randn(768)
+    yield "residual + LayerNorm", residual_layer_norm, (x, randn(tokens, 768), row, randn(768))
+    yield "RMSNorm", rms_norm, (x, row)
+    yield "RMSNorm, bfloat16", rms_norm, (x.bfloat16(), row.bfloat16())
+    yield "SwiGLU", swiglu, (randn(tokens // 2, 4096),)
+    yield "bias + GELU", bias_gelu, (randn(tokens // 2, 3072), randn(3072))
+    heads = [randn(2, 256, 12, 64) for _ in range(2)]
+    yield "rotary embedding", rotary, (*heads, randn(256, 64), randn(256, 64))
+    causal = torch.ones(256, 256, dtype=torch.bool).triu(1)
+    yield "masked softmax", masked_softmax, (randn(1, 12, 256, 256), causal)
+    yield "LSTM gates", lstm_gates, (randn(128, 2048), randn(128, 2048), randn(128, 512))
+    yield "GRU gates", gru_gates, (randn(128, 1536), randn(128, 1536), randn(128, 512))
+    images = [randn(4, 256, 28, 28).to(memory_format=torch.channels_last) for _ in range(2)]
+    channels = [torch.rand(256) + 0.5 for _ in range(4)]
+    yield "BatchNorm + ReLU, channels-last", batch_norm_relu, (*images, *channels)
+    token = [randn(1, 768), randn(1, 768), row, randn(768)]
+    yield "residual + LayerNorm, one token", residual_layer_norm, tuple(token)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def measure(function, inputs):
+    torch._dynamo.reset()
+    program = torch.export.export(Block(function), inputs)
+    start = time.perf_counter()
+    fused = irloom.fuse(program)
+    compile_seconds = time.perf_counter() - start
+    contenders = {
+        "eager": function,
+        "Inductor": torch.compile(function, dynamic=False),
+        "backend": torch.compile(function, dynamic=False, backend="irloom"),
+        "fuse": fused,
+    }
+    tolerance = 2e-2 if inputs[0].dtype == torch.bfloat16 else 1e-4
+    for run in contenders.values():
+        torch.testing.assert_close(run(*inputs), function(*inputs), rtol=tolerance, atol=tolerance)
+    calls = {name: lambda run=run: run(*inputs) for name, run in contenders.items()}
+    return harness.race(calls, rounds=5), compile_seconds
+
+
+def main():
+    parser = harness.parser(__doc__)
+    parser.add_argument("only", nargs="*", help="run only blocks whose label holds one of these")
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    rows, ratios = [], {"fuse": [], "backend": []}
+    for label, function, inputs in cases():
+        if arguments.only and not any(word in label for word in arguments.only):
+            continue
+        with torch.no_grad():
+            seconds, compile_seconds = measure(function, inputs)
+        for name, found in ratios.items():
+            found.append(seconds["Inductor"] / seconds[name])
+        times = [seconds[name] for name in ("eager", "Inductor", "fuse", "backend")]
+        gains = [f"{found[-1]:.2f}x" for found in ratios.values()]
+        rows.append(
+            [label, *map(harness.duration, times), *gains, harness.duration(compile_seconds)]
+        )
+    means = [f"**{statistics.geometric_mean(found):.2f}x**" for found in ratios.values()]
+    rows.append(["geometric mean", "", "", "", "", *means, ""])
+    header = ["block", "eager", "Inductor", "`irloom.fuse`", "irloom backend"]
+    header += ["`fuse` against Inductor", "backend against Inductor", "`fuse` compiles in"]
+    harness.publish("blocks", harness.table(header, rows), write=arguments.write)
+
+
+if __name__ == "__main__":
+    main()

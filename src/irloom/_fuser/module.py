@@ -1,0 +1,159 @@
+"""`irloom.fuse` and the module that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.utils import _pytree as pytree
+
+from graph_protocol import InputError
+from irloom._fuser import guards
+from irloom._fuser.explain import explain
+from irloom._fuser.kernels import Kernel
+from irloom._fuser.program import Program
+from irloom._fuser.rewrite import Fusion, Region
+from irloom._fuser.selection import Unfused
+
+# A module that needs more graphs than this would spend longer exporting than running.
+_MOST_EXPORTS = 8
+_TRAINING = attrgetter("training")
+
+
+def fuse(
+    model: ExportedProgram | nn.Module,
+    example_inputs: Sequence[Any] | torch.Tensor | None = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+) -> FusedModule:
+    """Compile a model's pointwise work and row reductions into kernels, for inference.
+
+    `model` is an exported program, or a module to export with the other arguments, which are
+    those of `torch.export.export`. The result shares the model's weights. Kernels run when no
+    gradient is being recorded, as under `torch.no_grad()`; other calls run as they did before.
+    """
+    has_examples = example_inputs is not None or example_kwargs is not None
+    if isinstance(model, ExportedProgram):
+        if has_examples or dynamic_shapes is not None:
+            raise TypeError("an exported program takes no example inputs or dynamic shapes")
+        return FusedModule(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an ExportedProgram or an nn.Module, not {type(model).__name__}")
+    if not has_examples:
+        raise TypeError("fusing a module needs example inputs: fuse(module, (x,))")
+    args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs or ()
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"example_inputs must be a tuple, not {type(args).__name__}")
+    return FusedModule(_export(model, tuple(args), example_kwargs or {}, dynamic_shapes), model)
+
+
+class FusedModule(nn.Module):
+    """A model that runs on fused kernels. `irloom.fuse` makes one."""
+
+    def __init__(self, program: ExportedProgram, module: nn.Module | None = None) -> None:
+        super().__init__()
+        original = program.module() if module is None else module
+        # Sharing the tables keeps the names of the weights, and lets `to` and `train` reach them.
+        tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
+        vars(self).update({name: vars(original)[name] for name in tables}, _original=original)
+        self._original: nn.Module
+        self._parts = [] if module is None else list(module.modules())
+        self._exports_left = 0 if module is None else _MOST_EXPORTS - 1
+        self._example_sizes = _sizes(program.example_inputs)
+        self._fusion = Fusion()
+        self._fallbacks: dict[str, None] = {}
+        self._programs: list[tuple[list[bool], Program]] = []
+        self._add(original if module is None else program.module())
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The distinct kernels compiled so far."""
+        return list(dict.fromkeys(k for region in self.regions for k in region.kernels))
+
+    @property
+    def regions(self) -> list[Region]:
+        """The distinct fused regions."""
+        return self._fusion.regions
+
+    @property
+    def unfused(self) -> list[Unfused]:
+        """The ops that are left to torch, each with the reason. Views are not listed."""
+        return list(self._fusion.unfused)
+
+    def explain(self) -> str:
+        """What was fused, what was not, and why any calls so far ran eagerly."""
+        return explain(self.regions, self.unfused, self._fallbacks)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._original(*args, **kwargs)
+        modes = list(map(_TRAINING, self._parts))
+        for traced_modes, program in self._programs:
+            if traced_modes == modes and (inputs := program.inputs(args, kwargs)) is not None:
+                return program.run(inputs)
+        return self._miss(args, kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        if self._parts:
+            self._original.train(mode)
+        self.training = mode
+        return self
+
+    def _add(self, unlifted: nn.Module) -> Program:
+        program = Program(unlifted, self._original, self._fusion, exact=bool(self._parts))
+        self._programs.insert(0, (list(map(_TRAINING, self._parts)), program))
+        for planner in self._fusion.planners:
+            planner.prepare()
+        return program
+
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Export again if that could help, and otherwise run the original."""
+        leaves = pytree.tree_leaves((args, kwargs))
+        reason = guards.obstacle([*leaves, *self.parameters(), *self.buffers()])
+        if reason is None and self._exports_left:
+            self._exports_left -= 1
+            with contextlib.suppress(InputError):
+                exported = _export(self._original, args, kwargs, self._varying(args, kwargs))
+                program = self._add(exported.module())
+                if (inputs := program.inputs(args, kwargs)) is not None:
+                    return program.run(inputs)
+        self._fallbacks[reason or "the inputs are unlike those that were exported"] = None
+        return self._original(*args, **kwargs)
+
+    def _varying(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Dynamic shapes for each axis whose size is not the example's."""
+        varying = torch.export.ShapesCollection()
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        for tensor, sizes in zip(tensors, self._example_sizes, strict=False):
+            pairs = enumerate(zip(tensor.shape, sizes, strict=False))
+            varying[tensor] = {axis: Dim.AUTO for axis, (now, old) in pairs if 1 < now != old}
+        return varying
+
+
+def _sizes(inputs: Any) -> list[torch.Size]:
+    return [leaf.shape for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+
+
+def _export(
+    module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    seen: set[int] = set()
+
+    def distinct(tensor: torch.Tensor) -> torch.Tensor:
+        # Export would read a tensor that is passed twice from only one of its places.
+        repeated = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.detach().clone() if repeated else tensor
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs)))
+    try:
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:  # tracing runs the user's code, which may raise anything
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(f"torch.export cannot trace {type(module).__name__}: {cause}") from error

@@ -1,0 +1,101 @@
+"""The backend of torch.compile: inference, training and dynamic shapes."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn, randn
+from torch.nn import functional as F
+
+from fuser_checks import assert_like_eager, assert_same
+from irloom import _backend
+from irloom._fuser.rewrite import Fusion
+
+
+@pytest.fixture
+def fusions(monkeypatch):
+    """The record of each graph that the backend is given."""
+    made = []
+    monkeypatch.setattr(_backend, "Fusion", lambda: made.append(Fusion()) or made[-1])
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    return made
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend=_backend.backend, **options)
+
+
+def kernels(fusion):
+    assert not any(region.fallbacks for region in fusion.regions)
+    return {kernel for region in fusion.regions for kernel in region.kernels}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.rms = nn.LayerNorm(16), nn.RMSNorm(16)
+        self.widen, self.narrow = nn.Linear(16, 32), nn.Linear(16, 16)
+
+    def forward(self, x):
+        gate, up = self.widen(self.norm(x)).chunk(2, -1)
+        turned = torch.cat((-up[..., 8:], up[..., :8]), -1)
+        x = x + F.dropout(self.narrow(F.silu(gate) * turned), 0.25, self.training)
+        return F.gelu(self.rms(x)).log_softmax(-1)
+
+
+def test_training_follows_eager(fusions):
+    ours, x, steps = Block(), randn(2, 5, 16), []
+    theirs = copy.deepcopy(ours)
+    for model, run in ((ours, compiled(ours)), (theirs, theirs)):
+        torch.manual_seed(1)
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            optimiser.zero_grad()
+            loss = run(x)[..., 0].mean()
+            loss.backward()
+            optimiser.step()
+        steps.append([loss, *(weight.grad for weight in model.parameters())])
+    assert_same(*steps)
+    forward, backward = fusions
+    assert kernels(forward)
+    assert any("silu_backward" in k.ops or "sigmoid" in k.ops for k in kernels(backward))
+
+
+def test_dynamic_shapes_share_kernels(fusions):
+    model = Block().eval()
+    run = compiled(model, dynamic=True)
+    assert_like_eager(run, model, randn(2, 5, 16))
+    first = kernels(fusions[0])
+    for shape in [(3, 7, 16), (9, 33, 16)]:
+        assert_like_eager(run, model, randn(shape))
+    (fusion,) = fusions
+    assert kernels(fusion) == first
+
+
+def test_writes_to_inputs_happen_in_the_kernel(fusions):
+    def step(weight, grad, momentum):
+        momentum.mul_(0.9).add_(grad)
+        weight.sub_(momentum, alpha=0.1)
+
+    assert_like_eager(compiled(step), step, randn(50), randn(50), randn(50))
+    assert len(kernels(fusions[0])) == 1
+    assert not fusions[0].unfused
+
+
+def test_autocast(fusions):
+    model = Block().eval()
+    with torch.autocast("cpu"):
+        assert_like_eager(compiled(model), model, randn(2, 5, 16), slack=1000)
+    assert kernels(fusions[0])
+
+
+def test_a_graph_break_and_a_changing_number(fusions):
+    def function(x, scale):
+        x = (x * scale).sigmoid()
+        return x.exp() - 1 if x.sum() > 0 else x
+
+    run = compiled(function)
+    for scale in (2, 3, 4, 0.5, 0.25):
+        assert_like_eager(run, function, randn(7), scale)
+    assert all(map(kernels, fusions))

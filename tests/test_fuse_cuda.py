@@ -1,0 +1,108 @@
+"""The model fuser with the CUDA target: on a GPU, and on CPU tensors through the emulator."""
+
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional as F
+
+import fake_cupy
+import irloom
+import libdevice_lowering as ld
+from cuda_emulator import Emulator
+from irloom._backend import backend
+from irloom._fuser import devices, kernels
+from libdevice_modules import needs_libdevice, needs_ptxas
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    emulator = Emulator()
+    monkeypatch.setattr(kernels, "target_for", lambda device: emulator)
+    monkeypatch.setattr(kernels, "_KERNELS", weakref.WeakValueDictionary())
+    yield "cpu"
+    assert emulator.variants
+
+
+class Block(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, y):
+        return self.function(x, y)
+
+
+def rotary(x, y):
+    low, high = x.chunk(2, -1)
+    return low * y[0, :, :48].cos() - high * y[0, :, 48:].sin()
+
+
+BLOCKS = {
+    "gelu": lambda x, y: F.gelu(x + y[0, 0], approximate="tanh"),
+    "rotary": rotary,
+    "transposed": lambda x, y: x.transpose(0, 1) * 2 + y.transpose(0, 1)[:, :1],
+    "layer norm": lambda x, y: (x + y, F.layer_norm(x + y, (96,), y[0, 0], y[0, 1])),
+    "masked softmax": lambda x, y: (x * 0.5).masked_fill(y[:1] > 1, -torch.inf).softmax(-1),
+    "statistics": lambda x, y: ((x * y).sum(-1), (x - y).amax(-1)),
+}
+
+
+def inputs(device, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return tuple(torch.randn(3, 5, 96, generator=generator).to(device, dtype) for _ in range(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_blocks_match_eager(device, name, dtype):
+    block, arguments = Block(BLOCKS[name]), inputs(device, dtype)
+    fused = irloom.fuse(block, arguments)
+    assert fused.kernels
+    tolerance = 32 * torch.finfo(dtype).eps
+    torch.testing.assert_close(fused(*arguments), block(*arguments), rtol=tolerance, atol=tolerance)
+
+
+def test_training_through_the_backend(device):
+    def loss(x, y):
+        return (F.silu(x) * y).softmax(-1).square().sum()
+
+    arguments = [each.requires_grad_() for each in inputs(device)]
+    torch.compiler.reset()
+    actual = torch.autograd.grad(torch.compile(loss, backend=backend)(*arguments), arguments)
+    torch.testing.assert_close(actual, torch.autograd.grad(loss(*arguments), arguments))
+
+
+@needs_libdevice
+@needs_ptxas
+def test_cuda_tensors_get_cuda_kernels(monkeypatch):
+    """Fake tensors claim to be on a GPU, which is enough to fuse but not to run."""
+    for name in ("refusal", "target_for"):
+        monkeypatch.setattr(devices, name, getattr(devices, name).__wrapped__)
+    monkeypatch.setattr(kernels, "target_for", devices.target_for)
+    monkeypatch.setattr(kernels, "_KERNELS", weakref.WeakValueDictionary())
+    with FakeTensorMode():
+        arguments = tuple(torch.empty(3, 5, 96, device="cuda:0") for _ in range(2))
+    program = torch.export.export(Block(lambda x, y: (x * y).softmax(-1)), arguments)
+    with fake_cupy.installed():
+        (kernel,) = irloom.fuse(program).kernels
+    assert kernel.device == torch.device("cuda:0")
+    assert len(ld.assemble(kernel.inspect("ptx")).kernels) == 1
+
+
+@pytest.mark.cuda
+def test_kernels_follow_torchs_current_stream():
+    block, (x, y) = Block(BLOCKS["gelu"]), inputs("cuda")
+    fused, expected = irloom.fuse(block, (x, y)), block(x + 1, y)
+    fused(x, y)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # on any other stream, the kernel would read x too early
+        actual = fused(x.add_(1), y)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(actual, expected)

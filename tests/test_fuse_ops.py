@@ -1,0 +1,213 @@
+"""Every row of the op table, alone in a kernel, against eager."""
+
+import math
+import operator
+
+import pytest
+import torch
+from torch import fx
+
+from fuser_checks import assert_same, twins
+from irloom._fuser import ops
+from irloom._fuser.region import FusedRegion, Planner
+
+aten = torch.ops.aten
+FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -0.3, 2.5, -3.0, 3.5, 7.0, 25.0, -30.0, 1e-3]
+SPECIALS = [math.inf, -math.inf, math.nan]
+INTEGERS = [1, -1, 2, -2, 3, 5, -7, 31, 32, 100, -128, 127]
+
+# Arguments that the schema does not settle, by name.
+BY_NAME = {
+    "alpha": 2, "min": -1, "max": 2, "min_val": -1, "max_val": 2, "rounding_mode": "floor",
+    "eps": 1e-3, "ord": 2, "normalized_shape": [16], "half_to_float": False, "scale": 2,
+    "is_result": False, "self_is_result": False, "output_mask": [True, False, False],
+    "size": [16, 16], "start": 0, "end": 16, "step": 1, "input_sizes": [16, 16],
+    "training": False, "momentum": 0.1, "cudnn_enabled": False, "correction": 1,
+}  # fmt: skip
+PER_CHANNEL = {"weight", "bias", "running_mean", "running_var"}
+PER_ROW = {"mean", "rstd"}
+# These need arguments of their own, and have tests below or in test_fuse_regions.py.
+APART = ("reshape", "flatten", "to.", "contiguous", "type_as", "_fused_rms_norm")
+LOWERED = [name for name, rule in ops.RULES.items() if rule.lower and not name.startswith(APART)]
+
+
+def overload(name):
+    packet, _, which = name.partition(".")
+    return getattr(getattr(aten, packet), which)
+
+
+def grid(dtype, turn=0, *, finite=False):
+    """Awkward values. Those of turns 0 and 1 meet in every pair."""
+    values = FLOATS + ([4.0] * 3 if finite else SPECIALS)
+    values = values if dtype.is_floating_point else (INTEGERS * 2)[:16]
+    row = torch.tensor(values, dtype=torch.float64 if dtype.is_floating_point else torch.int64)
+    row = row > 1 if dtype == torch.bool else row.to(dtype)
+    square = row.expand(16, 16).roll(turn // 2, 1)
+    return (square.t() if turn % 2 else square).contiguous()
+
+
+def arguments_for(op, dtype):
+    is_norm = "_norm" in op.__name__
+    looks_along_rows = ops.rule_for(op).axes is not None
+    arguments = {}
+    for turn, parameter in enumerate(op._schema.arguments):
+        name, kind = parameter.name, str(parameter.type)
+        tensor = grid(dtype, turn, finite=looks_along_rows or is_norm)
+        if name in ("mask", "condition"):
+            arguments[name] = grid(torch.bool, 3)
+        elif kind == "List[Tensor]":
+            arguments[name] = [tensor, grid(dtype, 1)]
+        elif "Tensor" in kind:
+            if is_norm and name in PER_CHANNEL:
+                tensor = grid(dtype, finite=True)[0] ** 2
+            elif name in PER_ROW:
+                tensor = tensor[:, :1].contiguous()
+            arguments[name] = tensor[0, 4].clone() if name == "value" else tensor
+        elif name == "dim":
+            arguments[name] = [-1] if "List" in kind else -1
+        elif name == "input_dtype":
+            arguments[name] = dtype
+        elif name in BY_NAME:
+            arguments[name] = BY_NAME[name]
+        elif kind == "number":
+            arguments[name] = 0.3 if dtype.is_floating_point else 3
+    return arguments
+
+
+def run_fused(op, *args, **kwargs):
+    """Call an op through a kernel."""
+    graph, inputs = fx.Graph(), []
+
+    def lifted(argument):
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        inputs.append(argument)
+        return graph.placeholder(f"x{len(inputs)}")
+
+    call = graph.call_function(op, *fx.node.map_aggregate((args, kwargs), lifted))
+    count = len(op._schema.returns)
+    items = [graph.call_function(operator.getitem, (call, i)) for i in range(count * (count > 1))]
+    graph.output(tuple(items[: ops.rule_for(op).results] or [call]))
+    planner = Planner(fx.GraphModule(torch.nn.Module(), graph), ())
+    results = FusedRegion(planner)(*inputs)
+    assert planner.kernels, planner.fallbacks
+    return results
+
+
+def check(op, *args, **kwargs):
+    (our_args, our_kwargs), (args, kwargs) = twins((args, kwargs)), twins((args, kwargs))
+    actual, expected = run_fused(op, *our_args, **our_kwargs), op(*args, **kwargs)
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    assert_same((actual, our_args), (expected[: len(actual)], args))
+
+
+def test_every_row_names_an_op():
+    assert all(isinstance(overload(name), torch._ops.OpOverload) for name in ops.RULES)
+
+
+@pytest.mark.parametrize("name", LOWERED)
+def test_row(name):
+    op, tried = overload(name), 0
+    # Every row meets float32 or int32. The rarer types take turns, to save compiling.
+    rare = [torch.bfloat16, torch.float64, torch.bool, torch.float16, torch.uint8]
+    for dtype in (torch.float32, torch.int32, rare[LOWERED.index(name) % len(rare)]):
+        arguments = arguments_for(op, dtype)
+        args = [arguments.pop("self")] if op._schema.arguments[0].name == "self" else []
+        if "self" in arguments:
+            names = [parameter.name for parameter in op._schema.arguments]
+            args = [arguments.pop(name) for name in names[: names.index("self") + 1]]
+        try:
+            op(*args, **arguments)
+        except RuntimeError:
+            continue
+        check(op, *args, **arguments)
+        tried += 1
+    assert tried
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.7, 4])
+def test_powers_follow_torch_at_zero_and_infinity(exponent):
+    check(aten.pow.Tensor_Scalar, grid(torch.float32), exponent)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("mode", [None, "trunc", "floor"])
+def test_rounding_modes(dtype, mode):
+    check(aten.div.Tensor_mode, grid(dtype), grid(dtype, 1), rounding_mode=mode)
+
+
+@pytest.mark.parametrize("op", [aten.floor_divide.default, aten.remainder.Tensor, aten.fmod.Tensor])
+def test_integer_division_by_zero_raises_from_the_kernel(op):
+    module = fx.symbolic_trace(lambda a, b: (op(a, b),))
+    region = FusedRegion(Planner(module, ()))
+    numbers = torch.arange(1, 9)
+    region(numbers, numbers)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        region(numbers, numbers - 4)
+
+
+@pytest.mark.parametrize(
+    ("op", "left", "right"),
+    [
+        (aten.add.Tensor, grid(torch.int32), grid(torch.float16, 1)),
+        (aten.add.Tensor, grid(torch.int8), grid(torch.uint8, 1)),
+        (aten.add.Tensor, grid(torch.bool), grid(torch.bool, 1)),
+        (aten.add.Tensor, grid(torch.int64), 0.5),
+        (aten.mul.Tensor, grid(torch.float32), torch.tensor(0.1, dtype=torch.float64)),
+        (aten.mul.Tensor, grid(torch.bfloat16), grid(torch.float16, 1)),
+        (aten.eq.Scalar, grid(torch.bfloat16), -0.3),
+        (aten.eq.Scalar, grid(torch.uint8), 259),
+        (aten.lt.Scalar, grid(torch.int32), 2.5),
+        (aten.ge.Tensor, grid(torch.float32), torch.tensor(-0.3, dtype=torch.float64)),
+        (aten.logical_and.default, grid(torch.float32), grid(torch.int32, 1)),
+        (aten.add_.Tensor, grid(torch.bfloat16), grid(torch.float64, 1)),
+        (aten.pow_.Scalar, grid(torch.float32), 2),
+        (aten.__iand__.Tensor, grid(torch.int32), grid(torch.int8, 1)),
+        (aten.gt_.Scalar, grid(torch.float32), 1),
+        (aten.copy_.default, grid(torch.bool), grid(torch.float32)[0]),
+    ],
+)
+def test_promotion(op, left, right):
+    check(op, left, right)
+
+
+@pytest.mark.parametrize(
+    "op", [aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.rsub.Scalar]
+)
+def test_bfloat16_and_a_number_give_the_bits_of_eager(op):
+    x = torch.randn(4096, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert torch.equal(run_fused(op, x, 0.3137)[0], op(x, 0.3137))
+
+
+def test_the_tanh_form_of_gelu():
+    x, grad = grid(torch.float32), grid(torch.float32, 1, finite=True)
+    check(aten.gelu.default, x, approximate="tanh")
+    check(aten.gelu_backward.default, grad, x, approximate="tanh")
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        aten.softmax.int,
+        aten._safe_softmax.default,
+        aten.log_softmax.int,
+        aten.logsumexp.default,
+        aten.amax.default,
+    ],
+)
+def test_rows_that_hold_infinities_and_nans(op):
+    x = torch.tensor([[1.0, 2.0, special] for special in SPECIALS] + [[-math.inf] * 3, [1e30] * 3])
+    check(op, x, [-1] if "List" in str(op._schema.arguments[1].type) else -1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_long_sums_are_accurate(dtype):
+    x = torch.full((2, 1 << 21), 0.1, dtype=dtype)
+    (total,) = run_fused(aten.sum.dim_IntList, x, [-1])
+    torch.testing.assert_close(total, x.double().sum(-1).to(dtype), rtol=1e-6, atol=0)
+
+
+def test_variance_does_not_cancel_beside_a_large_mean():
+    x = torch.randn(4, 4096, generator=torch.Generator().manual_seed(0)) + 1e4
+    (variance,) = run_fused(aten.var.correction, x, [-1])
+    torch.testing.assert_close(variance, x.double().var(-1).float(), rtol=1e-4, atol=0)
