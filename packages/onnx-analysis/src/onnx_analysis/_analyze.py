@@ -135,7 +135,7 @@ class _Rows:
                 macs=macs.value,
                 parameter_bytes=self._weigh(used),
                 live_bytes=live,
-                note=step.nested and step.nested.note,
+                note=step.nested.note if step.nested else None,
                 unknown=unknown,
             )
         )

@@ -44,6 +44,7 @@ class Costs:
         profile = self.profile(run)
         if profile.peak_bytes is not None:
             return Amount(profile.peak_bytes)
+        reasons: list[str | None]
         reasons = [self._why_unsized(run, value) for value in profile.unknown[:1]]
         reasons += [self._nested_peak(nested).unknown for nested in run.nested.values()]
         return Amount(None, next(filter(None, reasons), None))

@@ -7,6 +7,7 @@ put back in the result.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import logging
 from collections import ChainMap, Counter
@@ -148,8 +149,8 @@ def _set_aside(body: Body) -> _SetAside:
         _require_text([node.name, node.op_type, node.domain, *node.input])
         if len(node.attribute) > 1:
             _refuse_repeats(f"{node.op_type} attribute", (a.name for a in node.attribute))
-        if node.op_type == "Constant" and node.attribute[:1] and _is_sparse(node.attribute[0]):
-            aside.sparse_constants[position] = _detached(node.attribute[0].sparse_tensor)
+        if node.op_type == "Constant" and [a.name for a in node.attribute] == ["sparse_value"]:
+            aside.sparse_constants[position] = copy.deepcopy(node.attribute[0].sparse_tensor)
             del node.attribute[0]
     _require_text([body.name, *names])
 
@@ -168,7 +169,7 @@ def _set_aside(body: Body) -> _SetAside:
         body.output[:] = [name for name in body.output if name in defined]
     for info in infos:
         if _holds_map(info.type):
-            aside.map_types[info.name] = onnx.TypeProto.FromString(info.type.SerializeToString())
+            aside.map_types[info.name] = copy.deepcopy(info.type)
             info.ClearField("type")
     return aside
 
@@ -194,18 +195,10 @@ def _put_back(scope: OnnxGraph, aside: _SetAside) -> None:
             value.name = value.name.partition(_MARK)[0]
 
 
-def _is_sparse(attribute: onnx.AttributeProto) -> bool:
-    return attribute.HasField("sparse_tensor")
-
-
-def _detached(sparse: onnx.SparseTensorProto) -> onnx.SparseTensorProto:
-    return onnx.SparseTensorProto.FromString(sparse.SerializeToString())
-
-
 def _holds_map(type_: onnx.TypeProto) -> bool:
     while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
         type_ = getattr(type_, kind).elem_type
-    return kind == "map_type"
+    return bool(type_.HasField("map_type"))
 
 
 def _repeats(names: Iterable[str]) -> list[str]:

@@ -137,7 +137,7 @@ def of_array(array: Array, dtype: ir.DataType | None = None) -> Fact:
 def of_elements(elements: Sequence[Dim], shape: Shape) -> Fact:
     """An int64 tensor, some of whose elements may be symbols or unknown."""
     if all(type(element) is int for element in elements):
-        return of_array(np.array(elements, np.int64).reshape(shape))  # type: ignore[arg-type]
+        return of_array(np.array(elements, np.int64).reshape(shape))
     return Fact(ir.DataType.INT64, shape, partial=tuple(elements))
 
 
@@ -196,12 +196,13 @@ def join(first: Fact, second: Fact) -> Fact:
     origin = merge_origins([first.origin, second.origin])
     if first.key() == second.key():
         return first.with_origin(origin)
-    typed = second if first.dtype == UNDEFINED else first
+    typed = max(first, second, key=lambda fact: (fact.dtype != UNDEFINED, len(fact.wrappers)))
     # An empty sequence says nothing against the shape of the other's elements.
     shapes = [fact.shape for fact in (first, second) if fact.items != ()]
     items = None
-    if first.items is not None and second.items and len(first.items) == len(second.items):
-        items = tuple(map(join, first.items, second.items))
+    if first.items and second.items and first.wrappers == second.wrappers:
+        same_length = len(first.items) == len(second.items)
+        items = tuple(map(join, first.items, second.items)) if same_length else None
     return Fact(typed.dtype, common_shape(shapes), None, None, typed.wrappers, items, origin)
 
 

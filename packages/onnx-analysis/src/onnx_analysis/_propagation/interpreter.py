@@ -55,7 +55,7 @@ class Interpreter:
         """One pass over `body`. With `call`, it is a function, whose arguments may be omitted."""
         scope, outer = body
         self._enter(scope)
-        run = Run(scope, call or (outer and outer.call), {})
+        run = Run(scope, call if outer is None else outer.call, {})
         self._bind(run, outer, arguments, is_function=call is not None)
         opsets = self._program.opsets(scope)
         for node in self._program.order(scope):

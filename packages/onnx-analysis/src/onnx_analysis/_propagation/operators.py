@@ -6,7 +6,7 @@ import functools
 import math
 import re
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -126,11 +126,16 @@ class _Operator:
     def _apply(self, operands: dict[str, Fact]) -> Outcome:
         if self._invalid or any(fact.dtype == facts.UNDEFINED for fact in operands.values()):
             return self._nothing, self._invalid
-        try:
-            results = self._infer(operands)
-        except _REFUSALS as error:
-            return self._diagnose(operands, error)
-        return self._evaluate(operands, results) or results, None
+        errors = []
+        for read in (lambda fact: fact, _SECOND_READINGS.get(self._node.op_type, _as_present)):
+            reading = {name: read(fact) for name, fact in operands.items()}
+            try:
+                results = self._infer(reading)
+            except _REFUSALS as error:
+                errors.append(error)
+            else:
+                return self._evaluate(reading, results) or results, None
+        return self._diagnose(operands, errors[0])
 
     def _verify(self) -> Fault | None:
         context = onnx.checker.C.CheckerContext()
@@ -192,6 +197,35 @@ class _Operator:
     def _evaluator(self) -> ReferenceEvaluator:
         graph = onnx.GraphProto(node=[self._node])
         return ReferenceEvaluator(graph, opsets=self._opsets)
+
+
+def _as_scalar(fact: Fact) -> Fact:
+    if fact.shape != (1,) or fact.wrappers:
+        return fact
+    return Fact(fact.dtype, (), None if fact.data is None else fact.data.reshape(()))
+
+
+def _as_int64(fact: Fact) -> Fact:
+    is_narrow = fact.dtype == ir.DataType.INT32 and fact.data is not None and fact.data.ndim == 1
+    return facts.of_array(np.asarray(fact.data, np.int64)) if is_narrow else fact
+
+
+def _as_optional(fact: Fact) -> Fact:
+    return replace(fact, wrappers=("optional", *fact.wrappers), items=None)
+
+
+def _as_present(fact: Fact) -> Fact:
+    is_optional = fact.wrappers[:1] == ("optional",)
+    return replace(fact, wrappers=fact.wrappers[1:], items=None) if is_optional else fact
+
+
+# Where ONNX's inference refuses operands that runtimes accept, it gets a second reading of them.
+_SECOND_READINGS: dict[str, Callable[[Fact], Fact]] = {
+    "OptionalGetElement": _as_optional,
+    "OptionalHasElement": _as_optional,
+    "Pad": _as_int64,
+    **dict.fromkeys(["CumSum", "Dropout", "OneHot", "Range", "Trilu"], _as_scalar),
+}
 
 
 def _add_operand(graph: onnx.GraphProto, name: str, fact: Fact) -> None:

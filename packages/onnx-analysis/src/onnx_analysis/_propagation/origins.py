@@ -69,7 +69,7 @@ def _measurement(step: Step, run: Run, operators: Operators) -> str | None:
     """The dimensions that a step reads off a tensor, directly or by picking from a Shape."""
     if step.op not in ("Shape", "Size", "Gather", "Slice") or not step.has(0):
         return None
-    source = step.node.inputs[0] and step.node.inputs[0].producer()
+    source = run.scope.reads(step.node)[0].producer()
     shape = run.steps.get(source) if source is not None and source.op_type == "Shape" else None
     if step.op == "Shape":
         shape = step

@@ -128,7 +128,7 @@ class Copier:
         return {name: _Argument(a, bodies, None) for name, a in function.attributes.items()}
 
     def _enter(self, scope: OnnxGraph, run: Run | None, outer: Frame | None) -> Frame:
-        frame = Frame(scope, run, outer and outer.arguments)
+        frame = Frame(scope, run, None if outer is None else outer.arguments)
         if outer is not None:
             frame.values = {value: outer.find(value) for value in self.program.captures[scope]}
         if self.given and run is not None:

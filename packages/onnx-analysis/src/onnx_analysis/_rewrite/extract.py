@@ -76,19 +76,18 @@ class _Index:
     def __init__(self, main: Run) -> None:
         self._main = main
         self._places: defaultdict[str, list[_Place]] = defaultdict(list)
-        self._parents: dict[Run, Run] = {}
+        self._parents: dict[Run, list[Run]] = {main: []}
         self.kinds: dict[Run, str] = {}
         for run in main.walk():
             for value in run.scope.values():
                 self._places[str(value.name)].append(_Place(run, value))
             for nested in run.nested.values():
-                self._parents.update(dict.fromkeys(nested.runs.values(), run))
+                self._parents.update({inner: [run] for inner in nested.runs.values()})
                 self.kinds.update(dict.fromkeys(nested.runs.values(), nested.kind))
 
     def lineage(self, runs: Iterable[Run]) -> set[Run]:
         """`runs` and all those around them."""
-        parents = {run: [parent] for run, parent in self._parents.items()} | {self._main: []}
-        return set(gp.ancestors(gp.DependencyGraph(parents), runs))
+        return set(gp.ancestors(gp.DependencyGraph(self._parents), runs))
 
     def find(self, name: str, near: Collection[Run] = ()) -> _Place:
         """The innermost value of that name in `near`, or the main graph's, or the only one."""

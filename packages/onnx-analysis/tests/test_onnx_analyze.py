@@ -1,0 +1,240 @@
+import json
+
+import numpy as np
+import pytest
+
+import onnx_analysis as oa
+import onnx_samples as samples
+from graph_protocol import InputError
+from onnx_samples import FUNCTION
+
+
+def analyze(text, opset=18, **pins):
+    return oa.analyze(samples.model(text, opset), **pins)
+
+
+def scope(report, name):
+    return next(row for row in report.scopes if row.name.endswith(f"({name})"))
+
+
+def test_loop_counts_every_iteration():
+    report = analyze(samples.LOOP_MATMUL)
+    assert report.macs == 2_621_440
+    body = scope(report, "b")
+    assert (body.kind, body.iterations, body.macs) == ("loop", 10, 64**3)
+    assert report.nodes[body.owner].macs == report.macs
+    # x and w, the state before and after an iteration, the counter and two conditions.
+    assert report.peak_bytes == 4 * 64 * 64 * 4 + 8 + 2
+    assert report.parameter_bytes == 9
+
+
+def test_memory_timeline():
+    report = analyze("""g (float[100] x) => (float[100] y) <float[1] w = {1}> {
+        a = Relu(x)  b = Concat<axis=0>(a, a)  m = ReduceSum(b)  k = Add(m, w)  y = Mul(x, k) }""")
+    assert [row.live_bytes for row in report.nodes] == [800, 1600, 1204, 408, 804]
+    assert [row.parameter_bytes for row in report.nodes] == [0, 0, 0, 4, 0]
+    assert (report.peak_bytes, report.peak_node) == (1600, 1)
+    assert [tensor.name for tensor in report.peak_tensors] == ["x", "a", "b"]
+
+
+def test_captures_stay_alive_and_are_edges():
+    report = analyze(samples.CAPTURES, values={"c": True})
+    # c and x, a, and the branch's k and p; p is also the If's result.
+    assert report.peak_bytes == 9 + 3 * 8 == max(row.live_bytes or 0 for row in report.nodes)
+    ops = [row.op for row in report.nodes]
+    assert [(ops[e.source], ops[e.target], e.value, e.kind) for e in report.edges] == [
+        ("Relu", "Mul", "a", "capture"),
+        ("Mul", "Add", "k", "data"),
+        ("If", "Abs", "y", "data"),
+    ]
+    assert [row.parameter_bytes for row in report.scopes] == [8, 8, 0]
+    assert json.loads(report.to_json())["peak_bytes"] == report.peak_bytes
+
+
+@pytest.mark.parametrize(("batch", "taken", "macs"), [(3, True, 2 * 3 * 16), (2, False, 2 * 16)])
+def test_a_dimension_decides_a_branch(batch, taken, macs):
+    report = analyze(samples.BY_BATCH, shapes={"x": (batch, 4)})
+    assert (scope(report, "t").taken, scope(report, "e").taken) == (taken, not taken)
+    assert scope(report, "t").note == "decided by dimension 0 of input 'x'"
+    assert report.macs == macs == analyze(samples.BY_BATCH, shapes={"N": batch}).macs
+
+
+def test_unknown_is_none_with_a_reason():
+    report = analyze(samples.BY_BATCH)
+    assert (report.macs, report.peak_bytes) == (None, None)
+    assert report.unknown["macs"] == "input 'x' is [N, 4]; give its shape"
+    assert report.outputs[0].shape == ("N", 4)
+    assert scope(report, "t").note == "undecided: depends on dimension 0 of input 'x'"
+    assert all(row.unknown for row in report.nodes if None in (row.macs, row.live_bytes))
+
+
+def test_undecided_branch_counts_as_its_costlier_side():
+    report = analyze("""g (bool c, float[2,4] x, float[4,8] w) => (y) {
+        y = If(c) <then_branch = t () => (p) { p = Relu(x) },
+                   else_branch = e () => (o) { o = MatMul(x, w) }> }""")
+    assert scope(report, "t").taken is None
+    assert "the value of input 'c'" in scope(report, "t").note
+    assert (report.macs, report.peak_bytes) == (64, 1 + 32 + 128 + 64)
+    assert report.outputs[0].shape == (2, None)
+
+
+def test_symbols_pass_through_shape_arithmetic():
+    report = analyze("""g (float[B,T,8] x) => (y) <int64[2] i = {1, 0}, int64[2] h = {2, 4}> {
+        s = Shape(x)  tb = Gather(s, i)  shape = Concat<axis=0>(tb, h)  y = Reshape(x, shape) }""")
+    assert report.outputs[0].shape == ("T", "B", 2, 4)
+
+
+def counted_loop(operands, body, inputs=""):
+    return f"""g (float[2,4] x, float[4,4] w {inputs}) => (y)
+        <int64 zero = {{0}}, int64 three = {{3}}, int64 many = {{1000000000}}, bool yes = {{1}}> {{
+        y = Loop({operands}, x) <body = b (int64 i, bool ci, s) => (co, so) {{ {body} }}> }}"""
+
+
+KEEP_GOING = "co = Identity(ci)  so = MatMul(s, w)"
+
+
+@pytest.mark.parametrize(
+    ("operands", "body", "iterations"),
+    [
+        ('three, ""', KEEP_GOING, 3),
+        ("zero, yes", KEEP_GOING, 0),
+        ("many, yes", KEEP_GOING, 10**9),
+        ('"", yes', "co = Less(i, three)  so = MatMul(s, w)", 4),
+        ("three, yes", "co = Less(i, many)  so = MatMul(s, w)", 3),
+    ],
+)
+def test_trip_counts(operands, body, iterations):
+    report = analyze(counted_loop(operands, body))
+    assert (scope(report, "b").iterations, report.macs) == (iterations, iterations * 32)
+
+
+def test_trip_count_that_depends_on_an_input():
+    text = counted_loop("n, yes", KEEP_GOING, ", int64 n")
+    report = analyze(text)
+    assert (report.macs, scope(report, "b").macs) == (None, 32)
+    assert "the value of input 'n'" in report.unknown["macs"]
+    assert analyze(text, values={"n": 7}).macs == 7 * 32
+
+
+def test_loops_that_cannot_be_followed_to_their_end(monkeypatch):
+    monkeypatch.setattr("onnx_analysis._propagation.interpreter.UNROLL_BUDGET", 500)
+    assert "never ends" in analyze(counted_loop('"", yes', KEEP_GOING)).unknown["macs"]
+    report = analyze(counted_loop('"", yes', "co = Less(i, many)  so = MatMul(s, w)"))
+    assert "too many iterations" in report.unknown["macs"]
+
+
+def test_nested_loops_do_not_take_exponential_time(monkeypatch):
+    monkeypatch.setattr("onnx_analysis._propagation.interpreter.UNROLL_BUDGET", 500)
+    body = "r25 = Concat<axis=0>(s25, s25)"
+    for i in reversed(range(25)):
+        inner = f"(i{i}, c{i}, s{i + 1}) => (c{i}, r{i + 1}) {{ {body} }}"
+        body = f'r{i} = Loop(n, "", x) <body = b {inner}>'
+    report = analyze(f"g (float[1] x, int64 n) => (r0) {{ {body} }}")
+    assert (len(report.scopes), report.macs, report.peak_bytes) == (26, 0, None)
+
+
+def test_growing_state_is_summed_iteration_by_iteration():
+    body = "co = Identity(ci)  m = MatMul(s, w)  so = Concat<axis=0>(m, x)"
+    report = analyze(counted_loop("three, yes", body))
+    assert report.macs == (2 + 4 + 6) * 16
+    assert report.outputs[0].shape == (8, 4)
+    assert "32 to 96 MACs" in scope(report, "b").note
+
+
+def test_sequence_built_in_a_loop():
+    report = analyze("""g (float[2,4] x) => (y) <int64 n = {5}> {
+        empty = SequenceEmpty()
+        all = Loop(n, "", empty) <body = b (i, c, s) => (c, t) { t = SequenceInsert(s, x) }>
+        y = ConcatFromSequence<axis=0>(all) }""")
+    assert report.outputs[0].shape == (10, 4)
+    assert report.nodes[1].outputs[0].nbytes == 5 * 32
+
+
+def test_scan():
+    report = analyze("""g (float[3,4] h, float[3,7,4] xs, float[4,4] w) => (last, all) {
+        last, all = Scan(h, xs) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1],
+            body = b (s, x) => (t, u) { m = MatMul(s, w)  t = Add(m, x)  u = Neg(t) }> }""")
+    assert (report.macs, scope(report, "b").iterations) == (7 * 48, 7)
+    assert [row.shape for row in report.outputs] == [(3, 4), (3, 4, 7)]
+
+
+def test_each_call_of_a_function_has_its_own_shapes_and_attributes():
+    report = analyze(
+        "g (float[2,3] a, float[5,3] b) => (y, z) { y = l.F(a)  z = l.F<t=0>(b) }"
+        + FUNCTION
+        + "F <t: int = 1> (x) => (y) { u = Transpose(x)"
+        + "  y = Gemm<transA: int=@t, transB: int=@t>(x, u) }"
+    )
+    assert [row.shape for row in report.outputs] == [(3, 3), (5, 5)]
+    assert [row.macs for row in report.scopes if row.kind == "function"] == [18, 75]
+
+
+def test_graph_by_reference():
+    report = analyze(samples.GRAPH_BY_REFERENCE, values={"c": False})
+    assert [row.taken for row in report.scopes] == [None, None, False, True]
+    assert (report.macs, report.parameter_bytes, report.findings) == (0, 8, ())
+
+
+def test_a_result_that_depends_on_data_can_be_assumed():
+    text = """g (float[8] x, float[1,4] w) => (y) {
+        i = NonZero(x)  t = Transpose(i)  f = Cast<to=1>(t)  y = MatMul(f, w) }"""
+    assert "NonZero(i)" in analyze(text).unknown["macs"]
+    assert analyze(text, shapes={"i": (1, 5)}).macs == 20
+    assert analyze(text, values={"x": [0, 1, 0, 1, 1, 0, 0, 0]}).macs == 12
+
+
+def test_random_values_decide_nothing():
+    report = analyze("""g () => (y) <float[1] half = {0.5}> {
+        r = RandomUniformLike(half)  c = Less(r, half)
+        y = If(c) <then_branch = t () => (p) { p = Neg(r) },
+                   else_branch = e () => (o) { o = Abs(r) }> }""")
+    assert scope(report, "t").taken is None
+
+
+def test_unknown_operator_keeps_its_declared_shape_and_has_no_macs():
+    text = "g (float[N,4] x) => (float[N,9] y) { y = com.microsoft.Novel(x) }"
+    report = analyze(text, shapes={"x": (2, 4)})
+    assert (report.macs, report.peak_bytes) == (None, 32 + 72)
+    assert "com.microsoft.Novel" in report.unknown["macs"]
+
+
+def test_stale_declarations_are_not_believed():
+    text = "g (float[N,4] x, float[4,4] w) => (float[1,4] y) { y = MatMul(x, w) }"
+    assert analyze(text).macs is None
+    report = analyze(text, shapes={"x": (3, 4)})
+    assert (report.macs, [f.code for f in report.findings]) == (48, ["declared-shape"])
+
+
+def test_shapes_that_the_model_cannot_take():
+    text = "g (float[N,K] x, float[K,4] w) => (y) { y = MatMul(x, w) }"
+    report = analyze(text, shapes={"x": (2, 3), "w": (5, 4)})
+    assert report.macs is None
+    assert [finding.code for finding in report.findings] == ["shape-mismatch", "dimension-conflict"]
+
+
+@pytest.mark.parametrize(
+    ("pins", "message"),
+    [
+        ({"shapes": {"inptu": (1, 4)}}, "no input 'inptu'; did you mean 'input'"),
+        ({"values": {"q": 1}}, "its inputs are 'input', 'n'"),
+        ({"shapes": {"input": (4,)}}, r"has the shape \[N, 4\], which \[4\] does not fit"),
+        ({"shapes": {"input": (1, 5)}}, "does not fit"),
+        ({"shapes": {"input": (-1, 4)}}, "out of range"),
+        ({"shapes": {"input": (1.5, 4)}}, "whole numbers"),
+        ({"shapes": {"N": (1, 2)}}, "takes one size"),
+        ({"values": {"n": 1.5}}, "holds int8"),
+        ({"values": {"n": 300}}, "holds int8"),
+        ({"values": {"n": "3"}}, "holds int8"),
+        ({"values": {"n": np.arange(2)}}, "does not fit"),
+    ],
+)
+def test_bad_pins(pins, message):
+    with pytest.raises(InputError, match=message):
+        analyze("g (float[N,4] input, int8 n) => (y) { y = Neg(input) }", **pins)
+
+
+def test_a_cycle_is_refused_and_other_errors_are_findings():
+    with pytest.raises(InputError, match="cycle"):
+        analyze("g (float x) => (y) { y = Add(x, y) }")
+    assert [f.code for f in analyze(samples.UNSORTED).findings] == ["unsorted"]
+    assert [f.code for f in analyze(samples.UNDEFINED_NAME).findings] == ["undefined-name"]

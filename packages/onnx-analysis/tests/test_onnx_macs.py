@@ -1,0 +1,125 @@
+"""Cost rules, against counts that ONNX Runtime makes for us.
+
+With every operand filled with ones, each output of a sum of products is its number of terms.
+"""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_analysis as oa
+import onnx_samples as samples
+
+ONE = "<float s = {1}, uint8 z = {0}>"
+SUMS_OF_PRODUCTS = [
+    ("float[2,1,3,4] a, float[5,4,6] b", "MatMul(a, b)"),
+    ("float[4] a, float[5,4,6] b", "MatMul(a, b)"),
+    ("float[3,4] a, float[4] b", "MatMul(a, b)"),
+    ("float[4,3] a, float[5,4] b", "Gemm<transA=1, transB=1>(a, b)"),
+    ("float[2,6,9,8] a, float[4,3,3,2] b", "Conv<group=2, strides=[2,1], dilations=[1,2]>(a, b)"),
+    ("float[1,2,5,5,5] a, float[3,2,2,2,2] b", "Conv(a, b)"),
+    ("float[2,4,5] a, float[4,3,3] b", "ConvTranspose<group=2, strides=[2]>(a, b)"),
+    ("float[2,3,4] a, float[2,4,5] b", 'Einsum<equation="bij, bjk -> bik">(a, b)'),
+    ("float[7,1,3,4] a, float[7,2,5,4] b", 'Einsum<equation="...id,...jd->...ij">(a, b)'),
+    ("float[3,4] a, float[4,5] b", 'Einsum<equation="ij,jk">(a, b)'),
+    ("uint8[3,4] a, uint8[4,5] b", "MatMulInteger(a, b)"),
+    ("uint8[1,2,5,5] a, uint8[3,2,2,2] b", "ConvInteger(a, b)"),
+    ("uint8[3,4] a, uint8[4,5] b", "QLinearMatMul(a, s, z, b, s, z, s, z)"),
+    ("uint8[1,2,5,5] a, uint8[3,2,2,2] b", "QLinearConv(a, s, z, b, s, z, s, z)"),
+    ("float[2,4,3] a, float[5,4] b", "com.microsoft.FusedMatMul<transA=1, transB=1>(a, b)"),
+    ("float[3,2,4] a, float[2,4,5] b", "com.microsoft.FusedMatMul<transBatchA=1>(a, b)"),
+    ("uint8[3,4] a, uint8[5,4] b", "com.microsoft.QGemm<transB=1>(a, s, z, b, s, z)"),
+    ("uint8[2,3,4] a, uint8[4,5] b", "com.microsoft.MatMulIntegerToFloat(a, b, s, s)"),
+    ("float[3,4] a, uint8[4,5] b", "com.microsoft.DynamicQuantizeMatMul(a, b, s)"),
+]
+
+MS = "com.microsoft."
+# A batch of 2, with 5 steps or queries, 7 keys and 4 heads.
+FORMULAS = [
+    ("float[3,4] a", 'Einsum<equation="ij->j">(a)', 0),
+    ("float[2,3] a, float[3,4] b, float[4,5] c", 'Einsum<equation="ij,jk,kl">(a, b, c)', 24 + 40),
+    ("float[5,2,3] x, float[1,4,3] w, float[1,4,4] r", "RNN<hidden_size=4>(x, w, r)", 10 * 4 * 7),
+    (
+        "float[5,2,3] x, float[1,12,3] w, float[1,12,4] r",
+        "GRU<hidden_size=4>(x, w, r)",
+        10 * 12 * 7,
+    ),
+    (
+        "float[5,2,3] x, float[2,16,3] w, float[2,16,4] r",
+        'LSTM<hidden_size=4, direction="bidirectional">(x, w, r)',
+        2 * 10 * 16 * 7,
+    ),
+    (
+        "float[5,2,3] x, int8[1,3,16] w, int8[1,4,16] r, float[1] k, int8[1] p",
+        MS + 'DynamicQuantizeLSTM<hidden_size=4>(x, w, r, "", "", "", "", "", k, p, k, p)',
+        10 * 16 * 7,
+    ),
+    (
+        "float[2,4,5,8] q, float[2,2,7,8] k, float[2,2,7,6] v",
+        "Attention(q, k, v)",
+        2 * 4 * 5 * 7 * (8 + 6),
+    ),
+    (
+        "float[2,5,32] q, float[2,7,32] k, float[2,7,24] v",
+        "Attention<q_num_heads=4, kv_num_heads=4>(q, k, v)",
+        2 * 4 * 5 * 7 * (8 + 6),
+    ),
+    (
+        "float[2,5,32] q, float[2,4,32] k, float[2,4,3,8] past",
+        MS + 'MultiHeadAttention<num_heads=4>(q, k, k, "", "", "", past, past)',
+        2 * 4 * 5 * 7 * 16,
+    ),
+    (
+        "float[2,5,6] x, float[6,96] w, float[96] b",
+        MS + "Attention<num_heads=4>(x, w, b)",
+        10 * 6 * 96 + 2 * 4 * 5 * 5 * 16,
+    ),
+    (
+        "float[2,5,32] x, uint8[6,1,16] w, float[6] k",
+        MS + "MatMulNBits<K=32, N=6, bits=4, block_size=32>(x, w, k)",
+        10 * 32 * 6,
+    ),
+]
+
+
+def analyze_and_run(inputs, call, results="y", constants=ONE):
+    proto = samples.parse(f"g ({inputs}) => ({results}) {constants} {{ {results} = {call} }}", 23)
+    feeds = {
+        info.name: np.ones(
+            [dim.dim_value for dim in info.type.tensor_type.shape.dim],
+            onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type),
+        )
+        for info in proto.graph.input
+    }
+    feeds.update({name: 0 * array for name, array in feeds.items() if name == "p"})
+    report, outputs = oa.analyze(oa.load(proto)), samples.run(proto, **feeds)
+    found = [(row.dtype, row.shape) for row in report.outputs]
+    assert found == [(output.dtype.name, output.shape) for output in outputs]
+    return report, outputs[0]
+
+
+@pytest.mark.parametrize(("inputs", "call"), SUMS_OF_PRODUCTS)
+def test_sums_of_products(inputs, call):
+    report, terms = analyze_and_run(inputs, call)
+    assert report.macs == round(terms.sum(dtype=float)) > 0
+
+
+@pytest.mark.parametrize(("inputs", "call", "macs"), FORMULAS)
+def test_formulas(inputs, call, macs):
+    assert analyze_and_run(inputs, call)[0].macs == macs
+
+
+def test_attention_counts_its_cache():
+    inputs = "float[2,4,1,8] q, float[2,4,6,8] past"
+    report, _ = analyze_and_run(inputs, 'Attention(q, q, q, "", past, past)', "y, k, v")
+    assert report.macs == 2 * 4 * 7 * 16
+
+
+def test_group_query_attention():
+    report, _ = analyze_and_run(
+        "float[1,1,32] q, float[1,1,16] k, float[1,2,6,8] past",
+        MS + "GroupQueryAttention<num_heads=4, kv_num_heads=2>(q, k, k, past, past, last, total)",
+        "y, keys, values",
+        "<int32[1] last = {6}, int32 total = {7}>",
+    )
+    assert report.macs == 4 * 7 * 16
