@@ -17,7 +17,7 @@ from graph_protocol._support import write_text
 
 MODULE = Path(__file__).parent.parent / "src" / "gpu_vectorize" / "_math" / "coefficients.py"
 PRECISIONS = {32: 24, 64: 53}
-mp.prec = 320
+WORKING_PRECISION = 320
 
 # Where a function changes from one polynomial to another, or stops changing.
 LIMITS = {
@@ -36,7 +36,8 @@ Goal = tuple[mpf, mpf]
 
 def exp(r: mpf, bits: int) -> Goal:
     """exp(r) = 1 + r P(r)"""
-    return mp.expm1(r) / r, r / mp.exp(r)
+    # float32's fit has little to spare, so it is weighted by the last place, which doubles at 1.
+    return mp.expm1(r) / r, r / (1 if r < 0 else 2)
 
 
 def exp2(r: mpf, bits: int) -> Goal:
@@ -160,6 +161,15 @@ class Polynomial(NamedTuple):
     high: mpf
     terms: dict[int, int]
 
+    def fitted(self, bits: int) -> tuple[tuple[float, ...], float]:
+        """The coefficients for one width, and the base-2 logarithm of their error."""
+        # float32's pow takes its logarithm in float64.
+        precision = PRECISIONS[64 if self.goal is pow_log2 else bits]
+        coefficients, error = fit(
+            lambda x: self.goal(x, bits), mpf(self.low), mpf(self.high), self.terms[bits], precision
+        )
+        return tuple(map(float, coefficients)), float(mp.log(error, 2))
+
 
 def polynomials(bits: int) -> list[Polynomial]:
     """The intervals are a little wide wherever a reduction may round to the wrong side."""
@@ -170,14 +180,14 @@ def polynomials(bits: int) -> list[Polynomial]:
     centre = limit["ERFC_CENTRE"]
     t_range = [(limit[a] - centre) / (limit[a] + centre) for a in ("ERFC_SMALL", "ERFC_VANISHED")]
     return [
-        Polynomial(exp, -half_ln2, half_ln2, {32: 6, 64: 11}),
+        Polynomial(exp, -half_ln2, half_ln2, {32: 5, 64: 11}),
         Polynomial(exp2, -0.5, 0.5, {32: 6, 64: 11}),
         Polynomial(expm1, -half_ln2, half_ln2, {32: 5, 64: 10}),
         Polynomial(sinh, 0, half_ln2**2, {32: 2, 64: 5}),
         Polynomial(cosh, 0, half_ln2**2, {32: 3, 64: 5}),
         Polynomial(coth, 0, limit["TANH_SMALL"] ** 2, {32: 3, 64: 8}),
         Polynomial(log, 0, s_squared, {32: 3, 64: 7}),
-        Polynomial(pow_log2, 0, s_squared, {32: 4}),
+        Polynomial(pow_log2, 0, s_squared, {32: 5}),
         Polynomial(pow_log, 0, s_squared, {64: 7}),
         Polynomial(cbrt, 1 / root2 - 1, root2 - 1, {32: 3, 64: 6}),
         Polynomial(sin, 0, octant_squared, {32: 3, 64: 6}),
@@ -195,15 +205,11 @@ def polynomials(bits: int) -> list[Polynomial]:
 def _polynomial_lines(by_width: dict[int, Polynomial]) -> Iterator[str]:
     goal = by_width[32].goal
     yield f"\n# {goal.__doc__}\n{goal.__name__.upper()} = {{"
-    for bits, (_, low, high, terms) in by_width.items():
-        if bits in terms:
-            # float32's pow takes its logarithm in float64.
-            precision = PRECISIONS[64 if goal is pow_log2 else bits]
-            coefficients, error = fit(
-                lambda x, bits=bits: goal(x, bits), mpf(low), mpf(high), terms[bits], precision
-            )
-            yield f"    {bits}: (  # relative error 2^{float(mp.log(error, 2)):.1f}"
-            yield from _rows([repr(float(c)) for c in coefficients], 3, indent=8)
+    for bits, polynomial in by_width.items():
+        if bits in polynomial.terms:
+            coefficients, error = polynomial.fitted(bits)
+            yield f"    {bits}: (  # relative error 2^{error:.1f}"
+            yield from _rows(list(map(repr, coefficients)), 3, indent=8)
             yield "    ),"
     yield "}  # fmt: skip"
 
@@ -232,4 +238,5 @@ def _lines() -> Iterator[str]:
 
 
 if __name__ == "__main__":
+    mp.prec = WORKING_PRECISION
     write_text(MODULE, "\n".join(_lines()) + "\n")

@@ -40,7 +40,10 @@ def exp(f: Floats, x: Value, correction: Value | None = None) -> Value:
     lowest, highest = exponent_range(f)
     x = f.clamp(x, float(lowest * LN2), float(highest * LN2))
     n, bits, high, slack = reduce(f, x, offset=2 * f.bias)
-    r = f.mad(n, slack, high) if correction is None else high + f.mad(n, slack, correction)
+    low = n * slack if correction is None else f.mad(n, slack, correction)
+    if not f.has_fma:  # the short polynomial leaves no room for rounded products
+        return f.scale(1 + (high + expm1_rest(f, high, low)), bits)
+    r = f.mad(n, slack, high) if correction is None else high + low
     return f.scale(f.mad(r, f.polynomial(r, EXP), 1), bits)
 
 

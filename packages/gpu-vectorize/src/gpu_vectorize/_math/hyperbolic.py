@@ -32,8 +32,8 @@ def _addition_formula(f: Floats, a: Value, *, odd: bool) -> Value:
     z = r * r
     sinh_rest = f.mad(r * z, f.polynomial(z, SINH), low)
     rest = f.mad(slope, sinh_rest, value * (z * f.polynomial(z, COSH)))
-    # sinh's leading terms cancel, and are best added first. cosh's do not.
-    half = f.fma(slope, high, value) + rest if odd else value + f.mad(slope, high, rest)
+    # sinh's leading terms cancel, and are best added first. cosh is summed from its small end.
+    half = f.fma(slope, high, value) + rest if odd else rising + f.mad(slope, high, rest + falling)
     return half + half
 
 
@@ -48,7 +48,7 @@ def tanh(f: Floats, x: Value) -> Value:
     # tanh(a) = (d - b) / d. The error of d largely cancels, and so does that of b.
     b = f.mad(z, f.polynomial(z, COTH), 1) - r
     s = f.power_of_two(bits)
-    d = f.fma(b, f.power_of_two(bits - 1) + 0.5, s * r)
+    d = f.fma(b, f.mad(s, 0.5, 0.5), s * r)
     return f.flip(small.select(a, d - b) / d, f.sign(x))
 
 
