@@ -102,22 +102,28 @@ def against_torch():
     )
 
 
-def measure(shape, size, repeat):
-    """The best time, and the peak of the memory that partitioning allocates."""
-    run = partial(fa.partition, build(shape, size), supported)
-    gc.collect()
-    seconds = min(harness.once(run) for _ in range(repeat))
+def allocated(run):
     tracemalloc.start()
     run()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return seconds, peak
+    return peak
+
+
+def measure(shape):
+    """For each size, the best time and the peak of the memory that partitioning allocates."""
+    small, large = (partial(fa.partition, build(shape, n), supported) for n in (10_000, 100_000))
+    gc.collect()
+    # Samples of equal length, taken in turns, meet the same noise.
+    rounds = [(harness.once(small, repeat=10), harness.once(large)) for _ in range(2)]
+    seconds = map(min, zip(*rounds, strict=True))
+    return zip(seconds, map(allocated, (small, large)), strict=True)
 
 
 def scaling():
     rows = []
     for shape in (residual_blocks, chain, wide_fan, long_skips, writes):
-        small, large = measure(shape, 10_000, 3), measure(shape, 100_000, 2)
+        small, large = measure(shape)
         time_growth, memory_growth = map(operator.truediv, large, small)
         times = harness.duration(small[0]), harness.duration(large[0]), f"{time_growth:.1f}x"
         memory = f"{large[1] / 2**20:.0f} MiB", f"{memory_growth:.1f}x"

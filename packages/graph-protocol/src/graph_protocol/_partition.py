@@ -20,6 +20,9 @@ from graph_protocol._protocol import Graph, N, V
 _INITIAL_STEPS = 200_000
 _STEPS_PER_ATTEMPT = 48
 
+# Dictionaries of numbers serve as sets, because the garbage collector need not track them.
+_Neighbours = dict[int, dict[int, None]]
+
 
 def partition(
     graph: Graph[N, V],
@@ -64,8 +67,8 @@ class _Contraction:
         self._leader = list(range(count))
         self._size = [1] * count
         self._rank = [0] * count
-        self._sources: dict[int, set[int]] = {}
-        self._targets: dict[int, set[int]] = {}
+        self._sources: _Neighbours = {}
+        self._targets: _Neighbours = {}
         self._max_size = max_size
         self._budget = _INITIAL_STEPS
 
@@ -78,10 +81,10 @@ class _Contraction:
 
     def add(self, node: int, rank: int, before: tuple[int, ...]) -> None:
         self._rank[node] = rank
-        self._sources[node] = set(map(self.find, before))
-        self._targets[node] = set()
+        self._sources[node] = dict.fromkeys(map(self.find, before))
+        self._targets[node] = {}
         for source in self._sources[node]:
-            self._targets[source].add(node)
+            self._targets[source][node] = None
 
     def try_merge(self, producer: int, consumer: int) -> None:
         source, target = self.find(producer), self.find(consumer)
@@ -117,7 +120,7 @@ class _Contraction:
         return False
 
     def _search(
-        self, start: int, goal: int, edges: dict[int, set[int]], seen: set[int], other: set[int]
+        self, start: int, goal: int, edges: _Neighbours, seen: set[int], other: set[int]
     ) -> Iterator[bool]:
         """Follow one edge a step, and tell whether it met what the `other` search has seen."""
         low, high = sorted((self._rank[start], self._rank[goal]))
@@ -133,13 +136,11 @@ class _Contraction:
 
     def _merge(self, source: int, target: int) -> None:
         sources, targets = self._sources, self._targets
-        targets[source].remove(target)
-        sources[target].remove(source)
+        del targets[source][target], sources[target][source]
         gone, kept = sorted((source, target), key=lambda r: len(sources[r]) + len(targets[r]))
         for outward, inward in ((sources, targets), (targets, sources)):
             for neighbour in outward.pop(gone):
-                inward[neighbour].remove(gone)
-                inward[neighbour].add(kept)
-                outward[kept].add(neighbour)
+                del inward[neighbour][gone]
+                inward[neighbour][kept] = outward[kept][neighbour] = None
         self._leader[gone] = kept
         self._size[kept] += self._size[gone]

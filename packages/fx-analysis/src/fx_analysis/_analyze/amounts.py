@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -28,20 +29,19 @@ def amount(count: int | torch.SymInt) -> Amount:
 
 
 def total(amounts: Iterable[Amount]) -> Amount:
-    result = 0
-    for item in amounts:
-        if isinstance(item, Unknown):
-            return item
-        result += item
-    return result
+    return _fold(operator.add, amounts)
 
 
 def largest(amounts: Iterable[Amount]) -> Amount:
+    return _fold(max, amounts)
+
+
+def _fold(combine: Callable[[int, int], int], amounts: Iterable[Amount]) -> Amount:
     result = 0
     for item in amounts:
         if isinstance(item, Unknown):
             return item
-        result = max(result, item)
+        result = combine(result, item)
     return result
 
 
