@@ -4,11 +4,12 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "docs", "tests"]
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.name for path in Path("packages").iterdir())
+PYTEST = "pytest", "--numprocesses=auto", "--dist=loadfile"
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -38,10 +39,47 @@ def types(session: nox.Session) -> None:
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/. Any warning fails."""
+    session.install("--quiet", *group("docs"))
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run every test. Arguments after `--` go to pytest."""
     install(session, *group("test"))
-    session.run("pytest", "--numprocesses=auto", "--dist=loadfile", *session.posargs)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session(python="3.11")
+def lowest(session: nox.Session) -> None:
+    """Run the tests on the oldest versions that the packages accept."""
+    oldest = [line.replace(">=", "==") for line in PROJECT["project"]["dependencies"]]
+    session.install("--quiet", "-e", ".", *oldest, *group("test"))
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Run the property tests at length, with new random seeds."""
+    install(session, *group("test"))
+    session.run(*PYTEST, "--hypothesis-profile=long", "-m", "hypothesis", *session.posargs)
+
+
+@nox.session
+def numba_cuda(session: nox.Session) -> None:
+    """Test libdevice's numba functions on numba-cuda, which replaces numba's own CUDA target."""
+    parts = "./packages/graph-protocol", "./packages/libdevice-lowering[cuda13]"
+    session.install("--quiet", *parts, "numba-cuda[cu13]", "hypothesis", "pytest")
+    session.run("pytest", "packages/libdevice-lowering/tests/test_libdevice_numba.py")
+
+
+@nox.session
+def dist(session: nox.Session) -> None:
+    """Build every wheel and sdist, and try each in a fresh environment."""
+    session.install("--quiet", "build")
+    session.run("python", "tools/check_installs.py")
 
 
 @nox.session

@@ -1,0 +1,29 @@
+name: Tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", session: tests }
+          - { python: "3.13", session: tests }
+          - { python: "3.11", session: lowest }
+          - { python: "3.12", session: numba_cuda }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install nox
+      - run: sudo apt-get update && sudo apt-get install -y graphviz
+      - run: nox -s ${{ matrix.session }}

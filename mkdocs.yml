@@ -1,0 +1,53 @@
+site_name: irloom
+theme:
+  name: readthedocs
+  highlightjs: false
+
+nav:
+  - Overview: index.md
+  - Kernels:
+      - vectorize.md
+      - language.md
+      - math.md
+      - cuda.md
+      - libdevice-lowering.md
+  - Models:
+      - fuser.md
+      - fx-analysis.md
+      - onnx-analysis.md
+      - reports.md
+  - Operators:
+      - kernel-codegen.md
+  - Reference:
+      - api.md
+      - limits.md
+      - benchmarks.md
+  - Internals:
+      - architecture.md
+      - graph-protocol.md
+      - contributing.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src, packages/*/src]
+          options:
+            docstring_style: null
+            heading_level: 2
+            merge_init_into_class: true
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            filters: ["!^_", "^__call__$"]
