@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from gpu_vectorize._ir import Value
 from gpu_vectorize._math.coefficients import COSH, COTH, LN2, SINH, TANH_SMALL
 from gpu_vectorize._math.exponential import reduce
@@ -87,4 +89,4 @@ def atanh(f: Floats, x: Value) -> Value:
     q = above / below
     residual = f.fma(-q, below, above) + f.mad(-q, below_lost, above_lost)
     result = log_corrected(f, q, residual / above) * 0.5
-    return (a < f.epsilon**0.5 / 2).select(x, f.flip(result, f.sign(x)))
+    return (a < math.sqrt(f.epsilon) / 2).select(x, f.flip(result, f.sign(x)))

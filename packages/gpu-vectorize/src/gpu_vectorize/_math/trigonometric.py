@@ -47,11 +47,14 @@ def tan(f: Floats, x: Value) -> Value:
     # With g = r cot(r), tan(n π/2 + r) is r / g for even n, and -g / r for odd n.
     quadrant, r, low = _reduce(f, x)
     z = r * r
-    g = f.mad(z, f.polynomial(z, COT), 1)
+    series = f.polynomial(z, COT)
+    g = f.mad(z, series, 1)
+    g_lost = f.fma(z, series, 1 - g)
     odd = _is_odd(f, quadrant)
     rough = odd.select(-g, r) / odd.select(r, g)
-    # The slope of tan is 1 + tan^2.
-    return f.flip(f.mad(low, f.mad(rough, rough, 1), rough), f.sign(x))
+    # Make up for both roundings: the slope of tan is 1 + tan^2, and g is near enough to 1.
+    correction = f.mad(low, f.mad(rough, rough, 1), rough * odd.select(g_lost, -g_lost))
+    return f.flip(rough + correction, f.sign(x))
 
 
 @shared
