@@ -1,0 +1,47 @@
+"""The error for code that cannot become a kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from graph_protocol import InputError
+
+# A longer source line is cut down to the part around the caret.
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Place:
+    """Some characters of one source line. Lines and columns count from 1."""
+
+    filename: str
+    line: int
+    text: str = ""
+    column: int = 1
+    width: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.line}"
+
+    def excerpt(self) -> list[str]:
+        """The line, and carets under it."""
+        indent = len(self.text) - len(self.text.lstrip())
+        start = max(min(indent, self.column - 1), self.column - 1 - _WIDTH // 2)
+        shown = self.text[start : start + _WIDTH].replace("\t", " ").rstrip()
+        offset = self.column - 1 - start
+        carets = "^" * max(1, min(self.width, len(shown) - offset))
+        return [f"    {shown}", f"    {' ' * offset}{carets}"] if shown else []
+
+
+class CompileError(InputError, TypeError):
+    """A function uses something that kernels do not have, or its source cannot be found."""
+
+    def __init__(self, reason: str, remedy: str | None, place: Place) -> None:
+        lines = [f"{place}: {reason}", *place.excerpt(), *filter(None, [remedy])]
+        super().__init__("\n".join(lines))
+        self.reason, self.remedy, self.place = reason, remedy, place
+        self.filename, self.line, self.column = place.filename, place.line, place.column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.reason, self.remedy, self.place)
