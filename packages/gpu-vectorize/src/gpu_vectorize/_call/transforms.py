@@ -1,0 +1,47 @@
+"""What `out=` and `where=` do to a kernel. Doing it in the IR serves every target, in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gpu_vectorize._ir import Builder, Kernel, Type, Value, boolean, inline
+from gpu_vectorize._ir.parts import join_parts, split_parts
+
+
+def cast_results(kernel: Kernel, types: Sequence[Type]) -> Kernel:
+    """The kernel with its results converted. A complex result must stay complex."""
+    builder = Builder(kernel.name)
+    results = inline(builder, kernel, _declare(builder, kernel.arguments))
+    return builder.finish(_cast(value, to) for value, to in zip(results, types, strict=True))
+
+
+def mask(kernel: Kernel, arity: int, keeps: Sequence[bool]) -> Kernel:
+    """The kernel, run only where a mask holds, so that no other element can fail or loop.
+
+    After the first `arity` parameters come the mask, and the old value of each result that `keeps`
+    it. The other results are zero where the mask is false.
+    """
+    builder = Builder(kernel.name)
+    types = [result.type for result in kernel.results]
+    arguments = _declare(builder, kernel.arguments[:arity])
+    selected = builder.parameter(boolean, "where")
+    olds = [
+        builder.parameter(type_, "out") if keep else _cast(builder.const(0, boolean), type_)
+        for type_, keep in zip(types, keeps, strict=True)
+    ]
+    arguments += _declare(builder, kernel.arguments[arity:])
+    parts = builder.if_(
+        selected, lambda: split_parts(inline(builder, kernel, arguments)), lambda: split_parts(olds)
+    )
+    return builder.finish(join_parts(parts, types))
+
+
+def _declare(builder: Builder, parameters: Iterable[Value]) -> list[Value]:
+    return [builder.parameter(parameter.declared, parameter.name) for parameter in parameters]
+
+
+def _cast(value: Value, to: Type) -> Value:
+    if value.type == to or to.kind != "complex":
+        return value.cast(to)
+    real, imag, *_ = *split_parts([value]), value.builder.const(0, to.part)
+    return value.builder.op("complex", real.cast(to.part), imag.cast(to.part))

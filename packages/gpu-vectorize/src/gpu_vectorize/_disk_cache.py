@@ -1,0 +1,100 @@
+"""Machine code on disk, shared between processes.
+
+An entry is named after a hash of everything that determines the code, and begins with a hash of
+that name and the code. So a file that is damaged, or that belongs under another name, is never
+loaded. Files appear atomically, so there is nothing to lock.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import llvmlite
+
+from graph_protocol._support import atomic_path
+
+MOST_BYTES = 256 << 20
+_FORMAT = f"gpu-vectorize 1, llvmlite {llvmlite.__version__}"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_BLOCK_BYTES = 4096  # the least that a file takes
+# Entries, and what a killed writer left behind. Nothing else in the folder is ours to delete.
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.code|\.[0-9a-f]{16}\.part")
+
+
+def cache_folder() -> Path:
+    """`gpu-vectorize` in the user's cache folder, as the XDG standard names it."""
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "gpu-vectorize"
+
+
+def disk_cache(key: str, build: Callable[[], bytes]) -> bytes:
+    """The code that `key` determines. An unusable folder only costs a warning."""
+    name = hashlib.sha256(f"{_FORMAT}\n{key}".encode()).hexdigest() + ".code"
+    try:
+        path = _private_folder() / name
+    except (OSError, RuntimeError) as error:  # `Path.home` raises the second
+        _warn(error)
+        return build()
+    code = _read(path)
+    if code is None:
+        code = build()
+        try:
+            with atomic_path(path) as scratch:
+                scratch.write_bytes(_seal(name, code) + code)
+            _evict(path.parent)
+        except OSError as error:
+            _warn(error)
+    return code
+
+
+def _private_folder() -> Path:
+    """Entries are run, so whoever can write them can run code as this user."""
+    folder = cache_folder()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        raise PermissionError(f"other users can write to {folder}")
+    return folder
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            seal, code = file.read(_DIGEST_BYTES), file.read(min(path.stat().st_size, MOST_BYTES))
+    except OSError:
+        return None
+    if seal != _seal(path.name, code):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # eviction goes by the last use
+    return code
+
+
+def _seal(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _evict(folder: Path) -> None:
+    """Delete the entries that have gone unused the longest, until the rest fit."""
+    entries = []
+    for entry in os.scandir(folder):
+        if _OUR_NAMES.fullmatch(entry.name):
+            with suppress(FileNotFoundError):  # another process got there first
+                status = entry.stat()
+                entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), entry.path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > MOST_BYTES:
+            Path(path).unlink(missing_ok=True)
+
+
+def _warn(error: Exception) -> None:
+    message = f"compiled code is not being cached: {error}; XDG_CACHE_HOME chooses the folder"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Calls on torch tensors. This folder is imported only when a tensor arrives."""
