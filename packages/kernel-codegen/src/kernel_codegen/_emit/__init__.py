@@ -1,0 +1,1 @@
+"""The text of a generated project's files."""

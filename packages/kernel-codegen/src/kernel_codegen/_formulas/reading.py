@@ -1,0 +1,134 @@
+"""Whether a formula and its schema suit each other. gpu-vectorize's front end judges the rest."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import keyword
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from gpu_vectorize._internal import FORMULA_NAMES, CompileError, Function, parse_formula
+from kernel_codegen._dispatcher import with_python_names
+from kernel_codegen._entries import Entry
+from kernel_codegen._parser import BASE_TYPES, MAX_LENGTH
+from kernel_codegen._problems import Problems, suggest
+from kernel_codegen._schema import TENSOR, Schema
+
+# The types that a formula can read, each with its member of `runtime::Role`.
+ROLES = {"Tensor": "Tensor", "Scalar": "Scalar"} | dict.fromkeys(
+    ("float", "int", "SymInt", "bool"), "Number"
+)
+# With more, the second derivative's operands overflow the 4 KB of a CUDA kernel's parameters.
+MAX_TENSORS = MAX_NUMBERS = 16
+
+_EXPRESSION_KEYWORDS = {
+    "and",
+    "else",
+    "False",
+    "for",
+    "if",
+    "in",
+    "is",
+    "None",
+    "not",
+    "or",
+    "True",
+}
+
+
+def read_formula(entry: Entry, problems: Problems) -> Function | None:
+    """The formula as a function of the tensors and numbers, or None after reporting mistakes."""
+    errors = problems.errors
+    for message, remedy in _unsuitable(entry.schema):
+        problems.error(entry.line, "bad-variant", message, remedy)
+    arguments = with_python_names(entry.schema.arguments)
+    text = str(entry.formula)
+    # An argument called `lambda` may be written so, though Python knows it as `lambda_`.
+    for old, new in zip(entry.schema.arguments, arguments, strict=True):
+        if keyword.iskeyword(old.name) and old.name not in _EXPRESSION_KEYWORDS:
+            text = re.sub(rf"\b{old.name}\b", new.name, text)
+    if len(text) > MAX_LENGTH:
+        message = f"the formula is longer than {MAX_LENGTH} characters"
+        problems.error(entry.lines["formula"], "too-large", message, "Split the operator.")
+        return None
+    operands = [argument.name for argument in arguments if str(argument.type) in ROLES]
+    try:
+        function = parse_formula(text, list(dict.fromkeys(operands)), entry.name.name)
+    except CompileError as error:
+        report(error, entry, problems)
+        return None
+    tree = ast.parse(f"(\n{text}\n)")
+    _check_names(tree, entry, problems)
+    _check_attributes(tree, entry, problems)
+    is_sound = len(set(operands)) == len(operands) and all(
+        argument.type.base in BASE_TYPES for argument in arguments
+    )
+    return function if is_sound and problems.errors == errors else None
+
+
+def report(error: CompileError, entry: Entry, problems: Problems) -> None:
+    """Report one of the front end's complaints at the formula's line."""
+    remedy = error.remedy or "A formula is one Python expression of numbers and math functions."
+    message = f"{error.reason}, at column {error.column} of the formula"
+    problems.error(entry.lines["formula"], "bad-formula", message, remedy)
+
+
+def _unsuitable(schema: Schema) -> Iterator[tuple[str, str]]:
+    if schema.kind != "functional" or any(argument.alias for argument in schema.arguments):
+        remedy = "Give only the functional variant. The in-place and out ones come with it."
+        yield f"{schema.name} has a formula, but writes to an argument or aliases one", remedy
+    elif [(result.type, result.alias) for result in schema.returns] != [(TENSOR, "")]:
+        yield "a formula gives one new tensor", "End the schema with `-> Tensor`."
+    roles = [ROLES.get(str(argument.type)) for argument in schema.arguments]
+    if all(a.type.base in BASE_TYPES and a.type != TENSOR for a in schema.arguments):
+        yield "a formula needs a tensor argument", "Start the arguments with `Tensor self`."
+    numbers = roles.count("Number") + roles.count("Scalar")
+    if roles.count("Tensor") > MAX_TENSORS or numbers > MAX_NUMBERS:
+        message = f"a formula takes at most {MAX_TENSORS} tensors and {MAX_NUMBERS} numbers"
+        yield message, "Split the operator."
+
+
+def _check_names(tree: ast.AST, entry: Entry, problems: Problems) -> None:
+    """The front end stops at its first complaint, so names are checked here, all at once."""
+    line = entry.lines["formula"]
+    error = partial(problems.error, line)
+    arguments = {a.name: a for a in with_python_names(entry.schema.arguments)}
+    nodes = list(ast.walk(tree))
+    names = sorted((n for n in nodes if isinstance(n, ast.Name)), key=lambda n: n.col_offset)
+    known = {*arguments, *FORMULA_NAMES, "np", "math"}
+    known.update(name.id for name in names if isinstance(name.ctx, ast.Store))
+    known.update(node.arg for node in nodes if isinstance(node, ast.arg))
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    for name in names:
+        if name.id not in known and not (name in called and hasattr(builtins, name.id)):
+            near = FORMULA_NAMES if name in called else arguments
+            remedy = f"The {'functions' if name in called else 'arguments'} are {', '.join(near)}."
+            message = f"the formula uses {name.id!r}, which is no argument and no math function"
+            error("unknown-name", message, suggest(name.id, near, remedy))
+    used = {name.id for name in names}
+    for key, argument in arguments.items():
+        type_ = argument.type
+        # A tensor is never ignored, since it takes part in broadcasting.
+        is_read = key in used or type_.base == "Tensor"
+        if is_read and str(type_) not in ROLES and type_.base in BASE_TYPES:
+            remedy = "A formula reads Tensor, Scalar, float, int and bool arguments."
+            error("unsupported-type", f"a formula cannot take `{type_} {key}`", remedy)
+        elif key not in used:
+            message = f"the formula does not use {key!r}"
+            problems.warning(line, "unused-argument", message, "Use it, or remove it.")
+
+
+def _check_attributes(tree: ast.AST, entry: Entry, problems: Problems) -> None:
+    """On one element, `self.sum()` and `np.mean(self)` would be valid, and would mislead."""
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Attribute):
+            continue
+        in_module = isinstance(node.value, ast.Name) and node.value.id in ("np", "math")
+        if not in_module or node.attr not in FORMULA_NAMES:
+            remedy = "A formula sees one element. For anything else, write a structured kernel."
+            if node.attr in FORMULA_NAMES:
+                remedy = f"Call it as a function: `{node.attr}(x)`."
+            message = f"a formula cannot use `.{node.attr}`"
+            problems.error(entry.lines["formula"], "bad-formula", message, remedy)

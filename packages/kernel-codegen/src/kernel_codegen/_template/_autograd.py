@@ -1,0 +1,139 @@
+"""Derivatives in reverse and forward mode, which compose with each other and with `torch.func`.
+
+The C++ gate sends a call here only if one of its tensors is being differentiated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree as pytree
+
+Tensors = Sequence[torch.Tensor | None]
+
+
+class Derivatives:
+    """The rules of one functional operator. These raise: a missing rule must never pass for zero.
+
+    `arguments` has every argument, in the schema's order. A gradient or tangent that is None is
+    zero. `results` is empty unless `saves_results` is set.
+    """
+
+    saves_results = False
+
+    def __init__(self, op: Any, remedy: str) -> None:
+        self.op = op
+        self._remedy = remedy
+
+    def backward(self, grads: Tensors, arguments: list[Any], results: Tensors) -> list[Any]:
+        """A gradient for each argument: a list for a list, and None for what is no tensor."""
+        raise self.missing("gradient")
+
+    def jvp(self, tangents: list[Any], arguments: list[Any], results: Tensors) -> Tensors:
+        """A tangent for each result, given tangents laid out like `arguments`."""
+        raise self.missing("forward-mode derivative")
+
+    def missing(self, what: str) -> NotImplementedError:
+        return NotImplementedError(f"{self.op.name()} has no {what}: {self._remedy}")
+
+
+def bind(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Every argument in order. The dispatcher leaves out those that equal their defaults."""
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def call(op: Any, arguments: Sequence[Any]) -> Any:
+    """The opposite of `bind`: call with those arguments by keyword that have to be."""
+    pairs = list(zip(op._schema.arguments, arguments, strict=True))
+    keywords = {argument.name: value for argument, value in pairs if argument.kwarg_only}
+    return op(*arguments[: len(pairs) - len(keywords)], **keywords)
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def autograd_kernel(rules: Derivatives) -> Callable[..., Any]:
+    """The kernel that records a call of `rules.op`."""
+    function: Any = type(rules.op.name().replace("::", "_").replace(".", "_"), (_Record,), {})
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        leaves, layout = pytree.tree_flatten(bind(rules.op, args, kwargs))
+        site = _Site(rules, layout, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
+        with enable_single_level_autograd_function():
+            return function.apply(site, *leaves)
+
+    return kernel
+
+
+@dataclass
+class _Site:
+    """One call, with the modes that held on entry."""
+
+    rules: Derivatives
+    layout: Any
+    reverse_mode: bool
+    forward_mode: bool
+
+    def nested(self, leaves: Sequence[Any]) -> list[Any]:
+        return list(pytree.tree_unflatten(leaves, self.layout))
+
+
+class _Record(_SingleLevelFunction):
+    """Acts on one level of differentiation, as the autograd kernels of ATen do.
+
+    `apply` turns both modes off around `forward` and `jvp`. They are turned back on, or the outer
+    levels of nested `torch.func` transforms would see constants and give zeros.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, site: _Site, *leaves: Any) -> Any:
+        with (
+            torch.set_grad_enabled(site.reverse_mode),
+            forward_ad._set_fwd_grad_enabled(site.forward_mode),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            results = call(site.rules.op, site.nested(leaves))
+        saved = [*leaves, *(as_tuple(results) if site.rules.saves_results else ())]
+        tensors = [item if isinstance(item, torch.Tensor) else None for item in saved]
+        ctx.site = site
+        ctx.others = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        needed = ctx.needs_input_grad[1:]
+        if all(grad is None for grad in grads):
+            return (None,) * (1 + len(needed))
+        rules = ctx.site.rules
+        found = pytree.tree_leaves(rules.backward(grads, *_restored(ctx, ctx.saved_tensors)))
+        if any(need and grad is None for need, grad in zip(needed, found, strict=True)):
+            raise rules.missing("gradient for one of the tensors that require it")
+        return None, *(grad if need else None for need, grad in zip(needed, found, strict=True))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = [t if t is None else _primal(t) for t in ctx.saved_tensors]
+            found = ctx.site.rules.jvp(ctx.site.nested(tangents), *_restored(ctx, primals))
+        return found[0] if len(found) == 1 else tuple(found)
+
+
+def _restored(ctx: Any, tensors: Tensors) -> tuple[list[Any], Tensors]:
+    pairs = zip(ctx.others, tensors, strict=False)
+    leaves = [other if tensor is None else tensor for other, tensor in pairs]
+    return ctx.site.nested(leaves), tensors[len(leaves) :]
+
+
+def _primal(tensor: torch.Tensor) -> torch.Tensor:
+    return forward_ad.unpack_dual(tensor, level=0).primal

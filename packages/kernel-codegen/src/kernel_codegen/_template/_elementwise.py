@@ -1,0 +1,161 @@
+"""The Python half of an operator by formula: its fake, vmap and derivative rules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch._prims_common import compute_elementwise_output_strides
+
+from ._autograd import Derivatives, Tensors, as_tuple, bind, call
+from ._registration import Operator, lookup
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+@dataclass(kw_only=True)
+class Elementwise(Operator):
+    """An operator by formula.
+
+    `results` maps the common dtype of the inputs to the formula's, or to None if those inputs
+    become the default float type. `scalars` are the positions of the `Scalar` arguments that take
+    part in promotion. `backward` is the operator for the gradients, with its own in turn.
+    """
+
+    results: Mapping[torch.dtype, torch.dtype | None]
+    scalars: Sequence[int] = ()
+    backward: Elementwise | None = None
+
+    casts = True
+
+    def schemas(self) -> list[str]:
+        return [*super().schemas(), *(self.backward.schemas() if self.backward else ())]
+
+    def register(self, library: torch.library.Library) -> None:
+        op = lookup(library, self.functional)
+        if not (self.backward and self.backward.backward):
+            self._add_rules(library, Derivatives(op, "its formula cannot be differentiated"))
+            return
+        first = lookup(library, self.backward.functional)
+        second = lookup(library, self.backward.backward.functional)
+        self._add_rules(library, _FirstOrder(op, first))
+        self.backward._add_rules(library, _SecondOrder(first, second))
+        third = Derivatives(second, "a formula has derivatives up to the second order")
+        self.backward.backward._add_rules(library, third)
+
+    def _add_rules(self, library: torch.library.Library, rules: Derivatives) -> None:
+        op = rules.op
+        self._register(library, rules, partial(self._fake, op))
+        # `register_vmap` refuses keyword-only tensors. For those PyTorch loops over the batch.
+        if not any(a.kwarg_only and str(a.type) == "Tensor" for a in op._schema.arguments):
+            torch.library.register_vmap(op, partial(self._vmap, op), lib=library)
+
+    def _fake(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = bind(op, args, kwargs)
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+        devices = {x.device for x in tensors if x.ndim or x.device.type != "cpu"}
+        if len(devices) > 1:
+            raise RuntimeError(f"{op.name()}: expected all tensors on one device, not {devices}")
+        device = devices.pop() if devices else tensors[0].device
+        common = self._common_dtype(op, arguments, [x.ndim for x in tensors])
+        dtype = self.results[torch.float32 if common in _NARROW else common]
+        assert dtype is not None
+        if dtype.is_floating_point:
+            dtype = common if common.is_floating_point else torch.get_default_dtype()
+        tensors = torch.broadcast_tensors(*(x.to(device, common) for x in tensors))
+        shape, strides = tensors[0].shape, compute_elementwise_output_strides(*tensors)
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for _ in op._schema.returns
+        ]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _vmap(self, op: Any, _: Any, dims: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+        arguments = bind(op, args, kwargs)
+        positions = _tensor_positions(arguments)
+        ranks = [arguments[at].ndim - (dims[at] is not None) for at in positions]
+        # A batch of scalars has a dimension, but must be promoted as the scalars would be.
+        common = self._common_dtype(op, arguments, ranks)
+        for at, rank in zip(positions, ranks, strict=True):
+            tensor = arguments[at].to(common)
+            if dims[at] is not None:
+                tensor = tensor.movedim(dims[at], 0)[(slice(None), *[None] * (max(ranks) - rank))]
+            arguments[at] = tensor
+        results = call(op, arguments)
+        return results, (0,) * len(results) if isinstance(results, tuple) else 0
+
+    def _common_dtype(self, op: Any, arguments: list[Any], ranks: list[int]) -> torch.dtype:
+        """PyTorch's promotion: a lower tier counts only if it is of a higher category."""
+        dtypes = [x.dtype for x in arguments if isinstance(x, torch.Tensor)]
+        tiers = (
+            [dtype for dtype, rank in zip(dtypes, ranks, strict=True) if rank],
+            [dtype for dtype, rank in zip(dtypes, ranks, strict=True) if not rank],
+            [_scalar_dtype(arguments[at]) for at in self.scalars],
+        )
+        common = max((reduce(torch.promote_types, tier) for tier in tiers if tier), key=_category)
+        computed = torch.float32 if common in _NARROW else common
+        if computed not in self.results:
+            raise NotImplementedError(f"{op.name()} is not implemented for {common}")
+        return common if self.results[computed] else torch.get_default_dtype()
+
+
+class _FirstOrder(Derivatives):
+    """The rules of `y = f(x...)`, from the operator `(g, x...) -> (g * df/dx)...`.
+
+    Autograd itself sums a gradient over the broadcast dimensions, and casts it.
+    """
+
+    def __init__(self, op: Any, backward: Any) -> None:
+        super().__init__(op, "")
+        self._backward = backward
+
+    def backward(self, grads: Tensors, arguments: list[Any], results: Tensors) -> list[Any]:
+        found = iter(as_tuple(self._backward(*_filled(grads), *arguments)))
+        return [next(found) if isinstance(x, torch.Tensor) else None for x in arguments]
+
+    def jvp(self, tangents: list[Any], arguments: list[Any], results: Tensors) -> Tensors:
+        # The Jacobian is diagonal, so it is its own transpose.
+        terms = [
+            as_tuple(self._backward(tangents[at], *arguments))[number]
+            for number, at in enumerate(_tensor_positions(arguments))
+            if tangents[at] is not None
+        ]
+        return [reduce(torch.add, terms)]
+
+
+class _SecondOrder(_FirstOrder):
+    """The rules of that operator, from `(c..., g, x...) -> (c . df/dx, (g * c . d2f/dx2)...)`."""
+
+    def jvp(self, tangents: list[Any], arguments: list[Any], results: Tensors) -> Tensors:
+        of_grad, *of_inputs = (tangents[at] for at in _tensor_positions(arguments))
+        parts = []
+        if of_grad is not None:
+            parts.append(as_tuple(self.op(of_grad, *arguments[1:])))
+        if any(tangent is not None for tangent in of_inputs):
+            # The Hessian is symmetric, so it too is its own transpose.
+            parts.append(self._backward(*_filled(of_inputs), *arguments)[1:])
+        return [reduce(torch.add, terms) for terms in zip(*parts, strict=True)]
+
+
+def _tensor_positions(arguments: list[Any]) -> list[int]:
+    return [at for at, value in enumerate(arguments) if isinstance(value, torch.Tensor)]
+
+
+def _filled(tensors: Tensors) -> list[torch.Tensor]:
+    present = next(tensor for tensor in tensors if tensor is not None)
+    return [present.new_zeros(()) if tensor is None else tensor for tensor in tensors]
+
+
+def _scalar_dtype(number: object) -> torch.dtype:
+    if isinstance(number, bool | torch.SymBool):
+        return torch.bool
+    if isinstance(number, complex):
+        return torch.complex64
+    return torch.int64 if isinstance(number, int | torch.SymInt) else torch.get_default_dtype()
+
+
+def _category(dtype: torch.dtype) -> tuple[bool, ...]:
+    return dtype.is_complex, dtype.is_floating_point, dtype != torch.bool

@@ -1,0 +1,27 @@
+"""What the tests that compile C++ share."""
+
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[3] / "examples" / "operators"
+COMPILER = shlex.split(os.environ.get("CXX") or "c++")
+
+needs_compiler = pytest.mark.skipif(not shutil.which(COMPILER[0]), reason="needs a C++ compiler")
+
+
+def nvcc():
+    from kernel_codegen._template._native import find_nvcc
+
+    return find_nvcc() or pytest.skip("needs nvcc")
+
+
+def needs_cuda_torch():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    nvcc()
