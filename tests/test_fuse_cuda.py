@@ -5,13 +5,13 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 import fake_cupy
 import irloom
 import libdevice_lowering as ld
 from cuda_emulator import Emulator
+from gpu_vectorize._internal import cuda_target
 from irloom._backend import backend
 from irloom._fuser import devices, kernels
 from libdevice_modules import needs_libdevice, needs_ptxas
@@ -80,19 +80,19 @@ def test_training_through_the_backend(device):
 
 @needs_libdevice
 @needs_ptxas
-def test_cuda_tensors_get_cuda_kernels(monkeypatch):
-    """Fake tensors claim to be on a GPU, which is enough to fuse but not to run."""
-    for name in ("refusal", "target_for"):
-        monkeypatch.setattr(devices, name, getattr(devices, name).__wrapped__)
-    monkeypatch.setattr(kernels, "target_for", devices.target_for)
-    monkeypatch.setattr(kernels, "_KERNELS", weakref.WeakValueDictionary())
-    with FakeTensorMode():
-        arguments = tuple(torch.empty(3, 5, 96, device="cuda:0") for _ in range(2))
-    program = torch.export.export(Block(lambda x, y: (x * y).softmax(-1)), arguments)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_each_kernel_assembles_without_spills(device, name):
+    arguments = inputs(device, torch.bfloat16)
+    fused = irloom.fuse(Block(BLOCKS[name]), arguments)
+    fused(*arguments)
+    for kernel in fused.kernels:
+        (used,) = ld.assemble(ld.compile_ptx(kernel.inspect("llvm"))).kernels.values()
+        assert used.spill_bytes == 0
+
+
+def test_cuda_tensors_get_the_target_of_their_device_and_of_torchs_streams():
     with fake_cupy.installed():
-        (kernel,) = irloom.fuse(program).kernels
-    assert kernel.device == torch.device("cuda:0")
-    assert len(ld.assemble(kernel.inspect("ptx")).kernels) == 1
+        assert devices.target_for.__wrapped__(torch.device("cuda:1")) is cuda_target("torch", 1)
 
 
 @pytest.mark.cuda

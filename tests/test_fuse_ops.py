@@ -27,7 +27,7 @@ BY_NAME = {
 PER_CHANNEL = {"weight", "bias", "running_mean", "running_var"}
 PER_ROW = {"mean", "rstd"}
 # These need arguments of their own, and have tests below or in test_fuse_regions.py.
-APART = ("reshape", "flatten", "to.", "contiguous", "type_as", "_fused_rms_norm")
+APART = ("reshape", "flatten", "to.", "contiguous", "type_as", "_fused_rms_norm", "select_")
 LOWERED = [name for name, rule in ops.RULES.items() if rule.lower and not name.startswith(APART)]
 
 
@@ -177,6 +177,15 @@ def test_promotion(op, left, right):
 def test_bfloat16_and_a_number_give_the_bits_of_eager(op):
     x = torch.randn(4096, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert torch.equal(run_fused(op, x, 0.3137)[0], op(x, 0.3137))
+
+
+@pytest.mark.parametrize("index", [0, 2, -1])
+def test_select_backward(index):
+    check(aten.select_backward.default, grid(torch.float32), [16, 4, 16], 1, index)
+
+
+def test_a_copy_into_a_tensor_with_gaps():
+    check(aten.copy_.default, grid(torch.float32)[:, 1::2], grid(torch.int32)[0, :8])
 
 
 def test_the_tanh_form_of_gelu():

@@ -85,6 +85,7 @@ ONE_KERNEL = {
     "sum of everything": (lambda x: (x * x).sum(), (5, 9)),
     "largest of a row": (lambda x: x - x.max(-1, keepdim=True).values, (5, 9)),
     "norm of heads": (lambda x: F.rms_norm((x + 1).view(3, 4, 8), [8]).view(3, 32) * x, (3, 32)),
+    "siblings": (lambda x, y: (x + y, x * y, x.amax(-1)), (4, 9), (4, 9)),
     "no axes": (lambda x, y: x * y + 1, (), ()),
     "optimiser step": (adam, (50,), (50,), (50,), (50,)),
     "views of one result": (views_of_one_result, (3, 4)),
@@ -253,6 +254,17 @@ def test_a_dead_buffer_is_reused_and_a_live_one_is_not(function, reuses):
         result = fused(x)
     first = result[0] if isinstance(result, tuple) else result
     assert (first.data_ptr() == spy.products[0].data_ptr()) == reuses
+
+
+def test_repeated_work_is_merged_unless_that_could_show():
+    def function(x):
+        total = x.exp() @ x + x @ x.exp()
+        x.add_(1)
+        return total @ x.exp(), x.sin(), x.sin()
+
+    fused = fuse(function, randn(4, 4))
+    assert_like_eager(fused, function, randn(4, 4))
+    assert sum(region.ops.count("exp") * region.copies for region in fused.regions) == 2
 
 
 def test_branches_are_fused_too():

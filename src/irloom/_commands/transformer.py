@@ -46,8 +46,7 @@ class _Layer(nn.Module):
         )
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         gate, up = self.widen(self.feed_forward_norm(x)).chunk(2, -1)
-        update: Tensor = self.narrow(functional.silu(gate) * up)
-        return x + update
+        return torch.add(x, self.narrow(functional.silu(gate) * up))
 
 
 class _Decoder(nn.Module):

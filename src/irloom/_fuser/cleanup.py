@@ -11,6 +11,7 @@ from torch import fx
 import fx_analysis as fa
 from irloom._fuser import ops
 from irloom._fuser.examples import example
+from irloom._fuser.selection import is_library_call, may_alias_first
 
 aten = torch.ops.aten
 
@@ -44,7 +45,7 @@ _IDENTITIES: dict[Any, Callable[[dict[str, Any], torch.Tensor], bool]] = {
 
 
 def drop_idle_nodes(graph: fx.Graph) -> None:
-    """Erase identities, assertions on dtypes and devices, and dead code.
+    """Erase identities, assertions on dtypes and devices, repeated work and dead code.
 
     The result is right only for inputs of the dtypes and devices that the graph was traced with.
     """
@@ -58,6 +59,27 @@ def drop_idle_nodes(graph: fx.Graph) -> None:
             if result is not None and applies(ops.bind(op, node.args, node.kwargs), result):
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)
+    _merge_repeats(graph)
     for node in reversed(fa.dead_nodes(graph)):
         if node.graph is graph and not node.users:
             graph.erase_node(node)
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """Compute once what several layers compute alike, such as an attention mask as floats.
+
+    Only results that are just read are merged, so nothing can tell that they are one tensor.
+    """
+    known: dict[tuple[Any, str], fx.Node] = {}
+    for node in graph.nodes:
+        if _only_reads(node) and not is_library_call(node):
+            if all(map(_only_reads, node.users)):
+                first = known.setdefault((node.target, repr((node.args, node.kwargs))), node)
+                if first is not node:
+                    node.replace_all_uses_with(first)
+        elif known and not fa.effects(node).pure:
+            known.clear()
+
+
+def _only_reads(node: fx.Node) -> bool:
+    return is_library_call(node) or not (ops.rule_for(node.target) is None or may_alias_first(node))

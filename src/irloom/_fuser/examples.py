@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from irloom._fuser.indexing import extent
+from irloom._fuser.indexing import extent, is_dense
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -24,6 +24,13 @@ def hint(number: Any) -> Any:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, (bool, int, float, *_SYMBOLIC))
+
+
+def fills_storage(tensor: torch.Tensor) -> bool:
+    """Whether a tensor starts its memory and leaves no gaps, as far as its sizes are known."""
+    shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
+    is_known = None not in shape and None not in strides
+    return not hint(tensor.storage_offset()) and (not is_known or is_dense(shape, strides))
 
 
 def sample(node: fx.Node) -> Any:

@@ -39,7 +39,7 @@ def obstacle(arguments: Sequence[Any]) -> str | None:
 
 def _is_tracing() -> bool:
     return (
-        torch.jit.is_tracing()
+        torch._C._is_tracing()
         or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
@@ -55,11 +55,15 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
 
 def signature(arguments: Sequence[Any]) -> Hashable:
     """All that a plan depends on, for a call that meets no obstacle."""
-    return torch.is_grad_enabled(), *(
-        (a.shape, a.stride(), a.dtype, a.device, a.requires_grad)
-        if isinstance(a, torch.Tensor)
-        else repr(a)
-        for a in arguments
+    return (
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        *(
+            (a.shape, a.stride(), a.dtype, a.device, a.requires_grad)
+            if isinstance(a, torch.Tensor)
+            else repr(a)
+            for a in arguments
+        ),
     )
 
 
@@ -75,12 +79,13 @@ def guard(arguments: Sequence[Any]) -> Guard:
         *(arguments[i] for i in tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
     is_grad_enabled, count_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
-    grad = is_grad_enabled()
+    grad, default = is_grad_enabled(), torch.get_default_dtype()
 
     def same_tensors(now: Sequence[Any]) -> bool:
         return (
             check(*now)
             and is_grad_enabled() is grad
+            and torch.get_default_dtype() is default
             and not count_modes()
             and forward_ad._current_level < 0
         )

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
+from operator import mul
 from typing import NamedTuple
 
 Ints = tuple[int, ...]
@@ -40,14 +42,15 @@ class _Digit(NamedTuple):
     target: int
 
 
+@functools.lru_cache(maxsize=4096)
 def contiguous(shape: Ints) -> Access:
     """The row-major layout."""
     return Access(0, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
-def extent(shape: Ints, strides: Ints) -> int:
+def extent(shape: Ints, strides: Sequence[int]) -> int:
     """The distance from the first element to just past the last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 1 + sum(map(mul, shape, strides)) - sum(strides)
 
 
 def overlaps_itself(shape: Ints, strides: Ints) -> bool:
@@ -70,21 +73,21 @@ def remap(access: Access, loops: Ints, shape: Ints, source: Access, target: Acce
 
     `access` runs over `loops`. Both layouts are of `shape`, and `source` does not overlap itself.
     """
+    if source.strides == target.strides:
+        return access._replace(offset=access.offset - source.offset + target.offset)
     digits = _digits(shape, source.strides, target.strides)
     start = _coordinates(access.offset - source.offset, digits)
     steps = [
         _coordinates(stride if size > 1 else 0, digits)
         for size, stride in zip(loops, access.strides, strict=True)
     ]
-    for place, digit in enumerate(digits):
-        moves = [step[place] for step in steps]
-        if start[place] + extent(loops, tuple(moves)) > digit.size:
+    for digit, first, *moves in zip(digits, start, *steps, strict=True):
+        if first + extent(loops, moves) > digit.size:
             raise NotStrided(_split_at_wrap(loops, moves, digit.size))
 
-    def distance(coordinates: list[int]) -> int:
-        return sum(count * digit.target for count, digit in zip(coordinates, digits, strict=True))
-
-    return Access(target.offset + distance(start), tuple(map(distance, steps)))
+    weights = [digit.target for digit in digits]
+    offset, *strides = [sum(map(mul, coordinates, weights)) for coordinates in (start, *steps)]
+    return Access(target.offset + offset, tuple(strides))
 
 
 @functools.lru_cache(maxsize=4096)

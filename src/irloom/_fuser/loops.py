@@ -90,7 +90,11 @@ class Nest:
         steps = contiguous(self.loops)
         if math.prod(store.shape) != math.prod(self.loops):
             steps = Access(0, (*contiguous(self.loops[:-1]).strides, 0))
-        return self._remap(store.source, steps, store.shape, contiguous(store.shape), store.access)
+        offset, strides = self._remap(
+            store.source, steps, store.shape, contiguous(store.shape), store.access
+        )
+        # A loop of one step moves nothing. With that spelt one way, equal accesses compare equal.
+        return Access(offset, tuple(s * (n > 1) for n, s in zip(self.loops, strides, strict=True)))
 
     def _visit(self, source: Source, access: Access) -> int:
         """The position of the term for the element of `source` at `access`."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -28,12 +28,12 @@ class Program:
         graph, names = _lift_state(unlifted)
         self._slots = [_slot(name, owner, unlifted) for name in names]
         self._examples = [example(node) for node in graph.find_nodes(op="placeholder")]
-        self._in_spec, self._out_spec = unlifted._in_spec, unlifted._out_spec
+        self._in_spec = unlifted._in_spec
         positional, named = self._in_spec.children()
         self._keywords = named.context
         is_flat = not self._keywords and all(child.is_leaf() for child in positional.children())
         self._arity = positional.num_children if is_flat else None
-        self._returns_leaf = self._out_spec.is_leaf()
+        self._pack = _packer(unlifted._out_spec)
         self._accepts: guards.Guard = guards.never
         self.graph_module = fusion.fuse(fx.GraphModule(unlifted, graph))
         self._forward = self.graph_module.forward
@@ -55,8 +55,7 @@ class Program:
         return inputs
 
     def run(self, inputs: Sequence[Any]) -> Any:
-        outputs = self._forward(*inputs)
-        return outputs[0] if self._returns_leaf else self._out_spec.unflatten(outputs)
+        return self._pack(self._forward(*inputs))
 
     def _flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any] | None:
         if kwargs.keys() != set(self._keywords):
@@ -98,6 +97,14 @@ class _Shared(list[Any]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> list[Any]:
         return list(self)
+
+
+def _packer(spec: pytree.TreeSpec) -> Callable[[Sequence[Any]], Any]:
+    """`spec.unflatten`, without its microseconds for a tensor or a plain tuple."""
+    if spec.is_leaf():
+        return itemgetter(0)
+    is_flat = spec.type is tuple and all(child.is_leaf() for child in spec.children())
+    return tuple if is_flat else spec.unflatten
 
 
 def _arrangement(tensor: torch.Tensor) -> list[tuple[int, bool]]:

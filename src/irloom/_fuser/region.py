@@ -16,7 +16,7 @@ from irloom._fuser.tensors import Unfusable
 from irloom._fuser.tracing import trace
 
 # A plan is a few kilobytes, and a server may see any number of shapes.
-_MOST_PLANS = 512
+_MOST_PLANS = 4096
 
 
 class Planner:

@@ -15,9 +15,10 @@ from torch.fx.node import map_arg
 
 import fx_analysis as fa
 from irloom._fuser import devices, ops
-from irloom._fuser.examples import example, hint, is_number
+from irloom._fuser.examples import example, fills_storage, hint, is_number
 from irloom._fuser.kernels import kernel_type
 from irloom._fuser.ops.movement import RESHAPE
+from irloom._fuser.siblings import join_siblings
 
 # Compile time grows faster than a kernel's length, and a longer one saves next to no traffic.
 _MOST_NODES = 128
@@ -45,7 +46,8 @@ def select(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[Unfused]]:
         is_item = node.target is operator.getitem
         reasons[node] = reasons.get(_first(node), "an item") if is_item else _refusal(node)
     regions = []
-    for region in fa.partition(graph, lambda n: not reasons[n], key=_device, max_size=_MOST_NODES):
+    connected = fa.partition(graph, lambda n: not reasons[n], key=_device, max_size=_MOST_NODES)
+    for region in join_siblings(graph, connected):
         if _pays(region):
             regions.append(region)
         else:
@@ -60,7 +62,7 @@ def select(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[Unfused]]:
 
 def op_name(node: fx.Node) -> str:
     if isinstance(node.target, OpOverload):
-        return node.target.name().removeprefix("aten::").partition(".")[0]
+        return str(node.target._schema.name).removeprefix("aten::")
     return getattr(node.target, "__name__", str(node.target))
 
 
@@ -105,7 +107,7 @@ def _device(node: fx.Node) -> torch.device | None:
 
 def _pays(region: list[fx.Node]) -> bool:
     rules = [ops.rule_for(node.target) for node in region if does_work(node)]
-    return len(rules) > 1 or any(rule and rule.heavy for rule in rules)
+    return len(rules) > 1 or any(rule and rule.alone for rule in rules)
 
 
 def _refusal(node: fx.Node) -> str | None:
@@ -128,6 +130,8 @@ def _refusal(node: fx.Node) -> str | None:
 def _why_no_rule(node: fx.Node) -> str:
     if fa.effects(node).random:
         return "it draws from torch's random stream"
+    if any(fa.FxGraph(node.graph).subgraphs(node)):
+        return "the graphs that it holds are fused separately"
     if is_library_call(node):
         return "torch's tuned library does it best"
     return "there is no lowering for it"
@@ -169,7 +173,8 @@ def _refuse_rows(tensor: torch.Tensor, axes: Collection[int]) -> str | None:
 
 def _refuse_results(node: fx.Node, rule: ops.Rule) -> str | None:
     if isinstance(example(node), torch.Tensor):
-        return None
+        has_gaps = not (may_alias_first(node) or fills_storage(example(node)))
+        return "its result has gaps" if has_gaps else None
     for user in node.users:
         index: Any = user.args[1] if user.target is operator.getitem else None
         if index is None or (rule.results is not None and index >= rule.results):

@@ -72,6 +72,11 @@ class View(NamedTuple):
         strides = [0] * (len(shape) - len(self.shape)) + [s if n != 1 else 0 for n, s in pairs]
         return View(self.source, shape, Access(self.access.offset, tuple(strides)))
 
+    def narrow(self, axis: int, start: int, end: int) -> View:
+        offset, strides = self.access
+        shape = (*self.shape[:axis], end - start, *self.shape[axis + 1 :])
+        return View(self.source, shape, Access(offset + start * strides[axis], strides))
+
     def unsqueeze(self, axis: int) -> View:
         offset, strides = self.access
         shape = (*self.shape[:axis], 1, *self.shape[axis:])

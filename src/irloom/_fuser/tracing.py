@@ -17,7 +17,8 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate, map_arg
 
 from irloom._fuser import devices, ops
-from irloom._fuser.indexing import Access, contiguous, is_dense, overlaps_itself
+from irloom._fuser.examples import fills_storage
+from irloom._fuser.indexing import Access, contiguous, overlaps_itself
 from irloom._fuser.kernels import kernel_type
 from irloom._fuser.ops.movement import copied
 from irloom._fuser.ops.table import parameters
@@ -99,18 +100,21 @@ class _Tracer:
         return alias
 
     def run(self, node: fx.Node) -> None:
-        args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)  # type: ignore[misc]
-        first = node.args[0] if node.args else None
+        given: Any = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = given
+        first: Any = node.args[0] if node.args else None
         if node.target is operator.getitem:
             self.values[node] = args[0][args[1]]
-            self.aliases[node] = self.aliases[first][args[1]]  # type: ignore[index]
+            self.aliases[node] = self.aliases[first][args[1]]
             return
         assert isinstance(node.target, OpOverload)
         op, rule = ops.functional(node.target), ops.rule_for(node.target)
         assert rule is not None
         value = self.values[node] = op(*args, **kwargs)
         results = [value] if isinstance(value, torch.Tensor) else list(value)
-        if rule.may_alias and torch._C._is_alias_of(results[0], args[0]):
+        if op is not node.target:
+            results = [torch.empty_like(value)]  # `copy` keeps the gaps of its first argument
+        if rule.may_alias and results[0].untyped_storage() is args[0].untyped_storage():
             aliases = [self._view(self._alias(first), args[0], result) for result in results]
         else:
             aliases = self._compute(node, op, rule, results)
@@ -137,7 +141,7 @@ class _Tracer:
         }
         wanted = results[: rule.results]
         specs = [None if result is None else self._spec(result) for result in wanted]
-        if any(spec and not is_dense(spec.shape, spec.layout.strides) for spec in specs):
+        if not all(result is None or fills_storage(result) for result in wanted):
             raise Unfusable(f"{op} left gaps in its result")
         sources = rule.lower(ops.Call(op, arguments, specs))
         aliases = [

@@ -52,9 +52,9 @@ def _measure(program: ExportedProgram, name: str) -> tuple[FusedModule, _Figures
     compile_seconds = time.perf_counter() - start
     errors = list(map(_error, _observe(fused, inputs), expected))
     args, kwargs = inputs
-    seconds = _race(lambda: eager(*args, **kwargs), lambda: fused(*args, **kwargs))
+    before, after = _race(lambda: eager(*args, **kwargs), lambda: fused(*args, **kwargs))
     largest = max((error for error, _ in errors), default=0.0)
-    return fused, _Figures(compile_seconds, *seconds, largest, all(fine for _, fine in errors))
+    return fused, _Figures(compile_seconds, before, after, largest, all(fine for _, fine in errors))
 
 
 def _observe(module: nn.Module, inputs: Any) -> list[Any]:

@@ -6,12 +6,14 @@ import math
 
 from gpu_vectorize._internal import ir
 from irloom._fuser.ops.arithmetic import apply, clamp
-from irloom._fuser.ops.table import pointwise
+from irloom._fuser.ops.table import Call, Rule, opmath, pointwise, register
+from irloom._fuser.tensors import Argument, Compute, Formula, Source
 
 Value = ir.Value
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 pointwise("relu")(lambda x: (x < 0).select(0, x))
 pointwise("relu6")(lambda x: clamp(x, 0, 6))
@@ -19,6 +21,7 @@ pointwise("threshold")(lambda x, threshold, value: (x <= threshold).select(value
 pointwise("leaky_relu", unrounded="negative_slope")(lambda x, slope: (x > 0).select(x, x * slope))
 pointwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
 pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+pointwise("hardshrink")(lambda x, width: (abs(x) <= width).select(0, x))
 pointwise("mish", heavy=True)(lambda x: x * apply("tanh", apply("log1p", apply("exp", x))))
 
 pointwise("threshold_backward")(lambda grad, x, threshold: (x <= threshold).select(0, grad))
@@ -34,6 +37,21 @@ def _sigmoid(x: Value) -> Value:
 @pointwise("silu", heavy=True)
 def _silu(x: Value) -> Value:
     return x / (1 + apply("exp", -x))
+
+
+def _gated(x: Value, gate: Value) -> Value:
+    return x * _sigmoid(gate)
+
+
+def _glu(call: Call) -> list[Source]:
+    both, (dtype, shape, _) = call.arguments["self"], call.result
+    axis = call.arguments["dim"] % len(shape)
+    halves = both.narrow(axis, 0, shape[axis]), both.narrow(axis, shape[axis], 2 * shape[axis])
+    formula = Formula("glu", _gated, (Argument(dtype, opmath(dtype)),) * 2, dtype)
+    return [Compute(call.result, formula, halves, heavy=True)]
+
+
+register("glu", Rule(_glu, alone=True))
 
 
 @pointwise("silu_backward", heavy=True)
@@ -86,8 +104,12 @@ def _log_sigmoid(x: Value) -> Value:
 
 
 @pointwise("elu", heavy=True, unrounded="alpha scale input_scale")
-def _elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
+def _elu(x: Value, alpha: ir.Operand, scale: ir.Operand, input_scale: ir.Operand) -> Value:
     return (x < 0).select(apply("expm1", x * input_scale) * (alpha * scale), x * scale)
+
+
+pointwise("selu", heavy=True)(lambda x: _elu(x, _SELU_ALPHA, _SELU_SCALE, 1))
+pointwise("celu", heavy=True, unrounded="alpha")(lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
 
 
 @pointwise("elu_backward", heavy=True, unrounded="alpha scale input_scale")

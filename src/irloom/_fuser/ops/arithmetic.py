@@ -14,6 +14,11 @@ from irloom._fuser.tensors import Scalar, View
 
 Value = ir.Value
 
+_COMPARISONS = {
+    "eq": "eq", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
+    "ge": "greater_equal",
+}  # fmt: skip
+
 
 def apply(opcode: str, *operands: ir.Operand) -> Value:
     """Emit a plain IR op."""
@@ -76,9 +81,9 @@ _plain("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar " + _both("__
 _plain("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar " + _both("__rshift__"), "shr")
 for _opcode in ("and", "or", "xor"):
     _plain(f"logical_{_opcode}", _opcode, compute=_boolean)
-for _opcode in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _plain(_both(_opcode), _opcode, compute=promoted)
-for _opcode in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "lgamma"):
+for _opcode, _alias in _COMPARISONS.items():
+    _plain(f"{_both(_opcode)} {_both(_alias)}", _opcode, compute=promoted)
+for _opcode in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"):
     _plain(_opcode, _opcode, heavy=True)
 for _opcode in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     _plain(_opcode, _opcode, heavy=True)
@@ -105,8 +110,8 @@ pointwise("fmin")(lambda a, b: ((a < b) | b.ne(b)).select(a, b))
 pointwise("fmax")(lambda a, b: ((a > b) | b.ne(b)).select(a, b))
 pointwise("addcmul", unrounded="value")(lambda x, a, b, value: x + value * a * b)
 pointwise("addcdiv", unrounded="value")(lambda x, a, b, value: x + value * a / b)
-pointwise("where.self where.ScalarSelf where.ScalarOther where.Scalar")(Value.select)
-pointwise(_both("masked_fill"))(lambda x, mask, value: mask.select(value, x))
+pointwise("where.self where.ScalarSelf where.ScalarOther where.Scalar", alone=True)(Value.select)
+pointwise(_both("masked_fill"), alone=True)(lambda x, mask, value: mask.select(value, x))
 
 
 @pointwise("bitwise_not", takes_dtype=True)
@@ -148,17 +153,17 @@ def _div(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     return a / b
 
 
-@pointwise("floor_divide floor_divide.Scalar", unrounded="other")
+@pointwise("floor_divide floor_divide.Scalar", heavy=True, unrounded="other")
 def _floor_divide(a: Value, b: Value) -> Value:
     return call_ufunc("floor_divide", a, _divisor(b))
 
 
-@pointwise(_both("remainder") + " remainder.Scalar_Tensor")
+@pointwise(_both("remainder") + " remainder.Scalar_Tensor", heavy=True)
 def _remainder(a: Value, b: Value) -> Value:
     return call_ufunc("remainder", a, _divisor(b))
 
 
-@pointwise(_both("fmod"))
+@pointwise(_both("fmod"), heavy=True)
 def _fmod(a: Value, b: Value) -> Value:
     return apply("fmod" if is_float(a) else "rem", a, _divisor(b))
 
@@ -176,7 +181,7 @@ _POWERS: dict[Any, Any] = {
 }
 
 
-@pointwise("pow.Tensor_Scalar")
+@pointwise("pow.Tensor_Scalar", heavy=lambda arguments: arguments["exponent"] not in _POWERS)
 def _pow_scalar(x: Value, exponent: Value) -> Value:
     known = exponent.constant
     if known is not None and known in _POWERS and (is_float(x) or known >= 0):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from gpu_vectorize._internal import ir
-from irloom._fuser.indexing import Access, Ints, contiguous
+from irloom._fuser.indexing import Ints, contiguous
 from irloom._fuser.ops.table import Arguments, Call, Rule, pointwise, register
 from irloom._fuser.tensors import Argument, Compute, Concat, Formula, Source, Spec, View
 
@@ -113,15 +113,8 @@ def _scatter(call: Call, part: View, start: int | None, around: View) -> list[So
     axis = call.arguments["dim"] % len(around.shape)
     size = around.shape[axis]
     first = slice(start, None).indices(size)[0]
-
-    def piece(begin: int, end: int) -> View:
-        offset, strides = around.access
-        shape = (*around.shape[:axis], end - begin, *around.shape[axis + 1 :])
-        return View(around.source, shape, Access(offset + begin * strides[axis], strides))
-
-    return _joined(
-        call.result, axis, [piece(0, first), part, piece(first + part.shape[axis], size)]
-    )
+    after = around.narrow(axis, first + part.shape[axis], size)
+    return _joined(call.result, axis, [around.narrow(axis, 0, first), part, after])
 
 
 def _slice_backward(call: Call) -> list[Source]:
@@ -133,9 +126,15 @@ def _slice_scatter(call: Call) -> list[Source]:
     return _scatter(call, call.arguments["src"], call.arguments["start"], call.arguments["self"])
 
 
+def _select_backward(call: Call) -> list[Source]:
+    part = call.arguments["grad_output"].unsqueeze(call.arguments["dim"] % len(call.result.shape))
+    return _scatter(call, part, call.arguments["index"], View.whole(_filled(call.result, 0)))
+
+
 def _refuse_steps(arguments: Arguments) -> str | None:
     return None if arguments["step"] == 1 else "its slice has a step"
 
 
 register("slice_backward", Rule(_slice_backward, refuse=_refuse_steps))
 register("slice_scatter", Rule(_slice_scatter, refuse=_refuse_steps))
+register("select_backward", Rule(_select_backward))

@@ -70,7 +70,7 @@ def _std(x: Value, correction: Value | bool | None) -> Value:
 
 for _name, _formula in (("var", _var_mean), ("var_mean", _var_mean), ("std", _std)):
     _overloads = f"{_name} {_name}.dim {_name}.correction"
-    rowwise(_overloads, _dim, heavy=True, unrounded="correction", ignore=_SHAPE)(_formula)
+    rowwise(_overloads, _dim, alone=True, unrounded="correction", ignore=_SHAPE)(_formula)
 
 
 @rowwise(
@@ -83,25 +83,25 @@ def _vector_norm(x: Value, order: Value) -> Value:
     return _sum(abs(x)) if order.constant == 1 else apply("sqrt", _sum(x * x))
 
 
-@rowwise("logsumexp", _dim, heavy=True, ignore=_SHAPE)
+@rowwise("logsumexp", _dim, alone=True, ignore=_SHAPE)
 def _logsumexp(x: Value) -> Value:
     peak = _max(x)
     shift = abs(peak).eq(math.inf).select(0, peak)
     return apply("log", _sum(apply("exp", x - shift))) + shift
 
 
-@rowwise("softmax.int _softmax", _dim, heavy=True, ignore="dim half_to_float")
+@rowwise("softmax.int _softmax", _dim, alone=True, ignore="dim half_to_float")
 def _softmax(x: Value) -> Value:
     weight = apply("exp", x - _max(x))
     return weight * (1 / _sum(weight))
 
 
-@rowwise("_safe_softmax", _dim, heavy=True, ignore="dim")
+@rowwise("_safe_softmax", _dim, alone=True, ignore="dim")
 def _safe_softmax(x: Value) -> Value:
     return _max(x).eq(-math.inf).select(0, _softmax(x))
 
 
-@rowwise("log_softmax.int _log_softmax", _dim, heavy=True, ignore="dim half_to_float")
+@rowwise("log_softmax.int _log_softmax", _dim, alone=True, ignore="dim half_to_float")
 def _log_softmax(x: Value) -> Value:
     shifted = x - _max(x)
     return shifted - apply("log", _sum(apply("exp", shifted)))
@@ -130,7 +130,7 @@ def _rsqrt(x: Value) -> Value:
 @rowwise(
     "layer_norm native_layer_norm",
     _normalized,
-    heavy=True,
+    alone=True,
     unrounded="weight bias",
     ignore="normalized_shape cudnn_enable",
 )
@@ -164,7 +164,7 @@ def _layer_norm_backward(
 @rowwise(
     "rms_norm _fused_rms_norm",
     _normalized,
-    heavy=True,
+    alone=True,
     unrounded="weight",
     ignore="normalized_shape",
 )
@@ -218,5 +218,5 @@ def _refuse_batch_statistics(arguments: Arguments) -> str | None:
 
 register(
     "batch_norm _native_batch_norm_legit_no_training",
-    Rule(_batch_norm, heavy=True, refuse=_refuse_batch_statistics, results=1),
+    Rule(_batch_norm, alone=True, refuse=_refuse_batch_statistics, results=1),
 )

@@ -42,15 +42,15 @@ class Rule:
     """One row of the table.
 
     `lower` gives a lazy tensor for each result. It is not asked when `may_alias` and eager
-    returned a view. A `heavy` op is costly to repeat, and is worth a kernel even alone. `refuse`
-    sees example arguments while regions are chosen, and may give a reason to leave the op to torch.
+    returned a view. `alone` says that a kernel beats torch on this op by itself. `refuse` sees
+    example arguments while regions are chosen, and may give a reason to leave the op to torch.
     `axes` gives the axes of the first argument that the op looks along, and `results` how many of
     its results can be fused.
     """
 
     lower: Callable[[Call], Sequence[Source | None]] | None
     may_alias: bool = False
-    heavy: bool = False
+    alone: bool = False
     refuse: Callable[[Arguments], str | None] | None = None
     axes: Callable[[Arguments], Collection[int]] | None = None
     results: int | None = None
@@ -106,12 +106,12 @@ def parameters(op: OpOverload) -> list[tuple[str, Any, bool]]:
 def pointwise(
     names: str,
     *,
-    heavy: bool = False,
+    heavy: bool | Callable[[Arguments], bool] = False,
+    alone: bool = False,
     compute: Callable[[Call], torch.dtype] = lambda call: call.result.dtype,
     unrounded: str = "",
     ignore: str = "",
     takes_dtype: bool = False,
-    may_alias: bool = False,
     refuse: Callable[[Arguments], str | None] | None = None,
 ) -> Callable[[Emit], Emit]:
     """Enter a function of kernel values as the formula of these overloads.
@@ -120,6 +120,8 @@ def pointwise(
     values of the dtype that `compute` gives, with half types widened to float32 and bool to uint8;
     a condition or mask stays boolean. Its result is rounded to the result's dtype. Scalars named in
     `unrounded` keep the wider type's precision. With `takes_dtype`, the result's dtype comes last.
+
+    A `heavy` op is stored rather than repeated under a broadcast, and is worth a kernel `alone`.
     """
 
     def enter(emit: Emit) -> Emit:
@@ -129,9 +131,10 @@ def pointwise(
             arguments += (call.result.dtype,) * takes_dtype
             formula = Formula(_name(call), emit, arguments, call.result.dtype)
             views = tuple(view.broadcast(call.result.shape) for view in operands)
-            return [Compute(call.result, formula, views, heavy)]
+            is_heavy = heavy(call.arguments) if callable(heavy) else heavy
+            return [Compute(call.result, formula, views, is_heavy)]
 
-        register(names, Rule(lower, may_alias, heavy, refuse))
+        register(names, Rule(lower, alone=alone or heavy is True, refuse=refuse))
         return emit
 
     return enter
@@ -141,7 +144,7 @@ def rowwise(
     names: str,
     axes: Callable[[Arguments], Collection[int]],
     *,
-    heavy: bool = False,
+    alone: bool = False,
     compute: Callable[[Call], torch.dtype] = lambda call: call.result.dtype,
     unrounded: str = "",
     ignore: str = "",
@@ -170,7 +173,7 @@ def rowwise(
                 for i, spec in enumerate(call.results)
             ]
 
-        register(names, Rule(lower, False, heavy, refuse, axes, results))
+        register(names, Rule(lower, alone=alone, refuse=refuse, axes=axes, results=results))
         return emit
 
     return enter
