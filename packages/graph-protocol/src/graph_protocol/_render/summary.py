@@ -18,7 +18,7 @@ from graph_protocol._support.text import (
 )
 
 if TYPE_CHECKING:
-    from graph_protocol._report import Report, TensorRow
+    from graph_protocol._report import NodeRow, Report, TensorRow
 
 _MAX_ROWS = 8
 _MAX_SCOPES = 16
@@ -34,6 +34,7 @@ def render_summary(report: Report) -> str:
         _tensors("Input", report.inputs),
         _tensors("Output", report.outputs),
         _scopes(report),
+        _decisions(report),
         _costliest_nodes(report),
         _tensors("Alive at the peak", sorted(report.peak_tensors, key=lambda t: -(t.nbytes or 0))),
         _findings(report),
@@ -85,8 +86,24 @@ def _scopes(report: Report) -> str:
     return _table(("Scope", "Kind", "MACs", "Parameters", "Peak"), "<<>>>", rows, len(scopes))
 
 
+def _running(report: Report) -> dict[int, NodeRow]:
+    """The nodes by position, without those in a branch that is not taken."""
+    idle: set[int | None] = set()
+    for index, scope in enumerate(report.scopes):
+        if scope.taken is False or scope.iterations == 0 or scope.parent in idle:
+            idle.add(index)
+    return {index: node for index, node in enumerate(report.nodes) if node.scope not in idle}
+
+
+def _decisions(report: Report) -> str:
+    """What each branch and trip count follows from."""
+    owners = {scope.owner for scope in report.scopes}
+    rows = [(_name(n.name), n.note) for i, n in _running(report).items() if i in owners and n.note]
+    return _table(("Control flow", "Note"), "<<", rows[:_MAX_ROWS], len(rows))
+
+
 def _costliest_nodes(report: Report) -> str:
-    costs = Counter({index: node.macs for index, node in enumerate(report.nodes) if node.macs})
+    costs = Counter({index: node.macs for index, node in _running(report).items() if node.macs})
     rows = [
         (_name(report.nodes[index].name), _name(report.nodes[index].op), format_count(macs))
         for index, macs in costs.most_common(_MAX_ROWS)
