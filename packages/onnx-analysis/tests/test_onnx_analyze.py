@@ -42,6 +42,8 @@ def test_captures_stay_alive_and_are_edges():
     # c and x, a, and the branch's k and p; p is also the If's result.
     assert report.peak_bytes == 9 + 3 * 8 == max(row.live_bytes or 0 for row in report.nodes)
     ops = [row.op for row in report.nodes]
+    assert ops[report.peak_node] == "Add"
+    assert [tensor.name for tensor in report.peak_tensors] == ["c", "x", "a", "k", "p"]
     assert [(ops[e.source], ops[e.target], e.value, e.kind) for e in report.edges] == [
         ("Relu", "Mul", "a", "capture"),
         ("Mul", "Add", "k", "data"),
@@ -57,6 +59,13 @@ def test_a_dimension_decides_a_branch(batch, taken, macs):
     assert (scope(report, "t").taken, scope(report, "e").taken) == (taken, not taken)
     assert scope(report, "t").note == "decided by dimension 0 of input 'x'"
     assert report.macs == macs == analyze(samples.BY_BATCH, shapes={"N": batch}).macs
+
+
+def test_summary_says_what_decides_a_branch_and_omits_the_other():
+    summary = str(analyze(samples.BY_BATCH, shapes={"x": (2, 4)}))
+    assert "decided by dimension 0 of input 'x'" in summary
+    assert "MatMul(o)" in summary
+    assert "MatMul(h)" not in summary
 
 
 def test_unknown_is_none_with_a_reason():
@@ -201,6 +210,8 @@ def test_unknown_operator_keeps_its_declared_shape_and_has_no_macs():
 def test_stale_declarations_are_not_believed():
     text = "g (float[N,4] x, float[4,4] w) => (float[1,4] y) { y = MatMul(x, w) }"
     assert analyze(text).macs is None
+    filled = "g (float[?] x) => (float[1] y) { s = Shape(x)  y = ConstantOfShape(s) }"
+    assert analyze(filled).outputs[0].shape == (None,)
     report = analyze(text, shapes={"x": (3, 4)})
     assert (report.macs, [f.code for f in report.findings]) == (48, ["declared-shape"])
 

@@ -155,6 +155,14 @@ def test_shapes_that_are_stored_externally_are_read(tmp_path):
     assert oa.analyze(oa.load(tmp_path / "m.onnx")).outputs[0].shape == (3, 2)
 
 
+def test_an_attribute_that_is_stored_externally_is_no_error(tmp_path):
+    text = "g (int64[1] n) => (y) { y = ConstantOfShape<value = float[1] {0}>(n) }"
+    proto, path = samples.parse(text), write_external_model(tmp_path)
+    proto.graph.node[0].attribute[0].t.CopyFrom(external("fill", [1], "weights.bin"))
+    path.write_bytes(proto.SerializeToString())
+    assert oa.check(oa.load(path)) == []
+
+
 def test_inputs_are_never_overwritten(tmp_path):
     path = write_external_model(tmp_path, "out.onnx.data")
     (tmp_path / "weights.bin").rename(tmp_path / "out.onnx.data")

@@ -117,6 +117,7 @@ def test_specialize_and_analyze(program, pinned):
     bound = oa.analyze(result)
     assert exact.outputs[0].shape == feeds["x"].shape
     assert max(row.live_bytes or 0 for row in exact.nodes) == exact.peak_bytes
+    assert sum(tensor.nbytes for tensor in exact.peak_tensors) <= exact.peak_bytes
     assert bound.macs is None or bound.macs >= exact.macs
 
 

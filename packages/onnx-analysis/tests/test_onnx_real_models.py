@@ -88,6 +88,17 @@ def test_silero_specialized_has_no_if_and_equal_outputs(rate, length, batch):
     assert_shapes_match_the_runtime(oa.analyze(oa.load(proto)), proto, feeds)
 
 
+@pytest.mark.parametrize("pinned", ["shapes", "values"])
+def test_silero_partly_specialized(pinned):
+    shapes, feeds = silero_feeds()
+    feeds["sr"] = np.array(16000)
+    pins = {"shapes": shapes, "values": {"sr": 16000}}
+    proto = samples.valid(oa.specialize(real("silero"), **{pinned: pins[pinned]}))
+    assert samples.operators(proto).count("If") < 25
+    found = samples.run(proto, **{value.name: feeds[value.name] for value in proto.graph.input})
+    np.testing.assert_array_equal(found[0], samples.run(fetch("silero"), **feeds)[0])
+
+
 def test_silero_extracted_whole_and_from_inside_a_branch():
     model, (_, feeds) = real("silero"), silero_feeds()
     whole = samples.valid(oa.extract(model, ["input", "state", "sr"], ["output"]))

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 import graph_protocol as gp
 from onnx_analysis._checks import findings_of
+from onnx_analysis._collector import collector_paused
 from onnx_analysis._costs import Costs
 from onnx_analysis._files.load import TITLE
 from onnx_analysis._graph import node_label
@@ -19,6 +20,7 @@ from onnx_analysis._propagation.pins import Pins, Shapes, Values
 from onnx_analysis._propagation.run import Nested, Run, Step
 
 
+@collector_paused()
 def analyze(
     model: ir.Model, shapes: Shapes | None = None, values: Values | None = None
 ) -> gp.Report:
@@ -37,11 +39,11 @@ def analyze(
 
     costs = Costs(program)
     rows = _Rows(costs)
-    main = rows.add_scope(run, gp.ScopeRow(name=program.main.label, kind="graph"), _Frame(run))
+    rows.add_scope(run, gp.ScopeRow(name=program.main.label, kind="graph"), _Frame(run))
     parameter_bytes = sum(costs.parameters.values())
     rows.scopes[0] = replace(rows.scopes[0], parameter_bytes=parameter_bytes)
-    macs, peak, profile = costs.macs(run), costs.peak(run), costs.profile(run)
-    peak_node = None if peak.value is None else profile.peak_node
+    macs, peak = costs.macs(run), costs.peak(run)
+    peak_node, peak_tensors = (None, ()) if peak.value is None else rows.at_peak(run)
     return gp.Report(
         title=model.meta.get(TITLE, program.main.label),
         format="onnx",
@@ -55,8 +57,8 @@ def analyze(
         nodes=tuple(rows.nodes),
         scopes=tuple(rows.scopes),
         edges=tuple(rows.edges),
-        peak_node=None if peak_node is None else main.rows[peak_node],
-        peak_tensors=() if peak.value is None else _tensors(run, profile.peak_values),
+        peak_node=peak_node,
+        peak_tensors=peak_tensors,
     )
 
 
@@ -114,6 +116,15 @@ class _Rows:
             unknown=row.unknown or macs.unknown or peak.unknown,
         )
         return frame
+
+    def at_peak(self, main: Run) -> tuple[int | None, tuple[gp.TensorRow, ...]]:
+        """The row of the innermost node at the peak of memory, and the values alive then."""
+        alive = dict(self._costs.at_peak(main))
+        # Only one iteration of a loop has rows, and it may not be this one.
+        run = next(run for run in reversed(alive) if run in self._frames)
+        node = self._costs.profile(run).peak_node
+        tensors = tuple(row for home, values in alive.items() for row in _tensors(home, values))
+        return None if node is None else self._frames[run].rows[node], tensors
 
     def _add_node(self, step: Step, frame: _Frame) -> None:
         run, node = frame.run, step.node

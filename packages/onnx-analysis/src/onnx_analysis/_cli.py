@@ -220,7 +220,7 @@ def _names(words: Sequence[str], model: ir.Model) -> list[str]:
     """Names, which may also be joined by commas unless that is how the model spells one."""
     from onnx_analysis._program import Program
 
-    known = {value.name for scope in Program(model).flat for value in scope.values()}
+    known = {value.name for scope in Program(model).scopes for value in scope.values()}
     parts = ([word] if word in known else word.split(",") for word in words)
     return [name for part in parts for name in part if name]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -31,7 +31,7 @@ class Costs:
         self._program = program
         self.parameters = {
             value: stored_bytes(tensor)
-            for _, value, tensor in stored_tensors(program.flat)
+            for _, value, tensor in stored_tensors(program.scopes)
             if value is not None and (value.producer() is None or not _is_literal(tensor))
         }
         self.macs = functools.cache(self._macs)
@@ -52,8 +52,21 @@ class Costs:
     def around(self, run: Run, step: Step) -> int | None:
         """The memory that `run` holds while the graphs of `step` run, apart from theirs."""
         live = self.profile(run).timeline[step.node]
-        theirs = total([self._extra(run, step.node), self._handed_over(run, step)])
+        theirs = total([self._extra(run, step.node), self._shared(run, step)])
         return None if live is None or theirs is None else live - theirs
+
+    def at_peak(self, run: Run) -> Iterator[tuple[Run, Sequence[ir.Value]]]:
+        """The runs in progress at the peak of `run`, outermost first, with their live values."""
+        profile = self.profile(run)
+        node = profile.peak_node
+        if node is None or not self._extra(run, node):
+            yield run, profile.peak_values
+            return
+        theirs = _handed_over(run.steps[node])
+        yield run, [value for value in profile.peak_values if value not in theirs]
+        yield from self.at_peak(
+            max(_counted(run.nested[node]), key=lambda r: self.peak(r).value or 0)
+        )
 
     def size(self, run: Run, value: ir.Value) -> int | None:
         """The working memory of a value. An undecided If's result counts as its larger side."""
@@ -108,19 +121,23 @@ class Costs:
         if node not in run.nested:
             return 0
         peak = self._nested_peak(run.nested[node]).value
-        shared = self._handed_over(run, run.steps[node])
+        shared = self._shared(run, run.steps[node])
         return None if peak is None or shared is None else max(peak - shared, 0)
 
-    def _handed_over(self, run: Run, step: Step) -> int | None:
-        """The node's results that are its graph's own values, and must not count twice."""
-        assert step.nested is not None
-        returns_all = step.nested.kind in ("branch", "function")
-        count = None if returns_all else carried_count(step) if step.nested.kind == "loop" else 0
-        return total(self.size(run, value) for value in step.node.outputs[:count] if value.name)
+    def _shared(self, run: Run, step: Step) -> int | None:
+        return total(self.size(run, value) for value in _handed_over(step))
 
     def _why_unsized(self, run: Run, value: ir.Value) -> str:
         fact = run.fact(value)
         return fact.origin.doubt or f"the elements of {value.name!r} have no known size"
+
+
+def _handed_over(step: Step) -> list[ir.Value]:
+    """The node's results that are its graph's own values, and must not count twice."""
+    assert step.nested is not None
+    kind = step.nested.kind
+    count = carried_count(step) if kind == "loop" else 0 if kind == "graph" else None
+    return [value for value in step.node.outputs[:count] if value.name]
 
 
 def _counted(nested: Nested) -> Sequence[Run]:

@@ -20,7 +20,7 @@ Flat: TypeAlias = "gp.Graph[ir.Node, ir.Value]"
 class Program:
     """A snapshot of `model`. Its roots are the main graph, the functions and their default graphs.
 
-    `flat` has every scope, each after its parent, with its view from `graph_protocol.flatten`.
+    `scopes` has every graph, each after its parent.
     """
 
     def __init__(self, model: ir.Model) -> None:
@@ -34,18 +34,16 @@ class Program:
         for function, body in self.functions.items():
             self.roots.update(dict.fromkeys([body, *self.defaults[function].values()], function))
 
-        self.flat: dict[OnnxGraph, Flat] = {}
         self.function_of: dict[OnnxGraph, ir.Function | None] = {}
         for root, holder in self.roots.items():
-            views = cast("dict[OnnxGraph, Flat]", gp.flatten(root))
-            self.flat.update(views)
-            self.function_of.update(dict.fromkeys(views, holder))
+            self.function_of.update(dict.fromkeys(cast("list[OnnxGraph]", gp.walk(root)), holder))
+        self.scopes = list(self.function_of)
         self._orders: dict[OnnxGraph, Sequence[ir.Node]] = {}
         self._limit_depth()
 
     def nodes(self) -> Iterator[tuple[OnnxGraph, ir.Node]]:
         """Every node with its scope."""
-        return ((scope, node) for scope in self.flat for node in scope.nodes())
+        return ((scope, node) for scope in self.scopes for node in scope.nodes())
 
     def order(self, scope: OnnxGraph) -> Sequence[ir.Node]:
         """The nodes in running order, or as they stand if they have a cycle."""
@@ -67,6 +65,12 @@ class Program:
         return self.model.functions.get(node.op_identifier()) if self.functions else None
 
     @cached_property
+    def flat(self) -> Mapping[OnnxGraph, Flat]:
+        """Each scope's view from `graph_protocol.flatten`."""
+        found = {scope: view for root in self.roots for scope, view in gp.flatten(root).items()}
+        return cast("dict[OnnxGraph, Flat]", found)
+
+    @cached_property
     def captures(self) -> Mapping[OnnxGraph, tuple[ir.Value, ...]]:
         """What each scope takes from outside. For a root, these are undefined values."""
         found = {scope: used for root in self.roots for scope, used in gp.captures(root).items()}
@@ -77,7 +81,7 @@ class Program:
         """The callee of each call in each function. None stands for the main graph."""
         calls: dict[ir.Function | None, list[ir.Function | None]]
         calls = {holder: [] for holder in self.roots.values()}
-        for scope, node in self.nodes():
+        for scope, node in self.nodes() if self.functions else ():
             if (callee := self.callee(node)) is not None:
                 calls[self.function_of[scope]].append(callee)
         return calls
@@ -103,7 +107,7 @@ class Program:
 
     def _limit_depth(self) -> None:
         depths: dict[OnnxGraph | None, int] = {None: 0}
-        for scope in self.flat:
+        for scope in self.scopes:
             depths[scope] = depths[scope.parent] + 1
         if max(depths.values()) > MAX_DEPTH:
             raise too_deep()

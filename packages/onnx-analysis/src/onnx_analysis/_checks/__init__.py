@@ -8,12 +8,15 @@ import onnx_ir as ir
 
 from graph_protocol import Finding
 from onnx_analysis._checks import names, structure, types, weights
+from onnx_analysis._collector import collector_paused
 from onnx_analysis._program import Program
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.run import Run
 
+ModelCheck = Callable[[Program], Iterable[Finding]]
+
 # These look at the whole model as it is written.
-MODEL_CHECKS: tuple[Callable[[Program], Iterable[Finding]], ...] = (
+MODEL_CHECKS: tuple[ModelCheck, ...] = (
     names.undefined_names,
     names.returned_outer_values,
     names.redefined_names,
@@ -36,14 +39,17 @@ RUN_CHECKS: tuple[Callable[[Run, bool], Iterable[Finding]], ...] = (
 )
 
 
+@collector_paused()
 def check(model: ir.Model) -> list[Finding]:
     """Every problem of the model, errors first. Each has its scope path and a remedy."""
     program = Program(model)
     return findings_of(program, propagate(program))
 
 
-def findings_of(program: Program, main: Run) -> list[Finding]:
-    found = [finding for test in MODEL_CHECKS for finding in test(program)]
+def findings_of(
+    program: Program, main: Run, model_checks: Iterable[ModelCheck] = MODEL_CHECKS
+) -> list[Finding]:
+    found = [finding for test in model_checks for finding in test(program)]
     certain = dict.fromkeys(main.certain())
     for run in {**certain, **dict.fromkeys(main.walk())}:
         found += [finding for test in RUN_CHECKS for finding in test(run, run in certain)]

@@ -34,9 +34,9 @@ def clashes(program: Program, *, later_too: bool = False) -> Iterator[Clash]:
     ONNX lets a nested graph use a name that an outer graph defines only afterwards. With
     `later_too`, that is a clash as well.
     """
-    positions = {node: i for scope in program.flat for i, node in enumerate(scope.nodes())}
+    positions = {node: i for scope in program.scopes for i, node in enumerate(scope.nodes())}
     defined: dict[OnnxGraph, dict[str | None, ir.Value]] = {}
-    for scope in program.flat:
+    for scope in program.scopes:
         own = defined[scope] = {}
         for value in scope.values():
             if (earlier := own.setdefault(value.name, value)) is not value:
@@ -56,9 +56,9 @@ def undefined_names(program: Program) -> Iterator[Finding]:
     undefined = {value for root in program.roots for value in program.captures[root]}
     if not undefined:
         return
-    homes = {str(value.name): scope for scope in program.flat for value in scope.values()}
+    homes = {str(value.name): scope for scope in program.scopes for value in scope.values()}
     uses = [(s, n, v) for s, n in program.nodes() for v in s.reads(n) if v in undefined]
-    returns = [(s, None, v) for s in program.flat for v in s.outputs() if v in undefined]
+    returns = [(s, None, v) for s in program.scopes for v in s.outputs() if v in undefined]
     for count, (scope, node, value) in enumerate([*uses, *returns]):
         name = str(value.name)
         message = f"{name!r} is {'returned' if node is None else 'read'} but not defined"
@@ -81,7 +81,7 @@ def returned_outer_values(program: Program) -> Iterator[Finding]:
 
 
 def redefined_names(program: Program) -> Iterator[Finding]:
-    for scope in program.flat:
+    for scope in program.scopes:
         for name in scope.graph.meta.get(REPEATED_INITIALIZERS, ()):
             message = f"the initializer {name!r} is stored more than once"
             remedy = f"Remove all but one. {FIX} keeps the last."
@@ -103,7 +103,7 @@ def redefined_names(program: Program) -> Iterator[Finding]:
 
 
 def repeated_node_names(program: Program) -> Iterator[Finding]:
-    for scope in program.flat:
+    for scope in program.scopes:
         for name, count in Counter(node.name for node in scope.nodes() if node.name).items():
             if count > 1:
                 message = f"{count} nodes are named {name!r}, which ONNX Runtime refuses"

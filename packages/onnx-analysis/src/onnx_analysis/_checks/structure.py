@@ -62,7 +62,7 @@ def recursion(program: Program) -> Iterator[Finding]:
 def unimported(program: Program) -> Iterator[tuple[OnnxGraph, ir.Node]]:
     """The first node, in the model and in each function, of each domain that it does not import."""
     seen = set()
-    for scope in program.flat:
+    for scope in program.scopes:
         imported = program.opsets(scope)
         for node in scope.nodes():
             if (
@@ -85,7 +85,7 @@ def unknown_operators(program: Program) -> Iterator[Finding]:
     """Operators that are missing from a domain which ONNX or the model defines."""
     domains = {"", "ai.onnx.ml", *(function.domain for function in program.functions)}
     seen = set(contrib.RULES)
-    for scope in program.flat:
+    for scope in program.scopes:
         imported = program.opsets(scope)
         for node in scope.nodes():
             name, version = operator_name(node), imported.get(node.domain)

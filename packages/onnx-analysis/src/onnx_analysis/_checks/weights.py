@@ -27,7 +27,7 @@ _REMEDIES = {
 def damaged_weights(program: Program) -> Iterator[Finding]:
     """One finding for each damaged file, however many tensors it should hold."""
     affected: defaultdict[Damage, list[tuple[OnnxGraph, str | None]]] = defaultdict(list)
-    for scope, value, tensor in stored_tensors(program.flat):
+    for scope, value, tensor in stored_tensors(program.scopes):
         if damage := _damage(tensor):
             affected[damage].append((scope, tensor.name if value is None else value.name))
     for damage, ((scope, name), *others) in affected.items():
@@ -49,8 +49,10 @@ def _damage(tensor: ir.TensorProtocol) -> Damage | None:
 def find_unused(program: Program) -> list[tuple[OnnxGraph, ir.Value]]:
     """The initializers that nothing reads, apart from the defaults of inputs."""
     used = {value for scope, node in program.nodes() for value in scope.reads(node)}
-    used.update(value for s in program.flat for value in (*s.outputs(), *s.graph.inputs))
-    unused = [(s, v) for s in program.flat for v in s.graph.initializers.values() if v not in used]
+    used.update(value for s in program.scopes for value in (*s.outputs(), *s.graph.inputs))
+    unused = [
+        (s, v) for s in program.scopes for v in s.graph.initializers.values() if v not in used
+    ]
     annotations = (value.meta.get(_ANNOTATION, {}) for value in (used if unused else ()))
     annotated = {name for annotation in annotations for name in annotation.values()}
     return [(scope, value) for scope, value in unused if value.name not in annotated]

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from google.protobuf import json_format, message, text_format
 
 from graph_protocol import InputError
+from onnx_analysis._collector import collector_paused
 from onnx_analysis._files.convert import all_tensors, from_proto
 from onnx_analysis._files.tensors import (
     LINKED_FOLDER,
@@ -38,6 +39,7 @@ _FOREIGN = {
 }
 
 
+@collector_paused()
 def load(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
     """Read a binary or text model. External weights are located but not read.
 
@@ -59,7 +61,7 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
     except InputError:
         raise
     except (ir.serde.SerdeError, ValueError, TypeError, KeyError, NotImplementedError) as error:
-        raise InputError(f"{path} is not a usable ONNX model: {_first_cause(error)}") from error
+        raise InputError(f"{path} is not a usable ONNX model: {first_cause(error)}") from error
     if not isinstance(source, onnx.ModelProto):
         model.meta[TITLE] = path.name
     return model
@@ -92,7 +94,7 @@ def _read(path: Path) -> onnx.ModelProto:
         IndexError,
         RuntimeError,
     ) as error:
-        raise InputError(f"{path} is not valid ONNX text: {_first_cause(error)}") from error
+        raise InputError(f"{path} is not valid ONNX text: {first_cause(error)}") from error
 
 
 def _parse_onnx_text(text: str) -> onnx.ModelProto:
@@ -140,7 +142,7 @@ def _locate_weights(model: ir.Model, path: Path) -> None:
             sources.add(Path(tensor.path))
 
 
-def _first_cause(error: BaseException) -> str:
+def first_cause(error: BaseException) -> str:
     """The message at the bottom of a chain of exceptions, as one short line."""
     while error.__cause__ is not None:
         error = error.__cause__

@@ -15,7 +15,7 @@ from google.protobuf.message import EncodeError
 from graph_protocol import InputError
 from graph_protocol._support import atomic_path, check_outputs
 from onnx_analysis._files import convert
-from onnx_analysis._files.load import MAX_FILE_BYTES, SOURCES, TEXT_FORMATS
+from onnx_analysis._files.load import MAX_FILE_BYTES, SOURCES, TEXT_FORMATS, first_cause
 from onnx_analysis._files.tensors import SparseTensor, external_damage, stored_bytes
 from onnx_analysis._graph import OnnxGraph
 
@@ -56,8 +56,11 @@ def sources(model: ir.Model) -> list[Path]:
 
 def _to_proto(model: ir.Model) -> onnx.ModelProto:
     scopes = convert.scopes(model)
-    with convert.quiet(), _without_sparse_data(scopes):
-        proto = ir.serde.serialize_model(model)
+    try:
+        with convert.quiet(), _without_sparse_data(scopes):
+            proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise InputError(f"the model cannot be written: {first_cause(error)}") from error
     for scope, body in zip(scopes, list(convert.bodies(proto)), strict=True):
         for position, tensor in _sparse_constants(scope):
             body.node[position].attribute.append(

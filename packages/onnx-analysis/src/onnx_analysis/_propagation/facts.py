@@ -62,7 +62,7 @@ class Fact:
     @property
     def sizes(self) -> tuple[int, ...] | None:
         """The shape, if every dimension is a number."""
-        if self.shape is None or not all(type(dim) is int for dim in self.shape):
+        if self.shape is None or None in self.shape or str in map(type, self.shape):
             return None
         return self.shape  # type: ignore[return-value]
 

@@ -180,7 +180,7 @@ class Interpreter:
         for a size that is open only because an operand's is.
         """
         declared = self.declared(value)
-        is_stuck = not step.nested and all(f is None or f.is_static for f in step.operands)
+        is_stuck = not step.nested and not any(f and f.origin.doubt for f in step.operands)
         if step.fault or not (is_stuck or fact.dtype == facts.UNDEFINED):
             declared = declared.type_only()
         fact = facts.fill(fact, declared)

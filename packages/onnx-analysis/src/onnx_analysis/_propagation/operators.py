@@ -92,7 +92,7 @@ class Operators:
     def _operator(self, step: Step) -> _Operator:
         node = step.node
         attributes = [
-            ir.serde.serialize_attribute(attribute)
+            ir.serde.serialize_attribute(_in_memory(attribute))
             for name, attribute in step.attributes.items()
             if name not in step.bodies and attribute.value is not None
         ]
@@ -197,6 +197,14 @@ class _Operator:
     def _evaluator(self) -> ReferenceEvaluator:
         graph = onnx.GraphProto(node=[self._node])
         return ReferenceEvaluator(graph, opsets=self._opsets)
+
+
+def _in_memory(attribute: ir.Attr) -> ir.Attr:
+    """ONNX would look for an external tensor in the working folder."""
+    tensor = attribute.value
+    if isinstance(tensor, ir.ExternalTensor) and (data := facts.of_tensor(tensor).data) is not None:
+        return ir.AttrTensor(attribute.name, ir.Tensor(data, tensor.dtype))
+    return attribute
 
 
 def _as_scalar(fact: Fact) -> Fact:

@@ -12,7 +12,7 @@ from onnx_analysis._graph import OnnxGraph
 from onnx_analysis._propagation.facts import Fact
 
 # What a rule may raise on a node with the wrong number or kind of operands or attributes.
-MALFORMED = (IndexError, TypeError, ValueError, ZeroDivisionError)
+MALFORMED = (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError)
 
 
 class Unknown(Exception):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from graph_protocol import InputError
-from onnx_analysis._checks import findings_of
+from onnx_analysis._checks import findings_of, names, structure
 from onnx_analysis._program import Program
 from onnx_analysis._propagation import facts
 from onnx_analysis._propagation.facts import Fact
@@ -16,11 +16,16 @@ AMBIGUOUS = frozenset(
     {"arity-mismatch", "cycle", "duplicate-initializer", "duplicate-name"}
     | {"recursive-function", "shadowed-name", "undefined-name"}
 )
+_CHECKS = (
+    *(names.undefined_names, names.redefined_names),
+    *(structure.order, structure.recursion, structure.call_arity),
+)
 
 
 def refuse(program: Program, run: Run, codes: frozenset[str]) -> None:
     """Raise `InputError` if the model has an error with one of these codes."""
-    errors = [f for f in findings_of(program, run) if f.severity == "error" and f.code in codes]
+    findings = findings_of(program, run, _CHECKS)
+    errors = [f for f in findings if f.severity == "error" and f.code in codes]
     if errors:
         first = errors[0]
         more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""

@@ -107,7 +107,7 @@ class Copier:
 
     @cached_property
     def _names(self) -> Names:
-        return Names(value.name for scope in self.program.flat for value in scope.values())
+        return Names(value.name for scope in self.program.scopes for value in scope.values())
 
     def _function(self, function: ir.Function) -> ir.Function:
         graph = self._copy(self._enter(self.program.functions[function], None, None))

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 import graph_protocol as gp
 from graph_protocol._support import did_you_mean
+from onnx_analysis._collector import collector_paused
 from onnx_analysis._files.convert import MAP_TYPE
 from onnx_analysis._graph import OnnxGraph
 from onnx_analysis._program import Program
@@ -27,6 +28,7 @@ class _Place(NamedTuple):
     value: ir.Value
 
 
+@collector_paused()
 def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
     """The part of `model` that computes `outputs` from `inputs`, as a model of its own.
 
@@ -58,7 +60,7 @@ def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> i
     _, body = copier.main(main)
     results = [_as_output(place, copier, body) for place in targets]
     result = copier.model(body, list(given.values()), results)
-    tidy.drop_dead_nodes(result)
+    tidy.drop_dead_nodes(Program(result))
     captures = {
         copier.frames[run].get(value): _Place(run, value)
         for run in dict.fromkeys(place.run for place in targets)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graph_protocol import Finding
 from onnx_analysis._checks import names, structure
+from onnx_analysis._collector import collector_paused
 from onnx_analysis._program import Program
 from onnx_analysis._rewrite import tidy
 from onnx_analysis._rewrite.copier import Copier
@@ -23,6 +24,7 @@ _MENDED_BY_COPYING = {
 }
 
 
+@collector_paused()
 def repair(model: ir.Model, on_change: Callable[[Finding], object] | None = None) -> ir.Model:
     """A copy of `model` without the problems that can be mended. `check` it for those that remain.
 
@@ -36,14 +38,10 @@ def repair(model: ir.Model, on_change: Callable[[Finding], object] | None = None
         map(frame.get, values) for values in (model.graph.inputs, model.graph.outputs)
     )
     result = copier.model(body, list(inputs), list(outputs))
-    changes = [
-        *_changes_of_copy(program),
-        *tidy.rename_values(result),
-        *tidy.rename_nodes(result),
-        *tidy.drop_dead_nodes(result),
-        *tidy.drop_unused_weights(result),
-        *_import_opsets(result),
-    ]
+    changes = [*_changes_of_copy(program), *tidy.drop_dead_nodes(Program(result))]
+    pruned = Program(result)
+    for mend in (tidy.drop_unused_weights, tidy.rename_values, tidy.rename_nodes, _import_opsets):
+        changes += mend(pruned)
     for change in changes:
         if on_change is None:
             _logger.warning("%s: %s", change.location, change.message)
@@ -63,9 +61,8 @@ def _changes_of_copy(program: Program) -> Iterator[Finding]:
             yield tidy.change(finding.code, message, finding.location)
 
 
-def _import_opsets(model: ir.Model) -> Iterator[Finding]:
+def _import_opsets(program: Program) -> Iterator[Finding]:
     """Import a missing domain if the rest of the model agrees on its version."""
-    program = Program(model)
     for scope, node in list(structure.unimported(program)):
         imports = [program.opsets(root) for root in program.roots]
         versions = {opsets[node.domain] for opsets in imports if node.domain in opsets}
@@ -73,6 +70,7 @@ def _import_opsets(model: ir.Model) -> Iterator[Finding]:
             versions = {1}
         if len(versions) == 1:
             function, version = program.function_of[scope], versions.pop()
-            (model if function is None else function).opset_imports[node.domain] = version
+            importer = program.model if function is None else function
+            importer.opset_imports[node.domain] = version
             message = f"imported version {version} of the domain {node.domain or 'ai.onnx'!r}"
             yield tidy.change("missing-opset", message, scope.path(node))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_analysis._collector import collector_paused
 from onnx_analysis._program import Program
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.pins import Pins, Shapes, Values
@@ -13,6 +14,7 @@ from onnx_analysis._rewrite.common import AMBIGUOUS, declare, refuse
 from onnx_analysis._rewrite.copier import Copier
 
 
+@collector_paused()
 def specialize(
     model: ir.Model, shapes: Shapes | None = None, values: Values | None = None
 ) -> ir.Model:

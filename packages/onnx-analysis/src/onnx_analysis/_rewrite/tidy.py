@@ -48,22 +48,24 @@ class Names:
 
 def finish(model: ir.Model) -> ir.Model:
     """Make a model that was cut or spliced minimal and valid."""
-    drop_dead_nodes(model)
     program = Program(model)
+    if drop_dead_nodes(program):
+        program = Program(model)
     used = gp.ancestors(gp.DependencyGraph(program.calls), [None])
     for function in program.functions.keys() - used:
         del model.functions[function.identifier()]
-    drop_unused_weights(model)
-    rename_values(model, later_too=True)
-    rename_nodes(model)
+    drop_unused_weights(program)
+    rename_values(program, later_too=True)
+    rename_nodes(program)
     # Until version 4, every initializer had to be an input as well.
     model.ir_version = max(model.ir_version, 4)
     return model
 
 
-def drop_dead_nodes(model: ir.Model) -> list[gp.Finding]:
+def drop_dead_nodes(program: Program) -> list[gp.Finding]:
+    """If this changes anything, `program` is out of date."""
     changes = []
-    for scope, node in find_dead(Program(model)):
+    for scope, node in find_dead(program):
         changes.append(change("dead-node", f"removed the unused {node.op_type}", scope.path(node)))
         remove(node)
     return changes
@@ -86,21 +88,20 @@ def _all_nodes(graph: ir.Graph) -> list[ir.Node]:
     return [node for scope in gp.walk(OnnxGraph(graph)) for node in scope.nodes()]
 
 
-def drop_unused_weights(model: ir.Model) -> list[gp.Finding]:
+def drop_unused_weights(program: Program) -> list[gp.Finding]:
     changes = []
-    for scope, value in find_unused(Program(model)):
+    for scope, value in find_unused(program):
         assert isinstance(scope.graph, ir.Graph)
         del scope.graph.initializers[str(value.name)]
         changes.append(change("unused-weight", f"removed the unused {value.name!r}", scope.path()))
     return changes
 
 
-def rename_values(model: ir.Model, *, later_too: bool = False) -> list[gp.Finding]:
+def rename_values(program: Program, *, later_too: bool = False) -> list[gp.Finding]:
     """Give clashing values new names, though never the model's own inputs and outputs."""
-    program = Program(model)
     found = list(clashes(program, later_too=later_too))
-    names = Names(value.name for scope in program.flat for value in scope.values())
-    interface = {*model.graph.inputs, *model.graph.outputs}
+    names = Names(value.name for scope in program.scopes for value in scope.values())
+    interface = {*program.main.graph.inputs, *program.main.graph.outputs}
     changes = []
     for clash in found:
         value = clash.earlier if clash.value in interface else clash.value
@@ -121,9 +122,9 @@ def _choice(clash: Clash) -> tuple[str, str]:
     return "shadowed-name", choice
 
 
-def rename_nodes(model: ir.Model) -> list[gp.Finding]:
+def rename_nodes(program: Program) -> list[gp.Finding]:
     changes = []
-    for scope in Program(model).flat:
+    for scope in program.scopes:
         names, seen = Names(node.name for node in scope.nodes()), set()
         for node in scope.nodes():
             if node.name and node.name in seen:
