@@ -95,6 +95,11 @@ def test_every_op_assembles_without_spills(arch):
         assert ld.assemble(ptx).kernels["irloom_kernel"].spill_bytes == 0
 
 
+def test_bulky_functions_are_inlined_only_a_few_times():
+    assert ".func" not in to_ptx(build(lambda b, x: b.op("sin", x), f32))
+    assert to_ptx(build(lambda b, x: b.op("sin", b.op("sin", x)), f32)).count("sin_f32,") == 10
+
+
 @pytest.mark.parametrize("name", ["<lambda>", "k.1<a>", "größe", "", '"\n'])
 def test_any_name_becomes_a_symbol(name):
     b = Builder(name)

@@ -25,6 +25,10 @@ from graph_protocol import InputError
 _PARAMETER_BYTES = 4096  # CUDA's limit for one kernel
 _CODE_BITS = 16
 
+# libdevice inlines these whole, with their rare paths, at about 10 ms of compile time a copy.
+_BULKY = frozenset({"sin", "cos", "tan", "pow", "fmod", "remainder", "lgamma", "tgamma"})
+_MOST_BULKY_COPIES = 4
+
 
 def symbol(kernel: Kernel) -> str:
     """The kernel's name in PTX, and so in a profiler."""
@@ -71,6 +75,19 @@ def _declare(kernel: Kernel, plan: Plan) -> ll.Function:
     return function
 
 
+def _shared_copy(module: ll.Module, op: Op) -> ll.Function:
+    """A function around one of libdevice's, which every lane and every use then calls."""
+    name = f"{op.opcode}_{op.result.type}"
+    if name not in module.globals:
+        type_ = values.register_type(op.result.type)
+        function = ll.Function(module, ll.FunctionType(type_, [type_] * len(op.operands)), name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        builder = ll.IRBuilder(function.append_basic_block())
+        builder.ret(libdevice_lowering.call(builder, op.opcode, function.args))
+    return module.globals[name]
+
+
 class _DeviceEmitter(Emitter):
     def __init__(self, kernel: Kernel, plan: Plan) -> None:
         function = _declare(kernel, plan)
@@ -84,9 +101,13 @@ class _DeviceEmitter(Emitter):
         moving = [value for value, position in self._positions.items() if self._moves(position)]
         self._sweeps = schedule(kernel, moving).sweeps
         self._starts: dict[int, ll.Value] = {}  # each operand's address where the inner axis starts
+        bulky = sum(op.opcode in _BULKY for op in kernel.walk())
+        self._shares_bulky = bulky * plan.variant.lanes > _MOST_BULKY_COPIES
         self._turn = self._index(0)  # the number of the pack or row at hand
 
     def math(self, op: Op, *operands: ll.Value) -> ll.Value:
+        if op.opcode in _BULKY and self._shares_bulky:
+            return self.builder.call(_shared_copy(self.builder.module, op), operands)
         return libdevice_lowering.call(self.builder, op.opcode, operands)
 
     def fail(self, code: int) -> None:

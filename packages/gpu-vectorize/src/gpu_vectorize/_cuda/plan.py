@@ -26,7 +26,7 @@ BLOCK = 256  # the most threads that fit a multiprocessor whatever registers the
 WIDEST_ACCESS = 16
 
 # A pack repeats the kernel's code. Past this cost, memory is not what a kernel waits for.
-_PACK_COST = 400
+_PACK_COST = 512
 _PACKS_PER_THREAD = 8
 # How many times wider the packs must get, to pay for finding coordinates element by element.
 _GATHER_GAIN = 4
