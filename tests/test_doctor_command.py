@@ -1,0 +1,49 @@
+"""`irloom doctor`, on machines that lack one thing or another."""
+
+import json
+import sys
+
+import pytest
+
+import fake_cupy
+from irloom._cli import main
+from libdevice_lowering import _find
+from libdevice_modules import needs_libdevice
+
+pytest.importorskip("yaml")
+
+
+def doctor(capsys):
+    status = main(["doctor", "--json"])
+    return status, {row["name"]: row for row in json.loads(capsys.readouterr().out)}
+
+
+def test_cuda_is_optional_and_the_remedy_is_given(capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(_find, "_roots", lambda: [tmp_path])
+    status, rows = doctor(capsys)
+    statuses = [rows[name]["status"] for name in ("CPU kernel", "libdevice", "CuPy", "CUDA kernel")]
+    assert (status, statuses) == (0, ["ok", "missing", "missing", "not tried"])
+    assert main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert "pip install nvidia-nvvm" in text
+    assert str(tmp_path) in text
+
+
+def test_a_missing_requirement_fails(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx_ir", None)
+    status, rows = doctor(capsys)
+    assert (status, rows["onnx-ir"]["status"], rows["torch"]["status"]) == (1, "failed", "ok")
+
+
+@needs_libdevice
+def test_a_kernel_is_launched_where_there_is_a_device(capsys):
+    with fake_cupy.installed() as cupy:
+        status, rows = doctor(capsys)
+    assert (status, rows["CUDA kernel"]["status"], len(cupy.launches)) == (0, "ok", 1)
+    assert "(sm_90)" in rows["GPU"]["detail"]
+
+
+@pytest.mark.cuda
+def test_on_a_gpu(capsys):
+    assert doctor(capsys)[1]["CUDA kernel"]["status"] == "ok"
