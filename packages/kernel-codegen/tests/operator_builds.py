@@ -25,3 +25,11 @@ def needs_cuda_torch():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
     nvcc()
+
+
+def with_inductor(model):
+    """Inductor's own kernels are not the subject, and are much quicker to compile without SIMD."""
+    import torch
+
+    options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+    return torch.compile(model, fullgraph=True, dynamic=True, options=options)

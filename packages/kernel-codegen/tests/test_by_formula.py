@@ -1,5 +1,6 @@
 """Operators by formula, built once, against the same expressions in eager PyTorch."""
 
+import os
 import subprocess
 import sys
 from itertools import product
@@ -18,7 +19,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 import kernel_codegen as kc
-from operator_builds import needs_compiler, needs_cuda_torch
+from operator_builds import needs_compiler, needs_cuda_torch, with_inductor
 
 pytestmark = needs_compiler
 FILE = Path(__file__).with_name("formulas.yaml")
@@ -29,7 +30,8 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 @pytest.fixture(scope="module")
 def ops(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("extensions")))
+        if "TORCH_EXTENSIONS_DIR" not in os.environ:
+            patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("extensions")))
         yield kc.build(FILE)
 
 
@@ -259,7 +261,7 @@ def test_inductor_with_dynamic_shapes(ops):
         filled = ops.swiglu_(buffer.clone(), gate.detach())
         return ops.swiglu_(ops.swiglu(x, gate, 0.5) + filled, gate)
 
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    compiled = with_inductor(model)
     for (rows, columns), stance in [((3, 4), "default"), ((5, 7), "fail_on_recompile")]:
         inputs = sample(rows, columns, requires_grad=True), sample(columns, requires_grad=True)
         buffers = sample(rows, columns), sample(rows, columns)

@@ -1,6 +1,6 @@
 """Structured operators, built once: by pip, from a generated project."""
 
-import importlib
+import importlib.metadata
 import shutil
 import subprocess
 import sys
@@ -16,7 +16,7 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import kernel_codegen as kc
-from operator_builds import EXAMPLES, needs_compiler, needs_cuda_torch, nvcc
+from operator_builds import EXAMPLES, needs_compiler, needs_cuda_torch, nvcc, with_inductor
 
 pytestmark = needs_compiler
 OTHERS = Path(__file__).parent / "by_hand"
@@ -38,7 +38,8 @@ def project(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ops(project):
     for tool in ("pip", "setuptools"):
-        if not importlib.util.find_spec(tool):
+        # Merely finding the module `pip` would stop setuptools from working in this process.
+        if not any(importlib.metadata.distributions(name=tool)):
             pytest.skip(f"needs {tool}")
     site = project.with_name("site")
     options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]
@@ -161,7 +162,7 @@ def test_inductor_with_dynamic_shapes(ops):
         filled = ops.ema(x.detach(), 0.25, 0, out=x.new_empty(x.shape))
         return ops.ema_(ops.ema(x, 0.5) * filled, 0.75, reverse=True)
 
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    compiled = with_inductor(model)
     for shape, stance in [((3, 4), "default"), ((5, 7), "fail_on_recompile")]:
         x = sample(*shape, requires_grad=True)
         with torch.compiler.set_stance(stance):

@@ -10,6 +10,7 @@ from gpu_vectorize._frontend import (
     Function,
     Weak,
     parse_formula,
+    parse_source,
     translate,
 )
 from gpu_vectorize._layout import Layout, broadcast_strides
@@ -36,6 +37,7 @@ __all__ = [
     "ir",
     "jvp",
     "parse_formula",
+    "parse_source",
     "ptx_target",
     "translate",
     "vjp",

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from kernel_codegen._entries import Entry
 from kernel_codegen._groups import StructuredGroup
-from kernel_codegen._names import distinct, python_name
+from kernel_codegen._names import Namer, distinct, python_name
 from kernel_codegen._problems import Problems
 from kernel_codegen._schema import TENSOR, Argument, OperatorName, Schema
 
@@ -60,6 +60,18 @@ def group_variants(group: StructuredGroup) -> Variants:
 def with_python_names(arguments: Sequence[Argument]) -> tuple[Argument, ...]:
     names = distinct((argument.name for argument in arguments), python_name)
     return tuple(replace(a, name=name) for a, name in zip(arguments, names, strict=True))
+
+
+def registered(schema: Schema) -> Schema:
+    """The schema to register. `torch.compile` warns of a `self` in an operator that writes."""
+    if schema.returns:
+        return schema
+    name = Namer(python_name, (argument.name for argument in schema.arguments))
+    arguments = (
+        replace(a, name=name("input")) if a.name == "self" and not a.keyword_only else a
+        for a in schema.arguments
+    )
+    return replace(schema, arguments=tuple(arguments))
 
 
 def derivative_name(name: OperatorName, order: int) -> OperatorName:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from kernel_codegen._dispatcher import Variants, group_variants
+from kernel_codegen._dispatcher import Variants, group_variants, registered
 from kernel_codegen._emit.structured import meta_name
 from kernel_codegen._entries import SYMBOLS
 from kernel_codegen._groups import StructuredGroup
@@ -147,6 +147,6 @@ def _structured(group: StructuredGroup) -> str:
 
 
 def _declaration(kind: str, variants: Variants, fields: dict[str, str]) -> str:
-    schemas = {key: repr(str(schema)) for key, schema in vars(variants).items() if schema}
+    schemas = {key: repr(str(registered(s))) for key, s in vars(variants).items() if s}
     lines = "".join(f"{key}={text},\n" for key, text in (schemas | fields).items())
     return f"{kind}(\n{textwrap.indent(lines, '    ')})"

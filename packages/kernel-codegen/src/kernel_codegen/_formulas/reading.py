@@ -9,9 +9,16 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from gpu_vectorize._internal import FORMULA_NAMES, CompileError, Function, parse_formula
+from gpu_vectorize._internal import (
+    FORMULA_NAMES,
+    CompileError,
+    Function,
+    parse_formula,
+    parse_source,
+)
 from kernel_codegen._dispatcher import with_python_names
 from kernel_codegen._entries import Entry
+from kernel_codegen._formulas.activations import ACTIVATIONS
 from kernel_codegen._parser import BASE_TYPES, MAX_LENGTH
 from kernel_codegen._problems import Problems, suggest
 from kernel_codegen._schema import TENSOR, Schema
@@ -23,6 +30,8 @@ ROLES = {"Tensor": "Tensor", "Scalar": "Scalar"} | dict.fromkeys(
 # With more, the second derivative's operands overflow the 4 KB of a CUDA kernel's parameters.
 MAX_TENSORS = MAX_NUMBERS = 16
 
+_SCOPE = {**FORMULA_NAMES, **ACTIVATIONS}
+_FUNCTIONS = f"The functions are those of `math`, NumPy's ufuncs, and {', '.join(ACTIVATIONS)}."
 _EXPRESSION_KEYWORDS = {
     "and",
     "else",
@@ -54,15 +63,17 @@ def read_formula(entry: Entry, problems: Problems) -> Function | None:
         problems.error(entry.lines["formula"], "too-large", message, "Split the operator.")
         return None
     operands = [argument.name for argument in arguments if str(argument.type) in ROLES]
+    parameters = list(dict.fromkeys(operands))
     try:
-        function = parse_formula(text, list(dict.fromkeys(operands)), entry.name.name)
+        parse_formula(text, parameters)  # It checks that this is one expression.
+        function = parse_source(f"lambda {', '.join(parameters)}: (\n{text}\n)", _SCOPE)
     except CompileError as error:
         report(error, entry, problems)
         return None
     tree = ast.parse(f"(\n{text}\n)")
     _check_names(tree, entry, problems)
     _check_attributes(tree, entry, problems)
-    is_sound = len(set(operands)) == len(operands) and all(
+    is_sound = parameters == operands and all(
         argument.type.base in BASE_TYPES for argument in arguments
     )
     return function if is_sound and problems.errors == errors else None
@@ -97,14 +108,14 @@ def _check_names(tree: ast.AST, entry: Entry, problems: Problems) -> None:
     arguments = {a.name: a for a in with_python_names(entry.schema.arguments)}
     nodes = list(ast.walk(tree))
     names = sorted((n for n in nodes if isinstance(n, ast.Name)), key=lambda n: n.col_offset)
-    known = {*arguments, *FORMULA_NAMES, "np", "math"}
+    known = {*arguments, *_SCOPE, "np", "math"}
     known.update(name.id for name in names if isinstance(name.ctx, ast.Store))
     known.update(node.arg for node in nodes if isinstance(node, ast.arg))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     for name in names:
         if name.id not in known and not (name in called and hasattr(builtins, name.id)):
-            near = FORMULA_NAMES if name in called else arguments
-            remedy = f"The {'functions' if name in called else 'arguments'} are {', '.join(near)}."
+            near = _SCOPE if name in called else arguments
+            remedy = _FUNCTIONS if name in called else f"The arguments are {', '.join(arguments)}."
             message = f"the formula uses {name.id!r}, which is no argument and no math function"
             error("unknown-name", message, suggest(name.id, near, remedy))
     used = {name.id for name in names}
@@ -128,7 +139,7 @@ def _check_attributes(tree: ast.AST, entry: Entry, problems: Problems) -> None:
         in_module = isinstance(node.value, ast.Name) and node.value.id in ("np", "math")
         if not in_module or node.attr not in FORMULA_NAMES:
             remedy = "A formula sees one element. For anything else, write a structured kernel."
-            if node.attr in FORMULA_NAMES:
+            if node.attr in _SCOPE:
                 remedy = f"Call it as a function: `{node.attr}(x)`."
             message = f"a formula cannot use `.{node.attr}`"
             problems.error(entry.lines["formula"], "bad-formula", message, remedy)
