@@ -10,7 +10,7 @@ import numpy as np
 
 from gpu_vectorize._layout import Ints, broadcast_strides
 
-_OVERLAP_EFFORT = 100  # exact overlap is NP-hard, and a doubt only costs a copy
+_OVERLAP_EFFORT: Any = 100  # exact overlap is NP-hard, and a doubt only costs a copy
 
 
 class Geometry(NamedTuple):

@@ -62,7 +62,7 @@ def parse_excluded(excluded: Any, function: Function) -> frozenset[int | str]:
     parameters = function.signature.parameters
     kinds = {parameter.kind for parameter in parameters.values()}
     positional = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL]
-    keys = set([excluded] if isinstance(excluded, str | numbers.Integral) else excluded)
+    keys: set[Any] = set([excluded] if isinstance(excluded, str | numbers.Integral) else excluded)
     for key in keys:
         if isinstance(key, str):
             known = key in parameters or inspect.Parameter.VAR_KEYWORD in kinds

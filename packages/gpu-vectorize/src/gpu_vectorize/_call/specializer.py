@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from types import MethodType
 from typing import Any, NamedTuple
@@ -197,7 +197,7 @@ def _products(
     return products, tuple(sorted(range(len(made)), key=lambda i: products[i].buffer is None))
 
 
-def _identity(constant: Any) -> Hashable:
+def _identity(constant: Any) -> object:
     """Tells apart what `==` does not, such as 0, 0.0 and -0.0."""
     if isinstance(constant, tuple):
         return type(constant), *map(_identity, constant)

@@ -40,13 +40,11 @@ def needs_gradient(values: Sequence[Any]) -> bool:
 
 def apply(step: Step, pin: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
     """Run the step on tensors and NumPy scalars, and tell autograd if it needs to know."""
-    outputs: Sequence[torch.Tensor]
-    if is_transformed():
-        outputs = Transformable.apply(step, pin, *operands)
-    elif needs_gradient(operands):
-        outputs = Vectorized.apply(step, pin, *operands)
-    else:
-        outputs = step.run(pin, operands)
+    is_wrapped = is_transformed()
+    if not (is_wrapped or needs_gradient(operands)):
+        return step.run(pin, operands)
+    function: Any = Transformable if is_wrapped else Vectorized
+    outputs: Sequence[torch.Tensor] = function.apply(step, pin, *operands)
     return outputs
 
 
@@ -96,7 +94,7 @@ class Transformable(torch.autograd.Function):
         pin, *operands = _saved(ctx)
         seeds = {i: tangent for i, tangent in enumerate(tangents[2:]) if tangent is not None}
         if not any(is_continuous(output.type) for output in routine.outputs):
-            return (None,) * routine.output_count
+            return tuple(None for _ in routine.outputs)
         step = ctx.step.derive(Routine.tangent, tuple(seeds))
         found = iter(apply(step, pin, [*operands, *seeds.values()]))
         return tuple(next(found) if is_continuous(each.type) else None for each in routine.outputs)
@@ -125,7 +123,7 @@ class Transformable(torch.autograd.Function):
 class Vectorized(Transformable):
     """The same in the older form, which `torch.func` refuses but which is far quicker to apply."""
 
-    setup_context = torch.autograd.Function.setup_context  # type: ignore[assignment]
+    setup_context = torch.autograd.Function.setup_context
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:  # type: ignore[override]

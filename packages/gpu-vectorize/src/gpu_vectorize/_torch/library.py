@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from gpu_vectorize._call.geometry import Geometry
 from gpu_vectorize._call.libraries import NUMPY, mixed_devices
@@ -101,7 +102,7 @@ real_tensors = functools.cache(RealTensors)
 def _as_tensor(value: Any) -> torch.Tensor:
     if hasattr(value, "__cuda_array_interface__"):
         # torch has no negative strides. DLPack orders the work of the two libraries' streams.
-        return torch.from_dlpack(value.copy() if min(value.strides, default=0) < 0 else value)
+        return from_dlpack(value.copy() if min(value.strides, default=0) < 0 else value)
     if np.ma.is_masked(value):
         raise TypeError("a tensor cannot carry a mask; fill the masked array first")
     array = NUMPY.adopt(value)
