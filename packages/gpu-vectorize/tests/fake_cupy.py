@@ -98,7 +98,7 @@ class _Allocation:
 
 class MemoryPointer:
     def __init__(self, mem, offset):
-        self.mem, self.offset = mem, offset
+        self.mem, self.offset, self.device_id = mem, offset, mem.device.id
         self.ptr = mem.bytes.ctypes.data + offset
 
 

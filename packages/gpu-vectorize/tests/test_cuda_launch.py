@@ -8,6 +8,7 @@ import pytest
 
 import fake_cupy
 from cuda_emulator import Gpu
+from gpu_vectorize import vectorize
 from gpu_vectorize._cuda import cuda_target
 from gpu_vectorize._ir import TYPES, i32
 from gpu_vectorize._layout import Layout
@@ -102,6 +103,22 @@ def test_shapes_share_code_and_the_cache_holds_ptx(cupy):
     ((key, ptx),) = entries
     assert "sm_90" in key
     assert b".target sm_90" in ptx
+
+
+def test_a_repeated_call_sees_new_values_addresses_and_globals(cupy):
+    scale = 2
+
+    @vectorize
+    def f(x, y):
+        return x * scale + y, x - y
+
+    host = np.arange(40, dtype=np.float32).reshape(4, 10)
+    x = cupy.asarray(host)
+    for start, y, scale in ((0, 1, 2), (1, 5, 2), (2, 0.5, 2), (2, 1.5, 3)):
+        total, difference = f(x[:, start : start + 8].T, y)
+        expected = host[:, start : start + 8].T
+        np.testing.assert_array_equal(total.get(), expected * scale + y, strict=True)
+        np.testing.assert_array_equal(difference.get(), expected - y, strict=True)
 
 
 def test_without_cupy_the_error_says_what_to_install(cupy, monkeypatch):

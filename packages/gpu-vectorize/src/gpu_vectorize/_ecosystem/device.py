@@ -2,26 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_vectorize._call.call import Call
+from gpu_vectorize._call.execute import Outcome
 from gpu_vectorize._call.geometry import Geometry
 from gpu_vectorize._call.libraries import NUMPY, dtype_of_type, mixed_devices, type_of_dtype
-from gpu_vectorize._call.specializer import Specializer
+from gpu_vectorize._call.routine import Routine
+from gpu_vectorize._call.specializer import SCALARS, Specializer, is_int64
 from gpu_vectorize._cuda import cuda_target
 from gpu_vectorize._ir import Type
+from gpu_vectorize._target import Launch
 
 
 def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
     import cupy
 
-    device = next(x.device for x in call.operands if isinstance(x, cupy.ndarray))
-    with cupy.cuda.Device(device.id):  # where new arrays and copies go
-        outcome = call.execute(specializer, CuPy(cupy, device.id))
-    return tuple(outcome.outputs) if outcome.routine.is_tuple else outcome.outputs[0]
+    key = _describe(cupy, call)
+    repeat: _Repeat | None = specializer.tensor_steps.get(key)
+    if repeat is not None and repeat.routine.is_current():
+        routine, outputs = repeat.routine, repeat.run(call.values)
+    else:
+        device = next(x.device for x in call.operands if isinstance(x, cupy.ndarray))
+        library = CuPy(cupy, device.id)
+        with device:  # where new arrays and copies go
+            outcome = call.execute(specializer, library)
+        routine, outputs = outcome.routine, outcome.outputs
+        if key is not None:
+            specializer.tensor_steps.keep(key, _Repeat.of(outcome, cupy, device))
+    return tuple(outputs) if routine.is_tuple else outputs[0]
+
+
+def _describe(cupy: Any, call: Call) -> Hashable | None:
+    """All that planning looks at, for a call on plain arrays and scalars with new outputs."""
+    if call.out is not None or call.where is not True:
+        return None
+    key: list[Any] = [cupy, call.names]
+    for x in call.values:
+        if type(x) is cupy.ndarray:
+            key += x.dtype, x.shape, x.strides, x.data.device_id
+        elif type(x) in SCALARS and (type(x) is not int or is_int64(x)):
+            key.append(SCALARS[type(x)])
+        else:
+            return None
+    return tuple(key)
+
+
+class _Repeat(NamedTuple):
+    """What one call decided, for the next like it. Deciding takes longer than a small kernel."""
+
+    routine: Routine
+    launch: Launch
+    device: Any
+    allocators: list[Callable[[], Any]]
+
+    @classmethod
+    def of(cls, outcome: Outcome, cupy: Any, device: Any) -> _Repeat:
+        routine, plan = outcome.routine, outcome.plan
+        allocators = [
+            _allocator(cupy, product.type, geometry)
+            for product, geometry in zip(routine.products, plan.products, strict=True)
+        ]
+        return cls(routine, plan.launch, device, allocators)
+
+    def run(self, values: Sequence[Any]) -> list[Any]:
+        with self.device:
+            arrays = [allocate() for allocate in self.allocators]
+        # A launch converts scalars, and refuses an address that is not aligned.
+        self.launch(
+            *[x if type(x) in SCALARS else x.data.ptr for x in values],
+            *[arrays[position].data.ptr for position in self.routine.launch_order],
+        )
+        return arrays[: self.routine.output_count]
+
+
+def _allocator(cupy: Any, type_: Type, geometry: Geometry) -> Callable[[], Any]:
+    shape, strides = geometry
+    return functools.partial(cupy.ndarray, shape, dtype_of_type(type_), strides=strides)
 
 
 class CuPy:
@@ -57,11 +118,7 @@ class CuPy:
         return int(array.data.ptr)
 
     def empty(self, type_: Type, geometry: Geometry) -> Any:
-        shape, strides = geometry
-        axes = list(range(len(shape)))
-        order = sorted(axes, key=lambda axis: -strides[axis])
-        array = self._cupy.empty(tuple(shape[axis] for axis in order), dtype_of_type(type_))
-        return array if order == axes else array.transpose([order.index(axis) for axis in axes])
+        return _allocator(self._cupy, type_, geometry)()
 
     def copy(self, array: Any) -> Any:
         return array.copy()
