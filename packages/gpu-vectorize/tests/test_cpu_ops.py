@@ -1,12 +1,14 @@
-"""Each IR op on the CPU target against NumPy, on the host and on a processor without AVX."""
+"""Each IR op on the CPU target against NumPy, with three kinds of vector and mask."""
 
 import itertools
 import platform
+from dataclasses import astuple
 
 import numpy as np
 import pytest
 
 from gpu_vectorize._cpu import PROCESSORS, Cpu
+from gpu_vectorize._cpu.processor import Processor, host
 from gpu_vectorize._ir import (
     TYPES,
     ArrayType,
@@ -25,16 +27,26 @@ from gpu_vectorize._ir import (
 from gpu_vectorize._layout import Core, Layout
 from ir_kernels import build, run
 
-IS_X86 = platform.machine() == "x86_64"
 INTEGERS = [type_ for type_ in TYPES.values() if type_.is_integer]
 REALS = [boolean, *INTEGERS, f16, f32, f64]
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(params=["host", "x86-64-v2"][: 1 + IS_X86])
+class LikeAvx512(Processor):
+    """Gets the LLVM IR of AVX-512, which LLVM then fits to the host's instructions."""
+
+    vector_bits, has_mask_registers = 512, True
+
+
+RUNNABLE = {"host": host(), "like-avx512": LikeAvx512(*astuple(host()))}
+if platform.machine() == "x86_64":
+    RUNNABLE["x86-64-v2"] = PROCESSORS["x86-64-v2"]
+
+
+@pytest.fixture(params=RUNNABLE)
 def target(request):
-    return Cpu() if request.param == "host" else Cpu(PROCESSORS[request.param])
+    return Cpu(RUNNABLE[request.param])
 
 
 def edge_values(type_):

@@ -231,7 +231,7 @@ class SimdEmitter(Emitter):
     def emit_lookup(self, op: Op) -> Sequence[ll.Value]:
         (index,) = self.operands(op)
         fits_a_register = len(op.attribute) * op.result.type.bits <= 256
-        wide_enough = op.result.type.bits >= 32 and lanes_of(index) >= 8
+        wide_enough = op.result.type.bits >= 32 and lanes_of(index) * op.result.type.bits >= 256
         if fits_a_register and wide_enough and self.processor.has("avx2"):
             return [self._permute(op, index)]
         return [self._per_lane(partial(self.table_entry, op), index)]

@@ -21,7 +21,7 @@ from gpu_vectorize._cpu.processor import Processor
 from gpu_vectorize._cpu.simd import SimdEmitter
 from gpu_vectorize._cpu.sweep import Stream, emit_sweep
 from gpu_vectorize._cpu.words import Routine, Word
-from gpu_vectorize._ir import ArrayType, Kernel, Op, Value, boolean
+from gpu_vectorize._ir import OPCODES, ArrayType, Kernel, Op, Value, boolean
 from gpu_vectorize._llvm import values
 from gpu_vectorize._llvm.emitter import ArrayRef
 from gpu_vectorize._schedule import Schedule, schedule
@@ -29,6 +29,8 @@ from gpu_vectorize._schedule import Schedule, schedule
 MOST_LANES = 64
 # A value that costs more than this is kept for a later sweep rather than computed again.
 _KEEP_ABOVE = 5
+# From this cost on, overlapping several registers is not worth the compile time.
+_LONG_KERNEL = 2000
 
 
 class Tile(NamedTuple):
@@ -92,12 +94,12 @@ def _vector_shape(kernel: Kernel, plan: Schedule, processor: Processor) -> tuple
     """
     work = Counter(value.type.part.bits for value in kernel.operands)
     pending = [op for sweep in plan.sweeps for op in sweep.ops]
-    registers = 4
+    registers = 4 if sum(OPCODES[op.opcode].cost for op in kernel.walk()) < _LONG_KERNEL else 1
     while pending:
         op = pending.pop()
         pending += (inner for block in op.usual_blocks for inner in block.ops)
         if op.opcode == "while" and op in plan.varying:
-            registers = 2  # every lane waits for the slowest
+            registers = min(registers, 2)  # every lane waits for the slowest
         elif not op.blocks and op in plan.varying:
             typed = [v for v in (*op.operands, *op.results) if v.type != boolean]
             work.update(value.type.part.bits for value in typed[-1:])
