@@ -234,9 +234,36 @@ def test_modules_that_interleave(show, seed):
     assert page.locator(".edge").count() == len(builder.edges)
 
 
+def test_a_model_inside_one_wrapper_opens_on_its_layers(show):
+    builder = Builder()
+    body = builder.scope("body")
+    last = builder.node("Embed", scope=body)
+    for scope in [body] * 48 + [builder.scope("layer", body)] * 8:
+        last = builder.node("Add", last, scope=scope)
+    page = show(builder.report().to_html())
+    assert box(page, "layer").count() == 1
+    assert [row.split()[0] for row in rows(page, "#costs")] == ["▾main", "▾body", "layer"]
+
+
+def test_branches_listed_after_their_owner_in_a_folded_scope(show):
+    builder = Builder()
+    last = builder.node("Input")
+    for index in range(80):
+        source, last = last, builder.node("Add", last)
+        if index == 40:
+            for taken in (True, False):
+                branch = builder.scope(f"branch_{taken}", kind="branch", taken=taken)
+                builder.node("Neg", scope=branch, captures=[source])
+                builder.own(last, branch)
+    page = show(builder.report().to_html())
+    assert page.evaluate("picture.edges.every(({source, target}) => source.y < target.y)")
+    # Of 83 nodes, one does not run.
+    assert page.inner_text("#timeline .axis").split()[-1] == "82"
+
+
 def test_empty_report(show):
     page = show(dataclasses.replace(EMPTY, unknown={"peak_bytes": "no shapes"}).to_html())
-    assert page.locator(".figure").all_inner_texts() == ["unknown", "unknown", "unknown", "0"]
+    assert page.locator(".figure").all_inner_texts() == ["unknown", "unknown", "unknown"]
     assert page.inner_text("#timeline") == "No timeline: no shapes"
 
 

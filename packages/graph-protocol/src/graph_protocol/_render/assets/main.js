@@ -11,12 +11,11 @@ function showTotals() {
     total("MACs", "macs", formatCount, "MAC"),
     total("Parameters", "parameter_bytes", formatBytes, "byte"),
     total("Peak memory", "peak_bytes", formatBytes, "byte"),
-    [
-      "Fusible regions",
-      exact(report.regions.length),
-      saved ? `would save ${formatBytes(saved)}` : "",
-    ],
   ];
+  if (report.regions.length) {
+    const saving = saved ? `would save ${formatBytes(saved)}` : "";
+    cards.push(["Fusible regions", exact(report.regions.length), saving]);
+  }
   const draw = ([name, figure, remark]) =>
     html(
       "div",
@@ -41,8 +40,11 @@ function macsCell(macs) {
   );
 }
 
+/** The scopes that hold most of the model, which say little until they are opened. */
+const wrappers = () => scopeBoxes.filter((scope) => scope.size > root.size * 0.9);
+
 /** The scopes as a tree whose rows open and close. */
-function scopeTable(opened = new Set([root]), minRows = 0) {
+function scopeTable(opened = new Set([root, ...wrappers()]), minRows = 0) {
   const rows = [];
   const visit = (scope, depth) => {
     rows.push({ scope, depth });
@@ -118,7 +120,6 @@ function nodeTable() {
 }
 
 function regionTable() {
-  if (!report.regions.length) return empty("The report has no fusible regions.");
   const regions = largestFirst([...report.regions.entries()], ([, region]) => region.saved_bytes);
   const operators = (region) => [...new Set(region.nodes.map((node) => report.nodes[node].op))];
   return table(["Region", "Nodes", "Traffic saved"], regions, ([index, region]) => [
@@ -133,7 +134,7 @@ function showCosts() {
     Scopes: scopeTable,
     Operators: operatorTable,
     Nodes: nodeTable,
-    Regions: regionTable,
+    ...(report.regions.length && { Regions: regionTable }),
   };
   const show = (name) => {
     for (const tab of byId("tabs").children)

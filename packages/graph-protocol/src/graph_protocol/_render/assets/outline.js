@@ -52,9 +52,10 @@ function buildOutline() {
   });
   for (const node of nodeBoxes) scopeBoxes[node.row.scope].children.push(node);
   for (const scope of scopeBoxes.slice(1)) {
-    const { parent, owner } = scope.row;
+    const { parent, owner, taken, iterations } = scope.row;
     scopeBoxes[parent].subscopes.push(scope);
     scope.ownedByNode = owner !== null || scopeBoxes[parent].ownedByNode;
+    scope.idle = taken === false || iterations === 0 || scopeBoxes[parent].idle;
   }
   // A scope follows its parent in the report, so backwards each is complete before it is needed.
   for (const scope of [...scopeBoxes].reverse()) placeScope(scope);
@@ -66,7 +67,9 @@ function buildOutline() {
 }
 
 function placeScope(scope) {
-  adopt(scope, foldSiblings(scope.children.sort((a, b) => a.last - b.last)));
+  // A nested graph comes just before its owner, or a fold could hold both its inputs and its owner.
+  const end = (box) => ((box.row.owner ?? null) === null ? box.last : box.row.owner - 0.5);
+  adopt(scope, foldSiblings(scope.children.sort((a, b) => end(a) - end(b))));
   if (scope === root || scope.size === 0) return;
   const siblings = scopeBoxes[scope.row.parent].children;
   // A box around each Linear and ReLU would hide more than it shows.
@@ -89,7 +92,8 @@ function adopt(group, children) {
 
 /** At most MAX_CHILDREN boxes for `boxes`. Runs of plain nodes go first, so that scopes show. */
 function foldSiblings(boxes) {
-  if (boxes.length <= MAX_CHILDREN) return boxes;
+  const hasScopes = boxes.some((box) => box.kind === "scope");
+  if (boxes.length <= (hasScopes ? FOLD_SIZE : MAX_CHILDREN)) return boxes;
   const runs = [];
   boxes.forEach((box, index) => {
     if (box.kind === "node" && boxes[index - 1]?.kind === "node") runs.at(-1).push(box);
@@ -113,13 +117,14 @@ function foldEvenly(boxes) {
   });
 }
 
-/** Open scopes level by level, nested graphs before modules, for as long as the picture stays small. */
+/** Open the scopes that run, level by level and nested graphs first, while the picture is small. */
 function openFirstView() {
   root.open = true;
   let shown = root.children.length;
   const pending = largestFirst(root.children, (box) => Number(isNested(box)));
   for (const box of pending) {
-    if (box.kind !== "scope" || shown + box.children.length > FIRST_VIEW_BOXES) continue;
+    if (box.kind !== "scope" || box.idle) continue;
+    if (shown + box.children.length > FIRST_VIEW_BOXES) continue;
     box.open = true;
     shown += box.children.length;
     pending.push(...box.children);

@@ -4,11 +4,12 @@ const MAX_COLUMNS = 600;
 const CHART_HEIGHT = 100;
 
 /** The node that each column shows: of those that share it, the highest, so that no peak is lost. */
-function timelineColumns() {
-  const count = Math.min(nodeBoxes.length, MAX_COLUMNS);
+function timelineColumns(running) {
+  const count = Math.min(running.length, MAX_COLUMNS);
   const height = (node) => (node.first === report.peak_node ? Infinity : node.row.live_bytes);
-  const shares = groupBy(nodeBoxes, (node) => Math.floor((node.first * count) / nodeBoxes.length));
-  return [...shares.values()].map((nodes) => largestFirst(nodes, height)[0]);
+  const cut = (index) => Math.floor((index * running.length) / count);
+  const share = (index) => running.slice(cut(index), cut(index + 1));
+  return Array.from({ length: count }, (_, index) => largestFirst(share(index), height)[0]);
 }
 
 function describeLive(node) {
@@ -60,15 +61,17 @@ function drawTimeline(columns) {
 }
 
 function showMemory() {
-  const unknown = report.nodes.filter((node) => node.live_bytes === null).length;
-  if (unknown === report.nodes.length) {
+  const running = nodeBoxes.filter((node) => !scopeBoxes[node.row.scope].idle);
+  const unknown = running.filter((node) => node.row.live_bytes === null).length;
+  if (unknown === running.length) {
     byId("timeline").append(
       empty(`No timeline: ${report.unknown.peak_bytes ?? "no node has a known size"}`),
     );
   } else {
     const gaps = unknown ? `; grey where unknown (${plural(unknown, "node")})` : "";
-    const axis = ["1", `nodes in running order${gaps}`, exact(report.nodes.length)].map(muted);
-    byId("timeline").append(drawTimeline(timelineColumns()), html("div", { class: "axis" }, axis));
+    const axis = ["1", `nodes in running order${gaps}`, exact(running.length)].map(muted);
+    const chart = drawTimeline(timelineColumns(running));
+    byId("timeline").append(chart, html("div", { class: "axis" }, axis));
   }
   const tensors = largestFirst(report.peak_tensors, (tensor) => tensor.nbytes);
   if (tensors.length) byId("peak-tensors").append(tensorTable("Alive at the peak", tensors));
