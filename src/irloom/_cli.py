@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from graph_protocol._support import Commands, run_commands
 from irloom._commands import compile, demo, doctor, fuse, models
+from kernel_codegen import _cli as ops_cli
 from onnx_analysis import _cli as onnx_cli
 
 _DESCRIPTION = "Analyse PyTorch and ONNX models, and compile elementwise work to native kernels."
@@ -16,7 +17,17 @@ def add_commands(commands: Commands) -> None:
         module.add_command(commands)
     onnx_cli.add_commands(commands, ["extract", "specialize"])
     compile.add_command(commands)
+    _add_ops(commands)
     doctor.add_command(commands)
+
+
+def _add_ops(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "ops",
+        help="turn YAML entries into PyTorch operators",
+        description="Turn YAML entries into PyTorch operators.",
+    )
+    ops_cli.add_commands(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -27,7 +27,9 @@ def add_command(commands: Commands) -> None:
     )
     parser.add_argument("function", metavar="FILE.py:FUNCTION", help="plain or under @vectorize")
     parser.add_argument("--types", required=True, help="one per argument, such as f32,f32 or int64")
-    parser.add_argument("--emit", choices=("ir", "llvm", "asm", "ptx"), default="ir")
+    parser.add_argument(
+        "--emit", choices=("ir", "llvm", "asm", "ptx"), default="ir", help="the stage (default: ir)"
+    )
     parser.add_argument("--arch", default="sm_90", help="the GPU for PTX (default: %(default)s)")
     parser.add_argument("-o", "--output", help="write to this file instead of printing")
     parser.add_argument("--force", action="store_true", help="replace an existing output")

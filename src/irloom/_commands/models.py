@@ -62,9 +62,12 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _is_torch(path: Path) -> bool:
-    """Whether the name or else the content is torch's. All of torch's formats are zip archives."""
-    if path.suffix.lower() in (".pt2", ".onnx") or not path.is_file():
-        return path.suffix.lower() == ".pt2"
+    """Whether the name or the content is torch's. All of torch's formats are zip archives."""
+    if path.suffix.lower() == ".pt2":
+        return True
+    # A pipe can be read only once, and an archive cannot come through one.
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         return file.read(4) == b"PK\x03\x04"
 

@@ -18,6 +18,12 @@ from torch.export import ExportedProgram
 from graph_protocol import InputError
 
 _HOW_TO_SAVE = "save one with torch.export.save(torch.export.export(model, inputs), path)"
+# Why a file is no readable archive, by its first bytes.
+_CAUSES = {
+    b"PK": "the archive is truncated or damaged",
+    b"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with `git lfs pull`",
+    b"": f"not an exported program; {_HOW_TO_SAVE}",
+}
 _PROGRAM = re.compile(r"(.*/)?models/model\.json|serialized_exported_program\.json")
 _UNREGISTERED_TYPE = re.compile(r"Deserializing ([\w.]+) in pytree is not registered")
 
@@ -71,7 +77,7 @@ def quiet() -> Iterator[None]:
 def _check_archive(path: Path) -> None:
     try:
         with path.open("rb") as file:
-            start = file.read(2)
+            start = file.read(32)
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
             # In a file that was cut short, zipfile may find one of the archives stored inside it.
@@ -80,9 +86,8 @@ def _check_archive(path: Path) -> None:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from error
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-        causes = {b"": "the file is empty", b"PK": "the archive is truncated or damaged"}
-        cause = causes.get(start, f"not an exported program; {_HOW_TO_SAVE}")
-        raise InputError(f"{path}: {cause}") from error
+        cause = next(cause for prefix, cause in _CAUSES.items() if start.startswith(prefix))
+        raise InputError(f"{path}: {cause if start else 'the file is empty'}") from error
     if not any(map(_PROGRAM.fullmatch, names)):
         pickled = any(name.endswith("/data.pkl") for name in names)
         kind = "a torch.save or TorchScript file" if pickled else "an archive"
