@@ -264,3 +264,9 @@ def test_tracers_record_the_call():
     for traced in (make_fx(Model())(x), torch.export.export(Model(), (x,)).module()):
         assert_close(traced(x * 5), x * 3)
     assert subtract(x.to("meta"), 1).is_meta
+
+
+def test_second_derivatives_at_special_values():
+    x = torch.zeros(1, dtype=torch.float64, requires_grad=True)
+    assert gradgradcheck(from_source("lambda x: np.logaddexp(x, 0.0)"), x)
+    assert gradgradcheck(from_source("lambda z: np.sin(z) ** 2"), x + 0.5j)

@@ -243,11 +243,12 @@ def test_no_temporaries():
     assert peak < a.nbytes / 20
 
 
-def test_many_shapes_take_bounded_memory():
+def test_many_shapes_take_one_translation_and_bounded_memory():
     f = from_source("lambda x: x + 1")
     for size in range(1200):
-        assert f(np.zeros(size)).sum() == size
+        assert f(np.zeros((size, *[1] * (size % 3)))).sum() == size
     assert len(f._shortcuts) <= 512
+    assert len(f._specializer._routines) == 1
 
 
 def test_it_looks_like_the_function():

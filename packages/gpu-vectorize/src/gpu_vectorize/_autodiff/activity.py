@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gpu_vectorize._autodiff.rules import PARTIALS
+from gpu_vectorize._autodiff.rules import PARTIALS, partials_of
 from gpu_vectorize._ir import Kernel, Op, Value
 from graph_protocol import DependencyGraph, InputError, ancestors, descendants
 
@@ -54,8 +54,8 @@ def _continuous_operands(op: Op) -> list[Value]:
     kind = op.result.type.kind
     if op.opcode in _OBSTACLES:
         return [*op.operands]
-    if kind == "float" and op.opcode in PARTIALS:
-        pairs = zip(op.operands, PARTIALS[op.opcode], strict=True)
+    if kind == "float" and (op.opcode in PARTIALS or op.opcode == "slopes"):
+        pairs = zip(op.operands, partials_of(op), strict=True)
         return [operand for operand, partial in pairs if partial and operand.type.kind == kind]
     if op.result.type.is_integer and op.opcode not in ("dim", "load", "lookup"):
         return [operand for operand in op.operands if operand.type.is_integer]

@@ -26,7 +26,7 @@ class Forward(Copier):
         (result,) = super().op(op, operands)
         for position, operand in enumerate(op.operands):
             tangent = self.tangents.get(operand)
-            if tangent and (part := chain(op.opcode, position, tangent, result, operands)):
+            if tangent and (part := chain(op, position, tangent, result, operands)):
                 part = part._replace(value=part.value.cast(working_type(result.type)))
                 self.tangents[op.result] = part.plus(self.tangents.get(op.result))
         return [result]

@@ -83,7 +83,8 @@ class _Problem:
             flow.resolved().cast(type_) if flow else self.builder.const(0, type_)
             for flow, type_ in zip(flows, types, strict=True)
         ]
-        return simplify(self.builder.finish(join_parts(parts, [value.type for value in values])))
+        kernel = self.builder.finish(join_parts(parts, [value.type for value in values]))
+        return simplify(kernel, keep_slopes=True)
 
 
 def _refuse_obstacles(kernel: Kernel, inputs: Sequence[Value]) -> None:
@@ -120,7 +121,8 @@ def _in_reals(kernel: Kernel) -> Kernel:
         for old in kernel.arguments
     ]
     results = Copier(builder, rule).block(kernel, arguments)
-    return simplify(builder.finish([p for r in results for p in made_of.get(r) or _parts(r)]))
+    parts = [part for result in results for part in made_of.get(result) or _parts(result)]
+    return simplify(builder.finish(parts), keep_slopes=True)
 
 
 def _width(value: Value) -> int:

@@ -45,9 +45,7 @@ class Reverse:
         result, *operands = (self._primal.copies[value] for value in (op.result, *op.operands))
         (flow,) = filter(None, flows)
         for position, operand in enumerate(op.operands):
-            if operand in self._active and (
-                part := chain(op.opcode, position, flow, result, operands)
-            ):
+            if operand in self._active and (part := chain(op, position, flow, result, operands)):
                 yield operand, part._replace(value=part.value.cast(working_type(operand.type)))
 
     def _if(self, op: Op, flows: Sequence[Flow | None]) -> Parts:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from gpu_vectorize._autodiff.flows import Flow
-from gpu_vectorize._ir import Value
+from gpu_vectorize._ir import Op, Value
 
 # Takes a derivative `d`, the op's result `y` and its operands, and gives `d` times the slope along
 # one operand. It gives a `Flow` if the operand does not always reach the result.
@@ -125,11 +125,22 @@ PARTIALS: dict[str, tuple[Partial | None, ...]] = {
 }
 
 
+def partials_of(op: Op) -> Sequence[Partial | None]:
+    """The entry of each operand. A `slopes` op brings its own."""
+    if op.opcode != "slopes":
+        return PARTIALS[op.opcode]
+
+    def along(position: int) -> Partial:
+        return lambda d, y, value, *inputs: d * op.attribute(position, *inputs)
+
+    return [None, *map(along, range(len(op.operands) - 1))]
+
+
 def chain(
-    opcode: str, position: int, flow: Flow, result: Value, operands: Sequence[Value]
+    op: Op, position: int, flow: Flow, result: Value, operands: Sequence[Value]
 ) -> Flow | None:
-    """Carry a derivative between an op's result and one operand, in either direction."""
-    partial = PARTIALS[opcode][position]
+    """Carry a derivative between the copies of an op's result and one operand, either way."""
+    partial = partials_of(op)[position]
     if partial is None:
         return None
     scaled = partial(flow.value, result, *operands)

@@ -56,7 +56,7 @@ class Specializer:
         self.name = f"{function.name}#{next(_serial)}"
         SPECIALIZERS[self.name] = self
         self.tensor_steps: Memo[Any] = Memo(_MOST_STEPS)
-        self._routines: Memo[tuple[Routine, Sequence[Argument]]] = Memo(_MOST_ROUTINES)
+        self._routines: Memo[tuple[Routine, Sequence[Kind]]] = Memo(_MOST_ROUTINES)
 
     def excludes(self, count: int, names: Sequence[str]) -> list[bool]:
         """Whether each of `count` arguments is excluded. The last were passed by these names."""
@@ -79,11 +79,14 @@ class Specializer:
         return self.routine(list(map(describe, values, self.excludes(len(values), names))), names)
 
     def routine(self, arguments: Sequence[Argument], names: tuple[str, ...]) -> Routine:
-        key = names, *(_identity(a.value) if isinstance(a, Constant) else a for a in arguments)
+        dims = self.core_dims([isinstance(argument, Constant) for argument in arguments], names)
+        labels = (*range(len(dims) - len(names)), *names)
+        kinds = list(map(_kind, arguments, self.excludes(len(dims), names), dims, labels))
+        key = names, *(_identity(k.value) if isinstance(k, Constant) else k for k in kinds)
         entry = self._routines.get(key)
         if entry is None or not entry[0].is_current():
             # The entry holds the constants, so that no other object can take their ids.
-            entry = self._routines.keep(key, (self._translate(arguments, names), arguments))
+            entry = self._routines.keep(key, (self._translate(kinds, names, dims), kinds))
         return entry[0]
 
     def core_dims(self, is_constant: Sequence[bool], names: Sequence[str]) -> list[Dims]:
@@ -104,12 +107,8 @@ class Specializer:
             dims[position] = own
         return dims
 
-    def _translate(self, arguments: Sequence[Argument], names: tuple[str, ...]) -> Routine:
-        options, count = self.options, len(arguments) - len(names)
-        is_constant = [isinstance(argument, Constant) for argument in arguments]
-        dims = self.core_dims(is_constant, names)
-        labels = [*map(str, range(count)), *map(repr, names)]
-        kinds = list(map(_kind, arguments, self.excludes(len(dims), names), dims, labels))
+    def _translate(self, kinds: list[Kind], names: tuple[str, ...], dims: list[Dims]) -> Routine:
+        options, count = self.options, len(kinds) - len(names)
         signature = options.signature
         translation = translate(
             self.function,
@@ -122,7 +121,7 @@ class Specializer:
         products, launch_order = _products(translation, signature.outputs if signature else ())
         return Routine(
             translation.kernel,
-            tuple(own for own, constant in zip(dims, is_constant, strict=True) if not constant),
+            tuple(own for own, k in zip(dims, kinds, strict=True) if not isinstance(k, Constant)),
             products,
             launch_order,
             len(translation.outputs),
@@ -169,11 +168,11 @@ def is_int64(number: Any) -> bool:
     return bool(-(1 << 63) <= number < 1 << 63)
 
 
-def _kind(argument: Argument, excluded: bool, dims: Dims, label: str) -> Kind:
+def _kind(argument: Argument, excluded: bool, dims: Dims, label: int | str) -> Kind:
     ndim = argument.ndim if isinstance(argument, Elements) else 0
     if ndim < len(dims):
         raise ValueError(
-            f"argument {label} has {ndim} dimensions, too few for its core dimensions "
+            f"argument {label!r} has {ndim} dimensions, too few for its core dimensions "
             f"({', '.join(dims)})"
         )
     if not isinstance(argument, Elements):

@@ -74,6 +74,13 @@ class Builder:
         entries = tuple(_representable(number, type_) for number in table)
         return self.emit("lookup", [index], [type_], entries)[0]
 
+    def with_slopes(self, value: Value, inputs: Values, slope: Callable[..., Value]) -> Value:
+        """`value`, whose derivative along input `i` is what `slope(i, *inputs)` emits.
+
+        Autodiff uses that instead of looking at how `value` was computed. `simplify` drops it.
+        """
+        return self.emit("slopes", [value, *inputs], [value.type], slope)[0]
+
     def new_block(self, types: Iterable[Type] = ()) -> Block:
         """An empty block with arguments of these types, to fill through `inside`."""
         return Block([Value(self, type_) for type_ in types])

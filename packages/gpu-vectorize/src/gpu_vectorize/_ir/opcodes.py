@@ -83,6 +83,7 @@ OPCODES: dict[str, Opcode] = {
     "select": Opcode(),
     "cast": Opcode(),
     "bitcast": Opcode(cost=0),
+    "slopes": Opcode(cost=0),
     "lookup": Opcode(cost=8),
     "if": Opcode(),
     "while": Opcode(effect=Effect.READS),  # it may not end where it was not meant to run

@@ -14,9 +14,12 @@ from gpu_vectorize._ir.rewrite import Copier
 from gpu_vectorize._ir.values import Value
 
 
-def simplify(kernel: Kernel) -> Kernel:
-    """An equal kernel with the same parameters, in which nothing is computed twice or in vain."""
-    merged = _Merger(Builder(kernel.name)).kernel(kernel)
+def simplify(kernel: Kernel, *, keep_slopes: bool = False) -> Kernel:
+    """An equal kernel with the same parameters, in which nothing is computed twice or in vain.
+
+    With `keep_slopes`, it also has the same derivatives.
+    """
+    merged = _Merger(Builder(kernel.name), keep_slopes).kernel(kernel)
     _prune(merged)
     return Copier(Builder(kernel.name)).kernel(merged)
 
@@ -24,8 +27,9 @@ def simplify(kernel: Kernel) -> Kernel:
 class _Merger(Copier):
     """Reuses the result of an equal op that is in scope, and follows constant conditions."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, keep_slopes: bool) -> None:
         super().__init__(builder)
+        self._keep_slopes = keep_slopes
         self._known: ChainMap[Hashable, Sequence[Value]] = ChainMap()
 
     def nested(self, block: Block) -> Block:
@@ -40,6 +44,8 @@ class _Merger(Copier):
             return self.block(op.blocks[side], []) if op.blocks else [operands[1 + side]]
         if op.opcode == "select" and operands[1] is operands[2]:
             return [operands[1]]
+        if op.opcode == "slopes" and not self._keep_slopes:
+            return operands[:1]
         if op.effect or op.blocks:
             return super().op(op, operands)
         key = (op.opcode, format_attribute(op.attribute), op.result.type, *operands)

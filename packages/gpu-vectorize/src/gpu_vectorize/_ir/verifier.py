@@ -157,6 +157,7 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "select": _select,
     "cast": _cast,
     "bitcast": _bitcast,
+    "slopes": lambda op: set(_types(op.operands)) == {op.result.type} and callable(op.attribute),
     "lookup": _lookup,
     "if": _if,
     "while": _while,

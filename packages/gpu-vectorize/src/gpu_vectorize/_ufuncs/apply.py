@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Type, Value, bf16, boolean, f64, i64, u64
-from gpu_vectorize._ufuncs.complexes import COMPLEX, Complex
+from gpu_vectorize._ufuncs.complexes import Complex
 from gpu_vectorize._ufuncs.floats import FLOAT, NARROW, scalar_power
 from gpu_vectorize._ufuncs.integers import BOOLEAN, COMPARISONS, INTEGER
 from gpu_vectorize._ufuncs.rules import resolve, storage
@@ -23,8 +23,15 @@ from gpu_vectorize._ufuncs.scalars import (
     kind_of,
     widened,
 )
+from gpu_vectorize._ufuncs.slopes import SLOPED_COMPLEX, SLOPED_FLOAT
 
-_LOOPS = {"bool": BOOLEAN, "int": INTEGER, "uint": INTEGER, "float": FLOAT, "complex": COMPLEX}
+_LOOPS = {
+    "bool": BOOLEAN,
+    "int": INTEGER,
+    "uint": INTEGER,
+    "float": SLOPED_FLOAT,
+    "complex": SLOPED_COMPLEX,
+}
 
 # Every ufunc that kernels have, with the name that its loops are listed under.
 UFUNCS: dict[np.ufunc, str] = {
@@ -68,7 +75,7 @@ def apply(builder: Builder, name: str, *operands: Numeric) -> Any:
     if name == "power" and inputs[0].kind == "float":
         made = _float_power(scalars[0].value, scalars[1].value, operands[1])
     else:
-        with _exact(builder, name not in _MAY_BE_FAST):
+        with contextlib.nullcontext() if name in _MAY_BE_FAST else exact(builder):
             made = _run(name, scalars)
     results = tuple(map(_result, made if isinstance(made, tuple) else [made], outputs))
     return results if len(results) > 1 else results[0]
@@ -77,7 +84,7 @@ def apply(builder: Builder, name: str, *operands: Numeric) -> Any:
 def _run(name: str, scalars: Sequence[Scalar]) -> Any:
     type_ = scalars[0].type
     if type_.kind == "complex":
-        return COMPLEX[name](*(Complex(*x.parts) for x in scalars))
+        return SLOPED_COMPLEX[name](*(Complex(*x.parts) for x in scalars))
     if type_.is_narrow_float and name in NARROW:
         return NARROW[name](*(x.value for x in scalars))
     return _LOOPS[type_.kind][name](*(widened(x.value) for x in scalars))
@@ -88,8 +95,9 @@ def _result(made: Value | Complex, type_: Type) -> Scalar:
 
 
 @contextlib.contextmanager
-def _exact(builder: Builder, exact: bool) -> Iterator[None]:
-    before, builder.fastmath = builder.fastmath, builder.fastmath and not exact
+def exact(builder: Builder) -> Iterator[None]:
+    """Suspend `fastmath`, for arithmetic that relies on how each op rounds."""
+    before, builder.fastmath = builder.fastmath, False
     try:
         yield
     finally:
