@@ -104,8 +104,8 @@ def write_large_model(folder: Path) -> Path:
     proto = onnx.parser.parse_model(f"{HEADER} g {signature} {{ {layers} }}")
     size = 4 * WIDTH**2
     for i in range(LAYERS):
-        tensor = proto.graph.initializer.add(name=f"w{i}", dims=[WIDTH, WIDTH], data_type="FLOAT")
-        tensor.data_location = tensor.EXTERNAL
+        tensor = proto.graph.initializer.add(name=f"w{i}", dims=[WIDTH, WIDTH])
+        tensor.data_type, tensor.data_location = tensor.FLOAT, tensor.EXTERNAL
         for key, value in ("location", "weights.bin"), ("offset", i * size), ("length", size):
             tensor.external_data.add(key=key, value=str(value))
     with (folder / "weights.bin").open("wb") as file:

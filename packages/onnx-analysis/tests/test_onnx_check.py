@@ -53,6 +53,7 @@ PROBLEMS = [
     ("type-mismatch", "g/If(y)/then_branch(t)/Add(p)", branches("(p) { p = Add(x, n) }")),
     ("type-mismatch", "g/Cast(y)", main("y = Cast<to=7>(x)")),
     ("shape-mismatch", "g/Add(y)", main("k = Constant<value_floats=[1., 2., 3.]>() y = Add(x, k)")),
+    ("shape-mismatch", "g/Reshape(y)", main("k = Constant<value_ints=[3]>() y = Reshape(x, k)")),
     ("invalid-node", "g/Add(y)", main("y = Add(x)")),
     ("invalid-node", "g/Relu(y)", main("y = Relu<alpha=1>(x)")),
     ("missing-opset", "g/Op(y)", main("y = other.Op(x)")),

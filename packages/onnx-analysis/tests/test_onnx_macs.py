@@ -109,6 +109,14 @@ def test_formulas(inputs, call, macs):
     assert analyze_and_run(inputs, call)[0].macs == macs
 
 
+def test_stft_of_a_signal_without_its_last_axis_as_torch_exports_it():
+    constants = "<int64 step = {4}, int64 length = {8}>"
+    report, _ = analyze_and_run(
+        "float[1,32] x, float[8] w", "STFT<onesided=1>(x, step, w, length)", constants=constants
+    )
+    assert (report.macs, report.findings) == (0, ())
+
+
 def test_attention_counts_its_cache():
     inputs = "float[2,4,1,8] q, float[2,4,6,8] past"
     report, _ = analyze_and_run(inputs, 'Attention(q, q, q, "", past, past)', "y, k, v")

@@ -131,6 +131,8 @@ class _Operator:
             reading = {name: read(fact) for name, fact in operands.items()}
             try:
                 results = self._infer(reading)
+                if self._node.op_type == "Reshape":
+                    _require_same_count(reading["x0"], results[0])
             except _REFUSALS as error:
                 errors.append(error)
             else:
@@ -199,6 +201,13 @@ class _Operator:
         return ReferenceEvaluator(graph, opsets=self._opsets)
 
 
+def _require_same_count(operand: Fact, result: Fact) -> None:
+    """ONNX's inference takes a Reshape's target on trust."""
+    before, after = operand.sizes, result.sizes
+    if before is not None and after is not None and (has := math.prod(before)) != math.prod(after):
+        raise ValueError(f"{has:,} elements do not fill {facts.show_shape(result.shape)}")
+
+
 def _in_memory(attribute: ir.Attr) -> ir.Attr:
     """ONNX would look for an external tensor in the working folder."""
     tensor = attribute.value
@@ -218,6 +227,11 @@ def _as_int64(fact: Fact) -> Fact:
     return facts.of_array(np.asarray(fact.data, np.int64)) if is_narrow else fact
 
 
+def _as_real_signal(fact: Fact) -> Fact:
+    is_bare = fact.shape is not None and len(fact.shape) == 2
+    return Fact(fact.dtype, (*(fact.shape or ()), 1)) if is_bare else fact
+
+
 def _as_optional(fact: Fact) -> Fact:
     return replace(fact, wrappers=("optional", *fact.wrappers), items=None)
 
@@ -232,6 +246,7 @@ _SECOND_READINGS: dict[str, Callable[[Fact], Fact]] = {
     "OptionalGetElement": _as_optional,
     "OptionalHasElement": _as_optional,
     "Pad": _as_int64,
+    "STFT": _as_real_signal,
     **dict.fromkeys(["CumSum", "Dropout", "OneHot", "Range", "Trilu"], _as_scalar),
 }
 
