@@ -123,10 +123,10 @@ class Transformable(torch.autograd.Function):
 class Vectorized(Transformable):
     """The same in the older form, which `torch.func` refuses but which is far quicker to apply."""
 
-    setup_context = torch.autograd.Function.setup_context
+    setup_context = torch.autograd.Function.setup_context  # type: ignore[assignment]
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:  # type: ignore[override]
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
         outputs = Transformable.forward(*inputs)
         Transformable.setup_context(ctx, inputs, outputs)
         return outputs
