@@ -40,7 +40,7 @@ def _product(a: Complex, b: Complex, is_zero: Value) -> Complex:
     return Complex(is_zero.select(0, product.re), is_zero.select(0, product.im))
 
 
-_POWER = (
+_POWER: tuple[Callable[..., Complex], ...] = (
     lambda a, b: _product(b, _f("power", a, _plus(b, -1)), a.is_zero & b.is_zero),
     lambda a, b: _product(_f("power", a, b), _f("log", a), a.is_zero),
 )
