@@ -12,6 +12,9 @@
 - func: formulas::wave(Tensor self) -> Tensor
   formula: log(self) * sin(self) if self > 0 else tanh(self)
 
+- func: formulas::gated(Tensor self, Tensor gate) -> Tensor
+  formula: logaddexp(self, gate) * sigmoid(gate) + relu(self)
+
 - func: formulas::above(float threshold, Tensor self) -> Tensor
   formula: self > threshold
 

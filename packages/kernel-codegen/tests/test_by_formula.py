@@ -191,6 +191,17 @@ def test_an_unused_derivative_that_is_nan_does_no_harm(ops):
     assert gradgradcheck(lambda x: ops.power(x, three), x, check_fwd_over_rev=True)
 
 
+def test_derivatives_where_a_function_has_a_special_case(ops):
+    def gated(x):
+        return torch.logaddexp(x[0], x[1]) * x[1].sigmoid() + x[0].relu()
+
+    for point in ([0.0, 0.0], [2.0, 2.0], [1.0, -800.0], [-1.0, 800.0]):
+        x = torch.tensor(point, dtype=torch.float64)
+        assert_close(grad(lambda x: ops.gated(*x))(x), grad(gated)(x))
+        if abs(x[1]) < 10:
+            assert_close(hessian(lambda x: ops.gated(*x))(x), hessian(gated)(x))
+
+
 def test_gradients_have_their_inputs_types(ops):
     x, gate = sample(4, dtype=torch.bfloat16), sample(2, 1, dtype=torch.float32)
     inputs = x.requires_grad_(), gate.requires_grad_()

@@ -20,6 +20,10 @@ from operator_builds import EXAMPLES, needs_compiler, needs_cuda_torch, nvcc, wi
 
 pytestmark = needs_compiler
 OTHERS = Path(__file__).parent / "by_hand"
+DESCRIBE_RULES = """
+def backward(grad, unused, self, weight, others, *rest):
+    return None, None, [grad[0].expand_as(x) * (n + 1) for n, x in enumerate(others)], None
+"""
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +33,7 @@ def project(tmp_path_factory):
     shutil.copy(OTHERS / "others.cpp", folder / "kernels")
     rule = "def backward(grad, self, other, *, result):\n    return grad * result / self, None\n"
     (folder / "kernels/new_Tensor.py").write_text(rule)
+    (folder / "kernels/describe.py").write_text(DESCRIBE_RULES)
     entries = [(place / "ops.yaml").read_text() for place in (EXAMPLES / "ema", OTHERS)]
     (folder / "ops.yaml").write_text("\n".join(entries))
     kc.generate(folder / "ops.yaml", folder / "project")
@@ -135,6 +140,12 @@ def test_every_kind_of_argument_arrives(ops):
     assert ops.describe(*given, lambda_="hi", out=out) is out
     assert out[0].tolist() == [1, 2, 3, 2.5, 8, 9, 0.5, 2, 11, 6]
     assert bytes(out[1].tolist()) == b"hi"
+
+
+def test_gradients_of_a_list_of_tensors(ops):
+    x, y = sample(3, requires_grad=True), sample(2, requires_grad=True)
+    numbers, _ = ops.describe(sample(1), None, [x, y], [None])
+    assert_close(torch.autograd.grad(numbers[0], (x, y)), (x * 0 + 1, y * 0 + 2))
 
 
 def test_a_tensor_iterator_broadcasts_and_promotes(ops):

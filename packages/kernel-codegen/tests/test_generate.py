@@ -75,6 +75,7 @@ def test_generating_again_leaves_the_users_files_alone(file, tmp_path, force):
         file.write_text(text)
         kc.generate(file, project, force=force)
         assert [path.read_text() for path in mine] == ["// mine"] * 3
+        assert (project / "series/kernels/ema.cu").exists() == (text != SWIGLU)
         assert (project / "series/csrc/formulas.h").exists() == (text == SWIGLU)
 
 

@@ -1,10 +1,14 @@
 """What a file with mistakes is told, and what a file saved in any usual way still means."""
 
 import json
+import re
 
 import pytest
 
 pytest.importorskip("yaml")
+
+from hypothesis import given
+from hypothesis import strategies as st
 
 import kernel_codegen as kc
 from graph_protocol import InputError
@@ -172,6 +176,23 @@ def test_how_a_file_was_saved_does_not_matter(file, capsys, saved):
     printed = capsys.readouterr().out
     assert "impl(const at::Tensor & self, int64_t dim, int64_t size, " in printed
     assert printed[: len(printed) // 2] * 2 == printed
+
+
+@given(st.data())
+def test_a_damaged_file_generates_or_is_refused(tmp_path_factory, data):
+    words = re.findall(r"\w+|\s+|.", GROUP + FORMULA)
+    for _ in range(data.draw(st.integers(1, 3))):
+        word = data.draw(st.sampled_from([*words, "", "", "_", "?", "[]", "if", "'", "&a", "{"]))
+        words[data.draw(st.integers(0, len(words) - 1))] = word
+    folder = tmp_path_factory.mktemp("damaged")
+    (folder / "ops.yaml").write_text("".join(words))
+    try:
+        kc.generate(folder / "ops.yaml", folder / "project")
+    except InputError as error:
+        assert str(folder / "ops.yaml") in str(error)
+    else:
+        for file in folder.rglob("__init__.py*"):
+            compile(file.read_text(), file.name, "exec")
 
 
 def test_a_long_chain_of_delegates_is_no_trouble(file):

@@ -20,15 +20,8 @@ from kernel_codegen._schema import TENSOR, Argument, OperatorName, Schema
 # Attributes of `torch.ops`, of a namespace in it, and of an operator, that hide a user's name.
 _TAKEN_NAMESPACES = {"prim", "prims", "torch", "higher_order", "load_library", "import_module"}
 # The globals of a generated module are here too.
-_GLOBALS = {
-    "_ops",
-    "_torch",
-    "_autograd",
-    "_elementwise",
-    "_native",
-    "_registration",
-    "_structured",
-}
+_MODULES = {"_autograd", "_elementwise", "_native", "_registration", "_structured"}
+_GLOBALS = _MODULES | {"_direct", "_is_traced", "_ops", "_torch"}
 _TAKEN_NAMES = _GLOBALS | {"name", "_dir", "kernels"}
 _TAKEN_OVERLOADS = {"default", "op", "overloads", "_op", "_dir"}
 _MOST_OUTPUTS = 26  # An alias annotation is one letter.
@@ -54,7 +47,8 @@ def formula_variants(entry: Entry) -> Variants:
 
 
 def group_variants(group: StructuredGroup) -> Variants:
-    return _variants(group.functional.schema, group.inplace and group.inplace.name.overload)
+    overload = group.inplace.name.overload if group.inplace else None
+    return _variants(group.functional.schema, overload)
 
 
 def with_python_names(arguments: Sequence[Argument]) -> tuple[Argument, ...]:

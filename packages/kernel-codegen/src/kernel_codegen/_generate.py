@@ -55,8 +55,12 @@ def generate(
                 f"{root / folder / name}: differs from the file that it would be copied from, and "
                 "both have changed; merge it into that one, and delete it"
             )
-    for group in unwritten(library, copies | edited):
-        copies = {name: text.encode() for name, text in skeletons(group).items()} | copies
+    untouched = unwritten(library, copies | edited)
+    for group in unwritten(library, copies):
+        for name, text in skeletons(group).items():
+            # Once work on an operator has begun, a skeleton that was deleted stays deleted.
+            if group in untouched or (root / folder / name).exists():
+                copies.setdefault(name, text.encode())
     wanted = generated | {f"{folder}/{name}": data for name, data in copies.items()}
     project.write(wanted, {f"{folder}/{name}" for name in edited}, library.path, force)
     return [root / name for name in sorted(wanted)]
@@ -100,13 +104,10 @@ class _Project:
         self._root = root
         try:
             recorded = dict(json.loads((root / MANIFEST).read_bytes()))
+            inside = (n for n in recorded if (root / n).resolve().is_relative_to(root.resolve()))
+            self.digests: dict[str, str] = {name: recorded[name] for name in inside}
         except (OSError, TypeError, ValueError):
-            recorded = {}  # Then every file counts as a person's, which loses nothing.
-        self.digests: dict[str, str] = {
-            name: digest
-            for name, digest in recorded.items()
-            if (root / str(name)).resolve().is_relative_to(root.resolve())
-        }
+            self.digests = {}  # Then every file counts as a person's, which loses nothing.
 
     def wrote(self, name: str) -> bool:
         """Whether the file is still as it was generated."""

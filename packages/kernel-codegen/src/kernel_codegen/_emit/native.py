@@ -10,6 +10,7 @@ from kernel_codegen._groups import StructuredGroup
 from kernel_codegen._names import Namer, cpp_name
 
 if TYPE_CHECKING:
+    from gpu_vectorize._internal import ir
     from kernel_codegen._formulas import Formula, Order
 
 _SCALAR_TYPES = {
@@ -29,12 +30,14 @@ def native_sources(
 ) -> dict[str, str]:
     """The text of each file, by its name."""
     files: dict[str, str] = {}
-    includes, definitions, statements = [], [], []
+    includes: list[str] = []
+    definitions: list[str] = []
+    statements: list[str] = []
     if formulas:
         from kernel_codegen._formulas import formula_sources
 
         name = Namer(cpp_name)
-        structs = {}
+        structs: dict[str, tuple[Order, ir.Kernel]] = {}
         for order in (order for formula in formulas for order in formula.orders):
             stem = str(order.variants.functional.name).replace(".", "_").lstrip("_")
             names = {dtype: name(f"{stem}_{dtype}") for dtype, k in order.kernels.items() if k}

@@ -56,12 +56,13 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 class Build(build_py):
     def run(self):
-        source = Path(__file__).absolute().with_name("{package}")
+        source = Path(__file__).resolve().with_name("{package}")
         target = Path(self.build_lib, source.name)
         shutil.rmtree(target, ignore_errors=True)  # Nothing of an earlier build may be shipped.
         super().run()
         if HAS_TORCH and not self.editable_mode:
-            runpy.run_path(str(source / "_native.py"))["build"](source, target)
+            build = runpy.run_path(str(source / "_native.py"))["build"]
+            build(source, target, Path(self.get_finalized_command("build").build_temp))
 
 
 class Native(Distribution):

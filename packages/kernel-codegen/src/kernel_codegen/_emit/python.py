@@ -46,12 +46,12 @@ def python_sources(
     exported = f"__all__ = {sorted(overloads)!r}"
     module = [
         f'"""The operators of `torch.ops.{namespace}`."""\n',
-        "import torch as _torch\n",
+        "import torch as _torch\nfrom torch.compiler import is_dynamo_compiling as _is_traced\n",
         f"from . import {', '.join(kinds)}\n",
         f"{exported}\n\n",
         *("\n".join(_function(name, versions)) + "\n\n" for name, versions in overloads.items()),
         "# This comes last, so that the rules in `kernels` can import the functions above.",
-        f"_ops = _registration.register({namespace!r}, [",
+        f"_ops, _direct = _registration.register({namespace!r}, [",
         textwrap.indent("".join(f"{text},\n" for text in declarations), "    ") + "])\n",
     ]
     stub = [
@@ -70,24 +70,30 @@ def _function(name: str, versions: Sequence[tuple[Schema, str]]) -> Iterator[str
     schema = versions[0][0]
     in_place = schema.name.is_in_place
     if len(versions) > 1:
-        # `torch.ops` chooses among the overloads.
-        first, overload = "self", ""
+        first, outs = "self", "**_registration.out_keywords(out)"
         parameters = "self, *args, **kwargs" if in_place else "*args, out=None, **kwargs"
         passed = "self, *args, **kwargs" if in_place else "*args, **kwargs"
-        outs = "**_registration.out_keywords(out)"
+        # `torch.ops` chooses among the overloads.
+        op, out_op = f"_ops.{name}", f"_ops.{name}_out"
     else:
-        first, overload = schema.arguments[0].name, f".{schema.name.overload or 'default'}"
+        several = ", ".join(f"out{n}=out[{n}]" for n in range(len(schema.returns)))
+        first, outs = schema.arguments[0].name, several if len(schema.returns) > 1 else "out=out"
         parameters = _parameters(schema, typed=False)
         passed = ", ".join(f"{a.name}=" * a.keyword_only + a.name for a in schema.arguments)
-        several = ", ".join(f"out{n}=out[{n}]" for n in range(len(schema.returns)))
-        outs = several if len(schema.returns) > 1 else "out=out"
+        op, out_op = (_overload(base, schema.name.overload) for base in (name, f"{name}_out"))
     yield f"def {name}({parameters}):"
     yield f"    {'; '.join(dict.fromkeys(summary for _, summary in versions))!r}"
     if in_place:
-        yield f"    _ops.{name}{overload}({passed})\n    return {first}"
+        yield f"    {op}({passed})\n    return {first}"
     else:
-        yield f"    if out is None:\n        return _ops.{name}{overload}({passed})"
-        yield f"    _ops.{name}_out{overload}({passed}, {outs})\n    return out"
+        yield f"    if out is None:\n        return {op}({passed})"
+        yield f"    {out_op}({passed}, {outs})\n    return out"
+
+
+def _overload(name: str, overload: str) -> str:
+    """Dynamo needs to see the overload. Any other caller goes straight to the C++ behind it."""
+    qualified = f"{name}.{overload or 'default'}"
+    return f"(_ops.{qualified} if _is_traced() else _direct[{qualified!r}])"
 
 
 def _stub(schema: Schema) -> str:

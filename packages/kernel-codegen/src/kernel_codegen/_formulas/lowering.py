@@ -47,7 +47,8 @@ class Order:
     @property
     def results(self) -> dict[str, str | None]:
         """The dtype of each kernel's results."""
-        return {name: k and k.results[0].type.dtype.name for name, k in self.kernels.items()}
+        kernels = self.kernels.items()
+        return {name: k.results[0].type.dtype.name if k else None for name, k in kernels}
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def _kernels(function: Function, operands: Sequence[Argument]) -> dict[str, ir.K
             continue
         if kernel and type_ in _INTEGRAL and "float32" in kernels and _needs_floats(kernel):
             kernels[type_.dtype.name] = None
-        elif kernel and can_print(kernel):
+        elif kernel and can_print(ir.simplify(kernel)):
             kernels[type_.dtype.name] = kernel
     if errors and not kernels:
         raise errors[0]
@@ -119,7 +120,7 @@ def _kernel(function: Function, operands: Sequence[Argument], type_: ir.Type) ->
     else:
         wanted = ir.i64 if found.is_integer and found not in _INTEGRAL else found
     kernel = translate(function, kinds, otypes=[wanted]).kernel if wanted != found else None
-    return ir.simplify(kernel or translation.kernel)
+    return ir.simplify(kernel or translation.kernel, keep_slopes=True)
 
 
 def _needs_floats(kernel: ir.Kernel) -> bool:

@@ -81,7 +81,8 @@ def read_formula(entry: Entry, problems: Problems) -> Function | None:
 
 def report(error: CompileError, entry: Entry, problems: Problems) -> None:
     """Report one of the front end's complaints at the formula's line."""
-    remedy = error.remedy or "A formula is one Python expression of numbers and math functions."
+    # The front end's own remedies are about `vectorize`.
+    remedy = "A formula is one Python expression of numbers and math functions."
     message = f"{error.reason}, at column {error.column} of the formula"
     problems.error(entry.lines["formula"], "bad-formula", message, remedy)
 

@@ -18,6 +18,7 @@ _LOOP = (
 
 def formula_sources(structs: Mapping[str, tuple[Order, ir.Kernel]]) -> dict[str, str]:
     """The text of each file, given the kernels by the names of their structs."""
+    structs = {name: (order, ir.simplify(kernel)) for name, (order, kernel) in structs.items()}
     definitions = "\n".join(_struct(name, *struct) for name, struct in structs.items())
     cpu = (_LOOP.format(returns="void", device="cpu", work="Rows", name=name) for name in structs)
     cuda = (
@@ -39,7 +40,8 @@ def formula_sources(structs: Mapping[str, tuple[Order, ir.Kernel]]) -> dict[str,
 
 def _struct(name: str, order: Order, kernel: ir.Kernel) -> str:
     printer = Printer(kernel, ("in", "args", "out"))
-    tensors, scalars = [], []
+    tensors: list[ir.Value] = []
+    scalars: list[ir.Value] = []
     for argument, value in zip(order.operands, kernel.arguments, strict=True):
         if argument.type.base == "Tensor":
             printer.parameter(value, argument.name, f"in[{len(tensors)}]")

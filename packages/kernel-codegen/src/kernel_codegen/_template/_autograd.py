@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
-from torch.utils import _pytree as pytree
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -32,7 +33,7 @@ class Derivatives:
         self._remedy = remedy
 
     def backward(self, grads: Tensors, arguments: list[Any], results: Tensors) -> list[Any]:
-        """A gradient for each argument: a list for a list, and None for what is no tensor."""
+        """A gradient for each argument: a list for a list, and None for what has none."""
         raise self.missing("gradient")
 
     def jvp(self, tangents: list[Any], arguments: list[Any], results: Tensors) -> Tensors:
@@ -45,15 +46,24 @@ class Derivatives:
 
 def bind(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Every argument in order. The dispatcher leaves out those that equal their defaults."""
-    rest = op._schema.arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+    defaults, _ = _signature(op)
+    return [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
 
 
 def call(op: Any, arguments: Sequence[Any]) -> Any:
     """The opposite of `bind`: call with those arguments by keyword that have to be."""
-    pairs = list(zip(op._schema.arguments, arguments, strict=True))
-    keywords = {argument.name: value for argument, value in pairs if argument.kwarg_only}
-    return op(*arguments[: len(pairs) - len(keywords)], **keywords)
+    _, keywords = _signature(op)
+    split = len(arguments) - len(keywords)
+    return op(*arguments[:split], **dict(zip(keywords, arguments[split:], strict=True)))
+
+
+@cache
+def _signature(op: Any) -> tuple[list[tuple[str, Any]], list[str]]:
+    """Each argument's name and default, and the names that are keyword-only."""
+    arguments = op._schema.arguments
+    return [(a.name, a.default_value) for a in arguments], [
+        a.name for a in arguments if a.kwarg_only
+    ]
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -65,25 +75,34 @@ def autograd_kernel(rules: Derivatives) -> Callable[..., Any]:
     function: Any = type(rules.op.name().replace("::", "_").replace(".", "_"), (_Record,), {})
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        leaves, layout = pytree.tree_flatten(bind(rules.op, args, kwargs))
-        site = _Site(rules, layout, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
+        arguments = bind(rules.op, args, kwargs)
+        lengths = [len(x) if isinstance(x, list) else None for x in arguments]
+        site = _Site(rules, lengths, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
         with enable_single_level_autograd_function():
-            return function.apply(site, *leaves)
+            return function.apply(site, *site.flat(arguments))
 
     return kernel
 
 
 @dataclass
 class _Site:
-    """One call, with the modes that held on entry."""
+    """One call: the length of each argument that is a list, and the modes that held on entry."""
 
     rules: Derivatives
-    layout: Any
+    lengths: list[int | None]
     reverse_mode: bool
     forward_mode: bool
 
+    def flat(self, values: list[Any]) -> list[Any]:
+        """Lists are spread out, so that autograd sees their tensors. None may stand for a list."""
+        leaves = []
+        for value, length in zip(values, self.lengths, strict=True):
+            leaves += [value] if length is None else value or [None] * length
+        return leaves
+
     def nested(self, leaves: Sequence[Any]) -> list[Any]:
-        return list(pytree.tree_unflatten(leaves, self.layout))
+        rest = iter(leaves)
+        return [next(rest) if n is None else list(islice(rest, n)) for n in self.lengths]
 
 
 class _Record(_SingleLevelFunction):
@@ -95,11 +114,10 @@ class _Record(_SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, site: _Site, *leaves: Any) -> Any:
-        with (
-            torch.set_grad_enabled(site.reverse_mode),
-            forward_ad._set_fwd_grad_enabled(site.forward_mode),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
+        # `apply` restores both modes.
+        torch._C._set_grad_enabled(site.reverse_mode)
+        torch._C._set_fwd_grad_enabled(site.forward_mode)
+        with torch._C._AutoDispatchBelowAutograd():
             results = call(site.rules.op, site.nested(leaves))
         saved = [*leaves, *(as_tuple(results) if site.rules.saves_results else ())]
         tensors = [item if isinstance(item, torch.Tensor) else None for item in saved]
@@ -116,7 +134,7 @@ class _Record(_SingleLevelFunction):
         if all(grad is None for grad in grads):
             return (None,) * (1 + len(needed))
         rules = ctx.site.rules
-        found = pytree.tree_leaves(rules.backward(grads, *_restored(ctx, ctx.saved_tensors)))
+        found = ctx.site.flat(rules.backward(grads, *_restored(ctx, ctx.saved_tensors)))
         if any(need and grad is None for need, grad in zip(needed, found, strict=True)):
             raise rules.missing("gradient for one of the tensors that require it")
         return None, *(grad if need else None for need, grad in zip(needed, found, strict=True))
@@ -135,5 +153,5 @@ def _restored(ctx: Any, tensors: Tensors) -> tuple[list[Any], Tensors]:
     return ctx.site.nested(leaves), tensors[len(leaves) :]
 
 
-def _primal(tensor: torch.Tensor) -> torch.Tensor:
+def _primal(tensor: torch.Tensor) -> Any:
     return forward_ad.unpack_dual(tensor, level=0).primal

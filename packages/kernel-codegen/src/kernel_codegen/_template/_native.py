@@ -24,8 +24,7 @@ _TORCH = Path(torch.__file__).parent
 _LINUX = sys.platform == "linux"
 # The loops of formulas must be vectorised, and must round as the formula is written.
 _LOOP_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
-# The registrations are quick to run and slow to optimise.
-_OPTIMISATION = {"csrc/library.cpp": ["-O1"], "csrc/formulas_cpu.cpp": _LOOP_FLAGS}
+_FLAGS = {"csrc/library.cpp": ["-O1"], "csrc/formulas_cpu.cpp": _LOOP_FLAGS}
 _KERNEL_FLAGS = ["-O3", "-fopenmp"] if _LINUX else ["-O3"]
 
 
@@ -36,44 +35,37 @@ class BuildError(ImportError):
 def cache_folder() -> Path:
     """Where PyTorch keeps the extensions that it compiles on demand."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or Path(home, "torch_extensions")).absolute()
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or Path(home, "torch_extensions")).resolve()
 
 
 def fingerprint(package: Path) -> str:
     """A digest of everything that a compiled library must match."""
-    digest = hashlib.sha256(f"{torch.__version__} {sys.platform} {platform.machine()}".encode())
-    for path in [package / "_native.py", *_native_files(package)]:
-        digest.update(f"\0{path.relative_to(package).as_posix()}\0".encode() + path.read_bytes())
-    return digest.hexdigest()[:16]
+    return _digest(package, _native_files(package))
 
 
 def find_or_build(package: Path) -> Path:
     """The library for these sources and this PyTorch."""
     shipped = sorted(package.glob(f"native-{fingerprint(package)}-*.so"))
-    return shipped[-1] if shipped else build(package, cache_folder() / "libraries")
+    cache = cache_folder()
+    return shipped[-1] if shipped else build(package, cache / "libraries", cache / "objects")
 
 
-def build(package: Path, folder: Path) -> Path:
-    """Compile the library into `folder`, unless it is there. It appears whole or not at all."""
+def build(package: Path, folder: Path, objects: Path) -> Path:
+    """Compile the library into `folder`, unless it is there. So too with its object files."""
     sources = [path for path in _native_files(package) if path.suffix in (".cpp", ".cu")]
     nvcc = find_nvcc() if torch.version.cuda and any(s.suffix == ".cu" for s in sources) else None
     devices = "sm" + "_".join(_architectures()) if nvcc else "cpu"
+
+    def compiled(source: Path) -> str:
+        name = f"{source.stem}-{_digest(package, _included(package, source))}-{devices}.o"
+        return str(_make(objects / name, compile_command(package, source, nvcc)))
+
     library = folder / f"native-{fingerprint(package)}-{devices}.so"
     if library.exists():
         return library
-    folder.mkdir(parents=True, exist_ok=True)
-    sources = [source for source in sources if nvcc or source.suffix == ".cpp"]
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        objects = [str(Path(scratch, f"{number}.o")) for number in range(len(sources))]
-        commands = [
-            [*compile_command(package, source, nvcc), "-o", output]
-            for source, output in zip(sources, objects, strict=True)
-        ]
-        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
-            list(pool.map(_run, commands))
-        _run([*_compiler(), *objects, *_link_flags(nvcc), "-o", str(Path(scratch, library.name))])
-        Path(scratch, library.name).replace(library)
-    return library
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+        parts = list(pool.map(compiled, (s for s in sources if nvcc or s.suffix == ".cpp")))
+    return _make(library, [*_compiler(), *parts, *_link_flags(nvcc)])
 
 
 def find_nvcc() -> Path | None:
@@ -96,7 +88,7 @@ def compile_command(package: Path, source: Path, nvcc: Path | None) -> list[str]
         *("-c", str(source)),
     ]
     if source.suffix == ".cpp":
-        flags = _OPTIMISATION.get(source.relative_to(package).as_posix(), _KERNEL_FLAGS)
+        flags = _FLAGS.get(source.relative_to(package).as_posix(), _KERNEL_FLAGS)
         return [*_compiler(), *flags, "-fPIC", "-fvisibility=hidden", *common]
     *older, newest = _architectures()
     return [
@@ -112,6 +104,23 @@ def compile_command(package: Path, source: Path, nvcc: Path | None) -> list[str]
 def _native_files(package: Path) -> list[Path]:
     paths = [*package.glob("csrc/*"), *package.glob("kernels/**/*")]
     return sorted(path for path in paths if path.is_file() and path.suffix not in (".py", ".pyc"))
+
+
+def _included(package: Path, source: Path) -> list[Path]:
+    """A source, and the package's files that it includes at any depth."""
+    found = [source]
+    for file in found:
+        for name in re.findall(r'#\s*include\s*["<](.+?)[">]', file.read_text("latin-1")):
+            places = (Path(os.path.normpath(at / name)) for at in (file.parent, package / "csrc"))
+            found += (p for p in places if package in p.parents and p.is_file() and p not in found)
+    return found
+
+
+def _digest(package: Path, files: list[Path]) -> str:
+    digest = hashlib.sha256(f"{torch.__version__} {sys.platform} {platform.machine()}".encode())
+    for path in [package / "_native.py", *files]:
+        digest.update(f"\0{path.relative_to(package).as_posix()}\0".encode() + path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _architectures() -> list[str]:
@@ -134,9 +143,17 @@ def _link_flags(nvcc: Path | None) -> list[str]:
     return [*flags, "-fopenmp", "-Wl,--no-undefined"] if _LINUX else flags
 
 
-def _run(command: list[str]) -> None:
+def _make(output: Path, command: list[str]) -> Path:
+    """Run a compiler, unless its output exists. That appears whole or not at all."""
+    if output.exists():
+        return output
     if not shutil.which(command[0]):
         raise BuildError(f"there is no C++ compiler named {command[0]!r}; install one, or set CXX")
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        raise BuildError(f"{command[0]} failed:\n{(done.stdout + done.stderr).rstrip()}")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+        command = [*command, "-o", str(Path(scratch, output.name))]
+        done = subprocess.run(command, capture_output=True, errors="replace", check=False)
+        if done.returncode:
+            raise BuildError(f"{command[0]} failed:\n{(done.stdout + done.stderr).rstrip()}")
+        Path(scratch, output.name).replace(output)
+    return output

@@ -81,9 +81,12 @@ class Operator:
             raise RuntimeError(f"{name}: the result has shape {shapes}")
 
 
-def register(namespace: str, operators: Sequence[Operator]) -> Any:
-    """Load the native library, register the operators, and return `torch.ops.<namespace>`."""
-    package = Path(__file__).parent
+def register(namespace: str, operators: Sequence[Operator]) -> tuple[Any, dict[str, Any]]:
+    """Load the native library, and register the operators.
+
+    Returns `torch.ops.<namespace>`, and the C++ callable that each `name.overload` in it wraps.
+    """
+    package = Path(__file__).resolve().parent
     native = ctypes.CDLL(str(_native.find_or_build(package)))
     schemas = [schema for operator in operators for schema in operator.schemas()]
     library = torch.library.Library(_free_namespace(namespace, schemas, package), "FRAGMENT")
@@ -95,7 +98,8 @@ def register(namespace: str, operators: Sequence[Operator]) -> Any:
         raise _native.BuildError(failure.decode(errors="replace"))
     for operator in operators:
         operator.register(library)
-    return getattr(torch.ops, library.ns)
+    overloads = (lookup(library, schema) for schema in schemas)
+    return getattr(torch.ops, library.ns), {op.__name__: op._op for op in overloads}
 
 
 def lookup(library: torch.library.Library, schema: str) -> Any:

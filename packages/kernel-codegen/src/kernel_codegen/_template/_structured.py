@@ -53,9 +53,8 @@ class _Written(Derivatives):
         if len(found) != len(positions):
             counts = f"{len(found)} gradients for {len(positions)} tensor arguments"
             raise RuntimeError(f"the backward rule of {self.op.name()} returned {counts}")
-        given = {at: grad for at, grad in zip(positions, found, strict=True) if grad is not None}
-        nothing = ([None] * len(x) if isinstance(x, list) else None for x in arguments)
-        return [given.get(at, blank) for at, blank in enumerate(nothing)]
+        given = dict(zip(positions, found, strict=True))
+        return [given.get(at) for at in range(len(arguments))]
 
     def jvp(self, tangents: list[Any], arguments: list[Any], results: Tensors) -> Tensors:
         if self._jvp is None:

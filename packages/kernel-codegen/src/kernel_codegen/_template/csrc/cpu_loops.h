@@ -10,7 +10,8 @@
 #include "vector_math.h"
 
 #ifdef __x86_64__
-#define SIMD __attribute__((target("avx2,fma"), flatten))
+#include <immintrin.h>
+#define SIMD __attribute__((target("avx2,fma,f16c"), flatten))
 #else
 #define SIMD __attribute__((flatten))
 #endif
@@ -41,6 +42,26 @@ template <class To, class From>
 SIMD void convert_simd(To* __restrict to, const From* __restrict from, int count) {
   for (int i = 0; i < count; ++i) to[i] = To(from[i]);
 }
+
+#ifdef __x86_64__
+SIMD inline void convert_simd(float* to, const c10::Half* from, int count) {
+  int i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
+    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
+  }
+  for (; i < count; ++i) to[i] = _cvtsh_ss(from[i].x);
+}
+
+SIMD inline void convert_simd(c10::Half* to, const float* from, int count) {
+  int i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
+  }
+  for (; i < count; ++i) to[i].x = _cvtss_sh(from[i], _MM_FROUND_TO_NEAREST_INT);
+}
+#endif
 
 template <class T, class Stored>
 void gather(T* buffer, const Tile& tile) {

@@ -1,7 +1,6 @@
 // What every operator shares: its three variants, their registration, and the autograd gate.
 #pragma once
 
-#include <ATen/native/Resize.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
@@ -9,11 +8,26 @@
 #include <functional>
 #include <string>
 
+// From <ATen/native/Resize.h>, which takes seconds to compile.
+namespace at::native {
+TORCH_API bool resize_output(const Tensor& output, IntArrayRef shape);
+}
+
 namespace runtime {
 
 using torch::jit::Stack;
 
 enum class Variant { Functional, InPlace, Out };
+
+// Whether `test` holds for a tensor among the values, which may be lists of tensors.
+template <class Test>
+bool any_tensor(c10::ArrayRef<c10::IValue> values, const Test& test) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined() && test(value.toTensor())) return true;
+    if (value.isList() && any_tensor(value.toListRef(), test)) return true;
+  }
+  return false;
+}
 
 // One call of any variant. A kernel reads its arguments, and delivers each result in order.
 class Call {
@@ -30,6 +44,19 @@ class Call {
   c10::ArrayRef<c10::IValue> inputs() const {
     const size_t outs = variant_ == Variant::Out ? outputs_ : 0;
     return c10::ArrayRef<c10::IValue>(stack_).slice(start_, end_ - start_ - outs);
+  }
+
+  // The device of the inputs. As in PyTorch, a CPU tensor of no dimensions may join any other.
+  std::optional<at::Device> device() const {
+    std::optional<at::Device> found;
+    const auto differs = [&](const at::Tensor& input) {
+      if (input.is_cpu() && input.dim() == 0) return false;
+      if (!found) found = input.device();
+      return *found != input.device();
+    };
+    TORCH_CHECK(!any_tensor(inputs(), differs), name(),
+                ": expected all tensors to be on the same device, but only some are on ", *found);
+    return found;
   }
 
   // The caller's tensor for a result. It is undefined in the functional variant.
@@ -72,16 +99,6 @@ class Call {
   size_t start_, end_;
   c10::SmallVector<at::Tensor, 4> results_;
 };
-
-// Whether `test` holds for a tensor among the values, which may be lists of tensors.
-template <class Test>
-bool any_tensor(c10::ArrayRef<c10::IValue> values, const Test& test) {
-  for (const c10::IValue& value : values) {
-    if (value.isTensor() && value.toTensor().defined() && test(value.toTensor())) return true;
-    if (value.isList() && any_tensor(value.toListRef(), test)) return true;
-  }
-  return false;
-}
 
 // Derivatives are written in Python, under the key AutogradOther. Only a call that needs one, in
 // reverse or in forward mode, pays for going there.

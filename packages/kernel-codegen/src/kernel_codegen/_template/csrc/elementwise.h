@@ -1,6 +1,7 @@
 // The operator around a formula: type promotion, broadcasting, outputs and threads.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
 #include <c10/core/DefaultDtype.h>
@@ -36,46 +37,97 @@ struct Elementwise {
   std::vector<Overload> overloads;
 
   void operator()(Call& call) const {
-    at::ScalarType common = common_type(call);
-    if (!find(call, common).cpu) common = c10::get_default_dtype_as_scalartype();
-    const Overload& chosen = find(call, common);
-    const bool gives_float = c10::isFloatingType(chosen.result);
-    const bool keeps_type = gives_float && c10::isFloatingType(common);
-    const at::ScalarType produced = keeps_type ? common : chosen.result;
-    const at::ScalarType promised =
-        gives_float && !keeps_type ? c10::get_default_dtype_as_scalartype() : produced;
-    const at::Device device = common_device(call);
-    const c10::OptionalDeviceGuard guard(device.is_cpu() ? std::nullopt : std::optional(device));
-
-    at::TensorIteratorConfig config;
-    config.check_all_same_dtype(false).declare_static_dtype_and_device(produced, device);
-    for (int output = 0; output < outputs; ++output) {
-      const at::Tensor destination = call.destination(output);
-      const bool is_direct = destination.defined() && destination.scalar_type() == produced &&
-                             produced == promised && destination.device() == device;
-      config.add_owned_output(is_direct ? destination : at::Tensor());
-    }
-    c10::SmallVector<Number, 4> numbers;
-    for (size_t index = 0; index < roles.size(); ++index) {
-      if (roles[index] == Role::Tensor) {
-        config.add_owned_const_input(converted(call[index].toTensor(), common, device));
-      } else if (roles[index] != Role::Unused) {
-        const at::Scalar number = call[index].toScalar();
-        numbers.push_back({number.toDouble(), number.isFloatingPoint() ? 0 : number.toLong()});
-      }
-    }
-    at::TensorIterator iterator = config.build();
-    if (iterator.numel() > 0) {
-      (device.is_cpu() ? run_on_cpu : run_on_cuda)(chosen, iterator, numbers.data(), common);
-    }
-    for (int output = 0; output < outputs; ++output) {
-      call.deliver(output, converted(iterator.output(output), promised, device));
+    const Plan plan = plan_for(call);
+    if (const at::Tensor* model = small_and_alike(call, plan)) {
+      run_directly(call, plan, *model);
+    } else {
+      run_with_iterator(call, plan);
     }
   }
 
  private:
   // Fewer elements than this are not worth a thread.
   static constexpr int64_t grain = 32768;
+
+  // The loop takes inputs of type `common` and gives `produced`. The operator gives `promised`.
+  struct Plan {
+    const Overload& loop;
+    at::ScalarType common, produced, promised;
+    c10::SmallVector<const at::Tensor*, 8> tensors = {};
+    c10::SmallVector<Number, 4> numbers = {};
+  };
+
+  Plan plan_for(const Call& call) const {
+    at::ScalarType common = common_type(call);
+    if (!find(call, common).cpu) common = c10::get_default_dtype_as_scalartype();
+    const Overload& loop = find(call, common);
+    Plan plan{loop, common, loop.result, loop.result};
+    if (c10::isFloatingType(loop.result) && c10::isFloatingType(common)) {
+      plan.produced = plan.promised = common;
+    } else if (c10::isFloatingType(loop.result)) {
+      plan.promised = c10::get_default_dtype_as_scalartype();
+    }
+    for (size_t index = 0; index < roles.size(); ++index) {
+      if (roles[index] == Role::Tensor) {
+        plan.tensors.push_back(&call[index].toTensor());
+      } else if (roles[index] != Role::Unused) {
+        const at::Scalar number = call[index].toScalar();
+        plan.numbers.push_back({number.toDouble(), number.isFloatingPoint() ? 0 : number.toLong()});
+      }
+    }
+    return plan;
+  }
+
+  // One of the inputs, if they need no iterator, which would cost more than the loop.
+  static const at::Tensor* small_and_alike(const Call& call, const Plan& plan) {
+    const at::Tensor* first = plan.tensors[0];
+    if (call.variant() != Variant::Functional || plan.produced != plan.promised) return nullptr;
+    for (const at::Tensor* tensor : plan.tensors) {
+      const bool is_ready = tensor->is_cpu() && tensor->scalar_type() == plan.common;
+      if (!is_ready || !tensor->is_contiguous() || tensor->sizes() != first->sizes()) return nullptr;
+    }
+    return first->numel() <= grain ? first : nullptr;
+  }
+
+  void run_directly(Call& call, const Plan& plan, const at::Tensor& model) const {
+    c10::SmallVector<char*, 8> data;
+    c10::SmallVector<int64_t, 16> strides;
+    const auto add = [&](const at::Tensor& tensor) {
+      data.push_back(static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())));
+      strides.push_back(tensor.element_size());
+    };
+    for (int output = 0; output < outputs; ++output) {
+      const at::Tensor result = at::detail::empty_cpu(model.sizes(), plan.produced);
+      add(result);
+      call.deliver(output, result);
+    }
+    for (const at::Tensor* tensor : plan.tensors) add(*tensor);
+    strides.resize(2 * data.size());
+    plan.loop.cpu({data.data(), strides.data(), model.numel(), 1}, plan.numbers.data(),
+                  storage_of(plan.common));
+  }
+
+  void run_with_iterator(Call& call, const Plan& plan) const {
+    const at::Device device = call.device().value_or(at::kCPU);
+    const c10::OptionalDeviceGuard guard(device.is_cpu() ? std::nullopt : std::optional(device));
+    at::TensorIteratorConfig config;
+    config.check_all_same_dtype(false).declare_static_dtype_and_device(plan.produced, device);
+    for (int output = 0; output < outputs; ++output) {
+      const at::Tensor destination = call.destination(output);
+      const bool is_direct = destination.defined() && destination.device() == device &&
+                             destination.scalar_type() == plan.produced &&
+                             plan.produced == plan.promised;
+      config.add_owned_output(is_direct ? destination : at::Tensor());
+    }
+    for (const at::Tensor* tensor : plan.tensors) {
+      config.add_owned_const_input(converted(*tensor, plan.common, device));
+    }
+    at::TensorIterator iterator = config.build();
+    if (iterator.numel() > 0) (device.is_cpu() ? run_on_cpu : run_on_cuda)(plan, iterator);
+    for (int output = 0; output < outputs; ++output) {
+      call.deliver(output, converted(iterator.output(output), plan.promised, device));
+    }
+  }
 
   at::ScalarType common_type(const Call& call) const {
     at::native::ResultTypeState state;
@@ -87,21 +139,6 @@ struct Elementwise {
       }
     }
     return at::native::result_type(state);
-  }
-
-  // As in PyTorch, a CPU tensor of no dimensions may join those of any device.
-  at::Device common_device(const Call& call) const {
-    std::optional<at::Device> found;
-    for (size_t index = 0; index < roles.size(); ++index) {
-      if (roles[index] != Role::Tensor) continue;
-      const at::Tensor& tensor = call[index].toTensor();
-      if (tensor.is_cpu() && tensor.dim() == 0) continue;
-      TORCH_CHECK(!found || *found == tensor.device(), call.name(),
-                  ": expected all tensors on one device, but found ", *found, " and ",
-                  tensor.device());
-      found = tensor.device();
-    }
-    return found.value_or(at::kCPU);
   }
 
   const Overload& find(const Call& call, at::ScalarType type) const {
@@ -122,17 +159,15 @@ struct Elementwise {
     return is_ready ? tensor : tensor.to(device, type);
   }
 
-  static void run_on_cpu(const Overload& chosen, at::TensorIterator& iterator,
-                         const Number* numbers, at::ScalarType type) {
+  static void run_on_cpu(const Plan& plan, at::TensorIterator& iterator) {
     const auto loop = [&](char** data, const int64_t* strides, int64_t length, int64_t count) {
-      chosen.cpu({data, strides, length, count}, numbers, storage_of(type));
+      plan.loop.cpu({data, strides, length, count}, plan.numbers.data(), storage_of(plan.common));
     };
     iterator.for_each(at::TensorIteratorBase::loop2d_t(loop), grain);
   }
 
-  static void run_on_cuda(const Overload& chosen, at::TensorIterator& iterator,
-                          const Number* numbers, at::ScalarType type) {
-    TORCH_CHECK(chosen.cuda, "this library was built without CUDA; put nvcc on PATH and rebuild");
+  static void run_on_cuda(const Plan& plan, at::TensorIterator& iterator) {
+    TORCH_CHECK(plan.loop.cuda, "this library was built without CUDA, since nvcc was not found");
 #ifdef WITH_CUDA
     TORCH_CHECK(iterator.ndim() <= Grid::max_rank, "more than ", Grid::max_rank, " strided axes");
     for (const at::TensorIterator& part : iterator.with_32bit_indexing()) {
@@ -144,7 +179,7 @@ struct Elementwise {
       }
       const Grid grid{data.data(), strides.data(), part.shape().data(), part.ndim(),
                       current_stream(iterator.output().device())};
-      const char* failure = chosen.cuda(grid, numbers, storage_of(type));
+      const char* failure = plan.loop.cuda(grid, plan.numbers.data(), storage_of(plan.common));
       TORCH_CHECK(!failure, "CUDA error: ", failure);
     }
 #endif

@@ -23,17 +23,7 @@ class WithOutputs<Base, count,
   static constexpr bool is_iterator = std::is_base_of_v<at::TensorIteratorBase, Base>;
 
  public:
-  explicit WithOutputs(Call& call) : call_(call) {
-    std::optional<at::Device> device;
-    any_tensor(call.inputs(), [&](const at::Tensor& input) {
-      if (input.is_cpu() && input.dim() == 0) return false;
-      TORCH_CHECK(!device || *device == input.device(), call.name(),
-                  ": expected all tensors on one device, but found ", *device, " and ",
-                  input.device());
-      device = input.device();
-      return false;
-    });
-    if (device) guard_.reset_device(*device);
+  explicit WithOutputs(Call& call) : call_(call), guard_(call.device()) {
     for (int index = 0; index < count; ++index) {
       outputs_[index] = call.destination(index);
       if (!is_iterator && outputs_[index].defined()) {
@@ -96,9 +86,9 @@ class WithOutputs<Base, count,
   }
 
   Call& call_;
+  c10::OptionalDeviceGuard guard_;
   at::Tensor outputs_[count];
   bool is_set_[count] = {};
-  c10::OptionalDeviceGuard guard_;
 };
 
 inline at::OptionalTensorRef borrowed(const std::optional<at::Tensor>& tensor) {
