@@ -61,7 +61,11 @@ def real_row(name: str, path: Path, shapes: dict, values: dict) -> list[str]:
     reports = []
     seconds = harness.once(lambda: reports.append(oa.analyze(oa.load(path), shapes, values)))
     (report,) = reports
-    rows = [row for row in report.nodes if "does not run" not in (row.unknown or "")]
+    idle = set()
+    for index, scope in enumerate(report.scopes):
+        if scope.taken is False or scope.parent in idle:
+            idle.add(index)
+    rows = [row for row in report.nodes if row.scope not in idle]
     ours = {t.name: t.shape for row in rows for t in row.outputs if t.nbytes is not None}
     wanted = {tensor.name for row in rows for tensor in row.outputs}
     inferred = {}
