@@ -70,7 +70,7 @@ def race(label):
     for run in contenders.values():
         torch.testing.assert_close(run(**inputs)[0], expected, rtol=1e-3, atol=1e-3)
     calls = {name: lambda run=run: run(**inputs) for name, run in contenders.items()}
-    return cold, harness.race(calls, rounds=4)
+    return cold, harness.race(calls, rounds=4, samples=2)
 
 
 def in_fresh_process(function, *arguments):

@@ -55,8 +55,8 @@ def test_kernels_are_ready_before_the_first_call_and_replace_the_ops(block, fuse
     assert "reduce add" in kernel.inspect()
     assert "define" in kernel.inspect("llvm")
     x = randn(4, 8)
-    assert_like_eager(fused, block, x)
     assert ops_run(lambda: fused(x)).isdisjoint({"aten::tanh", "aten::layer_norm", "aten::dropout"})
+    assert_like_eager(fused, block, x)
     assert fused.kernels == [kernel]
 
 
@@ -100,6 +100,16 @@ def test_gradients_are_those_of_eager(block, fused):
 )
 def test_other_strides(block, fused, make):
     assert_like_eager(fused, block, make())
+
+
+def test_a_detached_input_stays_detached():
+    def function(x):
+        plain = x.detach()[1:]
+        return plain, plain.exp() + 1, x[1:]
+
+    fused, x = fuse(function, randn(4)), randn(4, requires_grad=True)
+    with torch.no_grad():
+        assert_same(fused(x), function(x))
 
 
 def test_another_dtype(block, fused):

@@ -55,16 +55,11 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
 
 def signature(arguments: Sequence[Any]) -> Hashable:
     """All that a plan depends on, for a call that meets no obstacle."""
-    return (
-        torch.is_grad_enabled(),
-        torch.get_default_dtype(),
-        *(
-            (a.shape, a.stride(), a.dtype, a.device, a.requires_grad)
-            if isinstance(a, torch.Tensor)
-            else repr(a)
-            for a in arguments
-        ),
+    described = (
+        (a.shape, a.stride(), a.dtype, a.device) if isinstance(a, torch.Tensor) else repr(a)
+        for a in arguments
     )
+    return torch.get_default_dtype(), *described
 
 
 def guard(arguments: Sequence[Any]) -> Guard:
@@ -74,7 +69,7 @@ def guard(arguments: Sequence[Any]) -> Guard:
     own, so it also notices autocast and function transforms. It overlooks tracing modes.
     """
     tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
-    others = [(i, repr(argument)) for i, argument in enumerate(arguments) if i not in tensors]
+    others = [(i, repr(a)) for i, a in enumerate(arguments) if not isinstance(a, torch.Tensor)]
     check = TensorGuards(
         *(arguments[i] for i in tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
@@ -91,8 +86,7 @@ def guard(arguments: Sequence[Any]) -> Guard:
         )
 
     def same_arguments(now: Sequence[Any]) -> bool:
-        return all(repr(now[i]) == text for i, text in others) and same_tensors(
-            [now[i] for i in tensors]
-        )
+        same_others = all(repr(now[i]) == text for i, text in others)
+        return same_others and same_tensors([now[i] for i in tensors])
 
     return same_arguments if others else same_tensors

@@ -58,21 +58,15 @@ class _Writer:
         self.kernels: list[Kernel] = []
         self._trace = trace
         self._parameters = ", ".join(f"a{index}" for index in range(len(trace.inputs)))
-        storages = [alias.storage for alias in trace.inputs if alias]
-        self._inputs = [storage.input for storage in storages if storage.input]
-        self._written = {
-            s.content: s.input for s in storages if s.input and s.content is not s.input
-        }
         self._returned: defaultdict[Storage, dict[Alias, None]] = defaultdict(dict)
         for alias in trace.outputs:
             self._returned[alias.storage][alias] = None
+        self._inputs = {a.storage.input: a.storage for a in trace.inputs if a and a.storage.input}
+        self._written = {s.content: source for source, s in self._inputs.items() if s.is_written}
         self._spare = [
-            s.input
-            for s in storages
-            if s.input
-            and s.input.index in dead
-            and s.content is s.input
-            and s not in self._returned
+            source
+            for source, storage in self._inputs.items()
+            if source.index in dead and not storage.is_written and storage not in self._returned
         ]
         fresh = [storage.content for storage in self._returned if not storage.input]
         self._nests = schedule([*self._written, *fresh])
@@ -192,7 +186,8 @@ class _Writer:
             base = f"a{storage.input.index}" if storage.input else self._tensors[storage.content]
             name = f"v{len(self._tensors)}"
             whole = not (storage.input or alias.is_view) and alias.spec == storage.content.spec
-            self._lines.append(f"{name} = {base if whole else self._view(base, alias.spec)}")
+            value = base if whole else self._view(base, alias.spec)
+            self._lines.append(f"{name} = {value}{'.detach()' * alias.is_detached}")
             self._tensors[alias] = name
         return self._tensors[alias]
 

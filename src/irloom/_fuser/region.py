@@ -30,7 +30,7 @@ class Planner:
         self.eager = eager
         self.kernels: dict[Kernel, None] = {}
         self.fallbacks: dict[str, None] = {}
-        self._dead = dead
+        self._dead = tuple(dead)
         self._plans: dict[Hashable, Plan] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Planner:
@@ -41,8 +41,10 @@ class Planner:
         if reason := guards.obstacle(arguments):
             self.fallbacks[reason] = None
             return None
-        key = guards.signature(arguments)
-        plan = self._plans.get(key) or self._make(arguments)
+        # While gradients are recorded, an earlier op may have saved a tensor that seems dead.
+        dead = () if torch.is_grad_enabled() else self._dead
+        key = dead, guards.signature(arguments)
+        plan = self._plans.get(key) or self._make(arguments, dead)
         if plan:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
@@ -58,9 +60,7 @@ class Planner:
                 with torch.no_grad():
                     self.plan(samples)
 
-    def _make(self, arguments: Sequence[Any]) -> Plan | None:
-        # While gradients are recorded, an earlier op may have saved a tensor that seems dead.
-        dead = () if torch.is_grad_enabled() else self._dead
+    def _make(self, arguments: Sequence[Any], dead: Collection[int]) -> Plan | None:
         try:
             try:
                 watched = trace(self.eager.graph, arguments)

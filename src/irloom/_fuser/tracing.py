@@ -34,6 +34,10 @@ class Storage:
     content: Source
     input: Input | None = None
 
+    @property
+    def is_written(self) -> bool:
+        return self.input is not None and self.content is not self.input
+
 
 @dataclass(eq=False)
 class Alias:
@@ -42,6 +46,7 @@ class Alias:
     storage: Storage
     spec: Spec
     is_view: bool = False
+    is_detached: bool = False
 
     def read(self) -> View:
         return View(self.storage.content, self.spec.shape, self.spec.layout)
@@ -70,7 +75,7 @@ def trace(graph: fx.Graph, arguments: Sequence[Any]) -> Trace:
                 if last_reader[read] is node:
                     del tracer.values[read]
     returned: Any = graph.output_node().args[0]
-    outputs = [tracer.leave(node, arguments) for node in returned]
+    outputs = [tracer.alias(node) for node in returned]
     if len(tracer.devices) != 1:
         raise Unfusable("its tensors are on different devices")
     return Trace([tracer.aliases.get(node) for node in placeholders], outputs, *tracer.devices)
@@ -90,15 +95,6 @@ class _Tracer:
         elif type(argument) not in _SCALAR_TYPES:
             raise Unfusable(f"it takes a {type(argument).__name__}")
 
-    def leave(self, node: fx.Node, arguments: Sequence[Any]) -> Alias:
-        alias = self.aliases.get(node)
-        if not isinstance(alias, Alias):
-            raise Unfusable(f"its output {node.name} is not a tensor that a kernel computes")
-        source = alias.storage.input
-        if source and arguments[source.index].requires_grad != self.values[node].requires_grad:
-            raise Unfusable("it returns a detached input")
-        return alias
-
     def run(self, node: fx.Node) -> None:
         given: Any = map_arg((node.args, node.kwargs), self.values.__getitem__)
         args, kwargs = given
@@ -115,7 +111,7 @@ class _Tracer:
         if op is not node.target:
             results = [torch.empty_like(value)]  # `copy` keeps the gaps of its first argument
         if rule.may_alias and results[0].untyped_storage() is args[0].untyped_storage():
-            aliases = [self._view(self._alias(first), args[0], result) for result in results]
+            aliases = [_view(op, self.alias(first), args[0], result) for result in results]
         else:
             aliases = self._compute(node, op, rule, results)
         if op is not node.target:
@@ -123,12 +119,6 @@ class _Tracer:
             node.target(torch.empty_like(args[0]).copy_(args[0]), *args[1:], **kwargs)
             self.values[node], aliases = args[0], [self._write(node, aliases[0])]
         self.aliases[node] = aliases[0] if isinstance(value, torch.Tensor) else aliases
-
-    def _view(self, base: Alias, tensor: torch.Tensor, result: torch.Tensor) -> Alias:
-        if result is tensor:
-            return base
-        offset = base.spec.layout.offset + result.storage_offset() - tensor.storage_offset()
-        return Alias(base.storage, Spec.of(result, int(offset)), is_view=True)
 
     def _compute(
         self, node: fx.Node, op: OpOverload, rule: ops.Rule, results: list[Any]
@@ -155,7 +145,7 @@ class _Tracer:
             if not isinstance(item, fx.Node):
                 return item
             if item in self.aliases:
-                return self._alias(item).read()
+                return self.alias(item).read()
             number = self.values[item]
             spec = Spec(_SCALAR_TYPES[type(number)], (), contiguous(()))
             return View.whole(Scalar(spec, number)) if is_value else number
@@ -163,7 +153,7 @@ class _Tracer:
         return map_aggregate(argument, read)
 
     def _write(self, node: fx.Node, value: Alias) -> Alias:
-        target = self._alias(node.args[0])
+        target = self.alias(node.args[0])
         spec, old = target.spec, target.storage.content.spec
         layouts = (spec.shape, spec.layout.strides), (old.shape, old.layout.strides)
         if spec.numel != old.numel or any(overlaps_itself(*layout) for layout in layouts):
@@ -175,8 +165,8 @@ class _Tracer:
         target.storage.content = copied(value.read(), spec._replace(layout=layout))
         return target
 
-    def _alias(self, node: Any) -> Alias:
-        alias = self.aliases[node]
+    def alias(self, node: Any) -> Alias:
+        alias = self.aliases.get(node)
         if not isinstance(alias, Alias):
             raise Unfusable(f"{node.name} is not a tensor that a kernel computes")
         return alias
@@ -190,3 +180,12 @@ class _Tracer:
             raise Unfusable(reason)
         self.devices.add(tensor.device)
         return Spec.of(tensor)
+
+
+def _view(op: OpOverload, base: Alias, tensor: torch.Tensor, result: torch.Tensor) -> Alias:
+    """The alias of `result`, which `op` made of `tensor` without a copy."""
+    if result is tensor:
+        return base
+    offset = base.spec.layout.offset + int(result.storage_offset() - tensor.storage_offset())
+    is_detached = base.is_detached or op is torch.ops.aten.detach.default
+    return Alias(base.storage, Spec.of(result, offset), is_view=True, is_detached=is_detached)
