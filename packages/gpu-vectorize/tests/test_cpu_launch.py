@@ -1,7 +1,6 @@
 """Launching on the CPU: layouts, rows, threads and failures."""
 
 import functools
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -184,10 +183,32 @@ print(int(out.sum()), flush=True)
 
 
 @pytest.mark.parametrize("prelude", ["", "import torch; torch.set_num_threads(2)"])
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_threads_survive_a_fork(prelude):
     if prelude:
         pytest.importorskip("torch")
     command = [sys.executable, "-c", FORK.format(prelude=prelude)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
     assert done.stdout.split() == ["999999000000"] * 2
+
+
+FORK_WHILE_COMPILING = """
+import os, signal, threading, time
+from llvmlite import binding
+from gpu_vectorize import from_source
+inside = threading.Event()
+def stay_in_llvm():
+    with binding.ffi.lib._lock:
+        inside.set()
+        time.sleep(0.3)
+threading.Thread(target=stay_in_llvm).start()
+inside.wait()
+if os.fork():
+    os.wait()
+else:
+    signal.alarm(120)
+    print(from_source("lambda x: x + 1")(1))
+"""
+
+
+def test_a_child_compiles_though_its_parent_was_compiling():
+    assert subprocess.check_output([sys.executable, "-c", FORK_WHILE_COMPILING], text=True) == "2\n"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,12 @@ from gpu_vectorize._cpu.processor import Processor, host
 from gpu_vectorize._target import CodeCache, no_cache
 
 _serial = itertools.count()
+
+# A fork waits for other threads to leave LLVM, or the child could never take llvmlite's lock.
+_LOCK = binding.ffi.lib._lock
+os.register_at_fork(
+    before=_LOCK.__enter__, after_in_parent=_LOCK.__exit__, after_in_child=_LOCK.__exit__
+)
 
 
 class Code:
