@@ -1,4 +1,4 @@
-"""Structured operators, built once: by pip, from a generated project."""
+"""Structured operators, built once: by pip from a generated project, if there is pip."""
 
 import importlib.metadata
 import shutil
@@ -42,10 +42,11 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ops(project):
-    for tool in ("pip", "setuptools"):
-        # Merely finding the module `pip` would stop setuptools from working in this process.
-        if not any(importlib.metadata.distributions(name=tool)):
-            pytest.skip(f"needs {tool}")
+    # Merely finding the module `pip` would stop setuptools from working in this process.
+    if not all(any(importlib.metadata.distributions(name=tool)) for tool in ("pip", "setuptools")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TORCH_EXTENSIONS_DIR", str(project.with_name("extensions")))
+            return kc.build(project.with_name("ops.yaml"))
     site = project.with_name("site")
     options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, project], check=True)

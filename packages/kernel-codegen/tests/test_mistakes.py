@@ -66,6 +66,7 @@ def places(findings):
         (GROUP, "lib::f_(", "lib::h_(", 3, "variants-disagree", "line 5"),
         (GROUP, "out) -> Tensor(a!)", "out) -> Tensor", 5, "bad-variant", "Tensor(a!)"),
         (GROUP, "delegate: f.out", "delegate: f.ot", 2, "unknown-delegate", "'f.out'"),
+        (GROUP, "delegate: f.out", "delegate: f out", 2, "bad-schema", "reads"),
         (GROUP, "delegate: f.out", "delegate: f", 2, "delegate-cycle", "structured: True"),
         (GROUP, "(Tensor self, int dim=0) ", "(Tensor self int dim=0) ", 1, "bad-schema", "reads"),
         (GROUP, GROUP[: GROUP.index("- func: lib::f_")], "", 3, "missing-variant", "f.out"),

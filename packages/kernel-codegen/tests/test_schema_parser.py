@@ -52,7 +52,7 @@ def test_a_printed_schema_parses_to_itself(schema):
     assert parse(f"lib::{schema}") == (schema, [])
 
 
-@given(schemas(), st.sampled_from(["", " ", "  \t"]), st.sampled_from(["", " ", "\n "]))
+@given(schemas(), st.sampled_from(["", " ", "\xa0\t"]), st.sampled_from(["", " ", "\n "]))
 def test_spacing_does_not_matter(schema, before, after):
     def spaced(match):
         return match[0] if match[0][0] == '"' else before + match[0].strip() + after

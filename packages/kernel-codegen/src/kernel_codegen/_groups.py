@@ -39,7 +39,7 @@ def find_groups(
     astray = {
         (name.namespace, name.base)
         for name, entry in entries.items()
-        if not entry or (entry.delegate and not _is_structured(entries.get(entry.delegate)))
+        if not entry or _is_astray(entry, entries)
     }
     groups = []
     for out in filter(None, entries.values()):
@@ -56,8 +56,9 @@ def find_groups(
     return groups
 
 
-def _is_structured(entry: Entry | None) -> bool:
-    return entry is not None and entry.structured
+def _is_astray(entry: Entry, entries: Mapping[OperatorName, Entry | None]) -> bool:
+    target = entries.get(entry.delegate) if entry.delegate else None
+    return "structured_delegate" in entry.lines and not (target and target.structured)
 
 
 def _report_cycles(

@@ -47,7 +47,7 @@ _OTHER_LANGUAGES = {
 
 _TOKEN = re.compile(
     r"""->|::|[A-Za-z_]\w*|-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"""
-    r"""|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\S""",
+    r"""|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|(?u:\S)""",
     re.ASCII | re.DOTALL,
 )
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
