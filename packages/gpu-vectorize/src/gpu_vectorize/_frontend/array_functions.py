@@ -147,7 +147,7 @@ def _tabulate(
     """An array whose elements cost a loop each, and so are computed once and stored."""
     if not shape:
         return compute([])
-    with context.inside(context.new_block()):  # only to learn the type
+    with context.probe():
         type_ = type_of(compute([convert(context, 0, INT)] * len(shape)))
     array = allocate(context, type_, shape)
     sweep(context, shape, [], lambda at: array.set(context, at, compute(at)))
@@ -290,15 +290,15 @@ def _accumulate(name: str) -> Callable[..., Any]:
         def step(at: Indices) -> None:
             rest.set(context, at, apply(context, name, out.get(context, at), rest.get(context, at)))
 
-        sweep(context, rest.shape, [], step)  # type: ignore[arg-type]
+        sweep(context, rest.shape, [], step)
         return out
 
     return function
 
 
-def _diff(context: Context, a: Any) -> Any:
-    array = _array(context, a)
-    ends = (subscript(context, array, (..., Slice(*cut, None))) for cut in ((1, None), (None, -1)))
+def _diff(context: Context, x: Any, /) -> Any:
+    array = _array(context, x)
+    ends = (subscript(context, array, (..., Slice(a, b, None))) for a, b in ((1, None), (None, -1)))
     return ufunc(context, "not_equal" if array.type == boolean else "subtract", *ends)
 
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from gpu_vectorize._frontend.branches import choose
 from gpu_vectorize._frontend.buffers import Buffer, new_buffer
-from gpu_vectorize._frontend.context import Context, Flag
+from gpu_vectorize._frontend.context import Context, Flag, Unreachable
 from gpu_vectorize._frontend.guards import same
-from gpu_vectorize._frontend.values import Composite, definite, flag_of, noun, unify
-from gpu_vectorize._ir import ArrayType, Block, Type, Value, boolean, f32, i64, type_named, u8
+from gpu_vectorize._frontend.values import Choice, Composite, definite, flag_of, noun, unify, weigh
+from gpu_vectorize._ir import ArrayType, Type, Value, boolean, f32, i64, type_named, u8
 from gpu_vectorize._ufuncs import (
     Numeric,
     Scalar,
@@ -202,7 +202,7 @@ def sweep(
     context: Context,
     shape: Sequence[Numeric],
     state: Sequence[Scalar],
-    step: Callable[..., Sequence[Numeric]],
+    step: Callable[..., Sequence[Numeric] | None],
     outer: Indices = (),
 ) -> list[Scalar]:
     """Run `state = step(indices, *state)` on each index of a shape, in C order."""
@@ -216,7 +216,10 @@ def sweep(
         if len(shape) > 1:
             after: Sequence[Numeric] = sweep(context, shape[1:], unpack(values), step, indices)
         else:
-            after = step(indices, *unpack(values)) or ()
+            try:
+                after = step(indices, *unpack(values)) or ()
+            except Unreachable:
+                after = unpack(values)
         converted = (convert(context, new, old.kind) for new, old in zip(after, state, strict=True))
         return [counter + 1, *(part for x in converted for part in x.parts)]
 
@@ -249,8 +252,17 @@ def stored_copy(context: Context, array: Array, type_: Type | None = None) -> Ar
 
 def settled(context: Context, x: Any) -> Any:
     """A value that is fit to keep: no later store can change it, and it is cheap to read."""
-    if type(x) is tuple and any(isinstance(item, Array | tuple) for item in x):
-        return tuple(settled(context, item) for item in x)
+    weigh(context, x)
+    return _settled(context, x)
+
+
+def _settled(context: Context, x: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(_settled(context, item) for item in x)
+    if isinstance(x, Choice) and any(
+        isinstance(y, Array) and y.weight and y.sources for _, y in x.options
+    ):
+        x = definite(context, x)
     if isinstance(x, Array) and x.weight and (x.sources or x.weight > _HEAVY):
         return stored_copy(context, x)
     return x
@@ -301,7 +313,7 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
     padded = ((1,) * (ndim - array.ndim) + array.shape for array in arrays)
     broadcast = functools.partial(_broadcast_size, context)
     shape = tuple(functools.reduce(broadcast, sizes) for sizes in zip(*padded, strict=True))
-    with context.inside(Block()):  # only to learn the type
+    with context.probe():
         zeros = (convert(context, 0, x.type) if isinstance(x, Array) else x for x in operands)
         sample = function(context, *zeros)
 

@@ -175,7 +175,8 @@ class _Join:
             return tuple(map(self._merge, a, b))
         if not is_numeric(a) or same(a, b):
             return a
-        return combine(*(convert(self._context, x, kind_of(a)) for x in (a, b)), self._pick)
+        left, right = (convert(self._context, x, kind_of(a)) for x in (a, b))
+        return combine(left, right, self._pick)
 
     def _export(self, x: Any, first: bool) -> Any:
         """A value that matters only if one side ran, made visible after the branch."""
@@ -191,6 +192,7 @@ class _Join:
         context, condition = self._context, self._condition
         if a is b:
             return a
+        a, b = self._given(a, True), self._given(b, False)
         if a in self._local or b in self._local:
             return self._result((context.value(a), context.value(b)), condition)
         if not isinstance(b, Value):
@@ -198,6 +200,13 @@ class _Join:
         if not isinstance(a, Value):
             return context.either(condition, b) if a else context.both(context.negate(condition), b)
         return condition.select(a, b)
+
+    def _given(self, flag: Flag, holds: bool) -> Flag:
+        """A flag on one side of the branch, where the condition and its opposite are known."""
+        op = self._context.definitions.get(self._condition)
+        if op and op.opcode == "not" and flag is op.operands[0]:
+            return not holds
+        return holds if flag is self._condition else flag
 
     def _pick(self, a: Value, b: Value) -> Value:
         if a is b:

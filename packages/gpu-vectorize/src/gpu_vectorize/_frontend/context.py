@@ -92,6 +92,15 @@ class Context(Builder):
             self._depth -= 1
 
     @contextmanager
+    def probe(self) -> Iterator[None]:
+        """Translate some code only to learn its types."""
+        try:
+            with self.inside(Block()):
+                yield
+        except Unreachable:
+            raise Unsupported("this reads from an array that is always empty") from None
+
+    @contextmanager
     def within(self, step: Hashable) -> Iterator[None]:
         """Extend the site by a call, or by one turn of an unrolled loop."""
         outer, self.site = self.site, (*self.site, step)

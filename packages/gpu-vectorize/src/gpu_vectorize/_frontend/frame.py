@@ -33,7 +33,7 @@ from gpu_vectorize._frontend.functions import (
     signature_of,
     unwrap,
 )
-from gpu_vectorize._frontend.guards import ABSENT
+from gpu_vectorize._frontend.guards import ABSENT, Keywords
 from gpu_vectorize._frontend.sequences import Generator, items_of, iterate, unpacked
 from gpu_vectorize._frontend.statements import Statements
 from gpu_vectorize._frontend.syntax import FunctionNode, bound_names, syntax_of
@@ -51,6 +51,7 @@ from gpu_vectorize._ir import Type
 from gpu_vectorize._ufuncs import Unsupported, is_numeric
 
 MAX_CALL_DEPTH = 48
+_CALL_WORK = 20
 
 _INSTEAD = {
     "print": "Remove it, or return the value.",
@@ -59,7 +60,6 @@ _INSTEAD = {
     "sorted": "Use `min` and `max`.",
     "map": "Use a generator expression.",
     "filter": "Use a generator expression.",
-    "fsum": "Use `sum`.",
 }
 
 
@@ -170,7 +170,7 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
             context, partial.func, [*library.adopt(context, partial.args), *args], named | kwargs
         )
         if isinstance(callee, np.vectorize):
-            return as_results(context, result, callee.otypes and [*map(type_from, callee.otypes)])
+            return as_results(context, result, [*map(type_from, callee.otypes or "")] or None)
         return result
     if not callable(callee):
         raise Unsupported(f"{noun(callee)} cannot be called")
@@ -204,6 +204,7 @@ def _inline(context: Context, callee: Any, args: list[Any], kwargs: dict[str, An
         raise Unsupported(f"`{name}` calls itself, and kernels cannot recurse", "Use a loop.")
     if len(context.active) == MAX_CALL_DEPTH:
         raise Unsupported(f"calls are nested over {MAX_CALL_DEPTH} deep", "Use a loop.")
+    context.spend(_CALL_WORK)
     signature = signature_of(node, closure.defaults, dict(closure.keyword_defaults))
     try:
         bound = signature.bind(*args, **kwargs)
@@ -214,6 +215,8 @@ def _inline(context: Context, callee: Any, args: list[Any], kwargs: dict[str, An
     body = node.body if isinstance(node.body, list) else [node.body]
     frame = Frame(context, closure.scope, {*bound.arguments, *bound_names(body)})
     for parameter, x in bound.arguments.items():
+        if node.args.kwarg and parameter == node.args.kwarg.arg:
+            x = Keywords(x)
         frame.variables[parameter] = settled(
             context, x if parameter in given else library.adopt(context, x)
         )

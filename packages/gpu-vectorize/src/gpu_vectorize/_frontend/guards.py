@@ -13,6 +13,10 @@ import numpy as np
 ABSENT = object()
 
 
+class Keywords(dict[str, Any]):
+    """The `**kwargs` of an inlined call. Nothing outside can change them, so they need no guard."""
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether two constants would compile alike. Unlike `==`, it tells 0.0 from -0.0 and from 0."""
     if a is b or type(a) is not type(b):
@@ -67,6 +71,12 @@ class Guards:
         self._add(id(items), "unchanged({0}, {1})", items, snapshot)
         return snapshot
 
+    def truth(self, x: Any) -> bool:
+        """Whether an object is true."""
+        answer = bool(x)
+        self._add((id(x), bool), "bool({0}) is {1}", x, answer)
+        return answer
+
     def array(self, array: np.ndarray[Any, Any]) -> None:
         """The contents of an array."""
         state = array.shape, array.dtype, array.tobytes()
@@ -85,7 +95,7 @@ class Guards:
         self._add(key, f"({read} is {old} or same({read}, {old}))", *objects, value)
 
     def _add(self, key: Hashable, template: str, *objects: Any) -> None:
-        if key not in self._conditions:
+        if key not in self._conditions and not isinstance(objects[0], Keywords):
             names = [f"_{len(self._scope) + n}" for n in range(len(objects))]
             self._scope.update(zip(names, objects, strict=True))
             self._conditions[key] = template.format(*names)

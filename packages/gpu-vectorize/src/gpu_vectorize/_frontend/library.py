@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,8 +44,17 @@ from gpu_vectorize._frontend.values import (
     python_bool,
     without_none,
 )
-from gpu_vectorize._ir import TYPES, Type, Value, bf16
-from gpu_vectorize._ufuncs import ELEMENTWISE, UFUNCS, Scalar, Unsupported, is_numeric, operate
+from gpu_vectorize._ir import TYPES, Type, Value, bf16, f64
+from gpu_vectorize._ufuncs import (
+    ELEMENTWISE,
+    UFUNCS,
+    Scalar,
+    Unsupported,
+    convert,
+    exact,
+    is_numeric,
+    operate,
+)
 from graph_protocol._support import did_you_mean
 
 
@@ -64,6 +73,7 @@ def adopt(context: Context, x: Any) -> Any:
     if not isinstance(x, np.ndarray | list | set | frozenset | tuple):
         return x
     if id(x) not in context.adopted:
+        adopted: Any
         if isinstance(x, np.ndarray):
             adopted = from_table(x.copy()) if x.ndim else x[()]
             context.guards.array(x)
@@ -102,7 +112,9 @@ def operator(context: Context, name: str, *operands: Any) -> Any:
 def _equal(context: Context, a: Any, b: Any) -> Flag:
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         pairs = (operator(context, "equal", *pair) for pair in zip(a, b, strict=True))
-        return functools.reduce(context.both, (flag_of(context, x) for x in pairs), True)
+        return context.negate(context.either(*(context.negate(flag_of(context, x)) for x in pairs)))
+    if not (isinstance(a, Hashable) and isinstance(b, Hashable)):
+        raise Unsupported("objects that can change cannot be compared", "Compare their numbers.")
     return is_constant(a) and is_constant(b) and bool(a == b)
 
 
@@ -111,6 +123,8 @@ def contains(context: Context, sequence: Any, x: Any) -> Flag:
         alike = flag_of(context, operator(context, "equal", definite(context, item), x))
         return python_bool(context.either(flag_of(context, found), alike))
 
+    if isinstance(sequence, Mapping) and is_constant(x):
+        return context.guards.item(sequence, x) is not ABSENT
     return flag_of(context, fold(context, sequence, False, step))
 
 
@@ -174,6 +188,21 @@ def _dist(context: Context, p: Any, q: Any, /) -> Any:
     return fold(context, zipped(context, p, q, strict=True), 0.0, step)
 
 
+def _fsum(context: Context, iterable: Any, /) -> Any:
+    """A sum that carries its rounding error, and so has twice the precision of float64."""
+
+    def step(state: Any, item: Any) -> Any:
+        total, error, x = (
+            convert(context, y, f64).value for y in definite(context, (*state, item))
+        )
+        with exact(context):
+            new = total + x
+            lost = (abs(total) >= abs(x)).select(total - new + x, x - new + total)
+            return Scalar.of(new), Scalar.of((abs(new) < math.inf).select(error + lost, 0))
+
+    return operator(context, "add", *definite(context, fold(context, iterable, (0.0, 0.0), step)))
+
+
 def _numpy_ufunc(function: np.ufunc) -> Callable[..., Any]:
     def call(context: Context, *operands: Any, **named: Any) -> Any:
         if named or len(operands) != function.nin:
@@ -231,6 +260,7 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
     any: _quantifier(True),
     all: _quantifier(False),
     math.prod: _total("multiply", 1),
+    math.fsum: _fsum,
     math.dist: _dist,
     **({math.sumprod: _sumprod} if hasattr(math, "sumprod") else {}),
 }

@@ -1,6 +1,6 @@
 """Loops as `while` ops.
 
-A variable that a loop assigns has one *form* on every turn: the kinds of number that it can be,
+A variable that a loop assigns has one *form* on every turn: the kind of number that it can be,
 the forms of its items if it can be a tuple, and whether it can be None or unassigned. The body is
 translated again until no form widens. Forms are remembered by site, so an inner loop is right the
 first time when an outer one is translated again, and nesting costs no exponential time.
@@ -33,7 +33,7 @@ from gpu_vectorize._frontend.values import (
     unify,
 )
 from gpu_vectorize._ir import Block, Op, Type, Value, i64
-from gpu_vectorize._ufuncs import Scalar, is_numeric, kind_of, promote, storage
+from gpu_vectorize._ufuncs import Kind, Scalar, is_numeric, kind_of, promote, storage
 
 Form: TypeAlias = dict[Hashable, Any]
 
@@ -212,7 +212,7 @@ class _Loop:
             return Uncarried
         form = _widen(form, x)
         x = self._convert(x, form)
-        self._forms[name] = _widen(form, x, numbers=False)
+        self._forms[name] = _widen(form, x)  # a number that may not fit adds a `Missing`
         return x
 
     def _convert(self, x: Any, form: Form) -> Any:
@@ -224,7 +224,7 @@ class _Loop:
             if not is_numeric(y)
         ]
         if numbers:
-            number, overflows = unify(context, numbers, promote(form[_NUMBER]))
+            number, overflows = unify(context, numbers, form[_NUMBER])
             options += overflows
             options.append((context.negate(context.either(*(f for f, _ in options))), number))
         return choice(options)
@@ -261,24 +261,21 @@ def _form_key(x: Any) -> Hashable:
     return _NUMBER if is_numeric(x) else merge_key(x)
 
 
-def _widen(form: Form, x: Any, *, numbers: bool = True) -> Form:
+def _widen(form: Form, x: Any) -> Form:
     wider = dict(form)
-    for _, y in options_of(x):
-        key = _form_key(y)
+    options = [y for _, y in options_of(x)]
+    if kinds := [kind_of(y) for y in options if is_numeric(y)]:
+        wider[_NUMBER] = promote([*kinds, form.get(_NUMBER, kinds[0])])
+    for y in options:
         if isinstance(y, tuple):
-            items = zip(wider.get(key, [{}] * len(y)), y, strict=True)
-            wider[key] = tuple(_widen(*pair, numbers=numbers) for pair in items)
-        elif key != _NUMBER:
-            wider[key] = y
-        elif numbers and (
-            key not in wider or promote({*wider[key], kind_of(y)}) != promote(wider[key])
-        ):
-            wider[key] = {*wider.get(key, ()), kind_of(y)}
+            wider[merge_key(y)] = tuple(map(_widen, form.get(merge_key(y), [{}] * len(y)), y))
+        elif not is_numeric(y):
+            wider[merge_key(y)] = y
     return wider
 
 
-def _part_types(kinds: Any) -> list[Type]:
-    type_ = storage(promote(kinds))
+def _part_types(kind: Kind) -> list[Type]:
+    type_ = storage(kind)
     return [type_.part] * (2 if type_.kind == "complex" else 1)
 
 
@@ -287,7 +284,7 @@ def _assemble(form: Any, values: Iterator[Value]) -> Any:
     for key, detail in form.items():
         flag = next(values) if len(form) > 1 else True
         if key == _NUMBER:
-            detail = Scalar(promote(detail), tuple(next(values) for _ in _part_types(detail)))
+            detail = Scalar(detail, tuple(next(values) for _ in _part_types(detail)))
         elif isinstance(detail, tuple):
             detail = tuple(_assemble(item, values) for item in detail)
         options.append((flag, detail))

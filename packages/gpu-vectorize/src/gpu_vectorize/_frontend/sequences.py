@@ -162,7 +162,7 @@ def range_items(context: Context, *arguments: Any) -> Items:
     )
 
     def at(context: Context, held: Any, index: Numeric) -> Numeric:
-        item = _progress(context, *held, index)
+        item = _progress(context, held[0], held[1], index)
         return replace(item, bounds=bounds) if isinstance(item, Scalar) else item
 
     return Items(_count(context, start, stop, step), (start, step), at)
@@ -224,14 +224,15 @@ def unpacked(context: Context, x: Any, count: int | None = None) -> tuple[Any, .
             raise Unsupported("the length of this is known only at run time", remedy)
         fitting = items.length.value.eq(count)
         context.require(fitting, ValueError, f"expected {count} values to unpack")
-    length = count if isinstance(items.length, Scalar) else items.length
+    length: Any = count if isinstance(items.length, Scalar) else items.length
     context.spend(length)
     return tuple(items.get(context, index) for index in range(length))
 
 
 def _listed(context: Context, generator: Generator) -> tuple[Any, ...]:
     if isinstance(generator.items.length, Scalar):
-        unpacked(context, generator.items)
+        unpacked(context, generator.items)  # this explains the problem
+    context.spend(generator.items.length**2 // 1000)  # the tuple is copied as it grows
     unrolled = replace(generator, items=replace(generator.items, unrolled=True))
     result = fold(context, unrolled, (), lambda so_far, x: (*_decided(so_far), x))
     return _decided(result)

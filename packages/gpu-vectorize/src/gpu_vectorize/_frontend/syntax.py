@@ -10,7 +10,7 @@ import linecache
 import re
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any, TypeAlias
@@ -89,7 +89,8 @@ def parse_quietly(text: str) -> ast.Module:
 
 def compile_quietly(text: str, flags: int = 0) -> CodeType:
     with warnings.catch_warnings(action="ignore"):
-        return compile(text, "<text>", "exec", flags, dont_inherit=True)
+        code: CodeType = compile(text, "<text>", "exec", flags, dont_inherit=True)
+    return code
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
@@ -170,17 +171,13 @@ def _compiles_to(syntax: Syntax, code: CodeType) -> bool:
     except (SyntaxError, RecursionError):
         return False
     owner = code.co_qualname.rpartition(".")[0].rpartition(".")[2].lstrip("_")
-    wanted = _fingerprint(code, owner)
-    return any(
-        _fingerprint(c, owner) == wanted for c in _codes(module) if c.co_name == code.co_name
-    )
+    again = _last_code(_last_code(module) if code.co_freevars else module)
+    return _fingerprint(again, owner) == _fingerprint(code, owner)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _codes(constant)
+def _last_code(code: CodeType) -> CodeType:
+    """The function that some code defines. Lambdas among its defaults come before it."""
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)][-1]
 
 
 # What the compiler does differently according to the code around a function.

@@ -25,7 +25,7 @@ from gpu_vectorize._frontend.syntax import (
     parse_quietly,
     split_lines,
 )
-from gpu_vectorize._ufuncs import ELEMENTWISE, UFUNCS
+from gpu_vectorize._ufuncs import ELEMENTWISE, UFUNCS, Unsupported
 
 MAX_TEXT = 1 << 20
 
@@ -95,14 +95,27 @@ def _parse(text: str, filename: str, offset: int = 0, lines: Sequence[str] = ())
     return tree
 
 
+class _ConstantFrame(Frame):
+    def visit_Call(self, node: ast.Call) -> Any:
+        """`np.array` of constants gives a real array here, which functions read as a global."""
+        if self.operand(node.func) is not np.array:
+            return super().visit_Call(node)
+        args = self.spread(node.args)
+        kwargs: dict[Any, Any] = {each.arg: self.operand(each.value) for each in node.keywords}
+        try:
+            return np.array(*args, **kwargs)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise Unsupported(str(error)) from None
+
+
 class _TopLevel:
     """The statements outside any function. Only constants can be computed there."""
 
     def __init__(self, filename: str, lines: list[str], namespace: dict[str, Any]) -> None:
         self._filename, self._lines, self._namespace = filename, lines, namespace
-        # A function's own syntax starts on line 2.
+        # A `Syntax` expects nodes to count lines from 2, so line 1 is at its index -1.
         whole = Syntax(filename, 2, (*lines[1:], lines[0]), 0, 0, is_lambda=False)
-        self.frame = Frame(Context("", Hindsight()), Scope(whole, namespace), ())
+        self.frame = _ConstantFrame(Context("", Hindsight()), Scope(whole, namespace), ())
 
     def execute(self, statement: ast.stmt) -> Function | None:
         value = getattr(statement, "value", None)

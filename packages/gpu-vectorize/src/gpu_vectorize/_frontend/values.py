@@ -97,6 +97,18 @@ def map_values(x: Any, change: Callable[[Value], Value]) -> Any:
     return x
 
 
+def weigh(context: Context, x: Any) -> None:
+    """Count the parts of a value as work, since `x = x, x` doubles them at almost no cost."""
+    pending = [x]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Composite):
+            pending += vars(part).values()
+        elif isinstance(part, tuple):
+            context.spend(1)
+            pending += part
+
+
 def noun(x: Any) -> str:
     """What to call a value in a message."""
     if is_numeric(x):
@@ -156,7 +168,7 @@ def unify(
 ) -> tuple[Scalar, list[tuple[Flag, Missing]]]:
     """Whichever number is flagged, as this kind, and the cases in which it does not fit."""
     result: Scalar | None = None
-    overflows = []
+    overflows: list[tuple[Flag, Missing]] = []
     for flag, number in reversed(options):
         overflow = context.both(flag, context.negate(fits(number, storage(kind))))
         if overflow is not False:
@@ -184,7 +196,8 @@ def flag_of(context: Context, x: Any) -> Flag:
     if isinstance(x, Composite):
         remedy = "Test its `len`, or use `np.any` or `np.all`."
         raise Unsupported(f"{x.noun} is neither true nor false", remedy)
-    return bool(x)
+    fixed = x is None or is_numeric(x) or isinstance(x, tuple | str)
+    return bool(x) if fixed else context.guards.truth(x)
 
 
 def python_bool(flag: Flag) -> Numeric:

@@ -1,6 +1,6 @@
 """NumPy's type rules and elementwise functions, as kernel IR."""
 
-from gpu_vectorize._ufuncs.apply import UFUNCS, apply, call
+from gpu_vectorize._ufuncs.apply import UFUNCS, apply, call, exact
 from gpu_vectorize._ufuncs.functions import ELEMENTWISE, construct, operate
 from gpu_vectorize._ufuncs.rules import Kind, Unsupported, Weak, describe, promote, storage
 from gpu_vectorize._ufuncs.scalars import (
@@ -17,6 +17,6 @@ from gpu_vectorize._ufuncs.scalars import (
 
 __all__ = [
     "ELEMENTWISE", "UFUNCS", "Kind", "Numeric", "Scalar", "Unsupported", "Weak", "apply",
-    "bounds_of", "call", "construct", "convert", "describe", "fits", "is_numeric", "kind_of",
-    "operate", "overflow_message", "promote", "storage", "truth",
+    "bounds_of", "call", "construct", "convert", "describe", "exact", "fits", "is_numeric",
+    "kind_of", "operate", "overflow_message", "promote", "storage", "truth",
 ]  # fmt: skip

@@ -230,7 +230,7 @@ def _power(base: Complex, exponent: Complex) -> Complex:
         return [result.re, result.im]
 
     known = exponent.re.constant if exponent.im.constant == 0 else None
-    if known in range(1, _PRODUCT_LIMIT):
+    if known and known in range(1, _PRODUCT_LIMIT):
         result = repeated(_multiply, base, int(known))
     else:
         whole = exponent.im.eq(0) & opcode("rint")(exponent.re).eq(exponent.re)

@@ -82,7 +82,7 @@ def _power(base: Value, exponent: Value) -> Value:
     known = exponent.constant
     if known is not None and known in SHORTCUTS:
         return SHORTCUTS[known](base)
-    if known in range(3, _LARGEST_PRODUCT + 1):
+    if known and known in range(3, _LARGEST_PRODUCT + 1):
         return _whole_power(base, int(known))
     return opcode("pow")(base, exponent)
 
@@ -99,7 +99,8 @@ def _whole_power(x: Value, count: int) -> Value:
             error = fma(one[1], other[0], error) if one[1:] else error
         return product, error
 
-    rounded, error = repeated(multiply, (x,), count)
+    exact: tuple[Value, ...] = (x,)
+    rounded, error = repeated(multiply, exact, count)
     return (abs(error) < abs(rounded)).select(rounded + error, rounded)
 
 

@@ -20,8 +20,8 @@ import numpy as np
 
 from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64
 from gpu_vectorize._ufuncs.apply import ORDERINGS, apply, real_op
-from gpu_vectorize._ufuncs.integers import opcode, unsigned
-from gpu_vectorize._ufuncs.rules import WEAK, Unsupported, describe, limits, promote, storage
+from gpu_vectorize._ufuncs.counting import COUNTING, modular_power
+from gpu_vectorize._ufuncs.rules import WEAK, Unsupported, limits, promote, storage
 from gpu_vectorize._ufuncs.scalars import Numeric, Scalar, bounds_of, convert, is_weak, kind_of
 
 Elementwise = Callable[..., Any]
@@ -154,6 +154,17 @@ def _python(function: Elementwise, exact: Callable[..., Any] | None = None) -> E
         return _weakened(builder, function(builder, *operands, **named))
 
     return wrapper
+
+
+def _if_small(function: Callable[..., int]) -> Callable[..., int]:
+    """A function of integers that declines those on which it could take long."""
+
+    def bounded(*operands: int) -> int:
+        if any(x > _MAX_BITS // 16 for x in operands):
+            raise OverflowError
+        return function(*operands)
+
+    return bounded
 
 
 def _ufunc(name: str) -> Elementwise:
@@ -361,15 +372,10 @@ def _fma(builder: Builder, x: Numeric, y: Numeric, z: Numeric, /) -> Numeric:
     return real_op(builder, "fma", *(convert(builder, operand, kind) for operand in (x, y, z)))
 
 
-def _integer(x: Numeric) -> Numeric:
-    if _type(x).kind in ("float", "complex"):
-        raise Unsupported(f"this needs an integer, not {describe(kind_of(x))}", "Use `int(x)`.")
-    return x
-
-
-def _bit_length(builder: Builder, x: Numeric, /) -> Numeric:
-    value = convert(builder, apply(builder, "absolute", _integer(x)), _type(x)).value
-    return Scalar.of(value.type.bits - opcode("clz")(unsigned(value)).cast(i64))
+def _pow(builder: Builder, base: Numeric, exp: Numeric, mod: Numeric = None) -> Numeric:
+    if mod is None:
+        return operate(builder, "power", base, exp)
+    return _python(modular_power)(builder, base, exp, mod)
 
 
 def _complex_domain(name: str) -> Elementwise:
@@ -437,10 +443,6 @@ _PYTHON: dict[Any, Elementwise] = {
     float: lambda builder, x=0.0, /: construct(builder, f64, _real_only(x)),
     complex: _complex,
     round: _round,
-    int.bit_length: _bit_length,
-    int.bit_count: lambda builder, x, /: construct(
-        builder, i64, apply(builder, "bitwise_count", x)
-    ),
 }
 
 
@@ -454,8 +456,9 @@ def _operator(name: str) -> Elementwise:
 ELEMENTWISE: dict[Any, Elementwise] = {
     **{python: _python(function, python) for python, function in _PYTHON.items()},
     **{python: _operator(name) for name, python in _OPERATORS.items()},
-    pow: _operator("power"),
+    pow: _pow,
     operator.abs: _operator("absolute"),
+    **{python: _python(function, _if_small(python)) for python, function in COUNTING.items()},
     np.where: _where,
     np.clip: _clip,
     np.round: _around,

@@ -37,6 +37,18 @@ def repeated(multiply: Callable[[_T, _T], _T], base: _T, count: int) -> _T:
     return result
 
 
+def by_doubling(
+    unit: Value, x: Value, count: Value, join: Callable[[Value, Value], Value]
+) -> Value:
+    """`unit` joined to `x` a number of times that is known only at run time."""
+
+    def step(result: Value, double: Value, left: Value) -> list[Value]:
+        result = (left & 1).ne(0).select(join(result, double), result)
+        return [result, join(double, double), left >> 1]
+
+    return x.builder.while_([unit, x, count], lambda *state: state[2] > 0, step)[0]
+
+
 def unsigned(x: Value) -> Value:
     return x.cast(scalar_type("uint", x.type.bits))
 
@@ -65,10 +77,7 @@ def _power(base: Value, exponent: Value) -> Value:
     if base.constant == 2:
         return one << exponent
 
-    def step(result: Value, square: Value, left: Value) -> list[Value]:
-        return [(left & 1).ne(0).select(result * square, result), square * square, left >> 1]
-
-    return builder.while_([one, base, exponent], lambda *state: state[2] > 0, step)[0]
+    return by_doubling(one, base, exponent, operator.mul)
 
 
 def _magnitude(x: Value) -> Value:

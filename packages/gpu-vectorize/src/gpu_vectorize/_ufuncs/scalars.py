@@ -56,7 +56,7 @@ def _kind_of_class(cls: type) -> Kind | None:
     return next((kind for kind in WEAK.values() if issubclass(cls, kind.python)), None)
 
 
-def is_numeric(x: object) -> bool:
+def is_numeric(x: Any) -> bool:
     return isinstance(x, Scalar) or _kind_of_class(x.__class__) is not None
 
 

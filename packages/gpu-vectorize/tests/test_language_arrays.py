@@ -1,0 +1,185 @@
+"""Whole arrays inside a function, through `excluded` and `signature`, against `np.vectorize`."""
+
+import numpy as np
+import pytest
+
+from gpu_vectorize import from_source, vectorize
+
+RANDOM = np.random.default_rng(0)
+CORES = {"n": 5, "m": 3, "k": 4}
+
+
+def search(x, t):
+    low, high = 0, len(t)
+    while low < high:
+        middle = (low + high) // 2
+        if t[middle] < x:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def test_binary_search_of_an_excluded_table():
+    assert vectorize(search, excluded={"t"})([1.5, 2.5], t=np.array([1, 2, 3, 4])).tolist() == [
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "t[i] + t[-1] + t[i - 5] + len(t) + t.shape[0] + t.size",
+        "m[i % 3, i] + m[-1][i] + m.T[i, 0] + m.shape[1] + m.ndim",
+        "sum(t[:i]) + sum(t[i:]) + t[i::-2].sum() + len(t[-i:7]) + m[:, i].max()",
+        "sum(a * b for row in m for a, b in zip(row, t))",
+        "(t if i % 2 else m[0, 1:])[i % 4]",
+        "np.searchsorted(np.arange(5) * 2, i) + np.searchsorted(np.arange(5), i, side='right')",
+        "t[np.arange(3) + i % 2].sum() + (t[i] in t)",
+    ],
+)
+def test_excluded_arrays(expression):
+    source, i = f"lambda i, t, m: {expression}", np.arange(5)
+    t, m = RANDOM.integers(-9, 9, 5), RANDOM.integers(-9, 9, (3, 5))
+    expected = [eval(source)(each, t, m) for each in i.tolist()]
+    assert from_source(source, excluded={1, 2})(i, t, m).tolist() == expected
+
+
+@pytest.mark.parametrize("index", [3, -4, np.uint64(2**64 - 1), -(2**63), np.int8(-128)])
+def test_an_index_out_of_range_raises_only_where_it_is_used(index):
+    t, i = np.arange(3.0), np.array([index])
+    with pytest.raises(IndexError, match="<source>:1"):
+        from_source("lambda i, t: t[i]", excluded={1})(i, t)
+    assert from_source("lambda i, t: t[i] if 0 <= i < len(t) else -1", excluded={1})(i, t) == [-1]
+
+
+def test_every_slice_agrees_with_python():
+    start, stop = np.meshgrid(np.arange(-7, 8), np.arange(-7, 8))
+    t = 2 ** np.arange(5)
+    source = f"lambda a, b, t: ({', '.join(f't[a:b:{s}].sum()' for s in (1, 2, -1, -3))})"
+    expected = np.vectorize(eval(source), excluded={2})(start, stop, t)
+    np.testing.assert_array_equal(from_source(source, excluded={2})(start, stop, t), expected)
+
+
+def compare(function, signature, compiled, dtype="float64"):
+    cores = signature.partition("->")[0][1:-1].split("),(")
+    shapes = [(11, *(CORES[name] for name in core.split(",") if name)) for core in cores]
+    arguments = [(RANDOM.normal(size=shape) * 9).astype(dtype) for shape in shapes]
+    expected, actual = np.vectorize(function, signature=signature)(*arguments), compiled(*arguments)
+    for got, wanted in zip(
+        *(x if isinstance(x, tuple) else [x] for x in (actual, expected)), strict=True
+    ):
+        np.testing.assert_allclose(got, wanted, 1e-4 if dtype == "float32" else 1e-12, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("signature", "source"),
+    [
+        ("(n),(n)->()", "lambda a, b: np.sum(a * b) + np.dot(a, b) + a @ b + np.vdot(a, b)"),
+        ("(n)->(n)", "lambda x: x / x.sum()"),
+        ("(n)->(n)", "lambda x: x"),
+        ("(n)->(n)", "lambda x: (x - x.mean()) / x.std(ddof=1) + np.var(x) + np.linalg.norm(x)"),
+        ("(n),()->(n)", "lambda x, k: np.where(x > k, x, 0)[::-1] + np.clip(x, 0, 1)"),
+        ("(n)->(n)", "lambda x: x * 2 if x[0] > 0 else np.cumsum(x)"),
+        ("(n)->(j)", "lambda x: x[1:] - x[:-1] + np.diff(x)"),
+        ("(n)->(),(),(),()", "lambda x: (x.min(), np.max(x), x.argmin(), np.argmax(x))"),
+        ("(n)->(),(),()", "lambda x: ((x > 0).any(), np.all(x > -9), np.count_nonzero(x > 0))"),
+        ("(n)->(j)", "lambda x: np.array([x[0] * x[1], x.prod(), 1])"),
+        ("(n)->(n),(n)", "lambda x: np.divmod(x, 4)"),
+        ("(m,n),(n,k)->(m,k)", "lambda a, b: a @ b"),
+        ("(m,n),(n)->(m)", "lambda a, v: a.dot(v) + a.sum(axis=1) + (v @ a.T)"),
+        ("(m,n)->(m,n)", "lambda a: a - a.max(axis=0) + a.mean(1, keepdims=True)"),
+        ("(m),(n)->(m,n)", "lambda a, b: np.outer(a, b) + a[:, None] * b[..., :1]"),
+    ],
+)
+def test_expressions_of_core_arrays(signature, source):
+    compare(eval(source), signature, from_source(source, signature=signature))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "bool", "complex128"])
+def test_reductions_have_the_types_of_numpy(dtype):
+    source, signature = (
+        "lambda x: (x.sum(), x.mean(), x.max(), x @ x, x.var(), x.cumsum())",
+        "(n)->(),(),(),(),(),(n)",
+    )
+    compare(eval(source), signature, from_source(source, signature=signature), dtype)
+
+
+def smoothed(x):
+    out = np.empty_like(x)
+    out[0] = x[0]
+    for i in range(1, len(x)):
+        out[i] = 0.9 * out[i - 1] + 0.1 * x[i]
+    return out
+
+
+def softmax(x):
+    e = np.exp(x - x.max())
+    e /= e.sum()
+    return e
+
+
+def bubble_sorted(x):
+    out = x.copy()
+    for end in range(len(out) - 1, 0, -1):
+        for i in range(end):
+            if out[i] > out[i + 1]:
+                out[i], out[i + 1] = out[i + 1], out[i]
+    return out
+
+
+def aliases(x):
+    y = x * 2
+    alias, before = y[1:], y + 1
+    alias[0] = 7
+    y[1:] += y[:-1]
+    y[:] = y[::-1]
+    return y + before
+
+
+def histogram(x):
+    counts = np.zeros(3, dtype=np.int32)
+    for value in x:
+        counts[int(value) % 3] += 1
+    return counts
+
+
+def early_return(x):
+    if x[0] > 0:
+        return np.zeros_like(x)
+    out = np.full(x.shape, 2.0)
+    for _ in range(3):
+        out[:] = (out + abs(x) / out) / 2
+    return out
+
+
+@pytest.mark.parametrize(
+    "function", [smoothed, softmax, bubble_sorted, aliases, histogram, early_return]
+)
+def test_arrays_that_are_filled(function):
+    signature = "(n)->(j)" if function is histogram else "(n)->(n)"
+    compare(function, signature, vectorize(function, signature=signature))
+
+
+def test_a_list_is_one_array_where_the_signature_says_so():
+    ends = from_source("lambda x: [x[0], x[-1]]", signature="(n)->(m)")
+    assert ends(np.arange(6).reshape(2, 3)).tolist() == [[0, 2], [3, 5]]
+
+
+def test_a_long_float32_sum_stays_accurate():
+    total = from_source("lambda x: x.sum()", signature="(n)->()")(np.full(10**6, 0.1, "float32"))
+    assert total == pytest.approx(1e5, rel=1e-6)
+
+
+def test_empty_and_mismatched_cores():
+    assert from_source("lambda x: x.sum()", signature="(n)->()")(np.ones((2, 0))).tolist() == [0, 0]
+    with pytest.raises(ValueError, match="empty"):
+        from_source("lambda x: x.max()", signature="(n)->()")(np.ones((2, 0)))
+    dot = from_source("lambda a, b: np.sum(a * b)", signature="(n),(m)->()")
+    assert dot(np.ones(3), np.ones(1)) == dot(np.ones(1), np.ones(3)) == 3
+    with pytest.raises(ValueError, match="broadcast"):
+        dot(np.ones(3), np.ones(2))
+    uneven = from_source("lambda x: x if x[0] else x[1:]", signature="(n)->(m)")
+    with pytest.raises(ValueError, match="differs between elements"):
+        uneven(np.eye(3))

@@ -1,0 +1,76 @@
+"""Generated programs give NumPy's bits, and raise what NumPy raises, on every target.
+
+`pytest --hypothesis-profile=long` runs many more of them.
+"""
+
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from gpu_vectorize._frontend import Weak
+from ir_kernels import layout_of
+from language_programs import programs
+from language_reference import Reference, Unspecified
+from language_runs import DTYPES, TARGETS, assert_same_bits, edge_values, kernel_of
+
+ELEMENTS = 21
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "reversed": lambda x: x[::-1].copy()[::-1],
+    "strided": lambda x: np.repeat(x, 3)[::3],
+    "broadcast": lambda x: np.broadcast_to(x[:, None], (len(x), 2)),
+}
+
+
+def check(target, source, x_dtype, y_kind, layout, seed):
+    weak = isinstance(y_kind, type)
+    reference = Reference(
+        source, [np.dtype(x_dtype), y_kind if weak else np.dtype(y_kind), np.dtype("int8")]
+    )
+    note(reference.source)
+    kernel = kernel_of(reference.source, [x_dtype, Weak(y_kind) if weak else y_kind, "int8"])
+    assert [result.type.dtype for result in kernel.results] == reference.dtypes
+    program = target().compile(kernel)
+
+    random = np.random.default_rng(seed)
+    inputs = [random.choice(edge_values(dtype), ELEMENTS) for dtype in (x_dtype, y_kind)]
+    inputs.append(random.integers(0, 6, ELEMENTS, dtype="int8"))
+    answers, errors = {}, {}
+    for index in range(ELEMENTS):
+        x, y, n = (array[index : index + 1] for array in inputs)
+        with contextlib.suppress(Unspecified):
+            try:
+                answers[index] = reference(x, y.item() if weak else y, n)
+            except (OverflowError, ValueError, UnboundLocalError) as error:
+                errors[index] = type(error)
+
+    def launch(indices):
+        arrays = [LAYOUTS[layout](array[indices]) for array in inputs]
+        outputs = [np.empty(arrays[0].shape, dtype) for dtype in reference.dtypes]
+        program.bind(layout_of(arrays[0].shape, arrays + outputs))(*arrays, *outputs)
+        return arrays, outputs
+
+    if answers:
+        arrays, outputs = launch(list(answers))
+        for output, column in zip(outputs, zip(*answers.values(), strict=True), strict=True):
+            assert_same_bits(output, LAYOUTS[layout](np.array(column)), arrays)
+    for index, error in list(errors.items())[:2]:
+        with pytest.raises(error):
+            launch([*answers, index])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@settings(max_examples=5 * settings.default.max_examples)
+@given(
+    source=programs(),
+    x_dtype=st.sampled_from(DTYPES),
+    y_kind=st.sampled_from([*DTYPES, int, float, bool]),
+    layout=st.sampled_from(list(LAYOUTS)),
+    seed=st.integers(0, 2**16),
+)
+def test_programs_agree_with_numpy(target, source, x_dtype, y_kind, layout, seed):
+    check(target, source, x_dtype, y_kind, layout, seed)
