@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,14 @@ EXAMPLES = Path(__file__).parents[3] / "examples" / "operators"
 COMPILER = shlex.split(os.environ.get("CXX") or "c++")
 
 needs_compiler = pytest.mark.skipif(not shutil.which(COMPILER[0]), reason="needs a C++ compiler")
+
+
+@contextmanager
+def cache_in(folder):
+    """Build afresh, unless whoever runs the tests has chosen a cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_EXTENSIONS_DIR", os.environ.get("TORCH_EXTENSIONS_DIR", str(folder)))
+        yield
 
 
 def nvcc():

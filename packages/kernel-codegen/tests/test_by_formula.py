@@ -1,6 +1,5 @@
 """Operators by formula, built once, against the same expressions in eager PyTorch."""
 
-import os
 import subprocess
 import sys
 from itertools import product
@@ -19,7 +18,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 import kernel_codegen as kc
-from operator_builds import needs_compiler, needs_cuda_torch, with_inductor
+from operator_builds import cache_in, needs_compiler, needs_cuda_torch, with_inductor
 
 pytestmark = needs_compiler
 FILE = Path(__file__).with_name("formulas.yaml")
@@ -29,9 +28,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 @pytest.fixture(scope="module")
 def ops(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        if "TORCH_EXTENSIONS_DIR" not in os.environ:
-            patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("extensions")))
+    with cache_in(tmp_path_factory.mktemp("extensions")):
         yield kc.build(FILE)
 
 

@@ -16,7 +16,14 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import kernel_codegen as kc
-from operator_builds import EXAMPLES, needs_compiler, needs_cuda_torch, nvcc, with_inductor
+from operator_builds import (
+    EXAMPLES,
+    cache_in,
+    needs_compiler,
+    needs_cuda_torch,
+    nvcc,
+    with_inductor,
+)
 
 pytestmark = needs_compiler
 OTHERS = Path(__file__).parent / "by_hand"
@@ -44,8 +51,7 @@ def project(tmp_path_factory):
 def ops(project):
     # Merely finding the module `pip` would stop setuptools from working in this process.
     if not all(any(importlib.metadata.distributions(name=tool)) for tool in ("pip", "setuptools")):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TORCH_EXTENSIONS_DIR", str(project.with_name("extensions")))
+        with cache_in(project.with_name("extensions")):
             return kc.build(project.with_name("ops.yaml"))
     site = project.with_name("site")
     options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]

@@ -28,7 +28,7 @@ FLOAT_FORMULAS = [
     "floor(x) - (ceil(y) - trunc(x)) / (rint(y) * 2) * -x",
     "where(isnan(x) | (x > y) ^ ~(y <= 1) & (x != 0), minimum(x, y), maximum(x, -inf))",
     "x // y + x % y",
-    "logaddexp(x, y)",
+    "logaddexp(abs(x), y)",
 ]
 INTEGER_FORMULAS = [
     "x * y - abs(x) + -y",
@@ -126,7 +126,7 @@ def test_the_cuda_kernel_indexes_rightly_on_the_host(package, tmp_path):
     launch = shared(command, tmp_path).launch
     for storage, dtype in [(0, torch.float32), (2, torch.bfloat16)]:
         for shape in [(), (1024,), (1025,), (7, 300), (5, 3, 211)]:
-            grad = torch.randn(shape[::-1]).to(dtype).permute(*[range(len(shape))[::-1]])
+            grad = torch.randn(shape[::-1]).to(dtype).permute(list(range(len(shape)))[::-1])
             x = torch.randn(shape[-1:]).to(dtype).expand(shape)
             gate = torch.randn(shape).to(dtype)
             # The two results interleave with a third array, which must stay as it is.

@@ -65,7 +65,7 @@ def build(package: Path, folder: Path, objects: Path) -> Path:
         return library
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
         parts = list(pool.map(compiled, (s for s in sources if nvcc or s.suffix == ".cpp")))
-    return _make(library, [*_compiler(), *parts, *_link_flags(nvcc)])
+    return _make(library, _link_command(parts, nvcc))
 
 
 def find_nvcc() -> Path | None:
@@ -134,13 +134,15 @@ def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def _link_flags(nvcc: Path | None) -> list[str]:
-    flags = ["-shared", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
-    if nvcc:
-        flags += [f"-L{nvcc.parent.parent / name}" for name in ("lib64", "lib")]
-        flags += ["-lc10_cuda", "-ltorch_cuda", "-lcudart_static", "-ldl", "-lrt"]
-    # The linker names a body that was left out more clearly than the loader does.
-    return [*flags, "-fopenmp", "-Wl,--no-undefined"] if _LINUX else flags
+def _link_command(objects: list[str], nvcc: Path | None) -> list[str]:
+    flags = ["-shared", *objects, f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+    if _LINUX:
+        # The linker names a body that was left out more clearly than the loader does.
+        flags += ["-lgomp", "-Xlinker", "--no-undefined"]
+    if not nvcc:
+        return [*_compiler(), *flags]
+    # nvcc adds CUDA's runtime. It knows where a toolkit keeps that, but not where a wheel does.
+    return [str(nvcc), *flags, f"-L{nvcc.parent.parent / 'lib'}", "-lc10_cuda", "-ltorch_cuda"]
 
 
 def _make(output: Path, command: list[str]) -> Path:

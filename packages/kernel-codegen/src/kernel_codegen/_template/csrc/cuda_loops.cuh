@@ -8,12 +8,13 @@
 
 namespace runtime {
 
-constexpr int threads_per_block = 256, elements_per_thread = 4;
+constexpr int threads_per_block = 256;
 
 // A kernel's arguments, passed by value.
 template <class Formula>
 struct Operands {
   static constexpr int count = Formula::outputs + Formula::inputs;
+  static constexpr int per_thread = Formula::vectorised ? 4 : 1;
   char* data[count];
   int32_t strides[Grid::max_rank][count];
   uint32_t sizes[Grid::max_rank];
@@ -62,6 +63,7 @@ ELEMENTWISE void locate(const Operands<Formula>& operands, uint32_t index, int32
 template <class Formula>
 __global__ void formula_kernel(const Operands<Formula> operands, const Storage storage) {
   using Input = typename Formula::Input;
+  constexpr int elements_per_thread = Operands<Formula>::per_thread;
   const uint32_t first = blockIdx.x * (threads_per_block * elements_per_thread) + threadIdx.x;
   int32_t offsets[elements_per_thread][Operands<Formula>::count] = {};
   Input inputs[elements_per_thread][Formula::inputs];
@@ -99,7 +101,7 @@ const char* cuda_loop(const Grid& grid, const Number* numbers, Storage storage) 
     operands.elements *= operands.sizes[axis] = grid.sizes[axis];
     for (int k = 0; k < operands.count; ++k) operands.strides[axis][k] = grid.strides[k][axis];
   }
-  const uint32_t per_block = threads_per_block * elements_per_thread;
+  const uint32_t per_block = threads_per_block * Operands<Formula>::per_thread;
   const dim3 blocks((operands.elements + per_block - 1) / per_block);
   void* arguments[] = {&operands, &storage};
   const cudaError_t status =
