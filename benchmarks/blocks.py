@@ -115,6 +115,9 @@ def main():
     parser.add_argument("only", nargs="*", help="run only blocks whose label holds one of these")
     arguments = parser.parse_args()
     torch.manual_seed(0)
+    # Freeing a large block makes glibc keep its heap, as in a process that has loaded a model.
+    # Otherwise the first blocks time page faults, whichever contender runs them.
+    torch.empty(30 << 20, dtype=torch.uint8)
     rows, ratios = [], {"fuse": [], "backend": []}
     for label, function, inputs in cases():
         if arguments.only and not any(word in label for word in arguments.only):
