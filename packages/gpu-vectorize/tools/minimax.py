@@ -22,7 +22,10 @@ class Sample(NamedTuple):
     weight: mpf
 
     def error(self, coefficients: Sequence[mpf]) -> mpf:
-        return (mp.polyval(coefficients[::-1], self.x) - self.target) * self.weight
+        value = mpf(0)
+        for coefficient in reversed(coefficients):
+            value = value * self.x + coefficient
+        return (value - self.target) * self.weight
 
 
 def fit(

@@ -29,6 +29,8 @@ aten = torch.ops.aten
 
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _FILLS = (aten.full.default, aten.ones.default, aten.scalar_tensor.default, aten.zeros.default)
+# Fake mode in torch 2.11 cannot run these. Each gives a new tensor like its first operand.
+_SHAPE_KEEPING = (aten._transformer_encoder_layer_fwd.default,)
 
 
 class Fakes:
@@ -110,7 +112,9 @@ class Recorder(TorchDispatchMode):
         if func not in _LIFTS:
             # A called module holds real tensors, and fake mode would update a scalar one for real.
             args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
-        result = func(*args, **kwargs)
+        result = (
+            args[0].new_empty(args[0].shape) if func in _SHAPE_KEEPING else func(*args, **kwargs)
+        )
         if func in _FILLS and result.is_cpu and known(amount(result.numel())) == 1:
             with _disable_current_modes():
                 result.constant = func(*args, **kwargs)

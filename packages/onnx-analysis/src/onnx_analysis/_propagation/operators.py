@@ -102,7 +102,7 @@ class Operators:
         key = (step.op, version, inputs, outputs, *(a.SerializeToString() for a in attributes))
         if key not in self._known:
             proto = onnx.helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
-            proto.attribute.extend(attributes)
+            proto.attribute.extend(attributes or _DEFAULTS.get(step.op, ()))
             self._known[key] = _Operator(proto, {"": 1, **step.opsets})
         return self._known[key]
 
@@ -249,6 +249,9 @@ _SECOND_READINGS: dict[str, Callable[[Fact], Fact]] = {
     "STFT": _as_real_signal,
     **dict.fromkeys(["CumSum", "Dropout", "OneHot", "Range", "Trilu"], _as_scalar),
 }
+
+# onnx 1.18 infers these from a function body, and forgets the default of their only attribute.
+_DEFAULTS = {"MeanVarianceNormalization": [onnx.helper.make_attribute("axes", [0, 2, 3])]}
 
 
 def _add_operand(graph: onnx.GraphProto, name: str, fact: Fact) -> None:

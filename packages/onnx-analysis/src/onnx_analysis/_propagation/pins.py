@@ -149,8 +149,8 @@ def _as_array(name: str, value: ArrayLike, fact: Fact) -> Array:
             data = given.astype(fact.dtype.numpy())
     except (TypeError, ValueError, OverflowError):
         raise refusal from None
-    is_exact = fact.dtype.is_floating_point() or np.array_equal(data, given)
-    if given.dtype.kind in "OSU" or not is_exact:
+    is_number = given.dtype.kind not in "OSU"
+    if not (is_number and (fact.dtype.is_floating_point() or np.array_equal(data, given))):
         raise refusal
     if data.ndim <= 1 and fact.sizes is not None and math.prod(fact.sizes) == data.size:
         return data.reshape(fact.sizes)
