@@ -128,8 +128,10 @@ def test_bfloat16_rounds_as_torch_does():
     torch = pytest.importorskip("torch")
     upper = np.arange(1 << 16, dtype=np.uint32) << 16
     x = (upper[:, None] + np.array([0, 0x7FFF, 0x8000, 0x8001], np.uint32)).view(np.float32)
-    actual = run(build(lambda b, x: x.cast(bf16).cast(f32), f32), x)
-    assert_same_bits(actual, torch.from_numpy(x).bfloat16().float().numpy())
+    expected = torch.from_numpy(x).bfloat16().float().numpy()
+    assert_same_bits(run(build(lambda b, x: x.cast(bf16).cast(f32), f32), x), expected)
+    stored = run(build(lambda b, x: x.cast(bf16), f32), x)
+    assert_same_bits(run(build(lambda b, x: x.cast(f32), bf16), stored), expected)
 
 
 @pytest.mark.parametrize("type_", [c64, c128], ids=str)

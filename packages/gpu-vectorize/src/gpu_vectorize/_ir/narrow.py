@@ -20,32 +20,40 @@ def expand_narrow_casts(kernel: Kernel, *, native_f16: bool) -> Kernel:
         values = (*op.operands, *op.results)
         return op.opcode == "cast" and any(value.type.is_narrow_float for value in values)
 
+    # A chain of bfloat16 ops rounds at each step, but need not pack the halves and unpack them.
+    widened: dict[Value, Value] = {}
+
+    def widen(x: Value) -> Value:
+        if x.type == bf16:
+            return widened[x] if x in widened else (x.bitcast(u16).cast(u32) << 16).bitcast(f32)
+        if x.type == f16:
+            return x.cast(f32) if native_f16 else _from_f16(x)
+        return x
+
+    def narrow(x: Value, to: Type) -> Value:
+        if to == bf16:
+            rounded = _round_to_bf16(x.cast(f32))  # torch too rounds a float64 twice
+            packed = (rounded.bitcast(u32) >> 16).cast(u16).bitcast(bf16)
+            widened[packed] = rounded
+            return packed
+        if to == f16:
+            x = _round_to_odd(x) if x.type == f64 else x.cast(f32)
+            return x.cast(f16) if native_f16 else _to_f16(x)
+        return x.cast(to)
+
     def rule(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
-        return [_cast(operands[0], op.result.type, native_f16)] if is_narrow_cast(op) else None
+        return [narrow(widen(operands[0]), op.result.type)] if is_narrow_cast(op) else None
 
     return rewrite(kernel, rule) if any(map(is_narrow_cast, kernel.walk())) else kernel
 
 
-def _cast(x: Value, to: Type, native_f16: bool) -> Value:
-    if x.type == bf16:
-        x = (x.bitcast(u16).cast(u32) << 16).bitcast(f32)
-    elif x.type == f16:
-        x = x.cast(f32) if native_f16 else _from_f16(x)
-    if to == bf16:
-        return _to_bf16(x.cast(f32))  # torch too rounds a float64 twice
-    if to == f16:
-        x = _round_to_odd(x) if x.type == f64 else x.cast(f32)
-        return x.cast(f16) if native_f16 else _to_f16(x)
-    return x.cast(to)
+def _nudged(bits: Value, count: int) -> Value:
+    """Bits that round to the nearest, and on a tie to even, once the last `count` are cut off."""
+    return bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)
 
 
-def _round_off(bits: Value, count: int) -> Value:
-    """Shift right by `count`, to the nearest and on a tie to even."""
-    return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
-
-
-def _to_bf16(x: Value) -> Value:
-    return x.ne(x).select(0x7FC0, _round_off(x.bitcast(u32), 16)).cast(u16).bitcast(bf16)
+def _round_to_bf16(x: Value) -> Value:
+    return (x.ne(x).select(0x7FC0_0000, _nudged(x.bitcast(u32), 16)) & 0xFFFF_0000).bitcast(f32)
 
 
 def _round_to_odd(x: Value) -> Value:
@@ -58,7 +66,7 @@ def _round_to_odd(x: Value) -> Value:
 
 def _to_f16(x: Value) -> Value:
     size = abs(x)
-    normal = _round_off(size.bitcast(u32) - _REBIAS, 13)
+    normal = _nudged(size.bitcast(u32) - _REBIAS, 13) >> 13
     # The floats from 0.5 up are 2**-24 apart, as float16's subnormals are, so the sum rounds.
     subnormal = (size + 0.5).bitcast(u32) & 0x7FF
     bits = (size < 2.0**-14).select(subnormal, normal)
