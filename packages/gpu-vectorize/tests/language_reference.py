@@ -104,6 +104,8 @@ def _numpy(name, *operands):
         return np.array(operands, function) if whole else _astype(arrays[0], np.dtype(function))
     if name in ("sqrt", "sign") and arrays[0].dtype.kind == "c":
         raise TypeError
+    if name == "where":  # a kernel refuses a Python int that does not fit, where NumPy may wrap it
+        np.array([x for x in operands[1:] if type(x) is int], np.result_type(*operands[1:]))
     result = function(*operands)
     if name == "copysign" and np.isnan(arrays[1]):
         raise Unspecified
@@ -190,7 +192,7 @@ class _Rewriter:
         self.results[node.name] = [
             _Kinds(_Kinds().union(*k)) for k in zip(*self.returns, strict=True)
         ]
-        return [f"def {node.name}(x, y, n):", "    c, returned = UnboundLocalError(), None", *body]
+        return [f"def {node.name}(x, y, n):", "    c, leaving = UnboundLocalError(), None", *body]
 
     def block(self, statements):
         lines = []
@@ -236,7 +238,7 @@ class _Rewriter:
         ]
         self.returns.append([kinds for _, kinds in values])
         self.state = None
-        return [f"return (returned := [{', '.join(code for code, _ in values)}])"]
+        return [f"return (leaving := [{', '.join(code for code, _ in values)}])"]
 
     def Break(self, node):
         self.jumps.append((type(node), self.state))
@@ -290,13 +292,13 @@ class _Rewriter:
         self.state, self.jumps = None if endless else start, outer_jumps
         otherwise = self.block(node.orelse)
         self.state = _merge(self.state, start if broke else None)
-        # `finally` runs after a `continue` or a `break` too. After a `return` it must not.
+        # `finally` runs after a `continue` or a `break` too. On the way out it must not.
         finish = [
             "finally:",
-            "    if not returned:",
+            "    if not leaving:",
             *(f"        {line}" for line in [*casts, "pass"]),
         ]
-        turn = ["try:", *body, *finish]
+        turn = ["try:", *body, "except Exception:", "    leaving = True", "    raise", *finish]
         return [*casts, head, *(f"    {line}" for line in turn), "else:", *otherwise]
 
     For = While

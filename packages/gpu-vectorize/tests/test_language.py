@@ -64,6 +64,7 @@ def array(values, dtype=None):
         ("lambda x: 2 ** x if x >= 0 else 0", ([3, -2],), array([8, 0])),
         ("lambda x, k: x < k", (array([5], "i1"), 300), array([True])),
         ("lambda x, k: x > k", (array([2**63], "u8"), -1), array([True])),
+        ("lambda x: (5, 7)[x > 0]", ([0, 1],), array([5, 7])),
         ("lambda x: (not x) + (not x)", ([0],), array([2])),
         ("lambda x: (x > 0) + (x > 1)", ([2],), array([True])),
     ],

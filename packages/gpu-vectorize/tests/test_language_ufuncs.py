@@ -240,6 +240,7 @@ MATH_CALLS = """
     isqrt(int(y * 1e17)), comb(int(y) + 40, 25), perm(int(y), 3),
     round(y), round(y, 1), *divmod(y, x), builtins.pow(y, x), builtins.pow(int(y), 77, 1000003),
     builtins.pow(-int(y), 77, 2**62 + 1), int(y).bit_length(), int(y).bit_count(),
+    cmath.log(x, 2),
     cmath.sqrt(x), cmath.exp(1j * y), cmath.phase(x + 1j), cmath.rect(y, x), *cmath.polar(x + 2j),
 """
 

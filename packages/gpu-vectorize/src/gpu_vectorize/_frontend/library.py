@@ -106,7 +106,8 @@ def operator(context: Context, name: str, *operands: Any) -> Any:
         return operands[0] + operands[1]
     context.require(all(x is not None for x in operands), TypeError, "an operand is None")
     odd = next(x for x in operands if not is_numeric(x))
-    raise Unsupported(f"this operator needs numbers or arrays, not {noun(odd)}")
+    remedy = "Use an array, as from `np.array` or `np.zeros`." if isinstance(odd, tuple) else None
+    raise Unsupported(f"this operator needs numbers or arrays, not {noun(odd)}", remedy)
 
 
 def _equal(context: Context, a: Any, b: Any) -> Flag:

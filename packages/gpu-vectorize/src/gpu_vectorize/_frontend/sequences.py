@@ -88,7 +88,7 @@ class Generator(Composite):
 
 def integer(context: Context, x: Any, what: str) -> Numeric:
     """`operator.index(x)`: a Python int."""
-    if not is_numeric(x) or not (storage(kind_of(x)).is_integer or isinstance(x, bool)):
+    if not is_numeric(x) or storage(kind_of(x)).kind in ("float", "complex"):
         remedy = "Use `int(x)`, or `//` to divide." if is_numeric(x) else None
         raise Unsupported(f"{what} must be an integer, not {noun(x)}", remedy)
     if not isinstance(x, Scalar):
@@ -134,7 +134,7 @@ def _count(context: Context, start: Numeric, stop: Numeric, step: Numeric) -> Nu
         lambda: (start, stop, step),
         lambda: (stop, start, operate(context, "negative", step)),
     )
-    span = add(context, high, operate(context, "negative", low))
+    span = high if same(low, 0) else operate(context, "subtract", high, low)
     if same(stride, 1) and (same(low, 0) or span.bounds):
         return extreme(context, max, span, 0)
     # As unsigned numbers, the span and the stride cannot overflow.
@@ -359,6 +359,8 @@ def _select(context: Context, array: Array, parts: Sequence[Any]) -> Any:
 def locate(context: Context, array: Array, key: Any) -> list[Any]:
     """The parts of a subscript, checked against an array's shape."""
     keys = list(key) if isinstance(key, tuple) else [key]
+    if any(is_numeric(each) and storage(kind_of(each)).kind == "bool" for each in keys):
+        raise Unsupported("to NumPy, a boolean index is a mask", "Use `int(flag)`.")
     spare = array.ndim - sum(each is not None and each is not ... for each in keys)
     if spare < 0:
         raise Unsupported(f"too many indices for an array of {array.ndim} dimensions")

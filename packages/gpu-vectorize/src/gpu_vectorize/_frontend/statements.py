@@ -176,7 +176,7 @@ class Statements(Expressions):
             self.bind(node.target, item)
             return self.block(node.body)
 
-        items = self.placed(node.iter, items_of, self.operand(node.iter))
+        items = self.placed(node.iter, items_of, settled(self.context, self.operand(node.iter)))
         assigned = bound_names([node.target, *node.body])
         return self._after_loop(
             node, iterate(self.context, node, items, self.variables, assigned, body)

@@ -1,7 +1,8 @@
 """NumPy's type rules and elementwise functions, as kernel IR."""
 
 from gpu_vectorize._ufuncs.apply import UFUNCS, apply, call, exact
-from gpu_vectorize._ufuncs.functions import ELEMENTWISE, construct, operate
+from gpu_vectorize._ufuncs.functions import ELEMENTWISE
+from gpu_vectorize._ufuncs.operators import construct, operate
 from gpu_vectorize._ufuncs.rules import Kind, Unsupported, Weak, describe, promote, storage
 from gpu_vectorize._ufuncs.scalars import (
     Numeric,

@@ -13,7 +13,7 @@ from gpu_vectorize._ir import Builder, Type, Value, bf16, boolean, f64, i64, u64
 from gpu_vectorize._ufuncs.complexes import Complex
 from gpu_vectorize._ufuncs.floats import FLOAT, NARROW, scalar_power
 from gpu_vectorize._ufuncs.integers import BOOLEAN, COMPARISONS, INTEGER
-from gpu_vectorize._ufuncs.rules import resolve, storage
+from gpu_vectorize._ufuncs.rules import Unsupported, resolve, storage
 from gpu_vectorize._ufuncs.scalars import (
     Numeric,
     Scalar,
@@ -140,6 +140,8 @@ def _compare_integers(
 
 def real_op(builder: Builder, opcode: str, *operands: Numeric) -> Scalar:
     """One of C's functions that NumPy lacks, with the types that NumPy gives `arctan2`."""
+    if any(storage(kind_of(x)).kind == "complex" for x in operands):
+        raise Unsupported("this needs a real number", "Use `z.real` or `abs(z)`.")
     kinds = kind_of(operands[0]), kind_of(operands[-1])
     type_ = resolve("arctan2", kinds)[1][0] if not all(map(is_weak, operands)) else f64
     values = [widened(convert(builder, x, type_).value) for x in operands]

@@ -1,4 +1,4 @@
-"""Python's operators, and the elementwise functions that are not ufuncs, in terms of ufuncs.
+"""The elementwise functions that are not ufuncs, in terms of ufuncs.
 
 Each function here takes the builder and then numbers. Python's own, unlike NumPy's, give a Python
 number for Python numbers, so that `x * math.sqrt(2)` keeps the type of `x`.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import cmath
 import contextlib
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -19,125 +18,22 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64
-from gpu_vectorize._ufuncs.apply import ORDERINGS, apply, real_op
+from gpu_vectorize._ufuncs.apply import apply, real_op
 from gpu_vectorize._ufuncs.counting import COUNTING, modular_power
+from gpu_vectorize._ufuncs.operators import (
+    MAX_BITS,
+    OPERATORS,
+    construct,
+    counted,
+    is_constant,
+    operate,
+    type_of,
+    weakened,
+)
 from gpu_vectorize._ufuncs.rules import WEAK, Unsupported, limits, promote, storage
-from gpu_vectorize._ufuncs.scalars import Numeric, Scalar, bounds_of, convert, is_weak, kind_of
+from gpu_vectorize._ufuncs.scalars import Numeric, Scalar, convert, is_weak, kind_of
 
 Elementwise = Callable[..., Any]
-
-# A constant integer may have this many bits, which is far more than any type holds.
-_MAX_BITS = 1 << 16
-
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    **ORDERINGS,
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "divmod": divmod,
-    "power": operator.pow,
-    "left_shift": operator.lshift,
-    "right_shift": operator.rshift,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "invert": operator.invert,
-    "negative": operator.neg,
-    "positive": operator.pos,
-    "absolute": abs,
-}
-
-# For these exponents, `array ** exponent` calls another ufunc.
-_POWERS = {(int, 2): "square", (int, -1): "reciprocal", (float, 0.5): "sqrt"}
-
-
-def _type(x: Numeric) -> Type:
-    return storage(kind_of(x))
-
-
-def _is_constant(*operands: Numeric) -> bool:
-    return not any(isinstance(x, Scalar) for x in operands)
-
-
-def _weakened(builder: Builder, x: Any) -> Any:
-    if isinstance(x, tuple):
-        return tuple(_weakened(builder, item) for item in x)
-    if not isinstance(x, Scalar):
-        return x.item() if isinstance(x, np.generic) else x
-    return convert(builder, x, WEAK[i64 if x.type.is_integer else x.type])
-
-
-def _counted(builder: Builder, x: Numeric) -> Numeric:
-    """A Python bool as the int that Python's arithmetic takes it for."""
-    if kind_of(x) != WEAK[boolean]:
-        return x
-    return convert(builder, x, WEAK[i64]) if isinstance(x, Scalar) else int(x)
-
-
-def operate(builder: Builder, name: str, *operands: Numeric) -> Any:
-    """The Python operator that stands for the ufunc `name`."""
-    if not all(map(is_weak, operands)):
-        if name == "power" and _is_constant(exponent := operands[1]):
-            other = _POWERS.get((type(exponent), exponent))
-            if other == "square" or (other and _type(operands[0]).kind in ("float", "complex")):
-                return apply(builder, other, operands[0])
-        return apply(builder, name, *operands)
-    if _is_constant(*operands) and (folded := _fold(name, operands)) is not None:
-        return folded
-    if not name.startswith("bitwise_"):
-        operands = tuple(_counted(builder, x) for x in operands)
-    if name == "power" and type(operands[1]) is int and operands[1] < 0:
-        operands = (operands[0], float(operands[1]))
-    result = _weakened(builder, apply(builder, name, *operands))
-    if isinstance(result, Scalar) and result.type == i64:
-        return replace(result, bounds=_bounds(name, [bounds_of(x) for x in operands]))
-    return result
-
-
-def _fold(name: str, operands: tuple[Any, ...]) -> Any:
-    """What Python gives for constants, or None where it raises or turns real into complex."""
-    if all(isinstance(x, int) for x in operands):
-        size, last = operands[0].bit_length(), operands[-1]
-        sizes = {
-            "power": (size - 1) * last,
-            "left_shift": size + last,
-            "multiply": size + last.bit_length(),
-        }
-        if sizes.get(name, 0) > _MAX_BITS:
-            raise Unsupported("this integer is too large", "Use a float, as in `10.0 ** n`.")
-    try:
-        result = _OPERATORS[name](*operands)
-    except (ArithmeticError, TypeError, ValueError):
-        return None
-    imaginary = isinstance(result, complex) and not any(isinstance(x, complex) for x in operands)
-    return None if imaginary else result
-
-
-def _bounds(name: str, operands: list[tuple[int, int]]) -> tuple[int, int] | None:
-    least, greatest = operands[-1]
-    if name == "remainder" and least > 0:
-        return 0, greatest - 1
-    if name == "bitwise_and" and least >= 0:
-        return 0, greatest
-    if name in ("add", "subtract", "multiply", "negative") or (
-        name == "floor_divide" and least > 0
-    ):
-        corners = [_OPERATORS[name](*corner) for corner in itertools.product(*operands)]
-        lowest, highest = limits(i64)
-        if lowest <= min(corners) and max(corners) <= highest:
-            return min(corners), max(corners)
-    return None
-
-
-def construct(builder: Builder, type_: Type, x: Numeric = 0) -> Numeric:
-    """A cast such as `np.float32(x)`."""
-    if _is_constant(x) and type_ != bf16 and _type(x).kind != "complex":
-        with np.errstate(all="ignore"), contextlib.suppress(OverflowError, ValueError):
-            return type_.dtype.type(x) if is_weak(x) else x.astype(type_.dtype)
-    return convert(builder, x, type_)
 
 
 def _python(function: Elementwise, exact: Callable[..., Any] | None = None) -> Elementwise:
@@ -147,11 +43,11 @@ def _python(function: Elementwise, exact: Callable[..., Any] | None = None) -> E
     def wrapper(builder: Builder, /, *operands: Numeric, **named: Numeric) -> Any:
         if not all(map(is_weak, (*operands, *named.values()))):
             return function(builder, *operands, **named)
-        if exact and _is_constant(*operands, *named.values()):
+        if exact and is_constant(*operands, *named.values()):
             with contextlib.suppress(ArithmeticError, TypeError, ValueError):
                 return exact(*operands, **named)
-        operands = tuple(_counted(builder, x) for x in operands)
-        return _weakened(builder, function(builder, *operands, **named))
+        operands = tuple(counted(builder, x) for x in operands)
+        return weakened(builder, function(builder, *operands, **named))
 
     return wrapper
 
@@ -160,7 +56,7 @@ def _if_small(function: Callable[..., int]) -> Callable[..., int]:
     """A function of integers that declines those on which it could take long."""
 
     def bounded(*operands: int) -> int:
-        if any(x > _MAX_BITS // 16 for x in operands):
+        if any(x > MAX_BITS // 16 for x in operands):
             raise OverflowError
         return function(*operands)
 
@@ -174,14 +70,14 @@ def _ufunc(name: str) -> Elementwise:
 
 
 def _real_only(x: Numeric) -> Numeric:
-    if _type(x).kind == "complex":
+    if type_of(x).kind == "complex":
         raise Unsupported("this needs a real number", "Use `z.real` or `abs(z)`.")
     return x
 
 
 def _whole(rounding: str | None) -> Elementwise:
     def function(builder: Builder, x: Numeric = 0, /) -> Numeric:
-        if rounding and _type(x).kind == "float":
+        if rounding and type_of(x).kind == "float":
             x = apply(builder, rounding, x)
         return construct(builder, i64, _real_only(x))
 
@@ -189,7 +85,7 @@ def _whole(rounding: str | None) -> Elementwise:
 
 
 def _constant_int(x: Numeric, what: str) -> int:
-    if not (_is_constant(x) and _type(x).is_integer):
+    if not (is_constant(x) and type_of(x).is_integer):
         raise Unsupported(f"{what} must be a constant integer")
     return int(x)
 
@@ -225,7 +121,7 @@ def _complex(builder: Builder, real: Numeric = 0, imag: Numeric = None) -> Numer
 
 
 def _around(builder: Builder, a: Numeric, decimals: Numeric = 0) -> Numeric:
-    type_ = _type(a)
+    type_ = type_of(a)
     if type_.kind == "complex":
         re, im = (_around(builder, part(builder, a), decimals) for part in (_real, _imag))
         return _from_parts(builder, type_, re, im)
@@ -260,7 +156,7 @@ def _clip(
     min: Numeric = None,
     max: Numeric = None,
 ) -> Numeric:
-    a = construct(builder, _type(a), a)
+    a = construct(builder, type_of(a), a)
     given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
     bounds = {name: bound for name, bound in given.items() if bound is not None}
     type_ = storage(promote(map(kind_of, [a, *bounds.values()])))
@@ -269,10 +165,10 @@ def _clip(
         if type_.is_integer and kind_of(bound) == WEAK[i64]:
             # A Python int beyond the type, on the side where it clips nothing, is no error.
             edge = limits(type_)[name == "minimum"]
-            if _is_constant(bound):
+            if is_constant(bound):
                 bound = sorted([bound, edge])[name == "maximum"]
             elif edge <= limits(i64)[1]:
-                bound = _weakened(builder, apply(builder, name, bound, edge))
+                bound = weakened(builder, apply(builder, name, bound, edge))
         # Of two equal zeros, NumPy keeps the element's if the bounds are scalars.
         keep = all(map(is_weak, bounds.values())) and len(bounds) == 2 and type_.bits > 16
         a = apply(builder, name, *((bound, a) if keep else (a, bound)))
@@ -280,7 +176,7 @@ def _clip(
 
 
 def _angle(builder: Builder, z: Numeric, deg: Numeric = False) -> Numeric:
-    im = _imag(builder, z) if _type(z).kind == "complex" else 0
+    im = _imag(builder, z) if type_of(z).kind == "complex" else 0
     angle = apply(builder, "arctan2", im, _real(builder, z))
     return _where(builder, deg, apply(builder, "multiply", angle, 180 / math.pi), angle)
 
@@ -298,7 +194,7 @@ def _nan_to_num(
     posinf: Numeric = None,
     neginf: Numeric = None,
 ) -> Numeric:
-    type_ = _type(x)
+    type_ = type_of(x)
     if type_.kind == "complex":
         parts = (part(builder, x) for part in (_real, _imag))
         re, im = (_nan_to_num(builder, p, nan=nan, posinf=posinf, neginf=neginf) for p in parts)
@@ -326,7 +222,7 @@ def _within(
 
 
 def _inexact(builder: Builder, x: Numeric) -> Numeric:
-    return x if _type(x).kind in ("float", "complex") else operate(builder, "multiply", x, 1.0)
+    return x if type_of(x).kind in ("float", "complex") else operate(builder, "multiply", x, 1.0)
 
 
 def _numpy_isclose(
@@ -386,6 +282,12 @@ def _complex_domain(name: str) -> Elementwise:
     return function
 
 
+def _complex_log(builder: Builder, z: Numeric, base: Numeric = None, /) -> Numeric:
+    if base is None:
+        return _complex_domain("log")(builder, z)
+    return apply(builder, "divide", *(ELEMENTWISE[cmath.log](builder, y) for y in (z, base)))
+
+
 _INVERSES = {f"a{f}": f"arc{f}" for f in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
 _SHARED = "exp log10 sqrt sin cos tan sinh cosh tanh isnan isinf isfinite"
 _REAL = "cbrt copysign degrees exp2 expm1 fabs fmod frexp ldexp log1p log2 modf nextafter radians"
@@ -414,7 +316,7 @@ _MATH: dict[str, Elementwise] = {
 
 def _floats(builder: Builder, x: Numeric, y: Numeric) -> tuple[Numeric, Numeric]:
     """Operands for `math.pow`, which unlike `**` never works in integers."""
-    return (x if _type(y).kind == "float" else _inexact(builder, x)), y
+    return (x if type_of(y).kind == "float" else _inexact(builder, x)), y
 
 
 def _ulp(builder: Builder, size: Numeric) -> Numeric:
@@ -424,10 +326,8 @@ def _ulp(builder: Builder, size: Numeric) -> Numeric:
 
 
 _CMATH: dict[str, Elementwise] = {
-    **{
-        name: _complex_domain(_INVERSES.get(name, name))
-        for name in (*_SHARED.split(), *_INVERSES, "log")
-    },
+    **{name: _complex_domain(_INVERSES.get(name, name)) for name in (*_SHARED.split(), *_INVERSES)},
+    "log": _complex_log,
     "phase": lambda builder, z, /: _angle(builder, z),
     "polar": lambda builder, z, /: (apply(builder, "absolute", z), _angle(builder, z)),
     "rect": lambda builder, r, phi, /: _complex(
@@ -455,7 +355,7 @@ def _operator(name: str) -> Elementwise:
 # Each callable that works number by number, other than the ufuncs.
 ELEMENTWISE: dict[Any, Elementwise] = {
     **{python: _python(function, python) for python, function in _PYTHON.items()},
-    **{python: _operator(name) for name, python in _OPERATORS.items()},
+    **{python: _operator(name) for name, python in OPERATORS.items()},
     pow: _pow,
     operator.abs: _operator("absolute"),
     **{python: _python(function, _if_small(python)) for python, function in COUNTING.items()},

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Type, Value, boolean, f32, f64, i64, type_named
-from gpu_vectorize._ufuncs.rules import WEAK, Kind, Weak, describe, limits, storage
+from gpu_vectorize._ufuncs.rules import WEAK, Kind, Unsupported, Weak, describe, limits, storage
 
 # The least integer that rounds to infinity as a float64.
 _FLOAT_OVERFLOW = 2**1024 - 2**970
@@ -62,7 +62,8 @@ def is_numeric(x: Any) -> bool:
 
 def kind_of(x: Numeric) -> Kind:
     kind = x.kind if isinstance(x, Scalar) else _kind_of_class(x.__class__)
-    assert kind is not None
+    if kind is None:
+        raise Unsupported(f"expected a number, not {x!r}")
     return kind
 
 
