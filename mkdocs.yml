@@ -2,6 +2,7 @@ site_name: irloom
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [api.css]
 
 nav:
   - Overview: index.md
@@ -46,8 +47,17 @@ plugins:
             docstring_style: null
             heading_level: 2
             merge_init_into_class: true
+            separate_signature: true
+            line_length: 80
+            show_attribute_values: false
+            show_bases: false
+            show_labels: false
             show_if_no_docstring: true
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
-            filters: ["!^_", "^__call__$"]
+            filters:
+              - "!^_"
+              - "^__call__$"
+              # Members that only their own package uses.
+              - "!^(bodies|formulas|label|result_types)$"
