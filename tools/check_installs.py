@@ -44,25 +44,36 @@ def with_siblings(name: str) -> list[str]:
     )
 
 
+def pip(programs: Path, *arguments: str | Path) -> None:
+    """Run this Python's pip on another environment, which then needs no pip of its own."""
+    run(sys.executable, "-m", "pip", "--python", programs / "python", "--quiet", *arguments)
+
+
+def install(programs: Path, *requirements: str | Path) -> None:
+    # Compiling all of torch to bytecode would take most of the time.
+    pip(programs, "install", "--no-compile", "-c", "constraints.txt", *requirements)
+
+
 @contextmanager
 def environment(*requirements: str | Path) -> Iterator[Path]:
     """The `bin` folder of a new environment."""
     with tempfile.TemporaryDirectory() as folder:
-        run(sys.executable, "-m", "venv", folder)
+        run(sys.executable, "-m", "venv", "--without-pip", folder)
         programs = Path(folder, "bin")
-        run(programs / "pip", "install", "--quiet", "-c", "constraints.txt", *requirements)
+        install(programs, *requirements)
         yield programs
 
 
 def build() -> None:
     """Wheels are built from the sdists, which proves those complete."""
     shutil.rmtree(DIST, ignore_errors=True)
-    for name, folder in {**PACKAGES, "irloom": ROOT}.items():
-        run(sys.executable, "-m", "build", "--quiet", "--outdir", DIST, folder)
-        files = zipfile.ZipFile(wheel(name)).namelist()
-        for module in {file.partition("/")[0] for file in files if file.endswith(".py")}:
-            if f"{module}/py.typed" not in files:
-                raise SystemExit(f"{wheel(name).name} has no {module}/py.typed")
+    with environment("build", "hatchling") as programs:
+        for name, folder in {**PACKAGES, "irloom": ROOT}.items():
+            run(programs / "pyproject-build", "--quiet", "--no-isolation", "-o", DIST, folder)
+            files = zipfile.ZipFile(wheel(name)).namelist()
+            for module in {file.partition("/")[0] for file in files if file.endswith(".py")}:
+                if f"{module}/py.typed" not in files:
+                    raise SystemExit(f"{wheel(name).name} has no {module}/py.typed")
 
 
 def try_package(name: str) -> None:
@@ -76,13 +87,12 @@ def try_package(name: str) -> None:
 def try_umbrella() -> None:
     """From its wheel and from git, and then the parts from git in its place."""
     with environment(wheel("irloom")) as programs:
-        pip = programs / "pip"
         run(programs / "irloom", "demo", cwd=programs)
-        run(pip, "uninstall", "--quiet", "--yes", "irloom")
-        run(pip, "install", "--quiet", GIT)
+        pip(programs, "uninstall", "--yes", "irloom")
+        install(programs, GIT)
         run(programs / "irloom", "demo", cwd=programs)
-        run(pip, "uninstall", "--quiet", "--yes", "irloom")
-        run(pip, "install", "--quiet", *(f"{GIT}#subdirectory=packages/{n}" for n in PACKAGES))
+        pip(programs, "uninstall", "--yes", "irloom")
+        install(programs, *(f"{GIT}#subdirectory=packages/{name}" for name in PACKAGES))
         modules = ", ".join(name.replace("-", "_") for name in PACKAGES)
         run(programs / "python", "-c", f"import {modules}", cwd=programs)
 
