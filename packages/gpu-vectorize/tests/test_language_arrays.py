@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gpu_vectorize import from_source, vectorize
 
@@ -52,6 +54,44 @@ def test_an_index_out_of_range_raises_only_where_it_is_used(index):
     with pytest.raises(IndexError, match="<source>:1"):
         from_source("lambda i, t: t[i]", excluded={1})(i, t)
     assert from_source("lambda i, t: t[i] if 0 <= i < len(t) else -1", excluded={1})(i, t) == [-1]
+
+
+SMALL = st.integers(-5, 7).map(lambda n: f"({n})")
+ENDS = SMALL | st.sampled_from(["k", "len(t)", "len(t) - 1", "-len(t)"])
+INDICES = st.recursive(
+    st.sampled_from(["i", "i", "len(t)"]),
+    lambda inner: (
+        st.builds("({} {} {})".format, inner, st.sampled_from("+-*&"), inner | SMALL)
+        | st.builds(
+            "({} {} {})".format,
+            inner,
+            st.sampled_from(["//", "%"]),
+            st.sampled_from(["2", "3", "-2"]),
+        )
+        | st.builds("({} if k else -{})".format, inner, inner)
+    ),
+    max_leaves=3,
+)
+
+
+@given(
+    ENDS,
+    ENDS,
+    st.sampled_from(["1", "2", "-1", "k or 1"]),
+    INDICES,
+    st.sampled_from(["t", "(1, 10, 100)"]),
+)
+def test_no_check_is_left_out_that_an_index_needs(start, stop, step, index, table):
+    source = f"lambda k, t: sum({table}[{index}] for i in range({start}, {stop}, {step}))"
+    python, compiled, t = eval(source), from_source(source, excluded={1}), 10 ** np.arange(5)
+    for k in range(-2, 4):
+        try:
+            expected = python(k, t)
+        except IndexError:
+            with pytest.raises(IndexError):
+                compiled(np.array([k]), t)
+        else:
+            assert compiled(np.array([k]), t) == [expected]
 
 
 def test_every_slice_agrees_with_python():
