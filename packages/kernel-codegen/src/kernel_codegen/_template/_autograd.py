@@ -95,7 +95,7 @@ class _Site:
 
     def flat(self, values: list[Any]) -> list[Any]:
         """Lists are spread out, so that autograd sees their tensors. None may stand for a list."""
-        leaves = []
+        leaves: list[Any] = []
         for value, length in zip(values, self.lengths, strict=True):
             leaves += [value] if length is None else value or [None] * length
         return leaves
