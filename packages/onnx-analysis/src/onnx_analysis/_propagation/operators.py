@@ -250,8 +250,11 @@ _SECOND_READINGS: dict[str, Callable[[Fact], Fact]] = {
     **dict.fromkeys(["CumSum", "Dropout", "OneHot", "Range", "Trilu"], _as_scalar),
 }
 
-# onnx 1.18 infers these from a function body, and forgets the default of their only attribute.
-_DEFAULTS = {"MeanVarianceNormalization": [onnx.helper.make_attribute("axes", [0, 2, 3])]}
+# Each has one attribute, whose default onnx 1.18's inference forgets.
+_DEFAULTS = {
+    "MeanVarianceNormalization": [onnx.helper.make_attribute("axes", [0, 2, 3])],
+    "STFT": [onnx.helper.make_attribute("onesided", 1)],
+}
 
 
 def _add_operand(graph: onnx.GraphProto, name: str, fact: Fact) -> None:
