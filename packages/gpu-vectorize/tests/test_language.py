@@ -185,6 +185,7 @@ def comprehensions(n):
 
 
 def constants(n):
+    global PRIMES
     entry = PRIMES[n % 5] + PRIMES[-1] + GRID[n % 2, -(n % 3)] + COEFFICIENTS[n % 3]
     return entry * SETTINGS["scale"] + SETTINGS["offsets"][1] + POINT.y[n % 2] + Level.HIGH
 

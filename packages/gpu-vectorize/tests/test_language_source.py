@@ -137,14 +137,16 @@ def test_an_equal_number_is_no_change_but_the_other_zero_is():
 def test_a_function_pickles_with_what_it_needs_and_no_more(tmp_path):
     path = tmp_path / "gone.py"
     module = load(
-        path, STATEFUL.replace("+ module.k", "+ np.sign(x)") + "unneeded = open\nx = lambda: 0\n"
+        path,
+        STATEFUL.replace("+ module.k", "+ sum(unneeded for unneeded in (x,))")
+        + "unneeded = open\nx = lambda: 0\n",
     )
     data, expected = pickle.dumps(parse(module.f)), translate(parse(module.f), [i64]).kernel
     path.unlink()
     again = pickle.loads(pickle.dumps(pickle.loads(data)))
     assert format_kernel(translate(again, [i64]).kernel) == format_kernel(expected)
     assert list(again.signature.parameters) == ["x"]
-    assert b"unneeded" not in data and b"other" not in data
+    assert b"open" not in data and b"other" not in data
 
 
 def test_text_may_have_constants_imports_and_helpers():
@@ -230,6 +232,7 @@ def test_an_error_shows_the_file_the_line_a_caret_and_a_remedy(tmp_path):
         ("a = ()\n while x: a = (a, x)\n return len(a)", "changes in a loop"),
         ("a = ()\n while x: a += (x,)\n return len(a)", "only the run decides"),
         ("try: return x\n except Exception: pass", "`try`"),
+        ("global k; k = x", "cannot change a global"),
         ("yield x", "`yield`"),
         ("break", "outside loop"),
         ("return (x", "never closed"),

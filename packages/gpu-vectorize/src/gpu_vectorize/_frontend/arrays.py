@@ -7,6 +7,7 @@ which runs inside the loop of whatever consumes it.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -292,6 +293,10 @@ def _broadcast_size(context: Context, a: Numeric, b: Numeric) -> Numeric:
     return choose(context, single, lambda: b, lambda: a)
 
 
+def _giving(x: Any) -> Callable[[], Any]:
+    return lambda: x
+
+
 def _element(context: Context, x: Any, shape: Sequence[Numeric], indices: Indices) -> Any:
     """The element of `x` that these indices reach once it is broadcast to `shape`."""
     if not isinstance(x, Array):
@@ -299,7 +304,7 @@ def _element(context: Context, x: Any, shape: Sequence[Numeric], indices: Indice
     own = []
     for size, whole, index in zip(x.shape, shape[-x.ndim :], indices[-x.ndim :], strict=True):
         if not same(size, whole):
-            index = choose(context, equal(context, size, 1), lambda: 0, lambda i=index: i)  # type: ignore[misc]
+            index = choose(context, equal(context, size, 1), lambda: 0, _giving(index))
         own.append(index)
     return x.get(context, own)
 
@@ -325,7 +330,7 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
         return derived(arrays, storage(kind_of(sample)), shape, (shape, operands), read)
 
     if isinstance(sample, tuple):
-        return tuple(part(x, lambda made, n=n: made[n]) for n, x in enumerate(sample))  # type: ignore[misc]
+        return tuple(part(x, operator.itemgetter(n)) for n, x in enumerate(sample))
     return part(sample, lambda made: made)
 
 

@@ -84,7 +84,6 @@ _REFUSED = {
     "ClassDef": ("classes", "Use tuples and functions."),
     "Delete": ("`del`", "Remove the statement."),
     "Nonlocal": ("`nonlocal`", "Return the new value instead."),
-    "Global": ("`global`", "Remove it: globals can be read without it, and cannot be changed."),
 }
 
 

@@ -40,11 +40,11 @@ from gpu_vectorize._frontend.syntax import FunctionNode, bound_names, syntax_of
 from gpu_vectorize._frontend.values import (
     Choice,
     Composite,
+    converted,
     definite,
     noun,
     options_of,
     present,
-    unify,
     without_none,
 )
 from gpu_vectorize._ir import Type
@@ -161,14 +161,7 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         result = call(context, callee.function.target, args, kwargs)
         return as_results(context, result, callee.result_types)
     if callable(callee) and (partial := unwrap(callee)) is not None:
-        keywords = context.guards.contents(partial.keywords)
-        named = {
-            key: library.adopt(context, context.guards.item(partial.keywords, key))
-            for key in keywords
-        }
-        result = call(
-            context, partial.func, [*library.adopt(context, partial.args), *args], named | kwargs
-        )
+        result = _call_partial(context, partial, args, kwargs)
         if isinstance(callee, np.vectorize):
             return as_results(context, result, [*map(type_from, callee.otypes or "")] or None)
         return result
@@ -177,6 +170,16 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
     name = getattr(callee, "__name__", type(callee).__name__)
     remedy = "Write it in Python, with `math` and NumPy's elementwise functions."
     raise Unsupported(f"kernels do not have `{name}`", _INSTEAD.get(name, remedy))
+
+
+def _call_partial(
+    context: Context, partial: functools.partial[Any], args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    guards, given = context.guards, partial.keywords
+    named = {key: library.adopt(context, guards.item(given, key)) for key in given}
+    return call(
+        context, partial.func, [*library.adopt(context, partial.args), *args], named | kwargs
+    )
 
 
 def _closure(context: Context, callee: Any) -> Closure:
@@ -238,21 +241,15 @@ def as_results(context: Context, result: Any, types: Sequence[Type] | None) -> A
         raise Unsupported(
             f"`otypes` has {len(types)} types, but the function returns {noun(result)}"
         )
-    typed = [as_result(context, x, types and types[n]) for n, x in enumerate(items)]
+    typed = [_as_result(context, x, types[n] if types else None) for n, x in enumerate(items)]
     return tuple(typed) if isinstance(result, tuple) else typed[0]
 
 
-def as_result(context: Context, x: Any, type_: Any) -> Any:
+def _as_result(context: Context, x: Any, type_: Type | None) -> Any:
     options = options_of(x)
     if type_ and all(is_numeric(option) for _, option in options):
-        # Each path's number goes straight to the type that was asked for.
-        number, overflows = unify(context, options, type_)
-        for flag, missing in overflows:
-            context.require(context.negate(flag), missing.exception, missing.message)
-        return number
+        return converted(context, options, type_)  # each path's number goes straight to this type
     x = as_array(context, definite(context, x))
-    return (
-        astype(context, x, type_ or type_of(x))
-        if is_numeric(x) or type_ not in (None, x.type)
-        else x
-    )
+    if not is_numeric(x) and type_ in (None, x.type):
+        return x
+    return astype(context, x, type_ or type_of(x))

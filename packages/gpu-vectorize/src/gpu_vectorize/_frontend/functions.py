@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import importlib
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._frontend.errors import CompileError
-from gpu_vectorize._frontend.syntax import FunctionNode, Syntax, bound_names, syntax_of
+from gpu_vectorize._frontend.syntax import FunctionNode, Syntax, syntax_of
 from gpu_vectorize._ir import Type
 
 _WRAPPERS = (functools.partial, MethodType, np.vectorize, functools._lru_cache_wrapper)
@@ -67,15 +66,20 @@ def parse(target: Any) -> Function:
         raise TypeError(f"expected a function, not {type(target).__name__}")
     if isinstance(target, Vectorized):
         return Function(target, target.function.name, target.function.doc)
-    inner = target
-    while (simpler := unwrap(inner)) is not None:
-        inner = simpler.func
+    inner = innermost(target)
     if is_users(inner):
         syntax_of(inner)
-    name = getattr(target, "__name__", None) or getattr(inner, "__name__", "kernel")
-    return Function(
-        target, name, (inner if isinstance(target, functools.partial) else target).__doc__
-    )
+    described = inner if isinstance(target, functools.partial) else target
+    name = getattr(described, "__name__", None) or getattr(inner, "__name__", "kernel")
+    return Function(target, name, described.__doc__)
+
+
+def innermost(target: Any) -> Any:
+    """The function that a callable comes down to."""
+    if isinstance(target, Vectorized):
+        return innermost(target.function.target)
+    partial = unwrap(target)
+    return innermost(partial.func) if partial else target
 
 
 def is_users(target: Any) -> bool:
@@ -93,9 +97,8 @@ def unwrap(target: Any) -> functools.partial[Any] | None:
         return functools.partial(target.pyfunc)
     if isinstance(target, functools._lru_cache_wrapper):
         return functools.partial(target.__wrapped__)
-    if not isinstance(target, Vectorized | Definition) and is_users(
-        method := type(target).__call__
-    ):
+    method = type(target).__call__
+    if is_users(method) and not isinstance(target, Vectorized | Definition):
         return functools.partial(method, target)
     return None
 
@@ -163,7 +166,8 @@ class _Detacher:
         if isinstance(value, Definition):
             return self._define(value, value)
         if is_users(value):
-            with contextlib.suppress(CompileError):  # it may never be called, so pickle its name
+            # One that cannot be compiled may never be called, so it is left to pickle by name.
+            with contextlib.suppress(CompileError, SyntaxError):
                 return self._define(value, _snapshot(value))
         elif isinstance(value, _WRAPPERS) and (partial := unwrap(value)) is not None:
             args, keywords = self.detach(partial.args), self.detach(partial.keywords)
@@ -172,11 +176,7 @@ class _Detacher:
 
     def _define(self, original: object, definition: Definition) -> Definition:
         copy = self._copies[id(original)] = Definition(definition.syntax)
-        node = definition.syntax.node
-        body = node.body if isinstance(node.body, list) else [node.body]
-        own = {*bound_names(body), *signature_of(node, (), {}).parameters}
-        names = {n.id for part in body for n in ast.walk(part) if isinstance(n, ast.Name)}
-        needed = sorted((names - own) & definition.namespace.keys())
+        needed = sorted(definition.syntax.outer_names() & definition.namespace.keys())
         copy.namespace = {name: self.detach(definition.namespace[name]) for name in needed}
         copy.defaults = self.detach(definition.defaults)
         copy.keyword_defaults = self.detach(definition.keyword_defaults)

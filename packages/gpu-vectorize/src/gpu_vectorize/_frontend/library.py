@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import math
@@ -18,7 +19,6 @@ from gpu_vectorize._frontend.array_functions import (
     shape_of,
     size_of,
     transpose,
-    type_from,
     type_of,
 )
 from gpu_vectorize._frontend.arrays import Array, as_array, elementwise, from_table, ufunc
@@ -39,12 +39,11 @@ from gpu_vectorize._frontend.values import (
     definite,
     flag_of,
     is_none,
-    map_values,
     noun,
     python_bool,
     without_none,
 )
-from gpu_vectorize._ir import TYPES, Type, Value, bf16, f64
+from gpu_vectorize._ir import Type, bf16, f64, type_named
 from gpu_vectorize._ufuncs import (
     ELEMENTWISE,
     UFUNCS,
@@ -55,7 +54,7 @@ from gpu_vectorize._ufuncs import (
     is_numeric,
     operate,
 )
-from graph_protocol._support import did_you_mean
+from graph_protocol._support import did_you_mean, plural
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,9 +85,10 @@ def adopt(context: Context, x: Any) -> Any:
 
 
 def is_constant(x: Any) -> bool:
-    found: list[Value] = []
-    map_values(x, lambda value: found.append(value) or value)  # type: ignore[func-returns-value]
-    return not found and not isinstance(x, Composite)
+    """Whether nothing in a value waits for the run."""
+    if isinstance(x, tuple):
+        return all(map(is_constant, x))
+    return not isinstance(x, Scalar | Composite)
 
 
 def operator(context: Context, name: str, *operands: Any) -> Any:
@@ -151,12 +151,10 @@ def _extreme(better: str, name: str) -> Callable[..., Any]:
 
 def _total(name: str, empty: int) -> Callable[..., Any]:
     def function(context: Context, iterable: Any, /, start: Any = empty) -> Any:
-        return fold(
-            context,
-            iterable,
-            start,
-            lambda *pair: operator(context, name, *definite(context, pair)),
-        )
+        def step(total: Any, item: Any) -> Any:
+            return operator(context, name, *definite(context, (total, item)))
+
+        return fold(context, iterable, start, step)
 
     return function
 
@@ -207,9 +205,7 @@ def _fsum(context: Context, iterable: Any, /) -> Any:
 def _numpy_ufunc(function: np.ufunc) -> Callable[..., Any]:
     def call(context: Context, *operands: Any, **named: Any) -> Any:
         if named or len(operands) != function.nin:
-            reason = (
-                f"`{function.__name__}` takes {function.nin} operand{'s' * (function.nin > 1)} here"
-            )
+            reason = f"`{function.__name__}` takes {plural(function.nin, 'operand')} here"
             raise Unsupported(reason, "Use its result, in place of `out=`, `where=` or `dtype=`.")
         return ufunc(context, UFUNCS[function], *(as_array(context, x) for x in operands))
 
@@ -241,11 +237,7 @@ def _cast(type_: Type) -> Callable[..., Any]:
 LIBRARY: dict[Any, Callable[..., Any]] = {
     **{function: _numpy_ufunc(function) for function in UFUNCS},
     **{python: _lifted(function) for python, function in ELEMENTWISE.items()},
-    **{
-        cls: _cast(type_from(cls))
-        for cls in np.sctypeDict.values()
-        if np.dtype(cls).name in {t.dtype.name for t in TYPES.values()}
-    },
+    **{cls: _cast(t) for cls in np.sctypeDict.values() if (t := type_named(np.dtype(cls).name))},
     **ARRAY_FUNCTIONS,
     bool: lambda context, x=False, /: python_bool(flag_of(context, x)),
     len: lambda context, x, /: items_of(context, x).length,
@@ -266,18 +258,10 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
     **({math.sumprod: _sumprod} if hasattr(math, "sumprod") else {}),
 }
 
-# These are called while the function is translated, if no argument is a number or an array.
-_ON_CONSTANTS = (
-    np.finfo,
-    np.iinfo,
-    np.dtype,
-    np.result_type,
-    float,
-    int,
-    complex,
-    np.float32,
-    np.float64,
-)
+_BY_ID = {id(callee): function for callee, function in LIBRARY.items()}
+
+# These are called while the function is translated, if they are given only types or text.
+_ON_CONSTANTS = (np.finfo, np.iinfo, np.dtype, np.result_type, float, np.float32, np.float64)
 
 _PROPERTIES: dict[str, Callable[..., Any]] = {
     "real": LIBRARY[np.real],
@@ -296,7 +280,7 @@ _METHODS = {
 
 
 def attribute(context: Context, owner: Any, name: str) -> Any:
-    if isinstance(owner, Array) or (is_numeric(owner) and not hasattr(owner, "_value_")):
+    if isinstance(owner, Array) or (is_numeric(owner) and not isinstance(owner, enum.Enum)):
         if name in _PROPERTIES:
             return _PROPERTIES[name](context, owner)
         if name in _METHODS:
@@ -314,11 +298,8 @@ def attribute(context: Context, owner: Any, name: str) -> Any:
 
 def find(callee: Any) -> Callable[..., Any] | None:
     """How to translate a call of this, if it is part of the library."""
-    if isinstance(callee, Type):
-        return _cast(callee)
-    if isinstance(callee, Hashable) and not isinstance(callee, Scalar | tuple):
-        return LIBRARY.get(callee)
-    return None
+    # By identity, since a callable object of the user's may not be hashable.
+    return _cast(callee) if isinstance(callee, Type) else _BY_ID.get(id(callee))
 
 
 def call_on_constants(callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -86,6 +86,10 @@ class Statements(Expressions):
     def visit_Pass(self, node: ast.Pass) -> None:
         pass
 
+    def visit_Global(self, node: ast.Global) -> None:
+        if any(name in self.own for name in node.names):
+            raise Unsupported("a kernel cannot change a global", "Return the new value instead.")
+
     def visit_Expr(self, node: ast.Expr) -> None:
         self.evaluate(node.value)
 

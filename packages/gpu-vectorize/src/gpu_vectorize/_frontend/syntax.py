@@ -64,6 +64,15 @@ class Syntax:
         tree = parse_quietly(self.enclosed("if 1:"))
         return next(node for node in ast.walk(tree) if isinstance(node, FunctionNode))
 
+    def outer_names(self) -> set[str]:
+        """The names that the function reads from outside itself."""
+        pending, names = [_last_code(compile_quietly(self.enclosed("if 1:")))], set()
+        while pending:
+            code = pending.pop()
+            names |= {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+            pending += [each for each in code.co_consts if isinstance(each, CodeType)]
+        return names
+
     def place(self, node: Any) -> Place:
         """Where a node of this function is."""
         return place_of(node, self.filename, self.lines, node.lineno - 2, self.first_line)

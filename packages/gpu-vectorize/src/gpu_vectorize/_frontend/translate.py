@@ -14,7 +14,7 @@ from gpu_vectorize._frontend.buffers import Buffer
 from gpu_vectorize._frontend.context import Context, Hindsight, Unreachable
 from gpu_vectorize._frontend.errors import CompileError, Place
 from gpu_vectorize._frontend.frame import as_results, call
-from gpu_vectorize._frontend.functions import Definition, Function, Vectorized, is_users, unwrap
+from gpu_vectorize._frontend.functions import Definition, Function, innermost, is_users
 from gpu_vectorize._frontend.library import adopt
 from gpu_vectorize._frontend.syntax import FLATTEN, TOO_DEEP, syntax_of
 from gpu_vectorize._frontend.values import options_of
@@ -141,9 +141,7 @@ def _check_dimensions(found: Sequence[int], declared: Sequence[int] | None) -> N
 
 
 def _place(function: Function) -> Place:
-    target = function.target
-    while isinstance(target, Vectorized) or unwrap(target):
-        target = target.function.target if isinstance(target, Vectorized) else unwrap(target).func  # type: ignore[union-attr]
+    target = innermost(function.target)
     if not (isinstance(target, Definition) or is_users(target)):
         return Place(f"<{function.name}>", 1)
     syntax = target.syntax if isinstance(target, Definition) else syntax_of(target)

@@ -142,10 +142,7 @@ def definite(context: Context, x: Any) -> Any:
         return definite(context, options[0][1])
     first = options[0][1]
     if all(is_numeric(option) for _, option in options):
-        number, overflows = unify(context, options, promote(kind_of(y) for _, y in options))
-        for flag, missing in overflows:
-            context.require(context.negate(flag), missing.exception, missing.message)
-        return number
+        return converted(context, options, promote(kind_of(y) for _, y in options))
     if isinstance(first, Composite) and all(type(option) is type(first) for _, option in options):
         return first.one_of(context, options)
     nouns = " or ".join(dict.fromkeys(noun(option) for _, option in options))
@@ -174,10 +171,18 @@ def unify(
         if overflow is not False:
             missing = Missing(OverflowError, overflow_message(number, storage(kind)))
             overflows.append((overflow, missing))
-        converted = convert(context, number, kind, checked=False)
-        result = combine(converted, result, context.value(flag).select) if result else converted
+        this = convert(context, number, kind, checked=False)
+        result = combine(this, result, context.value(flag).select) if result else this
     assert result is not None
     return result, overflows
+
+
+def converted(context: Context, options: list[tuple[Flag, Numeric]], kind: Kind) -> Scalar:
+    """Whichever number is flagged, as this kind. The call raises if that one does not fit."""
+    number, overflows = unify(context, options, kind)
+    for flag, missing in overflows:
+        context.require(context.negate(flag), missing.exception, missing.message)
+    return number
 
 
 def combine(a: Scalar, b: Scalar, pick: Callable[[Value, Value], Value]) -> Scalar:
