@@ -233,6 +233,7 @@ def test_an_error_shows_the_file_the_line_a_caret_and_a_remedy(tmp_path):
         ("a = ()\n while x: a += (x,)\n return len(a)", "only the run decides"),
         ("try: return x\n except Exception: pass", "`try`"),
         ("global k; k = x", "cannot change a global"),
+        ("return np.finfo(x).eps", "x.dtype"),
         ("yield x", "`yield`"),
         ("break", "outside loop"),
         ("return (x", "never closed"),

@@ -306,6 +306,8 @@ def call_on_constants(callee: Any, args: list[Any], kwargs: dict[str, Any]) -> A
     """The result of a call such as `np.finfo(x.dtype)` or `float("inf")`, or else `ABSENT`."""
     given = [*args, *kwargs.values()]
     described = given and all(isinstance(x, str | type | np.dtype) for x in given)
+    if not described and (callee is np.finfo or callee is np.iinfo):
+        raise Unsupported("this needs a NumPy dtype", "Pass `x.dtype`, unless that is bfloat16.")
     if not (described and any(callee is known for known in _ON_CONSTANTS)):
         return ABSENT
     try:
