@@ -99,3 +99,12 @@ def test_a_graph_break_and_a_changing_number(fusions):
     for scale in (2, 3, 4, 0.5, 0.25):
         assert_like_eager(run, function, randn(7), scale)
     assert all(map(kernels, fusions))
+
+
+def test_a_graph_is_retained_after_one_was_not(fusions):
+    model, x, grads = Block().eval(), randn(2, 5, 16, requires_grad=True), []
+    for run in (compiled(model, mode="max-autotune"), model):
+        run(x).sum().backward()
+        loss = run(x)[..., 0].mean()
+        grads.append([torch.autograd.grad(loss, x, retain_graph=keep) for keep in (True, False)])
+    assert_same(*grads)

@@ -60,3 +60,36 @@ def test_a_bad_file_gets_one_line(save, capsys, damage):
     assert main(["fuse", str(path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert str(path) in line
+
+
+def test_text_dictionaries_and_nans(save):
+    def function(x, name):
+        return {name: x.log() + 1, "size": 3, "none": None}
+
+    assert main(["fuse", str(save(function, torch.tensor([-1.0, 0.0, 2.0]), "log"))]) == 0
+
+
+def test_every_run_starts_from_the_saved_state(save):
+    class Cache(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.position = torch.nn.Buffer(torch.tensor([0]))
+            self.ones = torch.nn.Buffer(torch.ones(1).expand(3))
+            self.scale = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+            self.norm = torch.nn.BatchNorm1d(3)
+
+        def forward(self, x, row):
+            picked = self.norm(x)[self.position] + x[row]
+            self.position.add_(1)
+            row.add_(1)
+            return (picked * self.scale.mul_(2) + self.ones).tanh()
+
+    assert main(["fuse", str(save(Cache(), torch.randn(2, 3), torch.tensor([1])))]) == 0
+
+
+def test_a_program_without_example_inputs(tmp_path, capsys):
+    program = torch.export.export(Function(torch.sin), (torch.randn(3),))
+    program.example_inputs = None
+    torch.export.save(program, tmp_path / "model.pt2")
+    assert main(["fuse", str(tmp_path / "model.pt2")]) == 2
+    assert "without example inputs" in capsys.readouterr().err

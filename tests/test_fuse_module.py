@@ -233,3 +233,53 @@ def test_bad_arguments(block):
 def test_importing_the_package_does_not_import_torch():
     script = "import sys, irloom, irloom._cli; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_replaced_submodule_is_noticed(block):
+    fused = irloom.fuse(block, (randn(4, 8),))
+    block.linear = nn.Linear(8, 8).eval()
+    assert_like_eager(fused, block, randn(4, 8))
+    nn.utils.parametrizations.weight_norm(block.linear)
+    assert_like_eager(fused, block, randn(4, 8))
+    assert "unfused" not in fused.explain()
+
+
+def test_a_hook_added_later_sees_real_tensors(block):
+    fused, x, seen = irloom.fuse(block, (randn(4, 8),)), randn(4, 8), []
+    with block.linear.register_forward_hook(lambda *call: seen.append(call[-1])):
+        assert_like_eager(fused, block, x)
+    assert_same(seen[0], seen[1])
+    assert "a hook was added" in fused.explain()
+    assert "aten::tanh" not in ops_run(lambda: fused(x))
+
+
+def test_another_default_dtype():
+    model, x = Function(lambda x: chain((x / 3).float())), torch.arange(4)
+    fused = irloom.fuse(model, (x,))
+    assert_like_eager(fused, model, x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_like_eager(fused, model, x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.autocast("cpu"), torch.inference_mode(), torch.enable_grad()]
+)
+def test_the_mode_that_a_module_is_fused_in_leaves_no_trace(mode):
+    def function(x):
+        return chain((x @ x).bfloat16()) * (2 if torch.is_grad_enabled() else 3)
+
+    with mode:
+        fused = irloom.fuse(Function(function), (randn(4, 4),))
+    assert_like_eager(fused, function, randn(4, 4))
+
+
+def test_an_inference_tensor_is_written_only_in_inference_mode():
+    fused = fuse(lambda x: x.mul_(2).add_(1), randn(4))
+    with torch.inference_mode():
+        x = fused(torch.ones(4))
+    assert x.tolist() == [3] * 4
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        fused(x)

@@ -27,7 +27,16 @@ BY_NAME = {
 PER_CHANNEL = {"weight", "bias", "running_mean", "running_var"}
 PER_ROW = {"mean", "rstd"}
 # These need arguments of their own, and have tests below or in test_fuse_regions.py.
-APART = ("reshape", "flatten", "to.", "contiguous", "type_as", "_fused_rms_norm", "select_")
+APART = (
+    "reshape",
+    "ravel",
+    "flatten",
+    "to.",
+    "contiguous",
+    "type_as",
+    "_fused_rms_norm",
+    "select_",
+)
 LOWERED = [name for name, rule in ops.RULES.items() if rule.lower and not name.startswith(APART)]
 
 
@@ -155,6 +164,8 @@ def test_integer_division_by_zero_raises_from_the_kernel(op):
         (aten.add.Tensor, grid(torch.int64), 0.5),
         (aten.mul.Tensor, grid(torch.float32), torch.tensor(0.1, dtype=torch.float64)),
         (aten.mul.Tensor, grid(torch.bfloat16), grid(torch.float16, 1)),
+        (aten.mul.Tensor, grid(torch.float16), torch.tensor([100_000])),
+        (aten.eq.Scalar, torch.tensor([2**53, 2**53 + 1]), 2**53 + 1),
         (aten.eq.Scalar, grid(torch.bfloat16), -0.3),
         (aten.eq.Scalar, grid(torch.uint8), 259),
         (aten.lt.Scalar, grid(torch.int32), 2.5),

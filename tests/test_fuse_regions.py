@@ -286,3 +286,37 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_length():
     fused = fuse(function, randn(9))
     assert_like_eager(fused, function, randn(9))
     assert max(len(kernel.ops) for kernel in fused.kernels) == 128
+
+
+def test_batch_norm_in_training_is_not_merged_or_read_across():
+    def function(x, mean, variance):
+        before = (mean * 2).exp()
+        twice = [F.batch_norm(x, mean, variance, training=True) for _ in range(2)]
+        return before, twice[0] + twice[1], (mean * 2).exp()
+
+    inputs = randn(3, 4), randn(4), torch.ones(4)
+    assert_like_eager(fuse(function, *inputs), function, *inputs)
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        lambda x: x.max(-1, keepdim=True).values,
+        lambda x: x.mean((-2, -1), keepdim=True),
+        lambda x: torch.mul(*torch.std_mean(x, -1, keepdim=True)),
+        lambda x: torch.sub(*torch.aminmax(x, dim=-1, keepdim=True)),
+        lambda x: torch.linalg.norm(x, dim=(1, 2), keepdim=True),
+        lambda x: x.norm(torch.inf, -1, keepdim=True),
+        lambda x: torch.special.softmax(x.swapdims(0, 1).moveaxis(0, 1), -1),
+        lambda x: torch.arctan(+x).ravel().view_as(x).divide(2),
+    ],
+)
+def test_other_spellings_fuse(statistic):
+    assert_fuses(lambda x: x - statistic(x), randn(2, 3, 8))
+
+
+def test_a_matrix_norm_is_not_taken_for_a_vector_norm():
+    def function(x):
+        return x / torch.linalg.norm(x, 1, (1, 2), keepdim=True)
+
+    assert_like_eager(fuse(function, randn(2, 3, 8)), function, randn(2, 3, 8))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 
 from irloom._fuser.explain import explain
 from irloom._fuser.rewrite import Fusion
@@ -28,6 +29,7 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **options: An
 
 
 def _fuse(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    _decline_donations()
     fusion = Fusion()
     forward = fusion.fuse(module).forward
     if _log.isEnabledFor(logging.INFO):
@@ -38,3 +40,10 @@ def _fuse(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[[li
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def _decline_donations() -> None:
+    """Say that the backward pass overwrites no saved tensor, or torch refuses `retain_graph`."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []

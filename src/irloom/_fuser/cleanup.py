@@ -72,14 +72,16 @@ def _merge_repeats(graph: fx.Graph) -> None:
     """
     known: dict[tuple[Any, str], fx.Node] = {}
     for node in graph.nodes:
-        if _only_reads(node) and not is_library_call(node):
-            if all(map(_only_reads, node.users)):
-                first = known.setdefault((node.target, repr((node.args, node.kwargs))), node)
-                if first is not node:
-                    node.replace_all_uses_with(first)
-        elif known and not fa.effects(node).pure:
+        if not fa.effects(node).pure:
             known.clear()
+        elif not is_library_call(node) and all(map(_only_reads, (node, *node.users))):
+            first = known.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
 
 
 def _only_reads(node: fx.Node) -> bool:
-    return is_library_call(node) or not (ops.rule_for(node.target) is None or may_alias_first(node))
+    if is_library_call(node):
+        return True
+    has_rule = ops.rule_for(node.target) is not None
+    return has_rule and not may_alias_first(node) and fa.effects(node).pure

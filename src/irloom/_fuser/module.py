@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -22,7 +21,6 @@ from irloom._fuser.selection import Unfused
 
 # A module that needs more graphs than this would spend longer exporting than running.
 _MOST_EXPORTS = 8
-_TRAINING = attrgetter("training")
 
 
 def fuse(
@@ -63,12 +61,12 @@ class FusedModule(nn.Module):
         tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
         vars(self).update({name: vars(original)[name] for name in tables}, _original=original)
         self._original: nn.Module
-        self._parts = [] if module is None else list(module.modules())
+        self._from_module = module is not None
         self._exports_left = 0 if module is None else _MOST_EXPORTS - 1
         self._example_sizes = _sizes(program.example_inputs)
         self._fusion = Fusion()
         self._fallbacks: dict[str, None] = {}
-        self._programs: list[tuple[list[bool], Program]] = []
+        self._programs: list[tuple[guards.Snapshot, Program]] = []
         self._add(original if module is None else program.module())
 
     @property
@@ -93,21 +91,21 @@ class FusedModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._original(*args, **kwargs)
-        modes = list(map(_TRAINING, self._parts))
-        for traced_modes, program in self._programs:
-            if traced_modes == modes and (inputs := program.inputs(args, kwargs)) is not None:
+        for snapshot, program in self._programs:
+            if snapshot.is_current() and (inputs := program.inputs(args, kwargs)) is not None:
                 return program.run(inputs)
         return self._miss(args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
-        if self._parts:
+        if self._from_module:
             self._original.train(mode)
         self.training = mode
         return self
 
     def _add(self, unlifted: nn.Module) -> Program:
-        program = Program(unlifted, self._original, self._fusion, exact=bool(self._parts))
-        self._programs.insert(0, (list(map(_TRAINING, self._parts)), program))
+        program = Program(unlifted, self._original, self._fusion, exact=self._from_module)
+        snapshot = guards.Snapshot(self._original if self._from_module else None)
+        self._programs.insert(0, (snapshot, program))
         for planner in self._fusion.planners:
             planner.prepare()
         return program
@@ -116,6 +114,9 @@ class FusedModule(nn.Module):
         """Export again if that could help, and otherwise run the original."""
         leaves = pytree.tree_leaves((args, kwargs))
         reason = guards.obstacle([*leaves, *self.parameters(), *self.buffers()])
+        latest, _ = self._programs[0]
+        if reason is None and not latest.same_hooks():
+            reason = "a hook was added or removed"  # an export would show it only fake tensors
         if reason is None and self._exports_left:
             self._exports_left -= 1
             with contextlib.suppress(InputError):
@@ -140,6 +141,16 @@ def _sizes(inputs: Any) -> list[torch.Size]:
     return [leaf.shape for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
 
 
+@contextlib.contextmanager
+def _as_kernels_run() -> Iterator[None]:
+    """Turn off gradients and autocast, since a graph keeps the modes that it was traced in."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
 def _export(
     module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
@@ -153,7 +164,8 @@ def _export(
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs)))
     try:
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        with _as_kernels_run():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:  # tracing runs the user's code, which may raise anything
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"torch.export cannot trace {type(module).__name__}: {cause}") from error

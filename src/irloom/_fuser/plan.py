@@ -39,7 +39,8 @@ class Plan(NamedTuple):
 def make_plan(trace: Trace, dead: Collection[int], eager: Callable[..., Any]) -> Plan:
     """Compile a trace. The memory of the `dead` arguments may be reused.
 
-    The plan calls `eager` instead if an argument that it writes to turns out to overlap another.
+    The plan calls `eager` instead if an argument that it writes to turns out to overlap another,
+    or to be one that torch refuses to write.
     """
     writer = _Writer(trace, dead, eager)
     exec(compile(writer.source(), "<irloom plan>", "exec"), writer.names)
@@ -51,6 +52,7 @@ class _Writer:
         self.names: dict[str, Any] = {
             "allocate": allocator(trace.device),
             "eager": eager,
+            "in_inference_mode": torch.is_inference_mode_enabled,
             # A tensor on another's memory that autograd does not take for a view of it.
             "reinterpret": guards._reinterpret_tensor,  # type: ignore[attr-defined]
             "touch": torch.autograd.graph.increment_version,
@@ -78,7 +80,7 @@ class _Writer:
 
     def source(self) -> str:
         self._lines += (f"p{s.index} = a{s.index}.data_ptr()" for s in self._inputs)
-        self._check_overlaps()
+        self._check_writes()
         for index, nest in enumerate(self._nests):
             for write in nest.writes:
                 if write.source not in self._addresses:
@@ -99,19 +101,20 @@ class _Writer:
         self.names[name] = value
         return name
 
-    def _check_overlaps(self) -> None:
-        """Compare addresses, since two arguments may be views of one tensor."""
+    def _check_writes(self) -> None:
+        """Test what no signature shows, such as that two arguments are views of one tensor."""
 
         def size(source: Input) -> int:
             dtype, shape, layout = source.spec
             return extent(shape, layout.strides) * dtype.itemsize
 
         for written in self._written.values():
+            tests = [f"a{written.index}.is_inference() and not in_inference_mode()"]
             for other in self._inputs:
                 if other is not written:
                     distance = f"p{written.index} - p{other.index}"
-                    test = f"{-size(written)} < {distance} < {size(other)}"
-                    self._lines.append(f"if {test}: return eager({self._parameters})")
+                    tests.append(f"{-size(written)} < {distance} < {size(other)}")
+            self._lines += (f"if {test}: return eager({self._parameters})" for test in tests)
 
     def _place(self, source: Source, first: int) -> None:
         """Find memory for a tensor that launch number `first` begins to store."""

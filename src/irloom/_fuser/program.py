@@ -25,6 +25,7 @@ class Program:
 
     def __init__(self, unlifted: Any, owner: nn.Module, fusion: Fusion, *, exact: bool) -> None:
         self._unlifted, self._exact = unlifted, exact
+        self._default_dtype = torch.get_default_dtype()
         graph, names = _lift_state(unlifted)
         self._slots = [_slot(name, owner, unlifted) for name in names]
         self._examples = [example(node) for node in graph.find_nodes(op="placeholder")]
@@ -46,7 +47,10 @@ class Program:
         leaves = args if len(args) == self._arity and not kwargs else self._flatten(args, kwargs)
         if leaves is None:
             return None
-        inputs = [table[name] for table, name in self._slots]
+        try:
+            inputs = [table[name] for table, name in self._slots]
+        except KeyError:  # a weight is gone, as after a parametrization
+            return None
         inputs += leaves
         if not self._accepts(inputs):
             if guards.obstacle(inputs) or not self._fits(inputs, args, kwargs):
@@ -64,6 +68,8 @@ class Program:
         return leaves if spec == self._in_spec else None
 
     def _fits(self, inputs: list[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+        if torch.get_default_dtype() != self._default_dtype:
+            return False  # a cast that was dropped as idle may no longer be
         if not all(map(self._is_like, inputs, self._examples)):
             return False
         try:

@@ -69,7 +69,9 @@ class Planner:
             return make_plan(watched, dead, self.eager.forward)
         except Unfusable as reason:
             self.fallbacks[str(reason)] = None
-            return Plan(self.eager.forward)
+        except RecursionError:
+            self.fallbacks["its ops nest too deeply for Python's stack"] = None
+        return Plan(self.eager.forward)
 
 
 class FusedRegion(nn.Module):

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -20,6 +19,9 @@ _TIMING_SECONDS = 1.5
 _FEWEST_ROUNDS = 3
 # By a float's size in bytes: the error that rounding explains, against a tensor's largest value.
 _TOLERANCES = {1: 0.25, 2: 0.05, 4: 1e-3, 8: 1e-9}
+
+# Each tensor that a call changes, with its value beforehand.
+_Written: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class _Figures(NamedTuple):
@@ -43,38 +45,50 @@ def report(program: ExportedProgram, name: str, *, as_json: bool) -> int:
 def _measure(program: ExportedProgram, name: str) -> tuple[FusedModule, _Figures]:
     eager, inputs = program.module(), program.example_inputs
     try:
-        expected = _observe(eager, inputs)
+        written = _find_writes(eager, program)
+        expected = _observe(eager, inputs, written)
     except Exception as error:  # the program may hold any op, which may raise anything
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"{name}: the program fails on its example inputs: {cause}") from error
     start = time.perf_counter()
     fused = fuse(program)
     compile_seconds = time.perf_counter() - start
-    errors = list(map(_error, _observe(fused, inputs), expected))
-    args, kwargs = inputs
-    before, after = _race(lambda: eager(*args, **kwargs), lambda: fused(*args, **kwargs))
+    errors = list(map(_error, _observe(fused, inputs, written), expected))
+    before, after = _race([eager, fused], inputs, written)
     largest = max((error for error, _ in errors), default=0.0)
     return fused, _Figures(compile_seconds, before, after, largest, all(fine for _, fine in errors))
 
 
-def _observe(module: nn.Module, inputs: Any) -> list[Any]:
-    """All that a call returns or may write. Every call starts from the same state."""
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
-    buffers = [buffer for _, buffer in sorted(module.named_buffers())]
-    saved = [buffer.clone() for buffer in buffers]
+def _find_writes(module: nn.Module, program: ExportedProgram) -> _Written:
+    """Run once, to see which of the inputs and weights a call changes."""
+    leaves = pytree.tree_leaves((program.example_inputs, program.state_dict, program.constants))
+    saved = [(x, x._version, x.clone()) for x in leaves if isinstance(x, torch.Tensor)]
+    args, kwargs = program.example_inputs
+    module(*args, **kwargs)
+    # Batch norm updates its statistics without counting a version.
+    return [(x, old) for x, version, old in saved if x._version != version or _error(x, old)[0]]
+
+
+def _restore(written: _Written) -> None:
+    for tensor, old in written:
+        tensor.copy_(old)
+
+
+def _observe(module: nn.Module, inputs: Any, written: _Written) -> list[Any]:
+    """All that a call returns or writes. Every call starts from the same state."""
+    _restore(written)
     torch.manual_seed(0)
-    leaves = pytree.tree_leaves((module(*args, **kwargs), args, kwargs, buffers))
+    args, kwargs = inputs
+    leaves = pytree.tree_leaves((module(*args, **kwargs), [tensor for tensor, _ in written]))
     observed: list[Any] = pytree.tree_map_only(torch.Tensor, torch.clone, leaves)
-    for buffer, value in zip(buffers, saved, strict=True):
-        buffer.copy_(value)
     return observed
 
 
 def _error(actual: Any, expected: Any) -> tuple[float, bool]:
     """The largest difference, and whether rounding explains it."""
-    actual, expected = (
-        torch.as_tensor(0 if x is None else x).to_dense() for x in (actual, expected)
-    )
+    if not isinstance(expected, torch.Tensor | float):
+        return (0.0, True) if actual == expected else (math.inf, False)
+    actual, expected = (torch.as_tensor(x).to_dense() for x in (actual, expected))
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return math.inf, False
     same = (actual == expected) | (actual.isnan() & expected.isnan())
@@ -89,15 +103,17 @@ def _error(actual: Any, expected: Any) -> tuple[float, bool]:
     return error, error <= _TOLERANCES[expected.real.element_size()] * max(scale, 1e-3)
 
 
-def _race(*calls: Callable[[], object]) -> list[float]:
-    """The best time of each call. They take turns, so that drift falls on all alike."""
-    best, rounds = [math.inf] * len(calls), 0
+def _race(modules: list[nn.Module], inputs: Any, written: _Written) -> list[float]:
+    """The best time of each module. They take turns, so that drift falls on all alike."""
+    args, kwargs = inputs
+    best, rounds = [math.inf] * len(modules), 0
     deadline = time.perf_counter() + _TIMING_SECONDS
     while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         rounds += 1
-        for index, call in enumerate(calls):
+        for index, module in enumerate(modules):
+            _restore(written)
             start = time.perf_counter()
-            call()
+            module(*args, **kwargs)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             best[index] = min(best[index], time.perf_counter() - start)

@@ -83,12 +83,14 @@ for _opcode in ("and", "or", "xor"):
     _plain(f"logical_{_opcode}", _opcode, compute=_boolean)
 for _opcode, _alias in _COMPARISONS.items():
     _plain(f"{_both(_opcode)} {_both(_alias)}", _opcode, compute=promoted)
-for _opcode in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"):
+for _opcode in ("exp", "log", "log2", "log10"):
     _plain(_opcode, _opcode, heavy=True)
+for _opcode in ("exp2", "expm1", "log1p", "erf", "erfc"):
+    _plain(f"{_opcode} special_{_opcode}", _opcode, heavy=True)
 for _opcode in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     _plain(_opcode, _opcode, heavy=True)
-    _plain(f"a{_opcode}", f"a{_opcode}", heavy=True)
-_plain("atan2", "atan2", heavy=True)
+    _plain(f"a{_opcode} arc{_opcode}", f"a{_opcode}", heavy=True)
+_plain("atan2 arctan2", "atan2", heavy=True)
 _plain("hypot", "hypot", heavy=True)
 
 pointwise("square")(lambda x: x * x)
@@ -96,7 +98,7 @@ pointwise("reciprocal")(lambda x: 1 / x)
 pointwise("rsqrt")(lambda x: 1 / apply("sqrt", x))
 pointwise("floor")(lambda x: apply("floor", x) if is_float(x) else x)
 pointwise("ceil")(lambda x: apply("ceil", x) if is_float(x) else x)
-pointwise("trunc")(lambda x: apply("trunc", x) if is_float(x) else x)
+pointwise("trunc fix")(lambda x: apply("trunc", x) if is_float(x) else x)
 pointwise("round")(lambda x: apply("rint", x) if is_float(x) else x)
 pointwise("frac")(lambda x: x - apply("trunc", x))
 pointwise("deg2rad")(lambda x: x * (math.pi / 180))
@@ -143,7 +145,9 @@ def _divisor(b: Value) -> Value:
 
 
 @pointwise(
-    f"{_both('div')} {_both('true_divide')} div.Tensor_mode div.Scalar_mode", unrounded="other"
+    f"{_both('div')} {_both('divide')} {_both('true_divide')}"
+    " div.Tensor_mode div.Scalar_mode divide.Tensor_mode divide.Scalar_mode",
+    unrounded="other",
 )
 def _div(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
@@ -225,7 +229,11 @@ def _nan_to_num(
     return x.ne(x).select(nan or 0.0, finite)
 
 
-@pointwise("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", heavy=True)
+@pointwise(
+    "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other"
+    " special_xlogy special_xlogy.self_scalar special_xlogy.other_scalar",
+    heavy=True,
+)
 def _xlogy(x: Value, y: Value) -> Value:
     return (x.eq(0) & y.eq(y)).select(0, x * apply("log", y))
 

@@ -20,7 +20,8 @@ register(
     alias chunk detach diagonal expand expand_as broadcast_to movedim.int movedim.intlist mT narrow
     numpy_T permute select.int slice.Tensor split.Tensor split.sizes split_with_sizes squeeze
     squeeze.dim squeeze.dims swapaxes t transpose.int unbind.int unflatten.int unfold unsafe_chunk
-    unsafe_split.Tensor unsqueeze view view_as _unsafe_view
+    unsafe_split.Tensor unsqueeze view view_as _unsafe_view moveaxis.int moveaxis.intlist positive
+    swapdims tensor_split.sections tensor_split.indices
     """,
     Rule(None, may_alias=True),
 )
@@ -59,7 +60,7 @@ def _refuse_pinning(arguments: Arguments) -> str | None:
 
 
 RESHAPE = Rule(_reshape, may_alias=True)
-register("reshape reshape_as flatten.using_ints", RESHAPE)
+register("reshape reshape_as ravel flatten.using_ints", RESHAPE)
 register(
     "clone contiguous _to_copy to.dtype to.dtype_layout to.device to.other type_as",
     Rule(_copy, may_alias=True, refuse=_refuse_pinning),

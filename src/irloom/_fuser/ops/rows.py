@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -53,8 +54,9 @@ rowwise("sum sum.dim_IntList", _dim, ignore=_SHAPE)(_sum)
 rowwise("mean mean.dim", _dim, ignore=_SHAPE)(_mean)
 rowwise("amax max max.dim", _dim, ignore=_SHAPE, results=1)(_max)
 rowwise("amin min min.dim", _dim, ignore=_SHAPE, results=1)(_min)
-rowwise("any any.dim", _dim, ignore=_SHAPE, compute=lambda call: torch.bool)(_max)
-rowwise("all all.dim", _dim, ignore=_SHAPE, compute=lambda call: torch.bool)(_min)
+rowwise("aminmax", _dim, ignore=_SHAPE)(lambda x: (_min(x), _max(x)))
+rowwise("any any.dim any.dims", _dim, ignore=_SHAPE, compute=lambda call: torch.bool)(_max)
+rowwise("all all.dim all.dims", _dim, ignore=_SHAPE, compute=lambda call: torch.bool)(_min)
 
 
 def _var_mean(x: Value, correction: Value | bool | None) -> tuple[Value, Value]:
@@ -64,33 +66,49 @@ def _var_mean(x: Value, correction: Value | bool | None) -> tuple[Value, Value]:
     return _sum((x - mean) * (x - mean)) / freedom, mean
 
 
-def _std(x: Value, correction: Value | bool | None) -> Value:
-    return apply("sqrt", _var_mean(x, correction)[0])
+def _std_mean(x: Value, correction: Value | bool | None) -> tuple[Value, Value]:
+    variance, mean = _var_mean(x, correction)
+    return apply("sqrt", variance), mean
 
 
-for _name, _formula in (("var", _var_mean), ("var_mean", _var_mean), ("std", _std)):
+_SPREADS = {"var": _var_mean, "var_mean": _var_mean, "std": _std_mean, "std_mean": _std_mean}
+for _name, _formula in _SPREADS.items():
     _overloads = f"{_name} {_name}.dim {_name}.correction"
     rowwise(_overloads, _dim, alone=True, unrounded="correction", ignore=_SHAPE)(_formula)
 
 
-@rowwise(
-    "linalg_vector_norm",
-    _dim,
-    ignore=_SHAPE,
-    refuse=lambda arguments: None if arguments["ord"] in (1, 2) else "only the 1- and 2-norms fuse",
-)
-def _vector_norm(x: Value, order: Value) -> Value:
-    return _sum(abs(x)) if order.constant == 1 else apply("sqrt", _sum(x * x))
+_NORMS: dict[object, Callable[[Value], Value]] = {
+    1: lambda x: _sum(abs(x)),
+    2: lambda x: apply("sqrt", _sum(x * x)),
+    math.inf: lambda x: _max(abs(x)),
+}
 
 
-@rowwise("logsumexp", _dim, alone=True, ignore=_SHAPE)
+def _refuse_order(arguments: Arguments) -> str | None:
+    order = arguments["ord"]
+    is_known = order is None or (isinstance(order, int | float) and order in _NORMS)
+    return None if is_known else "only the 1-, 2- and infinity norms fuse"
+
+
+def _refuse_matrix_norm(arguments: Arguments) -> str | None:
+    is_matrix = arguments["ord"] is not None and len(_dim(arguments)) > 1
+    return "it is a matrix norm" if is_matrix else _refuse_order(arguments)
+
+
+@rowwise("linalg_vector_norm", _dim, ignore=_SHAPE, refuse=_refuse_order)
+@rowwise("linalg_norm", _dim, ignore=_SHAPE, refuse=_refuse_matrix_norm)
+def _vector_norm(x: Value, order: Value | None) -> Value:
+    return _NORMS[2 if order is None else order.constant](x)
+
+
+@rowwise("logsumexp special_logsumexp", _dim, alone=True, ignore=_SHAPE)
 def _logsumexp(x: Value) -> Value:
     peak = _max(x)
     shift = abs(peak).eq(math.inf).select(0, peak)
     return apply("log", _sum(apply("exp", x - shift))) + shift
 
 
-@rowwise("softmax.int _softmax", _dim, alone=True, ignore="dim half_to_float")
+@rowwise("softmax.int _softmax special_softmax", _dim, alone=True, ignore="dim half_to_float")
 def _softmax(x: Value) -> Value:
     weight = apply("exp", x - _max(x))
     return weight * (1 / _sum(weight))
@@ -101,7 +119,9 @@ def _safe_softmax(x: Value) -> Value:
     return _max(x).eq(-math.inf).select(0, _softmax(x))
 
 
-@rowwise("log_softmax.int _log_softmax", _dim, alone=True, ignore="dim half_to_float")
+@rowwise(
+    "log_softmax.int _log_softmax special_log_softmax", _dim, alone=True, ignore="dim half_to_float"
+)
 def _log_softmax(x: Value) -> Value:
     shifted = x - _max(x)
     return shifted - apply("log", _sum(apply("exp", shifted)))

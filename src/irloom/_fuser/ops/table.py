@@ -191,7 +191,7 @@ def _name(call: Call) -> str:
 
 
 def _is_scalar(argument: object) -> bool:
-    return not isinstance(argument, View) or not argument.shape
+    return not isinstance(argument, View) or math.prod(argument.shape) == 1
 
 
 def _operands(
