@@ -108,3 +108,12 @@ def test_a_graph_is_retained_after_one_was_not(fusions):
         loss = run(x)[..., 0].mean()
         grads.append([torch.autograd.grad(loss, x, retain_graph=keep) for keep in (True, False)])
     assert_same(*grads)
+
+
+def test_a_changing_integer_beyond_int64(fusions):
+    def function(x, number):
+        return (x + number) * 2
+
+    run = compiled(function)
+    for number in (2, 3, 2**53 + 1, 2**63 + 1):
+        assert_like_eager(run, function, torch.arange(4), number)

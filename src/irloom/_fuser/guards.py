@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -14,29 +13,6 @@ Guard: TypeAlias = Callable[[Sequence[Any]], bool]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
-_TRAINING = attrgetter("training")
-
-
-class Snapshot:
-    """The submodules of a model, with their modes and hooks, all of which an export builds in."""
-
-    def __init__(self, model: torch.nn.Module | None) -> None:
-        self._parts = parts = [] if model is None else list(model.modules())
-        self._modes = list(map(_TRAINING, parts))
-        self._children = [part._modules for part in parts if part._modules]
-        self._hooks = [table for p in parts for table in (p._forward_pre_hooks, p._forward_hooks)]
-        self._old_children = list(map(dict, self._children))
-        self._old_hooks = list(map(dict, self._hooks))
-
-    def same_hooks(self) -> bool:
-        return self._old_hooks == self._hooks
-
-    def is_current(self) -> bool:
-        return (
-            self._modes == list(map(_TRAINING, self._parts))
-            and self._old_children == self._children
-            and self._old_hooks == self._hooks
-        )
 
 
 def never(arguments: Sequence[Any]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -14,10 +14,12 @@ from torch.utils import _pytree as pytree
 from graph_protocol import InputError
 from irloom._fuser import guards
 from irloom._fuser.explain import explain
+from irloom._fuser.exporting import Snapshot, export
 from irloom._fuser.kernels import Kernel
 from irloom._fuser.program import Program
 from irloom._fuser.rewrite import Fusion, Region
 from irloom._fuser.selection import Unfused
+from irloom._fuser.tensors import Unfusable
 
 # A module that needs more graphs than this would spend longer exporting than running.
 _MOST_EXPORTS = 8
@@ -48,26 +50,31 @@ def fuse(
     args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs or ()
     if not isinstance(args, tuple | list):
         raise TypeError(f"example_inputs must be a tuple, not {type(args).__name__}")
-    return FusedModule(_export(model, tuple(args), example_kwargs or {}, dynamic_shapes), model)
+    fused = FusedModule(model)
+    fused._example_sizes = _sizes((args, example_kwargs))
+    fused._export(tuple(args), example_kwargs or {}, dynamic_shapes)
+    return fused
 
 
 class FusedModule(nn.Module):
     """A model that runs on fused kernels. `irloom.fuse` makes one."""
 
-    def __init__(self, program: ExportedProgram, module: nn.Module | None = None) -> None:
+    def __init__(self, model: ExportedProgram | nn.Module) -> None:
         super().__init__()
-        original = program.module() if module is None else module
+        original = model if isinstance(model, nn.Module) else model.module()
         # Sharing the tables keeps the names of the weights, and lets `to` and `train` reach them.
         tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
         vars(self).update({name: vars(original)[name] for name in tables}, _original=original)
         self._original: nn.Module
-        self._from_module = module is not None
-        self._exports_left = 0 if module is None else _MOST_EXPORTS - 1
-        self._example_sizes = _sizes(program.example_inputs)
+        self._from_module = original is model
+        self._exports_left = _MOST_EXPORTS if self._from_module else 0
+        self._example_sizes: list[torch.Size] = []
+        self._refusal: str | None = None  # why no further export would help
         self._fusion = Fusion()
         self._fallbacks: dict[str, None] = {}
-        self._programs: list[tuple[guards.Snapshot, Program]] = []
-        self._add(original if module is None else program.module())
+        self._programs: list[tuple[Snapshot, Program]] = []
+        if not self._from_module:
+            self._add(original)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -102,9 +109,23 @@ class FusedModule(nn.Module):
         self.training = mode
         return self
 
+    def _export(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], shapes: Any
+    ) -> Program | None:
+        self._exports_left -= 1
+        try:
+            exported = export(self._original, args, kwargs, shapes)
+        except Unfusable as reason:
+            # The graphs so far hold the old values of what such a call goes on to change.
+            self._programs.clear()
+            self._refusal = str(reason)
+            self._fallbacks[self._refusal] = None
+            return None
+        return self._add(exported.module())
+
     def _add(self, unlifted: nn.Module) -> Program:
         program = Program(unlifted, self._original, self._fusion, exact=self._from_module)
-        snapshot = guards.Snapshot(self._original if self._from_module else None)
+        snapshot = Snapshot(self._original if self._from_module else None)
         self._programs.insert(0, (snapshot, program))
         for planner in self._fusion.planners:
             planner.prepare()
@@ -112,20 +133,21 @@ class FusedModule(nn.Module):
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Export again if that could help, and otherwise run the original."""
-        leaves = pytree.tree_leaves((args, kwargs))
-        reason = guards.obstacle([*leaves, *self.parameters(), *self.buffers()])
-        latest, _ = self._programs[0]
-        if reason is None and not latest.same_hooks():
-            reason = "a hook was added or removed"  # an export would show it only fake tensors
+        reason = self._refusal or self._obstacle(pytree.tree_leaves((args, kwargs)))
         if reason is None and self._exports_left:
-            self._exports_left -= 1
+            program = None
             with contextlib.suppress(InputError):
-                exported = _export(self._original, args, kwargs, self._varying(args, kwargs))
-                program = self._add(exported.module())
-                if (inputs := program.inputs(args, kwargs)) is not None:
-                    return program.run(inputs)
-        self._fallbacks[reason or "the inputs are unlike those that were exported"] = None
+                program = self._export(args, kwargs, self._varying(args, kwargs))
+            if program and (inputs := program.inputs(args, kwargs)) is not None:
+                return program.run(inputs)
+        reason = reason or self._refusal or "the inputs are unlike those that were exported"
+        self._fallbacks[reason] = None
         return self._original(*args, **kwargs)
+
+    def _obstacle(self, arguments: list[Any]) -> str | None:
+        if self._programs and not any(snapshot.same_hooks() for snapshot, _ in self._programs):
+            return "a hook was added or removed"  # an export would show it only fake tensors
+        return guards.obstacle([*arguments, *self.parameters(), *self.buffers()])
 
     def _varying(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Dynamic shapes for each axis whose size is not the example's."""
@@ -139,33 +161,3 @@ class FusedModule(nn.Module):
 
 def _sizes(inputs: Any) -> list[torch.Size]:
     return [leaf.shape for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-
-
-@contextlib.contextmanager
-def _as_kernels_run() -> Iterator[None]:
-    """Turn off gradients and autocast, since a graph keeps the modes that it was traced in."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
-
-
-def _export(
-    module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
-    seen: set[int] = set()
-
-    def distinct(tensor: torch.Tensor) -> torch.Tensor:
-        # Export would read a tensor that is passed twice from only one of its places.
-        repeated = id(tensor) in seen
-        seen.add(id(tensor))
-        return tensor.detach().clone() if repeated else tensor
-
-    args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs)))
-    try:
-        with _as_kernels_run():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-    except Exception as error:  # tracing runs the user's code, which may raise anything
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"torch.export cannot trace {type(module).__name__}: {cause}") from error

@@ -94,6 +94,8 @@ class _Tracer:
             self.aliases[node] = Alias(Storage(source, source), source.spec)
         elif type(argument) not in _SCALAR_TYPES:
             raise Unfusable(f"it takes a {type(argument).__name__}")
+        elif type(argument) is int and not -(2**63) <= argument < 2**63:
+            raise Unfusable("it takes an integer beyond int64")
 
     def run(self, node: fx.Node) -> None:
         given: Any = map_arg((node.args, node.kwargs), self.values.__getitem__)
