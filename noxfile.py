@@ -78,7 +78,6 @@ def numba_cuda(session: nox.Session) -> None:
 @nox.session
 def dist(session: nox.Session) -> None:
     """Build every wheel and sdist, and try each in a fresh environment."""
-    session.install("--quiet", "build")
     session.run("python", "tools/check_installs.py")
 
 
