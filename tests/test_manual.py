@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,9 @@ def skip_without_optional_parts(code):
     for module in ("dask", "numba", "pandas", "xarray"):
         if re.search(rf"^(import|from) {module}\b", code, re.MULTILINE):
             pytest.importorskip(module)
+    uses_backend = re.search(r'^[^#\n]*backend="irloom"', code, re.MULTILINE)
+    if uses_backend and not entry_points(group="torch_dynamo_backends", name="irloom"):
+        pytest.skip("needs irloom installed, for the backend's entry point")
     if "ptx" in code:
         try:
             ld.find_libdevice()
