@@ -58,8 +58,11 @@ def check(target, source, x_dtype, y_kind, layout, seed):
         arrays, outputs = launch(list(answers))
         for output, column in zip(outputs, zip(*answers.values(), strict=True), strict=True):
             assert_same_bits(output, LAYOUTS[layout](np.array(column)), arrays)
+    # An element may be bound to fail twice, and a target may run the later check first.
+    possible = tuple(failure.exception for failure in kernel.failures)
     for index, error in list(errors.items())[:2]:
-        with pytest.raises(error):
+        assert error in possible
+        with pytest.raises(possible):
             launch([*answers, index])
 
 
