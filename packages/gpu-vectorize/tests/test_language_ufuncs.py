@@ -201,8 +201,11 @@ def test_functions_that_are_not_ufuncs(dtype):
     expressions = ["np.round(x)", "np.real(x)", "x.imag", "np.nan_to_num(x)", "np.where(y, x, 2)"]
     expressions += ["np.isclose(x, y)", "np.isclose(x, y, 0.5, equal_nan=True)"]
     if dtype not in COMPLEX:
-        expressions += ["np.clip(x, 1, 7)", "np.clip(x, -300, 300)", "x.clip(max=2.5)", "np.fix(x)"]
+        expressions += ["np.clip(x, 1, 7)", "x.clip(max=2.5)", "np.fix(x)"]
         expressions += ["np.isposinf(x)", "np.isneginf(x)", "x.round(1)", "x.astype(bool)"]
+        # NumPy 2.0 refuses a bound that the dtype cannot hold.
+        if np.lib.NumpyVersion(np.__version__) >= "2.1.0":
+            expressions += ["np.clip(x, -300, 300)"]
     compare_expressions(expressions, *grid(dtype, dtype))
 
 
