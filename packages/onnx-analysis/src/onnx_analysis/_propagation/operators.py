@@ -102,7 +102,7 @@ class Operators:
         key = (step.op, version, inputs, outputs, *(a.SerializeToString() for a in attributes))
         if key not in self._known:
             proto = onnx.helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
-            proto.attribute.extend(attributes or _DEFAULTS.get(step.op, ()))
+            proto.attribute.extend(attributes or _DEFAULTS.get(step.op, []))
             self._known[key] = _Operator(proto, {"": 1, **step.opsets})
         return self._known[key]
 
