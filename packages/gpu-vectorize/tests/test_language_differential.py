@@ -58,11 +58,8 @@ def check(target, source, x_dtype, y_kind, layout, seed):
         arrays, outputs = launch(list(answers))
         for output, column in zip(outputs, zip(*answers.values(), strict=True), strict=True):
             assert_same_bits(output, LAYOUTS[layout](np.array(column)), arrays)
-    # An element may be bound to fail twice, and a target may run the later check first.
-    possible = tuple(failure.exception for failure in kernel.failures)
     for index, error in list(errors.items())[:2]:
-        assert error in possible
-        with pytest.raises(possible):
+        with pytest.raises(error):
             launch([*answers, index])
 
 
@@ -77,3 +74,11 @@ def check(target, source, x_dtype, y_kind, layout, seed):
 )
 def test_programs_agree_with_numpy(target, source, x_dtype, y_kind, layout, seed):
     check(target, source, x_dtype, y_kind, layout, seed)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_element_with_two_errors_raises_the_first(target):
+    kernel = kernel_of("def f(x):\n if x > 5: c = x\n return c + -1", ["uint32"])
+    x, out = np.ones((2, ELEMENTS), "uint32")
+    with pytest.raises(UnboundLocalError):
+        target().compile(kernel).bind(layout_of(x.shape, [x, out]))(x, out)

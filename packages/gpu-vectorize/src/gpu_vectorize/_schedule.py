@@ -46,21 +46,24 @@ def schedule(kernel: Kernel, moving: Iterable[Value], *, keep_above: float = mat
     """
     varies = varying(kernel, moving)
     graph = flatten(kernel)[kernel]
-    sweeps = [Sweep()]
+    sweeps, has_rows = [Sweep()], kernel.has_rows
     level: dict[Op | Value, int] = dict.fromkeys(kernel.arguments, 0)
     cost: dict[Value, int] = {}
     per_element: dict[Op, None] = {}
     for op in kernel.ops:
         reads = list(graph.reads(op))
-        depth = max((level[source] for source in (*reads, *graph.after(op))), default=0)
+        sources: list[Op | Value] = [*reads, *graph.after(op)]
+        depth = max((level[source] for source in sources), default=0)
+        # An element raises its first error. A row has no first element, and no such order.
+        waits = not has_rows and any(earlier in per_element for earlier in graph.after(op))
         if op.opcode == "reduce":
             sweeps[depth].reductions.append(op)
             depth += 1
             if depth == len(sweeps):
                 sweeps.append(Sweep())
-        elif any(value in varies or value in cost for value in reads):
+        elif waits or any(value in varies or value in cost for value in reads):
             per_element[op] = None
-            total = op.cost + max(cost.get(value, 0) for value in reads)
+            total = op.cost + max((cost.get(value, 0) for value in reads), default=0)
             cost.update(dict.fromkeys(op.results, total))
         else:
             sweeps[depth].before.append(op)

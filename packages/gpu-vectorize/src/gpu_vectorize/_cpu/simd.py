@@ -14,7 +14,7 @@ from functools import partial
 from llvmlite import ir as ll
 
 from gpu_vectorize._cpu.processor import Processor
-from gpu_vectorize._cpu.words import Routine
+from gpu_vectorize._cpu.words import Routine, Word
 from gpu_vectorize._ir import RARE, Block, Kernel, Op, Value, boolean, f32
 from gpu_vectorize._llvm import values
 from gpu_vectorize._llvm.emitter import SELDOM, Emitter
@@ -26,6 +26,20 @@ from graph_protocol import captures
 _CHEAP_SIDE = 12
 _LONG_SIDE = 24
 _LOGIC = ("and", "or", "xor", "not")
+
+
+class _Spill:
+    """A vector on the stack, to be read and written in `count` parts."""
+
+    def __init__(self, routine: Routine, vector: ll.Value, count: int) -> None:
+        self._builder = routine.builder
+        self._part = ll.VectorType(vector.type.element, lanes_of(vector) // count)
+        self.whole = routine.slot(vector.type)
+        self._builder.store(vector, self.whole)
+
+    def part(self, index: Word) -> ll.Value:
+        first = self._builder.bitcast(self.whole, self._part.as_pointer())
+        return self._builder.gep(first, [index.value])
 
 
 class SimdEmitter(Emitter):
@@ -146,37 +160,22 @@ class SimdEmitter(Emitter):
 
     def _blend_by_register(self, op: Op, block: Block, *vectors: ll.Value) -> list[ll.Value]:
         """`_blend` in a loop over the vector's registers: a fraction of the code to compile."""
-        b, f, lanes = self.builder, self._routine, self.lanes
+        b, lanes = self.builder, self.lanes
         count = max(1, lanes // self._register_lanes)
-        outer = {
-            value: self.bound[value] for value in captures(block)[block] if value in self._varying
-        }
-        wholes = [*outer.values(), *vectors]
-        slots = [f.slot(whole.type) for whole in wholes]
-        for whole, slot in zip(wholes, slots, strict=True):
-            b.store(whole, slot)
-        with f.for_(0, count) as index:
-            types = [
-                ll.VectorType(whole.type.element, lanes_of(whole) // count) for whole in wholes
-            ]
-            places = [
-                b.gep(slot, [index.value], source_etype=t)
-                for slot, t in zip(slots, types, strict=True)
-            ]
-            parts = [
-                b.load(b.bitcast(place, t.as_pointer()))
-                for place, t in zip(places, types, strict=True)
-            ]
+        outer = {x: self._spread(x) for x in captures(block)[block] if x in self._varying}
+        spills = [_Spill(self._routine, vector, count) for vector in (*outer.values(), *vectors)]
+        results = spills[len(outer) + 2 :]  # after the mask and the condition
+        self.lanes = lanes // count
+        with self._routine.for_(0, count) as index:
+            parts = [b.load(spill.part(index)) for spill in spills]
             self.bound.update(zip(outer, parts, strict=False))
             mask, *rest = parts[len(outer) :]
-            self.lanes = lanes // count
             with b.if_then(self._any(mask)):
-                results = self._blend(op, block, mask, *rest)
-                for result, place in zip(results[::-1], places[::-1], strict=False):
-                    b.store(result, b.bitcast(place, result.type.as_pointer()))
+                for spill, part in zip(results, self._blend(op, block, mask, *rest), strict=True):
+                    b.store(part, spill.part(index))
         self.lanes = lanes
         self.bound.update(outer)
-        return [b.load(slot) for slot in slots[len(outer) + 2 :]]
+        return [b.load(spill.whole) for spill in results]
 
     def emit_while(self, op: Op) -> Sequence[ll.Value]:
         """Lanes that have left run on with garbage, so no blend lengthens the loop's own chain."""
