@@ -139,14 +139,14 @@ def test_a_function_pickles_with_what_it_needs_and_no_more(tmp_path):
     module = load(
         path,
         STATEFUL.replace("+ module.k", "+ sum(unneeded for unneeded in (x,))")
-        + "unneeded = open\nx = lambda: 0\n",
+        + "unneeded = breakpoint\nx = lambda: 0\n",
     )
     data, expected = pickle.dumps(parse(module.f)), translate(parse(module.f), [i64]).kernel
     path.unlink()
     again = pickle.loads(pickle.dumps(pickle.loads(data)))
     assert format_kernel(translate(again, [i64]).kernel) == format_kernel(expected)
     assert list(again.signature.parameters) == ["x"]
-    assert b"open" not in data and b"other" not in data
+    assert b"breakpoint" not in data and b"other" not in data
 
 
 def test_text_may_have_constants_imports_and_helpers():
