@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
+from gpu_vectorize import from_source
 from gpu_vectorize._frontend import Weak
 from ir_kernels import layout_of
 from language_programs import programs
@@ -82,3 +83,10 @@ def test_an_element_with_two_errors_raises_the_first(target):
     x, out = np.ones((2, ELEMENTS), "uint32")
     with pytest.raises(UnboundLocalError):
         target().compile(kernel).bind(layout_of(x.shape, [x, out]))(x, out)
+
+
+@pytest.mark.parametrize("part", ["real", "imag"])
+@pytest.mark.parametrize("flag", [True, np.True_])
+def test_the_parts_of_a_bool_have_the_type_that_they_have_in_python(part, flag):
+    expected = np.asarray(getattr(flag, part))
+    np.testing.assert_array_equal(from_source(f"lambda x: x.{part}")(flag), expected, strict=True)

@@ -93,6 +93,8 @@ def _constant_int(x: Numeric, what: str) -> int:
 def _real(builder: Builder, val: Numeric) -> Numeric:
     if not isinstance(val, Scalar):
         return val.real
+    if val.kind == WEAK[boolean]:  # in Python, `True.real` is the int 1
+        return convert(builder, val, WEAK[i64])
     return (
         Scalar(WEAK[f64] if is_weak(val) else val.type.part, val.parts[:1])
         if val.parts[1:]
@@ -106,7 +108,7 @@ def _imag(builder: Builder, val: Numeric) -> Numeric:
     return (
         _real(builder, replace(val, parts=val.parts[::-1]))
         if val.parts[1:]
-        else convert(builder, 0, val.kind)
+        else convert(builder, 0, kind_of(_real(builder, val)))
     )
 
 
