@@ -1,9 +1,9 @@
 """What irloom and kernel-codegen use of this package. Not public: they pin this exact version."""
 
 from gpu_vectorize import _ir as ir
-from gpu_vectorize._autodiff import GradientError, jvp, vjp
+from gpu_vectorize._autodiff import GradientError, vjp
 from gpu_vectorize._cpu import Cpu
-from gpu_vectorize._cuda import cuda_target, ptx_target
+from gpu_vectorize._cuda import cuda_target
 from gpu_vectorize._frontend import (
     FORMULA_NAMES,
     CompileError,
@@ -13,9 +13,9 @@ from gpu_vectorize._frontend import (
     parse_source,
     translate,
 )
-from gpu_vectorize._layout import Layout, broadcast_strides
+from gpu_vectorize._layout import Layout
 from gpu_vectorize._math import EXPANSIONS, expand
-from gpu_vectorize._target import Launch, Program, Target
+from gpu_vectorize._target import Program, Target
 from gpu_vectorize._ufuncs import call as call_ufunc
 
 __all__ = [
@@ -25,20 +25,16 @@ __all__ = [
     "Cpu",
     "Function",
     "GradientError",
-    "Launch",
     "Layout",
     "Program",
     "Target",
     "Weak",
-    "broadcast_strides",
     "call_ufunc",
     "cuda_target",
     "expand",
     "ir",
-    "jvp",
     "parse_formula",
     "parse_source",
-    "ptx_target",
     "translate",
     "vjp",
 ]

@@ -21,7 +21,7 @@ from gpu_vectorize._cpu.job import (
     write_work,
 )
 from gpu_vectorize._cpu.plan import Field, Plan
-from gpu_vectorize._cpu.words import Routine, Word
+from gpu_vectorize._cpu.words import Routine, Word, keep_for_ever
 from gpu_vectorize._ir import Failure
 from gpu_vectorize._target import Launch
 
@@ -61,7 +61,7 @@ def _definition() -> _MethodDef:
     code = Code(module, optimize=False)
     definition = _MethodDef(b"launch", code["launch"], _METH_FASTCALL, None)
     # A built-in function points to both without owning them, so they must never be freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, code)))
+    keep_for_ever((definition, code))
     return definition
 
 

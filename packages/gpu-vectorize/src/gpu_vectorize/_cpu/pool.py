@@ -19,7 +19,7 @@ from llvmlite import ir as ll
 from gpu_vectorize._cpu.jit import Code
 from gpu_vectorize._cpu.job import LINE_WORDS, Job, deal
 from gpu_vectorize._cpu.plan import MOST_THREADS, Field
-from gpu_vectorize._cpu.words import Routine, Word, process_symbol
+from gpu_vectorize._cpu.words import Routine, Word, keep_for_ever, process_symbol
 from gpu_vectorize._llvm.values import I1
 
 _SPINS = 400  # each yields the core, so together they last about 0.1 ms
@@ -49,7 +49,7 @@ class _State(IntEnum):
 
 # Never freed: a worker may still be spinning on it while the interpreter shuts down.
 _state = (ctypes.c_int64 * (LINE_WORDS * MOST_THREADS))()
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_state))
+keep_for_ever(_state)
 
 
 def set_num_threads(count: int) -> None:
@@ -90,7 +90,7 @@ def pool_function(*, openmp: bool) -> int:
 
 def _immortal(module: ll.Module) -> Code:
     code = Code(module, optimize=False)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
+    keep_for_ever(code)
     return code
 
 

@@ -167,6 +167,11 @@ class Routine:
             counter.now = index + step
 
 
+def keep_for_ever(thing: object) -> None:
+    """Never free something that native code points to, even when the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 def process_symbol(name: str) -> int:
     """The address of a function that is loaded in this process, or 0."""
     function = getattr(ctypes.pythonapi, name, None)
