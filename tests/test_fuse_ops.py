@@ -105,7 +105,10 @@ def run_fused(op, *args, **kwargs):
 
 def check(op, *args, **kwargs):
     (our_args, our_kwargs), (args, kwargs) = twins((args, kwargs)), twins((args, kwargs))
-    actual, expected = run_fused(op, *our_args, **our_kwargs), op(*args, **kwargs)
+    actual = run_fused(op, *our_args, **our_kwargs)
+    # On AVX-512, oneDNN's gelu(inf) is NaN. torch's own kernel is right.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        expected = op(*args, **kwargs)
     expected = expected if isinstance(expected, tuple) else (expected,)
     assert_same((actual, our_args), (expected[: len(actual)], args))
 
