@@ -15,7 +15,7 @@ THIRD_PARTY = {
     "irloom._cli": {"yaml"},
 }
 OURS = {name.partition(".")[0] for name in THIRD_PARTY} | {"fx_analysis"}
-SHARED = ("graph_protocol._support", "gpu_vectorize._internal")
+SHARED = ("graph_protocol._cli", "graph_protocol._support", "gpu_vectorize._internal")
 MOUNTED_COMMANDS = ("onnx_analysis._cli", "kernel_codegen._cli")
 
 NEWLY_IMPORTED = """

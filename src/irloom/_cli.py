@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graph_protocol._support import Commands, run_commands
+from graph_protocol._cli import Commands, run_commands
 from irloom._commands import compile, demo, doctor, fuse, models
 from kernel_codegen import _cli as ops_cli
 from onnx_analysis import _cli as onnx_cli

@@ -11,19 +11,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graph_protocol import Finding, InputError
-from graph_protocol._support import (
+from graph_protocol._cli import (
     add_report_options,
-    atomic_path,
-    check_outputs,
     check_report_outputs,
     emit_findings,
     emit_report,
+    progress,
+    run_commands,
+)
+from graph_protocol._support import (
+    atomic_path,
+    check_outputs,
     format_bytes,
     format_count,
     format_table,
     printable,
-    progress,
-    run_commands,
 )
 from report_samples import flat, named, transformer
 

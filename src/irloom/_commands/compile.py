@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from graph_protocol import InputError
-from graph_protocol._support import Commands, check_outputs, did_you_mean, write_text
+from graph_protocol._cli import Commands
+from graph_protocol._support import check_outputs, did_you_mean, write_text
 
 _DESCRIPTION = """
 Compile a function for contiguous arrays of the given types, and print its kernel IR, its LLVM IR or

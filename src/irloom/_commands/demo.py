@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from graph_protocol._support import Commands
+from graph_protocol._cli import Commands
 
 _SUMMARY = "fuse a small built-in transformer and compare it with eager"
 

@@ -13,7 +13,8 @@ import shutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from graph_protocol._support import Commands, format_table, printable
+from graph_protocol._cli import Commands
+from graph_protocol._support import format_table, printable
 
 _DESCRIPTION = """
 Look for each thing that irloom uses, and try a small kernel on each target. Exits with 1 if a

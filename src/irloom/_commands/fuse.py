@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from graph_protocol._support import Commands
+from graph_protocol._cli import Commands
 
 _DESCRIPTION = """
 Fuse a program that torch.export.save wrote, and run its example inputs. Prints the regions, the

@@ -7,7 +7,7 @@ import dataclasses
 from pathlib import Path
 
 from graph_protocol import InputError
-from graph_protocol._support import (
+from graph_protocol._cli import (
     Commands,
     add_report_options,
     check_report_outputs,

@@ -1,21 +1,21 @@
 """One graph protocol for compiler IRs, with its algorithms, findings and reports."""
 
-from graph_protocol._dominators import dominators, post_dominators
-from graph_protocol._edges import dependencies
-from graph_protocol._findings import Finding, InputError
-from graph_protocol._mapping import DependencyGraph
-from graph_protocol._memory import MemoryProfile, live_ranges, memory_profile
-from graph_protocol._nesting import captures, flatten, walk
-from graph_protocol._order import (
+from graph_protocol._graph.dominators import dominators, post_dominators
+from graph_protocol._graph.edges import dependencies
+from graph_protocol._graph.mapping import DependencyGraph
+from graph_protocol._graph.memory import MemoryProfile, live_ranges, memory_profile
+from graph_protocol._graph.nesting import captures, flatten, walk
+from graph_protocol._graph.order import (
     CycleError,
     find_cycle,
     strongly_connected_components,
     topological_order,
 )
-from graph_protocol._partition import partition
-from graph_protocol._protocol import Graph
-from graph_protocol._reach import Slice, ancestors, backward_slice, dead_nodes, descendants
-from graph_protocol._report import EdgeRow, NodeRow, RegionRow, Report, ScopeRow, TensorRow
+from graph_protocol._graph.partition import partition
+from graph_protocol._graph.protocol import Graph
+from graph_protocol._graph.reach import Slice, ancestors, backward_slice, dead_nodes, descendants
+from graph_protocol._report.rows import EdgeRow, NodeRow, RegionRow, Report, ScopeRow, TensorRow
+from graph_protocol._support.findings import Finding, InputError
 
 __all__ = [
     "CycleError",

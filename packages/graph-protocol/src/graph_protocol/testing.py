@@ -11,8 +11,8 @@ from itertools import count
 
 from hypothesis import strategies as st
 
-from graph_protocol._nesting import captures, walk
-from graph_protocol._protocol import Graph, N, V
+from graph_protocol._graph.nesting import captures, walk
+from graph_protocol._graph.protocol import Graph, N, V
 
 __all__ = ["PlainGraph", "PlainNode", "check_conformance", "graphs"]
 

@@ -8,15 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from graph_protocol import InputError
-from graph_protocol._support import (
-    Commands,
-    did_you_mean,
-    emit_findings,
-    plural,
-    printable,
-    progress,
-    run_commands,
-)
+from graph_protocol._cli import Commands, emit_findings, progress, run_commands
+from graph_protocol._support import did_you_mean, plural, printable
 from kernel_codegen._build import build
 from kernel_codegen._dispatcher import formula_variants
 from kernel_codegen._generate import generate

@@ -17,19 +17,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnx_analysis as oa
 from graph_protocol import Finding, InputError
-from graph_protocol._support import (
+from graph_protocol._cli import (
     Commands,
     add_report_options,
-    check_outputs,
     check_report_outputs,
     emit_findings,
     emit_report,
-    format_table,
-    plural,
-    printable,
     progress,
     run_commands,
 )
+from graph_protocol._support import check_outputs, format_table, plural, printable
 
 if TYPE_CHECKING:
     import onnx_ir as ir

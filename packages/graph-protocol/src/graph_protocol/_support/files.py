@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from graph_protocol._findings import InputError
+from graph_protocol._support.findings import InputError
 
 
 def check_outputs(

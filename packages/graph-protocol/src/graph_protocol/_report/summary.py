@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from graph_protocol._render.labels import scope_kind, tensor_type
-from graph_protocol._support.output import count_findings, format_finding
+from graph_protocol._cli.output import count_findings, format_finding
+from graph_protocol._report.labels import scope_kind, tensor_type
 from graph_protocol._support.text import (
     format_bytes,
     format_count,
@@ -18,7 +18,7 @@ from graph_protocol._support.text import (
 )
 
 if TYPE_CHECKING:
-    from graph_protocol._report import NodeRow, Report, TensorRow
+    from graph_protocol._report.rows import NodeRow, Report, TensorRow
 
 _MAX_ROWS = 8
 _MAX_SCOPES = 16

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from graph_protocol._render.labels import scope_kind, tensor_type
+from graph_protocol._report.labels import scope_kind, tensor_type
 from graph_protocol._support.text import format_count, printable, shorten
 
 if TYPE_CHECKING:
-    from graph_protocol._report import NodeRow, Report
+    from graph_protocol._report.rows import NodeRow, Report
 
 _LABEL_WIDTH = 80
 _DEFAULTS = (

@@ -8,10 +8,10 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from graph_protocol._findings import Finding
+from graph_protocol._support.findings import Finding
 
 if TYPE_CHECKING:
-    from graph_protocol._report import Report
+    from graph_protocol._report.rows import Report
 
 # Raise it when a key is removed or changes its meaning. A new key needs no new version.
 VERSION = 1

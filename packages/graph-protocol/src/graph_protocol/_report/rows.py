@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from graph_protocol._findings import Finding
-from graph_protocol._render.dot import render_dot
-from graph_protocol._render.page import render_frame, render_page
-from graph_protocol._render.summary import render_summary
-from graph_protocol._schema import report_to_json
+from graph_protocol._report.dot import render_dot
+from graph_protocol._report.page import render_frame, render_page
+from graph_protocol._report.schema import report_to_json
+from graph_protocol._report.summary import render_summary
+from graph_protocol._support.findings import Finding
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from graph_protocol._edges import Adjacency, Edges, reverse
-from graph_protocol._findings import InputError
-from graph_protocol._protocol import Graph, N, V
+from graph_protocol._graph.edges import Adjacency, Edges, reverse
+from graph_protocol._graph.protocol import Graph, N, V
+from graph_protocol._support.findings import InputError
 
 _NODES_SHOWN = 8
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Generic
 
-from graph_protocol._nesting import flat_view
-from graph_protocol._protocol import Graph, N, V
+from graph_protocol._graph.nesting import flat_view
+from graph_protocol._graph.protocol import Graph, N, V
 
 Adjacency = Sequence[Sequence[int]]
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graph_protocol._findings import Finding
-from graph_protocol._schema import findings_to_json
+from graph_protocol._report.schema import findings_to_json
 from graph_protocol._support.files import check_outputs, write_text
+from graph_protocol._support.findings import Finding
 from graph_protocol._support.text import plural, printable
 
 if TYPE_CHECKING:
-    from graph_protocol._report import Report
+    from graph_protocol._report.rows import Report
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:

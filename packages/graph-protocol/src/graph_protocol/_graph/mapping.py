@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from typing import Generic
 
-from graph_protocol._protocol import Graph, N
+from graph_protocol._graph.protocol import Graph, N
 
 
 class DependencyGraph(Generic[N]):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Generic
 
-from graph_protocol._protocol import Graph, N, V
+from graph_protocol._graph.protocol import Graph, N, V
 
 
 def walk(graph: Graph[N, V]) -> list[Graph[N, V]]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic
 
-from graph_protocol._edges import Edges
-from graph_protocol._order import sorted_numbers
-from graph_protocol._protocol import Graph, N, V
+from graph_protocol._graph.edges import Edges
+from graph_protocol._graph.order import sorted_numbers
+from graph_protocol._graph.protocol import Graph, N, V
 
 
 @dataclass(frozen=True)

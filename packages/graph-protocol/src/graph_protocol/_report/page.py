@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from graph_protocol._support.text import printable
 
 if TYPE_CHECKING:
-    from graph_protocol._report import Report
+    from graph_protocol._report.rows import Report
 
 # In the order in which they build on each other. They share one scope.
 _SCRIPTS = ("common", "outline", "layout", "viewport", "graph", "details", "timeline", "main")
@@ -42,7 +42,7 @@ def render_frame(report: Report) -> str:
 
 
 def _read(path: str) -> str:
-    return resources.files("graph_protocol._render").joinpath(path).read_text(encoding="utf-8")
+    return resources.files("graph_protocol._report").joinpath(path).read_text(encoding="utf-8")
 
 
 def _hash(script: str) -> str:

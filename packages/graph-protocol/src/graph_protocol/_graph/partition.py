@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from itertools import cycle
 
-from graph_protocol._edges import Edges
-from graph_protocol._order import sorted_numbers
-from graph_protocol._protocol import Graph, N, V
+from graph_protocol._graph.edges import Edges
+from graph_protocol._graph.order import sorted_numbers
+from graph_protocol._graph.protocol import Graph, N, V
 
 # Searches draw on one budget of steps, which each attempt to merge tops up. That keeps the time
 # linear, and a search that runs out merely leaves two regions apart.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from graph_protocol._support.text import plural
 
 if TYPE_CHECKING:
-    from graph_protocol._report import ScopeRow, TensorRow
+    from graph_protocol._report.rows import ScopeRow, TensorRow
 
 _TAKEN = {True: "taken", False: "not taken", None: "undecided"}
 

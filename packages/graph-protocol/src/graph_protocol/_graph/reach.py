@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic
 
-from graph_protocol._edges import Edges, reverse
-from graph_protocol._nesting import walk
-from graph_protocol._protocol import Graph, N, V
+from graph_protocol._graph.edges import Edges, reverse
+from graph_protocol._graph.nesting import walk
+from graph_protocol._graph.protocol import Graph, N, V
 
 
 @dataclass(frozen=True)

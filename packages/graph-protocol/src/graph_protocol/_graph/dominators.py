@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from graph_protocol._edges import Adjacency, Edges, reverse
-from graph_protocol._protocol import Graph, N, V
+from graph_protocol._graph.edges import Adjacency, Edges, reverse
+from graph_protocol._graph.protocol import Graph, N, V
 
 
 def dominators(graph: Graph[N, V]) -> dict[N, N | None]:

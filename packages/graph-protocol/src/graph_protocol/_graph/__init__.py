@@ -1,0 +1,1 @@
+"""The graph protocol, and the algorithms over it."""

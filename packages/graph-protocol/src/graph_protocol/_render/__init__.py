@@ -1,1 +1,0 @@
-"""A `Report` as text, as Graphviz and as a web page."""
