@@ -13,7 +13,7 @@ import harness
 
 sys.path.append(str(Path(__file__).parent.parent / "packages" / "gpu-vectorize" / "tests"))
 
-from gpu_vectorize._cpu import PROCESSORS, Cpu, set_num_threads
+from gpu_vectorize._targets.cpu import PROCESSORS, Cpu, set_num_threads
 from math_accuracy import RANGES, arguments, exact, function, ulp_errors
 
 ALLOWED_ULP = 2

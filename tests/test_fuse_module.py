@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import irloom
 from fuser_checks import Function, assert_like_eager, assert_same, fuse
-from gpu_vectorize._cpu import target
+from gpu_vectorize._targets.cpu import target
 from graph_protocol import InputError
 
 

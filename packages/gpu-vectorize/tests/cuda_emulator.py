@@ -20,10 +20,10 @@ from cuda_machine import (
     merged_extents,
     view,
 )
-from gpu_vectorize._cuda import cuda_target
-from gpu_vectorize._cuda.target import CudaTarget
 from gpu_vectorize._ir import ArrayType
-from gpu_vectorize._target import no_cache
+from gpu_vectorize._targets.cuda import cuda_target
+from gpu_vectorize._targets.cuda.target import CudaTarget
+from gpu_vectorize._targets.protocol import no_cache
 
 
 class Emulator:

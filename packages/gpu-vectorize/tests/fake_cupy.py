@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 
 from cuda_machine import READ, WRITE_OFTEN, HostFunction, Memory
-from gpu_vectorize._cuda import cuda_target, target
+from gpu_vectorize._targets.cuda import cuda_target, target
 
 _ALIGNMENT = 256
 

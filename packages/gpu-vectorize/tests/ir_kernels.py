@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpu_vectorize._cpu import Cpu
 from gpu_vectorize._ir import Builder, Value
-from gpu_vectorize._layout import Layout, broadcast_strides
+from gpu_vectorize._targets.cpu import Cpu
+from gpu_vectorize._targets.layout import Layout, broadcast_strides
 
 
 def build(function, *types):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from cuda_emulator import Emulator, Gpu
-from gpu_vectorize._cpu import Cpu
-from gpu_vectorize._frontend import parse_source, translate
 from gpu_vectorize._ir import type_named
+from gpu_vectorize._python import parse_source, translate
+from gpu_vectorize._targets.cpu import Cpu
 from ir_kernels import run
 
 TARGETS = [Cpu, Emulator, pytest.param(Gpu, marks=pytest.mark.cuda)]

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from gpu_vectorize._cpu import Cpu
 from gpu_vectorize._ir import MATH, Builder, type_named
-from gpu_vectorize._layout import Layout
+from gpu_vectorize._targets.cpu import Cpu
+from gpu_vectorize._targets.layout import Layout
 
 # Where each function does its real work. Every argument is also drawn from all bit patterns.
 RANGES = {

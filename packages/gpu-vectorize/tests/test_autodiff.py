@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from gpu_vectorize._autodiff import GradientError, jvp, vjp
-from gpu_vectorize._autodiff.rules import PARTIALS
 from gpu_vectorize._ir import OPCODES, ArrayType, c128, f16, f32, f64, i32, i64
+from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
+from gpu_vectorize._passes.autodiff.rules import PARTIALS
 from ir_kernels import build, run
 
 FLOAT_OPS = [name for name, row in OPCODES.items() if f64 in row.accepts and row.gives(f64) == f64]

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_vectorize._cpu import Cpu, get_num_threads, set_num_threads
 from gpu_vectorize._ir import TYPES, ArrayType, f32, f64, i32, i64
-from gpu_vectorize._layout import Core, Layout
+from gpu_vectorize._targets.cpu import Cpu, get_num_threads, set_num_threads
+from gpu_vectorize._targets.layout import Core, Layout
 from ir_kernels import build, layout_of, run
 
 SIZES = st.sampled_from([1, 2, 3, 7, 31, 32, 33, 64, 70, 257, 1000, 5000])
@@ -167,7 +167,7 @@ FORK = """
 import os, numpy as np
 {prelude}
 from ir_kernels import build, layout_of
-from gpu_vectorize._cpu import Cpu, set_num_threads
+from gpu_vectorize._targets.cpu import Cpu, set_num_threads
 from gpu_vectorize._ir import f64
 set_num_threads(2)
 x, out = np.arange(1e6), np.empty(10**6)

@@ -7,8 +7,6 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from gpu_vectorize._cpu import PROCESSORS, Cpu
-from gpu_vectorize._cpu.processor import Processor, host
 from gpu_vectorize._ir import (
     TYPES,
     ArrayType,
@@ -24,7 +22,9 @@ from gpu_vectorize._ir import (
     u16,
     u32,
 )
-from gpu_vectorize._layout import Core, Layout
+from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
+from gpu_vectorize._targets.cpu.processor import Processor, host
+from gpu_vectorize._targets.layout import Core, Layout
 from ir_kernels import build, run
 
 INTEGERS = [type_ for type_ in TYPES.values() if type_.is_integer]

@@ -8,10 +8,10 @@ import pytest
 
 from cuda_emulator import Emulator
 from cuda_machine import READ, WRITE_ONCE, EmulatorFault, HostFunction, Memory
-from gpu_vectorize._cuda import emitter, target, threads
-from gpu_vectorize._cuda.plan import BLOCK, plan
 from gpu_vectorize._ir import f32, u8
-from gpu_vectorize._layout import Layout
+from gpu_vectorize._targets.cuda import emitter, target, threads
+from gpu_vectorize._targets.cuda.plan import BLOCK, plan
+from gpu_vectorize._targets.layout import Layout
 from ir_kernels import build, run
 from test_cuda_kernels import aligned
 

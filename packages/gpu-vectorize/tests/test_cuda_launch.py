@@ -9,9 +9,9 @@ import pytest
 import fake_cupy
 from cuda_emulator import Gpu
 from gpu_vectorize import vectorize
-from gpu_vectorize._cuda import cuda_target
 from gpu_vectorize._ir import TYPES, i32
-from gpu_vectorize._layout import Layout
+from gpu_vectorize._targets.cuda import cuda_target
+from gpu_vectorize._targets.layout import Layout
 from ir_kernels import build, layout_of, run
 
 

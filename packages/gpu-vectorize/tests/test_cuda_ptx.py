@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import libdevice_lowering as ld
-from gpu_vectorize._cuda import ptx_target
-from gpu_vectorize._cuda.cupy_device import architecture
 from gpu_vectorize._ir import MATH, TYPES, ArrayType, Builder, f16, f32, f64, i32, i64
-from gpu_vectorize._layout import Layout
+from gpu_vectorize._targets.cuda import ptx_target
+from gpu_vectorize._targets.cuda.cupy_device import architecture
+from gpu_vectorize._targets.layout import Layout
 from graph_protocol import InputError
 from ir_kernels import build, layout_of
 from libdevice_lowering import _backend

@@ -7,8 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from gpu_vectorize import _disk_cache, from_source, vectorize
-from gpu_vectorize._disk_cache import disk_cache
+from gpu_vectorize import from_source, vectorize
+from gpu_vectorize._targets import disk_cache as _disk_cache
+from gpu_vectorize._targets.disk_cache import disk_cache
 
 K = 1
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gpu_vectorize import from_source
-from gpu_vectorize._call.execute import launch
-from gpu_vectorize._call.libraries import NUMPY
-from gpu_vectorize._ufuncs import UFUNCS
+from gpu_vectorize._python.ufuncs import UFUNCS
+from gpu_vectorize._vectorize.calls.execute import launch
+from gpu_vectorize._vectorize.calls.libraries import NUMPY
 
 REALS = np.array([-2, -1, -0.5, 0, 0.37, 0.5, 1, 2, 3])
 COMPLEXES = (REALS[:, None] + 1j * REALS).ravel()

@@ -16,10 +16,10 @@ from gpu_vectorize._ir import (
     format_kernel,
     i8,
     i64,
-    simplify,
     u8,
 )
-from gpu_vectorize._schedule import schedule
+from gpu_vectorize._passes.simplify import simplify
+from gpu_vectorize._passes.sweeps import schedule
 from graph_protocol.testing import check_conformance
 from ir_kernels import build
 

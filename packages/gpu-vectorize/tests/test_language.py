@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from gpu_vectorize import from_source, vectorize
-from gpu_vectorize._frontend import parse_source, translate
-from gpu_vectorize._ir import f32, i8, i64, simplify
+from gpu_vectorize._ir import f32, i8, i64
+from gpu_vectorize._passes.simplify import simplify
+from gpu_vectorize._python import parse_source, translate
 
 MIN, NAN = -(2**63), math.nan
 NUMBERS = np.arange(-6, 31)

@@ -11,7 +11,7 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from gpu_vectorize import from_source
-from gpu_vectorize._frontend import Weak
+from gpu_vectorize._python import Weak
 from ir_kernels import layout_of
 from language_programs import programs
 from language_reference import Reference, Unspecified

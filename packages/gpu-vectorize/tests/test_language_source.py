@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from gpu_vectorize import from_source, vectorize
-from gpu_vectorize._frontend import CompileError, parse, parse_formula, parse_source, translate
 from gpu_vectorize._ir import ArrayType, f32, f64, format_kernel, i64
+from gpu_vectorize._python import CompileError, parse, parse_formula, parse_source, translate
 from graph_protocol import InputError
 
 ONE = np.array([1])

@@ -8,9 +8,9 @@ import math
 import numpy as np
 import pytest
 
-from gpu_vectorize._frontend import Weak, parse_source, translate
 from gpu_vectorize._ir import bf16, c64, f32, f64
-from gpu_vectorize._ufuncs import UFUNCS
+from gpu_vectorize._python import Weak, parse_source, translate
+from gpu_vectorize._python.ufuncs import UFUNCS
 from ir_kernels import run
 from language_runs import (
     COMPLEX,

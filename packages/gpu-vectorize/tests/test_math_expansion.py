@@ -7,9 +7,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from gpu_vectorize._cpu import PROCESSORS, Cpu
-from gpu_vectorize._ir import MATH, f32, f64, simplify
-from gpu_vectorize._math import EXPANSIONS, coefficients, expand
+from gpu_vectorize._functions.approximations import EXPANSIONS, coefficients, expand
+from gpu_vectorize._ir import MATH, f32, f64
+from gpu_vectorize._passes.simplify import simplify
+from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from ir_kernels import build, run
 
 

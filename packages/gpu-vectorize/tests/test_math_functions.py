@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from gpu_vectorize._cpu import PROCESSORS, Cpu
+from gpu_vectorize._functions.approximations import EXPANSIONS
 from gpu_vectorize._ir import MATH
-from gpu_vectorize._math import EXPANSIONS
+from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from math_accuracy import arguments, compiled, exact, function, ulp_errors
 
 every_function = pytest.mark.parametrize("name", EXPANSIONS)

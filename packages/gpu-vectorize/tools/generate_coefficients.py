@@ -1,4 +1,4 @@
-"""Write `gpu_vectorize/_math/coefficients.py`. It takes no arguments, and needs mpmath.
+"""Write `_functions/approximations/coefficients.py`. It takes no arguments, and needs mpmath.
 
 Each function below describes one polynomial P. Its docstring is the identity that P serves. It
 returns the ideal value of P, and the relative error that a unit of error in P leaves in the result.
@@ -15,7 +15,9 @@ from mpmath import mp, mpf
 
 from graph_protocol._support import write_text
 
-MODULE = Path(__file__).parent.parent / "src" / "gpu_vectorize" / "_math" / "coefficients.py"
+MODULE = (
+    Path(__file__).parent.parent / "src/gpu_vectorize/_functions/approximations/coefficients.py"
+)
 PRECISIONS = {32: 24, 64: 53}
 WORKING_PRECISION = 320
 

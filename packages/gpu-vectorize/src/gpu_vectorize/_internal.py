@@ -1,10 +1,10 @@
 """What irloom and kernel-codegen use of this package. Not public: they pin this exact version."""
 
 from gpu_vectorize import _ir as ir
-from gpu_vectorize._autodiff import GradientError, vjp
-from gpu_vectorize._cpu import Cpu
-from gpu_vectorize._cuda import cuda_target
-from gpu_vectorize._frontend import (
+from gpu_vectorize._functions.approximations import EXPANSIONS, expand
+from gpu_vectorize._passes.autodiff import GradientError, vjp
+from gpu_vectorize._passes.simplify import simplify
+from gpu_vectorize._python import (
     FORMULA_NAMES,
     CompileError,
     Function,
@@ -13,10 +13,11 @@ from gpu_vectorize._frontend import (
     parse_source,
     translate,
 )
-from gpu_vectorize._layout import Layout
-from gpu_vectorize._math import EXPANSIONS, expand
-from gpu_vectorize._target import Program, Target
-from gpu_vectorize._ufuncs import call as call_ufunc
+from gpu_vectorize._python.ufuncs import call as call_ufunc
+from gpu_vectorize._targets.cpu import Cpu
+from gpu_vectorize._targets.cuda import cuda_target
+from gpu_vectorize._targets.layout import Layout
+from gpu_vectorize._targets.protocol import Program, Target
 
 __all__ = [
     "EXPANSIONS",
@@ -35,6 +36,7 @@ __all__ = [
     "ir",
     "parse_formula",
     "parse_source",
+    "simplify",
     "translate",
     "vjp",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
-from gpu_vectorize._internal import ir, vjp
+from gpu_vectorize._internal import ir, simplify, vjp
 
 
 def backward(kernel: ir.Kernel, tensors: Sequence[int]) -> ir.Kernel:
@@ -31,4 +31,4 @@ def double_backward(first: ir.Kernel, tensors: Sequence[int]) -> ir.Kernel:
     for result, seed in enumerate(seeds):
         grads = ir.inline(builder, vjp(first, positions, [result]), [*arguments, seed])
         rows.append([seed.ne(0).select(grad, 0) for grad in grads])
-    return ir.simplify(builder.finish([reduce(add, terms) for terms in zip(*rows, strict=True)]))
+    return simplify(builder.finish([reduce(add, terms) for terms in zip(*rows, strict=True)]))

@@ -6,7 +6,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gpu_vectorize._internal import CompileError, Function, GradientError, Weak, ir, translate
+from gpu_vectorize._internal import (
+    CompileError,
+    Function,
+    GradientError,
+    Weak,
+    ir,
+    simplify,
+    translate,
+)
 from kernel_codegen._dispatcher import Variants, derivative_name, formula_variants
 from kernel_codegen._entries import Entry
 from kernel_codegen._formulas import derivatives
@@ -96,7 +104,7 @@ def _kernels(function: Function, operands: Sequence[Argument]) -> dict[str, ir.K
             continue
         if kernel and type_ in _INTEGRAL and "float32" in kernels and _needs_floats(kernel):
             kernels[type_.dtype.name] = None
-        elif kernel and can_print(ir.simplify(kernel)):
+        elif kernel and can_print(simplify(kernel)):
             kernels[type_.dtype.name] = kernel
     if errors and not kernels:
         raise errors[0]
@@ -120,7 +128,7 @@ def _kernel(function: Function, operands: Sequence[Argument], type_: ir.Type) ->
     else:
         wanted = ir.i64 if found.is_integer and found not in _INTEGRAL else found
     kernel = translate(function, kinds, otypes=[wanted]).kernel if wanted != found else None
-    return ir.simplify(kernel or translation.kernel, keep_slopes=True)
+    return simplify(kernel or translation.kernel, keep_slopes=True)
 
 
 def _needs_floats(kernel: ir.Kernel) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpu_vectorize._internal import EXPANSIONS, expand, ir
+from gpu_vectorize._internal import EXPANSIONS, expand, ir, simplify
 from kernel_codegen._formulas.expressions import CPP_TYPES
 from kernel_codegen._formulas.lowering import Order
 from kernel_codegen._formulas.printer import BranchFreePrinter, Printer
@@ -18,7 +18,7 @@ _LOOP = (
 
 def formula_sources(structs: Mapping[str, tuple[Order, ir.Kernel]]) -> dict[str, str]:
     """The text of each file, given the kernels by the names of their structs."""
-    structs = {name: (order, ir.simplify(kernel)) for name, (order, kernel) in structs.items()}
+    structs = {name: (order, simplify(kernel)) for name, (order, kernel) in structs.items()}
     definitions = "\n".join(_struct(name, *struct) for name, struct in structs.items())
     cpu = (_LOOP.format(returns="void", device="cpu", work="Rows", name=name) for name in structs)
     cuda = (
@@ -90,7 +90,7 @@ def _method(opcode: str, type_: ir.Type) -> Iterator[str]:
     builder = ir.Builder(opcode)
     operands = [builder.parameter(type_) for _ in range(ir.MATH[opcode].arity or 0)]
     whole = expand(builder.finish([builder.op(opcode, *operands)]), fma=True)
-    kernel = ir.simplify(_UsualCase(ir.Builder(opcode)).kernel(whole))
+    kernel = simplify(_UsualCase(ir.Builder(opcode)).kernel(whole))
     printer = BranchFreePrinter(kernel)
     names = map(printer.parameter, kernel.arguments, "xy")
     parameters = ", ".join(f"{CPP_TYPES[type_]} {name}" for name in names)

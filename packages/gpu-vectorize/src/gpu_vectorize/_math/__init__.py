@@ -1,5 +1,0 @@
-"""C's math functions written over the IR, so that they inline into SIMD kernels."""
-
-from gpu_vectorize._math.expansion import EXPANSIONS, expand
-
-__all__ = ["EXPANSIONS", "expand"]

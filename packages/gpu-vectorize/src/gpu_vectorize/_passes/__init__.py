@@ -1,0 +1,1 @@
+"""Analyses and transformations of kernels that every target shares."""

@@ -1,0 +1,414 @@
+"""NumPy's functions on whole arrays. Each takes the context, and then what NumPy's takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpu_vectorize._ir import Type, Value, boolean, c128, f64, i64, type_named, u64
+from gpu_vectorize._python.arrays import (
+    INT,
+    Array,
+    Indices,
+    allocate,
+    as_array,
+    assign,
+    derived,
+    elementwise,
+    equal,
+    index_values,
+    stored_copy,
+    sweep,
+    ufunc,
+    view,
+)
+from gpu_vectorize._python.context import Context
+from gpu_vectorize._python.sequences import Slice, integer, less, range_items, subscript
+from gpu_vectorize._python.ufuncs import (
+    ELEMENTWISE,
+    Numeric,
+    Scalar,
+    Unsupported,
+    apply,
+    construct,
+    convert,
+    is_numeric,
+    kind_of,
+    operate,
+    promote,
+    storage,
+)
+from gpu_vectorize._python.values import noun
+
+_where = ELEMENTWISE[np.where]
+
+
+def type_from(dtype: Any) -> Type:
+    """The type that a `dtype` argument names."""
+    try:
+        type_ = dtype if isinstance(dtype, Type) else type_named(np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        type_ = None
+    if type_ is None:
+        raise Unsupported(f"{noun(dtype) if is_numeric(dtype) else dtype!r} is not a kernel's type")
+    return type_
+
+
+def type_of(x: Any) -> Type:
+    return x.type if isinstance(x, Array) else storage(kind_of(x))
+
+
+def shape_of(context: Context, a: Any) -> tuple[Numeric, ...]:
+    a = as_array(context, a)
+    return a.shape if isinstance(a, Array) else ()
+
+
+def size_of(context: Context, a: Any) -> Numeric:
+    multiply = functools.partial(operate, context, "multiply")
+    return functools.reduce(multiply, shape_of(context, a) or [1])
+
+
+def astype(context: Context, x: Any, dtype: Any, /) -> Any:
+    type_ = type_from(dtype)
+    return elementwise(context, lambda c, number: construct(c, type_, number), as_array(context, x))
+
+
+def _copy(context: Context, a: Any, dtype: Any = None) -> Any:
+    return astype(context, a, type_of(as_array(context, a)) if dtype is None else dtype)
+
+
+def _asarray(context: Context, a: Any, dtype: Any = None) -> Any:
+    unchanged = isinstance(a, Array) and (dtype is None or type_from(dtype) == a.type)
+    return a if unchanged else _copy(context, a, dtype)
+
+
+def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    sizes = [
+        integer(context, n, "a size") for n in (shape if isinstance(shape, tuple) else [shape])
+    ]
+    type_ = type_of(as_array(context, fill_value)) if dtype is None else type_from(dtype)
+    if not sizes:
+        return astype(context, 0 if fill_value is None else fill_value, type_)
+    array = allocate(context, type_, sizes)
+    if fill_value is not None:
+        assign(context, array, as_array(context, fill_value))
+    return array
+
+
+def _full_like(context: Context, a: Any, fill_value: Any, dtype: Any = None) -> Any:
+    a = as_array(context, a)
+    return _full(context, shape_of(context, a), fill_value, type_of(a) if dtype is None else dtype)
+
+
+def _filled(value: int | None) -> Callable[..., Any]:
+    return lambda context, shape, dtype=None: _full(context, shape, value, dtype or f64)
+
+
+def _filled_like(value: int | None) -> Callable[..., Any]:
+    return lambda context, a, dtype=None: _full_like(context, a, value, dtype)
+
+
+def _arange(context: Context, *arguments: Any, dtype: Any = None) -> Any:
+    items = range_items(context, *arguments)
+    numbers = derived(
+        [], i64, [items.length], items, lambda c, held, at: construct(c, i64, held.get(c, at[0]))
+    )
+    return _asarray(context, numbers, dtype)
+
+
+def transpose(context: Context, a: Any) -> Any:
+    a = as_array(context, a)
+    return view(a, a.shape[::-1], (), lambda c, _, at: at[::-1]) if isinstance(a, Array) else a
+
+
+def _array(context: Context, a: Any) -> Array:
+    array: Array = as_array(context, a if isinstance(a, Array | tuple) else (a,))
+    return array
+
+
+def _vector(context: Context, a: Any) -> Array:
+    if (array := _array(context, a)).ndim != 1:
+        raise Unsupported("this needs an array of one dimension", "Loop over the rows.")
+    return array
+
+
+def _axis(axis: Any, ndim: int) -> int:
+    if not isinstance(axis, int | np.integer) or not -ndim <= axis < ndim:
+        raise Unsupported(f"`axis` must be a constant from {-ndim} to {ndim - 1}")
+    return int(axis) % ndim
+
+
+def _tabulate(
+    context: Context, shape: Sequence[Numeric], compute: Callable[[Indices], Numeric]
+) -> Any:
+    """An array whose elements cost a loop each, and so are computed once and stored."""
+    if not shape:
+        return compute([])
+    with context.probe():
+        type_ = type_of(compute([convert(context, 0, INT)] * len(shape)))
+    array = allocate(context, type_, shape)
+    sweep(context, shape, [], lambda at: array.set(context, at, compute(at)))
+    return array
+
+
+def _lane(array: Array, axis: int, others: Indices) -> Array:
+    """The vector along one axis, at given indices of the others."""
+    lane: Array = view(
+        array,
+        [array.shape[axis]],
+        tuple(others),
+        lambda c, held, at: [*held[:axis], *at, *held[axis:]],
+    )
+    return lane
+
+
+def _reduction(whole: Callable[..., Numeric], *allowed: str) -> Callable[..., Any]:
+    """A reduction of a whole array, with NumPy's `axis` and `keepdims`."""
+
+    def function(
+        context: Context, a: Any, axis: Any = None, *, keepdims: Any = False, **named: Any
+    ) -> Any:
+        if unknown := named.keys() - allowed:
+            raise Unsupported(f"`{min(unknown)}=` is not supported here")
+        array = _array(context, a)
+        if axis is None:
+            result = whole(context, array, **named)
+            kept: Any = (None,) * (array.ndim - 1)
+        else:
+            n = _axis(axis, array.ndim)
+            shape = array.shape[:n] + array.shape[n + 1 :]
+            result = _tabulate(
+                context, shape, lambda at: whole(context, _lane(array, n, at), **named)
+            )
+            kept = (Slice(None, None, None),) * n + (None,) * (array.ndim > 1)
+        return subscript(context, _array(context, result), kept) if keepdims is True else result
+
+    return function
+
+
+def _fold(context: Context, array: Array, name: str, start: Scalar) -> Scalar:
+    def step(at: Indices, so_far: Scalar) -> list[Numeric]:
+        return [apply(context, name, so_far, convert(context, array.get(context, at), start.kind))]
+
+    return sweep(context, array.shape, [start], step)[0]
+
+
+def _total_type(type_: Type) -> Type:
+    return {"bool": i64, "int": i64, "uint": u64}.get(type_.kind, type_)
+
+
+def _widest(type_: Type) -> Type:
+    return {"float": f64, "complex": c128}.get(type_.kind, type_)
+
+
+def _inexact(type_: Type) -> Type:
+    return type_ if type_.kind in ("float", "complex") else f64
+
+
+def _sum(context: Context, array: Array, dtype: Any = None) -> Scalar:
+    # Adding in float64 keeps a long float32 sum as accurate as NumPy's pairwise one.
+    type_ = _total_type(array.type) if dtype is None else type_from(dtype)
+    total = _fold(
+        context, _asarray(context, array, type_), "add", convert(context, 0, _widest(type_))
+    )
+    return convert(context, total, type_)
+
+
+def _prod(context: Context, array: Array, dtype: Any = None) -> Scalar:
+    type_ = _total_type(array.type) if dtype is None else type_from(dtype)
+    return _fold(context, array, "multiply", convert(context, 1, type_))
+
+
+def _average(context: Context, array: Array, count: Numeric) -> Scalar:
+    type_ = _inexact(array.type)
+    return convert(
+        context, apply(context, "divide", _sum(context, array, _widest(type_)), count), type_
+    )
+
+
+def _mean(context: Context, array: Array) -> Scalar:
+    return _average(context, array, size_of(context, array))
+
+
+def _squares(context: Context, array: Array) -> Array:
+    sizes = ufunc(context, "absolute", _asarray(context, array, _inexact(array.type)))
+    squares: Array = ufunc(context, "square", sizes)
+    return squares
+
+
+def _var(context: Context, array: Array, ddof: Any = 0) -> Scalar:
+    squares = _squares(context, ufunc(context, "subtract", array, _mean(context, array)))
+    freedom = operate(
+        context, "subtract", size_of(context, array), integer(context, ddof, "`ddof`")
+    )
+    return _average(context, squares, apply(context, "maximum", freedom, 0))
+
+
+def _first(context: Context, array: Array) -> Scalar:
+    filled = less(context, 0, size_of(context, array))
+    context.require(filled, ValueError, "an empty array has no minimum or maximum")
+    return convert(context, array.get(context, [0] * array.ndim), array.type)
+
+
+def _extreme(name: str) -> Callable[..., Any]:
+    return _reduction(lambda context, array: _fold(context, array, name, _first(context, array)))
+
+
+def _position(better: str) -> Callable[..., Any]:
+    def whole(context: Context, array: Array) -> Scalar:
+        def step(at: Indices, best: Scalar, found: Scalar, count: Scalar) -> list[Numeric]:
+            x = convert(context, array.get(context, at), array.type)
+            new_nan, old_nan = (apply(context, "isnan", y).value for y in (x, best))
+            wins = Scalar.of((apply(context, better, x, best).value | new_nan) & ~old_nan)
+            chosen = _where(context, wins, x, best), _where(context, wins, count, found)
+            return [*chosen, apply(context, "add", count, 1)]
+
+        zero = convert(context, 0, i64)
+        return sweep(context, array.shape, [_first(context, array), zero, zero], step)[1]
+
+    return _reduction(whole)
+
+
+def _logical(name: str, start: bool) -> Callable[..., Any]:
+    return _reduction(lambda c, array: _fold(c, array, name, convert(c, start, boolean)))
+
+
+def _norm(context: Context, x: Any, *, axis: Any = None, keepdims: Any = False) -> Any:
+    squares = _squares(context, _array(context, x))
+    return ufunc(context, "sqrt", _reduction(_sum)(context, squares, axis, keepdims=keepdims))
+
+
+def _accumulate(name: str) -> Callable[..., Any]:
+    def function(context: Context, a: Any) -> Array:
+        vector = _vector(context, a)
+        out = stored_copy(context, vector, _total_type(vector.type))
+        rest = subscript(context, out, Slice(1, None, None))
+
+        def step(at: Indices) -> None:
+            rest.set(context, at, apply(context, name, out.get(context, at), rest.get(context, at)))
+
+        sweep(context, rest.shape, [], step)
+        return out
+
+    return function
+
+
+def _diff(context: Context, x: Any, /) -> Any:
+    array = _array(context, x)
+    ends = (subscript(context, array, (..., Slice(a, b, None))) for a, b in ((1, None), (None, -1)))
+    return ufunc(context, "not_equal" if array.type == boolean else "subtract", *ends)
+
+
+def matmul(context: Context, a: Any, b: Any, /) -> Any:
+    a, b = as_array(context, a), as_array(context, b)
+    if not all(isinstance(x, Array) and x.ndim <= 2 for x in (a, b)):
+        raise Unsupported("a matrix product needs arrays of one or two dimensions")
+    context.require(equal(context, a.shape[-1], b.shape[0]), ValueError, "shapes are not aligned")
+    type_, split = storage(promote([a.type, b.type])), a.ndim - 1
+
+    def entry(at: Indices) -> Scalar:
+        def step(k: Indices, total: Scalar) -> list[Numeric]:
+            pair = a.get(context, [*at[:split], *k]), b.get(context, [*k, *at[split:]])
+            product = apply(context, "multiply", *(convert(context, x, total.kind) for x in pair))
+            return [apply(context, "add", total, product)]
+
+        zero = convert(context, 0, _widest(type_))
+        return convert(context, sweep(context, b.shape[:1], [zero], step)[0], type_)
+
+    return _tabulate(context, a.shape[:-1] + b.shape[1:], entry)
+
+
+def _dot(context: Context, a: Any, b: Any) -> Any:
+    if is_numeric(a) or is_numeric(b):
+        return ufunc(context, "multiply", _asarray(context, a), _asarray(context, b))
+    return matmul(context, a, b)
+
+
+def _vdot(context: Context, a: Any, b: Any, /) -> Any:
+    a = _vector(context, a)
+    a = ufunc(context, "conjugate", a) if a.type.kind == "complex" else a
+    return matmul(context, a, _vector(context, b))
+
+
+def _outer(context: Context, a: Any, b: Any) -> Any:
+    column = subscript(context, _vector(context, a), (..., None))
+    return ufunc(context, "multiply", column, _vector(context, b))
+
+
+def _searchsorted(context: Context, a: Any, v: Any, side: Any = "left") -> Any:
+    if side not in ("left", "right"):
+        raise Unsupported("`side` must be 'left' or 'right'")
+
+    def search(context: Context, x: Numeric, held: tuple[Array]) -> Scalar:
+        def halve(low: Value, high: Value) -> list[Value]:
+            middle = low + high >> 1
+            entry = convert(context, held[0].get(context, [Scalar(INT, (middle,))]), held[0].type)
+            p, q = (entry, x) if side == "left" else (x, entry)
+            p_nan, q_nan = (apply(context, "isnan", y).value for y in (p, q))
+            before = apply(context, "less", p, q).value | q_nan & ~p_nan  # NaN sorts last
+            right = before if side == "left" else ~before
+            return [right.select(middle + 1, low), right.select(high, middle)]
+
+        x = convert(context, x, type_of(x))
+        ends = index_values(context, [0, held[0].shape[0]])
+        return Scalar.of(context.while_(ends, lambda low, high: low < high, halve)[0])
+
+    return elementwise(context, search, as_array(context, v), (_vector(context, a),))
+
+
+_REDUCTIONS = {
+    "sum": _reduction(_sum, "dtype"),
+    "prod": _reduction(_prod, "dtype"),
+    "mean": _reduction(_mean),
+    "var": _reduction(_var, "ddof"),
+    "std": _reduction(lambda c, array, ddof=0: apply(c, "sqrt", _var(c, array, ddof)), "ddof"),
+    "min": _extreme("minimum"),
+    "max": _extreme("maximum"),
+    "argmin": _position("less"),
+    "argmax": _position("greater"),
+    "any": _logical("logical_or", False),
+    "all": _logical("logical_and", True),
+}
+
+# These are both functions of NumPy's and methods of an array.
+METHODS: dict[str, Callable[..., Any]] = {
+    **_REDUCTIONS,
+    "cumsum": _accumulate("add"),
+    "cumprod": _accumulate("multiply"),
+    "dot": _dot,
+    "searchsorted": _searchsorted,
+    "transpose": transpose,
+    "copy": lambda context, a: _copy(context, a),
+    "astype": astype,
+}
+
+ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **{getattr(np, name): function for name, function in METHODS.items()},
+    np.amin: _REDUCTIONS["min"],
+    np.amax: _REDUCTIONS["max"],
+    np.count_nonzero: _reduction(lambda c, array: _sum(c, astype(c, array, boolean))),
+    np.linalg.norm: _norm,
+    np.diff: _diff,
+    np.matmul: matmul,
+    np.inner: lambda context, a, b, /: _dot(context, a, transpose(context, b)),
+    np.vdot: _vdot,
+    np.vecdot: _vdot,
+    np.outer: _outer,
+    np.shape: shape_of,
+    np.size: size_of,
+    np.ndim: lambda context, a: len(shape_of(context, a)),
+    np.array: _copy,
+    np.asarray: _asarray,
+    np.arange: _arange,
+    np.full: _full,
+    np.empty: _filled(None),
+    np.zeros: _filled(0),
+    np.ones: _filled(1),
+    np.full_like: _full_like,
+    np.empty_like: _filled_like(None),
+    np.zeros_like: _filled_like(0),
+    np.ones_like: _filled_like(1),
+}

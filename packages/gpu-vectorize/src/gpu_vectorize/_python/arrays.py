@@ -1,0 +1,380 @@
+"""Arrays inside a kernel: parameters, constant tables, new arrays, and expressions of them.
+
+An expression such as `a * b` is not stored. It is a rule for computing any one of its elements,
+which runs inside the loop of whatever consumes it.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpu_vectorize._ir import ArrayType, Type, Value, boolean, f32, i64, type_named, u8
+from gpu_vectorize._python.branches import choose
+from gpu_vectorize._python.buffers import Buffer, new_buffer
+from gpu_vectorize._python.context import Context, Flag, Unreachable
+from gpu_vectorize._python.guards import same
+from gpu_vectorize._python.ufuncs import (
+    Numeric,
+    Scalar,
+    Unsupported,
+    Weak,
+    apply,
+    convert,
+    is_numeric,
+    kind_of,
+    operate,
+    promote,
+    storage,
+)
+from gpu_vectorize._python.values import Choice, Composite, definite, flag_of, noun, unify, weigh
+
+Indices: TypeAlias = Sequence[Numeric]
+
+INT = Weak(int)
+MAX_TABLE = 1 << 16
+# No array is this long, so sums and differences of a few lengths cannot overflow.
+_MAX_LENGTH = 1 << 56
+# An expression of more operations than this is stored when it gets a name, not computed again.
+_HEAVY = 24
+
+
+class NeedsMemory(Exception):
+    """An expression is being assigned into, so translation must start again and store it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Array(Composite):
+    """`read(context, held, indices)` gives an element, and `write` takes its new value too.
+
+    Whatever run-time values they need are in `held`. Indices are Python ints in range. An array
+    with no `write` is an expression, made at `site`, of `weight` operations on `sources`.
+    """
+
+    noun = "an array"
+
+    type: Type
+    shape: tuple[Numeric, ...]
+    held: Any
+    read: Callable[[Context, Any, Indices], Numeric]
+    write: Callable[[Context, Any, Indices, Numeric], None] | None = None
+    sources: frozenset[Buffer] = frozenset()
+    buffer: Buffer | None = None  # set if this is the whole of one
+    weight: int = 0
+    site: Hashable = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def get(self, context: Context, indices: Indices) -> Numeric:
+        return self.read(context, self.held, indices)
+
+    def set(self, context: Context, indices: Indices, x: Numeric) -> None:
+        if self.write is None:
+            if self.site is None or self.site in context.hindsight.stored:
+                raise Unsupported("this array cannot be assigned into", "Make a `.copy()` first.")
+            context.hindsight.stored.add(self.site)
+            raise NeedsMemory
+        self.write(context, self.held, indices, x)
+
+    @classmethod
+    def one_of(cls, context: Context, options: list[tuple[Flag, Any]]) -> Array:
+        flags, arrays = zip(*options, strict=True)
+        if len({array.ndim for array in arrays}) > 1:
+            raise Unsupported("these arrays have different numbers of dimensions")
+        type_ = storage(promote(array.type for array in arrays))
+        shape = tuple(
+            sizes[0]
+            if all(same(size, sizes[0]) for size in sizes)
+            else unify(context, list(zip(flags, sizes, strict=True)), INT)[0]
+            for sizes in zip(*(array.shape for array in arrays), strict=True)
+        )
+
+        def on_chosen(context: Context, held: Any, act: Callable[[Array], Any]) -> Any:
+            (flag, array), *rest = held
+            return choose(
+                context,
+                flag if rest else True,
+                lambda: act(array),
+                lambda: on_chosen(context, rest, act),
+            )
+
+        return derived(
+            arrays,
+            type_,
+            shape,
+            tuple(options),
+            lambda c, held, at: on_chosen(c, held, lambda a: convert(c, a.get(c, at), type_)),
+            lambda c, held, at, x: on_chosen(c, held, lambda a: a.set(c, at, x)),
+        )
+
+
+def derived(
+    operands: Sequence[Array],
+    type_: Type,
+    shape: Sequence[Numeric],
+    held: Any,
+    read: Any,
+    write: Any = None,
+) -> Array:
+    """An expression of some arrays, or with `write` a view of them."""
+    sources = frozenset().union(*(array.sources for array in operands))
+    weight = sum(array.weight for array in operands) + (write is None)
+    return Array(type_, tuple(shape), held, read, write, sources, weight=weight)
+
+
+def index_values(context: Context, indices: Indices) -> list[Value]:
+    return [convert(context, index, i64).value for index in indices]
+
+
+def _read_only(*_: Any) -> None:
+    reason = "a kernel cannot change an argument or a global array"
+    raise Unsupported(reason, "Fill a new array instead, such as `out = x.copy()`.")
+
+
+def _in_memory(parameter: Value, shape: Sequence[Numeric], buffer: Buffer | None) -> Array:
+    def read(context: Context, _: Any, indices: Indices) -> Numeric:
+        return Scalar.of(context.load(parameter, index_values(context, indices)))
+
+    def write(context: Context, _: Any, indices: Indices, x: Numeric) -> None:
+        value = convert(context, x, parameter.type).value
+        context.store(parameter, index_values(context, indices), value)
+
+    sources = frozenset([buffer] if buffer else [])
+    return Array(
+        parameter.type, tuple(shape), (), read, write if buffer else _read_only, sources, buffer
+    )
+
+
+def from_parameter(context: Context, parameter: Value, declared: ArrayType) -> Any:
+    dims = (context.dim(parameter, axis) for axis in range(declared.ndim))
+    array = _in_memory(parameter, [Scalar(INT, (dim,), (0, _MAX_LENGTH)) for dim in dims], None)
+    return array if array.ndim else array.get(context, [])
+
+
+def allocate(context: Context, type_: Type, shape: Sequence[Numeric]) -> Array:
+    buffer = new_buffer(context, type_, index_values(context, shape))
+    return _in_memory(buffer.parameter, shape, buffer)
+
+
+def from_table(table: np.ndarray[Any, Any]) -> Array:
+    """A NumPy array that is compiled into the kernel."""
+    type_ = type_named(table.dtype.name)
+    if type_ is None:
+        raise Unsupported(f"kernels have no arrays of {table.dtype}")
+    if table.size > MAX_TABLE:
+        reason = f"a global array may have {MAX_TABLE:,} elements, and this has {table.size:,}"
+        raise Unsupported(reason, "Pass it as an argument, and name that in `excluded`.")
+    stored = u8 if type_ == boolean else f32 if type_.is_narrow_float else type_.part
+    parts = [table.real, table.imag] if type_.kind == "complex" else [table]
+    columns = [part.ravel().tolist() or [0] for part in parts]
+
+    def read(context: Context, _: Any, indices: Indices) -> Numeric:
+        position: Numeric = indices[0]
+        for size, index in zip(table.shape[1:], indices[1:], strict=True):
+            position = operate(context, "add", operate(context, "multiply", position, size), index)
+        if not isinstance(position, Scalar) and position < table.size:
+            return table.flat[position]
+        (at,) = index_values(context, [position])
+        return Scalar(type_, tuple(context.lookup(c, at, stored).cast(type_.part) for c in columns))
+
+    return Array(type_, table.shape, (), read, _read_only)
+
+
+def view(array: Array, shape: Sequence[Numeric], held: Any, locate: Callable[..., Indices]) -> Any:
+    """Part of an array. `locate(context, held, indices)` gives the indices in the whole."""
+    return derived(
+        [array],
+        array.type,
+        shape,
+        (array, held),
+        lambda c, both, at: both[0].get(c, locate(c, both[1], at)),
+        lambda c, both, at, x: both[0].set(c, locate(c, both[1], at), x),
+    )
+
+
+def sweep(
+    context: Context,
+    shape: Sequence[Numeric],
+    state: Sequence[Scalar],
+    step: Callable[..., Sequence[Numeric] | None],
+    outer: Indices = (),
+) -> list[Scalar]:
+    """Run `state = step(indices, *state)` on each index of a shape, in C order."""
+
+    def unpack(values: Sequence[Value]) -> list[Scalar]:
+        parts = iter(values)
+        return [Scalar(x.kind, tuple(next(parts) for _ in x.parts)) for x in state]
+
+    def body(counter: Value, *values: Value) -> list[Value]:
+        indices = [*outer, Scalar(INT, (counter,), (0, _MAX_LENGTH))]
+        if len(shape) > 1:
+            after: Sequence[Numeric] = sweep(context, shape[1:], unpack(values), step, indices)
+        else:
+            try:
+                after = step(indices, *unpack(values)) or ()
+            except Unreachable:
+                after = unpack(values)
+        converted = (convert(context, new, old.kind) for new, old in zip(after, state, strict=True))
+        return [counter + 1, *(part for x in converted for part in x.parts)]
+
+    (length,) = index_values(context, shape[:1])
+    start = [context.const(0, i64), *(part for x in state for part in x.parts)]
+    return unpack(context.while_(start, lambda counter, *_: counter < length, body)[1:])
+
+
+def assign(context: Context, target: Array, x: Any, *, in_step: bool = False) -> None:
+    """`target[...] = x`. With `in_step`, `x` reads the target only at the index being written."""
+    if isinstance(x, Array):
+        if x.ndim > target.ndim:
+            raise Unsupported(f"an array of {x.ndim} dimensions does not fit into {target.ndim}")
+        if x.sources & target.sources and not in_step:
+            x = stored_copy(context, x)
+        for size, wanted in zip(reversed(x.shape), reversed(target.shape), strict=False):
+            fitting = context.either(equal(context, size, wanted), equal(context, size, 1))
+            context.require(fitting, ValueError, "could not broadcast an array into another")
+    elif not is_numeric(x):
+        raise Unsupported(f"an array cannot hold {noun(x)}")
+    shape = target.shape
+    sweep(context, shape, [], lambda at: target.set(context, at, _element(context, x, shape, at)))
+
+
+def stored_copy(context: Context, array: Array, type_: Type | None = None) -> Array:
+    copy = allocate(context, type_ or array.type, array.shape)
+    assign(context, copy, array)
+    return copy
+
+
+def settled(context: Context, x: Any) -> Any:
+    """A value that is fit to keep: no later store can change it, and it is cheap to read."""
+    weigh(context, x)
+    return _settled(context, x)
+
+
+def _settled(context: Context, x: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(_settled(context, item) for item in x)
+    if isinstance(x, Choice) and any(
+        isinstance(y, Array) and y.weight and y.sources for _, y in x.options
+    ):
+        x = definite(context, x)
+    if isinstance(x, Array) and x.weight and (x.sources or x.weight > _HEAVY):
+        return stored_copy(context, x)
+    return x
+
+
+def made_at(context: Context, array: Array, site: Hashable) -> Array:
+    """A new expression, stored if an earlier attempt found that it is assigned into."""
+    return (
+        stored_copy(context, array)
+        if site in context.hindsight.stored
+        else replace(array, site=site)
+    )
+
+
+def equal(context: Context, a: Numeric, b: Numeric) -> Flag:
+    return same(a, b) or flag_of(context, operate(context, "equal", a, b))
+
+
+def _broadcast_size(context: Context, a: Numeric, b: Numeric) -> Numeric:
+    if same(a, b) or same(b, 1):
+        return a
+    if same(a, 1):
+        return b
+    single = equal(context, a, 1)
+    fitting = context.either(equal(context, a, b), single, equal(context, b, 1))
+    context.require(fitting, ValueError, "operands could not be broadcast together")
+    return choose(context, single, lambda: b, lambda: a)
+
+
+def _giving(x: Any) -> Callable[[], Any]:
+    return lambda: x
+
+
+def _element(context: Context, x: Any, shape: Sequence[Numeric], indices: Indices) -> Any:
+    """The element of `x` that these indices reach once it is broadcast to `shape`."""
+    if not isinstance(x, Array):
+        return x
+    own = []
+    for size, whole, index in zip(x.shape, shape[-x.ndim :], indices[-x.ndim :], strict=True):
+        if not same(size, whole):
+            index = choose(context, equal(context, size, 1), lambda: 0, _giving(index))
+        own.append(index)
+    return x.get(context, own)
+
+
+def elementwise(context: Context, function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(context, *operands)`, on each element if there are arrays among the operands."""
+    arrays = [x for x in operands if isinstance(x, Array)]
+    if not arrays:
+        return function(context, *operands)
+    ndim = max(array.ndim for array in arrays)
+    padded = ((1,) * (ndim - array.ndim) + array.shape for array in arrays)
+    broadcast = functools.partial(_broadcast_size, context)
+    shape = tuple(functools.reduce(broadcast, sizes) for sizes in zip(*padded, strict=True))
+    with context.probe():
+        zeros = (convert(context, 0, x.type) if isinstance(x, Array) else x for x in operands)
+        sample = function(context, *zeros)
+
+    def part(sample: Numeric, pick: Callable[[Any], Numeric]) -> Array:
+        def read(context: Context, held: Any, indices: Indices) -> Numeric:
+            elements = (_element(context, x, held[0], indices) for x in held[1])
+            return convert(context, pick(function(context, *elements)), storage(kind_of(sample)))
+
+        return derived(arrays, storage(kind_of(sample)), shape, (shape, operands), read)
+
+    if isinstance(sample, tuple):
+        return tuple(part(x, operator.itemgetter(n)) for n, x in enumerate(sample))
+    return part(sample, lambda made: made)
+
+
+def ufunc(context: Context, name: str, *operands: Any) -> Any:
+    return elementwise(context, lambda c, *numbers: apply(c, name, *numbers), *operands)
+
+
+def pick(context: Context, items: Sequence[Any], index: Numeric) -> Any:
+    """An item of a sequence, by an index in range."""
+    if not isinstance(index, Scalar) or len(items) == 1:
+        return items[0 if isinstance(index, Scalar) else index]
+    if all(is_numeric(x) and not isinstance(x, Scalar) for x in items):
+        kinds = set(map(kind_of, items))
+        table = np.array(items)
+        if len(kinds) == 1 and table.dtype == storage(kind := kinds.pop()).dtype:
+            bounds = (int(table.min()), int(table.max())) if kind == INT else None
+            return Scalar(kind, from_table(table).get(context, [index]).parts, bounds)
+    half = len(items) // 2
+    return choose(
+        context,
+        flag_of(context, operate(context, "less", index, half)),
+        lambda: pick(context, items[:half], index),
+        lambda: pick(context, items[half:], operate(context, "subtract", index, half)),
+    )
+
+
+def as_array(context: Context, x: Any) -> Any:
+    """A number or an array as it is, and nested tuples as an array."""
+    if isinstance(x, Array) or is_numeric(x):
+        return x
+    if not isinstance(x, tuple) or not x:
+        raise Unsupported(f"expected a number or an array, not {noun(x)}")
+    rows = [as_array(context, item) for item in x]
+    arrays = [row for row in rows if isinstance(row, Array)]
+    if len({row.ndim if isinstance(row, Array) else 0 for row in rows}) > 1:
+        raise Unsupported("the rows of an array must have the same number of dimensions")
+    type_ = storage(promote(row.type if arrays else storage(kind_of(row)) for row in rows))
+    inner = arrays[0].shape if arrays else ()
+    for row in arrays:
+        for a, b in zip(row.shape, inner, strict=True):
+            context.require(equal(context, a, b), ValueError, "the rows differ in length")
+
+    def read(context: Context, held: Any, indices: Indices) -> Numeric:
+        row = definite(context, pick(context, held, indices[0]))
+        return convert(context, row.get(context, indices[1:]) if arrays else row, type_)
+
+    return derived(arrays, type_, (len(rows), *inner), tuple(rows), read)

@@ -1,0 +1,145 @@
+"""The state of one translation: a builder that has limits, and what earlier attempts found."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+from gpu_vectorize._ir import OPCODES, Block, Builder, Op, Type, Value, boolean
+from gpu_vectorize._python.guards import Guards
+from gpu_vectorize._python.syntax import FLATTEN, TOO_DEEP
+from gpu_vectorize._python.ufuncs import Unsupported
+
+if TYPE_CHECKING:
+    from gpu_vectorize._python.buffers import Buffer
+
+# Passes recurse over blocks, and add a few levels of their own.
+MAX_DEPTH = 64
+# In syntax nodes visited and simple instructions emitted, with calls inlined.
+MAX_WORK = 100_000
+
+# A condition, which may be known already.
+Flag: TypeAlias = bool | Value
+
+
+class Unreachable(Exception):
+    """The code being translated always raises at run time, so nothing follows it."""
+
+
+@dataclass
+class Hindsight:
+    """What outlasts an attempt at translation. A site is a place in the inlined program."""
+
+    stored: set[Hashable] = field(default_factory=set)  # the sites of arrays that need memory
+    work: int = 0
+
+
+class Context(Builder):
+    def __init__(self, name: str, hindsight: Hindsight, *, fastmath: bool = False) -> None:
+        super().__init__(name, fastmath=fastmath)
+        self.hindsight = hindsight
+        self.guards = Guards()
+        self.buffers: list[Buffer] = []
+        self.definitions: dict[Value, Op] = {}
+        self.adopted: dict[int, tuple[Any, Any]] = {}
+        self.loop_forms: dict[Hashable, dict[str, Any]] = {}
+        self.active: list[Hashable] = []  # the calls in progress
+        self.site: tuple[Hashable, ...] = ()
+        self.line = ""  # the file and line of the statement in progress
+        self._depth = 0
+
+    @property
+    def arguments(self) -> list[Value]:
+        """The parameters of the kernel."""
+        return self._kernel.arguments
+
+    def spend(self, work: int) -> None:
+        self.hindsight.work += work
+        if self.hindsight.work > MAX_WORK:
+            reason = f"this function is too large: over {MAX_WORK:,} steps with its calls inlined"
+            raise Unsupported(reason, "Use loops for repeated code, or split the function.")
+
+    def emit(
+        self,
+        opcode: str,
+        operands: Iterable[Value],
+        types: Iterable[Type],
+        attribute: Any = None,
+        blocks: Iterable[Block] = (),
+    ) -> tuple[Value, ...]:
+        self.spend(OPCODES[opcode].cost)
+        results = super().emit(opcode, operands, types, attribute, blocks)
+        if len(results) == 1:
+            self.definitions[results[0]] = self._block.ops[-1]
+        return results
+
+    def append(self, op: Op) -> None:
+        """Add an op whose results exist already."""
+        self.spend(len(op.results))
+        self._block.append(op)
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        if self._depth == MAX_DEPTH:
+            raise Unsupported(TOO_DEEP, FLATTEN)
+        self._depth += 1
+        try:
+            with super().inside(block):
+                yield block
+        finally:
+            self._depth -= 1
+
+    @contextmanager
+    def probe(self) -> Iterator[None]:
+        """Translate some code only to learn its types."""
+        try:
+            with self.inside(Block()):
+                yield
+        except Unreachable:
+            raise Unsupported("this reads from an array that is always empty") from None
+
+    @contextmanager
+    def within(self, step: Hashable) -> Iterator[None]:
+        """Extend the site by a call, or by one turn of an unrolled loop."""
+        outer, self.site = self.site, (*self.site, step)
+        try:
+            yield
+        finally:
+            self.site = outer
+
+    def fail(self, exception: type[Exception], message: str) -> NoReturn:
+        """Make the call raise if it gets here."""
+        self.check(self.const(False, boolean), exception, message)
+        raise Unreachable
+
+    def require(self, flag: Flag, exception: type[Exception], message: str) -> None:
+        """Make the call raise, and name the line, if it gets here and the flag is false."""
+        if flag is False:
+            self.fail(exception, f"{message} ({self.line})")
+        if isinstance(flag, Value):
+            self.check(flag, exception, f"{message} ({self.line})")
+
+    def value(self, flag: Flag) -> Value:
+        return flag if isinstance(flag, Value) else self.const(flag, boolean)
+
+    def negate(self, flag: Flag) -> Flag:
+        if not isinstance(flag, Value):
+            return not flag
+        op = self.definitions.get(flag)
+        return op.operands[0] if op and op.opcode == "not" else ~flag
+
+    def both(self, a: Flag, b: Flag) -> Flag:
+        if not isinstance(a, Value):
+            return b if a else False
+        return a & b if isinstance(b, Value) else a if b else False
+
+    def either(self, *flags: Flag) -> Flag:
+        if any(flag is True for flag in flags):
+            return True
+        result: Flag = False
+        for flag in flags:
+            if isinstance(flag, Value):
+                result = result | flag if isinstance(result, Value) else flag
+        return result

@@ -1,0 +1,412 @@
+"""Indexing, slicing and iterating: arrays, tuples, ranges, and what is zipped from them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpu_vectorize._ir import Value, i64, u64
+from gpu_vectorize._python.arrays import (
+    INT,
+    Array,
+    Indices,
+    as_array,
+    assign,
+    elementwise,
+    pick,
+    view,
+)
+from gpu_vectorize._python.branches import (
+    RESULT,
+    Exit,
+    Flow,
+    Variables,
+    Way,
+    choose,
+    leave,
+    redirect,
+    resume,
+    variables_after,
+)
+from gpu_vectorize._python.context import Context, Flag
+from gpu_vectorize._python.guards import same
+from gpu_vectorize._python.loops import loop
+from gpu_vectorize._python.ufuncs import (
+    Numeric,
+    Scalar,
+    Unsupported,
+    apply,
+    bounds_of,
+    convert,
+    is_numeric,
+    kind_of,
+    operate,
+    storage,
+)
+from gpu_vectorize._python.values import Composite, flag_of, noun
+
+# A loop over a tuple of up to this many items is unrolled, so that they stay constants.
+MAX_UNROLLED = 64
+_LARGEST = 2**63 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Items(Composite):
+    """A sequence whose item at an index in range is `at(context, held, index)`."""
+
+    noun = "an iterator"
+
+    length: Numeric
+    held: Any
+    at: Callable[[Context, Any, Numeric], Any]
+    unrolled: bool = False
+
+    def get(self, context: Context, index: Numeric) -> Any:
+        return self.at(context, self.held, index)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Composite):
+    noun = "a slice"
+
+    start: Any
+    stop: Any
+    step: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Generator(Composite):
+    """A generator expression. `visit(item, variables, use)` hands what it yields to `use`."""
+
+    noun = "a generator"
+
+    items: Items
+    visit: Callable[[Any, Variables, Callable[[Any, Variables], Flow]], Flow]
+
+
+def integer(context: Context, x: Any, what: str) -> Numeric:
+    """`operator.index(x)`: a Python int."""
+    if not is_numeric(x) or storage(kind_of(x)).kind in ("float", "complex"):
+        remedy = "Use `int(x)`, or `//` to divide." if is_numeric(x) else None
+        raise Unsupported(f"{what} must be an integer, not {noun(x)}", remedy)
+    if not isinstance(x, Scalar):
+        return max(min(int(x), _LARGEST), -_LARGEST - 1)
+    if x.type == u64:  # no sequence is longer than this, and no loop lasts longer
+        x = replace(apply(context, "minimum", x, _LARGEST), bounds=(0, _LARGEST))
+    return convert(context, x, INT)
+
+
+def less(context: Context, a: Numeric, b: Numeric) -> Flag:
+    (least, greatest), (lowest, highest) = bounds_of(a), bounds_of(b)
+    if greatest < lowest or least >= highest:
+        return greatest < lowest
+    return flag_of(context, operate(context, "less", a, b))
+
+
+def add(context: Context, a: Numeric, b: Numeric) -> Numeric:
+    return a if same(b, 0) else b if same(a, 0) else operate(context, "add", a, b)
+
+
+def extreme(context: Context, function: Callable[..., int], a: Numeric, b: Numeric) -> Numeric:
+    """`min` or `max` of two Python ints."""
+    ends = tuple(map(function, bounds_of(a), bounds_of(b)))
+    if ends[0] == ends[1]:
+        return ends[0]
+    value = apply(context, "minimum" if function is min else "maximum", a, b).value
+    return Scalar(INT, (value,), (ends[0], ends[1]))
+
+
+def _progress(context: Context, start: Numeric, step: Numeric, index: Numeric) -> Numeric:
+    return add(
+        context, start, index if same(step, 1) else operate(context, "multiply", index, step)
+    )
+
+
+def _count(context: Context, start: Numeric, stop: Numeric, step: Numeric) -> Numeric:
+    """The length of a range."""
+    if not any(isinstance(x, Scalar) for x in (start, stop, step)):
+        return min(max(-((start - stop) // step), 0), _LARGEST)
+    low, high, stride = choose(
+        context,
+        less(context, 0, step),
+        lambda: (start, stop, step),
+        lambda: (stop, start, operate(context, "negative", step)),
+    )
+    span = high if same(low, 0) else operate(context, "subtract", high, low)
+    if same(stride, 1) and (same(low, 0) or span.bounds):
+        return extreme(context, max, span, 0)
+    # As unsigned numbers, the span and the stride cannot overflow.
+    gap, each = (
+        convert(context, x, u64, checked=False).value
+        if isinstance(x, Scalar)
+        else context.const(x, u64)
+        for x in (span, stride)
+    )
+    count = gap if same(stride, 1) else context.op("quot", gap - 1, each) + 1
+    length = Scalar(INT, (context.op("minimum", count, _LARGEST).cast(i64),), (0, _LARGEST))
+    return choose(context, less(context, low, high), lambda: length, lambda: 0)
+
+
+def range_items(context: Context, *arguments: Any) -> Items:
+    if not 1 <= len(arguments) <= 3:
+        raise Unsupported("`range` takes one to three arguments")
+    given = [integer(context, x, "an argument of `range`") for x in arguments]
+    start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
+    context.require(flag_of(context, step), ValueError, "range() arg 3 must not be zero")
+    (least, greatest), (lowest, highest) = bounds_of(start), bounds_of(stop)
+    bounds = (
+        least if bounds_of(step)[0] > 0 else min(least, lowest + 1),
+        greatest if bounds_of(step)[1] < 0 else max(greatest, highest - 1),
+    )
+
+    def at(context: Context, held: Any, index: Numeric) -> Numeric:
+        item = _progress(context, held[0], held[1], index)
+        return replace(item, bounds=bounds) if isinstance(item, Scalar) else item
+
+    return Items(_count(context, start, stop, step), (start, step), at)
+
+
+def items_of(context: Context, x: Any) -> Items:
+    if isinstance(x, Items):
+        return x
+    if isinstance(x, Array):
+        return Items(x.shape[0], x, lambda c, array, index: _select(c, array, [index]))
+    if isinstance(x, tuple):
+        unrolled = len(x) <= MAX_UNROLLED or not all(map(is_numeric, x))
+        return Items(len(x), x, pick, unrolled)
+    if isinstance(x, range):
+        return range_items(context, x.start, x.stop, x.step)
+    remedy = "To pass a whole array, name it in `excluded` or give a `signature`."
+    raise Unsupported(f"{noun(x)} is not a sequence", remedy if is_numeric(x) else None)
+
+
+def zipped(context: Context, *sequences: Any, strict: bool = False) -> Items:
+    sources = tuple(items_of(context, x) for x in sequences)
+    lengths = [source.length for source in sources] or [0]
+    for other in lengths[1:] if strict else ():
+        alike = flag_of(context, operate(context, "equal", lengths[0], other))
+        context.require(alike, ValueError, "zip() arguments differ in length")
+    length = functools.reduce(functools.partial(extreme, context, min), lengths)
+    unrolled = not isinstance(length, Scalar) and any(source.unrolled for source in sources)
+    return Items(length, sources, lambda c, held, i: tuple(x.get(c, i) for x in held), unrolled)
+
+
+def enumerated(context: Context, iterable: Any, start: Any = 0) -> Items:
+    source, first = items_of(context, iterable), integer(context, start, "`start`")
+    return replace(
+        source,
+        held=(source, first),
+        at=lambda c, held, index: (add(c, held[1], index), held[0].get(c, index)),
+    )
+
+
+def backwards(context: Context, sequence: Any, /) -> Items:
+    def at(context: Context, source: Items, index: Numeric) -> Any:
+        mirrored = operate(context, "subtract", add(context, source.length, -1), index)
+        return source.get(context, _in_range(mirrored, source.length))
+
+    source = items_of(context, sequence)
+    return replace(source, held=source, at=at)
+
+
+def unpacked(context: Context, x: Any, count: int | None = None) -> tuple[Any, ...]:
+    """All the items of a sequence. Its length must be known, or else be `count`."""
+    if isinstance(x, tuple):
+        return x
+    if isinstance(x, Generator):
+        return _listed(context, x)
+    items = items_of(context, x)
+    if isinstance(items.length, Scalar):
+        if count is None:
+            remedy = "Use a `for` loop, or pass a generator to `sum`, `min`, `max`, `any` or `all`."
+            raise Unsupported("the length of this is known only at run time", remedy)
+        fitting = items.length.value.eq(count)
+        context.require(fitting, ValueError, f"expected {count} values to unpack")
+    length: Any = count if isinstance(items.length, Scalar) else items.length
+    context.spend(length)
+    return tuple(items.get(context, index) for index in range(length))
+
+
+def _listed(context: Context, generator: Generator) -> tuple[Any, ...]:
+    if isinstance(generator.items.length, Scalar):
+        unpacked(context, generator.items)  # this explains the problem
+    context.spend(generator.items.length**2 // 1000)  # the tuple is copied as it grows
+    unrolled = replace(generator, items=replace(generator.items, unrolled=True))
+    result = fold(context, unrolled, (), lambda so_far, x: (*_decided(so_far), x))
+    return _decided(result)
+
+
+def _decided(x: Any) -> tuple[Any, ...]:
+    if not isinstance(x, tuple):
+        raise Unsupported("the length of this list is known only at run time", "Use a `for` loop.")
+    return x
+
+
+def iterate(
+    context: Context,
+    key: Hashable,
+    items: Items,
+    variables: Variables,
+    assigned: Sequence[str],
+    body: Callable[[Any, Variables], Flow],
+) -> Flow:
+    """A `for` loop, without its `else`."""
+    if items.unrolled or same(items.length, 0):
+        flow = leave(Way.NEXT, variables)
+        for index in range(items.length):
+            context.spend(1)
+            with context.within((key, index)):
+                turn = functools.partial(lambda i, known: body(items.get(context, i), known), index)
+                flow = redirect(
+                    context, resume(context, flow, Way.NEXT, turn), Way.CONTINUE, Way.NEXT
+                )
+        return redirect(context, flow, Way.BREAK, Way.BROKEN)
+
+    def run(known: Variables, turns: Value) -> Flow:
+        return body(items.get(context, _in_range(Scalar(INT, (turns,)), items.length)), known)
+
+    length = convert(context, items.length, i64).value
+    entered = bounds_of(items.length)[0] > 0
+    return loop(context, key, variables, assigned, lambda _, n: n < length, run, entered=entered)
+
+
+def fold(
+    context: Context,
+    sequence: Any,
+    start: Any,
+    step: Callable[[Any, Any], Any],
+    until: Callable[[Any], Flag] = lambda _: False,
+) -> Any:
+    """`functools.reduce`, which stops early once `until` holds for the result."""
+
+    def use(item: Any, variables: Variables) -> Flow:
+        after = variables | {RESULT: step(variables[RESULT], item)}
+        done = until(after[RESULT])
+        flow = {Way.BREAK: (done, after), Way.NEXT: (context.negate(done), after)}
+        return {way: Exit(*exit_) for way, exit_ in flow.items() if exit_[0] is not False}
+
+    if isinstance(sequence, Generator):
+        items, body = sequence.items, lambda item, known: sequence.visit(item, known, use)
+    else:
+        items, body = items_of(context, sequence), use
+    flow = iterate(context, "fold", items, {RESULT: start}, [RESULT], body)
+    return variables_after(redirect(context, flow, Way.BROKEN, Way.NEXT))[RESULT]
+
+
+def _in_range(index: Numeric, length: Numeric) -> Numeric:
+    """An index that is known to be in range, with bounds that say so."""
+    if not isinstance(index, Scalar):
+        return index
+    return replace(index, bounds=(0, max(bounds_of(length)[1] - 1, 0)))
+
+
+def checked_index(context: Context, index: Any, length: Numeric) -> Numeric:
+    """An index from the start. The call raises unless it is in range."""
+    given = integer(context, index, "an index")
+    index = choose(
+        context, less(context, given, 0), lambda: add(context, given, length), lambda: given
+    )
+    valid = context.both(context.negate(less(context, index, 0)), less(context, index, length))
+    context.require(valid, IndexError, "index out of range")
+    return _in_range(index, length)
+
+
+def _slice_range(
+    context: Context, part: Slice, length: Numeric
+) -> tuple[Numeric, Numeric, Numeric]:
+    """The start, the step and the count of `slice.indices`."""
+    step = 1 if part.step is None else integer(context, part.step, "the step of a slice")
+    if isinstance(step, Scalar):
+        raise Unsupported("the step of a slice must be a constant", "Loop over a `range` instead.")
+    context.require(step != 0, ValueError, "slice step cannot be zero")
+    first, last = (0, length) if step > 0 else (-1, add(context, length, -1))
+
+    def clamped(end: Any, default: Numeric) -> Numeric:
+        if end is None:
+            return default
+        at = integer(context, end, "the end of a slice")
+        at = choose(context, less(context, at, 0), lambda: add(context, at, length), lambda: at)
+        return extreme(context, min, extreme(context, max, at, first), last)
+
+    start = clamped(part.start, first if step > 0 else last)
+    stop = clamped(part.stop, last if step > 0 else first)
+    whole = part.start is None and part.stop is None and abs(step) == 1
+    return start, step, length if whole else _count(context, start, stop, step)
+
+
+def _select(context: Context, array: Array, parts: Sequence[Any]) -> Any:
+    """Index by None for a new axis, an index in range, or a start, a step and a count."""
+    taken = sum(part is not None for part in parts)
+    parts = (*parts, *((0, 1, size) for size in array.shape[taken:]))
+    shape = [1 if part is None else part[2] for part in parts if not is_numeric(part)]
+    if not shape:
+        return array.get(context, parts)
+
+    def locate(context: Context, parts: Any, indices: Indices) -> Indices:
+        remaining = iter(indices)
+        pairs = [(part, None if is_numeric(part) else next(remaining)) for part in parts]
+        return [
+            part if index is None else _progress(context, part[0], part[1], index)
+            for part, index in pairs
+            if part is not None
+        ]
+
+    return view(array, shape, parts, locate)
+
+
+def locate(context: Context, array: Array, key: Any) -> list[Any]:
+    """The parts of a subscript, checked against an array's shape."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    if any(is_numeric(each) and storage(kind_of(each)).kind == "bool" for each in keys):
+        raise Unsupported("to NumPy, a boolean index is a mask", "Use `int(flag)`.")
+    spare = array.ndim - sum(each is not None and each is not ... for each in keys)
+    if spare < 0:
+        raise Unsupported(f"too many indices for an array of {array.ndim} dimensions")
+    at = next((n for n, each in enumerate(keys) if each is ...), len(keys))
+    keys[at : at + 1] = [Slice(None, None, None)] * spare
+    sizes = iter(array.shape)
+    return [
+        None
+        if each is None
+        else (_slice_range if isinstance(each, Slice) else checked_index)(
+            context, each, next(sizes)
+        )
+        for each in keys
+    ]
+
+
+def subscript(context: Context, x: Any, key: Any) -> Any:
+    """`x[key]`."""
+    if isinstance(x, Array):
+        if not isinstance(key, Array):
+            return _select(context, x, locate(context, x, key))
+        if x.ndim > 1 or not key.type.is_integer:
+            remedy = "Use `np.where(mask, x, 0)`, or a loop."
+            raise Unsupported("only a vector can be indexed by an array, of integers", remedy)
+        taken = elementwise(context, lambda c, index, held: subscript(c, held[0], index), key, (x,))
+        return replace(taken, sources=taken.sources | x.sources)
+    if isinstance(x, tuple) and isinstance(key, Slice):
+        ends = [key.start, key.stop, key.step]
+        ends = [end if end is None else integer(context, end, "the end of a slice") for end in ends]
+        if any(isinstance(end, Scalar) for end in ends) or ends[2] == 0:
+            raise Unsupported("a tuple can be sliced only by constants", "Use `np.array(items)`.")
+        return x[slice(*ends)]
+    items = items_of(context, x)
+    return items.get(context, checked_index(context, key, items.length))
+
+
+def store(context: Context, x: Any, key: Any, value: Any) -> None:
+    """`x[key] = value`."""
+    if not isinstance(x, Array) or isinstance(key, Array):
+        what = "elements chosen by an array" if isinstance(x, Array) else f"an item of {noun(x)}"
+        remedy = "Fill an array from `np.empty(n)` by index, or use `np.where`."
+        raise Unsupported(f"a kernel cannot assign to {what}", remedy)
+    parts = locate(context, x, key)
+    if not all(map(is_numeric, parts)):
+        assign(context, _select(context, x, parts), as_array(context, value))
+    elif is_numeric(value):
+        x.set(context, parts, value)
+    else:
+        raise Unsupported(f"an element of an array cannot hold {noun(value)}")

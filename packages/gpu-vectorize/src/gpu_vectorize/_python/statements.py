@@ -1,0 +1,249 @@
+"""Translating statements. Each gives the `Flow` after it, or None if it simply goes on."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpu_vectorize._ir import Value
+from gpu_vectorize._python import library
+from gpu_vectorize._python.arrays import Array, assign, settled
+from gpu_vectorize._python.branches import (
+    RESULT,
+    Flow,
+    Variables,
+    Way,
+    leave,
+    redirect,
+    resume,
+)
+from gpu_vectorize._python.context import Flag, Unreachable
+from gpu_vectorize._python.expressions import Arm, Expressions
+from gpu_vectorize._python.loops import loop
+from gpu_vectorize._python.sequences import items_of, iterate, store, unpacked
+from gpu_vectorize._python.syntax import bound_names
+from gpu_vectorize._python.ufuncs import Unsupported, describe
+from gpu_vectorize._python.values import Choice, definite
+
+
+class Statements(Expressions):
+    def block(self, statements: Sequence[ast.stmt]) -> Flow:
+        remaining = iter(statements)
+        ended = False
+
+        def run_to_jump(variables: Variables) -> Flow:
+            nonlocal ended
+            self.variables = variables
+            for statement in remaining:
+                self.note_line(statement)
+                flow: Flow | None = self.visit(statement)
+                if flow is not None and flow.keys() != {Way.NEXT}:
+                    ended = statement is statements[-1]
+                    return flow
+                self.variables = flow[Way.NEXT].variables if flow else self.variables
+            ended = True
+            return leave(Way.NEXT, self.variables)
+
+        flow = leave(Way.NEXT, self.variables)
+        while Way.NEXT in flow and not ended:
+            flow = resume(self.context, flow, Way.NEXT, run_to_jump)
+        return flow
+
+    def note_line(self, node: ast.stmt | ast.expr) -> None:
+        syntax = self.scope.syntax
+        self.context.line = f"{syntax.filename}:{syntax.first_line + node.lineno - 2}"
+
+    def bind(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.variables[target.id] = value
+        elif isinstance(target, ast.Subscript):
+            owner, key = self.operand(target.value), self.operand(target.slice)
+            self.placed(target, store, owner, key, definite(self.context, value))
+        elif isinstance(target, ast.Tuple | ast.List):
+            self._unpack(
+                target, definite(self.context, value) if isinstance(value, Choice) else value
+            )
+        else:
+            raise self.error(target, "a kernel cannot change an attribute", "Return the value.")
+
+    def _unpack(self, target: ast.Tuple | ast.List, value: Any) -> None:
+        targets = target.elts
+        star = next((n for n, each in enumerate(targets) if isinstance(each, ast.Starred)), None)
+        items = list(unpacked(self.context, value, len(targets) if star is None else None))
+        if star is not None and len(items) >= len(targets) - 1:
+            end = star + len(items) - len(targets) + 1
+            items[star:end] = [tuple(items[star:end])]
+        if len(items) != len(targets):
+            raise self.error(target, f"cannot unpack {len(items)} values into {len(targets)}")
+        for each, item in zip(targets, items, strict=True):
+            self.bind(each.value if isinstance(each, ast.Starred) else each, item)
+
+    def visit_Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def visit_Global(self, node: ast.Global) -> None:
+        if any(name in self.own for name in node.names):
+            raise Unsupported("a kernel cannot change a global", "Return the new value instead.")
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value)
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        self._assign(node.targets, node.value)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            self._assign([node.target], node.value)
+
+    def _assign(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
+        value = self.evaluate(node)
+        if len(targets) > 1 or not isinstance(targets[0], ast.Subscript):
+            value = settled(self.context, value)
+        for target in targets:
+            self.bind(target, value)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        context, target = self.context, node.target
+        if isinstance(target, ast.Subscript):
+            owner, key = self.operand(target.value), self.operand(target.slice)
+            old = definite(context, self.item(owner, key))
+        else:
+            old = self.operand(target)
+        right = self.operand(node.value)
+        new = self.binary(node.op, old, right)
+        if isinstance(old, Array):
+            if (
+                not np.can_cast(new.type.dtype, old.type.dtype, "same_kind")
+                and new.type.kind != old.type.kind
+            ):
+                reason = f"cannot put {describe(new.type)} into an array of {describe(old.type)}"
+                raise Unsupported(reason, "Assign to a new name, as in `y = x / 2`.")
+            apart = not (isinstance(right, Array) and right.sources & old.sources)
+            assign(context, old, new, in_step=apart)
+        elif isinstance(target, ast.Subscript):
+            store(context, owner, key, new)
+        else:
+            self.bind(target, settled(context, new))
+
+    def visit_Return(self, node: ast.Return) -> Flow:
+        return leave(Way.RETURN, {RESULT: node.value and self.evaluate(node.value)})
+
+    def visit_Break(self, node: ast.Break) -> Flow:
+        return leave(Way.BREAK, self.variables)
+
+    def visit_Continue(self, node: ast.Continue) -> Flow:
+        return leave(Way.CONTINUE, self.variables)
+
+    def visit_If(self, node: ast.If) -> Flow:
+        arms: list[Arm] = []
+        rest: list[ast.stmt] = [node]
+        while len(rest) == 1 and isinstance(first := rest[0], ast.If):
+            arms.append(
+                (
+                    functools.partial(self._test_at, first.test),
+                    functools.partial(self.block, first.body),
+                )
+            )
+            rest = first.orelse
+        return self.chain(arms, functools.partial(self.block, rest))
+
+    def _test_at(self, node: ast.expr) -> Flag:
+        self.note_line(node)
+        return self.test(node)
+
+    def visit_While(self, node: ast.While) -> Flow:
+        # The test of the IR's loop can change no variable, so one with `:=` moves into the body.
+        in_body = bool(bound_names([node.test]))
+
+        def test(variables: Variables, _: Value) -> Flag:
+            self.variables = variables
+            return in_body or self._test_at(node.test)
+
+        def body(variables: Variables, _: Value) -> Flow:
+            self.variables = variables
+            arm = lambda: not in_body or self._test_at(node.test), lambda: self.block(node.body)
+            return self.chain([arm], lambda: leave(Way.UNMATCHED, self.variables))
+
+        assigned = bound_names([node.test, *node.body])
+        return self._after_loop(
+            node, loop(self.context, node, self.variables, assigned, test, body)
+        )
+
+    def visit_For(self, node: ast.For) -> Flow:
+        def body(item: Any, variables: Variables) -> Flow:
+            self.variables = variables
+            self.bind(node.target, item)
+            return self.block(node.body)
+
+        items = self.placed(node.iter, items_of, settled(self.context, self.operand(node.iter)))
+        assigned = bound_names([node.target, *node.body])
+        return self._after_loop(
+            node, iterate(self.context, node, items, self.variables, assigned, body)
+        )
+
+    def _after_loop(self, node: ast.For | ast.While, flow: Flow) -> Flow:
+        if node.orelse:
+            flow = resume(
+                self.context,
+                flow,
+                Way.NEXT,
+                lambda known: self.starting(known, self.block, node.orelse),
+            )
+        return redirect(self.context, flow, Way.BROKEN, Way.NEXT)
+
+    def visit_With(self, node: ast.With) -> Flow:
+        for item in node.items:
+            call = item.context_expr
+            if not isinstance(call, ast.Call) or self.evaluate(call.func) is not np.errstate:
+                raise self.error(
+                    call, "kernels support `with` only for `np.errstate`", "Remove it."
+                )
+        return self.block(node.body)
+
+    def visit_Assert(self, node: ast.Assert) -> None:
+        if __debug__ and (holds := self.test(node.test)) is not True:
+            message = self._message(node.msg) if node.msg else ast.unparse(node.test)
+            self.context.check(self.context.value(holds), AssertionError, message)
+            if holds is False:
+                raise Unreachable
+
+    def visit_Raise(self, node: ast.Raise) -> None:
+        call = node.exc if isinstance(node.exc, ast.Call) else None
+        exception = node.exc and self.evaluate(call.func if call else node.exc)
+        if not (isinstance(exception, type) and issubclass(exception, Exception)):
+            raise Unsupported("this is not an exception class", 'Write `raise ValueError("why")`.')
+        self.context.fail(exception, self._message(call.args[0]) if call and call.args else "")
+
+    def _message(self, node: ast.expr) -> str:
+        """The text of an error. A kernel cannot format its numbers, so their source stands in."""
+        if isinstance(node, ast.JoinedStr):
+            return "".join(map(self._message, node.values))
+        if isinstance(node, ast.FormattedValue):
+            return f"{{{ast.unparse(node.value)}}}"
+        simple = isinstance(node, ast.Constant | ast.Name | ast.Attribute)
+        return (
+            text if simple and isinstance(text := self.evaluate(node), str) else ast.unparse(node)
+        )
+
+    def visit_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            name = alias.name if alias.asname else alias.name.partition(".")[0]
+            self.variables[alias.asname or name] = loaded_module(name)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        module = loaded_module("." * node.level + (node.module or ""))
+        for alias in node.names:
+            value = library.attribute(self.context, module, alias.name)
+            self.variables[alias.asname or alias.name] = value
+
+
+def loaded_module(name: str) -> Any:
+    """A module that is imported already. Translating runs none of the user's code."""
+    if name not in sys.modules:
+        raise Unsupported(f"`{name}` has not been imported", "Import it at the top of the file.")
+    return sys.modules[name]

@@ -1,0 +1,148 @@
+"""From a function and the kinds of its arguments to a kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from gpu_vectorize._ir import ArrayType, Kernel, Type, f64
+from gpu_vectorize._python.arrays import Array, NeedsMemory, allocate, from_parameter, stored_copy
+from gpu_vectorize._python.buffers import Buffer
+from gpu_vectorize._python.context import Context, Hindsight, Unreachable
+from gpu_vectorize._python.errors import CompileError, Place
+from gpu_vectorize._python.frame import as_results, call
+from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
+from gpu_vectorize._python.library import adopt
+from gpu_vectorize._python.syntax import FLATTEN, TOO_DEEP, syntax_of
+from gpu_vectorize._python.ufuncs import Scalar, Unsupported, Weak, convert, kind_of, storage
+from gpu_vectorize._python.values import options_of
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """An argument that is compiled into the kernel, and so is not one of its parameters."""
+
+    value: Any
+
+
+Kind: TypeAlias = Type | Weak | ArrayType | Constant
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A kernel whose parameters are the arguments and then `buffers`.
+
+    `outputs` has, for each returned value, the type of the kernel's next result or else a buffer.
+    Those come first in `buffers`. `is_current()` is false once anything that was read has changed.
+    """
+
+    kernel: Kernel
+    is_tuple: bool
+    outputs: tuple[Type | Buffer, ...]
+    buffers: tuple[Buffer, ...]
+    is_current: Callable[[], bool]
+
+
+def translate(
+    function: Function,
+    args: Sequence[Kind],
+    kwargs: Mapping[str, Kind] = MappingProxyType({}),
+    *,
+    otypes: Sequence[Type] | None = None,
+    core_ndims: Sequence[int] | None = None,
+    fastmath: bool = False,
+) -> Translation:
+    """Translate one call. `core_ndims` has the number of core dimensions of each output."""
+    hindsight = Hindsight()
+    while True:
+        context = Context(function.name, hindsight, fastmath=fastmath)
+        try:
+            with contextlib.suppress(NeedsMemory):
+                return _attempt(context, function, args, kwargs, otypes, core_ndims)
+        except Unsupported as error:
+            raise CompileError(error.reason, error.remedy, _place(function)) from None
+        except RecursionError:
+            raise CompileError(TOO_DEEP, FLATTEN, _place(function)) from None
+
+
+def _attempt(
+    context: Context,
+    function: Function,
+    args: Sequence[Kind],
+    kwargs: Mapping[str, Kind],
+    otypes: Sequence[Type] | None,
+    core_ndims: Sequence[int] | None,
+) -> Translation:
+    parameters = function.signature.parameters.values()
+    names = iter([p.name for p in parameters if p.kind < inspect.Parameter.VAR_POSITIONAL])
+    positional = [_argument(context, kind, next(names, "")) for kind in args]
+    named = {name: _argument(context, kind, name) for name, kind in kwargs.items()}
+    context.line = str(_place(function))
+    try:
+        result = call(context, function.target, positional, named)
+        if all(option is None for _, option in options_of(result)):
+            raise Unsupported("this function returns nothing", "Add a `return` statement.")
+        context.line = str(_place(function))
+        if core_ndims is not None and len(core_ndims) == 1 and core_ndims[0]:
+            (result,) = as_results(context, (result,), otypes)  # a tuple is one array
+        else:
+            result = as_results(context, result, otypes)
+    except Unreachable:
+        result = _stand_ins(context, otypes, core_ndims)
+    items = result if isinstance(result, tuple) else (result,)
+    _check_dimensions([x.ndim if isinstance(x, Array) else 0 for x in items], core_ndims)
+    outputs: list[Type | Buffer] = []
+    results = []
+    for x in items:
+        if isinstance(x, Array):
+            whole = x if x.buffer and x.buffer not in outputs else stored_copy(context, x)
+            assert whole.buffer
+            outputs.append(whole.buffer)
+        else:
+            results.append(convert(context, x, storage(kind_of(x))).value)
+            outputs.append(results[-1].type)
+    buffers = tuple(dict.fromkeys(x for x in (*outputs, *context.buffers) if isinstance(x, Buffer)))
+    context.arguments.extend(buffer.parameter for buffer in buffers)
+    kernel, is_tuple = context.finish(results), isinstance(result, tuple)
+    return Translation(kernel, is_tuple, tuple(outputs), buffers, context.guards.compile())
+
+
+def _argument(context: Context, kind: Kind, name: str) -> Any:
+    if isinstance(kind, Constant):
+        return adopt(context, kind.value)
+    if isinstance(kind, ArrayType):
+        return from_parameter(context, context.parameter(kind, name), kind)
+    return Scalar.of(context.parameter(storage(kind), name), weak=isinstance(kind, Weak))
+
+
+def _stand_ins(context: Context, otypes: Sequence[Type] | None, ndims: Sequence[int] | None) -> Any:
+    """Results for a function that always raises."""
+    ndims = ndims or [0] * len(otypes or [f64])
+    zeros = [
+        allocate(context, type_, [1] * ndim) if ndim else convert(context, 0, type_)
+        for type_, ndim in zip(otypes or [f64] * len(ndims), ndims, strict=False)
+    ]
+    return tuple(zeros) if len(zeros) > 1 else zeros[0]
+
+
+def _check_dimensions(found: Sequence[int], declared: Sequence[int] | None) -> None:
+    if not found:
+        raise Unsupported("this function returns an empty tuple")
+    if declared is None and any(found):
+        remedy = 'Return numbers, or describe the array with a `signature` such as "(n)->(n)".'
+        raise Unsupported("this function returns an array or a nested tuple", remedy)
+    if declared is not None and list(found) != list(declared):
+        have, want = (", ".join(map(str, ndims)) for ndims in (found, declared))
+        raise Unsupported(f"the results have {have} dimensions, but the signature says {want}")
+
+
+def _place(function: Function) -> Place:
+    target = innermost(function.target)
+    if not (isinstance(target, Definition) or is_users(target)):
+        return Place(f"<{function.name}>", 1)
+    syntax = target.syntax if isinstance(target, Definition) else syntax_of(target)
+    return syntax.place(syntax.node)

@@ -1,0 +1,377 @@
+"""The elementwise functions that are not ufuncs, in terms of ufuncs.
+
+Each function here takes the builder and then numbers. Python's own, unlike NumPy's, give a Python
+number for Python numbers, so that `x * math.sqrt(2)` keeps the type of `x`.
+"""
+
+from __future__ import annotations
+
+import cmath
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64
+from gpu_vectorize._python.ufuncs.apply import apply, real_op
+from gpu_vectorize._python.ufuncs.counting import COUNTING, modular_power
+from gpu_vectorize._python.ufuncs.operators import (
+    MAX_BITS,
+    OPERATORS,
+    construct,
+    counted,
+    is_constant,
+    operate,
+    type_of,
+    weakened,
+)
+from gpu_vectorize._python.ufuncs.rules import WEAK, Unsupported, limits, promote, storage
+from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, is_weak, kind_of
+
+Elementwise = Callable[..., Any]
+
+
+def _python(function: Elementwise, exact: Callable[..., Any] | None = None) -> Elementwise:
+    """One of Python's functions. `exact` is the function itself, to call on constants."""
+
+    @functools.wraps(function)
+    def wrapper(builder: Builder, /, *operands: Numeric, **named: Numeric) -> Any:
+        if not all(map(is_weak, (*operands, *named.values()))):
+            return function(builder, *operands, **named)
+        if exact and is_constant(*operands, *named.values()):
+            with contextlib.suppress(ArithmeticError, TypeError, ValueError):
+                return exact(*operands, **named)
+        operands = tuple(counted(builder, x) for x in operands)
+        return weakened(builder, function(builder, *operands, **named))
+
+    return wrapper
+
+
+def _if_small(function: Callable[..., int]) -> Callable[..., int]:
+    """A function of integers that declines those on which it could take long."""
+
+    def bounded(*operands: int) -> int:
+        if any(x > MAX_BITS // 16 for x in operands):
+            raise OverflowError
+        return function(*operands)
+
+    return bounded
+
+
+def _ufunc(name: str) -> Elementwise:
+    if getattr(np, name).nin == 1:
+        return lambda builder, x, /: apply(builder, name, x)
+    return lambda builder, x, y, /: apply(builder, name, x, y)
+
+
+def _real_only(x: Numeric) -> Numeric:
+    if type_of(x).kind == "complex":
+        raise Unsupported("this needs a real number", "Use `z.real` or `abs(z)`.")
+    return x
+
+
+def _whole(rounding: str | None) -> Elementwise:
+    def function(builder: Builder, x: Numeric = 0, /) -> Numeric:
+        if rounding and type_of(x).kind == "float":
+            x = apply(builder, rounding, x)
+        return construct(builder, i64, _real_only(x))
+
+    return function
+
+
+def _constant_int(x: Numeric, what: str) -> int:
+    if not (is_constant(x) and type_of(x).is_integer):
+        raise Unsupported(f"{what} must be a constant integer")
+    return int(x)
+
+
+def _real(builder: Builder, val: Numeric) -> Numeric:
+    if not isinstance(val, Scalar):
+        return val.real
+    if val.kind == WEAK[boolean]:  # in Python, `True.real` is the int 1
+        return convert(builder, val, WEAK[i64])
+    return (
+        Scalar(WEAK[f64] if is_weak(val) else val.type.part, val.parts[:1])
+        if val.parts[1:]
+        else val
+    )
+
+
+def _imag(builder: Builder, val: Numeric) -> Numeric:
+    if not isinstance(val, Scalar):
+        return val.imag
+    return (
+        _real(builder, replace(val, parts=val.parts[::-1]))
+        if val.parts[1:]
+        else convert(builder, 0, kind_of(_real(builder, val)))
+    )
+
+
+def _from_parts(builder: Builder, type_: Type, re: Numeric, im: Numeric) -> Scalar:
+    return Scalar(type_, tuple(convert(builder, x, type_.part).value for x in (re, im)))
+
+
+def _complex(builder: Builder, real: Numeric = 0, imag: Numeric = None) -> Numeric:
+    if imag is None:
+        return construct(builder, c128, real)
+    return _from_parts(builder, c128, _real_only(real), _real_only(imag))
+
+
+def _around(builder: Builder, a: Numeric, decimals: Numeric = 0) -> Numeric:
+    type_ = type_of(a)
+    if type_.kind == "complex":
+        re, im = (_around(builder, part(builder, a), decimals) for part in (_real, _imag))
+        return _from_parts(builder, type_, re, im)
+    digits = _constant_int(decimals, "the number of decimals")
+    if type_.is_integer and digits >= 0:
+        return construct(builder, type_, a)
+    if digits == 0:
+        return apply(builder, "rint", a)
+    scale = float(f"1e{abs(digits)}")
+    there, back = ("multiply", "divide") if digits > 0 else ("divide", "multiply")
+    rounded = apply(builder, back, apply(builder, "rint", apply(builder, there, a, scale)), scale)
+    return construct(builder, type_, rounded) if type_.is_integer else rounded
+
+
+def _round(builder: Builder, number: Numeric, ndigits: Numeric = None) -> Numeric:
+    return _whole("rint")(builder, number) if ndigits is None else _around(builder, number, ndigits)
+
+
+def _where(builder: Builder, condition: Numeric, x: Numeric, y: Numeric, /) -> Scalar:
+    type_ = storage(promote([kind_of(x), kind_of(y)]))
+    flag = convert(builder, condition, boolean).value
+    pairs = zip(convert(builder, x, type_).parts, convert(builder, y, type_).parts, strict=True)
+    return Scalar(type_, tuple(flag.select(*pair) for pair in pairs))
+
+
+def _clip(
+    builder: Builder,
+    a: Numeric,
+    a_min: Numeric = None,
+    a_max: Numeric = None,
+    *,
+    min: Numeric = None,
+    max: Numeric = None,
+) -> Numeric:
+    a = construct(builder, type_of(a), a)
+    given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
+    bounds = {name: bound for name, bound in given.items() if bound is not None}
+    type_ = storage(promote(map(kind_of, [a, *bounds.values()])))
+    a = construct(builder, type_, a)
+    for name, bound in bounds.items():
+        if type_.is_integer and kind_of(bound) == WEAK[i64]:
+            # A Python int beyond the type, on the side where it clips nothing, is no error.
+            edge = limits(type_)[name == "minimum"]
+            if is_constant(bound):
+                bound = sorted([bound, edge])[name == "maximum"]
+            elif edge <= limits(i64)[1]:
+                bound = weakened(builder, apply(builder, name, bound, edge))
+        # Of two equal zeros, NumPy keeps the element's if the bounds are scalars.
+        keep = all(map(is_weak, bounds.values())) and len(bounds) == 2 and type_.bits > 16
+        a = apply(builder, name, *((bound, a) if keep else (a, bound)))
+    return a
+
+
+def _angle(builder: Builder, z: Numeric, deg: Numeric = False) -> Numeric:
+    im = _imag(builder, z) if type_of(z).kind == "complex" else 0
+    angle = apply(builder, "arctan2", im, _real(builder, z))
+    return _where(builder, deg, apply(builder, "multiply", angle, 180 / math.pi), angle)
+
+
+def _sinc(builder: Builder, x: Numeric) -> Numeric:
+    angle = apply(builder, "multiply", math.pi, x)
+    return _where(builder, angle, apply(builder, "divide", apply(builder, "sin", angle), angle), 1)
+
+
+def _nan_to_num(
+    builder: Builder,
+    x: Numeric,
+    *,
+    nan: Numeric = 0.0,
+    posinf: Numeric = None,
+    neginf: Numeric = None,
+) -> Numeric:
+    type_ = type_of(x)
+    if type_.kind == "complex":
+        parts = (part(builder, x) for part in (_real, _imag))
+        re, im = (_nan_to_num(builder, p, nan=nan, posinf=posinf, neginf=neginf) for p in parts)
+        return _from_parts(builder, type_, re, im)
+    result = x = construct(builder, type_, x)
+    if type_.kind == "float":
+        largest = (2 - 2**-7) * 2.0**127 if type_ == bf16 else float(np.finfo(type_.dtype).max)
+        for test, stand_in in (
+            (apply(builder, "isnan", x), nan),
+            (apply(builder, "equal", x, math.inf), largest if posinf is None else posinf),
+            (apply(builder, "equal", x, -math.inf), -largest if neginf is None else neginf),
+        ):
+            result = _where(builder, test, construct(builder, type_, stand_in), result)
+    return result
+
+
+def _within(
+    builder: Builder, a: Numeric, b: Numeric, tolerance: Numeric, *finite: Numeric
+) -> Numeric:
+    gap = apply(builder, "absolute", apply(builder, "subtract", a, b))
+    close = apply(builder, "less_equal", gap, tolerance)
+    for x in finite:
+        close = apply(builder, "logical_and", close, apply(builder, "isfinite", x))
+    return apply(builder, "logical_or", close, apply(builder, "equal", a, b))
+
+
+def _inexact(builder: Builder, x: Numeric) -> Numeric:
+    return x if type_of(x).kind in ("float", "complex") else operate(builder, "multiply", x, 1.0)
+
+
+def _numpy_isclose(
+    builder: Builder,
+    a: Numeric,
+    b: Numeric,
+    rtol: Numeric = 1e-5,
+    atol: Numeric = 1e-8,
+    equal_nan: Numeric = False,
+) -> Numeric:
+    b = _inexact(builder, b)
+    relative = operate(builder, "multiply", rtol, operate(builder, "absolute", b))
+    close = _within(builder, a, b, operate(builder, "add", atol, relative), b)
+    both_nan = apply(builder, "logical_and", apply(builder, "isnan", a), apply(builder, "isnan", b))
+    return apply(builder, "logical_or", close, apply(builder, "logical_and", both_nan, equal_nan))
+
+
+def _math_isclose(
+    builder: Builder, a: Numeric, b: Numeric, *, rel_tol: Numeric = 1e-9, abs_tol: Numeric = 0.0
+) -> Numeric:
+    a, b = _inexact(builder, a), _inexact(builder, b)
+    size = apply(builder, "maximum", *(operate(builder, "absolute", x) for x in (a, b)))
+    tolerance = apply(builder, "maximum", apply(builder, "multiply", rel_tol, size), abs_tol)
+    return _within(builder, a, b, tolerance, a, b)
+
+
+def _log(builder: Builder, x: Numeric, base: Numeric = None, /) -> Numeric:
+    if base is None:
+        return apply(builder, "log", x)
+    return apply(builder, "divide", *(ELEMENTWISE[math.log](builder, y) for y in (x, base)))
+
+
+def _folded(name: str, empty: Numeric) -> Elementwise:
+    def function(builder: Builder, *operands: Numeric) -> Numeric:
+        padded = operands if len(operands) > 1 else (empty, empty, *operands)[-2:]
+        return functools.reduce(functools.partial(apply, builder, name), padded)
+
+    return function
+
+
+def _fma(builder: Builder, x: Numeric, y: Numeric, z: Numeric, /) -> Numeric:
+    kind = promote(map(kind_of, (x, y, z)))
+    return real_op(builder, "fma", *(convert(builder, operand, kind) for operand in (x, y, z)))
+
+
+def _pow(builder: Builder, base: Numeric, exp: Numeric, mod: Numeric = None) -> Numeric:
+    if mod is None:
+        return operate(builder, "power", base, exp)
+    return _python(modular_power)(builder, base, exp, mod)
+
+
+def _complex_domain(name: str) -> Elementwise:
+    def function(builder: Builder, z: Numeric, /) -> Numeric:
+        single = kind_of(z) in (f32, c64)
+        return apply(builder, name, construct(builder, c64 if single else c128, z))
+
+    return function
+
+
+def _complex_log(builder: Builder, z: Numeric, base: Numeric = None, /) -> Numeric:
+    if base is None:
+        return _complex_domain("log")(builder, z)
+    return apply(builder, "divide", *(ELEMENTWISE[cmath.log](builder, y) for y in (z, base)))
+
+
+_INVERSES = {f"a{f}": f"arc{f}" for f in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+_SHARED = "exp log10 sqrt sin cos tan sinh cosh tanh isnan isinf isfinite"
+_REAL = "cbrt copysign degrees exp2 expm1 fabs fmod frexp ldexp log1p log2 modf nextafter radians"
+_MATH_UFUNCS = (
+    {name: name for name in f"{_SHARED} {_REAL}".split()} | _INVERSES | {"atan2": "arctan2"}
+)
+
+_MATH: dict[str, Elementwise] = {
+    **{name: _ufunc(ufunc) for name, ufunc in _MATH_UFUNCS.items()},
+    **{name: _whole(name) for name in ("floor", "ceil", "trunc")},
+    "erf": lambda builder, x, /: real_op(builder, "erf", x),
+    "erfc": lambda builder, x, /: real_op(builder, "erfc", x),
+    "gamma": lambda builder, x, /: real_op(builder, "tgamma", x),
+    "lgamma": lambda builder, x, /: real_op(builder, "lgamma", x),
+    "remainder": lambda builder, x, y, /: real_op(builder, "remainder", x, y),
+    "pow": lambda builder, x, y, /: apply(builder, "power", *_floats(builder, x, y)),
+    "ulp": lambda builder, x, /: _ulp(builder, apply(builder, "fabs", x)),
+    "fma": _fma,
+    "log": _log,
+    "hypot": _folded("hypot", 0),
+    "gcd": _folded("gcd", 0),
+    "lcm": _folded("lcm", 1),
+    "isclose": _math_isclose,
+}
+
+
+def _floats(builder: Builder, x: Numeric, y: Numeric) -> tuple[Numeric, Numeric]:
+    """Operands for `math.pow`, which unlike `**` never works in integers."""
+    return (x if type_of(y).kind == "float" else _inexact(builder, x)), y
+
+
+def _ulp(builder: Builder, size: Numeric) -> Numeric:
+    above = apply(builder, "spacing", size)
+    below = apply(builder, "subtract", size, apply(builder, "nextafter", size, 0))
+    return _where(builder, apply(builder, "isfinite", above), above, below)
+
+
+_CMATH: dict[str, Elementwise] = {
+    **{name: _complex_domain(_INVERSES.get(name, name)) for name in (*_SHARED.split(), *_INVERSES)},
+    "log": _complex_log,
+    "phase": lambda builder, z, /: _angle(builder, z),
+    "polar": lambda builder, z, /: (apply(builder, "absolute", z), _angle(builder, z)),
+    "rect": lambda builder, r, phi, /: _complex(
+        builder, *(apply(builder, "multiply", r, apply(builder, f, phi)) for f in ("cos", "sin"))
+    ),
+    "isclose": _math_isclose,
+}
+
+_PYTHON: dict[Any, Elementwise] = {
+    **{getattr(math, name): function for name, function in _MATH.items() if hasattr(math, name)},
+    **{getattr(cmath, name): function for name, function in _CMATH.items()},
+    int: _whole(None),
+    float: lambda builder, x=0.0, /: construct(builder, f64, _real_only(x)),
+    complex: _complex,
+    round: _round,
+}
+
+
+def _operator(name: str) -> Elementwise:
+    if getattr(np, name).nin == 1:
+        return lambda builder, x, /: operate(builder, name, x)
+    return lambda builder, x, y, /: operate(builder, name, x, y)
+
+
+# Each callable that works number by number, other than the ufuncs.
+ELEMENTWISE: dict[Any, Elementwise] = {
+    **{python: _python(function, python) for python, function in _PYTHON.items()},
+    **{python: _operator(name) for name, python in OPERATORS.items()},
+    pow: _pow,
+    operator.abs: _operator("absolute"),
+    **{python: _python(function, _if_small(python)) for python, function in COUNTING.items()},
+    np.where: _where,
+    np.clip: _clip,
+    np.round: _around,
+    np.around: _around,
+    np.fix: _ufunc("trunc"),
+    np.real: _real,
+    np.imag: _imag,
+    np.angle: _angle,
+    np.sinc: _sinc,
+    np.nan_to_num: _nan_to_num,
+    np.isclose: _numpy_isclose,
+    np.isposinf: lambda builder, x: apply(builder, "equal", _real_only(x), math.inf),
+    np.isneginf: lambda builder, x: apply(builder, "equal", _real_only(x), -math.inf),
+}

@@ -1,0 +1,1 @@
+"""From a kernel to machine code, and from there to a launch."""

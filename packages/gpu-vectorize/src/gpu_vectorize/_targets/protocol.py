@@ -1,0 +1,46 @@
+"""What a target offers: it compiles a kernel, binds it to a layout, and launches it on memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+from gpu_vectorize._ir import Kernel
+from gpu_vectorize._targets.layout import Layout
+
+# Maps text that determines a piece of machine code to that code, building it if need be.
+CodeCache: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
+
+
+def no_cache(key: str, build: Callable[[], bytes]) -> bytes:
+    """The cache that keeps nothing."""
+    return build()
+
+
+class Launch(Protocol):
+    """A kernel bound to one layout. It may be called from several threads at once."""
+
+    def __call__(self, *operands: Any) -> None:
+        """Run on the parameters and then the results, and raise if a `check` fails.
+
+        An operand is the address of its first element, aligned to its type; the CPU also takes
+        the NumPy array itself. One passed by value is a NumPy scalar of the operand's `dtype`. A
+        result may be the very memory of a parameter, but may not overlap one in any other way.
+        """
+
+
+class Program(Protocol):
+    """A kernel on one target. Machine code is built as layouts first need it, and kept."""
+
+    def bind(self, layout: Layout) -> Launch:
+        """Plan a launch. Planning costs far more than launching, so callers keep the result."""
+
+    def inspect(self, stage: str) -> str:
+        """The code for contiguous operands: `llvm`, or the target's own `asm` or `ptx`."""
+
+
+class Target(Protocol):
+    """A kind of processor."""
+
+    def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> Program:
+        """Prepare a kernel. The target simplifies it, so front ends need not."""

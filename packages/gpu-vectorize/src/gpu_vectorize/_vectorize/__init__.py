@@ -1,0 +1,1 @@
+"""The `vectorize` decorator, and its calls on the arrays of each library."""

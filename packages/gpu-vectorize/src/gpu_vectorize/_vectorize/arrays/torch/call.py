@@ -1,0 +1,114 @@
+"""A call on tensors: a bare launch if nobody is watching, and otherwise one that torch can see."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpu_vectorize._vectorize.arrays.torch.autograd import (
+    Step,
+    apply,
+    is_transformed,
+    needs_gradient,
+)
+from gpu_vectorize._vectorize.arrays.torch.eager import Eager, bind
+from gpu_vectorize._vectorize.arrays.torch.library import Tensors, device_of, real_tensors
+from gpu_vectorize._vectorize.calls.call import Call
+from gpu_vectorize._vectorize.calls.execute import adopt_mask, cast_for, list_outs
+from gpu_vectorize._vectorize.calls.routine import Routine
+from gpu_vectorize._vectorize.calls.specializer import Specializer, classify
+
+# What stands for each kind of symbolic number while the function is translated.
+_EXAMPLES = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
+
+
+def handle(function: object, specializer: Specializer, call: Call) -> Any:
+    is_recorded, is_wrapped = _has_tracer(), is_transformed()
+    if not (is_recorded or is_wrapped) and (bound := bind(specializer, call)):
+        step, operands = bound
+        return _pack(step.routine, apply(step, None, operands))
+    everything = call.operands
+    device, is_recorded = device_of(everything), is_recorded or any(map(_is_abstract, everything))
+    if is_recorded or is_wrapped or needs_gradient(everything):
+        return _call_visibly(specializer, call, Tensors(device), is_recorded)
+    outcome = call.execute(specializer, real_tensors(device))
+    return _pack(outcome.routine, outcome.outputs)
+
+
+def _call_visibly(specializer: Specializer, call: Call, library: Tensors, is_recorded: bool) -> Any:
+    """Compute new tensors, and write any `out` with torch's operators, which it can follow."""
+    step: Step
+    if is_recorded:
+        step, pin, operands = _record(specializer, library, call)
+    else:
+        routine, operands = specializer.prepare(library, call.values, call.names)
+        step, pin = Eager(routine), None
+    outs = list_outs(step.routine, library, call.out)
+    cast_for(step.routine, library, outs)
+    mask = None
+    if call.where is not True:
+        mask = _as_tensor(adopt_mask(library, call.where), library.device)
+        step, operands = step.derive(Routine.masked, (False,) * len(outs)), [*operands, mask]
+    if not any(map(library.owns, operands)):  # then only `out` names the device
+        operands = [_as_tensor(operand, library.device) for operand in operands]
+    results = apply(step, pin, operands)
+    return _pack(step.routine, [_assign(*pair, mask) for pair in zip(outs, results, strict=True)])
+
+
+def _pack(routine: Routine, outputs: Sequence[torch.Tensor]) -> Any:
+    return tuple(outputs) if routine.is_tuple else outputs[0]
+
+
+def _has_tracer() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def _is_abstract(value: Any) -> bool:
+    """Whether this is a tensor that may have no memory to launch on."""
+    return isinstance(value, torch.Tensor) and (
+        value.is_meta or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
+
+
+def _record(
+    specializer: Specializer, library: Tensors, call: Call
+) -> tuple[Step, torch.Tensor | None, list[Any]]:
+    """The step, its pin and its operands. The operator takes tensors alone."""
+    from gpu_vectorize._vectorize.arrays.torch.recording import record
+
+    arguments, operands = [], []
+    excludes = specializer.excludes(len(call.values), call.names)
+    for value, excluded in zip(call.values, excludes, strict=True):
+        argument, operand = classify(library, _EXAMPLES.get(type(value), value), excluded)
+        arguments.append(argument)
+        if operand is not None:
+            operands.append(
+                _as_tensor(value if type(value) in _EXAMPLES else operand, library.device)
+            )
+
+    def translate() -> Routine:
+        return specializer.routine(arguments, call.names)
+
+    step = record(translate(), translate)
+    return step, step.pin() if needs_gradient(operands) else None, operands
+
+
+def _as_tensor(operand: Any, device: torch.device) -> Any:
+    if isinstance(operand, np.generic):
+        return torch.full(
+            (), operand.item(), dtype=getattr(torch, operand.dtype.name), device=device
+        )
+    if type(operand) in _EXAMPLES:
+        # torch recompiles for each value of a float, unless it meets a tensor in plain arithmetic.
+        dtype = getattr(torch, np.asarray(_EXAMPLES[type(operand)]).dtype.name)
+        return torch.ones((), dtype=dtype, device=device) * operand
+    return operand
+
+
+def _assign(out: torch.Tensor | None, result: torch.Tensor, mask: Any) -> torch.Tensor:
+    if out is None:
+        return result
+    return out.copy_(result if mask is None else torch.where(mask, result.to(out.dtype), out))

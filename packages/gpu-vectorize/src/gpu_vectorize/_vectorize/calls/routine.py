@@ -1,0 +1,181 @@
+"""A kernel that can be called on whole arrays, and the plans of its calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from gpu_vectorize._ir import ArrayType, Kernel, Type, Value
+from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
+from gpu_vectorize._python import Buffer
+from gpu_vectorize._targets.layout import Core, Ints, Layout, broadcast_strides
+from gpu_vectorize._targets.protocol import CodeCache, Launch, Program, Target
+from gpu_vectorize._vectorize.calls.geometry import (
+    Geometry,
+    broadcast_shapes,
+    dense,
+    may_repeat,
+    memory_order,
+)
+from gpu_vectorize._vectorize.calls.memo import Memo
+from gpu_vectorize._vectorize.calls.signature import Dims, check_sizes
+from gpu_vectorize._vectorize.calls.transforms import cast_results, mask
+
+_MOST_PLANS = 256
+Geometries = tuple[Geometry | None, ...]
+
+
+class Product(NamedTuple):
+    """An array that a launch fills. One with a `buffer` has core dimensions, named by `dims`."""
+
+    type: Type
+    buffer: Buffer | None = None
+    dims: Dims = ()
+
+
+class Plan(NamedTuple):
+    """A launch. It takes the arguments, and then the products in `Routine.launch_order`."""
+
+    launch: Launch
+    products: tuple[Geometry, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A function compiled for one set of argument types.
+
+    The kernel takes the arguments and then the buffers. `dims` has an entry per argument.
+    `products` are the outputs and then the scratch buffers, and `launch_order` lists their
+    positions as a launch takes them: the buffers, then the kernel's results.
+    """
+
+    kernel: Kernel
+    dims: tuple[Dims, ...]
+    products: tuple[Product, ...]
+    launch_order: Ints
+    output_count: int
+    is_tuple: bool
+    is_current: Callable[[], bool]
+    cache: CodeCache
+    serial: int = field(default_factory=itertools.count().__next__, init=False)
+    _derived: dict[Hashable, Routine] = field(default_factory=dict, init=False)
+    _programs: dict[int, tuple[Target, Program]] = field(default_factory=dict, init=False)
+    _plans: Memo[Plan] = field(default_factory=lambda: Memo(_MOST_PLANS), init=False)
+
+    @property
+    def parameters(self) -> Sequence[Value]:
+        return self.kernel.arguments[: len(self.dims)]
+
+    @property
+    def outputs(self) -> tuple[Product, ...]:
+        return self.products[: self.output_count]
+
+    def casting(self, types: tuple[Type, ...]) -> Routine:
+        """This routine with outputs of other types. Those with core dimensions stay as they are."""
+
+        def make() -> Routine:
+            pairs = list(zip(self.outputs, types, strict=True))
+            outputs = [output if output.buffer else Product(to) for output, to in pairs]
+            kernel = cast_results(self.kernel, [to for output, to in pairs if not output.buffer])
+            return replace(self, kernel=kernel, products=(*outputs, *self.products[len(types) :]))
+
+        return self._derive(("casting", types), make)
+
+    def masked(self, keeps: tuple[bool, ...]) -> Routine:
+        """This routine with more arguments: a mask, and each output that `keeps` its old value."""
+
+        def make() -> Routine:
+            if any(output.buffer for output in self.outputs):
+                raise TypeError("where= cannot be used when an output has core dimensions")
+            kernel = mask(self.kernel, len(self.dims), keeps)
+            return replace(self, kernel=kernel, dims=self.dims + ((),) * (1 + sum(keeps)))
+
+        return self._derive(("masked", keeps), make)
+
+    def backward(self, positions: Ints, outputs: Ints) -> Routine:
+        """From the arguments and these outputs' gradients, to the gradients at `positions`."""
+        return self._derivative(vjp, positions, outputs)
+
+    def tangent(self, positions: Ints) -> Routine:
+        """From the arguments and the tangents at `positions`, to each inexact output's tangent."""
+        return self._derivative(jvp, positions)
+
+    def plan(self, target: Target, arguments: Geometries, outs: Geometries) -> Plan:
+        """Plan a call. None stands for an argument passed by value, or an output to allocate."""
+        key = id(target), arguments, outs  # a target is slow to hash, and `_programs` holds it
+        return self._plans.get(key) or self._plans.keep(key, self._plan(target, arguments, outs))
+
+    def shapes(self, arguments: Geometries, outs: Geometries = ()) -> tuple[Ints, list[Ints]]:
+        """The shape that a call runs over, and the shape of each product."""
+        split = list(map(_split, self.parameters, arguments))
+        cores = [core.shape for _, core in split]
+        own = [product.buffer.shape(cores) if product.buffer else () for product in self.products]
+        labelled = [
+            *zip((f"argument {p.name!r}" for p in self.parameters), self.dims, cores, strict=True),
+            *(("the result", p.dims, core) for p, core in zip(self.products, own, strict=True)),
+        ]
+        check_sizes([entry for entry in labelled if entry[1]])
+        loops = [loop.shape for loop, _ in split]
+        given = [(out.shape, core) for out, core in zip(outs, own, strict=False) if out]
+        loop = broadcast_shapes(loops + [shape[: len(shape) - len(core)] for shape, core in given])
+        for shape, core in given:
+            if shape != loop + core:
+                raise ValueError(f"out has shape {shape}, but the result has shape {loop + core}")
+        return loop, [loop + core for core in own]
+
+    def order(self, arguments: Geometries, outs: Geometries, ndim: int) -> Ints:
+        """The order in memory of the axes of a new output."""
+        loops = [loop for loop, _ in map(_split, self.parameters, arguments)]
+        loops += [Geometry(out.shape[:ndim], out.strides[:ndim]) for out in outs if out]
+        return memory_order([broadcast_strides(*loop, ndim) for loop in loops], ndim)
+
+    def _derivative(self, mode: Callable[..., Kernel], *choices: Ints) -> Routine:
+        def make() -> Routine:
+            if any(product.buffer for product in self.products):
+                raise GradientError(self.kernel.name, "it writes to an array")
+            kernel = mode(self.kernel, *choices)
+            dims = self.dims + ((),) * (len(kernel.arguments) - len(self.dims))
+            products = tuple(Product(result.type) for result in kernel.results)
+            order, count = tuple(range(len(products))), len(products)
+            return Routine(kernel, dims, products, order, count, True, self.is_current, self.cache)
+
+        return self._derive((mode, choices), make)
+
+    def _derive(self, key: Hashable, make: Callable[[], Routine]) -> Routine:
+        """A routine that is made from this one once, and then lives as long as it."""
+        return self._derived.get(key) or self._derived.setdefault(key, make())
+
+    def _plan(self, target: Target, arguments: Geometries, outs: Geometries) -> Plan:
+        loop, shapes = self.shapes(arguments, outs)
+        order = self.order(arguments, outs, len(loop))
+        products = [
+            dense(shape, order, product.type.itemsize)
+            for product, shape in zip(self.products, shapes, strict=True)
+        ]
+        for position, out in enumerate(outs):
+            if out and may_repeat(out, self.products[position].type.itemsize):
+                raise ValueError("elements of out share memory, as in a broadcast array; copy it")
+            products[position] = out or products[position]
+
+        strides, cores = [], []
+        geometries = [*arguments, *(products[position] for position in self.launch_order)]
+        for operand, geometry in zip(self.kernel.operands, geometries, strict=True):
+            outer, core = _split(operand, geometry)
+            strides.append(broadcast_strides(*outer, len(loop)) if geometry else None)
+            if isinstance(operand.declared, ArrayType):
+                cores.append(Core(*core))
+        if id(target) not in self._programs:
+            self._programs[id(target)] = target, target.compile(self.kernel, self.cache)
+        _, program = self._programs[id(target)]
+        launch = program.bind(Layout(loop, tuple(strides), tuple(cores)))
+        return Plan(launch, tuple(products))
+
+
+def _split(operand: Value, geometry: Geometry | None) -> tuple[Geometry, Geometry]:
+    """The axes of an operand that the launch runs over, and those that the kernel indexes."""
+    shape, strides = geometry or ((), ())
+    ndim = operand.declared.ndim if isinstance(operand.declared, ArrayType) else 0
+    cut = len(shape) - ndim
+    return Geometry(shape[:cut], strides[:cut]), Geometry(shape[cut:], strides[cut:])

@@ -1,0 +1,205 @@
+"""From the arguments of a call to the routine for their types."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from types import MethodType
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from gpu_vectorize._ir import TYPES, ArrayType, Type
+from gpu_vectorize._python import Buffer, Constant, Function, Kind, Translation, Weak, translate
+from gpu_vectorize._targets.disk_cache import disk_cache
+from gpu_vectorize._targets.protocol import no_cache
+from gpu_vectorize._vectorize.calls.libraries import NUMPY, Library, type_of_dtype
+from gpu_vectorize._vectorize.calls.memo import Memo
+from gpu_vectorize._vectorize.calls.options import Options, parse_type
+from gpu_vectorize._vectorize.calls.routine import Product, Routine
+from gpu_vectorize._vectorize.calls.signature import Dims
+from graph_protocol._support import plural
+
+_MOST_ROUTINES = 128
+_MOST_STEPS = 512
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__cuda_array_interface__")
+WEAK_SCALARS: dict[type, type] = {
+    bool: np.bool_,
+    int: np.int64,
+    float: np.float64,
+    complex: np.complex128,
+}
+# What stands for a scalar in a key. Its type would not do, since `float == np.dtype(float)`.
+SCALARS = {kind: object() for kind in (*WEAK_SCALARS, *(t.dtype.type for t in TYPES.values()))}
+
+
+class Elements(NamedTuple):
+    """An array or a NumPy scalar, whose role in the kernel the options have yet to decide."""
+
+    type: Type
+    ndim: int
+
+
+Argument = Elements | Weak | Constant
+
+_serial = itertools.count()
+SPECIALIZERS: WeakValueDictionary[str, Specializer] = WeakValueDictionary()  # by unique name
+
+
+class Specializer:
+    """Translates one function for each set of argument types, and again when its globals change."""
+
+    def __init__(self, function: Function, options: Options) -> None:
+        self.function, self.options = function, options
+        self.name = f"{function.name}#{next(_serial)}"
+        SPECIALIZERS[self.name] = self
+        self.tensor_steps: Memo[Any] = Memo(_MOST_STEPS)
+        self._routines: Memo[tuple[Routine, Sequence[Kind]]] = Memo(_MOST_ROUTINES)
+
+    def excludes(self, count: int, names: Sequence[str]) -> list[bool]:
+        """Whether each of `count` arguments is excluded. The last were passed by these names."""
+        return [key in self.options.excluded for key in (*range(count - len(names)), *names)]
+
+    def prepare(
+        self, library: Library, values: Sequence[Any], names: tuple[str, ...]
+    ) -> tuple[Routine, list[Any]]:
+        """The routine for these values, and those of them that it takes, as the library's own."""
+        arguments, operands = [], []
+        for value, excluded in zip(values, self.excludes(len(values), names), strict=True):
+            argument, operand = classify(library, value, excluded)
+            arguments.append(argument)
+            if operand is not None:
+                operands.append(operand)
+        return self.routine(arguments, names), operands
+
+    def preview(self, values: Sequence[Any], names: tuple[str, ...]) -> Routine:
+        """The routine for these values, without touching the data of any that has a dtype."""
+        return self.routine(list(map(describe, values, self.excludes(len(values), names))), names)
+
+    def routine(self, arguments: Sequence[Argument], names: tuple[str, ...]) -> Routine:
+        dims = self.core_dims([isinstance(argument, Constant) for argument in arguments], names)
+        labels = (*range(len(dims) - len(names)), *names)
+        kinds = list(map(_kind, arguments, self.excludes(len(dims), names), dims, labels))
+        key = names, *(_identity(k.value) if isinstance(k, Constant) else k for k in kinds)
+        entry = self._routines.get(key)
+        if entry is None or not entry[0].is_current():
+            # The entry holds the constants, so that no other object can take their ids.
+            entry = self._routines.keep(key, (self._translate(kinds, names, dims), kinds))
+        return entry[0]
+
+    def core_dims(self, is_constant: Sequence[bool], names: Sequence[str]) -> list[Dims]:
+        """What the signature gives each argument. It may leave out those that are not numbers."""
+        dims: list[Dims] = [()] * len(is_constant)
+        if self.options.signature is None:
+            return dims
+        inputs = self.options.signature.inputs
+        listed = [i for i, excluded in enumerate(self.excludes(len(dims), names)) if not excluded]
+        if len(listed) > len(inputs):
+            listed = [i for i in listed if not is_constant[i]]
+        if len(listed) != len(inputs):
+            raise TypeError(
+                f"{self.function.name}: the signature lists {plural(len(inputs), 'input')}, "
+                f"but the call has {len(listed)}, not counting any that are excluded"
+            )
+        for position, own in zip(listed, inputs, strict=True):
+            dims[position] = own
+        return dims
+
+    def _translate(self, kinds: list[Kind], names: tuple[str, ...], dims: list[Dims]) -> Routine:
+        options, count = self.options, len(kinds) - len(names)
+        signature = options.signature
+        translation = translate(
+            self.function,
+            kinds[:count],
+            dict(zip(names, kinds[count:], strict=True)),
+            otypes=options.otypes,
+            core_ndims=[len(own) for own in signature.outputs] if signature else None,
+            fastmath=options.fastmath,
+        )
+        products, launch_order = _products(translation, signature.outputs if signature else ())
+        return Routine(
+            translation.kernel,
+            tuple(own for own, k in zip(dims, kinds, strict=True) if not isinstance(k, Constant)),
+            products,
+            launch_order,
+            len(translation.outputs),
+            translation.is_tuple,
+            translation.is_current,
+            disk_cache if options.cache else no_cache,
+        )
+
+
+def is_array(value: Any, excluded: bool) -> bool:
+    """Whether a value is to be read as an array. An excluded tuple is compiled in instead."""
+    if isinstance(value, str | bytes | np.generic) or (excluded and isinstance(value, tuple)):
+        return False
+    return isinstance(value, Sequence) or any(hasattr(type(value), p) for p in _ARRAY_PROTOCOLS)
+
+
+def is_compiled_in(value: Any, excluded: bool) -> bool:
+    """Whether a value is neither an array nor a number."""
+    return not is_array(value, excluded) and not isinstance(value, Number | np.bool_)
+
+
+def classify(library: Library, value: Any, excluded: bool) -> tuple[Argument, Any]:
+    """What a value is to the compiler, and what a launch takes for it, if anything."""
+    if library.owns(value) or is_array(value, excluded):
+        value = library.adopt(value)
+        if not isinstance(value, np.generic):
+            return Elements(library.type_of(value), value.ndim), value
+    if isinstance(value, np.generic) and not isinstance(value, str):
+        return Elements(type_of_dtype(value.dtype), 0), value
+    for python_type, numpy_type in WEAK_SCALARS.items():
+        if isinstance(value, python_type) and (python_type is not int or is_int64(value)):
+            return Weak(python_type), numpy_type(value)
+    return Constant(value), None
+
+
+def describe(value: Any, excluded: bool) -> Argument:
+    """What an array of any library, or any other value, is to the compiler."""
+    if is_array(value, excluded) and hasattr(value, "dtype"):
+        return Elements(parse_type(value.dtype), value.ndim)
+    return classify(NUMPY, value, excluded)[0]
+
+
+def is_int64(number: Any) -> bool:
+    return bool(-(1 << 63) <= number < 1 << 63)
+
+
+def _kind(argument: Argument, excluded: bool, dims: Dims, label: int | str) -> Kind:
+    ndim = argument.ndim if isinstance(argument, Elements) else 0
+    if ndim < len(dims):
+        raise ValueError(
+            f"argument {label!r} has {ndim} dimensions, too few for its core dimensions "
+            f"({', '.join(dims)})"
+        )
+    if not isinstance(argument, Elements):
+        return argument
+    if excluded and ndim:
+        return ArrayType(argument.type, ndim, shared=True)
+    return ArrayType(argument.type, len(dims), shared=False) if dims else argument.type
+
+
+def _products(
+    translation: Translation, output_dims: Sequence[Dims]
+) -> tuple[tuple[Product, ...], tuple[int, ...]]:
+    returned = [id(output) for output in translation.outputs]
+    made = [*translation.outputs, *(b for b in translation.buffers if id(b) not in returned)]
+    dims: Mapping[int, Dims] = dict(enumerate(output_dims))
+    products = tuple(
+        Product(each.type, each, dims.get(i, ())) if isinstance(each, Buffer) else Product(each)
+        for i, each in enumerate(made)
+    )
+    # The kernel takes its buffers in this same order, and its results follow them.
+    return products, tuple(sorted(range(len(made)), key=lambda i: products[i].buffer is None))
+
+
+def _identity(constant: Any) -> object:
+    """Tells apart what `==` does not, such as 0, 0.0 and -0.0."""
+    if isinstance(constant, tuple):
+        return type(constant), *map(_identity, constant)
+    if isinstance(constant, str | float | complex | np.generic):
+        return type(constant), repr(constant)
+    return (type(constant), constant) if isinstance(constant, int | MethodType) else id(constant)

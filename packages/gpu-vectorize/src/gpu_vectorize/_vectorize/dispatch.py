@@ -1,0 +1,46 @@
+"""Choosing who handles a call by the types of its arguments, without importing any library."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gpu_vectorize._vectorize import arrays
+from gpu_vectorize._vectorize.arrays import numpy as subclasses
+from gpu_vectorize._vectorize.calls.call import Call
+from gpu_vectorize._vectorize.calls.libraries import NUMPY
+from gpu_vectorize._vectorize.calls.specializer import Specializer
+
+Handler = Callable[[Callable[..., Any], Specializer, Call], Any]
+
+# A library, its array classes, and our module whose `handle` takes them and their subclasses. The
+# first row that matches wins. A container's handler unwraps it, and calls the function again.
+_HANDLERS = (
+    ("xarray", ("DataArray", "Dataset", "Variable"), "xarray"),
+    ("pandas", ("Series", "DataFrame", "Index"), "pandas"),
+    ("dask.array", ("Array",), "dask"),
+    ("torch", ("Tensor",), "torch.call"),
+    ("cupy", ("ndarray",), "cupy"),
+    ("numpy.ma", ("MaskedArray",), "masked"),
+)
+
+
+def dispatch(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
+    return _handler(*map(type, call.operands))(function, specializer, call)
+
+
+@functools.lru_cache(256)
+def _handler(*types: type) -> Handler:
+    for library, names, module in _HANDLERS:
+        classes = tuple(getattr(sys.modules.get(library), name, ()) for name in names)
+        if any(issubclass(type_, classes) for type_ in types):
+            handle: Handler = importlib.import_module(f"{arrays.__name__}.{module}").handle
+            return handle
+    return subclasses.handle if any(map(subclasses.is_subclass, types)) else _handle_plain
+
+
+def _handle_plain(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
+    return call.result(call.execute(specializer, NUMPY))

@@ -1,0 +1,193 @@
+"""The `vectorize` object."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from types import MethodType
+from typing import Any
+
+from numpy import ndarray
+
+from gpu_vectorize._python import Function, Vectorized, parse, parse_source
+from gpu_vectorize._vectorize.calls.call import Call
+from gpu_vectorize._vectorize.calls.libraries import NUMPY
+from gpu_vectorize._vectorize.calls.memo import Memo
+from gpu_vectorize._vectorize.calls.options import Options, parse_excluded, parse_otypes
+from gpu_vectorize._vectorize.calls.signature import parse_signature
+from gpu_vectorize._vectorize.calls.specializer import SCALARS, Specializer
+from gpu_vectorize._vectorize.dispatch import dispatch
+from gpu_vectorize._vectorize.inspection import inspect_stage
+from gpu_vectorize._vectorize.shortcut import Shortcut, make_shortcut
+
+_MOST_SHORTCUTS = 512
+_MOST_UNPICKLED = 32
+
+
+class vectorize(Vectorized):
+    """Compile a function of scalars into a function of arrays that gives NumPy's answers.
+
+    Use it as a call or as a decorator, with or without options. The function is compiled when it is
+    first called with each set of dtypes, and again if a global that it reads has changed.
+
+    - `otypes`: the dtype of each output, as a list or a string of type codes. By default they
+      follow from NumPy's promotion rules.
+    - `doc`: a docstring, in place of the function's own.
+    - `excluded`: the names or positions of arguments that are passed whole and not broadcast.
+    - `cache`: whether to keep machine code on disk for other processes.
+    - `signature`: core dimensions, such as `(n),(n)->()`.
+    - `fastmath`: whether float arithmetic may be reassociated and contracted.
+    """
+
+    def __new__(cls, pyfunc: Any = None, *args: Any, **options: Any) -> Any:
+        if pyfunc is None:
+            return lambda pyfunc: cls(pyfunc, *args, **options)
+        return super().__new__(cls)
+
+    def __init__(
+        self,
+        pyfunc: Callable[..., Any] | Function | None = None,
+        otypes: str | Iterable[Any] | None = None,
+        doc: str | None = None,
+        excluded: Iterable[int | str] | None = None,
+        cache: bool = False,
+        signature: str | None = None,
+        fastmath: bool = False,
+    ) -> None:
+        if isinstance(pyfunc, Function):
+            self.function, self.pyfunc = pyfunc, None
+        elif callable(pyfunc):
+            self.function, self.pyfunc = parse(pyfunc), pyfunc
+            functools.update_wrapper(self, pyfunc, updated=())
+        else:
+            raise TypeError(
+                f"vectorize takes a function, not {type(pyfunc).__name__}. Types follow from the "
+                "arguments of each call, so list none; for source text, use from_source"
+            )
+        self.__name__ = self.function.name
+        self.__doc__ = self.function.doc if doc is None else doc
+        self.__signature__ = self.function.signature
+        self._clashes = [
+            (name, position)
+            for position, name in enumerate(self.function.signature.parameters)
+            if name in ("out", "where")
+        ]
+        self.result_types = parse_otypes(otypes)
+        self._signature = signature
+        options = Options(
+            self.result_types,
+            parse_excluded(excluded, self.function),
+            None if signature is None else parse_signature(signature),
+            bool(cache),
+            bool(fastmath),
+        )
+        self._specializer = Specializer(self.function, options)
+        self._shortcuts: Memo[Shortcut] = Memo(_MOST_SHORTCUTS)
+
+    def __call__(self, /, *args: Any, out: Any = None, where: Any = True, **kwargs: Any) -> Any:
+        """Apply the function to each element of the broadcast arguments.
+
+        `out` is an array to write to, or a tuple with an array or None for each output. Where
+        `where` is false the function is not run: `out` keeps its values, and a new output is zero.
+        """
+        # This is most of the cost of a small call, so it is written out in one piece.
+        key: tuple[Any, ...] = ()
+        operands, is_plain = args, where is True
+        if kwargs:
+            key, operands = tuple(kwargs), (*args, *kwargs.values())
+        if out is not None:
+            key += (len(operands),)
+            operands += out if type(out) is tuple else (out,)
+        for operand in operands:
+            if type(operand) is ndarray:
+                key += (operand.dtype, operand.shape, operand.strides)
+            elif type(operand) in SCALARS:
+                key += (SCALARS[type(operand)],)
+            else:
+                is_plain = False
+                break
+        if is_plain:
+            shortcut = self._shortcuts.get(key)
+            if shortcut is not None and (result := shortcut(*operands)) is not None:
+                return result
+
+        call = self._bundle(args, kwargs, out, where)
+        proceed = functools.partial(self._learn, key) if is_plain else self._dispatch
+        if "torch._dynamo" not in sys.modules:
+            return proceed(call)
+        import gpu_vectorize._vectorize.arrays.torch.dynamo
+
+        return gpu_vectorize._vectorize.arrays.torch.dynamo.intercept(
+            self._specializer, call, proceed
+        )
+
+    def _dispatch(self, call: Call) -> Any:
+        return dispatch(self, self._specializer, call)
+
+    def _learn(self, key: Hashable, call: Call) -> Any:
+        outcome = call.execute(self._specializer, NUMPY)
+        if shortcut := make_shortcut(call, outcome):
+            self._shortcuts.keep(key, shortcut)
+        return call.result(outcome)
+
+    def _bundle(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, where: Any) -> Call:
+        for name, position in self._clashes:
+            if position >= len(args) and (out is not None if name == "out" else where is not True):
+                raise TypeError(
+                    f"{name}= is an option of the call; pass {self.__name__}'s own parameter "
+                    f"{name!r} by position, or rename it"
+                )
+        return Call((*args, *kwargs.values()), tuple(kwargs), out, where)
+
+    def inspect(self, *dtypes: Any, stage: str = "ir", arch: str = "sm_90") -> str:
+        """The code for contiguous arguments of these dtypes, as text. It needs no GPU.
+
+        `stage` is `ir`, `llvm` or `asm` for this processor, or `ptx` for the GPU named by `arch`.
+        An example argument, such as an array or a Python number, may stand in for a dtype.
+        """
+        return inspect_stage(self._specializer, dtypes, stage, arch)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        otypes, excluded, _, cache, fastmath = self._specializer.options
+        listed = sorted(excluded, key=str)  # the same function should give the same bytes
+        state = self.function, otypes, self.__doc__, listed, cache, self._signature, fastmath
+        return _unpickle, (pickle.dumps(state),)
+
+    def __copy__(self) -> vectorize:
+        """Like a function, it is its own copy. Copying by pickle would freeze its globals."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> vectorize:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<vectorized {self.__name__}{self.__signature__}>"
+
+
+def from_source(
+    source: str,
+    otypes: str | Iterable[Any] | None = None,
+    doc: str | None = None,
+    excluded: Iterable[int | str] | None = None,
+    cache: bool = False,
+    signature: str | None = None,
+    fastmath: bool = False,
+) -> vectorize:
+    """`vectorize` for the text of a `lambda` or a `def`, with `np` and `math` in scope.
+
+    The text is compiled, and never run by Python.
+    """
+    if not isinstance(source, str):
+        raise TypeError(f"from_source takes text, not {type(source).__name__}; use vectorize")
+    return vectorize(parse_source(source), otypes, doc, excluded, cache, signature, fastmath)
+
+
+@functools.lru_cache(_MOST_UNPICKLED)
+def _unpickle(state: bytes) -> vectorize:
+    """A worker gets the function anew with each task, and should compile it only once."""
+    return vectorize(*pickle.loads(state))
