@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import kernel_codegen as kc
 from graph_protocol import InputError
-from kernel_codegen import _document
 from kernel_codegen._cli import main
+from kernel_codegen._schema import document as _document
 
 GROUP = """\
 - func: lib::f(Tensor self, int dim=0) -> Tensor

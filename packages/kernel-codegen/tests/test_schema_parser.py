@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 pytest.importorskip("yaml")
 
-from kernel_codegen._parser import parse_schema
-from kernel_codegen._schema import Argument, Default, OperatorName, Schema, Type
+from kernel_codegen._schema.model import Argument, Default, OperatorName, Schema, Type
+from kernel_codegen._schema.parser import parse_schema
 
 names = st.from_regex(r"x[a-z0-9_]{0,4}", fullmatch=True)
 integers = st.integers(-(2**63) + 1, 2**63 - 1)

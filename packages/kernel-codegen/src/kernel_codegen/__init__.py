@@ -2,9 +2,9 @@
 
 from kernel_codegen._build import build
 from kernel_codegen._generate import generate
-from kernel_codegen._groups import StructuredGroup
 from kernel_codegen._library import Library, check, load
-from kernel_codegen._signatures import Binding, impl_arguments, meta_arguments, out_arguments
+from kernel_codegen._schema.groups import StructuredGroup
+from kernel_codegen._schema.signatures import Binding, impl_arguments, meta_arguments, out_arguments
 
 __all__ = [
     "Binding",

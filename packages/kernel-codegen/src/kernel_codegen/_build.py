@@ -13,9 +13,9 @@ from pathlib import Path
 from types import ModuleType
 
 from graph_protocol import InputError
-from kernel_codegen._emit.project import package_name, project_files
 from kernel_codegen._generate import kernels_folder, read_kernels, unwritten
 from kernel_codegen._library import load
+from kernel_codegen._project import package_name, project_files
 
 _IMPORTING = threading.RLock()
 

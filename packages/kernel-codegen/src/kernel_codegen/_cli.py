@@ -11,10 +11,10 @@ from graph_protocol import InputError
 from graph_protocol._cli import Commands, emit_findings, progress, run_commands
 from graph_protocol._support import did_you_mean, plural, printable
 from kernel_codegen._build import build
-from kernel_codegen._dispatcher import formula_variants
 from kernel_codegen._generate import generate
 from kernel_codegen._library import Library, check, load
-from kernel_codegen._signatures import impl_arguments, meta_arguments, out_arguments
+from kernel_codegen._schema.dispatcher import formula_variants
+from kernel_codegen._schema.signatures import impl_arguments, meta_arguments, out_arguments
 
 _KERNELS = "the folder with the bodies of structured operators (default: kernels beside FILE)"
 

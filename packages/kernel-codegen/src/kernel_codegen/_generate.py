@@ -11,10 +11,10 @@ from pathlib import Path
 
 from graph_protocol import InputError
 from graph_protocol._support import atomic_path, check_outputs
-from kernel_codegen._emit.project import package_name, project_files
 from kernel_codegen._emit.structured import meta_name, skeletons
-from kernel_codegen._groups import StructuredGroup
 from kernel_codegen._library import Library, load
+from kernel_codegen._project import package_name, project_files
+from kernel_codegen._schema.groups import StructuredGroup
 
 # Holds the digest of each file as it was written, which tells whether someone has edited it.
 MANIFEST = ".kernel-codegen.json"

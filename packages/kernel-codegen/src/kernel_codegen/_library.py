@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graph_protocol import Finding
-from kernel_codegen._dispatcher import check_names
-from kernel_codegen._document import Node, read_document
 from kernel_codegen._emit.structured import check_generable
-from kernel_codegen._entries import Entry, EntryReader
-from kernel_codegen._groups import StructuredGroup, find_groups
-from kernel_codegen._problems import Problems
-from kernel_codegen._schema import OperatorName
-from kernel_codegen._signatures import check_signature
+from kernel_codegen._schema.dispatcher import check_names
+from kernel_codegen._schema.document import Node, read_document
+from kernel_codegen._schema.entries import Entry, EntryReader
+from kernel_codegen._schema.groups import StructuredGroup, find_groups
+from kernel_codegen._schema.model import OperatorName
+from kernel_codegen._schema.problems import Problems
+from kernel_codegen._schema.signatures import check_signature
 
 if TYPE_CHECKING:
     from kernel_codegen._formulas import Formula

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kernel_codegen._emit import structured
-from kernel_codegen._groups import StructuredGroup
-from kernel_codegen._names import Namer, cpp_name
+from kernel_codegen._schema.groups import StructuredGroup
+from kernel_codegen._schema.names import Namer, cpp_name
 
 if TYPE_CHECKING:
     from gpu_vectorize._internal import ir

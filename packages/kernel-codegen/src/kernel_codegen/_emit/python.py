@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from kernel_codegen._dispatcher import Variants, group_variants, registered
 from kernel_codegen._emit.structured import meta_name
-from kernel_codegen._entries import SYMBOLS
-from kernel_codegen._groups import StructuredGroup
-from kernel_codegen._schema import Argument, Schema, Symbol, Type
+from kernel_codegen._schema.dispatcher import Variants, group_variants, registered
+from kernel_codegen._schema.entries import SYMBOLS
+from kernel_codegen._schema.groups import StructuredGroup
+from kernel_codegen._schema.model import Argument, Schema, Symbol, Type
 
 if TYPE_CHECKING:
     from kernel_codegen._formulas import Formula, Order

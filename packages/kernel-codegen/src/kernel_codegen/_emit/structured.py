@@ -8,12 +8,12 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from kernel_codegen._dispatcher import Variants, group_variants, with_python_names
-from kernel_codegen._groups import StructuredGroup
-from kernel_codegen._names import cpp_name, distinct
-from kernel_codegen._problems import Problems
-from kernel_codegen._schema import Argument, Type
-from kernel_codegen._signatures import cpp_type, impl_parameters
+from kernel_codegen._schema.dispatcher import Variants, group_variants, with_python_names
+from kernel_codegen._schema.groups import StructuredGroup
+from kernel_codegen._schema.model import Argument, Type
+from kernel_codegen._schema.names import cpp_name, distinct
+from kernel_codegen._schema.problems import Problems
+from kernel_codegen._schema.signatures import cpp_type, impl_parameters
 
 _BASES = {None: "at::impl::MetaBase", "TensorIteratorBase": "at::TensorIteratorBase"}
 _MOST_PRECOMPUTED = 64  # One bit each.

@@ -15,14 +15,14 @@ from gpu_vectorize._internal import (
     simplify,
     translate,
 )
-from kernel_codegen._dispatcher import Variants, derivative_name, formula_variants
-from kernel_codegen._entries import Entry
 from kernel_codegen._formulas import derivatives
 from kernel_codegen._formulas.printer import can_print
 from kernel_codegen._formulas.reading import ROLES, read_formula, report
-from kernel_codegen._names import Namer, python_name
-from kernel_codegen._problems import Problems
-from kernel_codegen._schema import TENSOR, Argument, Schema
+from kernel_codegen._schema.dispatcher import Variants, derivative_name, formula_variants
+from kernel_codegen._schema.entries import Entry
+from kernel_codegen._schema.model import TENSOR, Argument, Schema
+from kernel_codegen._schema.names import Namer, python_name
+from kernel_codegen._schema.problems import Problems
 
 _FLOATS = (ir.f32, ir.f64)
 _INTEGRAL = (ir.boolean, ir.u8, ir.i8, ir.i16, ir.i32, ir.i64)

@@ -20,7 +20,7 @@ from kernel_codegen._formulas.expressions import (
     Level,
     literal,
 )
-from kernel_codegen._names import Namer, cpp_name
+from kernel_codegen._schema.names import Namer, cpp_name
 
 _LONGEST_EXPRESSION = 56
 

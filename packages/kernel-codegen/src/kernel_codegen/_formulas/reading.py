@@ -16,12 +16,12 @@ from gpu_vectorize._internal import (
     parse_formula,
     parse_source,
 )
-from kernel_codegen._dispatcher import with_python_names
-from kernel_codegen._entries import Entry
 from kernel_codegen._formulas.activations import ACTIVATIONS
-from kernel_codegen._parser import BASE_TYPES, MAX_LENGTH
-from kernel_codegen._problems import Problems, suggest
-from kernel_codegen._schema import TENSOR, Schema
+from kernel_codegen._schema.dispatcher import with_python_names
+from kernel_codegen._schema.entries import Entry
+from kernel_codegen._schema.model import TENSOR, Schema
+from kernel_codegen._schema.parser import BASE_TYPES, MAX_LENGTH
+from kernel_codegen._schema.problems import Problems, suggest
 
 # The types that a formula can read, each with its member of `runtime::Role`.
 ROLES = {"Tensor": "Tensor", "Scalar": "Scalar"} | dict.fromkeys(

@@ -11,11 +11,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernel_codegen._entries import Entry
-from kernel_codegen._groups import StructuredGroup
-from kernel_codegen._names import Namer, distinct, python_name
-from kernel_codegen._problems import Problems
-from kernel_codegen._schema import TENSOR, Argument, OperatorName, Schema
+from kernel_codegen._schema.entries import Entry
+from kernel_codegen._schema.groups import StructuredGroup
+from kernel_codegen._schema.model import TENSOR, Argument, OperatorName, Schema
+from kernel_codegen._schema.names import Namer, distinct, python_name
+from kernel_codegen._schema.problems import Problems
 
 # Attributes of `torch.ops`, of a namespace in it, and of an operator, that hide a user's name.
 _TAKEN_NAMESPACES = {"prim", "prims", "torch", "higher_order", "load_library", "import_module"}

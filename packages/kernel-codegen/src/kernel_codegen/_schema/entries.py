@@ -9,10 +9,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
-from kernel_codegen._document import Node
-from kernel_codegen._parser import BASE_TYPES, Report, parse_name, parse_precomputed, parse_schema
-from kernel_codegen._problems import Problems, suggest
-from kernel_codegen._schema import Argument, Constant, OperatorName, Schema, Symbol, Type
+from kernel_codegen._schema.document import Node
+from kernel_codegen._schema.model import Argument, Constant, OperatorName, Schema, Symbol, Type
+from kernel_codegen._schema.parser import (
+    BASE_TYPES,
+    Report,
+    parse_name,
+    parse_precomputed,
+    parse_schema,
+)
+from kernel_codegen._schema.problems import Problems, suggest
 
 _KEYS = "func formula structured structured_delegate structured_inherits precomputed dispatch"
 # These steer the generation of PyTorch's own bindings. They are accepted and have no effect.

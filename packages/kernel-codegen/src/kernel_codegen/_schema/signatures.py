@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from graph_protocol import InputError
-from kernel_codegen._groups import StructuredGroup
-from kernel_codegen._names import cpp_declarable, distinct
-from kernel_codegen._parser import BASE_TYPES
-from kernel_codegen._problems import Problems
-from kernel_codegen._schema import Argument, Type
+from kernel_codegen._schema.groups import StructuredGroup
+from kernel_codegen._schema.model import Argument, Type
+from kernel_codegen._schema.names import cpp_declarable, distinct
+from kernel_codegen._schema.parser import BASE_TYPES
+from kernel_codegen._schema.problems import Problems
 
 # Any other optional is a `std::optional`, and any other list an `at::ArrayRef`.
 _CPP_TYPES = {

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn, TypeAlias, TypeVar
 
-from kernel_codegen._problems import suggest
-from kernel_codegen._schema import (
+from kernel_codegen._schema.model import (
     ESCAPES,
     Argument,
     Constant,
@@ -20,6 +19,7 @@ from kernel_codegen._schema import (
     Symbol,
     Type,
 )
+from kernel_codegen._schema.problems import suggest
 
 T = TypeVar("T")
 # Takes the code, message and remedy of a mistake.

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from graph_protocol import InputError
-from kernel_codegen._problems import Problems
+from kernel_codegen._schema.problems import Problems
 
 # PyTorch's own file has 0.6 MB, 25 thousand nodes and a depth of 4.
 MAX_BYTES = 8 * 2**20

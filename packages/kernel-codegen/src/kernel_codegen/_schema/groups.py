@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from graph_protocol import DependencyGraph, dependencies, strongly_connected_components
-from kernel_codegen._entries import Entry
-from kernel_codegen._problems import Problems, suggest
-from kernel_codegen._schema import TENSOR, Argument, OperatorName, Schema
+from kernel_codegen._schema.entries import Entry
+from kernel_codegen._schema.model import TENSOR, Argument, OperatorName, Schema
+from kernel_codegen._schema.problems import Problems, suggest
 
 
 @dataclass(frozen=True)

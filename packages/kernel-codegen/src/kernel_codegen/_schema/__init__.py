@@ -1,0 +1,1 @@
+"""Reading operator entries: YAML, schemas, their groups, and their names in C++ and Python."""
