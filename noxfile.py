@@ -8,7 +8,7 @@ nox.options.sessions = ["lint", "types", "docs", "tests"]
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-PACKAGES = sorted(path.name for path in Path("packages").iterdir())
+PACKAGES = sorted(path.parent.name for path in Path().glob("packages/*/pyproject.toml"))
 PYTEST = "pytest", "--numprocesses=auto", "--dist=loadfile"
 
 

@@ -8,8 +8,8 @@ from torch import nn, randn
 from torch.nn import functional as F
 
 from fuser_checks import assert_like_eager, assert_same
-from irloom import _backend
-from irloom._fuser.rewrite import Fusion
+from irloom._torch import backend as _backend
+from irloom._torch.regions.rewrite import Fusion
 
 
 @pytest.fixture

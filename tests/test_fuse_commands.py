@@ -10,12 +10,12 @@ import torch
 
 from fuser_checks import Function
 from irloom._cli import main
-from irloom._fuser import ops
+from irloom._torch import aten as ops
 
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):
-    monkeypatch.setattr("irloom._fuser.trial._TIMING_SECONDS", 0)
+    monkeypatch.setattr("irloom._commands.trial._TIMING_SECONDS", 0)
 
     def save(function, *inputs):
         path = tmp_path / "model.pt2"

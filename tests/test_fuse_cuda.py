@@ -12,8 +12,8 @@ import irloom
 import libdevice_lowering as ld
 from cuda_emulator import Emulator
 from gpu_vectorize._internal import cuda_target
-from irloom._backend import backend
-from irloom._fuser import devices, kernels
+from irloom._torch.backend import backend
+from irloom._torch.regions import devices, kernels
 from libdevice_modules import needs_libdevice, needs_ptxas
 
 

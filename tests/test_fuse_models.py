@@ -45,7 +45,7 @@ def compare(name):
 
     backend = "irloom"
     if backend not in importlib.metadata.entry_points(group="torch_dynamo_backends").names:
-        from irloom._backend import backend  # a bare checkout has no entry points
+        from irloom._torch.backend import backend  # a bare checkout has no entry points
     model, inputs = load(name)
     fused = irloom.fuse(torch.export.export(model, (), inputs))
     compiled = torch.compile(model, backend=backend)

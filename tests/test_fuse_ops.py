@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from fuser_checks import assert_same, twins
-from irloom._fuser import ops
-from irloom._fuser.region import FusedRegion, Planner
+from irloom._torch import aten as ops
+from irloom._torch.regions.region import FusedRegion, Planner
 
 aten = torch.ops.aten
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -0.3, 2.5, -3.0, 3.5, 7.0, 25.0, -30.0, 1e-3]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser_checks import assert_like_eager, assert_same, twins
-from irloom._backend import _fuse
-from irloom._fuser.rewrite import Fusion
+from irloom._torch.backend import _fuse
+from irloom._torch.regions.rewrite import Fusion
 
 
 def axis(x, k):

@@ -46,7 +46,7 @@ def imported_names(path):
 def test_siblings_share_only_the_modules_meant_for_it(repository):
     intrusions = [
         f"{path.name} imports {name}"
-        for package in [repository / "src/irloom", *repository.glob("packages/*/src/*")]
+        for package in repository.glob("packages/*/src/*")
         for path in package.rglob("*.py")
         for name in imported_names(path)
         if name.partition(".")[0] in OURS - {package.name}

@@ -19,7 +19,7 @@ import fx_analysis as fa
 import irloom
 import onnx_analysis as oa
 from gpu_vectorize import from_source
-from irloom._backend import backend
+from irloom._torch.backend import backend
 from operator_builds import needs_compiler
 
 # Each is defined for every real operand. `@` stands for the module that has the function.

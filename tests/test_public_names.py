@@ -112,7 +112,7 @@ def test_every_function_and_class_has_a_docstring(module):
 
 
 def test_every_other_module_is_private(repository):
-    packages = [repository / "src/irloom", *repository.glob("packages/*/src/*")]
+    packages = list(repository.glob("packages/*/src/*"))
     modules = {
         f"{package.name}.{path.stem}"
         for package in packages

@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 DIST = ROOT / "dist"
 GIT = f"git+{ROOT.as_uri()}"
-PACKAGES = {path.name: path for path in sorted((ROOT / "packages").iterdir())}
+PACKAGES = {p.parent.name: p.parent for p in sorted(ROOT.glob("packages/*/pyproject.toml"))}
 # What a README's install command asks for beyond the package itself.
 EXTRAS = {"libdevice-lowering": ["cuda13"], "kernel-codegen": ["formulas", "torch"]}
 

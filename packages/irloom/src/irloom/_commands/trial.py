@@ -1,0 +1,148 @@
+"""Fusing a program and running it beside eager, for the commands."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from graph_protocol import InputError
+from irloom._torch.capture.module import FusedModule, fuse
+
+_TIMING_SECONDS = 1.5
+_FEWEST_ROUNDS = 3
+# By a float's size in bytes: the error that rounding explains, against a tensor's largest value.
+_TOLERANCES = {1: 0.25, 2: 0.05, 4: 1e-3, 8: 1e-9}
+
+# Each tensor that a call changes, with its value beforehand.
+_Written: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class _Figures(NamedTuple):
+    compile_seconds: float
+    eager_seconds: float
+    fused_seconds: float
+    largest_error: float
+    matches: bool
+
+
+def report(program: ExportedProgram, name: str, *, as_json: bool) -> int:
+    """Print how a program fares when fused, and return the exit status."""
+    if program.example_inputs is None:
+        raise InputError(f"{name}: the program was saved without example inputs")
+    with torch.no_grad():
+        fused, figures = _measure(program, name)
+    print(_json(fused, figures) if as_json else _text(name, fused, figures))
+    return 0 if figures.matches else 1
+
+
+def _measure(program: ExportedProgram, name: str) -> tuple[FusedModule, _Figures]:
+    eager, inputs = program.module(), program.example_inputs
+    try:
+        written = _find_writes(eager, program)
+        expected = _observe(eager, inputs, written)
+    except Exception as error:  # the program may hold any op, which may raise anything
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(f"{name}: the program fails on its example inputs: {cause}") from error
+    start = time.perf_counter()
+    fused = fuse(program)
+    compile_seconds = time.perf_counter() - start
+    errors = list(map(_error, _observe(fused, inputs, written), expected))
+    before, after = _race([eager, fused], inputs, written)
+    largest = max((error for error, _ in errors), default=0.0)
+    return fused, _Figures(compile_seconds, before, after, largest, all(fine for _, fine in errors))
+
+
+def _find_writes(module: nn.Module, program: ExportedProgram) -> _Written:
+    """Run once, to see which of the inputs and weights a call changes."""
+    leaves = pytree.tree_leaves((program.example_inputs, program.state_dict, program.constants))
+    saved = [(x, x._version, x.clone()) for x in leaves if isinstance(x, torch.Tensor)]
+    args, kwargs = program.example_inputs
+    module(*args, **kwargs)
+    # Batch norm updates its statistics without counting a version.
+    return [(x, old) for x, version, old in saved if x._version != version or _error(x, old)[0]]
+
+
+def _restore(written: _Written) -> None:
+    for tensor, old in written:
+        tensor.copy_(old)
+
+
+def _observe(module: nn.Module, inputs: Any, written: _Written) -> list[Any]:
+    """All that a call returns or writes. Every call starts from the same state."""
+    _restore(written)
+    torch.manual_seed(0)
+    args, kwargs = inputs
+    leaves = pytree.tree_leaves((module(*args, **kwargs), [tensor for tensor, _ in written]))
+    observed: list[Any] = pytree.tree_map_only(torch.Tensor, torch.clone, leaves)
+    return observed
+
+
+def _error(actual: Any, expected: Any) -> tuple[float, bool]:
+    """The largest difference, and whether rounding explains it."""
+    if not isinstance(expected, torch.Tensor | float):
+        return (0.0, True) if actual == expected else (math.inf, False)
+    actual, expected = (torch.as_tensor(x).to_dense() for x in (actual, expected))
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return math.inf, False
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    if same.all():
+        return 0.0, True
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    gaps = (actual[~same].to(wide) - expected[~same].to(wide)).abs()
+    error = gaps.nan_to_num(math.inf, math.inf).max().item()
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return error, False
+    scale = expected.abs().nan_to_num(0, 0).max().item()
+    return error, error <= _TOLERANCES[expected.real.element_size()] * max(scale, 1e-3)
+
+
+def _race(modules: list[nn.Module], inputs: Any, written: _Written) -> list[float]:
+    """The best time of each module. They take turns, so that drift falls on all alike."""
+    args, kwargs = inputs
+    best, rounds = [math.inf] * len(modules), 0
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        rounds += 1
+        for index, module in enumerate(modules):
+            _restore(written)
+            start = time.perf_counter()
+            module(*args, **kwargs)
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def _text(name: str, fused: FusedModule, figures: _Figures) -> str:
+    speedup = figures.eager_seconds / figures.fused_seconds
+    verdict = "matches eager" if figures.matches else "DOES NOT MATCH eager"
+    return (
+        f"{name}\n{fused.explain()}\n\n"
+        f"compile time   {figures.compile_seconds:.2f} s\n"
+        f"eager          {figures.eager_seconds * 1e3:.3f} ms\n"
+        f"fused          {figures.fused_seconds * 1e3:.3f} ms ({speedup:.2f}x)\n"
+        f"largest error  {figures.largest_error:.2g} ({verdict})"
+    )
+
+
+def _json(fused: FusedModule, figures: _Figures) -> str:
+    kernels = fused.kernels
+    record = {
+        **figures._asdict(),
+        "kernels": [{"name": kernel.name, "ops": kernel.ops} for kernel in kernels],
+        "regions": [
+            {**region._asdict(), "kernels": list(map(kernels.index, region.kernels))}
+            for region in fused.regions
+        ],
+        "unfused": [entry._asdict() for entry in fused.unfused],
+    }
+    if math.isinf(figures.largest_error):
+        record["largest_error"] = None  # JSON has no infinity
+    return json.dumps(record, indent=2)

@@ -1,0 +1,1 @@
+"""PyTorch models on the compiler."""

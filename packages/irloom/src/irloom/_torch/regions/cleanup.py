@@ -1,0 +1,87 @@
+"""Dropping the nodes that do nothing, each of which would cost a trip through the dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+import fx_analysis as fa
+from irloom._torch import aten as ops
+from irloom._torch.regions.examples import example
+from irloom._torch.regions.selection import is_library_call, may_alias_first
+
+aten = torch.ops.aten
+
+
+def _is_off(arguments: dict[str, Any], result: torch.Tensor) -> bool:
+    return arguments["train"] is False or arguments["p"] == 0
+
+
+def _changes_nothing(arguments: dict[str, Any], result: torch.Tensor) -> bool:
+    given = example(arguments["self"])
+    return (
+        not arguments.get("copy")
+        and arguments.get("memory_format") in (None, torch.preserve_format)
+        and isinstance(given, torch.Tensor)
+        and (given.dtype, given.device, given.layout)
+        == (result.dtype, result.device, result.layout)
+    )
+
+
+# Ops that return their very argument, and when they do.
+_IDENTITIES: dict[Any, Callable[[dict[str, Any], torch.Tensor], bool]] = {
+    aten.dropout.default: _is_off,
+    aten.dropout_.default: _is_off,
+    aten.feature_dropout.default: _is_off,
+    aten.alpha_dropout.default: _is_off,
+    aten.to.dtype: _changes_nothing,
+    aten.to.dtype_layout: _changes_nothing,
+    aten.to.device: _changes_nothing,
+    aten.type_as.default: _changes_nothing,
+}
+
+
+def drop_idle_nodes(graph: fx.Graph) -> None:
+    """Erase identities, assertions on dtypes and devices, repeated work and dead code.
+
+    The result is right only for inputs of the dtypes and devices that the graph was traced with.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        arguments = ops.bind(node.target, node.args, node.kwargs)
+        if arguments["size"] is None and arguments["stride"] is None:
+            graph.erase_node(node)
+    for op, applies in _IDENTITIES.items():
+        for node in graph.find_nodes(op="call_function", target=op):
+            result = example(node)
+            if result is not None and applies(ops.bind(op, node.args, node.kwargs), result):
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+    _merge_repeats(graph)
+    for node in reversed(fa.dead_nodes(graph)):
+        if node.graph is graph and not node.users:
+            graph.erase_node(node)
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """Compute once what several layers compute alike, such as an attention mask as floats.
+
+    Only results that are just read are merged, so nothing can tell that they are one tensor.
+    """
+    known: dict[tuple[Any, str], fx.Node] = {}
+    for node in graph.nodes:
+        if not fa.effects(node).pure:
+            known.clear()
+        elif not is_library_call(node) and all(map(_only_reads, (node, *node.users))):
+            first = known.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+
+
+def _only_reads(node: fx.Node) -> bool:
+    if is_library_call(node):
+        return True
+    has_rule = ops.rule_for(node.target) is not None
+    return has_rule and not may_alias_first(node) and fa.effects(node).pure

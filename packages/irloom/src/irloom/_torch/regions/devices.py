@@ -1,0 +1,50 @@
+"""What differs from one kind of device to another."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch._C._dynamo import guards
+
+import libdevice_lowering
+from gpu_vectorize._internal import Cpu, Target, cuda_target
+from graph_protocol import InputError
+from irloom._torch.regions.indexing import Ints
+
+Allocate = Callable[[Ints, Ints, torch.dtype], torch.Tensor]
+
+
+@functools.cache
+def refusal(device: torch.device) -> str | None:
+    """Why kernels cannot run on a device, if they cannot."""
+    if device.type not in ("cpu", "cuda"):
+        return f"there are no kernels for {device.type}"
+    try:
+        target_for(device)
+        if device.type == "cuda":
+            libdevice_lowering.find_libdevice()
+    except (ImportError, OSError, RuntimeError, InputError) as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+@functools.cache
+def target_for(device: torch.device) -> Target:
+    return Cpu(openmp=True) if device.type == "cpu" else cuda_target("torch", device.index or 0)
+
+
+def allocator(device: torch.device) -> Allocate:
+    """A function from a shape, strides and a dtype to a new tensor."""
+    if device.type == "cpu":
+        # Half the cost of `torch.empty_strided`, since it goes around the dispatcher.
+        return guards._empty_strided_cpu  # type: ignore[attr-defined, no-any-return]
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+def fewest_rows(device: torch.device) -> int:
+    """How many long rows a reduction needs, not to lose to torch's, which splits each one."""
+    return torch.get_num_threads() // 2 if device.type == "cpu" else 64

@@ -1,0 +1,93 @@
+"""Fusing a graph: each region becomes a `FusedRegion`, here and in the bodies of control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import fx
+from torch.fx.node import map_arg
+
+import fx_analysis as fa
+from irloom._torch.regions.cleanup import drop_idle_nodes
+from irloom._torch.regions.examples import example
+from irloom._torch.regions.kernels import Kernel
+from irloom._torch.regions.region import FusedRegion, Planner
+from irloom._torch.regions.reuse import dead_arguments
+from irloom._torch.regions.selection import Unfused, does_work, op_name, select
+
+
+class Region(NamedTuple):
+    """Regions that are alike: their ops, how many there are, and the kernels that they run.
+
+    `fallbacks` has the reason for each kind of call that ran eagerly.
+    """
+
+    ops: tuple[str, ...]
+    copies: int
+    kernels: tuple[Kernel, ...]
+    fallbacks: tuple[str, ...]
+
+
+@dataclass
+class Fusion:
+    """Fuses graphs, and keeps the record of what it did."""
+
+    unfused: list[Unfused] = field(default_factory=list)
+    planners: dict[Planner, int] = field(default_factory=dict)  # with the number of its regions
+    _by_graph: dict[Hashable, Planner] = field(default_factory=dict)
+
+    def fuse(self, module: fx.GraphModule) -> fx.GraphModule:
+        """A module that computes the same. It takes over the graph of `module`."""
+        drop_idle_nodes(module.graph)
+        regions, unfused = select(module.graph)
+        self.unfused += unfused
+        fused = fa.outline(module, regions)
+        bodies = {}
+        for name, child in list(fused.named_children()):
+            if isinstance(child, fx.GraphModule) and hasattr(module, name):
+                setattr(fused, name, self.fuse(fx.GraphModule(child, _copied(child.graph))))
+            elif isinstance(child, fx.GraphModule):
+                bodies[name] = child
+        graphs = {name: body.graph for name, body in bodies.items()}
+        for call, dead in dead_arguments(fused.graph, graphs).items():
+            name = str(call.target)
+            setattr(fused, name, FusedRegion(self._planner(bodies[name], dead)))
+        return fused
+
+    @property
+    def regions(self) -> list[Region]:
+        return [
+            Region(
+                _ops(planner.eager.graph), count, tuple(planner.kernels), tuple(planner.fallbacks)
+            )
+            for planner, count in self.planners.items()
+        ]
+
+    def _planner(self, body: fx.GraphModule, dead: Collection[int]) -> Planner:
+        key = _structure(body.graph), tuple(dead)
+        planner = self._by_graph.setdefault(key, Planner(body, dead))
+        self.planners[planner] = self.planners.get(planner, 0) + 1
+        return planner
+
+
+def _copied(graph: fx.Graph) -> fx.Graph:
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+def _ops(graph: fx.Graph) -> tuple[str, ...]:
+    return tuple(op_name(n) for n in graph.nodes if n.op == "call_function" and does_work(n))
+
+
+def _structure(graph: fx.Graph) -> Hashable:
+    """Equal for graphs that differ only in names and sizes."""
+    labels = {node: slice(number) for number, node in enumerate(graph.nodes)}  # like no argument
+    return tuple(
+        getattr(example(node), "dtype", None)
+        if node.op == "placeholder"
+        else (node.target, repr(map_arg((node.args, node.kwargs), labels.__getitem__)))
+        for node in graph.nodes
+    )

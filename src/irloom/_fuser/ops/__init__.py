@@ -1,9 +1,0 @@
-"""The ATen ops that can be fused. Importing a module here enters its rows in the table."""
-
-from irloom._fuser.ops import activations, arithmetic, movement, rows
-from irloom._fuser.ops.table import RULES, Call, Rule, bind, functional, rule_for
-
-__all__ = [
-    "RULES", "Call", "Rule", "activations", "arithmetic", "bind", "functional", "movement", "rows",
-    "rule_for",
-]  # fmt: skip
