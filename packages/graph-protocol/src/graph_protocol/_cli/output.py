@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graph_protocol._report.labels import count_findings, format_finding
 from graph_protocol._report.schema import findings_to_json
 from graph_protocol._support.files import check_outputs, write_text
 from graph_protocol._support.findings import Finding
-from graph_protocol._support.text import plural, printable
 
 if TYPE_CHECKING:
     from graph_protocol._report.rows import Report
@@ -54,19 +54,6 @@ def emit_findings(
     else:
         print(*map(format_finding, found), count_findings(found), sep="\n")
     return 1 if strict and found else _exit_status(found)
-
-
-def format_finding(finding: Finding) -> str:
-    """`str(finding)`, safe for a terminal. Only its first line starts at the margin."""
-    first, *rest = printable(str(finding), keep="\n").split("\n")
-    return "\n".join([first, *(line if line.startswith("  ") else f"  {line}" for line in rest)])
-
-
-def count_findings(findings: Iterable[Finding]) -> str:
-    """`1 error, 2 warnings` or `no findings`."""
-    severities = [finding.severity for finding in findings]
-    counts = [plural(severities.count(kind), kind) for kind in sorted(set(severities))]
-    return ", ".join(counts) or "no findings"
 
 
 def _exit_status(findings: Iterable[Finding]) -> int:

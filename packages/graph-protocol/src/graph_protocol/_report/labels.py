@@ -1,10 +1,12 @@
-"""Short descriptions of rows, for the summary and for Graphviz."""
+"""Short descriptions of rows and findings, for a terminal and for Graphviz."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from graph_protocol._support.text import plural
+from graph_protocol._support.findings import Finding
+from graph_protocol._support.text import plural, printable
 
 if TYPE_CHECKING:
     from graph_protocol._report.rows import ScopeRow, TensorRow
@@ -27,3 +29,16 @@ def scope_kind(scope: ScopeRow) -> str:
     if scope.iterations is not None and scope.kind == "loop":
         return f"loop, {plural(scope.iterations, 'iteration')}"
     return scope.kind
+
+
+def format_finding(finding: Finding) -> str:
+    """`str(finding)`, safe for a terminal. Only its first line starts at the margin."""
+    first, *rest = printable(str(finding), keep="\n").split("\n")
+    return "\n".join([first, *(line if line.startswith("  ") else f"  {line}" for line in rest)])
+
+
+def count_findings(findings: Iterable[Finding]) -> str:
+    """`1 error, 2 warnings` or `no findings`."""
+    severities = [finding.severity for finding in findings]
+    counts = [plural(severities.count(kind), kind) for kind in sorted(set(severities))]
+    return ", ".join(counts) or "no findings"

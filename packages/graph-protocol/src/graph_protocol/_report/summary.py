@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from graph_protocol._cli.output import count_findings, format_finding
-from graph_protocol._report.labels import scope_kind, tensor_type
+from graph_protocol._report.labels import count_findings, format_finding, scope_kind, tensor_type
 from graph_protocol._support.text import (
     format_bytes,
     format_count,
