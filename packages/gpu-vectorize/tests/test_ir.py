@@ -19,7 +19,7 @@ from gpu_vectorize._ir import (
     u8,
 )
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._passes.sweeps import schedule
+from gpu_vectorize._passes.sweeps import plan_sweeps
 from graph_protocol.testing import check_conformance
 from ir_kernels import build
 
@@ -130,7 +130,7 @@ def test_softmax_is_three_sweeps_that_compute_exp_once():
         return e * (1 / b.reduce("add", e))
 
     kernel = build(softmax, f32)
-    sweeps = schedule(kernel, kernel.arguments, keep_above=5).sweeps
+    sweeps = plan_sweeps(kernel, kernel.arguments, keep_above=5).sweeps
     assert [[op.opcode for op in sweep.ops] for sweep in sweeps] == [[], ["sub", "exp"], ["mul"]]
     assert [op.opcode for op in sweeps[2].before] == ["div"]
     assert sweeps[1].kept == sweeps[2].inputs

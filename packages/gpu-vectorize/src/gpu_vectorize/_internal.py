@@ -17,17 +17,17 @@ from gpu_vectorize._python.ufuncs import call as call_ufunc
 from gpu_vectorize._targets.cpu import Cpu
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.layout import Layout
-from gpu_vectorize._targets.protocol import Program, Target
+from gpu_vectorize._targets.protocol import CompiledKernel, Target
 
 __all__ = [
     "EXPANSIONS",
     "FORMULA_NAMES",
     "CompileError",
+    "CompiledKernel",
     "Cpu",
     "Function",
     "GradientError",
     "Layout",
-    "Program",
     "Target",
     "Weak",
     "call_ufunc",

@@ -13,7 +13,7 @@ from onnx_analysis._collector import collector_paused
 from onnx_analysis._costs import Costs
 from onnx_analysis._files.load import TITLE
 from onnx_analysis._graph import node_label
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.facts import total
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.pins import Pins, Shapes, Values
@@ -30,7 +30,7 @@ def analyze(
     shape or value for a result in the main graph that depends on data. The report has the findings
     of `check` for these inputs. Raises `InputError` if they do not fit, or there is a cycle.
     """
-    program = Program(model)
+    program = ModelIndex(model)
     pins = Pins(program, shapes, values, assume=True)
     run = propagate(program, pins)
     findings = (*findings_of(program, run), *pins.findings)

@@ -183,10 +183,10 @@ def _rewrite(
 
 
 def _describe(model: ir.Model, files: Sequence[Path], *, as_json: bool) -> int:
-    from onnx_analysis._program import Program
+    from onnx_analysis._program import ModelIndex
     from onnx_analysis._propagation.facts import declared, show_shape
 
-    operators = [node.op_type for _, node in Program(model).nodes()]
+    operators = [node.op_type for _, node in ModelIndex(model).nodes()]
     sides = {"inputs": model.graph.inputs, "outputs": model.graph.outputs}
     facts = {side: [(v.name, declared(v)) for v in values] for side, values in sides.items()}
     if as_json:
@@ -215,9 +215,9 @@ def _describe(model: ir.Model, files: Sequence[Path], *, as_json: bool) -> int:
 
 def _names(words: Sequence[str], model: ir.Model) -> list[str]:
     """Names, which may also be joined by commas unless that is how the model spells one."""
-    from onnx_analysis._program import Program
+    from onnx_analysis._program import ModelIndex
 
-    known = {value.name for scope in Program(model).scopes for value in scope.values()}
+    known = {value.name for scope in ModelIndex(model).scopes for value in scope.values()}
     parts = ([word] if word in known else word.split(",") for word in words)
     return [name for part in parts for name in part if name]
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import graph_protocol as gp
 from onnx_analysis._files.tensors import stored_bytes, stored_tensors
 from onnx_analysis._macs import own_macs
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.control import carried_count
 from onnx_analysis._propagation.facts import SMALL, total
 from onnx_analysis._propagation.run import Nested, Run, Step, Unknown
@@ -27,7 +27,7 @@ class Amount(NamedTuple):
 class Costs:
     """The costs of the runs of one program. `parameters` has the size of each stored weight."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ModelIndex) -> None:
         self._program = program
         self.parameters = {
             value: stored_bytes(tensor)

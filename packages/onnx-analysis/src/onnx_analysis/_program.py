@@ -17,7 +17,7 @@ MAX_NODES = 2_000_000
 Flat: TypeAlias = "gp.Graph[ir.Node, ir.Value]"
 
 
-class Program:
+class ModelIndex:
     """A snapshot of `model`. Its roots are the main graph, the functions and their default graphs.
 
     `scopes` has every graph, each after its parent.

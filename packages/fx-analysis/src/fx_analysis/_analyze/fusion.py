@@ -9,7 +9,7 @@ from torch import fx
 
 import graph_protocol as gp
 from fx_analysis._analyze.amounts import Amount, total
-from fx_analysis._analyze.run import Run, Step
+from fx_analysis._analyze.run import NodeRun, Run
 from fx_analysis._analyze.storage import Block, block_bytes, block_of, blocks_of, tensor_bytes
 from fx_analysis._effects import effects
 from fx_analysis._nodes import tensors_in
@@ -17,7 +17,7 @@ from fx_analysis._nodes import tensors_in
 _ALSO_ELEMENTWISE = frozenset({"_to_copy", "hardswish", "log_sigmoid_forward", "scalar_tensor"})
 
 
-def is_fusible(step: Step, run: Run) -> bool:
+def is_fusible(step: NodeRun, run: Run) -> bool:
     """A node is fusible if it computes elementwise on one device, and is not random."""
     work = [k for k in step.kernels if not k.is_view]
     tensors = tensors_in([run.values[n] for n in (step.node, *step.node.all_input_nodes)])

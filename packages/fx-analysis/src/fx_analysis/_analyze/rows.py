@@ -21,7 +21,7 @@ from fx_analysis._analyze.amounts import (
 )
 from fx_analysis._analyze.fusion import regions
 from fx_analysis._analyze.kernels import Fakes
-from fx_analysis._analyze.run import Run, Step
+from fx_analysis._analyze.run import NodeRun, Run
 from fx_analysis._analyze.storage import block_bytes, block_of, tensor_bytes
 from fx_analysis._nodes import bodies, op_name, tensors_in
 from graph_protocol import (
@@ -42,7 +42,7 @@ class _Scope:
     """A scope's row before its totals are known, and the steps of its own graph that it covers."""
 
     row: ScopeRow
-    steps: list[Step] = field(default_factory=list)
+    steps: list[NodeRun] = field(default_factory=list)
     live: list[Amount] = field(default_factory=list)
 
     def finished(self, fakes: Fakes) -> ScopeRow:
@@ -96,7 +96,7 @@ class Rows:
             members = tuple(self._number[node] for node in region)
             self.regions.append(RegionRow(nodes=members, saved_bytes=known(saved)))
 
-    def _add_node(self, run: Run, step: Step, scope: int, context: Context) -> None:
+    def _add_node(self, run: Run, step: NodeRun, scope: int, context: Context) -> None:
         node, live = step.node, total([context.live, step.live])
         path = [scope]
         for name, kind in _modules(node).items():
@@ -144,7 +144,7 @@ class Rows:
                 source = self._number[earlier]
                 self.edges.append(EdgeRow(source=source, target=target, kind="order"))
 
-    def _add_bodies(self, run: Run, step: Step, context: Context) -> None:
+    def _add_bodies(self, run: Run, step: NodeRun, context: Context) -> None:
         owner = self._number[step.node]
         for body, inner in step.bodies:
             row = ScopeRow(

@@ -32,7 +32,7 @@ from fx_analysis._nodes import CALLS, attribute, example, op_name, tensors_in
 
 
 @dataclass
-class Step:
+class NodeRun:
     """One node's run. `scratch` is the memory that it holds only while it runs."""
 
     node: fx.Node
@@ -78,8 +78,8 @@ class Run:
             return self.fakes.weight(value, constant=literal)
         return value
 
-    def _step(self, node: fx.Node) -> Step:
-        step = Step(node, read=blocks_of([self.values[n] for n in node.all_input_nodes]))
+    def _step(self, node: fx.Node) -> NodeRun:
+        step = NodeRun(node, read=blocks_of([self.values[n] for n in node.all_input_nodes]))
         try:
             value = self._evaluate(step)
         except Exception as error:  # The node may call any Python at all.
@@ -91,7 +91,7 @@ class Run:
             self._add_bodies(step)
         return step
 
-    def _evaluate(self, step: Step) -> Any:
+    def _evaluate(self, step: NodeRun) -> Any:
         node = step.node
         if _is_assertion(node.target):
             return None
@@ -111,7 +111,7 @@ class Run:
         step.scratch = recorder.scratch(value)
         return value
 
-    def _guess(self, step: Step, why: Unknown) -> Any:
+    def _guess(self, step: NodeRun, why: Unknown) -> Any:
         """A node did not run, so its cost is unknown. Its value may still be in the metadata."""
         step.macs = step.scratch = why
         recorded = example(step.node)
@@ -123,7 +123,7 @@ class Run:
             return amount(attention_macs(query, key, value))
         return Unknown(f"there is no cost rule for {op_name(node)}")
 
-    def _run_bodies(self, step: Step, planned: list[Body]) -> Any:
+    def _run_bodies(self, step: NodeRun, planned: list[Body]) -> Any:
         node = step.node
         settings: Any = node.args[:4]
         casts = op_name(node) == "wrap_with_autocast"
@@ -138,7 +138,7 @@ class Run:
                 return run.result
         return call(node, self.values)
 
-    def _add_bodies(self, step: Step) -> None:
+    def _add_bodies(self, step: NodeRun) -> None:
         ran = [(body, run) for body, run in step.bodies if body.taken is not False]
         read = (block for _, run in step.bodies for inner in run.steps for block in inner.read)
         step.read += filter(self.fakes.is_weight, read)

@@ -32,14 +32,16 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class SweepPlan:
     """The sweeps of a kernel, and the ops and values that vary along the row."""
 
     sweeps: list[Sweep]
     varying: set[Op | Value]
 
 
-def schedule(kernel: Kernel, moving: Iterable[Value], *, keep_above: float = math.inf) -> Schedule:
+def plan_sweeps(
+    kernel: Kernel, moving: Iterable[Value], *, keep_above: float = math.inf
+) -> SweepPlan:
     """Plan the sweeps, given the parameters that move along the row.
 
     A value that two sweeps need is computed again if that costs at most `keep_above`.
@@ -54,7 +56,7 @@ def schedule(kernel: Kernel, moving: Iterable[Value], *, keep_above: float = mat
         reads = list(graph.reads(op))
         sources: list[Op | Value] = [*reads, *graph.after(op)]
         depth = max((level[source] for source in sources), default=0)
-        # An element raises its first error. A row has no first element, and no such order.
+        # Checks keep program order only in kernels without reductions.
         waits = not has_rows and any(earlier in per_element for earlier in graph.after(op))
         if op.opcode == "reduce":
             sweeps[depth].reductions.append(op)
@@ -87,4 +89,4 @@ def schedule(kernel: Kernel, moving: Iterable[Value], *, keep_above: float = mat
             for value in op.results:
                 if value in varies and cost[value] > keep_above:
                     keeper.setdefault(value, sweep)
-    return Schedule(sweeps, varies)
+    return SweepPlan(sweeps, varies)

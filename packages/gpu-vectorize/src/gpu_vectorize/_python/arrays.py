@@ -77,9 +77,9 @@ class Array(Composite):
 
     def set(self, context: Context, indices: Indices, x: Numeric) -> None:
         if self.write is None:
-            if self.site is None or self.site in context.hindsight.stored:
+            if self.site is None or self.site in context.retry_facts.stored:
                 raise Unsupported("this array cannot be assigned into", "Make a `.copy()` first.")
-            context.hindsight.stored.add(self.site)
+            context.retry_facts.stored.add(self.site)
             raise NeedsMemory
         self.write(context, self.held, indices, x)
 
@@ -273,7 +273,7 @@ def made_at(context: Context, array: Array, site: Hashable) -> Array:
     """A new expression, stored if an earlier attempt found that it is assigned into."""
     return (
         stored_copy(context, array)
-        if site in context.hindsight.stored
+        if site in context.retry_facts.stored
         else replace(array, site=site)
     )
 

@@ -32,7 +32,7 @@ RESULT = "<result>"
 _TRIVIAL = 4
 
 
-class Way(Enum):
+class ExitKind(Enum):
     NEXT = auto()
     BREAK = auto()
     CONTINUE = auto()
@@ -47,10 +47,10 @@ class Exit(NamedTuple):
 
 
 # Exactly one flag is true. Code that always raises has no exits.
-Flow: TypeAlias = dict[Way, Exit]
+Flow: TypeAlias = dict[ExitKind, Exit]
 
 
-def leave(way: Way, variables: Variables) -> Flow:
+def leave(way: ExitKind, variables: Variables) -> Flow:
     return {way: Exit(True, variables)}
 
 
@@ -74,7 +74,7 @@ def branch(
     return _Join(context, condition, blocks).close(*flows)
 
 
-def resume(context: Context, flow: Flow, way: Way, run: Callable[[Variables], Flow]) -> Flow:
+def resume(context: Context, flow: Flow, way: ExitKind, run: Callable[[Variables], Flow]) -> Flow:
     """Go on from one of the exits of a flow."""
     if way not in flow:
         return flow
@@ -83,7 +83,7 @@ def resume(context: Context, flow: Flow, way: Way, run: Callable[[Variables], Fl
     return branch(context, flag, lambda: run(dict(variables)), lambda: others)
 
 
-def redirect(context: Context, flow: Flow, way: Way, to: Way) -> Flow:
+def redirect(context: Context, flow: Flow, way: ExitKind, to: ExitKind) -> Flow:
     if way in flow and to not in flow:
         return {to if other is way else other: exit_ for other, exit_ in flow.items()}
     return resume(context, flow, way, lambda variables: leave(to, variables))
@@ -93,7 +93,7 @@ def choose(
     context: Context, condition: Flag, then: Callable[[], Any], otherwise: Callable[[], Any]
 ) -> Any:
     """Compute one of two values."""
-    sides = (lambda run=run: leave(Way.NEXT, {RESULT: run()}) for run in (then, otherwise))
+    sides = (lambda run=run: leave(ExitKind.NEXT, {RESULT: run()}) for run in (then, otherwise))
     return variables_after(branch(context, condition, *sides))[RESULT]
 
 
@@ -101,7 +101,7 @@ def variables_after(flow: Flow) -> Variables:
     """The variables after code that has no jumps."""
     if not flow:
         raise Unreachable
-    return flow[Way.NEXT].variables
+    return flow[ExitKind.NEXT].variables
 
 
 def _normal(flow: Flow) -> Flow:

@@ -13,7 +13,7 @@ from gpu_vectorize._python.ufuncs import Unsupported
 
 Shapes: TypeAlias = Sequence[Sequence[int]]
 # Computes one value before the launch, from the shapes and the values computed so far.
-Step: TypeAlias = Callable[[Shapes, dict[Value, Any]], Any]
+HostOp: TypeAlias = Callable[[Shapes, dict[Value, Any]], Any]
 
 _ON_HOST: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs", "xor"]},
@@ -36,7 +36,7 @@ class Buffer:
 
     parameter: Value
     sizes: tuple[Value, ...]
-    steps: dict[Value, Step]
+    steps: dict[Value, HostOp]
 
     @property
     def type(self) -> Type:
@@ -68,7 +68,7 @@ def new_buffer(context: Context, type_: Type, sizes: Sequence[Value]) -> Buffer:
     return buffer
 
 
-def _plan(context: Context, value: Value, steps: dict[Value, Step]) -> bool:
+def _plan(context: Context, value: Value, steps: dict[Value, HostOp]) -> bool:
     """Add the steps that compute an integer, and say whether it depends only on shapes."""
     op = context.definitions.get(value)
     if value in steps or op is None or value.type.kind == "float":

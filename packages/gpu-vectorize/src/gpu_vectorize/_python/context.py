@@ -29,7 +29,7 @@ class Unreachable(Exception):
 
 
 @dataclass
-class Hindsight:
+class RetryFacts:
     """What outlasts an attempt at translation. A site is a place in the inlined program."""
 
     stored: set[Hashable] = field(default_factory=set)  # the sites of arrays that need memory
@@ -37,9 +37,9 @@ class Hindsight:
 
 
 class Context(Builder):
-    def __init__(self, name: str, hindsight: Hindsight, *, fastmath: bool = False) -> None:
+    def __init__(self, name: str, retry_facts: RetryFacts, *, fastmath: bool = False) -> None:
         super().__init__(name, fastmath=fastmath)
-        self.hindsight = hindsight
+        self.retry_facts = retry_facts
         self.guards = Guards()
         self.buffers: list[Buffer] = []
         self.definitions: dict[Value, Op] = {}
@@ -56,8 +56,8 @@ class Context(Builder):
         return self._kernel.arguments
 
     def spend(self, work: int) -> None:
-        self.hindsight.work += work
-        if self.hindsight.work > MAX_WORK:
+        self.retry_facts.work += work
+        if self.retry_facts.work > MAX_WORK:
             reason = f"this function is too large: over {MAX_WORK:,} steps with its calls inlined"
             raise Unsupported(reason, "Use loops for repeated code, or split the function.")
 

@@ -15,9 +15,9 @@ from gpu_vectorize._python.array_functions import matmul
 from gpu_vectorize._python.arrays import Array, made_at, settled
 from gpu_vectorize._python.branches import (
     RESULT,
+    ExitKind,
     Flow,
     Variables,
-    Way,
     branch,
     leave,
     resume,
@@ -165,7 +165,7 @@ class Expressions(ABC):
             if (start + 1) % _GROUP or start + 1 == len(arms):
                 rest = functools.partial(group, start + 1)
             else:
-                rest = functools.partial(leave, Way.UNMATCHED, before)
+                rest = functools.partial(leave, ExitKind.UNMATCHED, before)
             return branch(
                 self.context,
                 condition,
@@ -176,7 +176,7 @@ class Expressions(ABC):
         flow = group(0)
         for start in range(_GROUP, len(arms), _GROUP):
             go_on = functools.partial(lambda n, known: self.starting(known, group, n), start)
-            flow = resume(self.context, flow, Way.UNMATCHED, go_on)
+            flow = resume(self.context, flow, ExitKind.UNMATCHED, go_on)
         return flow
 
     def _first_of(
@@ -187,7 +187,7 @@ class Expressions(ABC):
         def giving(compute: Callable[[], Any]) -> Callable[[], Flow]:
             def run() -> Flow:
                 value = compute()
-                return leave(Way.NEXT, self.variables | {RESULT: value})
+                return leave(ExitKind.NEXT, self.variables | {RESULT: value})
 
             return run
 

@@ -16,9 +16,9 @@ from gpu_vectorize._python.array_functions import astype, type_from, type_of
 from gpu_vectorize._python.arrays import as_array, settled
 from gpu_vectorize._python.branches import (
     RESULT,
+    ExitKind,
     Flow,
     Variables,
-    Way,
     branch,
     leave,
     redirect,
@@ -116,10 +116,10 @@ class Frame(Statements):
                 items = items_of(context, inner.operand(node.generators[depth + 1].iter))
                 deeper = functools.partial(visit, depth + 1, use=use)
                 flow = iterate(context, clause, items, state, list(state), deeper)
-                return redirect(context, flow, Way.BROKEN, Way.BREAK)
+                return redirect(context, flow, ExitKind.BROKEN, ExitKind.BREAK)
 
             wanted = not clause.ifs or inner.test(ast.BoolOp(ast.And(), clause.ifs))
-            return branch(context, wanted, proceed, lambda: leave(Way.NEXT, state))
+            return branch(context, wanted, proceed, lambda: leave(ExitKind.NEXT, state))
 
         if bound_names([node.elt, *(test for clause in node.generators for test in clause.ifs)]):
             raise Unsupported("kernels do not support `:=` in a comprehension", "Use a `for` loop.")
@@ -139,10 +139,12 @@ class Frame(Statements):
             self.note_line(node.body)
             return self.evaluate(node.body)
         flow = self.block(node.body)
-        flow = resume(self.context, flow, Way.NEXT, lambda _: leave(Way.RETURN, {RESULT: None}))
+        flow = resume(
+            self.context, flow, ExitKind.NEXT, lambda _: leave(ExitKind.RETURN, {RESULT: None})
+        )
         if not flow:
             raise Unreachable
-        return flow[Way.RETURN].variables[RESULT]
+        return flow[ExitKind.RETURN].variables[RESULT]
 
 
 def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 from gpu_vectorize._ir import Block, Op, Type, Value, i64
 from gpu_vectorize._python.branches import (
     Exit,
+    ExitKind,
     Flow,
     Variables,
-    Way,
     attempt,
     choose,
     redirect,
@@ -92,7 +92,7 @@ class _Loop:
         self._header: Variables = {}
         self._carried: dict[str, list[_Slot]] = {}
         self._ends: Variables = {}
-        self._stops: dict[Way, _Slot] = {}
+        self._stops: dict[ExitKind, _Slot] = {}
         self._returned: Variables = {}
         for name, x in entry.items():
             if not _is_plain(x) and name not in forms:
@@ -112,15 +112,15 @@ class _Loop:
             flow = attempt(body, self._outer | self._header, self._turns.now)
             stops = {
                 way: context.value(flow[way].flag)
-                for way in (Way.BREAK, Way.UNMATCHED, Way.RETURN)
+                for way in (ExitKind.BREAK, ExitKind.UNMATCHED, ExitKind.RETURN)
                 if way in flow
             }
-            for way in (Way.CONTINUE, Way.BREAK, Way.UNMATCHED):
-                flow = redirect(context, flow, way, Way.NEXT)
+            for way in (ExitKind.CONTINUE, ExitKind.BREAK, ExitKind.UNMATCHED):
+                flow = redirect(context, flow, way, ExitKind.NEXT)
             for name, header in self._header.items():
                 end = (
-                    flow[Way.NEXT].variables.get(name, Missing.unbound(name))
-                    if Way.NEXT in flow
+                    flow[ExitKind.NEXT].variables.get(name, Missing.unbound(name))
+                    if ExitKind.NEXT in flow
                     else header
                 )
                 if name in self._carried:
@@ -134,14 +134,14 @@ class _Loop:
                 for slot, value in zip(slots, values, strict=True):
                     slot.next = value
         self._stops = {way: self._output(flag) for way, flag in stops.items()}
-        if Way.RETURN in flow:
+        if ExitKind.RETURN in flow:
             local = {value for op in self._body.ops for value in op.results}
             local.update(slot.now for slot in self._slots)
             self._returned = {
                 name: map_values(
                     x, lambda value: self._output(value).last if value in local else value
                 )
-                for name, x in flow[Way.RETURN].variables.items()
+                for name, x in flow[ExitKind.RETURN].variables.items()
             }
         return True
 
@@ -177,12 +177,14 @@ class _Loop:
             if not any(isinstance(x, Missing) for _, x in options_of(end)):
                 options = options_of(after[name])
                 after[name] = choice(each for each in options if not isinstance(each[1], Missing))
-        flags: dict[Way, Flag] = {way: slot.last for way, slot in self._stops.items()}
+        flags: dict[ExitKind, Flag] = {way: slot.last for way, slot in self._stops.items()}
         exhausted = False if endless else context.negate(context.either(*flags.values()))
         flow = {
-            Way.NEXT: Exit(context.either(exhausted, flags.get(Way.UNMATCHED, False)), after),
-            Way.BROKEN: Exit(flags.get(Way.BREAK, False), after),
-            Way.RETURN: Exit(flags.get(Way.RETURN, False), self._returned),
+            ExitKind.NEXT: Exit(
+                context.either(exhausted, flags.get(ExitKind.UNMATCHED, False)), after
+            ),
+            ExitKind.BROKEN: Exit(flags.get(ExitKind.BREAK, False), after),
+            ExitKind.RETURN: Exit(flags.get(ExitKind.RETURN, False), self._returned),
         }
         flow = {way: exit_ for way, exit_ in flow.items() if exit_.flag is not False}
         return {way: Exit(len(flow) == 1 or flag, known) for way, (flag, known) in flow.items()}

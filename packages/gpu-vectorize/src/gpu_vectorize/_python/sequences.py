@@ -21,9 +21,9 @@ from gpu_vectorize._python.arrays import (
 from gpu_vectorize._python.branches import (
     RESULT,
     Exit,
+    ExitKind,
     Flow,
     Variables,
-    Way,
     choose,
     leave,
     redirect,
@@ -254,15 +254,18 @@ def iterate(
 ) -> Flow:
     """A `for` loop, without its `else`."""
     if items.unrolled or same(items.length, 0):
-        flow = leave(Way.NEXT, variables)
+        flow = leave(ExitKind.NEXT, variables)
         for index in range(items.length):
             context.spend(1)
             with context.within((key, index)):
                 turn = functools.partial(lambda i, known: body(items.get(context, i), known), index)
                 flow = redirect(
-                    context, resume(context, flow, Way.NEXT, turn), Way.CONTINUE, Way.NEXT
+                    context,
+                    resume(context, flow, ExitKind.NEXT, turn),
+                    ExitKind.CONTINUE,
+                    ExitKind.NEXT,
                 )
-        return redirect(context, flow, Way.BREAK, Way.BROKEN)
+        return redirect(context, flow, ExitKind.BREAK, ExitKind.BROKEN)
 
     def run(known: Variables, turns: Value) -> Flow:
         return body(items.get(context, _in_range(Scalar(INT, (turns,)), items.length)), known)
@@ -284,7 +287,7 @@ def fold(
     def use(item: Any, variables: Variables) -> Flow:
         after = variables | {RESULT: step(variables[RESULT], item)}
         done = until(after[RESULT])
-        flow = {Way.BREAK: (done, after), Way.NEXT: (context.negate(done), after)}
+        flow = {ExitKind.BREAK: (done, after), ExitKind.NEXT: (context.negate(done), after)}
         return {way: Exit(*exit_) for way, exit_ in flow.items() if exit_[0] is not False}
 
     if isinstance(sequence, Generator):
@@ -292,7 +295,7 @@ def fold(
     else:
         items, body = items_of(context, sequence), use
     flow = iterate(context, "fold", items, {RESULT: start}, [RESULT], body)
-    return variables_after(redirect(context, flow, Way.BROKEN, Way.NEXT))[RESULT]
+    return variables_after(redirect(context, flow, ExitKind.BROKEN, ExitKind.NEXT))[RESULT]
 
 
 def _in_range(index: Numeric, length: Numeric) -> Numeric:

@@ -15,9 +15,9 @@ from gpu_vectorize._python import library
 from gpu_vectorize._python.arrays import Array, assign, settled
 from gpu_vectorize._python.branches import (
     RESULT,
+    ExitKind,
     Flow,
     Variables,
-    Way,
     leave,
     redirect,
     resume,
@@ -42,16 +42,16 @@ class Statements(Expressions):
             for statement in remaining:
                 self.note_line(statement)
                 flow: Flow | None = self.visit(statement)
-                if flow is not None and flow.keys() != {Way.NEXT}:
+                if flow is not None and flow.keys() != {ExitKind.NEXT}:
                     ended = statement is statements[-1]
                     return flow
-                self.variables = flow[Way.NEXT].variables if flow else self.variables
+                self.variables = flow[ExitKind.NEXT].variables if flow else self.variables
             ended = True
-            return leave(Way.NEXT, self.variables)
+            return leave(ExitKind.NEXT, self.variables)
 
-        flow = leave(Way.NEXT, self.variables)
-        while Way.NEXT in flow and not ended:
-            flow = resume(self.context, flow, Way.NEXT, run_to_jump)
+        flow = leave(ExitKind.NEXT, self.variables)
+        while ExitKind.NEXT in flow and not ended:
+            flow = resume(self.context, flow, ExitKind.NEXT, run_to_jump)
         return flow
 
     def note_line(self, node: ast.stmt | ast.expr) -> None:
@@ -131,13 +131,13 @@ class Statements(Expressions):
             self.bind(target, settled(context, new))
 
     def visit_Return(self, node: ast.Return) -> Flow:
-        return leave(Way.RETURN, {RESULT: node.value and self.evaluate(node.value)})
+        return leave(ExitKind.RETURN, {RESULT: node.value and self.evaluate(node.value)})
 
     def visit_Break(self, node: ast.Break) -> Flow:
-        return leave(Way.BREAK, self.variables)
+        return leave(ExitKind.BREAK, self.variables)
 
     def visit_Continue(self, node: ast.Continue) -> Flow:
-        return leave(Way.CONTINUE, self.variables)
+        return leave(ExitKind.CONTINUE, self.variables)
 
     def visit_If(self, node: ast.If) -> Flow:
         arms: list[Arm] = []
@@ -167,7 +167,7 @@ class Statements(Expressions):
         def body(variables: Variables, _: Value) -> Flow:
             self.variables = variables
             arm = lambda: not in_body or self._test_at(node.test), lambda: self.block(node.body)
-            return self.chain([arm], lambda: leave(Way.UNMATCHED, self.variables))
+            return self.chain([arm], lambda: leave(ExitKind.UNMATCHED, self.variables))
 
         assigned = bound_names([node.test, *node.body])
         return self._after_loop(
@@ -191,10 +191,10 @@ class Statements(Expressions):
             flow = resume(
                 self.context,
                 flow,
-                Way.NEXT,
+                ExitKind.NEXT,
                 lambda known: self.starting(known, self.block, node.orelse),
             )
-        return redirect(self.context, flow, Way.BROKEN, Way.NEXT)
+        return redirect(self.context, flow, ExitKind.BROKEN, ExitKind.NEXT)
 
     def visit_With(self, node: ast.With) -> Flow:
         for item in node.items:

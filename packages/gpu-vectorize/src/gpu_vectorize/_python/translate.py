@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from gpu_vectorize._ir import ArrayType, Kernel, Type, f64
 from gpu_vectorize._python.arrays import Array, NeedsMemory, allocate, from_parameter, stored_copy
 from gpu_vectorize._python.buffers import Buffer
-from gpu_vectorize._python.context import Context, Hindsight, Unreachable
+from gpu_vectorize._python.context import Context, RetryFacts, Unreachable
 from gpu_vectorize._python.errors import CompileError, Place
 from gpu_vectorize._python.frame import as_results, call
 from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
@@ -57,9 +57,9 @@ def translate(
     fastmath: bool = False,
 ) -> Translation:
     """Translate one call. `core_ndims` has the number of core dimensions of each output."""
-    hindsight = Hindsight()
+    retry_facts = RetryFacts()
     while True:
-        context = Context(function.name, hindsight, fastmath=fastmath)
+        context = Context(function.name, retry_facts, fastmath=fastmath)
         try:
             with contextlib.suppress(NeedsMemory):
                 return _attempt(context, function, args, kwargs, otypes, core_ndims)

@@ -29,7 +29,7 @@ class Launch(Protocol):
         """
 
 
-class Program(Protocol):
+class CompiledKernel(Protocol):
     """A kernel on one target. Machine code is built as layouts first need it, and kept."""
 
     def bind(self, layout: Layout) -> Launch:
@@ -42,5 +42,5 @@ class Program(Protocol):
 class Target(Protocol):
     """A kind of processor."""
 
-    def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> Program:
+    def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CompiledKernel:
         """Prepare a kernel. The target simplifies it, so front ends need not."""

@@ -117,11 +117,9 @@ class vectorize(Vectorized):
         proceed = functools.partial(self._learn, key) if is_plain else self._dispatch
         if "torch._dynamo" not in sys.modules:
             return proceed(call)
-        import gpu_vectorize._vectorize.arrays.torch.dynamo
+        import gpu_vectorize._vectorize.arrays.torch.dynamo as dynamo
 
-        return gpu_vectorize._vectorize.arrays.torch.dynamo.intercept(
-            self._specializer, call, proceed
-        )
+        return dynamo.intercept(self._specializer, call, proceed)
 
     def _dispatch(self, call: Call) -> Any:
         return dispatch(self, self._specializer, call)

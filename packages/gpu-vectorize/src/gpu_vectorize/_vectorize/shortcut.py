@@ -47,26 +47,30 @@ def make_shortcut(call: Call, outcome: Outcome) -> Shortcut | None:
 
     scope: dict[str, Any] = {**_NAMES, "is_current": routine.is_current, "launch": plan.launch}
     arguments = {f"a{i}": type(value) for i, value in enumerate(call.values)}
-    products = [f"r{i}" for i in range(len(routine.products))]
-    outs, allocations = products[: len(call.outs)], []
-    for i in range(len(outs), len(products)):
-        (shape, strides), dtype = plan.products[i], routine.products[i].type.dtype
+    output_buffers = [f"r{i}" for i in range(len(routine.output_buffers))]
+    outs, allocations = output_buffers[: len(call.outs)], []
+    for i in range(len(outs), len(output_buffers)):
+        (shape, strides), dtype = plan.output_buffers[i], routine.output_buffers[i].type.dtype
         scope |= {f"r{i}_shape": shape, f"r{i}_strides": strides, f"r{i}_dtype": dtype}
         is_c_order = list(strides) == sorted(strides, reverse=True)
-        allocations.append((_IN_C_ORDER if is_c_order else _IN_ANY_ORDER).format(products[i]))
+        allocations.append((_IN_C_ORDER if is_c_order else _IN_ANY_ORDER).format(output_buffers[i]))
     launched = [
         f"from_{kind.__name__}({name})" if kind in WEAK_SCALARS else name
         for name, kind in arguments.items()
     ]
     returned = [
         name if outs or geometry.shape else f"{name}[()]"
-        for name, geometry in zip(products[: routine.output_count], plan.products, strict=False)
+        for name, geometry in zip(
+            output_buffers[: routine.output_count], plan.output_buffers, strict=False
+        )
     ]
     source = _TEMPLATE.format(
         operands=", ".join([*arguments, *outs]),
         conditions=" and ".join(_conditions(routine, arguments, outs)),
         allocations="; ".join(allocations),
-        launched=", ".join(launched + [products[position] for position in routine.launch_order]),
+        launched=", ".join(
+            launched + [output_buffers[position] for position in routine.launch_order]
+        ),
         returned=", ".join(returned) + "," * routine.is_tuple,
     )
     exec(_compile(source), scope)
@@ -79,13 +83,15 @@ def _conditions(routine: Routine, arguments: dict[str, type], outs: Sequence[str
     yield "is_current()"
     yield from (f"-2**63 <= {name} < 2**63" for name, kind in arguments.items() if kind is int)
     yield from (f"{name}.flags.aligned" for name, kind in arguments.items() if kind is np.ndarray)
-    for position, (out, product) in enumerate(zip(outs, routine.products, strict=False)):
+    for position, (out, output_buffer) in enumerate(
+        zip(outs, routine.output_buffers, strict=False)
+    ):
         yield f"{out}.flags.behaved"  # aligned and writable
         yield from (f"not overlap({out}, {other})" for other in outs[:position])
         for (name, kind), parameter in zip(arguments.items(), routine.parameters, strict=True):
             if kind is np.ndarray:
                 apart = f"not overlap({name}, {out})"
-                is_indexed = product.buffer or isinstance(parameter.declared, ArrayType)
+                is_indexed = output_buffer.buffer or isinstance(parameter.declared, ArrayType)
                 yield apart if is_indexed else f"({name} is {out} or {apart})"
 
 

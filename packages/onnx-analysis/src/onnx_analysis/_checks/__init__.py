@@ -9,11 +9,11 @@ import onnx_ir as ir
 from graph_protocol import Finding
 from onnx_analysis._checks import names, structure, types, weights
 from onnx_analysis._collector import collector_paused
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.run import Run
 
-ModelCheck = Callable[[Program], Iterable[Finding]]
+ModelCheck = Callable[[ModelIndex], Iterable[Finding]]
 
 # These look at the whole model as it is written.
 MODEL_CHECKS: tuple[ModelCheck, ...] = (
@@ -42,12 +42,12 @@ RUN_CHECKS: tuple[Callable[[Run, bool], Iterable[Finding]], ...] = (
 @collector_paused()
 def check(model: ir.Model) -> list[Finding]:
     """Every problem of the model, errors first. Each has its scope path and a remedy."""
-    program = Program(model)
+    program = ModelIndex(model)
     return findings_of(program, propagate(program))
 
 
 def findings_of(
-    program: Program, main: Run, model_checks: Iterable[ModelCheck] = MODEL_CHECKS
+    program: ModelIndex, main: Run, model_checks: Iterable[ModelCheck] = MODEL_CHECKS
 ) -> list[Finding]:
     found = [finding for test in model_checks for finding in test(program)]
     certain = dict.fromkeys(main.certain())

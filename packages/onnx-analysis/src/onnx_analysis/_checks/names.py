@@ -12,7 +12,7 @@ from graph_protocol import Finding
 from graph_protocol._support import did_you_mean
 from onnx_analysis._files.convert import REPEATED_INITIALIZERS
 from onnx_analysis._graph import OnnxGraph
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 
 FIX = "`check --fix`"
 # Each suggestion searches every name.
@@ -28,7 +28,7 @@ class Clash(NamedTuple):
     earlier: ir.Value
 
 
-def clashes(program: Program, *, later_too: bool = False) -> Iterator[Clash]:
+def clashes(program: ModelIndex, *, later_too: bool = False) -> Iterator[Clash]:
     """Each definition of a name that is already in scope.
 
     ONNX lets a nested graph use a name that an outer graph defines only afterwards. With
@@ -52,7 +52,7 @@ def clashes(program: Program, *, later_too: bool = False) -> Iterator[Clash]:
                 inner = inner.parent
 
 
-def undefined_names(program: Program) -> Iterator[Finding]:
+def undefined_names(program: ModelIndex) -> Iterator[Finding]:
     undefined = {value for root in program.roots for value in program.captures[root]}
     if not undefined:
         return
@@ -70,7 +70,7 @@ def undefined_names(program: Program) -> Iterator[Finding]:
         yield Finding("error", "undefined-name", message, scope.path(node), remedy)
 
 
-def returned_outer_values(program: Program) -> Iterator[Finding]:
+def returned_outer_values(program: ModelIndex) -> Iterator[Finding]:
     undefined = {value for root in program.roots for value in program.captures[root]}
     for scope, captured in program.captures.items():
         outer = set(captured) - undefined
@@ -80,7 +80,7 @@ def returned_outer_values(program: Program) -> Iterator[Finding]:
             yield Finding("error", "returns-outer-value", message, scope.path(), remedy)
 
 
-def redefined_names(program: Program) -> Iterator[Finding]:
+def redefined_names(program: ModelIndex) -> Iterator[Finding]:
     for scope in program.scopes:
         for name in scope.graph.meta.get(REPEATED_INITIALIZERS, ()):
             message = f"the initializer {name!r} is stored more than once"
@@ -102,7 +102,7 @@ def redefined_names(program: Program) -> Iterator[Finding]:
             )
 
 
-def repeated_node_names(program: Program) -> Iterator[Finding]:
+def repeated_node_names(program: ModelIndex) -> Iterator[Finding]:
     for scope in program.scopes:
         for name, count in Counter(node.name for node in scope.nodes() if node.name).items():
             if count > 1:

@@ -11,14 +11,14 @@ from graph_protocol import Finding
 from onnx_analysis._checks.names import FIX
 from onnx_analysis._files.convert import MAP_TYPE
 from onnx_analysis._graph import OnnxGraph, node_label, operator_name
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation import contrib
 from onnx_analysis._propagation.operators import schema_of
 
 _NODES_SHOWN = 8
 
 
-def order(program: Program) -> Iterator[Finding]:
+def order(program: ModelIndex) -> Iterator[Finding]:
     for scope, flat in program.flat.items():
         early = list(_early_reads(program, scope))
         groups = gp.strongly_connected_components(flat) if early else []
@@ -38,7 +38,9 @@ def order(program: Program) -> Iterator[Finding]:
                 yield Finding("error", "cycle", message, scope.path(node), remedy)
 
 
-def _early_reads(program: Program, scope: OnnxGraph) -> Iterator[tuple[ir.Node, ir.Value, ir.Node]]:
+def _early_reads(
+    program: ModelIndex, scope: OnnxGraph
+) -> Iterator[tuple[ir.Node, ir.Value, ir.Node]]:
     pending = set(scope.nodes())
     for node in scope.nodes():
         for value in dict.fromkeys(program.flat[scope].reads(node)):
@@ -52,14 +54,14 @@ def _listed(nodes: Sequence[ir.Node]) -> str:
     return ", ".join(map(node_label, nodes[:_NODES_SHOWN])) + more
 
 
-def recursion(program: Program) -> Iterator[Finding]:
+def recursion(program: ModelIndex) -> Iterator[Finding]:
     for function in program.recursive:
         message = f"the function {function.name!r} calls itself, directly or through others"
         remedy = "ONNX functions cannot recurse; use a Loop."
         yield Finding("error", "recursive-function", message, function.name, remedy)
 
 
-def unimported(program: Program) -> Iterator[tuple[OnnxGraph, ir.Node]]:
+def unimported(program: ModelIndex) -> Iterator[tuple[OnnxGraph, ir.Node]]:
     """The first node, in the model and in each function, of each domain that it does not import."""
     seen = set()
     for scope in program.scopes:
@@ -73,7 +75,7 @@ def unimported(program: Program) -> Iterator[tuple[OnnxGraph, ir.Node]]:
                 yield scope, node
 
 
-def opsets(program: Program) -> Iterator[Finding]:
+def opsets(program: ModelIndex) -> Iterator[Finding]:
     for scope, node in unimported(program):
         importer = "model" if program.function_of[scope] is None else "function"
         message = f"the {importer} imports no opset for the domain {node.domain or 'ai.onnx'!r}"
@@ -81,7 +83,7 @@ def opsets(program: Program) -> Iterator[Finding]:
         yield Finding("error", "missing-opset", message, scope.path(node), remedy)
 
 
-def unknown_operators(program: Program) -> Iterator[Finding]:
+def unknown_operators(program: ModelIndex) -> Iterator[Finding]:
     """Operators that are missing from a domain which ONNX or the model defines."""
     domains = {"", "ai.onnx.ml", *(function.domain for function in program.functions)}
     seen = set(contrib.RULES)
@@ -98,7 +100,7 @@ def unknown_operators(program: Program) -> Iterator[Finding]:
                 yield Finding("warning", "unknown-operator", message, scope.path(node), remedy)
 
 
-def call_arity(program: Program) -> Iterator[Finding]:
+def call_arity(program: ModelIndex) -> Iterator[Finding]:
     for scope, node in program.nodes():
         if (function := program.callee(node)) is None:
             continue
@@ -110,20 +112,20 @@ def call_arity(program: Program) -> Iterator[Finding]:
                 yield Finding("error", "arity-mismatch", message, scope.path(node), remedy)
 
 
-def untyped_inputs(program: Program) -> Iterator[Finding]:
+def untyped_inputs(program: ModelIndex) -> Iterator[Finding]:
     for value in program.main.graph.inputs:
         if value.type is None and value.const_value is None and MAP_TYPE not in value.meta:
             message, remedy = f"the input {value.name!r} has no type", "Declare its element type."
             yield Finding("error", "untyped-input", message, program.main.path(), remedy)
 
 
-def find_dead(program: Program) -> list[tuple[OnnxGraph, ir.Node]]:
+def find_dead(program: ModelIndex) -> list[tuple[OnnxGraph, ir.Node]]:
     """The nodes that no output needs. One that has no results can only be there for its effect."""
     dead = {node for root in program.roots for node in gp.dead_nodes(root, lambda n: not n.outputs)}
     return [(scope, node) for scope, node in program.nodes() if node in dead]
 
 
-def dead_nodes(program: Program) -> Iterator[Finding]:
+def dead_nodes(program: ModelIndex) -> Iterator[Finding]:
     for scope, node in find_dead(program):
         message, remedy = f"no output needs this {node.op_type}", f"Remove it, as {FIX} does."
         yield Finding("warning", "dead-node", message, scope.path(node), remedy)

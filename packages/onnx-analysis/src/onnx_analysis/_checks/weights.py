@@ -12,7 +12,7 @@ from graph_protocol._support import format_bytes
 from onnx_analysis._checks.names import FIX
 from onnx_analysis._files.tensors import Damage, external_damage, stored_bytes, stored_tensors
 from onnx_analysis._graph import OnnxGraph
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 
 # The key in a value's `meta` under which onnx-ir keeps the names of its scale and zero point.
 _ANNOTATION = "quant_parameter_tensor_names"
@@ -24,7 +24,7 @@ _REMEDIES = {
 }
 
 
-def damaged_weights(program: Program) -> Iterator[Finding]:
+def damaged_weights(program: ModelIndex) -> Iterator[Finding]:
     """One finding for each damaged file, however many tensors it should hold."""
     affected: defaultdict[Damage, list[tuple[OnnxGraph, str | None]]] = defaultdict(list)
     for scope, value, tensor in stored_tensors(program.scopes):
@@ -46,7 +46,7 @@ def _damage(tensor: ir.TensorProtocol) -> Damage | None:
     return None
 
 
-def find_unused(program: Program) -> list[tuple[OnnxGraph, ir.Value]]:
+def find_unused(program: ModelIndex) -> list[tuple[OnnxGraph, ir.Value]]:
     """The initializers that nothing reads, apart from the defaults of inputs."""
     used = {value for scope, node in program.nodes() for value in scope.reads(node)}
     used.update(value for s in program.scopes for value in (*s.outputs(), *s.graph.inputs))
@@ -58,7 +58,7 @@ def find_unused(program: Program) -> list[tuple[OnnxGraph, ir.Value]]:
     return [(scope, value) for scope, value in unused if value.name not in annotated]
 
 
-def unused_weights(program: Program) -> Iterator[Finding]:
+def unused_weights(program: ModelIndex) -> Iterator[Finding]:
     for scope, value in find_unused(program):
         size = None if value.const_value is None else stored_bytes(value.const_value)
         message = f"nothing reads the initializer {value.name!r} ({format_bytes(size)})"

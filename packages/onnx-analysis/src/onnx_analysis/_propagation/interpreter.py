@@ -9,7 +9,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_analysis._graph import OnnxGraph, node_label, operator_name
-from onnx_analysis._program import MAX_DEPTH, MAX_NODES, Program, too_deep, too_large
+from onnx_analysis._program import MAX_DEPTH, MAX_NODES, ModelIndex, too_deep, too_large
 from onnx_analysis._propagation import contrib, control, facts, origins, rules
 from onnx_analysis._propagation.facts import Fact
 from onnx_analysis._propagation.operators import Operators, schema
@@ -20,7 +20,7 @@ from onnx_analysis._propagation.run import MALFORMED, Closure, Nested, Run, Step
 UNROLL_BUDGET = 50_000
 
 
-def propagate(program: Program, pins: Pins | None = None) -> Run:
+def propagate(program: ModelIndex, pins: Pins | None = None) -> Run:
     """The run of the main graph. An invalid model gives gaps and faults, not an exception."""
     pins = pins or Pins(program)
     inputs = [pins.input_fact(value) for value in program.main.graph.inputs]
@@ -28,7 +28,7 @@ def propagate(program: Program, pins: Pins | None = None) -> Run:
 
 
 class Interpreter:
-    def __init__(self, program: Program, pins: Pins) -> None:
+    def __init__(self, program: ModelIndex, pins: Pins) -> None:
         self._program = program
         self._pins = pins
         self._operators = Operators()

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from graph_protocol import Finding, InputError
 from graph_protocol._support import did_you_mean
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation import facts, origins
 from onnx_analysis._propagation.facts import Array, Dim, Fact, Shape, show_shape
 
@@ -31,7 +31,7 @@ class Pins:
 
     def __init__(
         self,
-        program: Program,
+        program: ModelIndex,
         shapes: Shapes | None = None,
         values: Values | None = None,
         *,

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graph_protocol import InputError
 from onnx_analysis._checks import findings_of, names, structure
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation import facts
 from onnx_analysis._propagation.facts import Fact
 from onnx_analysis._propagation.run import Run
@@ -22,7 +22,7 @@ _CHECKS = (
 )
 
 
-def refuse(program: Program, run: Run, codes: frozenset[str]) -> None:
+def refuse(program: ModelIndex, run: Run, codes: frozenset[str]) -> None:
     """Raise `InputError` if the model has an error with one of these codes."""
     findings = findings_of(program, run, _CHECKS)
     errors = [f for f in findings if f.severity == "error" and f.code in codes]

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from graph_protocol import InputError
 from onnx_analysis._files.convert import HAS_TRAINING_INFO
 from onnx_analysis._graph import OnnxGraph, graphs_of
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.run import Run
 from onnx_analysis._rewrite.tidy import Names
 
@@ -66,7 +66,7 @@ class Copier:
     run reads a value in `given`, it reads the replacement.
     """
 
-    program: Program
+    program: ModelIndex
     visit: Collection[Run] = ()
     inline: Collection[Run] = ()
     hoist: Collection[Run] = ()

@@ -13,7 +13,7 @@ from graph_protocol._support import did_you_mean
 from onnx_analysis._collector import collector_paused
 from onnx_analysis._files.convert import MAP_TYPE
 from onnx_analysis._graph import OnnxGraph
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.run import Run
 from onnx_analysis._rewrite import tidy
@@ -37,7 +37,7 @@ def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> i
     `inputs` or from constants, and otherwise becomes a further input. Raises `InputError` with the
     names of any other inputs that are missing.
     """
-    program = Program(model)
+    program = ModelIndex(model)
     main = propagate(program)
     refuse(program, main, AMBIGUOUS)
     index = _Index(main)
@@ -60,7 +60,7 @@ def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> i
     _, body = copier.main(main)
     results = [_as_output(place, copier, body) for place in targets]
     result = copier.model(body, list(given.values()), results)
-    tidy.drop_dead_nodes(Program(result))
+    tidy.drop_dead_nodes(ModelIndex(result))
     captures = {
         copier.frames[run].get(value): _Place(run, value)
         for run in dict.fromkeys(place.run for place in targets)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from graph_protocol import Finding
 from onnx_analysis._checks import names, structure
 from onnx_analysis._collector import collector_paused
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._rewrite import tidy
 from onnx_analysis._rewrite.copier import Copier
 
@@ -31,15 +31,15 @@ def repair(model: ir.Model, on_change: Callable[[Finding], object] | None = None
     Each change goes to `on_change`, or else to the log, as a `Finding` with the code of the problem
     and a message that says what was done. The model's inputs and outputs stay as they are.
     """
-    program = Program(model)
+    program = ModelIndex(model)
     copier = Copier(program)
     frame, body = copier.main(None)
     inputs, outputs = (
         map(frame.get, values) for values in (model.graph.inputs, model.graph.outputs)
     )
     result = copier.model(body, list(inputs), list(outputs))
-    changes = [*_changes_of_copy(program), *tidy.drop_dead_nodes(Program(result))]
-    pruned = Program(result)
+    changes = [*_changes_of_copy(program), *tidy.drop_dead_nodes(ModelIndex(result))]
+    pruned = ModelIndex(result)
     for mend in (tidy.drop_unused_weights, tidy.rename_values, tidy.rename_nodes, _import_opsets):
         changes += mend(pruned)
     for change in changes:
@@ -50,7 +50,7 @@ def repair(model: ir.Model, on_change: Callable[[Finding], object] | None = None
     return result
 
 
-def _changes_of_copy(program: Program) -> Iterator[Finding]:
+def _changes_of_copy(program: ModelIndex) -> Iterator[Finding]:
     order = list(structure.order(program))
     # A graph that has a cycle is copied as it stands.
     has_cycle = any(finding.code == "cycle" for finding in order)
@@ -61,7 +61,7 @@ def _changes_of_copy(program: Program) -> Iterator[Finding]:
             yield tidy.change(finding.code, message, finding.location)
 
 
-def _import_opsets(program: Program) -> Iterator[Finding]:
+def _import_opsets(program: ModelIndex) -> Iterator[Finding]:
     """Import a missing domain if the rest of the model agrees on its version."""
     for scope, node in list(structure.unimported(program)):
         imports = [program.opsets(root) for root in program.roots]

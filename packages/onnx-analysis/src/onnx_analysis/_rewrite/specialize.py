@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_analysis._collector import collector_paused
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.pins import Pins, Shapes, Values
 from onnx_analysis._propagation.run import Run
@@ -23,7 +23,7 @@ def specialize(
     An input with a given value becomes a constant, and is no longer an input. A function is inlined
     where a call decides an If in it. Raises `InputError` if the model cannot take these inputs.
     """
-    program = Program(model)
+    program = ModelIndex(model)
     pins = Pins(program, shapes, values)
     run = propagate(program, pins)
     refuse(program, run, AMBIGUOUS | {"shape-mismatch"})

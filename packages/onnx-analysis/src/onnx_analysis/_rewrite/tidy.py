@@ -14,7 +14,7 @@ from onnx_analysis._checks.names import Clash, clashes
 from onnx_analysis._checks.structure import find_dead
 from onnx_analysis._checks.weights import find_unused
 from onnx_analysis._graph import OnnxGraph, graphs_of
-from onnx_analysis._program import Program
+from onnx_analysis._program import ModelIndex
 
 
 def change(code: str, message: str, location: str) -> gp.Finding:
@@ -48,9 +48,9 @@ class Names:
 
 def finish(model: ir.Model) -> ir.Model:
     """Make a model that was cut or spliced minimal and valid."""
-    program = Program(model)
+    program = ModelIndex(model)
     if drop_dead_nodes(program):
-        program = Program(model)
+        program = ModelIndex(model)
     used = gp.ancestors(gp.DependencyGraph(program.calls), [None])
     for function in program.functions.keys() - used:
         del model.functions[function.identifier()]
@@ -62,7 +62,7 @@ def finish(model: ir.Model) -> ir.Model:
     return model
 
 
-def drop_dead_nodes(program: Program) -> list[gp.Finding]:
+def drop_dead_nodes(program: ModelIndex) -> list[gp.Finding]:
     """If this changes anything, `program` is out of date."""
     changes = []
     for scope, node in find_dead(program):
@@ -88,7 +88,7 @@ def _all_nodes(graph: ir.Graph) -> list[ir.Node]:
     return [node for scope in gp.walk(OnnxGraph(graph)) for node in scope.nodes()]
 
 
-def drop_unused_weights(program: Program) -> list[gp.Finding]:
+def drop_unused_weights(program: ModelIndex) -> list[gp.Finding]:
     changes = []
     for scope, value in find_unused(program):
         assert isinstance(scope.graph, ir.Graph)
@@ -97,7 +97,7 @@ def drop_unused_weights(program: Program) -> list[gp.Finding]:
     return changes
 
 
-def rename_values(program: Program, *, later_too: bool = False) -> list[gp.Finding]:
+def rename_values(program: ModelIndex, *, later_too: bool = False) -> list[gp.Finding]:
     """Give clashing values new names, though never the model's own inputs and outputs."""
     found = list(clashes(program, later_too=later_too))
     names = Names(value.name for scope in program.scopes for value in scope.values())
@@ -122,7 +122,7 @@ def _choice(clash: Clash) -> tuple[str, str]:
     return "shadowed-name", choice
 
 
-def rename_nodes(program: Program) -> list[gp.Finding]:
+def rename_nodes(program: ModelIndex) -> list[gp.Finding]:
     changes = []
     for scope in program.scopes:
         names, seen = Names(node.name for node in scope.nodes()), set()

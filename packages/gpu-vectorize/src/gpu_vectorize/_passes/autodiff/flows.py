@@ -14,25 +14,25 @@ from typing import NamedTuple
 from gpu_vectorize._ir import Builder, Type, Value, boolean, f32
 
 
-class Flow(NamedTuple):
+class Derivative(NamedTuple):
     """A tangent or an adjoint. It counts as zero unless `live` holds; None always does."""
 
     value: Value
     live: Value | None = None
 
-    def only_if(self, condition: Value | None) -> Flow:
+    def only_if(self, condition: Value | None) -> Derivative:
         if condition is None:
             return self
-        return Flow(self.value, condition if self.live is None else self.live & condition)
+        return Derivative(self.value, condition if self.live is None else self.live & condition)
 
     def resolved(self) -> Value:
         return self.value if self.live is None else self.live.select(self.value, 0)
 
-    def plus(self, other: Flow | None) -> Flow:
+    def plus(self, other: Derivative | None) -> Derivative:
         if other is None:
             return self
         live = None if self.live is None or other.live is None else self.live | other.live
-        return Flow(other.resolved() + self.resolved(), live)
+        return Derivative(other.resolved() + self.resolved(), live)
 
 
 def working_type(type_: Type) -> Type:
@@ -40,7 +40,7 @@ def working_type(type_: Type) -> Type:
     return f32 if type_.is_narrow_float else type_
 
 
-def to_slots(builder: Builder, flows: Iterable[tuple[Value, Flow | None]]) -> list[Value]:
+def to_slots(builder: Builder, flows: Iterable[tuple[Value, Derivative | None]]) -> list[Value]:
     """Each value's flow as a number and a flag, to pass through an `if` or a `while`."""
     slots = []
     for value, flow in flows:
@@ -51,5 +51,5 @@ def to_slots(builder: Builder, flows: Iterable[tuple[Value, Flow | None]]) -> li
     return slots
 
 
-def from_slots(slots: Sequence[Value]) -> list[Flow]:
-    return list(map(Flow, slots[::2], slots[1::2]))
+def from_slots(slots: Sequence[Value]) -> list[Derivative]:
+    return list(map(Derivative, slots[::2], slots[1::2]))

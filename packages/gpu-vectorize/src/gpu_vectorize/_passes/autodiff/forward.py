@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 
 from gpu_vectorize._ir import Block, Builder, Copier, Op, Value
-from gpu_vectorize._passes.autodiff.flows import Flow, from_slots, to_slots, working_type
+from gpu_vectorize._passes.autodiff.flows import Derivative, from_slots, to_slots, working_type
 from gpu_vectorize._passes.autodiff.rules import chain
 
 
@@ -14,7 +14,7 @@ class Forward(Copier):
 
     def __init__(self, builder: Builder, active: Set[Value]) -> None:
         super().__init__(builder)
-        self.tangents: dict[Value, Flow] = {}
+        self.tangents: dict[Value, Derivative] = {}
         self._active = active
 
     def op(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:

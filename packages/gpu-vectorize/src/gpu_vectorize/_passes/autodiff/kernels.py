@@ -11,7 +11,7 @@ from itertools import accumulate
 from gpu_vectorize._ir import ArrayType, Builder, Copier, Kernel, Op, Type, Value
 from gpu_vectorize._ir.parts import join_parts, split_parts
 from gpu_vectorize._passes.autodiff.activity import GradientError, active_values
-from gpu_vectorize._passes.autodiff.flows import Flow, working_type
+from gpu_vectorize._passes.autodiff.flows import Derivative, working_type
 from gpu_vectorize._passes.autodiff.forward import Forward
 from gpu_vectorize._passes.autodiff.reverse import Reverse
 from gpu_vectorize._passes.simplify import simplify
@@ -72,12 +72,12 @@ class _Problem:
         parameters = [self.builder.parameter(old.declared, old.name) for old in kernel.arguments]
         self.arguments = [part for parameter in parameters for part in _parts(parameter)]
 
-    def seeds(self, values: Sequence[Value]) -> list[Flow]:
+    def seeds(self, values: Sequence[Value]) -> list[Derivative]:
         """Add a parameter for the derivative of each value."""
         parameters = [self.builder.parameter(value.type, f"d_{value.name}") for value in values]
-        return [Flow(part.cast(working_type(part.type))) for part in split_parts(parameters)]
+        return [Derivative(part.cast(working_type(part.type))) for part in split_parts(parameters)]
 
-    def finish(self, flows: Iterable[Flow | None], values: Sequence[Value]) -> Kernel:
+    def finish(self, flows: Iterable[Derivative | None], values: Sequence[Value]) -> Kernel:
         """End the kernel with the derivative of each value."""
         types = [value.type.part for value in values for _ in range(_width(value))]
         parts = [

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from gpu_vectorize._ir import Op, Value
-from gpu_vectorize._passes.autodiff.flows import Flow
+from gpu_vectorize._passes.autodiff.flows import Derivative
 
 # Takes a derivative `d`, the op's result `y` and its operands, and gives `d` times the slope along
-# one operand. It gives a `Flow` if the operand does not always reach the result.
-Partial: TypeAlias = Callable[..., Value | Flow]
+# one operand. It gives a `Derivative` if the operand does not always reach the result.
+Partial: TypeAlias = Callable[..., Value | Derivative]
 
 _LN2, _LN10 = math.log(2), math.log(10)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -32,17 +32,17 @@ def _same(d: Value, *_: Value) -> Value:
     return d
 
 
-def _extreme(d: Value, own: Value, other: Value, loses: Value) -> Flow:
-    return Flow(own.eq(other).select(d * 0.5, d), ~loses)
+def _extreme(d: Value, own: Value, other: Value, loses: Value) -> Derivative:
+    return Derivative(own.eq(other).select(d * 0.5, d), ~loses)
 
 
-def _signed(d: Value, x: Value) -> Flow:
-    return Flow((x < 0).select(-d, d), x.ne(0))
+def _signed(d: Value, x: Value) -> Derivative:
+    return Derivative((x < 0).select(-d, d), x.ne(0))
 
 
-def _over_squared_norm(d: Value, a: Value, b: Value, numerator: Value) -> Flow:
+def _over_squared_norm(d: Value, a: Value, b: Value, numerator: Value) -> Derivative:
     norm = _op("hypot", a, b)
-    return Flow(d * (numerator / norm) / norm, norm.ne(0))
+    return Derivative(d * (numerator / norm) / norm, norm.ne(0))
 
 
 def _modulus(d: Value, y: Value, a: Value, b: Value) -> Value:
@@ -74,7 +74,11 @@ PARTIALS: dict[str, tuple[Partial | None, ...]] = {
     "abs": (lambda d, y, x: _signed(d, x),),
     "copysign": (lambda d, y, a, b: _signed((y < 0).select(-d, d), a), None),
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), (None,)),
-    "select": (None, lambda d, y, c, a, b: Flow(d, c), lambda d, y, c, a, b: Flow(d, ~c)),
+    "select": (
+        None,
+        lambda d, y, c, a, b: Derivative(d, c),
+        lambda d, y, c, a, b: Derivative(d, ~c),
+    ),
     "minimum": (
         lambda d, y, a, b: _extreme(d, a, b, a > b),
         lambda d, y, a, b: _extreme(d, b, a, b > a),
@@ -88,12 +92,12 @@ PARTIALS: dict[str, tuple[Partial | None, ...]] = {
     "sqrt": (lambda d, y, x: d / (y + y),),
     "cbrt": (lambda d, y, x: d / (3 * y * y),),
     "hypot": (
-        lambda d, y, a, b: Flow(d * (a / y), y.ne(0)),
-        lambda d, y, a, b: Flow(d * (b / y), y.ne(0)),
+        lambda d, y, a, b: Derivative(d * (a / y), y.ne(0)),
+        lambda d, y, a, b: Derivative(d * (b / y), y.ne(0)),
     ),
     "pow": (
-        lambda d, y, a, b: Flow(d * (b * _op("pow", a, b - 1)), b.ne(0) | (abs(a) > _TINY)),
-        lambda d, y, a, b: Flow(d * (y * _op("log", a)), a.ne(0) | (b < 0)),
+        lambda d, y, a, b: Derivative(d * (b * _op("pow", a, b - 1)), b.ne(0) | (abs(a) > _TINY)),
+        lambda d, y, a, b: Derivative(d * (y * _op("log", a)), a.ne(0) | (b < 0)),
     ),
     "exp": (lambda d, y, x: d * y,),
     "exp2": (lambda d, y, x: d * y * _LN2,),
@@ -137,11 +141,11 @@ def partials_of(op: Op) -> Sequence[Partial | None]:
 
 
 def chain(
-    op: Op, position: int, flow: Flow, result: Value, operands: Sequence[Value]
-) -> Flow | None:
+    op: Op, position: int, flow: Derivative, result: Value, operands: Sequence[Value]
+) -> Derivative | None:
     """Carry a derivative between the copies of an op's result and one operand, either way."""
     partial = partials_of(op)[position]
     if partial is None:
         return None
     scaled = partial(flow.value, result, *operands)
-    return (scaled if isinstance(scaled, Flow) else Flow(scaled)).only_if(flow.live)
+    return (scaled if isinstance(scaled, Derivative) else Derivative(scaled)).only_if(flow.live)

@@ -11,7 +11,7 @@ from enum import IntEnum
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.plan import Field, Stage
-from gpu_vectorize._targets.cpu.words import Routine, Word
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 
 LINE_WORDS = 8
 # A failure is recorded as `tile * FAILURE_CODES + code` and the least is kept, so that the error
@@ -32,7 +32,7 @@ class Job(IntEnum):
     FAILURE = 5
 
 
-def new_job(f: Routine, plan: Word, addresses: Word, work: Word) -> Word:
+def new_job(f: NativeFunction, plan: Word, addresses: Word, work: Word) -> Word:
     """A job on the stack, with room for as many shares as the plan could use."""
     job = f.array((plan[Field.THREADS] + 1) * LINE_WORDS)
     job[Job.PLAN], job[Job.ADDRESSES], job[Job.WORK] = plan, addresses, work
@@ -40,7 +40,7 @@ def new_job(f: Routine, plan: Word, addresses: Word, work: Word) -> Word:
     return job
 
 
-def deal(f: Routine, job: Word, shares: Word) -> None:
+def deal(f: NativeFunction, job: Word, shares: Word) -> None:
     job[Job.SHARES] = shares
     with f.for_(0, shares) as share:
         job[(share + 1) * LINE_WORDS] = 0
@@ -48,7 +48,7 @@ def deal(f: Routine, job: Word, shares: Word) -> None:
 
 def write_work(module: ll.Module) -> ll.Function:
     """`work(job)` runs tiles until none is left."""
-    f = Routine(module, "work", 1)
+    f = NativeFunction(module, "work", 1)
     (job,) = f.arguments
     plan, shares = job[Job.PLAN], job[Job.SHARES]
     failure = job.at(Job.FAILURE)
@@ -82,7 +82,7 @@ def write_work(module: ll.Module) -> ll.Function:
     return f.function
 
 
-def _locate(f: Routine, job: Word, tile: Word, addresses: Word) -> tuple[Word, Word]:
+def _locate(f: NativeFunction, job: Word, tile: Word, addresses: Word) -> tuple[Word, Word]:
     """Set each operand's address in a tile, and return the tile's height and width."""
     plan = job[Job.PLAN]
     operands, grid = plan[Field.OPERANDS], plan.at(plan[Field.GRID])
@@ -100,7 +100,13 @@ def _locate(f: Routine, job: Word, tile: Word, addresses: Word) -> tuple[Word, W
 
 
 def _run(
-    f: Routine, plan: Word, addresses: Word, places: Word, rows: Word, columns: Word, scratch: Word
+    f: NativeFunction,
+    plan: Word,
+    addresses: Word,
+    places: Word,
+    rows: Word,
+    columns: Word,
+    scratch: Word,
 ) -> Word:
     """Fill the buffers, run the tile function, and empty them. Return the failure's number."""
     operands = plan[Field.OPERANDS]

@@ -21,8 +21,8 @@ from gpu_vectorize._targets.cpu.job import (
     new_job,
     write_work,
 )
-from gpu_vectorize._targets.cpu.plan import Field, Plan
-from gpu_vectorize._targets.cpu.words import Routine, Word, keep_for_ever
+from gpu_vectorize._targets.cpu.plan import Field, TilePlan
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word, keep_for_ever
 from gpu_vectorize._targets.protocol import Launch
 
 _METH_FASTCALL = 0x80
@@ -45,7 +45,7 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def make_launch(plan: Plan, failures: Sequence[Failure]) -> Launch:
+def make_launch(plan: TilePlan, failures: Sequence[Failure]) -> Launch:
     """A built-in function that follows the plan, and keeps alive all that the plan points to."""
     errors = [(TypeError, f"this launch takes {plan.fields[Field.OPERANDS]} operands")]
     raised = (*errors, *((failure.exception, failure.message) for failure in failures))
@@ -66,7 +66,7 @@ def _definition() -> _MethodDef:
 
 
 def _write_launch(module: ll.Module, work: ll.Function) -> None:
-    f = Routine(module, "launch", 3)
+    f = NativeFunction(module, "launch", 3)
     (closure, operands, count), b = f.arguments, f.builder
     item = f.extern("PyTuple_GetItem")
     plan = f.extern("PyBytes_AsString")(item(closure, 0))
@@ -100,7 +100,7 @@ def _write_launch(module: ll.Module, work: ll.Function) -> None:
     f.give(id(None))
 
 
-def _addresses(f: Routine, operands: Word, count: Word) -> Word:
+def _addresses(f: NativeFunction, operands: Word, count: Word) -> Word:
     """Each operand's address: an int is one, and anything else has a buffer."""
     addresses, view, b = f.array(count), f.array(_PY_BUFFER_WORDS), f.builder
     with f.for_(0, count) as i:

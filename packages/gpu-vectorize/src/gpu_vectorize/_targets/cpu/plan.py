@@ -56,14 +56,14 @@ class Stage(NamedTuple):
     column_stride: int = 0
 
 
-class Variant(NamedTuple):
+class TileFunction(NamedTuple):
     """A tile function for one set of moving operands."""
 
     code: Code
     scratch_per_column: int
 
 
-class Plan(NamedTuple):
+class TilePlan(NamedTuple):
     """The fields of a plan, its arrays, and the code that they point into."""
 
     fields: dict[Field, int]
@@ -81,7 +81,7 @@ class Plan(NamedTuple):
 class Planner:
     """Plans the launches of one kernel."""
 
-    def __init__(self, kernel: Kernel, variant: Callable[[tuple[bool, ...]], Variant]) -> None:
+    def __init__(self, kernel: Kernel, variant: Callable[[tuple[bool, ...]], TileFunction]) -> None:
         self._variant = variant
         self._sizes = [operand.type.itemsize for operand in kernel.operands]
         self._parameters = len(kernel.arguments)
@@ -97,7 +97,7 @@ class Planner:
         """Which operands move along the row when all are contiguous."""
         return tuple(not (self._scalar or is_array) for is_array in self._is_array)
 
-    def plan(self, layout: Layout) -> Plan:
+    def plan(self, layout: Layout) -> TilePlan:
         outer, rows, columns = self._choose_axes(layout)
         flat = not (self._has_rows or self._scalar) and columns.size < _SHORT_ROW <= rows.size // 2
         moving, staged = self._choose_access(rows, columns, flat)
@@ -147,7 +147,7 @@ class Planner:
             Field.STAGES: [word for stage in stages for word in stage],
             Field.CORES: [word for shape, strides in layout.cores for word in (*shape, *strides)],
         }
-        return Plan(fields, arrays, code)
+        return TilePlan(fields, arrays, code)
 
     def _choose_axes(self, layout: Layout) -> tuple[list[Axis], Axis, Axis]:
         """The outer axes, and the two that a tile spans."""

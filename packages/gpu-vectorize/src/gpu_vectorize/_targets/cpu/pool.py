@@ -19,7 +19,7 @@ from llvmlite import ir as ll
 from gpu_vectorize._targets.cpu.jit import Code
 from gpu_vectorize._targets.cpu.job import LINE_WORDS, Job, deal
 from gpu_vectorize._targets.cpu.plan import MOST_THREADS, Field
-from gpu_vectorize._targets.cpu.words import Routine, Word, keep_for_ever, process_symbol
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word, keep_for_ever, process_symbol
 from gpu_vectorize._targets.llvm.values import I1
 
 _SPINS = 400  # each yields the core, so together they last about 0.1 ms
@@ -94,13 +94,13 @@ def _immortal(module: ll.Module) -> Code:
     return code
 
 
-def _threads_for(f: Routine, pool: Word, job: Word) -> Word:
+def _threads_for(f: NativeFunction, pool: Word, job: Word) -> Word:
     return f.least(job[Job.PLAN][Field.THREADS], pool[_Pool.THREADS])
 
 
 @functools.cache
 def _openmp_code() -> Code:
-    f = Routine(ll.Module(), "run", 1)
+    f = NativeFunction(ll.Module(), "run", 1)
     (job,), pool = f.arguments, f.word(ctypes.addressof(_state))
     with f.builder.if_then(pool[_Pool.FORKED].ne(0)):
         f.give(f.word(_own_code()["run"])(job))
@@ -120,7 +120,7 @@ def _own_code() -> Code:
 
 
 def _write_worker(module: ll.Module) -> ll.Function:
-    f = Routine(module, "worker", 1)
+    f = NativeFunction(module, "worker", 1)
     (worker,), when = f.arguments, f.builder.if_then
     state, idle = worker.at(_Worker.STATE), f.variable(0)
     with f.while_(lambda: I1(1)):
@@ -142,7 +142,7 @@ def _write_worker(module: ll.Module) -> ll.Function:
 
 
 def _write_run(module: ll.Module, worker_main: ll.Function) -> None:
-    f = Routine(module, "run", 1)
+    f = NativeFunction(module, "run", 1)
     (job,), when = f.arguments, f.builder.if_then
     pool = f.word(ctypes.addressof(_state))
     with when(pool.at(_Pool.BUSY).atomic("xchg", 1).ne(0)):

@@ -15,7 +15,7 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._ir import RARE, Block, Kernel, Op, Value, boolean, f32
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._targets.cpu.words import Routine, Word
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import SELDOM, Emitter
 from gpu_vectorize._targets.llvm.instructions import INSTRUCTIONS
@@ -31,7 +31,7 @@ _LOGIC = ("and", "or", "xor", "not")
 class _Spill:
     """A vector on the stack, to be read and written in `count` parts."""
 
-    def __init__(self, routine: Routine, vector: ll.Value, count: int) -> None:
+    def __init__(self, routine: NativeFunction, vector: ll.Value, count: int) -> None:
         self._builder = routine.builder
         self._part = ll.VectorType(vector.type.element, lanes_of(vector) // count)
         self.whole = routine.slot(vector.type)
@@ -47,7 +47,7 @@ class SimdEmitter(Emitter):
 
     def __init__(
         self,
-        routine: Routine,
+        routine: NativeFunction,
         kernel: Kernel,
         processor: Processor,
         varying: set[Op | Value],

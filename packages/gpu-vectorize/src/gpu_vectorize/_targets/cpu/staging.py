@@ -12,7 +12,7 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.jit import Code
-from gpu_vectorize._targets.cpu.words import Int, Routine, Word
+from gpu_vectorize._targets.cpu.words import Int, NativeFunction, Word
 from gpu_vectorize._targets.llvm.values import interleave
 
 _REGISTER_BYTES = 16  # the widest vector that every processor interleaves in one instruction
@@ -30,7 +30,7 @@ class _View(NamedTuple):
         return self._replace(start=self.at(row, column))
 
 
-_Writer = Callable[[Routine, int, _View, _View, Word, Word], None]
+_Writer = Callable[[NativeFunction, int, _View, _View, Word, Word], None]
 
 
 def copier(
@@ -46,21 +46,21 @@ def copier(
 
 @functools.cache
 def _compiled(write: _Writer, itemsize: int) -> Code:
-    f = Routine(ll.Module(), "copy", 8)
+    f = NativeFunction(ll.Module(), "copy", 8)
     write(f, itemsize, _View(*f.arguments[:3]), _View(*f.arguments[3:6]), *f.arguments[6:])
     f.give()
     return Code(f.function.module)
 
 
 def _copy_rows(
-    f: Routine, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
+    f: NativeFunction, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
 ) -> None:
     with f.for_(0, rows) as row:
         f.extern("memcpy")(target.at(row, 0), source.at(row, 0), columns * itemsize)
 
 
 def _copy_elements(
-    f: Routine, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
+    f: NativeFunction, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
 ) -> None:
     def move(row: Word, column: Word) -> None:
         element = f.builder.load(
@@ -77,7 +77,7 @@ def _copy_elements(
 
 
 def _copy_columns(
-    f: Routine, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
+    f: NativeFunction, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
 ) -> None:
     """For very short rows: the inner loop goes down a column."""
     target, source = (_View(start, across, down) for start, down, across in (target, source))
@@ -85,7 +85,7 @@ def _copy_columns(
 
 
 def _transpose(
-    f: Routine, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
+    f: NativeFunction, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
 ) -> None:
     """For a source whose columns are contiguous: turn square blocks over in registers."""
     b, side = f.builder, _REGISTER_BYTES // itemsize

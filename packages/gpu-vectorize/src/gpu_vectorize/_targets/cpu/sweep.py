@@ -14,7 +14,7 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._ir import Op, Value, f32
 from gpu_vectorize._targets.cpu.simd import SimdEmitter
-from gpu_vectorize._targets.cpu.words import Routine, Variable, Word
+from gpu_vectorize._targets.cpu.words import NativeFunction, Variable, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.reductions import fold, identity
 from gpu_vectorize._targets.llvm.values import I32, I64
@@ -31,7 +31,7 @@ class Stream(NamedTuple):
 
 
 def emit_sweep(
-    f: Routine,
+    f: NativeFunction,
     emitter: SimdEmitter,
     columns: Word,
     reads: Sequence[Stream],
@@ -83,7 +83,12 @@ class _Span:
     """A stream's part in one span: its own memory, or at the edge its pad."""
 
     def __init__(
-        self, f: Routine, emitter: SimdEmitter, stream: Stream, first: Word, is_edge: ll.Value
+        self,
+        f: NativeFunction,
+        emitter: SimdEmitter,
+        stream: Stream,
+        first: Word,
+        is_edge: ll.Value,
     ) -> None:
         self._b, self._emitter, self._value = f.builder, emitter, stream.value
         self._size = stream.value.type.itemsize
@@ -122,7 +127,7 @@ class _Span:
 class _Total:
     """A reduction under way: a vector of partial results for the span, and a scalar for the row."""
 
-    def __init__(self, f: Routine, emitter: SimdEmitter, reduction: Op) -> None:
+    def __init__(self, f: NativeFunction, emitter: SimdEmitter, reduction: Op) -> None:
         self._b, self._emitter, self._reduction = f.builder, emitter, reduction
         self._type = values.register_type(reduction.result.type)
         self._empty = values.constant(ll.VectorType(self._type, emitter.lanes), identity(reduction))

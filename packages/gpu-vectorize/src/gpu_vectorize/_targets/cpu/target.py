@@ -11,7 +11,7 @@ from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cpu.jit import Code, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.launcher import make_launch
-from gpu_vectorize._targets.cpu.plan import Field, Planner, Variant
+from gpu_vectorize._targets.cpu.plan import Field, Planner, TileFunction
 from gpu_vectorize._targets.cpu.pool import pool_function
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.tile import build_tile
@@ -28,20 +28,20 @@ class Cpu:
     processor: Processor = field(default_factory=host)
     openmp: bool = False
 
-    def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CpuProgram:
+    def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CpuKernel:
         kernel = expand(simplify(kernel), fma=self.processor.has_fma)
         kernel = expand_narrow_casts(kernel, native_f16=self.processor.has_f16_casts)
-        return CpuProgram(self, simplify(kernel), cache)
+        return CpuKernel(self, simplify(kernel), cache)
 
 
-class CpuProgram:
+class CpuKernel:
     """A kernel, with a tile function for each set of moving operands that has been needed."""
 
     def __init__(self, target: Cpu, kernel: Kernel, cache: CodeCache) -> None:
         @functools.cache
-        def variant(moving: tuple[bool, ...]) -> Variant:
+        def variant(moving: tuple[bool, ...]) -> TileFunction:
             tile = build_tile(kernel, moving, target.processor)
-            return Variant(
+            return TileFunction(
                 Code(tile.module, target.processor, cache=cache), tile.scratch_per_column
             )
 

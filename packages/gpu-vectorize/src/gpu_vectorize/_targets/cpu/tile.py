@@ -18,11 +18,11 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._ir import OPCODES, ArrayType, Kernel, Op, Value, boolean
-from gpu_vectorize._passes.sweeps import Schedule, schedule
+from gpu_vectorize._passes.sweeps import SweepPlan, plan_sweeps
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.simd import SimdEmitter
 from gpu_vectorize._targets.cpu.sweep import Stream, emit_sweep
-from gpu_vectorize._targets.cpu.words import Routine, Word
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
 
@@ -43,8 +43,8 @@ class Tile(NamedTuple):
 def build_tile(kernel: Kernel, moving: Sequence[bool], processor: Processor) -> Tile:
     """Generate the tile function, given for each operand whether it moves along the row."""
     count = len(kernel.arguments)
-    plan = schedule(kernel, compress(kernel.arguments, moving), keep_above=_KEEP_ABOVE)
-    f = Routine(ll.Module(), "tile", 6)
+    plan = plan_sweeps(kernel, compress(kernel.arguments, moving), keep_above=_KEEP_ABOVE)
+    f = NativeFunction(ll.Module(), "tile", 6)
     addresses, row_strides, rows, columns, cores, scratch = f.arguments
     shape = _vector_shape(kernel, plan, processor)
     emitter = SimdEmitter(f, kernel, processor, plan.varying, *shape)
@@ -87,7 +87,7 @@ def build_tile(kernel: Kernel, moving: Sequence[bool], processor: Processor) -> 
     return Tile(f.function.module, scratch_per_column)
 
 
-def _vector_shape(kernel: Kernel, plan: Schedule, processor: Processor) -> tuple[int, int]:
+def _vector_shape(kernel: Kernel, plan: SweepPlan, processor: Processor) -> tuple[int, int]:
     """The number of lanes, and the bits in a lane of the type that does most of the work.
 
     A vector is several registers wide, so that their chains of dependent instructions overlap.

@@ -80,7 +80,7 @@ class Word:
 class Variable:
     """A local variable of any LLVM type."""
 
-    def __init__(self, routine: Routine, initial: ll.Value) -> None:
+    def __init__(self, routine: NativeFunction, initial: ll.Value) -> None:
         self._builder = routine.builder
         self._slot = routine.slot(initial.type)
         self.set(initial)
@@ -104,7 +104,7 @@ class WordVariable(Variable):
         self.set(_raw(word))
 
 
-class Routine:
+class NativeFunction:
     """A function from words to a word, being written."""
 
     def __init__(self, module: ll.Module, name: str, arity: int) -> None:

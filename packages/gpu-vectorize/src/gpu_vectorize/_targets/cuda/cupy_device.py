@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir as ll
 
 import libdevice_lowering
-from gpu_vectorize._targets.cuda.plan import Plan
+from gpu_vectorize._targets.cuda.plan import GridPlan
 from gpu_vectorize._targets.cuda.target import CudaTarget
 from gpu_vectorize._targets.protocol import CodeCache, Target
 
@@ -70,7 +70,7 @@ class _CupyDevice:
             loaded.load(ptx)
             return loaded.get_function(name)
 
-    def run(self, function: Any, plan: Plan, operands: list[Any], can_fail: bool) -> int:
+    def run(self, function: Any, plan: GridPlan, operands: list[Any], can_fail: bool) -> int:
         sizes, numbers = ((plan.blocks,), (plan.threads,)), plan.numbers.values()
         with self._device:
             stream = self._current_stream()

@@ -13,9 +13,9 @@ from llvmlite import ir as ll
 
 import libdevice_lowering
 from gpu_vectorize._ir import ArrayType, Kernel, Op, Value
-from gpu_vectorize._passes.sweeps import Sweep, schedule
+from gpu_vectorize._passes.sweeps import Sweep, plan_sweeps
 from gpu_vectorize._targets.cuda import memory, threads
-from gpu_vectorize._targets.cuda.plan import Access, Plan
+from gpu_vectorize._targets.cuda.plan import Access, GridPlan
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef, Emitter
 from gpu_vectorize._targets.llvm.reductions import fold
@@ -40,7 +40,7 @@ def failure_code(status: int) -> int:
     return ~status % (1 << _CODE_BITS)
 
 
-def emit(kernel: Kernel, plan: Plan) -> ll.Module:
+def emit(kernel: Kernel, plan: GridPlan) -> ll.Module:
     """The module for every plan with this one's variant."""
     emitter = _DeviceEmitter(kernel, plan)
     emitter.rows() if kernel.has_rows else emitter.elements()
@@ -48,7 +48,7 @@ def emit(kernel: Kernel, plan: Plan) -> ll.Module:
     return emitter.builder.module
 
 
-def _declare(kernel: Kernel, plan: Plan) -> ll.Function:
+def _declare(kernel: Kernel, plan: GridPlan) -> ll.Function:
     parameters: dict[str, ll.Type] = {}
     for position, operand in enumerate(kernel.operands):
         by_value = plan.variant.accesses[position] == Access.VALUE
@@ -89,7 +89,7 @@ def _shared_copy(module: ll.Module, op: Op) -> ll.Function:
 
 
 class _DeviceEmitter(Emitter):
-    def __init__(self, kernel: Kernel, plan: Plan) -> None:
+    def __init__(self, kernel: Kernel, plan: GridPlan) -> None:
         function = _declare(kernel, plan)
         super().__init__(ll.IRBuilder(function.append_basic_block("entry")), kernel)
         self._kernel, self._variant = kernel, plan.variant
@@ -99,7 +99,7 @@ class _DeviceEmitter(Emitter):
         self._positions = {value: position for position, value in enumerate(kernel.arguments)}
         self._results = list(enumerate(kernel.results, len(kernel.arguments)))
         moving = [value for value, position in self._positions.items() if self._moves(position)]
-        self._sweeps = schedule(kernel, moving).sweeps
+        self._sweeps = plan_sweeps(kernel, moving).sweeps
         self._starts: dict[int, ll.Value] = {}  # each operand's address where the inner axis starts
         bulky = sum(op.opcode in _BULKY for op in kernel.walk())
         self._shares_bulky = bulky * plan.variant.lanes > _MOST_BULKY_COPIES

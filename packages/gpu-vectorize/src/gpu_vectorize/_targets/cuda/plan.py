@@ -54,7 +54,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Plan:
+class GridPlan:
     """One launch. `numbers` are the kernel's last arguments; the variant fixes their names."""
 
     variant: Variant
@@ -63,7 +63,7 @@ class Plan:
     threads: int
 
 
-def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_blocks: int) -> Plan:
+def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_blocks: int) -> GridPlan:
     """Plan a launch whose operands lie these many bytes past a multiple of `WIDEST_ACCESS`."""
     axes = _axes(kernel, layout)
     variant = _variant(kernel, layout, axes, misalignments)
@@ -88,7 +88,7 @@ def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_block
             numbers[f"step{position}"] = axes[-1].strides[position]
     typed = {name: _unsigned(number, variant.index_bits) for name, number in numbers.items()}
     blocks = min(max(1, -(-numbers["count"] * group // threads)), max_blocks)
-    return Plan(variant, typed | _core_numbers(kernel, layout), blocks, threads)
+    return GridPlan(variant, typed | _core_numbers(kernel, layout), blocks, threads)
 
 
 def reciprocal(divisor: int, bits: int) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from gpu_vectorize._ir import ArrayType, Kernel
 from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cuda.emitter import emit, failure_code, symbol
-from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, Plan, Variant, plan
+from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan, Variant, plan
 from gpu_vectorize._targets.layout import Core, Layout
 from gpu_vectorize._targets.protocol import CodeCache, Launch, no_cache
 from graph_protocol import InputError
@@ -38,7 +38,7 @@ class Device(Protocol):
     def load(self, module: ll.Module, name: str, cache: CodeCache) -> Any:
         """Make the function `name` ready for `run`."""
 
-    def run(self, function: Any, plan: Plan, operands: list[Any], can_fail: bool) -> int:
+    def run(self, function: Any, plan: GridPlan, operands: list[Any], can_fail: bool) -> int:
         """Launch on `operands`, the address of a zeroed uint64 if `can_fail`, and the numbers.
 
         Return that uint64 once the function has finished. Without one, return 0 and do not wait.
@@ -51,8 +51,10 @@ class CudaTarget:
 
     device: Device
 
-    def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> _Program:
-        return _Program(expand_narrow_casts(simplify(kernel), native_f16=True), self.device, cache)
+    def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> _CudaKernel:
+        return _CudaKernel(
+            expand_narrow_casts(simplify(kernel), native_f16=True), self.device, cache
+        )
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def ptx_target(arch: str) -> CudaTarget:
     return CudaTarget(_NoDevice(arch))
 
 
-class _Program:
+class _CudaKernel:
     def __init__(self, kernel: Kernel, device: Device, cache: CodeCache) -> None:
         self.kernel, self.device, self.failures = kernel, device, kernel.failures
         self._cache = cache
@@ -92,7 +94,7 @@ class _Program:
             return str(module)
         return libdevice_lowering.compile_ptx(module, self.device.arch)
 
-    def function(self, plan: Plan) -> Any:
+    def function(self, plan: GridPlan) -> Any:
         with self._lock:
             if plan.variant not in self._functions:
                 module, name = emit(self.kernel, plan), symbol(self.kernel)
@@ -101,7 +103,7 @@ class _Program:
 
 
 class _Launch:
-    def __init__(self, program: _Program, layout: Layout) -> None:
+    def __init__(self, program: _CudaKernel, layout: Layout) -> None:
         self._program, self._layout = program, layout
         self._prepared = functools.cache(self._prepare)
         accesses = self._plan([0] * len(layout.strides)).variant.accesses
@@ -125,11 +127,11 @@ class _Launch:
             failure = failures[failure_code(status) - 1]
             raise failure.exception(failure.message)
 
-    def _plan(self, misalignments: Sequence[int]) -> Plan:
+    def _plan(self, misalignments: Sequence[int]) -> GridPlan:
         program = self._program
         return plan(program.kernel, self._layout, misalignments, program.device.max_blocks)
 
-    def _prepare(self, *misalignments: int) -> tuple[Any, Plan]:
+    def _prepare(self, *misalignments: int) -> tuple[Any, GridPlan]:
         # A misaligned access would be fatal to the process's whole CUDA context.
         for operand, extra in zip(self._program.kernel.operands, misalignments, strict=True):
             if extra % operand.type.part.itemsize:

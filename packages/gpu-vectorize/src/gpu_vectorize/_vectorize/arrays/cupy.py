@@ -69,8 +69,10 @@ class _Repeat(NamedTuple):
     def of(cls, outcome: Outcome, cupy: Any, device: Any) -> _Repeat:
         routine, plan = outcome.routine, outcome.plan
         allocators = [
-            _allocator(cupy, product.type, geometry)
-            for product, geometry in zip(routine.products, plan.products, strict=True)
+            _allocator(cupy, output_buffer.type, geometry)
+            for output_buffer, geometry in zip(
+                routine.output_buffers, plan.output_buffers, strict=True
+            )
         ]
         return cls(routine, plan.launch, device, allocators)
 

@@ -64,9 +64,11 @@ def _core_sizes(specializer: Specializer, call: Call, routine: Routine) -> dict[
         for value, excluded in zip(call.values, excludes, strict=True)
         if not is_compiled_in(value, excluded)
     ]
-    loop, products = routine.shapes(tuple(Geometry(shape, (0,) * len(shape)) for shape in shapes))
+    loop, output_buffers = routine.shapes(
+        tuple(Geometry(shape, (0,) * len(shape)) for shape in shapes)
+    )
     return {
         name: size
-        for output, shape in zip(routine.outputs, products, strict=False)
+        for output, shape in zip(routine.outputs, output_buffers, strict=False)
         for name, size in zip(output.dims, shape[len(loop) :], strict=True)
     }

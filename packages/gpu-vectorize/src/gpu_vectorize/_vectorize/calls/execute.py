@@ -12,7 +12,7 @@ import numpy as np
 from gpu_vectorize._ir import ArrayType, Type, bf16
 from gpu_vectorize._vectorize.calls.geometry import Span, coincide, dense, may_overlap
 from gpu_vectorize._vectorize.calls.libraries import Library
-from gpu_vectorize._vectorize.calls.routine import Geometries, Plan, Routine
+from gpu_vectorize._vectorize.calls.routine import CallPlan, Geometries, Routine
 
 # NumPy's `same_kind` rule allows a cast that does not go down this ladder.
 _KINDS = ("bool", "uint", "int", "float", "complex")
@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 
     outputs: list[Any]
     routine: Routine
-    plan: Plan
+    plan: CallPlan
     copied: bool
 
 
@@ -59,13 +59,13 @@ def execute(
 
 def launch(
     routine: Routine, library: Library, operands: Sequence[Any], outs: Sequence[Any] = ()
-) -> tuple[list[Any], Plan]:
+) -> tuple[list[Any], CallPlan]:
     """Allocate the outputs that `outs` lacks, and run. The outs must overlap nothing."""
     plan = routine.plan(library.target, geometries(library, operands), geometries(library, outs))
-    arrays = [*outs, *[None] * (len(plan.products) - len(outs))]
-    for position, geometry in enumerate(plan.products):
+    arrays = [*outs, *[None] * (len(plan.output_buffers) - len(outs))]
+    for position, geometry in enumerate(plan.output_buffers):
         if arrays[position] is None:
-            arrays[position] = library.empty(routine.products[position].type, geometry)
+            arrays[position] = library.empty(routine.output_buffers[position].type, geometry)
     plan.launch(
         *[x if isinstance(x, np.generic) else library.address(x) for x in operands],
         *[library.address(arrays[position]) for position in routine.launch_order],

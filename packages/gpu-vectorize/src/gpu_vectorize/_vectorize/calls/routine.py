@@ -11,7 +11,7 @@ from gpu_vectorize._ir import ArrayType, Kernel, Type, Value
 from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
 from gpu_vectorize._python import Buffer
 from gpu_vectorize._targets.layout import Core, Ints, Layout, broadcast_strides
-from gpu_vectorize._targets.protocol import CodeCache, Launch, Program, Target
+from gpu_vectorize._targets.protocol import CodeCache, CompiledKernel, Launch, Target
 from gpu_vectorize._vectorize.calls.geometry import (
     Geometry,
     broadcast_shapes,
@@ -27,7 +27,7 @@ _MOST_PLANS = 256
 Geometries = tuple[Geometry | None, ...]
 
 
-class Product(NamedTuple):
+class OutputBuffer(NamedTuple):
     """An array that a launch fills. One with a `buffer` has core dimensions, named by `dims`."""
 
     type: Type
@@ -35,11 +35,11 @@ class Product(NamedTuple):
     dims: Dims = ()
 
 
-class Plan(NamedTuple):
-    """A launch. It takes the arguments, and then the products in `Routine.launch_order`."""
+class CallPlan(NamedTuple):
+    """A launch. It takes the arguments, and then the buffers in `Routine.launch_order`."""
 
     launch: Launch
-    products: tuple[Geometry, ...]
+    output_buffers: tuple[Geometry, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +47,13 @@ class Routine:
     """A function compiled for one set of argument types.
 
     The kernel takes the arguments and then the buffers. `dims` has an entry per argument.
-    `products` are the outputs and then the scratch buffers, and `launch_order` lists their
+    `output_buffers` are the outputs and then the scratch buffers, and `launch_order` lists their
     positions as a launch takes them: the buffers, then the kernel's results.
     """
 
     kernel: Kernel
     dims: tuple[Dims, ...]
-    products: tuple[Product, ...]
+    output_buffers: tuple[OutputBuffer, ...]
     launch_order: Ints
     output_count: int
     is_tuple: bool
@@ -61,25 +61,27 @@ class Routine:
     cache: CodeCache
     serial: int = field(default_factory=itertools.count().__next__, init=False)
     _derived: dict[Hashable, Routine] = field(default_factory=dict, init=False)
-    _programs: dict[int, tuple[Target, Program]] = field(default_factory=dict, init=False)
-    _plans: Memo[Plan] = field(default_factory=lambda: Memo(_MOST_PLANS), init=False)
+    _programs: dict[int, tuple[Target, CompiledKernel]] = field(default_factory=dict, init=False)
+    _plans: Memo[CallPlan] = field(default_factory=lambda: Memo(_MOST_PLANS), init=False)
 
     @property
     def parameters(self) -> Sequence[Value]:
         return self.kernel.arguments[: len(self.dims)]
 
     @property
-    def outputs(self) -> tuple[Product, ...]:
-        return self.products[: self.output_count]
+    def outputs(self) -> tuple[OutputBuffer, ...]:
+        return self.output_buffers[: self.output_count]
 
     def casting(self, types: tuple[Type, ...]) -> Routine:
         """This routine with outputs of other types. Those with core dimensions stay as they are."""
 
         def make() -> Routine:
             pairs = list(zip(self.outputs, types, strict=True))
-            outputs = [output if output.buffer else Product(to) for output, to in pairs]
+            outputs = [output if output.buffer else OutputBuffer(to) for output, to in pairs]
             kernel = cast_results(self.kernel, [to for output, to in pairs if not output.buffer])
-            return replace(self, kernel=kernel, products=(*outputs, *self.products[len(types) :]))
+            return replace(
+                self, kernel=kernel, output_buffers=(*outputs, *self.output_buffers[len(types) :])
+            )
 
         return self._derive(("casting", types), make)
 
@@ -102,19 +104,25 @@ class Routine:
         """From the arguments and the tangents at `positions`, to each inexact output's tangent."""
         return self._derivative(jvp, positions)
 
-    def plan(self, target: Target, arguments: Geometries, outs: Geometries) -> Plan:
+    def plan(self, target: Target, arguments: Geometries, outs: Geometries) -> CallPlan:
         """Plan a call. None stands for an argument passed by value, or an output to allocate."""
         key = id(target), arguments, outs  # a target is slow to hash, and `_programs` holds it
         return self._plans.get(key) or self._plans.keep(key, self._plan(target, arguments, outs))
 
     def shapes(self, arguments: Geometries, outs: Geometries = ()) -> tuple[Ints, list[Ints]]:
-        """The shape that a call runs over, and the shape of each product."""
+        """The shape that a call runs over, and the shape of each output buffer."""
         split = list(map(_split, self.parameters, arguments))
         cores = [core.shape for _, core in split]
-        own = [product.buffer.shape(cores) if product.buffer else () for product in self.products]
+        own = [
+            output_buffer.buffer.shape(cores) if output_buffer.buffer else ()
+            for output_buffer in self.output_buffers
+        ]
         labelled = [
             *zip((f"argument {p.name!r}" for p in self.parameters), self.dims, cores, strict=True),
-            *(("the result", p.dims, core) for p, core in zip(self.products, own, strict=True)),
+            *(
+                ("the result", p.dims, core)
+                for p, core in zip(self.output_buffers, own, strict=True)
+            ),
         ]
         check_sizes([entry for entry in labelled if entry[1]])
         loops = [loop.shape for loop, _ in split]
@@ -133,13 +141,15 @@ class Routine:
 
     def _derivative(self, mode: Callable[..., Kernel], *choices: Ints) -> Routine:
         def make() -> Routine:
-            if any(product.buffer for product in self.products):
+            if any(output_buffer.buffer for output_buffer in self.output_buffers):
                 raise GradientError(self.kernel.name, "it writes to an array")
             kernel = mode(self.kernel, *choices)
             dims = self.dims + ((),) * (len(kernel.arguments) - len(self.dims))
-            products = tuple(Product(result.type) for result in kernel.results)
-            order, count = tuple(range(len(products))), len(products)
-            return Routine(kernel, dims, products, order, count, True, self.is_current, self.cache)
+            output_buffers = tuple(OutputBuffer(result.type) for result in kernel.results)
+            order, count = tuple(range(len(output_buffers))), len(output_buffers)
+            return Routine(
+                kernel, dims, output_buffers, order, count, True, self.is_current, self.cache
+            )
 
         return self._derive((mode, choices), make)
 
@@ -147,20 +157,20 @@ class Routine:
         """A routine that is made from this one once, and then lives as long as it."""
         return self._derived.get(key) or self._derived.setdefault(key, make())
 
-    def _plan(self, target: Target, arguments: Geometries, outs: Geometries) -> Plan:
+    def _plan(self, target: Target, arguments: Geometries, outs: Geometries) -> CallPlan:
         loop, shapes = self.shapes(arguments, outs)
         order = self.order(arguments, outs, len(loop))
-        products = [
-            dense(shape, order, product.type.itemsize)
-            for product, shape in zip(self.products, shapes, strict=True)
+        output_buffers = [
+            dense(shape, order, output_buffer.type.itemsize)
+            for output_buffer, shape in zip(self.output_buffers, shapes, strict=True)
         ]
         for position, out in enumerate(outs):
-            if out and may_repeat(out, self.products[position].type.itemsize):
+            if out and may_repeat(out, self.output_buffers[position].type.itemsize):
                 raise ValueError("elements of out share memory, as in a broadcast array; copy it")
-            products[position] = out or products[position]
+            output_buffers[position] = out or output_buffers[position]
 
         strides, cores = [], []
-        geometries = [*arguments, *(products[position] for position in self.launch_order)]
+        geometries = [*arguments, *(output_buffers[position] for position in self.launch_order)]
         for operand, geometry in zip(self.kernel.operands, geometries, strict=True):
             outer, core = _split(operand, geometry)
             strides.append(broadcast_strides(*outer, len(loop)) if geometry else None)
@@ -170,7 +180,7 @@ class Routine:
             self._programs[id(target)] = target, target.compile(self.kernel, self.cache)
         _, program = self._programs[id(target)]
         launch = program.bind(Layout(loop, tuple(strides), tuple(cores)))
-        return Plan(launch, tuple(products))
+        return CallPlan(launch, tuple(output_buffers))
 
 
 def _split(operand: Value, geometry: Geometry | None) -> tuple[Geometry, Geometry]:

@@ -18,7 +18,7 @@ from gpu_vectorize._targets.protocol import no_cache
 from gpu_vectorize._vectorize.calls.libraries import NUMPY, Library, type_of_dtype
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.options import Options, parse_type
-from gpu_vectorize._vectorize.calls.routine import Product, Routine
+from gpu_vectorize._vectorize.calls.routine import OutputBuffer, Routine
 from gpu_vectorize._vectorize.calls.signature import Dims
 from graph_protocol._support import plural
 
@@ -118,11 +118,13 @@ class Specializer:
             core_ndims=[len(own) for own in signature.outputs] if signature else None,
             fastmath=options.fastmath,
         )
-        products, launch_order = _products(translation, signature.outputs if signature else ())
+        output_buffers, launch_order = _products(
+            translation, signature.outputs if signature else ()
+        )
         return Routine(
             translation.kernel,
             tuple(own for own, k in zip(dims, kinds, strict=True) if not isinstance(k, Constant)),
-            products,
+            output_buffers,
             launch_order,
             len(translation.outputs),
             translation.is_tuple,
@@ -184,16 +186,20 @@ def _kind(argument: Argument, excluded: bool, dims: Dims, label: int | str) -> K
 
 def _products(
     translation: Translation, output_dims: Sequence[Dims]
-) -> tuple[tuple[Product, ...], tuple[int, ...]]:
+) -> tuple[tuple[OutputBuffer, ...], tuple[int, ...]]:
     returned = [id(output) for output in translation.outputs]
     made = [*translation.outputs, *(b for b in translation.buffers if id(b) not in returned)]
     dims: Mapping[int, Dims] = dict(enumerate(output_dims))
-    products = tuple(
-        Product(each.type, each, dims.get(i, ())) if isinstance(each, Buffer) else Product(each)
+    output_buffers = tuple(
+        OutputBuffer(each.type, each, dims.get(i, ()))
+        if isinstance(each, Buffer)
+        else OutputBuffer(each)
         for i, each in enumerate(made)
     )
     # The kernel takes its buffers in this same order, and its results follow them.
-    return products, tuple(sorted(range(len(made)), key=lambda i: products[i].buffer is None))
+    return output_buffers, tuple(
+        sorted(range(len(made)), key=lambda i: output_buffers[i].buffer is None)
+    )
 
 
 def _identity(constant: Any) -> object:

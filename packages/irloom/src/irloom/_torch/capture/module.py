@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
 from irloom._torch.capture.exporting import Snapshot, export
-from irloom._torch.capture.program import Program
+from irloom._torch.capture.program import CapturedGraph
 from irloom._torch.regions import guards
 from irloom._torch.regions.explain import explain
 from irloom._torch.regions.kernels import Kernel
@@ -72,7 +72,7 @@ class FusedModule(nn.Module):
         self._refusal: str | None = None  # why no further export would help
         self._fusion = Fusion()
         self._fallbacks: dict[str, None] = {}
-        self._programs: list[tuple[Snapshot, Program]] = []
+        self._programs: list[tuple[Snapshot, CapturedGraph]] = []
         if not self._from_module:
             self._add(original)
 
@@ -111,7 +111,7 @@ class FusedModule(nn.Module):
 
     def _export(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], shapes: Any
-    ) -> Program | None:
+    ) -> CapturedGraph | None:
         self._exports_left -= 1
         try:
             exported = export(self._original, args, kwargs, shapes)
@@ -123,8 +123,8 @@ class FusedModule(nn.Module):
             return None
         return self._add(exported.module())
 
-    def _add(self, unlifted: nn.Module) -> Program:
-        program = Program(unlifted, self._original, self._fusion, exact=self._from_module)
+    def _add(self, unlifted: nn.Module) -> CapturedGraph:
+        program = CapturedGraph(unlifted, self._original, self._fusion, exact=self._from_module)
         snapshot = Snapshot(self._original if self._from_module else None)
         self._programs.insert(0, (snapshot, program))
         for planner in self._fusion.planners:

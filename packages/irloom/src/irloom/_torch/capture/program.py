@@ -17,7 +17,7 @@ from irloom._torch.regions.rewrite import Fusion
 _GUARDS = "_guards_fn"
 
 
-class Program:
+class CapturedGraph:
     """Runs `unlifted`, the module of an exported program, on the weights that `owner` has now.
 
     With `exact`, it takes only inputs for which tracing `owner` would give the same graph.

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from gpu_vectorize._internal import Program, ir
+from gpu_vectorize._internal import CompiledKernel, ir
 from irloom._torch.regions.devices import target_for
 from irloom._torch.regions.loops import Load, Nest
 from irloom._torch.regions.tensors import Argument, Formula
@@ -27,7 +27,7 @@ class Kernel:
     def __init__(self, code: ir.Kernel, ops: tuple[str, ...], device: torch.device) -> None:
         self.name, self.ops, self.device = code.name, ops, device
         self._code = code
-        self._program: Program = target_for(device).compile(code)
+        self._program: CompiledKernel = target_for(device).compile(code)
 
     def inspect(self, stage: str = "ir") -> str:
         """The kernel as text: `ir`, `llvm`, and `asm` on the CPU or `ptx` on CUDA."""

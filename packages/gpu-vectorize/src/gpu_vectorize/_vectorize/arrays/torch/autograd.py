@@ -13,16 +13,18 @@ from gpu_vectorize._passes.autodiff import GradientError, is_continuous
 from gpu_vectorize._vectorize.calls.routine import Routine
 
 
-class Step(Protocol):
-    """A routine, and a way to run it. A `pin` says which translation of the function to use."""
+class Launcher(Protocol):
+    """A routine, and a way to run it. The `version` token picks the function's translation."""
 
     @property
     def routine(self) -> Routine: ...
 
-    def derive(self, method: Any, *arguments: Any) -> Step:
-        """The step for `method(routine, *arguments)`."""
+    def derive(self, method: Any, *arguments: Any) -> Launcher:
+        """The launcher for `method(routine, *arguments)`."""
 
-    def run(self, pin: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]: ...
+    def run(
+        self, version: torch.Tensor | None, operands: Sequence[Any]
+    ) -> Sequence[torch.Tensor]: ...
 
 
 def is_transformed() -> bool:
@@ -38,13 +40,15 @@ def needs_gradient(values: Sequence[Any]) -> bool:
     )
 
 
-def apply(step: Step, pin: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
-    """Run the step on tensors and NumPy scalars, and tell autograd if it needs to know."""
+def apply(
+    launcher: Launcher, version: torch.Tensor | None, operands: Sequence[Any]
+) -> Sequence[torch.Tensor]:
+    """Run the launcher on tensors and NumPy scalars, and tell autograd if it needs to know."""
     is_wrapped = is_transformed()
     if not (is_wrapped or needs_gradient(operands)):
-        return step.run(pin, operands)
+        return launcher.run(version, operands)
     function: Any = Transformable if is_wrapped else Vectorized
-    outputs: Sequence[torch.Tensor] = function.apply(step, pin, *operands)
+    outputs: Sequence[torch.Tensor] = function.apply(launcher, version, *operands)
     return outputs
 
 
@@ -52,12 +56,14 @@ class Transformable(torch.autograd.Function):
     """Saves only the inputs, since the backward kernel recomputes the rest."""
 
     @staticmethod
-    def forward(step: Step, pin: torch.Tensor | None, *operands: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(step.run(pin, operands))
+    def forward(
+        launcher: Launcher, version: torch.Tensor | None, *operands: Any
+    ) -> tuple[torch.Tensor, ...]:
+        return tuple(launcher.run(version, operands))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-        ctx.step, *saved = inputs
+        ctx.launcher, *saved = inputs
         tensors = [value if isinstance(value, torch.Tensor) else None for value in saved]
         ctx.others = [None if isinstance(value, torch.Tensor) else value for value in saved]
         ctx.save_for_backward(*tensors)
@@ -73,40 +79,40 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        pin, *operands = _saved(ctx)
+        version, *operands = _saved(ctx)
         positions = tuple(i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
         seeds = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
         found = {}
         if seeds:
-            step = ctx.step.derive(Routine.backward, positions, tuple(seeds))
-            full = apply(step, pin, [*operands, *seeds.values()])
+            launcher = ctx.launcher.derive(Routine.backward, positions, tuple(seeds))
+            full = apply(launcher, version, [*operands, *seeds.values()])
             for position, gradient in zip(positions, full, strict=True):
                 found[position] = gradient.sum_to_size(operands[position].shape)
         return None, None, *map(found.get, range(len(operands)))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        routine = ctx.step.routine
+        routine = ctx.launcher.routine
         if sum(level.key() == TransformType.Jvp for level in get_interpreter_stack() or ()) > 1:
             # torch hides the outer level from this method, which would silently give zeros.
             reason = "forward mode cannot be nested; use reverse mode for one of the two levels"
             raise GradientError(routine.kernel.name, reason)
-        pin, *operands = _saved(ctx)
+        version, *operands = _saved(ctx)
         seeds = {i: tangent for i, tangent in enumerate(tangents[2:]) if tangent is not None}
         if not any(is_continuous(output.type) for output in routine.outputs):
             return tuple(None for _ in routine.outputs)
-        step = ctx.step.derive(Routine.tangent, tuple(seeds))
-        found = iter(apply(step, pin, [*operands, *seeds.values()]))
+        launcher = ctx.launcher.derive(Routine.tangent, tuple(seeds))
+        found = iter(apply(launcher, version, [*operands, *seeds.values()]))
         return tuple(next(found) if is_continuous(each.type) else None for each in routine.outputs)
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Sequence[int | None], step: Step, pin: Any, *operands: Any
+        info: Any, in_dims: Sequence[int | None], launcher: Launcher, version: Any, *operands: Any
     ) -> tuple[tuple[torch.Tensor, ...], int]:
         """The batch is one more axis to broadcast over, in front of all the others."""
         loop_ndims = []
         for parameter, operand, dim in zip(
-            step.routine.parameters, operands, in_dims[2:], strict=True
+            launcher.routine.parameters, operands, in_dims[2:], strict=True
         ):
             declared = parameter.declared
             if isinstance(declared, ArrayType) and declared.shared and dim is not None:
@@ -117,7 +123,7 @@ class Transformable(torch.autograd.Function):
             x if dim is None else x.movedim(dim, 0)[:, *[None] * (max(loop_ndims) - ndim)]
             for x, dim, ndim in zip(operands, in_dims[2:], loop_ndims, strict=True)
         ]
-        return tuple(apply(step, pin, batched)), 0
+        return tuple(apply(launcher, version, batched)), 0
 
 
 class Vectorized(Transformable):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpu_vectorize._vectorize.arrays.torch.autograd import (
-    Step,
+    Launcher,
     apply,
     is_transformed,
     needs_gradient,
@@ -28,8 +28,8 @@ _EXAMPLES = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
 def handle(function: object, specializer: Specializer, call: Call) -> Any:
     is_recorded, is_wrapped = _has_tracer(), is_transformed()
     if not (is_recorded or is_wrapped) and (bound := bind(specializer, call)):
-        step, operands = bound
-        return _pack(step.routine, apply(step, None, operands))
+        launcher, operands = bound
+        return _pack(launcher.routine, apply(launcher, None, operands))
     everything = call.operands
     device, is_recorded = device_of(everything), is_recorded or any(map(_is_abstract, everything))
     if is_recorded or is_wrapped or needs_gradient(everything):
@@ -40,22 +40,27 @@ def handle(function: object, specializer: Specializer, call: Call) -> Any:
 
 def _call_visibly(specializer: Specializer, call: Call, library: Tensors, is_recorded: bool) -> Any:
     """Compute new tensors, and write any `out` with torch's operators, which it can follow."""
-    step: Step
+    launcher: Launcher
     if is_recorded:
-        step, pin, operands = _record(specializer, library, call)
+        launcher, version, operands = _record(specializer, library, call)
     else:
         routine, operands = specializer.prepare(library, call.values, call.names)
-        step, pin = Eager(routine), None
-    outs = list_outs(step.routine, library, call.out)
-    cast_for(step.routine, library, outs)
+        launcher, version = Eager(routine), None
+    outs = list_outs(launcher.routine, library, call.out)
+    cast_for(launcher.routine, library, outs)
     mask = None
     if call.where is not True:
         mask = _as_tensor(adopt_mask(library, call.where), library.device)
-        step, operands = step.derive(Routine.masked, (False,) * len(outs)), [*operands, mask]
+        launcher, operands = (
+            launcher.derive(Routine.masked, (False,) * len(outs)),
+            [*operands, mask],
+        )
     if not any(map(library.owns, operands)):  # then only `out` names the device
         operands = [_as_tensor(operand, library.device) for operand in operands]
-    results = apply(step, pin, operands)
-    return _pack(step.routine, [_assign(*pair, mask) for pair in zip(outs, results, strict=True)])
+    results = apply(launcher, version, operands)
+    return _pack(
+        launcher.routine, [_assign(*pair, mask) for pair in zip(outs, results, strict=True)]
+    )
 
 
 def _pack(routine: Routine, outputs: Sequence[torch.Tensor]) -> Any:
@@ -75,8 +80,8 @@ def _is_abstract(value: Any) -> bool:
 
 def _record(
     specializer: Specializer, library: Tensors, call: Call
-) -> tuple[Step, torch.Tensor | None, list[Any]]:
-    """The step, its pin and its operands. The operator takes tensors alone."""
+) -> tuple[Launcher, torch.Tensor | None, list[Any]]:
+    """The launcher, its version and its operands. The operator takes tensors alone."""
     from gpu_vectorize._vectorize.arrays.torch.recording import record
 
     arguments, operands = [], []
@@ -92,8 +97,8 @@ def _record(
     def translate() -> Routine:
         return specializer.routine(arguments, call.names)
 
-    step = record(translate(), translate)
-    return step, step.pin() if needs_gradient(operands) else None, operands
+    launcher = record(translate(), translate)
+    return launcher, launcher.version() if needs_gradient(operands) else None, operands
 
 
 def _as_tensor(operand: Any, device: torch.device) -> Any:

@@ -19,34 +19,34 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Eager(NamedTuple):
-    """A step for operands of any layout."""
+    """A launcher for operands of any layout."""
 
     routine: Routine
 
     def derive(self, method: Any, *arguments: Any) -> Eager:
         return Eager(method(self.routine, *arguments))
 
-    def run(self, pin: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
+    def run(self, version: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
         library = real_tensors(device_of(operands))
         adopted = [x if isinstance(x, np.generic) else library.adopt(x) for x in operands]
         return launch(self.routine, library, adopted)[0]
 
 
 class Bound(NamedTuple):
-    """A step for operands of one layout. It costs a quarter as much, since all is decided."""
+    """A launcher for operands of one layout. It costs a quarter as much, since all is decided."""
 
     routine: Routine
     launch: Launch
     device: torch.device
-    products: Sequence[tuple[Sequence[int], Sequence[int], torch.dtype]]
+    output_buffers: Sequence[tuple[Sequence[int], Sequence[int], torch.dtype]]
 
     def derive(self, method: Any, *arguments: Any) -> Eager:
         return Eager(method(self.routine, *arguments))
 
-    def run(self, pin: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
+    def run(self, version: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
         arrays = [
             torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
-            for shape, strides, dtype in self.products
+            for shape, strides, dtype in self.output_buffers
         ]
         self.launch(
             *[x.data_ptr() if type(x) in _PLAIN else x for x in operands],
@@ -56,25 +56,29 @@ class Bound(NamedTuple):
 
 
 def bind(specializer: Specializer, call: Call) -> tuple[Bound, list[Any]] | None:
-    """The step and its operands, for a call on scalars and on tensors that need no conversion."""
+    """The launcher and its operands, for scalars and tensors that need no conversion."""
     key = _describe(call)
     if key is None:
         return None
-    step: Bound | None = specializer.tensor_steps.get(key)
-    if step is None or not step.routine.is_current():
+    launcher: Bound | None = specializer.tensor_steps.get(key)
+    if launcher is None or not launcher.routine.is_current():
         library = real_tensors(device_of(call.values))
         routine, operands = specializer.prepare(library, call.values, call.names)
         if any(library.owns(x) and x is not y for x, y in zip(call.values, operands, strict=True)):
             return None
         plan = routine.plan(library.target, geometries(library, operands), ())
-        products = [
+        output_buffers = [
             (shape, [stride // each.type.itemsize for stride in strides], DTYPES[each.type])
-            for (shape, strides), each in zip(plan.products, routine.products, strict=True)
+            for (shape, strides), each in zip(
+                plan.output_buffers, routine.output_buffers, strict=True
+            )
         ]
-        step = specializer.tensor_steps.keep(
-            key, Bound(routine, plan.launch, library.device, products)
+        launcher = specializer.tensor_steps.keep(
+            key, Bound(routine, plan.launch, library.device, output_buffers)
         )
-    return step, [WEAK_SCALARS[type(x)](x) if type(x) in WEAK_SCALARS else x for x in call.values]
+    return launcher, [
+        WEAK_SCALARS[type(x)](x) if type(x) in WEAK_SCALARS else x for x in call.values
+    ]
 
 
 def _describe(call: Call) -> Hashable | None:

@@ -64,7 +64,9 @@ class Tensors:
 
     def geometry(self, array: Any) -> Geometry:
         itemsize = array.itemsize
-        return Geometry(tuple(array.shape), tuple([step * itemsize for step in array.stride()]))
+        return Geometry(
+            tuple(array.shape), tuple([launcher * itemsize for launcher in array.stride()])
+        )
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())

@@ -2,7 +2,8 @@
 
 torch guards nothing that a kernel reads, so the operator itself asks for the current translation
 each time that it runs. A backward pass must use the translation of its own forward pass, whatever
-has changed since. So the forward pass takes a pin, a tensor that holds the translation's number.
+has changed since. So the forward pass takes a version token: a tensor that holds the
+translation's number.
 """
 
 from __future__ import annotations
@@ -22,16 +23,16 @@ from gpu_vectorize._vectorize.calls.geometry import dense
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.routine import Routine
 
-_MOST_PINNED = 1024
+_MOST_VERSIONS = 1024
 _serial = itertools.count()
 _by_key: dict[str, Recorded] = {}  # a graph may run at any time, so these are kept for ever
 _by_routine: dict[Routine, Recorded] = {}
-_pinned: Memo[Routine] = Memo(_MOST_PINNED)
+_by_version: Memo[Routine] = Memo(_MOST_VERSIONS)
 
 
 @dataclass(frozen=True)
 class Recorded:
-    """A step that runs through the operator.
+    """A launcher that runs through the operator.
 
     `routine` is as it was when traced. `translate` gives the function's own routine as it is now,
     and `path` leads from there to this one.
@@ -46,14 +47,14 @@ class Recorded:
         derived = method(self.routine, *arguments)
         return record(derived, self.translate, lambda root: method(self.path(root), *arguments))
 
-    def pin(self) -> torch.Tensor:
-        pin: torch.Tensor = _pin(self.key)
-        return pin
+    def version(self) -> torch.Tensor:
+        version: torch.Tensor = _version_token(self.key)
+        return version
 
-    def run(self, pin: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
+    def run(self, version: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
         given = geometries(Tensors(device_of(operands)), operands)
         order = self.routine.order(given, (), len(self.routine.shapes(given)[0]))
-        outputs: Sequence[torch.Tensor] = _launch(self.key, pin, list(operands), list(order))
+        outputs: Sequence[torch.Tensor] = _launch(self.key, version, list(operands), list(order))
         return outputs
 
 
@@ -64,7 +65,8 @@ def record(
 ) -> Recorded:
     if routine not in _by_routine:
         # Inductor's disk cache goes by the graph's text, so the key must tell kernels apart.
-        text = f"{format_kernel(routine.kernel)}{routine.dims}{[p.dims for p in routine.products]}"
+        output_dims = [buffer.dims for buffer in routine.output_buffers]
+        text = f"{format_kernel(routine.kernel)}{routine.dims}{output_dims}"
         key = f"{next(_serial)}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
         _by_key[key] = _by_routine[routine] = Recorded(key, routine, translate, path)
     return _by_routine[routine]
@@ -76,28 +78,28 @@ def _recorded(key: str) -> Recorded:
     return _by_key[key]
 
 
-@torch.library.custom_op("gpu_vectorize::pin", mutates_args=())
-def _pin(key: str) -> torch.Tensor:
+@torch.library.custom_op("gpu_vectorize::version_token", mutates_args=())
+def _version_token(key: str) -> torch.Tensor:
     routine = _recorded(key).translate()
-    if routine.serial not in _pinned:
-        _pinned.keep(routine.serial, routine)
+    if routine.serial not in _by_version:
+        _by_version.keep(routine.serial, routine)
     return torch.tensor(routine.serial, device="cpu")
 
 
-@_pin.register_fake
-def _fake_pin(key: str) -> torch.Tensor:
+@_version_token.register_fake
+def _fake_version_token(key: str) -> torch.Tensor:
     return torch.empty((), dtype=torch.int64, device="cpu")
 
 
 @torch.library.custom_op("gpu_vectorize::launch", mutates_args=())
 def _launch(
-    key: str, pin: torch.Tensor | None, operands: list[torch.Tensor], order: list[int]
+    key: str, version: torch.Tensor | None, operands: list[torch.Tensor], order: list[int]
 ) -> list[torch.Tensor]:
     recorded, library = _recorded(key), real_tensors(device_of(operands))
-    root = recorded.translate() if pin is None else _pinned.get(pin.item())
+    root = recorded.translate() if version is None else _by_version.get(version.item())
     if root is None:
         raise RuntimeError("the function has changed too many times since the forward pass")
-    routine, outs = recorded.path(root), _allocate(key, pin, operands, order)
+    routine, outs = recorded.path(root), _allocate(key, version, operands, order)
     if [out.type for out in routine.outputs] != [library.type_of(out) for out in outs]:
         raise RuntimeError(
             f"a change to a global has changed the result type of {routine.kernel.name} since it "
@@ -108,7 +110,7 @@ def _launch(
 
 @_launch.register_fake
 def _allocate(
-    key: str, pin: torch.Tensor | None, operands: list[torch.Tensor], order: list[int]
+    key: str, version: torch.Tensor | None, operands: list[torch.Tensor], order: list[int]
 ) -> list[torch.Tensor]:
     routine, library = _recorded(key).routine, Tensors(device_of(operands))
     _, shapes = routine.shapes(geometries(library, operands))
