@@ -174,11 +174,10 @@ def test_an_excluded_tensor_is_read_but_gets_no_gradient():
 
 
 @pytest.mark.parametrize("source", ["lambda x: np.nextafter(x, 9.0)", "lambda x: np.frexp(x)[0]"])
-def test_bit_twiddling_raises_or_is_right(source):
-    try:
-        assert gradcheck(from_source(source), random(4))
-    except NotImplementedError as error:
-        assert "bits of a float" in str(error)
+def test_bit_twiddling_has_no_gradient(source):
+    y = from_source(source)(random(4))
+    with pytest.raises(NotImplementedError, match="bits of a float"):
+        y.sum().backward()
 
 
 def test_backward_uses_the_globals_of_its_forward(monkeypatch, compile_):

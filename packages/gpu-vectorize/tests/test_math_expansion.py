@@ -7,7 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from gpu_vectorize._functions.approximations import EXPANSIONS, coefficients, expand
+from gpu_vectorize._functions import APPROXIMATIONS, expand
+from gpu_vectorize._functions.approximations import coefficients
 from gpu_vectorize._ir import MATH, f32, f64
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
@@ -54,7 +55,7 @@ def test_a_reduction_is_not_shared_out_of_its_branch():
     np.testing.assert_allclose(run(build(formula, f64), x), want, rtol=0, atol=1e-15)
 
 
-@pytest.mark.parametrize("name", EXPANSIONS)
+@pytest.mark.parametrize("name", APPROXIMATIONS)
 def test_a_broadcast_argument_gives_the_same_bits(name):
     """A value that is the same in every lane is computed by scalar code."""
     arity = MATH[name].arity

@@ -6,12 +6,12 @@ import math
 import numpy as np
 import pytest
 
-from gpu_vectorize._functions.approximations import EXPANSIONS
+from gpu_vectorize._functions import APPROXIMATIONS
 from gpu_vectorize._ir import MATH
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from math_accuracy import arguments, compiled, exact, function, ulp_errors
 
-every_function = pytest.mark.parametrize("name", EXPANSIONS)
+every_function = pytest.mark.parametrize("name", APPROXIMATIONS)
 MPMATH_FORMS = {
     "exp2": lambda mp, x: mp.power(2, x),
     "log2": lambda mp, x: mp.log(x, 2),

@@ -1,7 +1,8 @@
 """What irloom and kernel-codegen use of this package. Not public: they pin this exact version."""
 
+from gpu_vectorize import _functions as functions
 from gpu_vectorize import _ir as ir
-from gpu_vectorize._functions.approximations import EXPANSIONS, expand
+from gpu_vectorize._functions import APPROXIMATIONS, expand
 from gpu_vectorize._passes.autodiff import GradientError, vjp
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._python import (
@@ -20,7 +21,7 @@ from gpu_vectorize._targets.layout import Layout
 from gpu_vectorize._targets.protocol import CompiledKernel, Target
 
 __all__ = [
-    "EXPANSIONS",
+    "APPROXIMATIONS",
     "FORMULA_NAMES",
     "CompileError",
     "CompiledKernel",
@@ -33,6 +34,7 @@ __all__ = [
     "call_ufunc",
     "cuda_target",
     "expand",
+    "functions",
     "ir",
     "parse_formula",
     "parse_source",

@@ -44,17 +44,8 @@ NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {boolean}
 ORDERED = NUMBERS | {boolean}
 
-# C's functions, with C's special values. The CPU inlines them and CUDA calls libdevice.
-MATH = {
-    name: Opcode(arity, FLOATS, cost=cost)
-    for arity, cost, names in (
-        (1, 16, "exp exp2 expm1 log log2 log10 log1p"),
-        (1, 24, "sin cos tan asin acos atan sinh cosh tanh erf cbrt"),
-        (1, 48, "asinh acosh atanh erfc lgamma tgamma"),
-        (2, 48, "atan2 hypot pow fmod remainder"),
-    )
-    for name in names.split()
-}
+# The opcodes of C's math functions. Each is entered by its record, in `_functions`.
+MATH: dict[str, Opcode] = {}
 
 OPCODES: dict[str, Opcode] = {
     # Integers wrap. Floats round once per op, unless the attribute is FAST.
@@ -78,7 +69,6 @@ OPCODES: dict[str, Opcode] = {
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), Opcode(2, ORDERED, lambda _: boolean)),
     **dict.fromkeys(("real", "imag"), Opcode(1, COMPLEX, lambda whole: whole.part)),
     "complex": Opcode(2, FLOATS, lambda part: scalar_type("complex", part.bits * 2)),
-    **MATH,
     "const": Opcode(cost=0),
     "select": Opcode(),
     "cast": Opcode(),
@@ -102,3 +92,7 @@ MAY_BE_FAST = frozenset({"add", "sub", "mul", "div"})
 RARE = "rare"
 # The ops that a `reduce` may fold a row with.
 REDUCTIONS = frozenset({"add", "minimum", "maximum"})
+
+
+def define_math_opcode(name: str, arity: int, cost: int) -> None:
+    OPCODES[name] = MATH[name] = Opcode(arity, FLOATS, cost=cost)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpu_vectorize._internal import EXPANSIONS, expand, ir, simplify
+from gpu_vectorize._internal import APPROXIMATIONS, expand, ir, simplify
 from kernel_codegen._formulas.expressions import CPP_TYPES
 from kernel_codegen._formulas.lowering import Order
 from kernel_codegen._formulas.printer import BranchFreePrinter, Printer
@@ -68,7 +68,7 @@ struct {name} {{
 
 
 def _vector_math(kernels: Sequence[ir.Kernel]) -> str:
-    ops = (op for kernel in kernels for op in kernel.walk() if op.opcode in EXPANSIONS)
+    ops = (op for kernel in kernels for op in kernel.walk() if op.opcode in APPROXIMATIONS)
     used = sorted({(op.opcode, op.result.type.name) for op in ops})
     methods = "\n".join(_lines(*_method(opcode, ir.TYPES[name])) for opcode, name in used)
     return f"""\

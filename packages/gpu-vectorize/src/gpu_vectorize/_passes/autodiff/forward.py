@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 
 from gpu_vectorize._ir import Block, Builder, Copier, Op, Value
-from gpu_vectorize._passes.autodiff.flows import Derivative, from_slots, to_slots, working_type
+from gpu_vectorize._passes.autodiff.derivative import Derivative, from_slots, to_slots, working_type
 from gpu_vectorize._passes.autodiff.rules import chain
 
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 from gpu_vectorize._ir import ArrayType, Builder, Copier, Kernel, Op, Type, Value
 from gpu_vectorize._ir.parts import join_parts, split_parts
 from gpu_vectorize._passes.autodiff.activity import GradientError, active_values
-from gpu_vectorize._passes.autodiff.flows import Derivative, working_type
+from gpu_vectorize._passes.autodiff.derivative import Derivative, working_type
 from gpu_vectorize._passes.autodiff.forward import Forward
 from gpu_vectorize._passes.autodiff.reverse import Reverse
 from gpu_vectorize._passes.simplify import simplify

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence, Set
 
 from gpu_vectorize._ir import Block, Builder, Copier, Kernel, Op, Value
-from gpu_vectorize._passes.autodiff.flows import Derivative, from_slots, to_slots, working_type
+from gpu_vectorize._passes.autodiff.derivative import Derivative, from_slots, to_slots, working_type
 from gpu_vectorize._passes.autodiff.forward import Forward
 from gpu_vectorize._passes.autodiff.rules import chain
 from graph_protocol import captures

@@ -13,7 +13,7 @@ from gpu_vectorize._ir import Builder, Type, Value, bf16, boolean, f64, i64, u64
 from gpu_vectorize._python.ufuncs.complexes import Complex
 from gpu_vectorize._python.ufuncs.floats import FLOAT, NARROW, scalar_power
 from gpu_vectorize._python.ufuncs.integers import BOOLEAN, COMPARISONS, INTEGER
-from gpu_vectorize._python.ufuncs.rules import Unsupported, resolve, storage
+from gpu_vectorize._python.ufuncs.rules import Unsupported, promote, resolve, storage
 from gpu_vectorize._python.ufuncs.scalars import (
     Numeric,
     Scalar,
@@ -138,11 +138,11 @@ def _compare_integers(
     return negative.select(answer, COMPARISONS[name](a.cast(u64), b.cast(u64)))
 
 
-def real_op(builder: Builder, opcode: str, *operands: Numeric) -> Scalar:
-    """One of C's functions that NumPy lacks, with the types that NumPy gives `arctan2`."""
+def real_op(builder: Builder, function: Callable[..., Value], *operands: Numeric) -> Scalar:
+    """A function of floats that NumPy lacks, with the types that NumPy gives `arctan2`."""
     if any(storage(kind_of(x)).kind == "complex" for x in operands):
         raise Unsupported("this needs a real number", "Use `z.real` or `abs(z)`.")
-    kinds = kind_of(operands[0]), kind_of(operands[-1])
+    kinds = promote(map(kind_of, operands[:-1] or operands)), kind_of(operands[-1])
     type_ = resolve("arctan2", kinds)[1][0] if not all(map(is_weak, operands)) else f64
     values = [widened(convert(builder, x, type_).value) for x in operands]
-    return Scalar.of(builder.op(opcode, *values).cast(type_))
+    return Scalar.of(function(*values).cast(type_))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gpu_vectorize._functions import named_in
 from gpu_vectorize._ir import Value, i32, scalar_type
 from gpu_vectorize._python.ufuncs.integers import (
     ARITHMETIC,
@@ -182,21 +183,18 @@ def _scale(numerator: float, denominator: float) -> Callable[[Value], Value]:
     return loop
 
 
-_SAME_NAME = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh hypot fmod"
-
 FLOAT: Loops = {
     **COMPARISONS,
     **ARITHMETIC,
-    **{name: opcode(name) for name in _SAME_NAME.split()},
+    **named_in("numpy"),
+    "sqrt": sqrt,
     **{name: opcode(name) for name in ("floor", "ceil", "trunc", "rint", "minimum", "maximum")},
-    **{f"arc{f}": opcode(f"a{f}") for f in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "divide": operator.truediv,
     "reciprocal": lambda x: 1 / x,
     "divmod": _divmod,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "power": _power,
-    "float_power": opcode("pow"),
     **dict.fromkeys(("absolute", "fabs"), abs),
     "copysign": copysign,
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, abs(x))),

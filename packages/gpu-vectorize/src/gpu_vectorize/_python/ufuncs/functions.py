@@ -9,6 +9,7 @@ from __future__ import annotations
 import cmath
 import contextlib
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -17,9 +18,11 @@ from typing import Any
 
 import numpy as np
 
+from gpu_vectorize._functions import MathFunction, named_in
 from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64
 from gpu_vectorize._python.ufuncs.apply import apply, real_op
 from gpu_vectorize._python.ufuncs.counting import COUNTING, modular_power
+from gpu_vectorize._python.ufuncs.floats import fma
 from gpu_vectorize._python.ufuncs.operators import (
     MAX_BITS,
     OPERATORS,
@@ -67,6 +70,26 @@ def _ufunc(name: str) -> Elementwise:
     if getattr(np, name).nin == 1:
         return lambda builder, x, /: apply(builder, name, x)
     return lambda builder, x, y, /: apply(builder, name, x, y)
+
+
+def _recorded(function: MathFunction) -> Elementwise:
+    """A function's record. Where NumPy has the function, its ufunc decides the types."""
+    if name := function.names.get("numpy"):
+        return _ufunc(str(name))
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in function.parameters])
+
+    def call(builder: Builder, /, *given: Numeric, **named: Numeric) -> Numeric:
+        try:
+            operands = signature.bind(*given, **named).args
+        except TypeError as error:
+            raise Unsupported(f"a kernel cannot make this call: {error}") from None
+        type_ = storage(promote([*map(kind_of, operands), WEAK[i64]]))
+        if function.takes_integers and type_.is_integer:
+            return Scalar.of(function(*(convert(builder, x, type_).value for x in operands)))
+        return real_op(builder, function, *operands)
+
+    return call
 
 
 def _real_only(x: Numeric) -> Numeric:
@@ -267,7 +290,7 @@ def _folded(name: str, empty: Numeric) -> Elementwise:
 
 def _fma(builder: Builder, x: Numeric, y: Numeric, z: Numeric, /) -> Numeric:
     kind = promote(map(kind_of, (x, y, z)))
-    return real_op(builder, "fma", *(convert(builder, operand, kind) for operand in (x, y, z)))
+    return real_op(builder, fma, *(convert(builder, operand, kind) for operand in (x, y, z)))
 
 
 def _pow(builder: Builder, base: Numeric, exp: Numeric, mod: Numeric = None) -> Numeric:
@@ -292,19 +315,12 @@ def _complex_log(builder: Builder, z: Numeric, base: Numeric = None, /) -> Numer
 
 _INVERSES = {f"a{f}": f"arc{f}" for f in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
 _SHARED = "exp log10 sqrt sin cos tan sinh cosh tanh isnan isinf isfinite"
-_REAL = "cbrt copysign degrees exp2 expm1 fabs fmod frexp ldexp log1p log2 modf nextafter radians"
-_MATH_UFUNCS = (
-    {name: name for name in f"{_SHARED} {_REAL}".split()} | _INVERSES | {"atan2": "arctan2"}
-)
+_REAL = "copysign degrees fabs frexp isfinite isinf isnan ldexp modf nextafter radians sqrt"
 
 _MATH: dict[str, Elementwise] = {
-    **{name: _ufunc(ufunc) for name, ufunc in _MATH_UFUNCS.items()},
+    **{name: _recorded(function) for name, function in named_in("math").items()},
+    **{name: _ufunc(name) for name in _REAL.split()},
     **{name: _whole(name) for name in ("floor", "ceil", "trunc")},
-    "erf": lambda builder, x, /: real_op(builder, "erf", x),
-    "erfc": lambda builder, x, /: real_op(builder, "erfc", x),
-    "gamma": lambda builder, x, /: real_op(builder, "tgamma", x),
-    "lgamma": lambda builder, x, /: real_op(builder, "lgamma", x),
-    "remainder": lambda builder, x, y, /: real_op(builder, "remainder", x, y),
     "pow": lambda builder, x, y, /: apply(builder, "power", *_floats(builder, x, y)),
     "ulp": lambda builder, x, /: _ulp(builder, apply(builder, "fabs", x)),
     "fma": _fma,
@@ -358,6 +374,7 @@ def _operator(name: str) -> Elementwise:
 ELEMENTWISE: dict[Any, Elementwise] = {
     **{python: _python(function, python) for python, function in _PYTHON.items()},
     **{python: _operator(name) for name, python in OPERATORS.items()},
+    **{function: _python(_recorded(function)) for function in named_in("formula").values()},
     pow: _pow,
     operator.abs: _operator("absolute"),
     **{python: _python(function, _if_small(python)) for python, function in COUNTING.items()},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, field
 
-from gpu_vectorize._functions.approximations import expand
+from gpu_vectorize._functions import expand
 from gpu_vectorize._ir import Kernel
 from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.simplify import simplify
