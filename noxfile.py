@@ -68,6 +68,20 @@ def fuzz(session: nox.Session) -> None:
 
 
 @nox.session
+def opinfo(session: nox.Session) -> None:
+    """Run all of torch's OpInfo samples through the fuser. Arguments after `--` pick a part."""
+    install(session, *group("test"))
+    parts = [
+        [],
+        ["--backward"],
+        *(["--order", order] for order in ("reversed", "channels-last")),
+        *(["--dtype", dtype] for dtype in ("bfloat16", "float64", "int64", "uint8", "bool")),
+    ]
+    for arguments in [session.posargs] if session.posargs else parts:
+        session.run("python", "tests/opinfo_runs.py", *arguments)
+
+
+@nox.session
 def numba_cuda(session: nox.Session) -> None:
     """Test libdevice's numba functions on numba-cuda, which replaces numba's own CUDA target."""
     parts = "./packages/graph-protocol", "./packages/libdevice-lowering[cuda13]"

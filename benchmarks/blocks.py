@@ -60,8 +60,65 @@ def batch_norm_relu(x, skip, mean, variance, weight, bias):
     return (F.batch_norm(x, mean, variance, weight, bias) + skip).relu()
 
 
-def cases():
-    """Each block's label, function and inputs."""
+def standardize(x):
+    return (x - x.mean(0)) / (x.std(0) + 1e-5)
+
+
+def bias_gradient(grad, y):
+    return (grad * (y > 0)).sum((0, 1))
+
+
+def weighted_loss(prediction, target, weight):
+    return ((prediction - target).square() * weight).mean()
+
+
+def clip_by_norm(x):
+    return x * (1 / x.norm()).clamp(max=1)
+
+
+def embed(words, table, positions, weight, bias):
+    return F.layer_norm(F.embedding(words, table) + positions, weight.shape, weight, bias)
+
+
+def group_norm_silu(x, weight, bias):
+    return F.silu(F.group_norm(x, 32, weight, bias))
+
+
+def batch_statistics(x, weight, bias):
+    return F.batch_norm(x, None, None, weight, bias, training=True).relu()
+
+
+def axis_cases():
+    """The blocks that reduce, scan or index."""
+    yield "column standardisation", standardize, (randn(4096, 512),)
+    yield "bias gradient", bias_gradient, (randn(8, 256, 768), randn(8, 256, 768))
+    yield "column maximum", lambda x: x.abs().amax(0), (randn(2048, 1024),)
+    yield "softmax over channels", lambda x: x.softmax(1), (randn(4, 21, 128, 128),)
+    yield (
+        "weighted squared error",
+        weighted_loss,
+        (randn(1024, 1024), randn(1024, 1024), randn(1024)),
+    )
+    yield "clipping by the norm", clip_by_norm, (randn(1500, 1000),)
+    yield "cross-entropy", F.cross_entropy, (randn(256, 8000), torch.randint(8000, (256,)))
+    words, row = torch.randint(30_000, (8, 128)), randn(768)
+    yield (
+        "embedding + LayerNorm",
+        embed,
+        (words, randn(30_000, 768), randn(128, 768), row, randn(768)),
+    )
+    yield "cumsum along rows", lambda x: x.cumsum(-1), (randn(512, 2048),)
+    yield "cumsum down columns", lambda x: (x * x).cumsum(0), (randn(2048, 512),)
+    channels = randn(128), randn(128)
+    yield "GroupNorm + SiLU", group_norm_silu, (randn(2, 128, 64, 64), *channels)
+    yield "BatchNorm + ReLU, training", batch_statistics, (randn(16, 128, 28, 28), *channels)
+    yield "argmax of rows", lambda x: x.argmax(-1), (randn(64, 32_000),)
+    yield "argmax of columns", lambda x: x.argmax(0), (randn(1000, 1000),)
+    yield "max pooling", lambda x: F.max_pool2d(x.relu(), 3, 2, 1), (randn(1, 64, 112, 112),)
+
+
+def row_cases():
+    """The label, function and inputs of each block of pointwise work and row reductions."""
     tokens = 1024
     x, row = randn(tokens, 768), randn(768)
     yield "residual + LayerNorm", residual_layer_norm, (x, randn(tokens, 768), row, randn(768))
@@ -110,6 +167,30 @@ def measure(function, inputs):
     return harness.race(calls, rounds=5), compile_seconds
 
 
+def publish(section, cases, rivals, arguments):
+    """Race each block, and give its speed against the fastest of `rivals`."""
+    rows, ratios = [], {"fuse": [], "backend": []}
+    for label, function, inputs in cases:
+        if arguments.only and not any(word in label for word in arguments.only):
+            continue
+        with torch.no_grad():
+            seconds, compile_seconds = measure(function, inputs)
+        for name, found in ratios.items():
+            found.append(min(seconds[rival] for rival in rivals) / seconds[name])
+        times = [seconds[name] for name in ("eager", "Inductor", "fuse", "backend")]
+        gains = [f"{found[-1]:.2f}x" for found in ratios.values()]
+        rows.append(
+            [label, *map(harness.duration, times), *gains, harness.duration(compile_seconds)]
+        )
+    if rows:
+        means = [f"**{statistics.geometric_mean(found):.2f}x**" for found in ratios.values()]
+        rows.append(["geometric mean", "", "", "", "", *means, ""])
+        rival = rivals[0] if len(rivals) == 1 else "the faster"
+        header = ["block", "eager", "Inductor", "`irloom.fuse`", "irloom backend"]
+        header += [f"`fuse` against {rival}", f"backend against {rival}", "`fuse` compiles in"]
+        harness.publish(section, harness.table(header, rows), write=arguments.write)
+
+
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("only", nargs="*", help="run only blocks whose label holds one of these")
@@ -118,24 +199,8 @@ def main():
     # Freeing a large block makes glibc keep its heap, as in a process that has loaded a model.
     # Otherwise the first blocks time page faults, whichever contender runs them.
     torch.empty(30 << 20, dtype=torch.uint8)
-    rows, ratios = [], {"fuse": [], "backend": []}
-    for label, function, inputs in cases():
-        if arguments.only and not any(word in label for word in arguments.only):
-            continue
-        with torch.no_grad():
-            seconds, compile_seconds = measure(function, inputs)
-        for name, found in ratios.items():
-            found.append(seconds["Inductor"] / seconds[name])
-        times = [seconds[name] for name in ("eager", "Inductor", "fuse", "backend")]
-        gains = [f"{found[-1]:.2f}x" for found in ratios.values()]
-        rows.append(
-            [label, *map(harness.duration, times), *gains, harness.duration(compile_seconds)]
-        )
-    means = [f"**{statistics.geometric_mean(found):.2f}x**" for found in ratios.values()]
-    rows.append(["geometric mean", "", "", "", "", *means, ""])
-    header = ["block", "eager", "Inductor", "`irloom.fuse`", "irloom backend"]
-    header += ["`fuse` against Inductor", "backend against Inductor", "`fuse` compiles in"]
-    harness.publish("blocks", harness.table(header, rows), write=arguments.write)
+    publish("blocks", row_cases(), ["Inductor"], arguments)
+    publish("axis blocks", axis_cases(), ["eager", "Inductor"], arguments)
 
 
 if __name__ == "__main__":

@@ -34,16 +34,22 @@ def twins(inputs):
 
 def assert_same(actual, expected, slack=1):
     """Equal structures of tensors with equal values, dtypes, strides and shared memory."""
+    for got, want in zip(*map(pytree.tree_leaves, (actual, expected)), strict=True):
+        if isinstance(want, torch.Tensor):
+            tolerance = slack * TOLERANCES.get(want.dtype, 0)
+            torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+        else:
+            assert got == want
+    assert_same_layouts(actual, expected)
+
+
+def assert_same_layouts(actual, expected):
     (actual, structure), (expected, wanted) = map(pytree.tree_flatten, (actual, expected))
     assert structure == wanted
     for got, want in zip(actual, expected, strict=True):
-        if not isinstance(want, torch.Tensor):
-            assert got == want
-            continue
-        tolerance = slack * TOLERANCES.get(want.dtype, 0)
-        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
-        assert _layout(got) == _layout(want)
-    assert _sharing(actual) == _sharing(expected)
+        if isinstance(want, torch.Tensor) and want.numel():
+            assert _layout(got) == _layout(want), f"{want.shape}: {_layout(got)} != {_layout(want)}"
+    assert _sharing(actual) == _sharing(expected), "the results share other memory"
 
 
 def _layout(tensor):

@@ -85,8 +85,14 @@ def test_writes_to_inputs_happen_in_the_kernel(fusions):
 
 def test_autocast(fusions):
     model = Block().eval()
-    with torch.autocast("cpu"):
-        assert_like_eager(compiled(model), model, randn(2, 5, 16), slack=1000)
+    x = randn(2, 5, 16)
+    with torch.no_grad():
+        exact = model(x)
+        with torch.autocast("cpu"):
+            ours, theirs = compiled(model)(x), model(x)
+    assert ours.dtype == theirs.dtype
+    # The products must be in bfloat16, and round as eager's do: far nearer to it than to float32.
+    assert (ours - theirs).abs().max() < (exact - theirs).abs().max() / 20
     assert kernels(fusions[0])
 
 

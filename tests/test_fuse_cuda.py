@@ -1,7 +1,5 @@
 """The model fuser with the CUDA target: on a GPU, and on CPU tensors through the emulator."""
 
-import weakref
-
 import pytest
 import torch
 from torch import nn
@@ -11,9 +9,9 @@ import fake_cupy
 import irloom
 import libdevice_lowering as ld
 from cuda_emulator import Emulator
-from gpu_vectorize._internal import cuda_target
+from gpu_vectorize._internal import cuda_target, tensor
 from irloom._torch.backend import backend
-from irloom._torch.regions import devices, kernels
+from irloom._torch.regions import devices
 from libdevice_modules import needs_libdevice, needs_ptxas
 
 
@@ -23,8 +21,8 @@ def device(request, monkeypatch):
         yield "cuda"
         return
     emulator = Emulator()
-    monkeypatch.setattr(kernels, "target_for", lambda device: emulator)
-    monkeypatch.setattr(kernels, "_KERNELS", weakref.WeakValueDictionary())
+    compiler = tensor.Compiler(emulator)
+    monkeypatch.setattr(devices, "compiler_for", lambda device: compiler)
     yield "cpu"
     assert emulator.variants
 
@@ -50,6 +48,9 @@ BLOCKS = {
     "layer norm": lambda x, y: (x + y, F.layer_norm(x + y, (96,), y[0, 0], y[0, 1])),
     "masked softmax": lambda x, y: (x * 0.5).masked_fill(y[:1] > 1, -torch.inf).softmax(-1),
     "statistics": lambda x, y: ((x * y).sum(-1), (x - y).amax(-1)),
+    "columns": lambda x, y: ((x * y).sum((0, 1)), x.var(1), (x + y).square().mean()),
+    "argmax and cumsum": lambda x, y: (x.argmax(-1), (y / 8).cumsum(-1), x.cumsum(0)),
+    "look-up": lambda x, y: F.embedding(y.argmin(1)[:, :4], x[0]).tril() * 2,
 }
 
 

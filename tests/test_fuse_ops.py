@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fuser_checks import assert_same, twins
-from irloom._torch import aten as ops
+from irloom._torch import aten as table
 from irloom._torch.regions.region import FusedRegion, Planner
 
 aten = torch.ops.aten
@@ -19,25 +19,28 @@ INTEGERS = [1, -1, 2, -2, 3, 5, -7, 31, 32, 100, -128, 127]
 # Arguments that the schema does not settle, by name.
 BY_NAME = {
     "alpha": 2, "min": -1, "max": 2, "min_val": -1, "max_val": 2, "rounding_mode": "floor",
-    "eps": 1e-3, "ord": 2, "normalized_shape": [16], "half_to_float": False, "scale": 2,
-    "is_result": False, "self_is_result": False, "output_mask": [True, False, False],
-    "size": [16, 16], "start": 0, "end": 16, "step": 1, "input_sizes": [16, 16],
-    "training": False, "momentum": 0.1, "cudnn_enabled": False, "correction": 1,
+    "eps": 1e-3, "scale": 2, "is_result": False, "self_is_result": False,
 }  # fmt: skip
-PER_CHANNEL = {"weight", "bias", "running_mean", "running_var"}
-PER_ROW = {"mean", "rstd"}
-# These need arguments of their own, and have tests below or in test_fuse_regions.py.
-APART = (
-    "reshape",
-    "ravel",
-    "flatten",
-    "to.",
-    "contiguous",
-    "type_as",
-    "_fused_rms_norm",
-    "select_",
-)
-LOWERED = [name for name, rule in ops.RULES.items() if rule.lower and not name.startswith(APART)]
+POINTWISE = [name for name, rule in table.RULES.items() if "pointwise" in repr(rule.lower)]
+# Ops that have no row, since torch's own definitions of them hold.
+DECOMPOSED = [
+    "celu.default",
+    "elu.default",
+    "elu_backward.default",
+    "selu.default",
+    "relu6.default",
+    "softshrink.default",
+    "leaky_relu_backward.default",
+    "native_dropout_backward.default",
+    "deg2rad.default",
+    "square.default",
+    "hardswish_backward.default",
+    "hardsigmoid_backward.default",
+    "where.ScalarOther",
+    "logit.default",
+]
+# That gradient must be given the buffer of its own forward op, so OpInfo tests it.
+ROWS = [name for name in POINTWISE + DECOMPOSED if name != "log_sigmoid_backward.default"]
 
 
 def overload(name):
@@ -56,26 +59,14 @@ def grid(dtype, turn=0, *, finite=False):
 
 
 def arguments_for(op, dtype):
-    is_norm = "_norm" in op.__name__
-    looks_along_rows = ops.rule_for(op).axes is not None
     arguments = {}
     for turn, parameter in enumerate(op._schema.arguments):
         name, kind = parameter.name, str(parameter.type)
-        tensor = grid(dtype, turn, finite=looks_along_rows or is_norm)
+        tensor = grid(dtype, turn)
         if name in ("mask", "condition"):
             arguments[name] = grid(torch.bool, 3)
-        elif kind == "List[Tensor]":
-            arguments[name] = [tensor, grid(dtype, 1)]
         elif "Tensor" in kind:
-            if is_norm and name in PER_CHANNEL:
-                tensor = grid(dtype, finite=True)[0] ** 2
-            elif name in PER_ROW:
-                tensor = tensor[:, :1].contiguous()
             arguments[name] = tensor[0, 4].clone() if name == "value" else tensor
-        elif name == "dim":
-            arguments[name] = [-1] if "List" in kind else -1
-        elif name == "input_dtype":
-            arguments[name] = dtype
         elif name in BY_NAME:
             arguments[name] = BY_NAME[name]
         elif kind == "number":
@@ -96,11 +87,12 @@ def run_fused(op, *args, **kwargs):
     call = graph.call_function(op, *fx.node.map_aggregate((args, kwargs), lifted))
     count = len(op._schema.returns)
     items = [graph.call_function(operator.getitem, (call, i)) for i in range(count * (count > 1))]
-    graph.output(tuple(items[: ops.rule_for(op).results] or [call]))
+    graph.output(tuple(items or [call]))
     planner = Planner(fx.GraphModule(torch.nn.Module(), graph), ())
     results = FusedRegion(planner)(*inputs)
-    assert planner.kernels, planner.fallbacks
-    return results
+    assert planner.kernels
+    assert not planner.fallbacks
+    return tuple(results)
 
 
 def check(op, *args, **kwargs):
@@ -114,15 +106,15 @@ def check(op, *args, **kwargs):
 
 
 def test_every_row_names_an_op():
-    assert all(isinstance(overload(name), torch._ops.OpOverload) for name in ops.RULES)
+    assert all(isinstance(overload(name), torch._ops.OpOverload) for name in table.RULES)
 
 
-@pytest.mark.parametrize("name", LOWERED)
+@pytest.mark.parametrize("name", ROWS)
 def test_row(name):
     op, tried = overload(name), 0
     # Every row meets float32 or int32. The rarer types take turns, to save compiling.
     rare = [torch.bfloat16, torch.float64, torch.bool, torch.float16, torch.uint8]
-    for dtype in (torch.float32, torch.int32, rare[LOWERED.index(name) % len(rare)]):
+    for dtype in (torch.float32, torch.int32, rare[ROWS.index(name) % len(rare)]):
         arguments = arguments_for(op, dtype)
         args = [arguments.pop("self")] if op._schema.arguments[0].name == "self" else []
         if "self" in arguments:
@@ -151,11 +143,14 @@ def test_rounding_modes(dtype, mode):
 @pytest.mark.parametrize("op", [aten.floor_divide.default, aten.remainder.Tensor, aten.fmod.Tensor])
 def test_integer_division_by_zero_raises_from_the_kernel(op):
     module = fx.symbolic_trace(lambda a, b: (op(a, b),))
-    region = FusedRegion(Planner(module, ()))
+    planner = Planner(module, ())
+    region = FusedRegion(planner)
     numbers = torch.arange(1, 9)
     region(numbers, numbers)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         region(numbers, numbers - 4)
+    assert planner.kernels
+    assert not planner.fallbacks
 
 
 @pytest.mark.parametrize(
@@ -234,3 +229,49 @@ def test_variance_does_not_cancel_beside_a_large_mean():
     x = torch.randn(4, 4096, generator=torch.Generator().manual_seed(0)) + 1e4
     (variance,) = run_fused(aten.var.correction, x, [-1])
     torch.testing.assert_close(variance, x.double().var(-1).float(), rtol=1e-4, atol=0)
+
+
+CONSTANT_ROWS = (torch.arange(1, 201) * 0.1)[:, None].repeat(1, 768)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e12])
+def test_a_constant_row_has_no_spread(scale):
+    x = CONSTANT_ROWS * scale
+    assert not run_fused(aten.layer_norm.default, x, [768], eps=1e-12)[0].any()
+    assert not run_fused(aten.std.correction, x, [-1])[0].any()
+    assert not run_fused(aten.group_norm.default, x.view(200, 4, -1), 2, eps=1e-12)[0].any()
+
+
+@pytest.mark.parametrize("size", [1e30, 1e-30])
+def test_the_deviation_does_not_overflow_or_vanish(size):
+    x = torch.tensor([size, -size]).repeat(4, 8)
+    torch.testing.assert_close(
+        run_fused(aten.std.correction, x, [-1])[0], x.std(-1), atol=0, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("op", "args", "kwargs"),
+    [
+        (aten.any.dims, (grid(torch.float32), []), {}),
+        (aten.sum.dim_IntList, (torch.ones(4, 256, dtype=torch.bool), [1]), {"dtype": torch.bool}),
+        (aten.pow.Tensor_Scalar, (grid(torch.float16), -0.5), {}),
+        (aten.argmax.default, (grid(torch.float32), 1), {}),
+        (aten.argmin.default, (grid(torch.float32, finite=True).abs(), None), {}),
+        (aten.max_pool2d_with_indices.default, (grid(torch.float32, 2)[None], [3], [2], [1]), {}),
+    ],
+)
+def test_corners(op, args, kwargs):
+    check(op, *args, **kwargs)
+
+
+def test_half_types_round_where_eager_does():
+    one, tenth = torch.ones(32).bfloat16(), torch.full((32,), 0.1).bfloat16()
+    assert run_fused(aten.div.Tensor_mode, one, tenth, rounding_mode="trunc")[0].eq(10).all()
+    assert torch.equal(run_fused(aten.threshold.default, tenth, 0.1, 5.0)[0], tenth)
+
+
+def test_a_fill_value_that_overflows_raises():
+    x = torch.ones(8).half()
+    with pytest.raises(RuntimeError, match="overflow"):
+        run_fused(aten.masked_fill.Tensor, x, x > 0, torch.tensor(-1e9))

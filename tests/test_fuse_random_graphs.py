@@ -3,13 +3,12 @@
 import math
 
 import torch
-from functorch.compile import aot_function
+from functorch.compile import aot_function, make_boxed_func
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser_checks import assert_like_eager, assert_same, twins
-from irloom._torch.backend import _fuse
 from irloom._torch.regions.rewrite import Fusion
 
 
@@ -55,7 +54,16 @@ PURE = {
     "unfold": lambda x, y, k: x.unfold(-1, 2, 1),
     "cat": lambda x, y, k: torch.cat((x, y), axis(x, k)),
     "stack": lambda x, y, k: torch.stack((x, -y), axis(x, k)),
-    "opaque": lambda x, y, k: x.flip(-1),
+    "flip": lambda x, y, k: x.flip(axis(x, k)),
+    "roll": lambda x, y, k: x.roll(k, axis(x, k)),
+    "pad": lambda x, y, k: torch.nn.functional.pad(x, (k % 3, 1), value=0.5),
+    "repeat": lambda x, y, k: x.repeat(*[1] * (x.ndim - 1), 2),
+    "tril": lambda x, y, k: x.tril(k % 3 - 1),
+    "column sum": lambda x, y, k: x.tanh().sum(axis(x, k), keepdim=bool(k % 2)),
+    "total": lambda x, y, k: y + x.mean(),
+    "cumsum": lambda x, y, k: x.tanh().cumsum(axis(x, k)),
+    "index": lambda x, y, k: x[(torch.arange(3) * k) % x.shape[0]],
+    "opaque": lambda x, y, k: torch.special.bessel_j0(x.detach()) + x,
     "product": lambda x, y, k: x.tanh() @ torch.eye(x.shape[-1]),
 }
 WRITES = {
@@ -118,6 +126,18 @@ def as_function(program, outputs):
     return function
 
 
+def assert_kernels_ran(fusion):
+    """Only a write may send a region back to eager, or an op back to torch."""
+    for region in fusion.regions:
+        assert region.kernels or region.fallbacks or set(region.ops) <= {"contiguous"}
+        assert all("writes to" in reason for reason in region.fallbacks)
+    excuses = ("writes to", "alone", "tuned library", "is empty")
+    for _, op, reason in fusion.unfused:
+        assert op in ("special_bessel_j0", "eye", "squeeze_") or any(
+            word in reason for word in excuses
+        )
+
+
 @settings(max_examples=settings().max_examples * 2)
 @given(programs(STEPS))
 def test_inference(case):
@@ -125,7 +145,9 @@ def test_inference(case):
     function = as_function(program, outputs)
     traced = make_fx(function, tracing_mode="fake")(*twins(inputs))
     reference = make_fx(function, tracing_mode="fake")(*twins(inputs))
-    assert_like_eager(Fusion().fuse(traced), reference, *inputs, slack=5)
+    fusion = Fusion()
+    assert_like_eager(fusion.fuse(traced), reference, *inputs, slack=5)
+    assert_kernels_ran(fusion)
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -133,10 +155,15 @@ def test_inference(case):
 def test_gradients(case):
     inputs, program, outputs = case
     function, results = as_function(program, outputs), []
-    for run in (aot_function(function, _fuse), function):
+    fusion = Fusion()
+    for run in (
+        aot_function(function, lambda graph, _: make_boxed_func(fusion.fuse(graph))),
+        function,
+    ):
         leaves = [x.requires_grad_() for x in twins(inputs)]
         values = run(*leaves)
         loss = sum(value.sin().sum() for value in values)
         gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
         results.append([x.detach().flatten().clone() for x in (*values, *gradients)])
     assert_same(*results, slack=50)
+    assert_kernels_ran(fusion)

@@ -183,7 +183,7 @@ def test_batch_norm_keeps_the_memory_format(memory_format):
     norm(randn(4, 16, 5, 5) * 3 + 1)
     model = nn.Sequential(norm, nn.ReLU(inplace=True)).eval()
     x = randn(2, 16, 5, 5).contiguous(memory_format=memory_format)
-    assert_fuses(model, x, kernels=1 + (memory_format == torch.channels_last))
+    assert_fuses(model, x, kernels=2)
 
 
 def test_random_ops_keep_their_stream():
@@ -204,10 +204,8 @@ def test_random_ops_keep_their_stream():
     [
         (lambda x: x + 1, "alone, it is as fast in torch"),
         (lambda x: x @ x, "torch's tuned library does it best"),
-        (lambda x: x.sum(0), "it reduces along an axis that is not trailing"),
-        (lambda x: x.t().softmax(-1), "its rows are not contiguous, and torch reads those faster"),
-        (lambda x: x.max(-1), "it has a result that kernels do not compute"),
-        (lambda x: x.cumsum(0), "there is no lowering for it"),
+        (lambda x: x.sort().values, "there is no lowering for it"),
+        (lambda x: x.argsort(), "there is no lowering for sort, which it calls"),
         (lambda x: x * 1j, "kernels take no complex numbers"),
         (lambda x: x[:0].exp(), "a tensor is empty"),
     ],
@@ -241,7 +239,7 @@ class Spy(torch.overrides.TorchFunctionMode):
         (lambda x: ((x @ x).view(-1) + 1).relu(), True),
         (lambda x: (x @ x + x).softmax(-1), True),
         (lambda x: ((y := x @ x).relu() + 1, y), False),
-        (lambda x: ((y := x @ x).relu() + 1).cumsum(0) + y[0].cumsum(0), False),
+        (lambda x: ((y := x @ x).relu() + 1).sort(0).values + y[0].sort(0).values, False),
         (lambda x: (y := x @ x) * 2 + y.t(), False),
         (lambda x: ((x @ x)[1:] + 1).relu(), False),
     ],

@@ -20,7 +20,7 @@ from cuda_machine import (
     merged_extents,
     view,
 )
-from gpu_vectorize._ir import ArrayType
+from gpu_vectorize._ir import IndexType
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.cuda.target import CudaTarget
 from gpu_vectorize._targets.protocol import no_cache
@@ -38,6 +38,8 @@ class Emulator:
 
     def compile(self, kernel, cache=no_cache):
         return _Program(kernel, CudaTarget(self).compile(kernel, cache), self._launch)
+
+    link = CudaTarget.link
 
     def _launch(self, launch, operands, areas):
         self._current.areas = areas.values()
@@ -84,6 +86,8 @@ class Gpu:
     def compile(self, kernel, cache=no_cache):
         return _Program(kernel, cuda_target("cupy", 0).compile(kernel, cache), self._launch)
 
+    link = CudaTarget.link
+
     def _launch(self, launch, operands, areas):
         import cupy
 
@@ -108,9 +112,9 @@ def _areas(kernel, layout, operands):
     for position, value in enumerate(kernel.operands):
         shape, strides = layout.shape, layout.strides[position]
         may = READ if position < len(kernel.arguments) else WRITE_ONCE
-        if isinstance(value.declared, ArrayType):
+        if value.has_core:
             core = next(cores)
             shape, strides = shape + core.shape, (strides or (0,) * len(shape)) + core.strides
             may |= WRITE_OFTEN if value in stored else 0
-        if strides is not None:
+        if strides is not None and not isinstance(value.declared, IndexType):
             yield position, (operands[position], shape, strides, value.type.itemsize, may)

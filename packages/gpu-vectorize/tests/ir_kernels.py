@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpu_vectorize._ir import Builder, Value
+from gpu_vectorize._ir import Builder, Value, combiner
 from gpu_vectorize._targets.cpu import Cpu
 from gpu_vectorize._targets.layout import Layout, broadcast_strides
 
@@ -12,6 +12,11 @@ def build(function, *types):
     builder = Builder()
     results = function(builder, *(builder.parameter(type_) for type_ in types))
     return builder.finish([results] if isinstance(results, Value) else results)
+
+
+def fold(opcode, x):
+    """`x` reduced along its row."""
+    return x.builder.reduce(combiner(opcode, x.type), x)[0]
 
 
 def layout_of(shape, arrays):

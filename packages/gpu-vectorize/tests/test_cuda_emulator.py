@@ -12,7 +12,7 @@ from gpu_vectorize._ir import f32, u8
 from gpu_vectorize._targets.cuda import emitter, target, threads
 from gpu_vectorize._targets.cuda.plan import BLOCK, plan
 from gpu_vectorize._targets.layout import Layout
-from ir_kernels import build, run
+from ir_kernels import build, fold, run
 from test_cuda_kernels import aligned
 
 
@@ -70,7 +70,7 @@ def test_a_result_that_overlaps_a_parameter():
 
 def centre(length):
     x = np.ones((2, length), np.float32)
-    run(build(lambda b, x: x - b.reduce("add", x), f32), x, target=Emulator())
+    run(build(lambda b, x: x - fold("add", x), f32), x, target=Emulator())
 
 
 def test_a_missing_barrier(monkeypatch):

@@ -2,6 +2,7 @@
 
 from gpu_vectorize import _functions as functions
 from gpu_vectorize import _ir as ir
+from gpu_vectorize import _tensor as tensor
 from gpu_vectorize._functions import APPROXIMATIONS, expand
 from gpu_vectorize._passes.autodiff import GradientError, vjp
 from gpu_vectorize._passes.simplify import simplify
@@ -17,28 +18,11 @@ from gpu_vectorize._python import (
 from gpu_vectorize._python.ufuncs import call as call_ufunc
 from gpu_vectorize._targets.cpu import Cpu
 from gpu_vectorize._targets.cuda import cuda_target
-from gpu_vectorize._targets.layout import Layout
-from gpu_vectorize._targets.protocol import CompiledKernel, Target
+from gpu_vectorize._targets.layout import Ints
+from gpu_vectorize._targets.protocol import Target
 
 __all__ = [
-    "APPROXIMATIONS",
-    "FORMULA_NAMES",
-    "CompileError",
-    "CompiledKernel",
-    "Cpu",
-    "Function",
-    "GradientError",
-    "Layout",
-    "Target",
-    "Weak",
-    "call_ufunc",
-    "cuda_target",
-    "expand",
-    "functions",
-    "ir",
-    "parse_formula",
-    "parse_source",
-    "simplify",
-    "translate",
-    "vjp",
-]
+    "APPROXIMATIONS", "FORMULA_NAMES", "CompileError", "Cpu", "Function", "GradientError", "Ints",
+    "Target", "Weak", "call_ufunc", "cuda_target", "expand", "functions", "ir", "parse_formula",
+    "parse_source", "simplify", "tensor", "translate", "vjp",
+]  # fmt: skip

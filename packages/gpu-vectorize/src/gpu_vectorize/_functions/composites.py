@@ -59,17 +59,26 @@ def log_sigmoid(x: Value) -> Value:
     return -softplus(-x)
 
 
-@composite(aten="mish", aten_backward="mish_backward", onnx="Mish", formula="mish")
+def _mish_slope(x: Value) -> Value:
+    gate = tanh(softplus(x))
+    return op("fma", x * sigmoid(x), 1 - gate * gate, gate)
+
+
+@composite(_mish_slope, aten="mish", aten_backward="mish_backward", onnx="Mish", formula="mish")
 def mish(x: Value) -> Value:
     return x * tanh(softplus(x))
 
 
-@composite(lambda x: exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)), aten="special_ndtr")
+def _normal_density(x: Value) -> Value:
+    return exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+@composite(_normal_density, aten="special_ndtr")
 def ndtr(x: Value) -> Value:
     return op("fma", erf(x * math.sqrt(0.5)), 0.5, 0.5)
 
 
-@composite(onnx="Gelu", formula="gelu")
+@composite(lambda x: op("fma", x, _normal_density(x), ndtr(x)), onnx="Gelu", formula="gelu")
 def gelu(x: Value) -> Value:
     return x * ndtr(x)
 

@@ -18,7 +18,7 @@ from gpu_vectorize._functions.approximations import (
     power,
     trigonometric,
 )
-from gpu_vectorize._functions.record import MathFunction, op, primitive
+from gpu_vectorize._functions.record import MathFunction, composite, op, primitive
 from gpu_vectorize._ir import Value
 from gpu_vectorize._passes.autodiff.derivative import Derivative
 
@@ -39,7 +39,8 @@ def _modulus(d: Value, y: Value, a: Value, b: Value) -> Value:
     return -d * op("rint", (a - y) / b)
 
 
-def _digamma(x: Value) -> Value:
+@composite(aten="digamma special_digamma special_psi")
+def digamma(x: Value) -> Value:
     """Reflect to the right, step up by `f(x) = f(x + 1) - 1/x`, and use the asymptotic series."""
     reflects = x < 0
     z = reflects.select(1 - x, x)
@@ -49,7 +50,9 @@ def _digamma(x: Value) -> Value:
     for coefficient in _DIGAMMA_SERIES:
         series = (series + coefficient) * square
     right = log(z) - 0.5 / z - series - steps
-    return reflects.select(right - math.pi / tan(math.pi * (x - op("rint", x))), right)
+    fraction = x - op("rint", x)
+    left = fraction.eq(0).select(math.nan, right - math.pi / tan(math.pi * fraction))
+    return reflects.select(left, right)
 
 
 # fmt: off
@@ -168,10 +171,10 @@ remainder: MathFunction = primitive(
     math="remainder",
 )
 lgamma: MathFunction = primitive(
-    "lgamma", 48, None, lambda d, y, x: d * _digamma(x),
+    "lgamma", 48, None, lambda d, y, x: d * digamma(x),
     math="lgamma", aten="lgamma special_gammaln",
 )
 tgamma: MathFunction = primitive(
-    "tgamma", 48, None, lambda d, y, x: d * (y * _digamma(x)),
+    "tgamma", 48, None, lambda d, y, x: d * (y * digamma(x)),
     math="gamma",
 )

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op
 from gpu_vectorize._ir.opcodes import FAST, MAY_BE_FAST, OPCODES, RARE
-from gpu_vectorize._ir.types import ArrayType, Type, f32, f64, i64
+from gpu_vectorize._ir.types import Declared, Type, f32, f64, i64
 from gpu_vectorize._ir.values import Number, Operand, Value
 from gpu_vectorize._ir.verifier import verify
+
+if TYPE_CHECKING:
+    from gpu_vectorize._ir.combiners import Combiner
 
 Values = Sequence[Value]
 
@@ -25,7 +28,7 @@ class Builder:
         self._kernel = Kernel(name=name)
         self._block: Block = self._kernel
 
-    def parameter(self, declared: Type | ArrayType, name: str = "") -> Value:
+    def parameter(self, declared: Declared, name: str = "") -> Value:
         """Add a parameter to the kernel."""
         self._kernel.arguments.append(Value(self, declared, name))
         return self._kernel.arguments[-1]
@@ -131,17 +134,21 @@ class Builder:
         """Set an element of an array parameter that is not shared. Indices are as for `load`."""
         self.emit("store", [array, *indices, value], [])
 
-    def reduce(self, opcode: str, value: Value) -> Value:
-        """Fold `value` over the element's row with `add`, `minimum` or `maximum`.
+    def gather(self, pointer: Value, offset: Value) -> Value:
+        """The element that lies `offset` elements from a pointer parameter. It must exist."""
+        return self.emit("gather", [pointer, offset], [pointer.type])[0]
+
+    def reduce(self, combiner: Combiner, *values: Value) -> tuple[Value, ...]:
+        """Fold `values` over the element's row, in an order that the target chooses.
 
         A row is the last axis of the launch, and is never empty. Every element of a row gets the
-        same result. The order of a sum is the target's choice. Allowed at the top level only.
+        same results. Allowed at the top level only.
         """
-        return self.emit("reduce", [value], [value.type], opcode)[0]
+        return self.emit("reduce", values, combiner.types, combiner)
 
-    def row_size(self) -> Value:
-        """The length of the row, as int64. Allowed at the top level only."""
-        return self.emit("row_size", [], [i64])[0]
+    def scan(self, combiner: Combiner, *values: Value) -> tuple[Value, ...]:
+        """As `reduce`, but over the row up to and including this element."""
+        return self.emit("scan", values, combiner.types, combiner)
 
     def _filled(self, types: Iterable[Type], fill: Callable[..., Values]) -> Block:
         with self.inside(self.new_block(types)) as block:

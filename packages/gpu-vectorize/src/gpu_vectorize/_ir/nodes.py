@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_vectorize._ir.opcodes import OPCODES, RARE, Effect
+from gpu_vectorize._ir.opcodes import OPCODES, RARE, ROW_OPS, Effect
 from gpu_vectorize._ir.values import Value
 
 # A loop's trip count is unknown, so its cost is a guess.
@@ -133,4 +133,4 @@ class Kernel(Block):
     @property
     def has_rows(self) -> bool:
         """Whether the last axis of a launch is a row that the kernel looks along."""
-        return any(op.opcode in ("reduce", "row_size") for op in self.ops)
+        return any(op.opcode in ROW_OPS for op in self.ops)

@@ -81,8 +81,9 @@ OPCODES: dict[str, Opcode] = {
     "dim": Opcode(cost=0),
     "load": Opcode(cost=8, effect=Effect.READS),
     "store": Opcode(cost=8, effect=Effect.WRITES),
+    "gather": Opcode(cost=8),
     "reduce": Opcode(),
-    "row_size": Opcode(cost=0),
+    "scan": Opcode(cost=8),
 }
 
 # The attribute of float arithmetic that may be reassociated and contracted.
@@ -90,8 +91,8 @@ FAST = "fast"
 MAY_BE_FAST = frozenset({"add", "sub", "mul", "div"})
 # The attribute of an `if` whose condition is seldom true.
 RARE = "rare"
-# The ops that a `reduce` may fold a row with.
-REDUCTIONS = frozenset({"add", "minimum", "maximum"})
+# The ops that look along a row.
+ROW_OPS = ("reduce", "scan")
 
 
 def define_math_opcode(name: str, arity: int, cost: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -68,6 +68,28 @@ class ArrayType:
     def __repr__(self) -> str:
         return f"{'shared ' * self.shared}{self.element}[{', '.join(':' * self.ndim)}]"
 
+
+@dataclass(frozen=True, repr=False)
+class IndexType:
+    """A parameter whose value is its own position. Its "address" and strides are plain numbers."""
+
+    element: Type
+
+    def __repr__(self) -> str:
+        return f"index {self.element}"
+
+
+@dataclass(frozen=True, repr=False)
+class PointerType:
+    """A parameter that stands for its own address, from which `gather` reads at any offset."""
+
+    element: Type
+
+    def __repr__(self) -> str:
+        return f"pointer {self.element}"
+
+
+Declared: TypeAlias = Type | ArrayType | IndexType | PointerType
 
 boolean = Type("bool", "bool", 8)
 i8, i16, i32, i64 = (Type(f"i{bits}", "int", bits) for bits in (8, 16, 32, 64))

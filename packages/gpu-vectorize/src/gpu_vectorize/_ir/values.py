@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from gpu_vectorize._ir.types import ArrayType, Type
+from gpu_vectorize._ir.types import ArrayType, Declared, IndexType, PointerType, Type
 
 if TYPE_CHECKING:
     from gpu_vectorize._ir.builder import Builder
@@ -32,7 +32,7 @@ class Value:
     __slots__ = ("builder", "constant", "declared", "name")
     __array_ufunc__ = None  # so that `np.float64(2) * value` reaches `__rmul__`
 
-    def __init__(self, builder: Builder, declared: Type | ArrayType, name: str = "") -> None:
+    def __init__(self, builder: Builder, declared: Declared, name: str = "") -> None:
         self.builder = builder
         self.declared = declared
         self.name = name  # a hint for printers, which need not be unique
@@ -41,7 +41,17 @@ class Value:
     @property
     def type(self) -> Type:
         """The scalar type, or an array's element type."""
-        return self.declared.element if isinstance(self.declared, ArrayType) else self.declared
+        return self.declared if isinstance(self.declared, Type) else self.declared.element
+
+    @property
+    def has_core(self) -> bool:
+        """Whether this is a parameter that the kernel indexes itself."""
+        return isinstance(self.declared, ArrayType | PointerType)
+
+    @property
+    def is_position(self) -> bool:
+        """Whether this is a parameter whose place matters, and not what is stored there."""
+        return isinstance(self.declared, IndexType | PointerType)
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.declared}>"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op
-from gpu_vectorize._ir.opcodes import NUMBERS, OPCODES, ORDERED, REDUCTIONS
+from gpu_vectorize._ir.opcodes import NUMBERS, OPCODES, ORDERED, ROW_OPS
 from gpu_vectorize._ir.printer import format_op
-from gpu_vectorize._ir.types import ArrayType, Type, boolean, i64
+from gpu_vectorize._ir.types import ArrayType, Declared, IndexType, PointerType, boolean, i64
 from gpu_vectorize._ir.values import Value
 
 
@@ -32,7 +32,7 @@ def _verify_block(kernel: Kernel, block: Block, visible: set[Value], seen: set[V
             raise reject(op, "an operand is not defined here")
         if not seen.isdisjoint(op.results):
             raise reject(op, "a result is defined twice")
-        if op.opcode in ("reduce", "row_size") and block is not kernel:
+        if op.opcode in ROW_OPS and block is not kernel:
             raise reject(op, "this op belongs at the top level")
         if not _is_well_typed(op):
             raise reject(op, f"the types {_types(op.operands)} do not fit")
@@ -41,13 +41,13 @@ def _verify_block(kernel: Kernel, block: Block, visible: set[Value], seen: set[V
         own += op.results
         visible.update(op.results)
         seen.update(op.results)
-    if not visible.issuperset(block.results) or any(map(_is_array, block.results)):
+    if not visible.issuperset(block.results) or any(v.has_core for v in block.results):
         raise VerificationError(f"in kernel {kernel.name!r}, a result is no scalar in scope")
     visible.difference_update(own)
 
 
 def _is_well_typed(op: Op) -> bool:
-    if op.opcode not in ("dim", "load", "store") and any(map(_is_array, op.operands)):
+    if op.opcode not in ("dim", "load", "store", "gather") and any(v.has_core for v in op.operands):
         return False
     try:
         return _RULES.get(op.opcode, _plain)(op)
@@ -55,12 +55,8 @@ def _is_well_typed(op: Op) -> bool:
         return False
 
 
-def _types(values: Iterable[Value]) -> list[Type | ArrayType]:
-    return [value.declared for value in values]
-
-
-def _is_array(value: Value) -> bool:
-    return isinstance(value.declared, ArrayType)
+def _types(values: Iterable[Value]) -> list[Declared]:
+    return [v.type if isinstance(v.declared, IndexType) else v.declared for v in values]
 
 
 def _plain(op: Op) -> bool:
@@ -147,9 +143,13 @@ def _store(op: Op) -> bool:
     )
 
 
-def _reduce(op: Op) -> bool:
-    (operand,) = op.operands
-    return op.attribute in REDUCTIONS and operand.type == op.result.type in NUMBERS
+def _gather(op: Op) -> bool:
+    return _types(op.operands) == [PointerType(op.result.type), i64]
+
+
+def _fold(op: Op) -> bool:
+    types = op.attribute.types
+    return _types(op.operands) == _types(op.results) == types and NUMBERS.issuperset(types)
 
 
 _RULES: dict[str, Callable[[Op], bool]] = {
@@ -165,6 +165,6 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "dim": _dim,
     "load": _load,
     "store": _store,
-    "reduce": _reduce,
-    "row_size": lambda op: not op.operands and op.result.type == i64,
+    "gather": _gather,
+    **dict.fromkeys(ROW_OPS, _fold),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpu_vectorize._ir.nodes import Kernel, Op
-from gpu_vectorize._ir.opcodes import Effect
+from gpu_vectorize._ir.opcodes import ROW_OPS, Effect
 from gpu_vectorize._ir.values import Value
 from graph_protocol import DependencyGraph, ancestors, descendants
 
@@ -25,7 +25,14 @@ def varying(kernel: Kernel, parameters: Iterable[Value]) -> set[Op | Value]:
     """
     sources = _sources(kernel)
     sources.update((op, []) for op in kernel.ops if op.opcode == "reduce")
-    return set(descendants(DependencyGraph(sources), parameters))
+    scans = [op for op in kernel.ops if op.opcode == "scan"]
+    return set(descendants(DependencyGraph(sources), [*parameters, *scans]))
+
+
+def varying_between_rows(kernel: Kernel, roots: Iterable[Op | Value]) -> set[Op | Value]:
+    """As `varying`, for elements at the same place in neighbouring rows."""
+    folds = [op for op in kernel.ops if op.opcode in ROW_OPS]
+    return set(descendants(DependencyGraph(_sources(kernel)), [*roots, *folds]))
 
 
 def _sources(kernel: Kernel) -> dict[Op | Value, list[Op | Value]]:

@@ -48,7 +48,7 @@ class _Merger(Copier):
             return operands[:1]
         if op.effect or op.blocks:
             return super().op(op, operands)
-        key = (op.opcode, format_attribute(op.attribute), op.result.type, *operands)
+        key = (op.opcode, format_attribute(op.attribute), op.results[0].type, *operands)
         if (results := self._known.get(key)) is None:
             results = self._known[key] = super().op(op, operands)
         return results

@@ -63,7 +63,9 @@ def plan_sweeps(
             depth += 1
             if depth == len(sweeps):
                 sweeps.append(Sweep())
-        elif waits or any(value in varies or value in cost for value in reads):
+        elif (
+            waits or op.opcode == "scan" or any(value in varies or value in cost for value in reads)
+        ):
             per_element[op] = None
             total = op.cost + max((cost.get(value, 0) for value in reads), default=0)
             cost.update(dict.fromkeys(op.results, total))
@@ -74,7 +76,7 @@ def plan_sweeps(
     effects = [op for op in per_element if op.effect == Effect.WRITES]
     keeper: dict[Value, Sweep] = {}
     for sweep in sweeps:
-        wanted = [op.operands[0] for op in sweep.reductions] or list(kernel.results)
+        wanted = [value for op in sweep.reductions for value in op.operands] or list(kernel.results)
         always = [] if sweep.reductions else effects
         wanted += (value for op in always for value in graph.reads(op))
         given = [v for op in kernel.ops for v in op.results if v not in cost or v in keeper]

@@ -29,7 +29,8 @@ class Layout:
     """The shape that a launch runs over, and how each of the kernel's operands follows it.
 
     `strides` has an entry per operand: its strides in bytes, 0 along an axis where it is
-    broadcast, or None for a scalar passed by value. `cores` has an entry per array parameter.
+    broadcast, or None for a scalar passed by value. `cores` has an entry per array parameter, and
+    per pointer for the elements that it can reach. The strides of an index count its own units.
 
     For a kernel with rows, the last axis is the row. A result with stride 0 along it is stored
     once per row, and must depend on nothing that varies along the row except through a `reduce`.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from gpu_vectorize._ir import Kernel
 from gpu_vectorize._targets.layout import Layout
@@ -24,8 +26,9 @@ class Launch(Protocol):
         """Run on the parameters and then the results, and raise if a `check` fails.
 
         An operand is the address of its first element, aligned to its type; the CPU also takes
-        the NumPy array itself. One passed by value is a NumPy scalar of the operand's `dtype`. A
-        result may be the very memory of a parameter, but may not overlap one in any other way.
+        the NumPy array itself. One passed by value is a NumPy scalar of the operand's `dtype`,
+        and an index is its first value. A result may be the very memory of a parameter, but may
+        not overlap one in any other way.
         """
 
 
@@ -39,8 +42,26 @@ class CompiledKernel(Protocol):
         """The code for contiguous operands: `llvm`, or the target's own `asm` or `ptx`."""
 
 
+class Place(NamedTuple):
+    """An address: one of those that a linked plan is called with, plus some bytes."""
+
+    argument: int
+    offset: int = 0
+
+
+class Command(NamedTuple):
+    """One launch of a plan. An operand is in memory, a scalar passed by value, or a first index."""
+
+    kernel: CompiledKernel
+    layout: Layout
+    operands: tuple[Place | np.generic | int, ...]
+
+
 class Target(Protocol):
     """A kind of processor."""
 
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CompiledKernel:
         """Prepare a kernel. The target simplifies it, so front ends need not."""
+
+    def link(self, commands: Sequence[Command], arguments: int) -> Launch:
+        """A function of this many addresses that runs the commands in order, until one fails."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gpu_vectorize._ir import Kernel, Op, Value
+from gpu_vectorize._ir import ROW_OPS, Kernel, Op, Value
 from gpu_vectorize._passes.autodiff.rules import PARTIALS, partials_of
 from graph_protocol import DependencyGraph, InputError, ancestors, descendants
 
 _BITS = "it works on the bits of a float, as frexp, nextafter and spacing do"
-_OBSTACLES = {"bitcast": _BITS, "reduce": "it reduces a row"}
+_OBSTACLES = {"bitcast": _BITS, **dict.fromkeys(ROW_OPS, "it reduces a row")}
 
 
 class GradientError(InputError, NotImplementedError):
@@ -28,7 +28,7 @@ def active_values(kernel: Kernel, inputs: Iterable[Value], outputs: Iterable[Val
     graph = DependencyGraph(_sources(kernel))
     active = set(descendants(graph, inputs)).intersection(ancestors(graph, outputs))
     for op in kernel.walk():
-        if op.opcode in _OBSTACLES and op.result in active:
+        if op.opcode in _OBSTACLES and not active.isdisjoint(op.results):
             raise GradientError(kernel.name, _OBSTACLES[op.opcode])
     return active
 
@@ -44,6 +44,8 @@ def _sources(kernel: Kernel) -> dict[Value, list[Value]]:
             for slot, result in enumerate(op.results):
                 sources[result] = [op.operands[slot], body.results[slot]]
                 sources[body.arguments[slot]], sources[test.arguments[slot]] = [result], []
+        elif op.opcode in _OBSTACLES:
+            sources.update((result, [*op.operands]) for result in op.results)
         elif op.results:
             sources[op.result] = _continuous_operands(op)
     return sources
@@ -52,8 +54,6 @@ def _sources(kernel: Kernel) -> dict[Value, list[Value]]:
 def _continuous_operands(op: Op) -> list[Value]:
     """Integers are followed too, since one may hold the bits of a float and become one again."""
     kind = op.result.type.kind
-    if op.opcode in _OBSTACLES:
-        return [*op.operands]
     if kind == "float" and (op.opcode in PARTIALS or op.opcode == "slopes"):
         pairs = zip(op.operands, partials_of(op), strict=True)
         return [operand for operand, partial in pairs if partial and operand.type.kind == kind]

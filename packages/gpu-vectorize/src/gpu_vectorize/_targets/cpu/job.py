@@ -1,7 +1,9 @@
-"""One launch under way, and the native routine with which a thread works on it.
+"""One run of a program, and the native function with which a thread works on it.
 
-The tiles are dealt into equal shares, one per thread. A thread that has finished its own share goes
-on to the others', so uneven work and a thread that is late to wake cost little.
+The threads stay together from one step to the next. A step's tiles are dealt into equal shares, one
+per thread. A thread that has finished its own share goes on to the others', so uneven work and a
+thread that is late to wake cost little. It then waits for the step's tiles, and not for the other
+threads, which may never come.
 """
 
 from __future__ import annotations
@@ -11,32 +13,35 @@ from enum import IntEnum
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.plan import Field, Stage
+from gpu_vectorize._targets.cpu.program import Header, StepField
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 
 LINE_WORDS = 8
 # A failure is recorded as `tile * FAILURE_CODES + code` and the least is kept, so that the error
-# raised does not depend on the number of threads.
+# raised does not depend on the number of threads. Tiles are numbered through all the steps.
 FAILURE_CODES = 1 << 20
 NO_FAILURE = -1
 OUT_OF_MEMORY = FAILURE_CODES - 1
+_SPINS_BEFORE_YIELDING = 2000
 
 
 class Job(IntEnum):
-    """The words of a job. After them, each share has a cache line that counts its tiles taken."""
+    """The words of a job. After them, each share has a cache line with its next tile's number."""
 
-    PLAN = 0
-    ADDRESSES = 1
+    PROGRAM = 0
+    BASES = 1
     WORK = 2  # the function that each thread calls with the job
     SHARES = 3
     ARRIVED = 4
     FAILURE = 5
+    FINISHED = 6  # the tiles that have run
 
 
-def new_job(f: NativeFunction, plan: Word, addresses: Word, work: Word) -> Word:
-    """A job on the stack, with room for as many shares as the plan could use."""
-    job = f.array((plan[Field.THREADS] + 1) * LINE_WORDS)
-    job[Job.PLAN], job[Job.ADDRESSES], job[Job.WORK] = plan, addresses, work
-    job[Job.ARRIVED], job[Job.FAILURE] = 0, NO_FAILURE
+def new_job(f: NativeFunction, program: Word, bases: Word, work: Word) -> Word:
+    """A job on the stack, with room for as many shares as the program could use."""
+    job = f.array((program[Header.THREADS] + 1) * LINE_WORDS)
+    job[Job.PROGRAM], job[Job.BASES], job[Job.WORK] = program, bases, work
+    job[Job.ARRIVED], job[Job.FAILURE], job[Job.FINISHED] = 0, NO_FAILURE, 0
     return job
 
 
@@ -49,44 +54,78 @@ def deal(f: NativeFunction, job: Word, shares: Word) -> None:
 def write_work(module: ll.Module) -> ll.Function:
     """`work(job)` runs tiles until none is left."""
     f = NativeFunction(module, "work", 1)
-    (job,) = f.arguments
-    plan, shares = job[Job.PLAN], job[Job.SHARES]
-    failure = job.at(Job.FAILURE)
-    addresses, places = (f.array(plan[Field.OPERANDS]) for _ in range(2))
+    (job,), when = f.arguments, f.builder.if_then
+    program, failure = job[Job.PROGRAM], job.at(Job.FAILURE)
+    addresses, places = (f.array(program[Header.OPERANDS]) for _ in range(2))
+    own = job.at(Job.ARRIVED).atomic("add", 1)
 
     memory = f.variable(0)
-    with f.builder.if_then(plan[Field.SCRATCH] > 0):
-        memory.now = f.extern("malloc")(plan[Field.SCRATCH] + 63)
-        with f.builder.if_then(memory.now.eq(0)):
+    with when(program[Header.SCRATCH] > 0):
+        memory.now = f.extern("malloc")(program[Header.SCRATCH] + 63)
+        with when(memory.now.eq(0)):
             failure.atomic("umin", OUT_OF_MEMORY)
             f.give()
     scratch = memory.now + 63 & -64
 
-    own = job.at(Job.ARRIVED).atomic("add", 1)
-    with f.for_(own, own + shares) as turn:
-        share = turn % shares
-        first, end = (plan[Field.TILES] * edge // shares for edge in (share, share + 1))
-        tile = f.variable(0)
+    earlier = f.variable(0)  # the tiles of the steps before this one
+    with f.for_(0, program[Header.STEPS]) as number:
+        with when(_failed_before(f, job, earlier.now)):
+            f.extern("free")(memory.now)
+            f.give()
+        step = program.at(number * len(StepField) + len(Header))
+        plan, finished = program.at(step[StepField.PLAN]), f.variable(0)
+        shares = f.least(job[Job.SHARES], plan[Field.THREADS])
+        with when(own < shares), f.for_(own, own + shares) as turn:
+            share, tile = turn % shares, f.variable(0)
+            first, end = (earlier.now + plan[Field.TILES] * n // shares for n in (share, share + 1))
+            counter = job.at((share + 1) * LINE_WORDS)
 
-        def take_tile() -> ll.Value:
-            tile.now = first + job.at((share + 1) * LINE_WORDS).atomic("add", 1)
-            return tile.now < end
+            def next_tile(
+                counter: Word = counter, first: Word = first, end: Word = end
+            ) -> ll.Value:
+                tile.now = counter.peek()
+                return f.greatest(tile.now, first) < end
 
-        with f.while_(take_tile):
-            rows, columns = _locate(f, job, tile.now, addresses)
-            code = _run(f, plan, addresses, places, rows, columns, scratch)
-            with f.builder.if_then(code.ne(0)):
-                failure.atomic("umin", tile.now * FAILURE_CODES + code)
+            with f.while_(next_tile):
+                taken = f.greatest(tile.now, first)
+                with when(counter.replace(tile.now, taken + 1)):
+                    rows, columns = _locate(f, job, step, taken - earlier.now, addresses)
+                    code = _run(f, plan, addresses, places, rows, columns, scratch)
+                    with when(code.ne(0)):
+                        record = taken * FAILURE_CODES + step[StepField.FIRST_FAILURE] + code
+                        failure.atomic("umin", record)
+                    finished.now += 1
+        with when(finished.now > 0):
+            job.at(Job.FINISHED).atomic("add", finished.now)
+        earlier.now += plan[Field.TILES]
     f.extern("free")(memory.now)
     f.give()
     return f.function
 
 
-def _locate(f: NativeFunction, job: Word, tile: Word, addresses: Word) -> tuple[Word, Word]:
+def _failed_before(f: NativeFunction, job: Word, tiles: Word) -> ll.Value:
+    """Wait until this many tiles have run, and say whether one of them has failed."""
+    b, spins, failure = f.builder, f.variable(0), job.at(Job.FAILURE)
+
+    def is_waiting() -> ll.Value:
+        return b.and_(job.at(Job.FINISHED).peek() < tiles, failure.peek().ne(OUT_OF_MEMORY))
+
+    with f.while_(is_waiting):
+        spins.now += 1
+        with b.if_then(spins.now > _SPINS_BEFORE_YIELDING):
+            f.extern("sched_yield")()
+    return b.icmp_unsigned("<", failure.peek().value, (tiles * FAILURE_CODES).value)
+
+
+def _locate(
+    f: NativeFunction, job: Word, step: Word, tile: Word, addresses: Word
+) -> tuple[Word, Word]:
     """Set each operand's address in a tile, and return the tile's height and width."""
-    plan = job[Job.PLAN]
+    program = job[Job.PROGRAM]
+    plan, places = (program.at(step[field]) for field in (StepField.PLAN, StepField.PLACES))
     operands, grid = plan[Field.OPERANDS], plan.at(plan[Field.GRID])
-    f.extern("memcpy")(addresses, job[Job.ADDRESSES], operands * 8)
+    with f.for_(0, operands) as i:
+        addresses[i] = job[Job.BASES][places[i * 2]] + places[i * 2 + 1]
     rest = f.variable(tile)
     with f.for_(0, plan[Field.GRID_AXES]) as index:
         axis = grid.at(index * (operands + 1))
@@ -110,7 +149,7 @@ def _run(
 ) -> Word:
     """Fill the buffers, run the tile function, and empty them. Return the failure's number."""
     operands = plan[Field.OPERANDS]
-    row_strides, stages = plan.at(plan[Field.ROW_STRIDES]), plan.at(plan[Field.STAGES])
+    row_strides, stages = plan.at(plan[Field.STRIDES]), plan.at(plan[Field.STAGES])
 
     def stage(i: Word) -> tuple[Word, Word, tuple[Word, ...], tuple[Word, ...]]:
         words = stages.at(i * len(Stage._fields))

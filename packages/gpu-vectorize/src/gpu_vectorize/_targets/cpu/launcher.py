@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import Failure
 from gpu_vectorize._targets.cpu.jit import Code
 from gpu_vectorize._targets.cpu.job import (
     FAILURE_CODES,
@@ -21,7 +20,7 @@ from gpu_vectorize._targets.cpu.job import (
     new_job,
     write_work,
 )
-from gpu_vectorize._targets.cpu.plan import Field, TilePlan
+from gpu_vectorize._targets.cpu.program import Header, Step
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word, keep_for_ever
 from gpu_vectorize._targets.protocol import Launch
 
@@ -45,11 +44,13 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def make_launch(plan: TilePlan, failures: Sequence[Failure]) -> Launch:
-    """A built-in function that follows the plan, and keeps alive all that the plan points to."""
-    errors = [(TypeError, f"this launch takes {plan.fields[Field.OPERANDS]} operands")]
-    raised = (*errors, *((failure.exception, failure.message) for failure in failures))
-    closure = array.array("q", plan.words()).tobytes(), raised, plan.code
+def make_launch(program: array.array[int], steps: Sequence[Step]) -> Launch:
+    """A built-in function that runs the program, and keeps alive all the code that it points to."""
+    errors: list[tuple[type[Exception], str]] = [
+        (TypeError, f"this launch takes {program[Header.ARGUMENTS]} operands")
+    ]
+    errors += ((each.exception, each.message) for step in steps for each in step.failures)
+    closure = program.tobytes(), tuple(errors), [step.plan.code for step in steps]
     launch: Launch = _new_builtin(ctypes.addressof(_definition()), closure, None)
     return launch
 
@@ -69,23 +70,25 @@ def _write_launch(module: ll.Module, work: ll.Function) -> None:
     f = NativeFunction(module, "launch", 3)
     (closure, operands, count), b = f.arguments, f.builder
     item = f.extern("PyTuple_GetItem")
-    plan = f.extern("PyBytes_AsString")(item(closure, 0))
+    program = f.extern("PyBytes_AsString")(item(closure, 0))
 
     def raise_(number: Word) -> None:
         error = item(item(closure, 1), number)
         f.extern("PyErr_SetObject")(item(error, 0), item(error, 1))
         f.give(0)
 
-    with b.if_then(count.ne(plan[Field.OPERANDS])):
+    with b.if_then(count.ne(program[Header.ARGUMENTS])):
         raise_(f.word(0))
-    job = new_job(f, plan, _addresses(f, operands, count), f.address(work))
+    bases = _addresses(f, operands, count)
+    bases[count], bases[count + 1] = program, 0
+    job = new_job(f, program, bases, f.address(work))
 
     thread = f.variable(0)
-    with b.if_then(plan[Field.UNLOCK].ne(0)):
+    with b.if_then(program[Header.UNLOCK].ne(0)):
         thread.now = f.extern("PyEval_SaveThread")()
-    with b.if_else(plan[Field.THREADS] > 1) as (together, alone):
+    with b.if_else(program[Header.THREADS] > 1) as (together, alone):
         with together:
-            plan[Field.POOL](job)
+            program[Header.POOL](job)
         with alone:
             deal(f, job, f.word(1))
             job[Job.WORK](job)
@@ -101,8 +104,8 @@ def _write_launch(module: ll.Module, work: ll.Function) -> None:
 
 
 def _addresses(f: NativeFunction, operands: Word, count: Word) -> Word:
-    """Each operand's address: an int is one, and anything else has a buffer."""
-    addresses, view, b = f.array(count), f.array(_PY_BUFFER_WORDS), f.builder
+    """Each operand's address: an int is one, and anything else has a buffer. Two words follow."""
+    addresses, view, b = f.array(count + 2), f.array(_PY_BUFFER_WORDS), f.builder
     with f.for_(0, count) as i:
         operand = operands[i]
         is_int, is_array = (operand[_OB_TYPE].eq(id(type_)) for type_ in (int, np.ndarray))

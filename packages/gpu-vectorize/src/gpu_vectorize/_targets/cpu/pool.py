@@ -18,7 +18,8 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.jit import Code
 from gpu_vectorize._targets.cpu.job import LINE_WORDS, Job, deal
-from gpu_vectorize._targets.cpu.plan import MOST_THREADS, Field
+from gpu_vectorize._targets.cpu.plan import MOST_THREADS
+from gpu_vectorize._targets.cpu.program import Header
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word, keep_for_ever, process_symbol
 from gpu_vectorize._targets.llvm.values import I1
 
@@ -95,7 +96,7 @@ def _immortal(module: ll.Module) -> Code:
 
 
 def _threads_for(f: NativeFunction, pool: Word, job: Word) -> Word:
-    return f.least(job[Job.PLAN][Field.THREADS], pool[_Pool.THREADS])
+    return f.least(job[Job.PROGRAM][Header.THREADS], pool[_Pool.THREADS])
 
 
 @functools.cache

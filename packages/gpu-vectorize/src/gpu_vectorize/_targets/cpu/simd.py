@@ -13,13 +13,13 @@ from functools import partial
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import RARE, Block, Kernel, Op, Value, boolean, f32
+from gpu_vectorize._ir import RARE, Block, Kernel, Op, Type, Value, boolean, f32
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import SELDOM, Emitter
 from gpu_vectorize._targets.llvm.instructions import INSTRUCTIONS
-from gpu_vectorize._targets.llvm.values import I1, I32, I64, lanes_of, like
+from gpu_vectorize._targets.llvm.values import I1, I32, I64, POINTER, lanes_of, like
 from graph_protocol import captures
 
 # Up to this cost, running a side of a branch is cheaper than asking whether any lane needs it.
@@ -60,6 +60,8 @@ class SimdEmitter(Emitter):
         self.lanes = lanes
         self.processor = processor
         self._varying = varying
+        # For each `scan` of the sweep at hand, a function from its operands to its results.
+        self.scans: dict[Op, Callable[[Sequence[ll.Value]], list[ll.Value]]] = {}
         flag = I1 if processor.has_mask_registers else ll.IntType(lane_bits)
         self._mask = values.constant(ll.VectorType(flag, lanes), -1)
 
@@ -213,19 +215,35 @@ class SimdEmitter(Emitter):
     def emit_load(self, op: Op) -> Sequence[ll.Value]:
         if op not in self._varying:
             return super().emit_load(op)
-        b, array, type_ = self.builder, self.bound[op.operands[0]], op.result.type
+        b, array = self.builder, self.bound[op.operands[0]]
         offsets = zero = values.constant(ll.VectorType(I64, self.lanes), 0)
         for index, stride in zip(op.operands[1:], array.strides, strict=True):
             offsets = b.add(offsets, b.mul(self.vector(index), values.splat(b, stride, self.lanes)))
         # The other lanes read the first element, which exists because some lane's index is valid.
         offsets = b.select(self.flags(self._mask), offsets, zero)
+        return [self._read_lanes(partial(values.offset, b, array.base), offsets, op.result.type)]
 
-        def read(offset: ll.Value) -> ll.Value:
-            address = values.offset(b, array.base, offset)
-            return b.load(address, typ=ll.IntType(type_.bits), align=type_.part.itemsize)
+    def emit_gather(self, op: Op) -> Sequence[ll.Value]:
+        """A pointer is held as an integer."""
+        b, (pointer, offset), type_ = self.builder, self.operands(op), op.result.type
+        addresses = b.add(pointer, b.mul(offset, like(offset, type_.itemsize)))
+        if op not in self._varying:
+            return [self.read(b.inttoptr(addresses, POINTER), type_)]
+        return [self._read_lanes(lambda address: b.inttoptr(address, POINTER), addresses, type_)]
 
-        raw = b.bitcast(self._per_lane(read, offsets), values.memory_type(type_, self.lanes))
-        return [self.held(values.from_memory(b, raw, type_))]
+    def _read_lanes(
+        self, address: Callable[[ll.Value], ll.Value], numbers: ll.Value, type_: Type
+    ) -> ll.Value:
+        b = self.builder
+
+        def read(number: ll.Value) -> ll.Value:
+            return b.load(address(number), typ=ll.IntType(type_.bits), align=type_.part.itemsize)
+
+        raw = b.bitcast(self._per_lane(read, numbers), values.memory_type(type_, self.lanes))
+        return self.held(values.from_memory(b, raw, type_))
+
+    def emit_scan(self, op: Op) -> Sequence[ll.Value]:
+        return self.scans[op](self.operands(op))
 
     def emit_lookup(self, op: Op) -> Sequence[ll.Value]:
         (index,) = self.operands(op)

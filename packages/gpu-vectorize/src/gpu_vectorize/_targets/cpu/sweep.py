@@ -1,8 +1,8 @@
-"""The loop that takes one sweep along one row.
+"""The loop that takes vectors across the columns of a tile.
 
 It goes in spans of whole vectors. The last few columns are a span of their own, copied to and from
 one padded vector on the stack. So the kernel's code stands once, and its loop never tests for the
-edge.
+edge. Spare lanes repeat the first, so they can fail or loop only where a real element does.
 """
 
 from __future__ import annotations
@@ -12,22 +12,27 @@ from typing import NamedTuple
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import Op, Value, f32
+from gpu_vectorize._ir import IndexType, Op, Value, i64
+from gpu_vectorize._targets.cpu.folds import Total
 from gpu_vectorize._targets.cpu.simd import SimdEmitter
-from gpu_vectorize._targets.cpu.words import NativeFunction, Variable, Word
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._targets.llvm.reductions import fold, identity
 from gpu_vectorize._targets.llvm.values import I32, I64
 
-# A float32 sum moves to a float64 total after this many additions per lane.
-_ADDITIONS_PER_LANE = 64
+# A span of a reduction folds this many elements into each lane, which bounds the rounding error.
+_STEPS_PER_SPAN = 64
 
 
 class Stream(NamedTuple):
-    """A value that a sweep reads or writes, and its address in the first column."""
+    """A value that a sweep reads or writes, and its address in the first column.
+
+    A position has the `step` from column to column. Scratch memory `is_padded` to whole vectors.
+    """
 
     value: Value
     start: Word
+    step: Word | None = None
+    is_padded: bool = False
 
 
 def emit_sweep(
@@ -37,28 +42,32 @@ def emit_sweep(
     reads: Sequence[Stream],
     body: Callable[[], None],
     writes: Sequence[Stream],
-    reductions: Sequence[Op],
+    reductions: Sequence[Op] = (),
 ) -> None:
     """For each vector: bind `reads`, emit `body`, store `writes` and fold `reductions`."""
     lanes, done = emitter.lanes, f.variable(0)
-    totals = [_Total(f, emitter, reduction) for reduction in reductions]
+    totals = [Total(f, emitter, reduction) for reduction in reductions]
     with f.while_(lambda: done.now < columns):
         left = columns - done.now
         is_edge = left < lanes
-        whole = f.least(left & -lanes, lanes * _ADDITIONS_PER_LANE) if totals else left & -lanes
+        whole = f.least(left & -lanes, lanes * _STEPS_PER_SPAN) if totals else left & -lanes
         span = f.choose(is_edge, left, whole)
-        sources = [_Span(f, emitter, stream, done.now, is_edge) for stream in reads]
-        targets = [_Span(f, emitter, stream, done.now, is_edge) for stream in writes]
+        is_real = _first_lanes(f.least(left, lanes), lanes)
+        sources, targets = (
+            [_Span(f, emitter, x, done.now, is_edge) for x in streams if x.step is None]
+            for streams in (reads, writes)
+        )
+        positions = [_Positions(emitter, x, x.step, done.now, is_real) for x in reads if x.step]
 
         with f.builder.if_then(is_edge, likely=False):
             for source in sources:
                 source.fill_pad(left)
-        counted = emitter.held(_first_lanes(f.least(left, lanes), lanes))
+        counted = emitter.held(is_real)
         for total in totals:
             total.begin_span()
         with f.for_(0, span, lanes) as column:
-            for source in sources:
-                source.load(column)
+            for operand in (*sources, *positions):
+                operand.load(column)
             body()
             for target in targets:
                 target.store(column)
@@ -74,9 +83,36 @@ def emit_sweep(
         total.finish()
 
 
+def _lane_numbers(type_: ll.Type, lanes: int) -> ll.Value:
+    return ll.Constant(ll.VectorType(type_, lanes), list(range(lanes)))
+
+
 def _first_lanes(count: Word, lanes: int) -> ll.Value:
-    b, numbers = count.builder, ll.Constant(ll.VectorType(I32, lanes), list(range(lanes)))
-    return b.icmp_signed("<", numbers, values.splat(b, b.trunc(count.value, I32), lanes))
+    b = count.builder
+    limit = values.splat(b, b.trunc(count.value, I32), lanes)
+    return b.icmp_signed("<", _lane_numbers(I32, lanes), limit)
+
+
+class _Positions:
+    """The indices or addresses of a position in one span."""
+
+    def __init__(
+        self, emitter: SimdEmitter, stream: Stream, step: Word, first: Word, is_real: ll.Value
+    ) -> None:
+        self._emitter, self._value, self._step = emitter, stream.value, step
+        self._start = stream.start + first * step
+        is_index = isinstance(stream.value.declared, IndexType)
+        self._type = values.register_type(stream.value.type if is_index else i64)
+        b, numbers = emitter.builder, _lane_numbers(self._type, emitter.lanes)
+        self._ahead = b.mul(b.select(is_real, numbers, values.like(numbers, 0)), self._splat(step))
+
+    def load(self, column: Word) -> None:
+        first = self._splat(self._start + column * self._step)
+        self._emitter.bound[self._value] = self._emitter.builder.add(first, self._ahead)
+
+    def _splat(self, word: Word) -> ll.Value:
+        b = word.builder
+        return values.splat(b, b.trunc(word.value, self._type), self._emitter.lanes)
 
 
 class _Span:
@@ -94,8 +130,8 @@ class _Span:
         self._size = stream.value.type.itemsize
         self._raw = ll.VectorType(ll.IntType(8 * self._size), emitter.lanes)
         self._memory = stream.start + first * self._size
-        self._pad = f.address(f.slot(self._raw))
-        self._place = f.choose(is_edge, self._pad, self._memory)
+        self._pad = None if stream.is_padded else f.address(f.slot(self._raw))
+        self._place = f.choose(is_edge, self._pad, self._memory) if self._pad else self._memory
 
     def load(self, column: Word) -> None:
         address = (self._place + column * self._size).pointer
@@ -107,7 +143,8 @@ class _Span:
         values.store(self._b, self._emitter.vector(self._value), address, self._value.type)
 
     def fill_pad(self, count: Word) -> None:
-        """Spare lanes repeat the first, so they can fail or loop only where a real element does."""
+        if not self._pad:
+            return
         b, raw, memory = self._b, self._raw, self._memory.pointer
         first = values.splat(b, b.load(memory, typ=raw.element, align=1), raw.count)
         if self._emitter.processor.has_masked_moves(self._size):
@@ -118,41 +155,8 @@ class _Span:
             self._copy(self._pad, self._memory, count)
 
     def drain_pad(self, count: Word) -> None:
-        self._copy(self._memory, self._pad, count)
+        if self._pad:
+            self._copy(self._memory, self._pad, count)
 
     def _copy(self, target: Word, source: Word, count: Word) -> None:
         values.call(self._b, "memcpy", I64, target.value, source.value, (count * self._size).value)
-
-
-class _Total:
-    """A reduction under way: a vector of partial results for the span, and a scalar for the row."""
-
-    def __init__(self, f: NativeFunction, emitter: SimdEmitter, reduction: Op) -> None:
-        self._b, self._emitter, self._reduction = f.builder, emitter, reduction
-        self._type = values.register_type(reduction.result.type)
-        self._empty = values.constant(ll.VectorType(self._type, emitter.lanes), identity(reduction))
-        self._span = Variable(f, self._empty)
-        self._widened = reduction.attribute == "add" and reduction.result.type == f32
-        row_type = ll.DoubleType() if self._widened else self._type
-        self._row = Variable(f, values.constant(row_type, identity(reduction)))
-
-    def begin_span(self) -> None:
-        self._span.set(self._empty)
-
-    def add(self, counted: ll.Value) -> None:
-        vector = self._emitter.vector(self._reduction.operands[0])
-        if self._reduction.attribute == "add":  # a repeated lane cannot change an extreme
-            vector = self._b.select(self._emitter.flags(counted), vector, self._empty)
-        self._span.set(fold(self._b, self._reduction, self._span.get(), vector))
-
-    def end_span(self) -> None:
-        b, vector = self._b, self._span.get()
-        while values.lanes_of(vector) > 1:
-            vector = fold(b, self._reduction, *values.halves(b, vector))
-        scalar = b.extract_element(vector, I32(0))
-        if self._widened:
-            scalar = b.fpext(scalar, ll.DoubleType())
-        self._row.set(fold(b, self._reduction, self._row.get(), scalar))
-
-    def finish(self) -> None:
-        self._emitter.bound[self._reduction.result] = self._b.fptrunc(self._row.get(), self._type)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from gpu_vectorize._functions import expand
 from gpu_vectorize._ir import Kernel
 from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.simplify import simplify
+from gpu_vectorize._targets.cpu.horizontal import horizontal_tile
 from gpu_vectorize._targets.cpu.jit import Code, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.launcher import make_launch
-from gpu_vectorize._targets.cpu.plan import Field, Planner, TileFunction
 from gpu_vectorize._targets.cpu.pool import pool_function
 from gpu_vectorize._targets.cpu.processor import Processor, host
-from gpu_vectorize._targets.cpu.tile import build_tile
+from gpu_vectorize._targets.cpu.program import Header, Step, encode_program
+from gpu_vectorize._targets.cpu.tile import TileModule
+from gpu_vectorize._targets.cpu.tiling import TileFunction, Tiler, Variant
+from gpu_vectorize._targets.cpu.vertical import vertical_tile
 from gpu_vectorize._targets.layout import Layout
-from gpu_vectorize._targets.protocol import CodeCache, Launch, no_cache
+from gpu_vectorize._targets.protocol import CodeCache, Command, Launch, Place, no_cache
 
 _STAGES = {"llvm": optimized_llvm, "asm": assembly}
 
@@ -33,31 +38,43 @@ class Cpu:
         kernel = expand_narrow_casts(kernel, native_f16=self.processor.has_f16_casts)
         return CpuKernel(self, simplify(kernel), cache)
 
+    def link(self, commands: Sequence[Command], arguments: int) -> Launch:
+        plan = functools.cache(lambda kernel, layout: kernel.plan(layout))
+        steps = [
+            Step(plan(kernel, layout), operands, cast(CpuKernel, kernel).failures)
+            for kernel, layout, operands in commands
+            if layout.size
+        ]
+        program = encode_program(steps, arguments)
+        if program[Header.THREADS] > 1:
+            program[Header.POOL] = pool_function(openmp=self.openmp)
+        return make_launch(program, steps)
+
 
 class CpuKernel:
-    """A kernel, with a tile function for each set of moving operands that has been needed."""
+    """A kernel, with a tile function for each variant that has been needed."""
 
     def __init__(self, target: Cpu, kernel: Kernel, cache: CodeCache) -> None:
         @functools.cache
-        def variant(moving: tuple[bool, ...]) -> TileFunction:
-            tile = build_tile(kernel, moving, target.processor)
-            return TileFunction(
-                Code(tile.module, target.processor, cache=cache), tile.scratch_per_column
-            )
+        def function(variant: Variant) -> TileFunction:
+            module, *scratch = _build_tile(kernel, variant, target.processor)
+            return TileFunction(Code(module, target.processor, cache=cache), *scratch)
 
-        self._target, self._kernel = target, kernel
-        self._failures = kernel.failures
-        self._planner = Planner(kernel, variant)
+        self._target, self._kernel, self.failures = target, kernel, kernel.failures
+        self._tiler = Tiler(kernel, function)
+        self.plan = self._tiler.plan
 
     def bind(self, layout: Layout) -> Launch:
-        if layout.size == 0:
-            return lambda *operands: None
-        plan = self._planner.plan(layout)
-        if plan.fields[Field.THREADS] > 1:
-            plan.fields[Field.POOL] = pool_function(openmp=self._target.openmp)
-        return make_launch(plan, self._failures)
+        places = tuple(map(Place, range(len(layout.strides))))
+        return self._target.link([Command(self, layout, places)], len(places))
 
     def inspect(self, stage: str) -> str:
         processor = self._target.processor
-        tile = build_tile(self._kernel, self._planner.contiguous(), processor)
+        tile = _build_tile(self._kernel, self._tiler.contiguous(), processor)
         return _STAGES[stage](tile.module, processor)
+
+
+def _build_tile(kernel: Kernel, variant: Variant, processor: Processor) -> TileModule:
+    if variant.descends is None:
+        return horizontal_tile(kernel, variant.motions, processor)
+    return vertical_tile(kernel, variant.motions, variant.descends, processor)

@@ -1,126 +1,153 @@
 """The machine code of a kernel: a function that runs it over a tile of rows and columns.
 
-    tile(addresses, row_strides, rows, columns, cores, scratch) -> the failure's number, or 0
+    tile(addresses, strides, rows, columns, cores, scratch) -> the failure's number, or 0
 
-Along a row, each operand either *moves* by one element or stays where it is. The launcher copies
-any other into a buffer first, so one function serves every layout with the same moving operands.
-`cores` holds the shape and then the strides of each array parameter.
+The lanes of a vector are neighbouring columns. From column to column, each operand in memory either
+moves by one element or stays where it is. The launcher copies any other into a buffer first, so one
+function serves every layout with the same motions. `strides` has each operand's stride between
+rows, and then each one's between columns. `cores` has the shape and the strides of each array.
+
+This file has what `horizontal` and `vertical` share. They differ in the way that reductions run.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import partial
-from itertools import compress
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import OPCODES, ArrayType, Kernel, Op, Value, boolean
-from gpu_vectorize._passes.sweeps import SweepPlan, plan_sweeps
+from gpu_vectorize._ir import OPCODES, ArrayType, IndexType, Kernel, Op, PointerType, Value, boolean
+from gpu_vectorize._passes.sweeps import SweepPlan
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.simd import SimdEmitter
-from gpu_vectorize._targets.cpu.sweep import Stream, emit_sweep
+from gpu_vectorize._targets.cpu.sweep import Stream
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
 
 MOST_LANES = 64
 # A value that costs more than this is kept for a later sweep rather than computed again.
-_KEEP_ABOVE = 5
+KEEP_ABOVE = 5
 # From this cost on, overlapping several registers is not worth the compile time.
 _LONG_KERNEL = 2000
 
 
-class Tile(NamedTuple):
-    """A module with the function `tile`, and the scratch bytes that it needs per column."""
+class Motion(IntEnum):
+    """How an operand goes from one column to the next."""
+
+    FIXED = 0
+    CONTIGUOUS = 1
+    STRIDED = 2  # only a position, since it cannot be copied into a buffer
+
+
+class TileModule(NamedTuple):
+    """A module with the function `tile`, and the bytes of scratch memory that it needs."""
 
     module: ll.Module
     scratch_per_column: int
+    scratch_per_element: int = 0
 
 
-def build_tile(kernel: Kernel, moving: Sequence[bool], processor: Processor) -> Tile:
-    """Generate the tile function, given for each operand whether it moves along the row."""
-    count = len(kernel.arguments)
-    plan = plan_sweeps(kernel, compress(kernel.arguments, moving), keep_above=_KEEP_ABOVE)
-    f = NativeFunction(ll.Module(), "tile", 6)
-    addresses, row_strides, rows, columns, cores, scratch = f.arguments
-    shape = _vector_shape(kernel, plan, processor)
-    emitter = SimdEmitter(f, kernel, processor, plan.varying, *shape)
-    emitter.bound.update((op.result, columns.value) for op in kernel.ops if op.opcode == "row_size")
+class TileWriter:
+    """A tile function being written. `varying` holds what differs between lanes."""
 
-    kept: dict[Value, Word] = {}
-    scratch_per_column = 0
-    for value in (value for sweep in plan.sweeps for value in sweep.kept):
-        kept[value] = scratch + (columns + (MOST_LANES - 1) & -MOST_LANES) * scratch_per_column
-        scratch_per_column += value.type.itemsize
+    def __init__(
+        self,
+        kernel: Kernel,
+        motions: Sequence[Motion],
+        plan: SweepPlan,
+        varying: set[Op | Value],
+        processor: Processor,
+    ) -> None:
+        self.f = f = NativeFunction(ll.Module(), "tile", 6)
+        addresses, strides, self.rows, self.columns, self._cores, self._scratch = f.arguments
+        shape = _vector_shape(kernel, plan, varying, processor)
+        self.emitter = SimdEmitter(f, kernel, processor, varying, *shape)
+        self.scratch_per_column = 0
+        self.padded_columns = self.columns + (MOST_LANES - 1) & -MOST_LANES
+        self._kernel, self._varying = kernel, varying
+        self._motions = dict(zip(kernel.arguments, motions, strict=False))
+        self._firsts = [(addresses[i], strides[i]) for i in range(len(motions))]
+        self._steps = {
+            parameter: strides[len(motions) + i]
+            for i, parameter in enumerate(kernel.arguments)
+            if parameter.is_position
+        }
 
-    firsts = [(addresses[i], row_strides[i]) for i in range(len(moving))]
-    with f.for_(0, rows) as row:
-        here = [first + row * stride for first, stride in firsts]
-        parameters = dict(zip(kernel.arguments, here, strict=False))
-        _bind_parameters(
-            emitter, {p: at for p, at in parameters.items() if p not in plan.varying}, cores
-        )
-        starts = parameters | kept
-        results = list(map(Stream, kernel.results, here[count:]))
-        stored_once = [
-            result for result, moves in zip(results, moving[count:], strict=True) if not moves
+    def scratch_line(self, value: Value) -> Stream:
+        """Reserve scratch memory for a value in every column."""
+        start = self.scratch_end()
+        self.scratch_per_column += value.type.itemsize
+        return Stream(value, start, is_padded=True)
+
+    def scratch_end(self) -> Word:
+        return self._scratch + self.padded_columns * self.scratch_per_column
+
+    def enter_row(self, row: Word) -> tuple[dict[Value, Stream], list[Stream]]:
+        """Bind the fixed parameters, and return the streams of all parameters and all results."""
+        kernel, cores = self._kernel, self._cores
+        streams = [
+            Stream(value, first + row * stride)
+            for value, (first, stride) in zip(kernel.operands, self._firsts, strict=True)
         ]
-        if any(value in plan.varying for value, _ in stored_once):
-            raise ValueError("a result that varies along the row cannot be stored once per row")
+        count = len(kernel.arguments)
+        for parameter, start, *_ in streams[:count]:
+            if isinstance(parameter.declared, ArrayType):
+                ndim = parameter.declared.ndim
+                words = [cores[i].value for i in range(2 * ndim)]
+                self.emitter.bound[parameter] = ArrayRef(start.pointer, words[:ndim], words[ndim:])
+                cores = cores.at(2 * ndim)
+            elif parameter not in self._varying:
+                self.emitter.bound[parameter] = self._fixed_value(parameter, start)
+        parameters = {x.value: x._replace(step=self._steps.get(x.value)) for x in streams[:count]}
+        return parameters, streams[count:]
 
-        for sweep in plan.sweeps:
-            emitter.ops(sweep.before)
-            reads = [Stream(value, starts[value]) for value in sweep.inputs]
-            if sweep.reductions:
-                writes, once = [Stream(value, kept[value]) for value in sweep.kept], []
-            else:
-                writes, once = list(compress(results, moving[count:])), stored_once
-            body = partial(_emit_body, emitter, sweep.ops, once)
-            if sweep.ops or sweep.reductions or writes:
-                emit_sweep(f, emitter, columns, reads, body, writes, sweep.reductions)
-            else:
-                body()
-    f.give()
-    return Tile(f.function.module, scratch_per_column)
+    def _fixed_value(self, parameter: Value, start: Word) -> ll.Value:
+        b = self.f.builder
+        if isinstance(parameter.declared, PointerType):
+            return start.value
+        if isinstance(parameter.declared, IndexType):
+            return b.trunc(start.value, values.register_type(parameter.type))
+        return values.load(b, start.pointer, parameter.type)
+
+    def streamed_gathers(
+        self, ops: Iterable[Op], parameters: dict[Value, Stream]
+    ) -> dict[Op, Stream]:
+        """The gathers that read consecutive elements, as an embedding does, each as a stream."""
+        streams = {}
+        for op in ops:
+            if op.opcode == "gather":
+                pointer, offset = op.operands
+                if self._motions[pointer] is Motion.CONTIGUOUS and offset not in self._varying:
+                    nbytes = (
+                        Word(self.f.builder, self.emitter.bound[offset]) * pointer.type.itemsize
+                    )
+                    streams[op] = Stream(op.result, parameters[pointer].start + nbytes)
+        return streams
 
 
-def _vector_shape(kernel: Kernel, plan: SweepPlan, processor: Processor) -> tuple[int, int]:
+def _vector_shape(
+    kernel: Kernel, plan: SweepPlan, varying: set[Op | Value], processor: Processor
+) -> tuple[int, int]:
     """The number of lanes, and the bits in a lane of the type that does most of the work.
 
     A vector is several registers wide, so that their chains of dependent instructions overlap.
     """
     work = Counter(value.type.part.bits for value in kernel.operands)
-    pending = [op for sweep in plan.sweeps for op in sweep.ops]
+    pending = [op for sweep in plan.sweeps for op in (*sweep.ops, *sweep.reductions)]
     registers = 4 if sum(OPCODES[op.opcode].cost for op in kernel.walk()) < _LONG_KERNEL else 1
+    if any(sum(len(op.results) for op in sweep.reductions) > 2 for sweep in plan.sweeps):
+        registers = min(registers, 2)  # or the states would fill all the registers
     while pending:
         op = pending.pop()
         pending += (inner for block in op.usual_blocks for inner in block.ops)
-        if op.opcode == "while" and op in plan.varying:
+        if op.opcode == "while" and op in varying:
             registers = min(registers, 2)  # every lane waits for the slowest
-        elif not op.blocks and op in plan.varying:
+        elif not op.blocks and (op in varying or op.opcode == "reduce"):
             typed = [v for v in (*op.operands, *op.results) if v.type != boolean]
             work.update(value.type.part.bits for value in typed[-1:])
     bits = max(work, key=lambda bits: (work[bits] * bits, bits), default=32)
     return min(MOST_LANES, registers * processor.vector_bits // bits), bits
-
-
-def _bind_parameters(emitter: SimdEmitter, starts: dict[Value, Word], cores: Word) -> None:
-    """Bind the parameters that stay where they are along the row."""
-    for parameter, start in starts.items():
-        if isinstance(parameter.declared, ArrayType):
-            ndim = parameter.declared.ndim
-            words = [cores[i].value for i in range(2 * ndim)]
-            emitter.bound[parameter] = ArrayRef(start.pointer, words[:ndim], words[ndim:])
-            cores = cores.at(2 * ndim)
-        else:
-            emitter.bound[parameter] = values.load(emitter.builder, start.pointer, parameter.type)
-
-
-def _emit_body(emitter: SimdEmitter, ops: Sequence[Op], once: Sequence[Stream]) -> None:
-    """Emit ops, and then store the results that are stored once per row."""
-    emitter.ops(ops)
-    for value, start in once:
-        values.store(emitter.builder, emitter.bound[value], start.pointer, value.type)

@@ -67,9 +67,11 @@ class Word:
         old = self.builder.atomic_rmw(operation, self.pointer, _raw(operand), "acq_rel")
         return Word(self.builder, old)
 
-    def replace(self, expected: int, new: int) -> ll.Value:
+    def replace(self, expected: Int, new: Int) -> ll.Value:
         """Atomically change the word here if it is `expected`, and say whether it was."""
-        outcome = self.builder.cmpxchg(self.pointer, I64(expected), I64(new), "acq_rel", "acquire")
+        outcome = self.builder.cmpxchg(
+            self.pointer, _raw(expected), _raw(new), "acq_rel", "acquire"
+        )
         return self.builder.extract_value(outcome, 1)
 
     def peek(self) -> Word:
@@ -142,6 +144,9 @@ class NativeFunction:
 
     def least(self, x: Word, y: Int) -> Word:
         return self.choose(x < y, x, y)
+
+    def greatest(self, x: Word, y: Int) -> Word:
+        return self.choose(x > y, x, y)
 
     def give(self, result: Int = 0) -> None:
         self.builder.ret(_raw(result))

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from llvmlite import ir as ll
 
 import libdevice_lowering
-from gpu_vectorize._ir import ArrayType, Kernel, Op, Value
+from gpu_vectorize._ir import ROW_OPS, ArrayType, IndexType, Kernel, Op, PointerType, Value
 from gpu_vectorize._passes.sweeps import Sweep, plan_sweeps
 from gpu_vectorize._targets.cuda import memory, threads
 from gpu_vectorize._targets.cuda.plan import Access, GridPlan
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef, Emitter
-from gpu_vectorize._targets.llvm.reductions import fold
+from gpu_vectorize._targets.llvm.reductions import combine
 from gpu_vectorize._targets.llvm.values import I64
 from graph_protocol import InputError
 
@@ -104,6 +104,7 @@ class _DeviceEmitter(Emitter):
         bulky = sum(op.opcode in _BULKY for op in kernel.walk())
         self._shares_bulky = bulky * plan.variant.lanes > _MOST_BULKY_COPIES
         self._turn = self._index(0)  # the number of the pack or row at hand
+        self._states: dict[Op, threads.State] = {}
 
     def math(self, op: Op, *operands: ll.Value) -> ll.Value:
         if op.opcode in _BULKY and self._shares_bulky:
@@ -143,24 +144,28 @@ class _DeviceEmitter(Emitter):
         member = b.and_(threads.special(b, "tid", self._index), b.sub(size, self._index(1)))
         first, step = (b.mul(each, self._index(lanes)) for each in (member, size))
         length = self._given["length"]
-        sizes = (op.result for op in self._kernel.ops if op.opcode == "row_size")
-        self.bound.update(dict.fromkeys(sizes, b.zext(length, I64)))
         with threads.loop(b, group, self._given["count"], groups) as row:
             self._enter(row, self._coordinates(row, self._variant.axes - 1))
             for sweep in self._sweeps:
                 self.ops(sweep.before)
-                slots = {op: threads.variable(b, threads.neutral(op)) for op in sweep.reductions}
+                folds = [op for op in (*sweep.ops, *sweep.reductions) if op.opcode in ROW_OPS]
+                self._states = {op: threads.State(b, op.attribute) for op in folds}
                 with threads.loop(b, first, length, step) as index:
-                    if slots:
-                        self._accumulate(sweep, index, slots)
+                    if sweep.reductions:
+                        self._accumulate(sweep, index)
                     else:
                         self._produce(sweep, index, lanes)
-                for op, slot in slots.items():
-                    self.bound[op.result] = threads.reduce_group(b, op, slot, bits)
+                for op in sweep.reductions:
+                    folded = threads.reduce_group(b, self._states[op], bits)
+                    self.bound.update(zip(op.results, folded, strict=True))
             with b.if_then(b.icmp_unsigned("==", member, self._index(0))):
                 for position, result in self._results:
                     if not self._moves(position):
                         self.write(self.bound[result], self._starts[position], result.type)
+
+    def emit_scan(self, op: Op) -> Sequence[ll.Value]:
+        """A row that is scanned has one thread, which meets its elements in order."""
+        return self._states[op].fold(self.operands(op))
 
     def _moves(self, position: int) -> bool:
         return self._accesses[position] not in (Access.VALUE, Access.FIXED)
@@ -195,6 +200,11 @@ class _DeviceEmitter(Emitter):
                 self.bound[value] = given if imag is None else memory.pair(b, given, imag)
 
     def _parameter_at(self, value: Value, address: ll.Value) -> ll.Value | ArrayRef:
+        if isinstance(value.declared, PointerType):
+            return address
+        if isinstance(value.declared, IndexType):
+            number = self.builder.ptrtoint(address, I64)
+            return self.builder.trunc(number, values.register_type(value.type))
         if not isinstance(value.declared, ArrayType):
             return self.read(address, value.type)
         axes, position = range(value.declared.ndim), self._positions[value]
@@ -242,10 +252,12 @@ class _DeviceEmitter(Emitter):
                 for lane, element in enumerate(pack):
                     self.write(element, self._address(position, index, lane), result.type)
 
-    def _accumulate(self, sweep: Sweep, index: ll.Value, slots: dict[Op, ll.Value]) -> None:
-        b, wanted = self.builder, [op.operands[0] for op in slots]
-        packs = self._compute(sweep, index, self._variant.lanes, wanted)
-        for (op, slot), pack in zip(slots.items(), packs, strict=True):
-            while len(pack) > 1:  # pairwise, which rounds less than one after another
-                pack = [fold(b, op, *pack[n : n + 2]) for n in range(0, len(pack), 2)]
-            b.store(fold(b, op, b.load(slot), pack[0]), slot)
+    def _accumulate(self, sweep: Sweep, index: ll.Value) -> None:
+        wanted = [value for op in sweep.reductions for value in op.operands]
+        packs = iter(self._compute(sweep, index, self._variant.lanes, wanted))
+        for op in sweep.reductions:
+            states = list(map(list, zip(*(next(packs) for _ in op.operands), strict=True)))
+            while len(states) > 1:  # pairwise, which rounds less than one after another
+                pairs = zip(states[::2], states[1::2], strict=True)
+                states = [combine(self.builder, op.attribute, *pair) for pair in pairs]
+            self._states[op].fold(states[0])

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import ArrayType, Kernel, Value
+from gpu_vectorize._ir import ArrayType, Kernel, Type, Value
 from gpu_vectorize._targets.layout import Axis, Layout
 
 WARP = 32
@@ -71,7 +71,8 @@ def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_block
     length = layout.size if variant.is_flat else sizes[-1]
     group, threads, numbers = 1, BLOCK, {"length": length}
     if kernel.has_rows:
-        group = _group_size(sizes.pop() // variant.lanes)
+        packs = sizes.pop() // variant.lanes
+        group = 1 if _takes_rows_alone(kernel, axes, variant) else _group_size(packs)
         threads = group if group > WARP else BLOCK
         numbers |= {"count": math.prod(sizes), "group_bits": group.bit_length() - 1}
     else:
@@ -150,7 +151,7 @@ def _access(
         outer = []
     if step == 0:
         return Access.FIXED
-    contiguous = step == operand.type.itemsize and not isinstance(operand.declared, ArrayType)
+    contiguous = step == operand.type.itemsize and isinstance(operand.declared, Type)
     aligned = math.gcd(misalignment, *outer) % (lanes * operand.type.itemsize) == 0
     return Access.PACKED if contiguous and aligned else Access.STRIDED
 
@@ -164,6 +165,18 @@ def _index_bits(layout: Layout, axes: list[Axis]) -> int:
     return 32 if max([layout.size, *spans]) < 1 << 31 else 64
 
 
+def _takes_rows_alone(kernel: Kernel, axes: list[Axis], variant: Variant) -> bool:
+    """Whether each thread has rows of its own: to scan them, or to read columns side by side."""
+    if any(op.opcode == "scan" for op in kernel.ops):
+        return True
+    return Access.PACKED not in variant.accesses and any(
+        access == Access.STRIDED and beside == operand.type.itemsize and not operand.is_position
+        for access, beside, operand in zip(
+            variant.accesses, axes[-2].strides, kernel.operands, strict=True
+        )
+    )
+
+
 def _group_size(packs: int) -> int:
     """The threads for one row: part of a warp, a warp, or a whole block for a long row."""
     wanted = packs if packs <= WARP else max(WARP, packs // _PACKS_PER_THREAD)
@@ -171,10 +184,11 @@ def _group_size(packs: int) -> int:
 
 
 def _core_numbers(kernel: Kernel, layout: Layout) -> dict[str, np.integer[Any]]:
-    arrays = [n for n, each in enumerate(kernel.arguments) if isinstance(each.declared, ArrayType)]
+    indexed = [(n, each) for n, each in enumerate(kernel.arguments) if each.has_core]
     return {
         f"{name}{axis}_{position}": _unsigned(number, 64)
-        for position, core in zip(arrays, layout.cores, strict=True)
+        for (position, parameter), core in zip(indexed, layout.cores, strict=True)
+        if not parameter.is_position
         for name, numbers in (("core_size", core.shape), ("core_stride", core.strides))
         for axis, number in enumerate(numbers)
     }

@@ -12,13 +12,13 @@ import numpy as np
 from llvmlite import ir as ll
 
 import libdevice_lowering
-from gpu_vectorize._ir import ArrayType, Kernel
+from gpu_vectorize._ir import ArrayType, IndexType, Kernel
 from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cuda.emitter import emit, failure_code, symbol
 from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan, Variant, plan
 from gpu_vectorize._targets.layout import Core, Layout
-from gpu_vectorize._targets.protocol import CodeCache, Launch, no_cache
+from gpu_vectorize._targets.protocol import CodeCache, Command, Launch, Place, no_cache
 from graph_protocol import InputError
 
 _TYPICAL_LENGTH = 1024
@@ -55,6 +55,15 @@ class CudaTarget:
         return _CudaKernel(
             expand_narrow_casts(simplify(kernel), native_f16=True), self.device, cache
         )
+
+    def link(self, commands: Sequence[Command], arguments: int) -> Launch:
+        launches = [(kernel.bind(layout), operands) for kernel, layout, operands in commands]
+
+        def run(*addresses: int) -> None:
+            for launch, operands in launches:
+                launch(*(addresses[x[0]] + x[1] if isinstance(x, Place) else x for x in operands))
+
+        return run
 
 
 @dataclass(frozen=True)
@@ -107,10 +116,14 @@ class _Launch:
         self._program, self._layout = program, layout
         self._prepared = functools.cache(self._prepare)
         accesses = self._plan([0] * len(layout.strides)).variant.accesses
-        self._in_memory = [access != Access.VALUE for access in accesses]
+        pairs = list(zip(program.kernel.operands, accesses, strict=True))
+        self._in_memory = [
+            access != Access.VALUE and not isinstance(operand.declared, IndexType)
+            for operand, access in pairs
+        ]
         self._encoders = [
-            _address if in_memory else _encoder(operand.type.dtype)
-            for operand, in_memory in zip(program.kernel.operands, self._in_memory, strict=True)
+            _encoder(operand.type.dtype) if access == Access.VALUE else _address
+            for operand, access in pairs
         ]
 
     def __call__(self, *operands: Any) -> None:
@@ -141,7 +154,7 @@ class _Launch:
 
 
 def _address(address: int) -> Sequence[Any]:
-    return (np.uint64(address),)
+    return (np.uint64(address % 2**64),)
 
 
 def _encoder(dtype: np.dtype[Any]) -> Callable[[Any], Sequence[Any]]:
@@ -155,7 +168,8 @@ def _contiguous(kernel: Kernel) -> Layout:
     strides, cores = [], []
     for operand in kernel.operands:
         size, declared = operand.type.itemsize, operand.declared
-        if isinstance(declared, ArrayType):
-            cores.append(Core((1,) * declared.ndim, (size,) * declared.ndim))
+        if operand.has_core:
+            ndim = declared.ndim if isinstance(declared, ArrayType) else 1
+            cores.append(Core((1,) * ndim, (size,) * ndim))
         strides.append((0 if isinstance(declared, ArrayType) and declared.shared else size,))
     return Layout((_TYPICAL_LENGTH,), tuple(strides), tuple(cores))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import Op
+from gpu_vectorize._ir import Combiner
 from gpu_vectorize._targets.cuda.plan import BLOCK, WARP
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._targets.llvm.reductions import fold, identity
+from gpu_vectorize._targets.llvm.reductions import combine, identity
 from gpu_vectorize._targets.llvm.values import I32, I64
 
 GLOBAL = ll.PointerType(addrspace=1)
@@ -54,37 +54,52 @@ def divide(b: ll.IRBuilder, number: ll.Value, multiplier: ll.Value, shift: ll.Va
     return b.lshr(b.add(values.call(b, name, number.type, number, multiplier), number), shift)
 
 
-def variable(b: ll.IRBuilder, initial: ll.Value) -> ll.Value:
-    """A stack slot that LLVM will turn into a register."""
-    with b.goto_entry_block():
-        slot = b.alloca(initial.type)
-    b.store(initial, slot)
-    return slot
+class State:
+    """A combiner's state in one thread, in stack slots that LLVM will turn into registers."""
+
+    def __init__(self, b: ll.IRBuilder, combiner: Combiner) -> None:
+        self._b, self.combiner = b, combiner
+        initial = identity(combiner)
+        with b.goto_entry_block():
+            self._slots = [b.alloca(part.type) for part in initial]
+        self.set(initial)
+
+    def get(self) -> list[ll.Value]:
+        return [self._b.load(slot) for slot in self._slots]
+
+    def set(self, parts: Sequence[ll.Value]) -> None:
+        for part, slot in zip(parts, self._slots, strict=True):
+            self._b.store(part, slot)
+
+    def fold(self, parts: Sequence[ll.Value]) -> list[ll.Value]:
+        self.set(combine(self._b, self.combiner, self.get(), parts))
+        return self.get()
 
 
-def neutral(reduction: Op) -> ll.Value:
-    return values.constant(values.register_type(reduction.result.type), identity(reduction))
-
-
-def reduce_group(b: ll.IRBuilder, reduction: Op, slot: ll.Value, group_bits: ll.Value) -> ll.Value:
-    """Fold the partial results in `slot` across a group. All its threads get the same bits.
+def reduce_group(b: ll.IRBuilder, state: State, group_bits: ll.Value) -> list[ll.Value]:
+    """Fold the states of a group's threads. All of them get the same bits.
 
     A group is an aligned part of a warp, or else the whole block.
     """
     group_bits = b.trunc(group_bits, I32)
     warp_bits = I32(WARP.bit_length() - 1)
-    _butterfly(b, reduction, slot, values.intrinsic(b, "umin", group_bits, warp_bits))
+    _butterfly(b, state, values.intrinsic(b, "umin", group_bits, warp_bits))
     with b.if_then(b.icmp_unsigned(">", group_bits, warp_bits)):
         thread = special(b, "tid")
         lane, other_bits = b.and_(thread, I32(WARP - 1)), b.sub(group_bits, warp_bits)
-        with b.if_then(b.icmp_unsigned("==", lane, I32(0))):
-            b.store(b.load(slot), _shared_slot(b, b.lshr(thread, warp_bits)), align=8)
-        barrier(b)
         source = b.and_(lane, b.sub(b.shl(I32(1), other_bits), I32(1)))
-        b.store(b.load(_shared_slot(b, source), typ=slot.allocated_type, align=8), slot)
-        barrier(b)  # the next reduction uses the same slots
-        _butterfly(b, reduction, slot, other_bits)
-    return b.load(slot)
+
+        def of_source_warp(part: ll.Value) -> ll.Value:
+            with b.if_then(b.icmp_unsigned("==", lane, I32(0))):
+                b.store(part, _shared_slot(b, b.lshr(thread, warp_bits)), align=8)
+            barrier(b)
+            other = b.load(_shared_slot(b, source), typ=part.type, align=8)
+            barrier(b)  # the next part uses the same slots
+            return other
+
+        state.set(list(map(of_source_warp, state.get())))
+        _butterfly(b, state, other_bits)
+    return state.get()
 
 
 def barrier(b: ll.IRBuilder) -> None:
@@ -92,14 +107,15 @@ def barrier(b: ll.IRBuilder) -> None:
     values.call(b, "llvm.nvvm.barrier.cta.sync.aligned.all", ll.VoidType(), I32(0))
 
 
-def _butterfly(b: ll.IRBuilder, reduction: Op, slot: ll.Value, steps: ll.Value) -> None:
+def _butterfly(b: ll.IRBuilder, state: State, steps: ll.Value) -> None:
     with loop(b, I32(0), steps, I32(1)) as step:
-        distance, own = b.shl(I32(1), step), b.load(slot)
-        other = _exchange(b, own, distance)
+        distance = b.shl(I32(1), step)
+        pairs = [(own, _exchange(b, own, distance)) for own in state.get()]
         # Both partners fold in the same order, which decides the sign of a minimum's zero.
         is_first = b.icmp_unsigned("==", b.and_(special(b, "tid"), distance), I32(0))
-        pair = b.select(is_first, own, other), b.select(is_first, other, own)
-        b.store(fold(b, reduction, *pair), slot)
+        first = [b.select(is_first, own, other) for own, other in pairs]
+        second = [b.select(is_first, other, own) for own, other in pairs]
+        state.set(combine(b, state.combiner, first, second))
 
 
 def _exchange(b: ll.IRBuilder, value: ll.Value, distance: ll.Value) -> ll.Value:

@@ -26,8 +26,8 @@ class ArrayRef(NamedTuple):
 class Emitter(ABC):
     """Turns ops into LLVM instructions at the position of `builder`.
 
-    The caller binds the parameters in `bound`, and the results of `reduce` and `row_size`, which
-    depend on its loops. Casts of 16-bit floats must have been through `expand_narrow_casts`.
+    The caller binds the parameters in `bound`, and the results of `reduce`, which depend on its
+    loops. Casts of 16-bit floats must have been through `expand_narrow_casts`.
     """
 
     def __init__(self, builder: ll.IRBuilder, kernel: Kernel) -> None:
@@ -46,8 +46,7 @@ class Emitter(ABC):
 
     def ops(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            if op.opcode != "row_size":
-                self.bound.update(zip(op.results, self.op(op), strict=True))
+            self.bound.update(zip(op.results, self.op(op), strict=True))
 
     def op(self, op: Op) -> Sequence[ll.Value]:
         if op.opcode in INSTRUCTIONS:
@@ -137,6 +136,11 @@ class Emitter(ABC):
         value = op.operands[-1]
         self.write(self.get(value, op), self._element_address(op), value.type)
         return []
+
+    def emit_gather(self, op: Op) -> Sequence[ll.Value]:
+        b, (pointer, offset), type_ = self.builder, self.operands(op), op.result.type
+        nbytes = b.mul(offset, values.I64(type_.itemsize))
+        return [self.read(values.offset(b, pointer, nbytes), type_)]
 
     def read(self, address: ll.Value, type_: Type) -> ll.Value:
         """Load one element of an array parameter."""

@@ -1,28 +1,31 @@
-"""The arithmetic of a `reduce`. How a row is spread over lanes or threads is up to the target."""
+"""The arithmetic of `reduce` and `scan`. A target decides how a row is spread over its lanes."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
-import numpy as np
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import Number, Op
+from gpu_vectorize._ir import Combiner
 from gpu_vectorize._targets.llvm.instructions import INSTRUCTIONS
+from gpu_vectorize._targets.llvm.values import constant, lanes_of, register_type
 
 
-def identity(reduction: Op) -> Number:
-    """The value that leaves a partial result as it is."""
-    type_ = reduction.result.type
-    if reduction.attribute == "add":
-        return 0
-    if type_.kind == "float":
-        return math.inf if reduction.attribute == "minimum" else -math.inf
-    limits = np.iinfo(type_.dtype)
-    return limits.max if reduction.attribute == "minimum" else limits.min
+def identity(combiner: Combiner, lanes: int = 1) -> list[ll.Value]:
+    """The state that changes nothing."""
+    pairs = zip(combiner.types, combiner.identity, strict=True)
+    return [constant(register_type(type_, lanes), number) for type_, number in pairs]
 
 
-def fold(builder: ll.IRBuilder, reduction: Op, x: ll.Value, y: ll.Value) -> ll.Value:
-    """Combine two partial results."""
-    step = Op(reduction.attribute, reduction.results * 2, reduction.results)
-    return INSTRUCTIONS[step.opcode](builder, step, x, y)
+def combine(
+    builder: ll.IRBuilder, combiner: Combiner, first: Sequence[ll.Value], second: Sequence[ll.Value]
+) -> list[ll.Value]:
+    """Fold two states, whose parts are all scalars or all vectors of one length."""
+    kernel, lanes = combiner.kernel, lanes_of(first[0])
+    bound = dict(zip(kernel.arguments, (*first, *second), strict=True))
+    for op in kernel.ops:
+        if op.opcode == "const":
+            bound[op.result] = constant(register_type(op.result.type, lanes), op.attribute)
+        else:
+            bound[op.result] = INSTRUCTIONS[op.opcode](builder, op, *map(bound.get, op.operands))
+    return [bound[result] for result in kernel.results]

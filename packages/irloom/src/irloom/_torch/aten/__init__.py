@@ -1,9 +1,24 @@
-"""The ATen ops that can be fused. Importing a module here enters its rows in the table."""
+"""ATen ops as tensor IR. Importing a module of rows enters them in the table."""
 
-from irloom._torch.aten import activations, arithmetic, movement, rows
-from irloom._torch.aten.table import RULES, Call, Rule, bind, functional, rule_for
+from irloom._torch.aten import (
+    activations,
+    arithmetic,
+    indexing,
+    movement,
+    normalization,
+    pooling,
+    reductions,
+    views,
+)
+from irloom._torch.aten.aliases import Alias, Spec, Storage
+from irloom._torch.aten.decompositions import is_composite
+from irloom._torch.aten.dtypes import DTYPES, TYPES, Unsupported, dynamic
+from irloom._torch.aten.table import RULES, Rule, bind, functional, rule_for
+from irloom._torch.aten.tracer import Trace, Tracer, aliases_in, op_name, trace
 
 __all__ = [
-    "RULES", "Call", "Rule", "activations", "arithmetic", "bind", "functional", "movement", "rows",
-    "rule_for",
+    "DTYPES", "RULES", "TYPES", "Alias", "Rule", "Spec", "Storage", "Trace", "Tracer",
+    "Unsupported", "activations", "aliases_in", "arithmetic", "bind", "dynamic", "functional",
+    "indexing", "is_composite", "movement", "normalization", "op_name", "pooling", "reductions",
+    "rule_for", "trace", "views",
 ]  # fmt: skip

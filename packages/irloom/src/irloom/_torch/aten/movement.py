@@ -1,141 +1,278 @@
-"""Ops that only move elements: views, copies, casts, fills and concatenation."""
+"""Ops that only move or make elements: copies, casts, fills, joins and padding."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
-from gpu_vectorize._internal import ir
-from irloom._torch.aten.table import Arguments, Call, Rule, pointwise, register
-from irloom._torch.regions.indexing import Ints, contiguous
-from irloom._torch.regions.tensors import Argument, Compute, Concat, Formula, Source, Spec, View
+from gpu_vectorize._internal import ir, tensor
+from irloom._torch.aten import dtypes, layouts
+from irloom._torch.aten.dtypes import Unsupported, number, type_of
+from irloom._torch.aten.layouts import Arguments, Layout
+from irloom._torch.aten.table import Rule, by_name, lowers, register
+from irloom._torch.aten.views import axes_of
+
+Tensor, ops = tensor.Tensor, tensor.ops
 
 # Each part of a concatenation is a launch of its own.
-_MOST_PARTS = 8
+_MOST_PARTS = 64
 
-# A view needs no lowering: the strides of eager's result say all.
+
+def _converted(x: Tensor, dtype: torch.dtype | None = None, other: Tensor | None = None) -> Tensor:
+    return ops.cast(x, other.type if other else type_of(dtype) if dtype else x.type)
+
+
+def _unless_converted(op: OpOverload, arguments: Arguments) -> Tensor | None:
+    """`to` and `contiguous` return the tensor itself if it is as they would make it."""
+    x: Tensor = arguments["self"]
+    wanted = arguments.get("memory_format")
+    if arguments.get("copy") or by_name(_converted)(op, arguments).type != x.type:
+        return None
+    if wanted in (None, torch.preserve_format):
+        return x
+    if op is not torch.ops.aten.contiguous.default:
+        return x if layouts.looks_channels_last(x) == (wanted != torch.contiguous_format) else None
+    is_ready = tensor.strides.same_layout(x.shape, x.strides, layouts.preserved(x.shape, arguments))
+    return x if is_ready else None
+
+
+def _contiguous_arguments(arguments: Arguments) -> Arguments:
+    """A schema gives a default memory format as its number."""
+    is_default = arguments["memory_format"] == 0
+    return {**arguments, "memory_format": torch.contiguous_format} if is_default else arguments
+
+
+lowers("clone _to_copy lift_fresh_copy", layout=layouts.preserved)(_converted)
+lowers(
+    "to.dtype to.dtype_layout to.device to.other type_as",
+    layout=layouts.preserved,
+    alias=_unless_converted,
+)(_converted)
 register(
-    """
-    alias chunk detach diagonal expand expand_as broadcast_to movedim.int movedim.intlist mT narrow
-    numpy_T permute select.int slice.Tensor split.Tensor split.sizes split_with_sizes squeeze
-    squeeze.dim squeeze.dims swapaxes t transpose.int unbind.int unflatten.int unfold unsafe_chunk
-    unsafe_split.Tensor unsqueeze view view_as _unsafe_view moveaxis.int moveaxis.intlist positive
-    swapdims tensor_split.sections tensor_split.indices
-    """,
-    Rule(None, may_alias=True),
+    "contiguous",
+    Rule(
+        by_name(_converted),
+        lambda shape, arguments: layouts.preserved(shape, _contiguous_arguments(arguments)),
+        lambda op, arguments: _unless_converted(op, _contiguous_arguments(arguments)),
+    ),
 )
 
 
-def _identity(x: ir.Value) -> ir.Value:
+@lowers("copy", layout=layouts.preserved)
+def _copy(x: Tensor, src: Tensor | ir.Number) -> Tensor:
+    return _as_tensor(src, x.type).expand(x.shape)
+
+
+def _as_tensor(value: Tensor | ir.Number, type_: ir.Type) -> Tensor:
+    return ops.cast(value, type_) if isinstance(value, Tensor) else number(value, type_)
+
+
+def _fills(
+    names: str, value: Callable[[Arguments], Any], layout: Layout = layouts.requested
+) -> None:
+    def lower(op: OpOverload, arguments: Arguments) -> Tensor:
+        like, filler = arguments.get("self"), value(arguments)
+        if arguments.get("dtype"):
+            type_ = type_of(arguments["dtype"])
+        elif like or "fill_value" in arguments:
+            type_ = like.type if like else dtypes.result_type([filler])
+        else:
+            type_ = dtypes.default_float()
+        shape = arguments.get("size", like.shape if like else ())
+        return _as_tensor(filler, type_).expand(tuple(map(int, shape)))
+
+    register(names, Rule(lower, layout))
+
+
+_fills("zeros new_zeros new_empty empty.memory_format", lambda _: 0)
+_fills("ones new_ones", lambda _: 1)
+_fills("full new_full", lambda arguments: arguments["fill_value"])
+_fills("scalar_tensor", lambda arguments: arguments["s"])
+_fills("zero zeros_like empty_like", lambda _: 0, layout=layouts.preserved)
+_fills("ones_like", lambda _: 1, layout=layouts.preserved)
+_fills("full_like", lambda arguments: arguments["fill_value"], layout=layouts.preserved)
+_fills("fill.Scalar fill.Tensor", lambda arguments: arguments["value"], layout=layouts.preserved)
+
+
+@lowers("arange arange.start arange.start_step")
+def _arange(
+    end: float, start: float = 0, step: float = 1, dtype: torch.dtype | None = None
+) -> Tensor:
+    type_ = type_of(dtype) if dtype else dtypes.result_type([start, end, step, 0])
+    is_whole = all(isinstance(n, int) for n in (start, end, step))
+    if not (is_whole or type_.kind == "float"):
+        raise Unsupported("it counts integers in fractional steps")
+    if not step or not 0 <= (end - start) / step < math.inf:
+        raise tensor.ShapeError(f"no range goes from {start} to {end} by {step}")
+    count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+    working = ir.i64 if is_whole else ir.f64
+    numbers = ops.iota(int(count)), ops.scalar(start, working), ops.scalar(step, working)
+    return ops.map(
+        lambda i, first, by, to: (first + i.cast(by.type) * by).cast(to), *numbers, type_
+    )
+
+
+@lowers("cat concat concatenate", layout=layouts.concatenated)
+def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    if len(tensors) > _MOST_PARTS:
+        raise Unsupported(f"it joins more than {_MOST_PARTS} tensors")
+    type_ = functools.reduce(dtypes.promote, (x.type for x in tensors))
+    parts = [x for x in tensors if x.shape != (0,)] or tensors[:1]
+    if not parts[0].shape:
+        raise tensor.ShapeError("0-d tensors cannot be joined")
+    return ops.concat([ops.cast(x, type_) for x in parts], parts[0].axis(dim))
+
+
+@lowers("stack", layout=layouts.stacked)
+def _stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return _cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+@lowers("flip", layout=layouts.preserved)
+def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return functools.reduce(Tensor.flip, axes_of(x, dims), x)
+
+
+@lowers(
+    "roll",
+    layout=lambda shape, a: (layouts.suggested if a["dims"] else layouts.contiguous)(shape, a),
+)
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    if not dims:
+        return ops.reshape(_roll(ops.reshape(x, (x.size,)), shifts, [0]), x.shape)
+    for shift, axis in zip(shifts, map(x.axis, dims), strict=True):
+        cut = -shift % x.shape[axis]
+        x = ops.concat([x.slice(axis, cut, None), x.slice(axis, 0, cut)], axis)
     return x
 
 
-def copied(view: View, spec: Spec) -> Compute:
-    """The elements of a view in another layout or type."""
-    formula = Formula("copy", _identity, (Argument(spec.dtype, spec.dtype),), spec.dtype)
-    return Compute(spec, formula, (view.broadcast(spec.shape),))
+@lowers("repeat")
+def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    pairs = list(zip(map(int, repeats), (1,) * (len(repeats) - x.ndim) + x.shape, strict=True))
+    spread = ops.reshape(x, tuple(n for _, size in pairs for n in (1, size)))
+    copies = spread.expand(tuple(n for pair in pairs for n in pair))
+    return ops.reshape(copies, tuple(map(math.prod, pairs)))
 
 
-def _filled(spec: Spec, number: ir.Number) -> Compute:
-    argument = Argument(spec.dtype, spec.dtype, number)
-    return Compute(spec, Formula("fill", _identity, (argument,), spec.dtype), ())
-
-
-def _copy(call: Call) -> list[Source]:
-    return [copied(call.arguments["self"], call.result)]
-
-
-def _reshape(call: Call) -> list[Source]:
-    view: View = call.arguments["self"]
-    return [copied(view, _packed(call.result.dtype, view.shape))]
-
-
-def _packed(dtype: torch.dtype, shape: Ints) -> Spec:
-    return Spec(dtype, shape, contiguous(shape))
-
-
-def _refuse_pinning(arguments: Arguments) -> str | None:
-    return "it pins memory" if arguments.get("pin_memory") else None
-
-
-RESHAPE = Rule(_reshape, may_alias=True)
-register("reshape reshape_as ravel flatten.using_ints", RESHAPE)
-register(
-    "clone contiguous _to_copy to.dtype to.dtype_layout to.device to.other type_as",
-    Rule(_copy, may_alias=True, refuse=_refuse_pinning),
-)
-register("copy", Rule(lambda call: [copied(call.arguments["src"], call.result)]))
-
-for _names, _number in (("zero zeros zeros_like new_zeros", 0), ("ones ones_like new_ones", 1)):
-    register(
-        _names,
-        Rule(lambda call, n=_number: [_filled(call.result, n)], refuse=_refuse_pinning),  # type: ignore[misc]
+def _triangle(x: Tensor, diagonal: int, sign: int) -> Tensor:
+    """Zero where `sign * (column - row - diagonal)` is negative."""
+    height, width = x.shape[-2:]
+    reach = max(-height, min(diagonal, width))  # beyond that, nothing changes
+    distance = Tensor(
+        ops.iota(height + width, ir.i32).node, (height, width), (-sign, sign), -sign * reach
     )
-pointwise(
-    "full full_like new_full fill.Scalar fill.Tensor scalar_tensor",
-    ignore="self size",
-    refuse=_refuse_pinning,
-)(_identity)
+    return ops.map(lambda a, d, zero: (d >= 0).select(a, zero), x, distance, number(0, x.type))
 
 
-def _joined(spec: Spec, axis: int, parts: Sequence[View]) -> list[Source]:
-    alike = [
-        part
-        if part.source.spec.dtype == spec.dtype
-        else View.whole(copied(part, _packed(spec.dtype, part.shape)))
-        for part in parts
-        if 0 not in part.shape
-    ]
-    return [Concat(spec, axis, tuple(alike))]
+lowers("tril", alone=True)(lambda x, diagonal: _triangle(x, diagonal, -1))
+lowers("triu", alone=True)(lambda x, diagonal: _triangle(x, diagonal, 1))
 
 
-def _cat(call: Call) -> list[Source]:
-    axis = call.arguments["dim"] % len(call.result.shape)
-    return _joined(call.result, axis, call.arguments["tensors"])
+def _sides(x: Tensor, widths: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Each padded axis, with its two widths. torch lists them from the last axis."""
+    axes = reversed(range(x.ndim))
+    return list(zip(axes, widths[::2], widths[1::2], strict=False))
 
 
-def _stack(call: Call) -> list[Source]:
-    axis = call.arguments["dim"] % len(call.result.shape)
-    return _joined(call.result, axis, [part.unsqueeze(axis) for part in call.arguments["tensors"]])
+@lowers(
+    "constant_pad_nd",
+    layout=lambda shape, a: (
+        layouts.suggested if max(a["pad"], default=0) > 0 else layouts.preserved
+    )(shape, a),
+)
+def _constant_pad(x: Tensor, pad: Sequence[int], value: ir.Number) -> Tensor:
+    for axis, before, after in _sides(x, pad):
+        x = ops.pad(x, axis, before, after, number(value, x.type))
+    return x
 
 
-def _refuse_many_parts(arguments: Arguments) -> str | None:
-    many = len(arguments["tensors"]) > _MOST_PARTS
-    return f"it joins more than {_MOST_PARTS} tensors" if many else None
+def _edge_pads(kind: str, edge: Callable[[Tensor, int, int], Tensor]) -> None:
+    """Enter the ops that pad with `edge(x, axis, width)`, which goes before the first element."""
+
+    def lower(x: Tensor, padding: Sequence[int]) -> Tensor:
+        for axis, before, after in _sides(x, padding):
+            first, last = edge(x, axis, max(before, 0)), edge(x.flip(axis), axis, max(after, 0))
+            whole = ops.concat([first, x, last.flip(axis)], axis)
+            x = ops.pad(whole, axis, min(before, 0), min(after, 0))
+        return x
+
+    lowers(f"{kind}_pad1d", alone=True)(lower)
+    lowers(f"{kind}_pad2d {kind}_pad3d", layout=layouts.suggested, alone=True)(lower)
 
 
-register("cat concat concatenate", Rule(_cat, refuse=_refuse_many_parts))
-register("stack", Rule(_stack, refuse=_refuse_many_parts))
+def _mirrored(x: Tensor, axis: int, width: int) -> Tensor:
+    if width >= x.shape[axis]:
+        raise tensor.ShapeError(f"an axis of {x.shape[axis]} cannot mirror {width} elements")
+    return x.slice(axis, 1, width + 1).flip(axis)
 
 
-def _scatter(call: Call, part: View, start: int | None, around: View) -> list[Source]:
-    """`around`, with `part` in the place of its slice from `start` along `dim`."""
-    axis = call.arguments["dim"] % len(around.shape)
-    size = around.shape[axis]
-    first = slice(start, None).indices(size)[0]
-    after = around.narrow(axis, first + part.shape[axis], size)
-    return _joined(call.result, axis, [around.narrow(axis, 0, first), part, after])
+_edge_pads("reflection", _mirrored)
+_edge_pads(
+    "replication", lambda x, axis, n: x.slice(axis, 0, 1).expand(tensor.replaced(x.shape, axis, n))
+)
 
 
-def _slice_backward(call: Call) -> list[Source]:
-    zeros = View.whole(_filled(call.result, 0))
-    return _scatter(call, call.arguments["grad_output"], call.arguments["start"], zeros)
+@lowers("slice_scatter", layout=layouts.preserved)
+def _slice_scatter(
+    x: Tensor, src: Tensor, dim: int, start: int | None, end: int | None, step: int
+) -> Tensor:
+    axis = x.axis(dim)
+    taken = range(x.shape[axis])[start:end:step]
+    src = ops.cast(src, x.type).expand(tensor.replaced(x.shape, axis, len(taken)))
+    parts = [x.slice(axis, 0, taken.start), src, x.slice(axis, taken[-1] + 1, None)]
+    if step > 1 and len(taken) > 1:
+        # Every element of `src` but the last is followed by a gap, which keeps what `x` has there.
+        gaps = x.slice(axis, taken.start, taken[-1]).split_axis(axis, len(taken) - 1, step)
+        pairs = [src.slice(axis, 0, -1).unsqueeze(axis + 1), gaps.slice(axis + 1, 1, None)]
+        length = taken[-1] - taken.start
+        woven = ops.reshape(ops.concat(pairs, axis + 1), tensor.replaced(x.shape, axis, length))
+        parts[1:2] = woven, src.slice(axis, -1, None)
+    return ops.concat(parts, axis)
 
 
-def _slice_scatter(call: Call) -> list[Source]:
-    return _scatter(call, call.arguments["src"], call.arguments["start"], call.arguments["self"])
+@lowers("select_scatter", layout=layouts.preserved)
+def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    axis = x.axis(dim)
+    start = index % x.shape[axis]
+    return _slice_scatter(x, src.unsqueeze(axis), axis, start, start + 1, 1)
 
 
-def _select_backward(call: Call) -> list[Source]:
-    part = call.arguments["grad_output"].unsqueeze(call.arguments["dim"] % len(call.result.shape))
-    return _scatter(call, part, call.arguments["index"], View.whole(_filled(call.result, 0)))
+@lowers("diagonal_scatter", layout=layouts.preserved)
+def _diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    rows, columns = x.axis(dim1), x.axis(dim2)
+    # The diagonal is padded to the length of the rows' axis, and stands in every column.
+    first = max(-offset, 0)
+    line = ops.pad(src, src.ndim - 1, first, x.shape[rows] - first - src.shape[-1]).unsqueeze(-1)
+    others = [axis for axis in range(x.ndim) if axis not in (rows, columns)]
+    spread = line.permute([[*others, rows, columns].index(axis) for axis in range(x.ndim)])
+    indices = (ops.index_along(axis, x.shape) for axis in (rows, columns))
+    return ops.map(
+        lambda old, new, i, j, shift: (j - i).eq(shift).select(new, old),
+        x,
+        ops.cast(spread, x.type),
+        *indices,
+        ops.scalar(offset, ir.i64),
+    )
 
 
-def _refuse_steps(arguments: Arguments) -> str | None:
-    return None if arguments["step"] == 1 else "its slice has a step"
-
-
-register("slice_backward", Rule(_slice_backward, refuse=_refuse_steps))
-register("slice_scatter", Rule(_slice_scatter, refuse=_refuse_steps))
-register("select_backward", Rule(_select_backward))
+@lowers(
+    "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
+    layout=layouts.suggested,
+)
+def _replication_pad_backward(x: Tensor, self: Tensor, padding: Sequence[int]) -> Tensor:
+    grad = dtypes.widened(x)
+    for axis, before, after in _sides(x, padding):
+        # Once a cut is undone, each end takes the sum of its own gradient and its copies'.
+        grad = ops.pad(grad, axis, max(-before, 0), max(-after, 0))
+        ends = (max(before, 0) + 1, -max(after, 0) - 1) if self.shape[axis] > 1 else (None, None)
+        first = tensor.statistics.fold("add", grad.slice(axis, 0, ends[0]), [axis])
+        last = tensor.statistics.fold("add", grad.slice(axis, ends[1], None), [axis])
+        grad = (
+            first if ends[0] is None else ops.concat([first, grad.slice(axis, *ends), last], axis)
+        )
+    return ops.cast(grad, x.type)

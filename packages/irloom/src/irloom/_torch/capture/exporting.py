@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
-from irloom._torch.regions.tensors import Unfusable
+from irloom._torch.aten import Unsupported
 
 _TRAINING = attrgetter("training")
 _OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -44,7 +44,7 @@ class Snapshot:
 def export(
     module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    """Raises `InputError` if tracing fails, and `Unfusable` if `forward` changes Python objects."""
+    """Raises `InputError` if tracing fails, `Unsupported` if `forward` changes Python objects."""
     seen: set[int] = set()
 
     def distinct(tensor: torch.Tensor) -> torch.Tensor:
@@ -61,7 +61,7 @@ def export(
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"torch.export cannot trace {type(module).__name__}: {cause}") from error
     if changed:
-        raise Unfusable(f"forward changes {changed[0]}, which only torch.compile can follow")
+        raise Unsupported(f"forward changes {changed[0]}, which only torch.compile can follow")
     return program
 
 

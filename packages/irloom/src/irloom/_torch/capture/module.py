@@ -12,6 +12,7 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
+from irloom._torch.aten import Unsupported
 from irloom._torch.capture.exporting import Snapshot, export
 from irloom._torch.capture.program import CapturedGraph
 from irloom._torch.regions import guards
@@ -19,7 +20,6 @@ from irloom._torch.regions.explain import explain
 from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.rewrite import Fusion, Region
 from irloom._torch.regions.selection import Unfused
-from irloom._torch.regions.tensors import Unfusable
 
 # A module that needs more graphs than this would spend longer exporting than running.
 _MOST_EXPORTS = 8
@@ -115,7 +115,7 @@ class FusedModule(nn.Module):
         self._exports_left -= 1
         try:
             exported = export(self._original, args, kwargs, shapes)
-        except Unfusable as reason:
+        except Unsupported as reason:
             # The graphs so far hold the old values of what such a call goes on to change.
             self._programs.clear()
             self._refusal = str(reason)

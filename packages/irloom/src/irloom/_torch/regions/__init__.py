@@ -1,7 +1,6 @@
-"""The model fuser.
+"""Fusing an FX graph.
 
-When a graph is fused, `selection` picks the regions and `rewrite` puts a `region.FusedRegion` in
-the place of each. When a region first meets a set of shapes, `tracing` turns it into lazy `tensors`
-through the table in `ops`, `scheduling` groups those into launches, `kernels` compiles each
-distinct launch once, and `plan` writes the few lines of Python that later calls run.
+`selection` picks the regions, and `rewrite` puts a `region.FusedRegion` in the place of each. When
+a region first meets a set of shapes, `aten` lowers it to the tensor IR, the tensor compiler makes a
+plan, and `binding` connects that plan to torch's tensors.
 """

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 import fx_analysis as fa
-from irloom._torch import aten as ops
+from irloom._torch.aten import bind, rule_for
 from irloom._torch.regions.examples import example
-from irloom._torch.regions.selection import is_library_call, may_alias_first
+from irloom._torch.regions.support import is_library_call, may_alias_first
 
 aten = torch.ops.aten
 
@@ -31,6 +31,10 @@ def _changes_nothing(arguments: dict[str, Any], result: torch.Tensor) -> bool:
     )
 
 
+def _is_literal(arguments: dict[str, Any], result: torch.Tensor) -> bool:
+    return bool(arguments["self"].target is aten.lift_fresh_copy.default)
+
+
 # Ops that return their very argument, and when they do.
 _IDENTITIES: dict[Any, Callable[[dict[str, Any], torch.Tensor], bool]] = {
     aten.dropout.default: _is_off,
@@ -41,6 +45,7 @@ _IDENTITIES: dict[Any, Callable[[dict[str, Any], torch.Tensor], bool]] = {
     aten.to.dtype_layout: _changes_nothing,
     aten.to.device: _changes_nothing,
     aten.type_as.default: _changes_nothing,
+    aten.detach_.default: _is_literal,
 }
 
 
@@ -50,13 +55,13 @@ def drop_idle_nodes(graph: fx.Graph) -> None:
     The result is right only for inputs of the dtypes and devices that the graph was traced with.
     """
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
-        arguments = ops.bind(node.target, node.args, node.kwargs)
+        arguments = bind(node.target, node.args, node.kwargs)
         if arguments["size"] is None and arguments["stride"] is None:
             graph.erase_node(node)
     for op, applies in _IDENTITIES.items():
         for node in graph.find_nodes(op="call_function", target=op):
             result = example(node)
-            if result is not None and applies(ops.bind(op, node.args, node.kwargs), result):
+            if result is not None and applies(bind(op, node.args, node.kwargs), result):
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)
     _merge_repeats(graph)
@@ -83,5 +88,5 @@ def _merge_repeats(graph: fx.Graph) -> None:
 def _only_reads(node: fx.Node) -> bool:
     if is_library_call(node):
         return True
-    has_rule = ops.rule_for(node.target) is not None
+    has_rule = rule_for(node.target) is not None
     return has_rule and not may_alias_first(node) and fa.effects(node).pure

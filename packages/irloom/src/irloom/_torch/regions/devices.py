@@ -9,9 +9,8 @@ import torch
 from torch._C._dynamo import guards
 
 import libdevice_lowering
-from gpu_vectorize._internal import Cpu, Target, cuda_target
+from gpu_vectorize._internal import Cpu, Ints, Target, cuda_target, tensor
 from graph_protocol import InputError
-from irloom._torch.regions.indexing import Ints
 
 Allocate = Callable[[Ints, Ints, torch.dtype], torch.Tensor]
 
@@ -35,6 +34,11 @@ def target_for(device: torch.device) -> Target:
     return Cpu(openmp=True) if device.type == "cpu" else cuda_target("torch", device.index or 0)
 
 
+@functools.cache
+def compiler_for(device: torch.device) -> tensor.Compiler:
+    return tensor.Compiler(target_for(device))
+
+
 def allocator(device: torch.device) -> Allocate:
     """A function from a shape, strides and a dtype to a new tensor."""
     if device.type == "cpu":
@@ -43,8 +47,3 @@ def allocator(device: torch.device) -> Allocate:
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )
-
-
-def fewest_rows(device: torch.device) -> int:
-    """How many long rows a reduction needs, not to lose to torch's, which splits each one."""
-    return torch.get_num_threads() // 2 if device.type == "cpu" else 64

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from irloom._torch.regions.indexing import extent, is_dense
+from irloom._torch.aten import Spec
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -26,20 +26,14 @@ def is_number(value: Any) -> bool:
     return isinstance(value, (bool, int, float, *_SYMBOLIC))
 
 
-def fills_storage(tensor: torch.Tensor) -> bool:
-    """Whether a tensor starts its memory and leaves no gaps, as far as its sizes are known."""
-    shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
-    is_known = None not in shape and None not in strides
-    return not hint(tensor.storage_offset()) and (not is_known or is_dense(shape, strides))
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    groups = (value if isinstance(value, list | tuple) else [value] for value in values)
+    return [item for group in groups for item in group if isinstance(item, torch.Tensor)]
 
 
-def sample(node: fx.Node) -> Any:
-    """A real value like the node's example, or None if that depends on data."""
-    value = example(node)
+def described(value: Any) -> Any:
+    """An example as a `Spec` or a plain number, or None if it depends on data."""
     if not isinstance(value, torch.Tensor):
         return hint(value)
     shape, strides = tuple(map(hint, value.shape)), tuple(map(hint, value.stride()))
-    if None in shape or None in strides:
-        return None
-    size = extent(shape, strides) if all(shape) else 0
-    return torch.ones(size, dtype=value.dtype, device=value.device).as_strided(shape, strides)
+    return None if None in shape or None in strides else Spec(value.dtype, shape, strides)

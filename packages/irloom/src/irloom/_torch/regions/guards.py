@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -53,17 +53,8 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
     )
 
 
-def signature(arguments: Sequence[Any]) -> Hashable:
-    """All that a plan depends on, for a call that meets no obstacle."""
-    described = (
-        (a.shape, a.stride(), a.dtype, a.device) if isinstance(a, torch.Tensor) else repr(a)
-        for a in arguments
-    )
-    return torch.get_default_dtype(), *described
-
-
 def guard(arguments: Sequence[Any]) -> Guard:
-    """A test that a later call has this one's signature, and meets no obstacle either.
+    """A test that a later call has this one's types, layouts and numbers, and no obstacle.
 
     `TensorGuards` compares types, layouts and dispatch keys in C++. The keys include the thread's
     own, so it also notices autocast and function transforms. It overlooks tracing modes.

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from irloom._torch.regions import guards
-from irloom._torch.regions.examples import sample
+from gpu_vectorize._internal import tensor
+from irloom._torch.aten import Spec, Unsupported, trace
+from irloom._torch.regions import devices, guards
+from irloom._torch.regions.binding import BoundPlan
+from irloom._torch.regions.examples import described, example, tensors_in
 from irloom._torch.regions.kernels import Kernel
-from irloom._torch.regions.plan import Plan, make_plan
-from irloom._torch.regions.tensors import Unfusable
-from irloom._torch.regions.tracing import trace
 
-# A plan is a few kilobytes, and a server may see any number of shapes.
-_MOST_PLANS = 4096
+# A server may see any number of shapes.
+_MOST_PLANS = 1024
+
+_Run = Callable[[Sequence[Any]], Any]
 
 
 class Planner:
@@ -31,47 +33,67 @@ class Planner:
         self.kernels: dict[Kernel, None] = {}
         self.fallbacks: dict[str, None] = {}
         self._dead = tuple(dead)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, _Run] = {}
+        examples = (x for node in eager.graph.nodes for x in tensors_in(example(node)))
+        self._device = next((x.device for x in examples), torch.device("cpu"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Planner:
         return self  # it holds no weights
 
-    def plan(self, arguments: Sequence[Any]) -> Plan | None:
-        """The plan for these arguments, or None if they must run eagerly this once."""
-        if reason := guards.obstacle(arguments):
-            self.fallbacks[reason] = None
-            return None
-        # While gradients are recorded, an earlier op may have saved a tensor that seems dead.
-        dead = () if torch.is_grad_enabled() else self._dead
-        key = dead, guards.signature(arguments)
-        plan = self._plans.get(key) or self._make(arguments, dead)
-        if plan:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            self._plans[key] = plan
-            self.kernels.update(dict.fromkeys(plan.kernels))
-        return plan
+    def plan(self, arguments: Sequence[Any]) -> _Run:
+        """What runs the region on arguments like these, which meet no obstacle."""
+        places = {x.device for x in arguments if isinstance(x, torch.Tensor)} or {self._device}
+        if len(places) > 1:
+            return self.eagerly("its tensors are on different devices")
+        specs = [
+            Spec(x.dtype, tuple(x.shape), x.stride()) if isinstance(x, torch.Tensor) else x
+            for x in arguments
+        ]
+        return self._plan(specs, *places)
 
     def prepare(self) -> None:
         """Compile for the shapes that the graph was traced with, where they are known."""
         if not self._plans:
-            samples = list(map(sample, self.eager.graph.find_nodes(op="placeholder")))
-            if all(value is not None for value in samples):
+            specs = [described(example(x)) for x in self.eager.graph.find_nodes(op="placeholder")]
+            if all(spec is not None for spec in specs):
                 with torch.no_grad():
-                    self.plan(samples)
+                    self._plan(specs, self._device)
 
-    def _make(self, arguments: Sequence[Any], dead: Collection[int]) -> Plan | None:
+    def eagerly(self, reason: str) -> _Run:
+        def run(arguments: Sequence[Any]) -> Any:
+            self.fallbacks[reason] = None
+            return self.eager.forward(*arguments)
+
+        return run
+
+    def _plan(self, specs: Sequence[Any], device: torch.device) -> _Run:
+        # While gradients are recorded, an earlier op may have saved a tensor that seems dead.
+        dead = () if torch.is_grad_enabled() else self._dead
+        signature = tuple([x if isinstance(x, Spec) else repr(x) for x in specs])
+        key = dead, device, torch.get_default_dtype(), signature
+        if (run := self._plans.get(key)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            run = self._plans[key] = self._make(specs, dead, device)
+        return run
+
+    def _make(self, specs: Sequence[Any], dead: Collection[int], device: torch.device) -> _Run:
+        if reason := devices.refusal(device):
+            return self.eagerly(reason)
         try:
-            try:
-                watched = trace(self.eager.graph, arguments)
-            except (RuntimeError, IndexError, OverflowError, TypeError, ValueError):
-                return None  # eager refuses these arguments, and will say why itself
-            return make_plan(watched, dead, self.eager.forward)
-        except Unfusable as reason:
-            self.fallbacks[str(reason)] = None
-        except RecursionError:
-            self.fallbacks["its ops nest too deeply for Python's stack"] = None
-        return Plan(self.eager.forward)
+            traced = trace(self.eager.graph, specs, device)
+        except (Unsupported, tensor.ShapeError) as error:
+            return self.eagerly(str(error))
+        plan = BoundPlan(traced, dead, device)
+        self.kernels.update(dict.fromkeys(plan.kernels))
+        if not plan.writes_inputs:
+            return plan
+
+        def run(arguments: Sequence[Any]) -> Any:
+            reason = plan.obstacle(arguments)
+            return (self.eagerly(reason) if reason else plan)(arguments)
+
+        return run
 
 
 class FusedRegion(nn.Module):
@@ -81,17 +103,17 @@ class FusedRegion(nn.Module):
         super().__init__()
         self.planner = planner
         # One attribute, so that no thread sees the guard of one plan with the code of another.
-        self._last: tuple[guards.Guard, Callable[..., Any]] = guards.never, planner.eager.forward
+        self._last: tuple[guards.Guard, _Run] = guards.never, list
 
     def forward(self, *arguments: Any) -> Any:
         accepts, run = self._last
         if accepts(arguments):
-            return run(*arguments)
-        plan = self.planner.plan(arguments)
-        if plan is None:
-            return self.planner.eager.forward(*arguments)
-        vars(self)["_last"] = guards.guard(arguments), plan.run
-        return plan.run(*arguments)
+            return run(arguments)
+        if reason := guards.obstacle(arguments):
+            return self.planner.eagerly(reason)(arguments)
+        run = self.planner.plan(arguments)
+        vars(self)["_last"] = guards.guard(arguments), run
+        return run(arguments)
 
     # A region has no hooks, and looking for them costs as much as a small kernel.
     __call__ = forward

@@ -10,8 +10,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from irloom._torch.aten import is_composite, rule_for
 from irloom._torch.regions.examples import example, is_number
-from irloom._torch.regions.selection import is_library_call, may_alias_first
+from irloom._torch.regions.support import is_library_call, may_alias_first
 
 
 def dead_arguments(graph: fx.Graph, regions: Mapping[Any, fx.Graph]) -> dict[fx.Node, list[int]]:
@@ -23,6 +24,7 @@ def dead_arguments(graph: fx.Graph, regions: Mapping[Any, fx.Graph]) -> dict[fx.
     owner: dict[fx.Node, fx.Node] = {}  # the node that allocated a value's memory
     last_reader: dict[fx.Node, fx.Node] = {}
     escaped: set[fx.Node] = set()
+    unknown: set[fx.Node] = set()  # regions whose results may alias anything that they touch
     calls = [node for node in graph.nodes if node.op == "call_module" and node.target in regions]
     is_region = set(calls).__contains__
     for node in graph.nodes:
@@ -31,7 +33,11 @@ def dead_arguments(graph: fx.Graph, regions: Mapping[Any, fx.Graph]) -> dict[fx.
         first: Any = node.args[0] if node.args else None
         if node.target is operator.getitem and is_region(first):
             origin = _origin(regions[first.target], first, node.args[1])
-            if origin.graph is not graph or origin in owner:
+            if origin is None:
+                escaped.update(owner[read] for read in first.all_input_nodes if read in owner)
+                escaped.update(owner[other] for other in first.users if other in owner)
+                unknown.add(first)
+            elif first not in unknown and (origin.graph is not graph or origin in owner):
                 owner[node] = owner.get(origin, origin)
         elif is_library_call(node):
             if isinstance(example(node), torch.Tensor):
@@ -58,14 +64,20 @@ def dead_arguments(graph: fx.Graph, regions: Mapping[Any, fx.Graph]) -> dict[fx.
     }
 
 
-def _origin(region: fx.Graph, call: fx.Node, index: Any) -> fx.Node:
-    """The region's node that allocates one of its results, or the argument that it may alias."""
+def _origin(region: fx.Graph, call: fx.Node, index: Any) -> fx.Node | None:
+    """The region's node that allocates one of its results, or the argument that it may alias.
+
+    It is None for an op that eager runs as other ops, since that may return any of its arguments.
+    """
     results: Any = region.output_node().args[0]
     node: Any = results[index]
     while node.op == "call_function" and may_alias_first(node):
         node = node.args[0]
     if node.op == "placeholder":
         return call.all_input_nodes[region.find_nodes(op="placeholder").index(node)]
+    op = node.args[0].target if node.target is operator.getitem else node.target
+    if rule_for(op) is None and is_composite(op):
+        return None
     return node  # type: ignore[no-any-return]
 
 

@@ -10,12 +10,14 @@ from torch import fx
 from torch.fx.node import map_arg
 
 import fx_analysis as fa
+from irloom._torch.aten import op_name
 from irloom._torch.regions.cleanup import drop_idle_nodes
 from irloom._torch.regions.examples import example
 from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.region import FusedRegion, Planner
 from irloom._torch.regions.reuse import dead_arguments
-from irloom._torch.regions.selection import Unfused, does_work, op_name, select
+from irloom._torch.regions.selection import Unfused, select
+from irloom._torch.regions.support import does_work
 
 
 class Region(NamedTuple):
@@ -79,7 +81,7 @@ def _copied(graph: fx.Graph) -> fx.Graph:
 
 
 def _ops(graph: fx.Graph) -> tuple[str, ...]:
-    return tuple(op_name(n) for n in graph.nodes if n.op == "call_function" and does_work(n))
+    return tuple(op_name(n.target) for n in graph.nodes if n.op == "call_function" and does_work(n))
 
 
 def _structure(graph: fx.Graph) -> Hashable:

@@ -1,0 +1,202 @@
+"""Cutting the launch of a kernel into tiles, and choosing the tile function for them.
+
+The choices depend on the layout alone, and never on the number of threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gpu_vectorize._ir import ArrayType, IndexType, Kernel
+from gpu_vectorize._targets.cpu.jit import Code
+from gpu_vectorize._targets.cpu.plan import (
+    WORK_PER_THREAD,
+    WORK_PER_TILE,
+    Stage,
+    TilePlan,
+    Tiling,
+    encode,
+    round_up,
+)
+from gpu_vectorize._targets.cpu.staging import copier
+from gpu_vectorize._targets.cpu.tile import MOST_LANES, Motion
+from gpu_vectorize._targets.layout import Axis, Layout
+
+_MOST_TILES = 1024
+_SHORT_ROW = 32
+_BUFFERED_ELEMENTS = 4096  # buffers this long stay in the first-level cache
+_TRANSPOSED_ROW_BYTES, _TRANSPOSED_COLUMNS = 256, 256
+# A vertical tile is wide enough to stream from memory, and its states stay in the cache.
+_VERTICAL_WIDTHS = 256, 1024
+# Below this, no layout is slow enough to be worth a tile function of its own.
+_FEW_ELEMENTS = 1 << 14
+_FEW_LANES = 12
+
+
+class Variant(NamedTuple):
+    """All that a tile function depends on. A vertical one has `descends`."""
+
+    motions: tuple[Motion, ...]
+    descends: tuple[bool, ...] | None = None
+
+
+class TileFunction(NamedTuple):
+    code: Code
+    scratch_per_column: int
+    scratch_per_element: int
+
+
+class Tiler:
+    """Plans the launches of one kernel."""
+
+    def __init__(self, kernel: Kernel, function: Callable[[Variant], TileFunction]) -> None:
+        self._function, self._operands = function, kernel.operands
+        self._sizes = [operand.type.itemsize for operand in kernel.operands]
+        self._parameters = len(kernel.arguments)
+        self._cores = [isinstance(p.declared, ArrayType) for p in kernel.arguments if p.has_core]
+        arrays = [p.declared for p in kernel.arguments if isinstance(p.declared, ArrayType)]
+        # With an array of its own, each element is a row, and runs as scalar code.
+        self._scalar = any(not array.shared for array in arrays)
+        self._in_memory = [i for i, x in enumerate(kernel.operands) if not x.is_position]
+        self._has_rows = kernel.has_rows
+        self._may_flatten = not (self._has_rows or self._scalar) and not any(
+            parameter.is_position for parameter in kernel.arguments
+        )
+        self._has_loops = any(op.opcode == "while" for op in kernel.walk())
+        self._cost = kernel.cost * (2 if max(self._sizes, default=0) >= 8 else 1) + sum(self._sizes)
+
+    def contiguous(self) -> Variant:
+        """The variant for operands that are all contiguous."""
+        fixed = (self._scalar or isinstance(x.declared, ArrayType) for x in self._operands)
+        return Variant(tuple(Motion.FIXED if stays else Motion.CONTIGUOUS for stays in fixed))
+
+    def plan(self, layout: Layout) -> TilePlan:
+        axes = layout.axes(rows=self._has_rows)
+        lanes = self._vertical_lanes(axes, layout.size) if self._has_rows else None
+        if vertical := lanes is not None:
+            rows, columns = axes.pop(), axes.pop(lanes)
+        else:
+            rows, columns = self._take_horizontal_axes(axes)
+        flat = self._may_flatten and columns.size < _SHORT_ROW <= rows.size // 2
+        variant, staged = self._choose_access(rows, columns, flat=flat, vertical=vertical)
+        function = self._function(variant)
+
+        cost = self._cost
+        if self._scalar:
+            cost *= max(1, *(math.prod(core.shape) for core in layout.cores))
+        work = cost * layout.size
+        elements = max(WORK_PER_TILE, work // _MOST_TILES) // cost
+        if staged:
+            elements = min(elements, _BUFFERED_ELEMENTS)
+        choose_tile = self._vertical_tile if vertical else self._horizontal_tile
+        height, width = choose_tile(rows, columns, staged, elements)
+
+        code, stages = [function.code], [Stage()] * len(self._sizes)
+        row_strides = list(rows.strides)
+        per_column = function.scratch_per_column + height * function.scratch_per_element
+        scratch = round_up(width, MOST_LANES) * per_column
+        for i in staged:
+            size, reads = self._sizes[i], i < self._parameters
+            strides = rows.strides[i], columns.strides[i]
+            code.append(copier(size, *strides, width, reads=reads))
+            copies = (code[-1]["copy"], 0) if reads else (0, code[-1]["copy"])
+            stages[i] = Stage(*copies, scratch, size, *strides)
+            # An odd number of cache lines apart, the rows do not compete for one cache set.
+            row_strides[i] = width * size if flat else round_up(width * size, 64) | 64
+            scratch += round_up(height * row_strides[i], 64)
+            if vertical and not rows.strides[i]:
+                row_strides[i] = 0
+
+        arrays = [
+            core for core, is_array in zip(layout.cores, self._cores, strict=True) if is_array
+        ]
+        words = encode(
+            function.code["tile"],
+            Tiling(axes, rows, columns, height, width),
+            work,
+            row_strides=row_strides,
+            stages=stages,
+            cores=[word for shape, strides in arrays for word in (*shape, *strides)],
+            flat=flat,
+        )
+        return TilePlan(words, scratch, work > WORK_PER_THREAD or self._has_loops, code)
+
+    def _strided(self, axis: Axis) -> int:
+        """How many operands would need a buffer, if the lanes went along this axis."""
+        return sum(axis.strides[i] not in (0, self._sizes[i]) for i in self._in_memory)
+
+    def _vertical_lanes(self, axes: Sequence[Axis], size: int) -> int | None:
+        """The axis to put in the lanes, if that is better than putting the row there."""
+        *outer, row = axes
+        if not outer:
+            return None
+        best = min(reversed(range(len(outer))), key=lambda n: self._strided(outer[n]))
+        is_large = size >= _FEW_ELEMENTS
+        if is_large and min(outer[best].size, row.size) < _FEW_LANES:
+            return best if outer[best].size > row.size else None
+        strided = self._strided(outer[best])
+        fits_buffers = row.size * MOST_LANES <= _BUFFERED_ELEMENTS
+        return best if strided < self._strided(row) and (fits_buffers or not strided) else None
+
+    def _take_horizontal_axes(self, axes: list[Axis]) -> tuple[Axis, Axis]:
+        """Remove and return the two axes that a tile spans."""
+        unit = Axis(1, (0,) * len(self._sizes))
+        columns = unit if self._scalar else axes.pop()
+
+        def merit(index: int) -> tuple[bool, int, int]:
+            is_transposed = any(
+                axes[index].strides[i] == self._sizes[i]
+                and columns.strides[i] not in (0, self._sizes[i])
+                for i in self._in_memory
+            )
+            return is_transposed, min(axes[index].size * columns.size, 256), index
+
+        return axes.pop(max(range(len(axes)), key=merit)) if axes else unit, columns
+
+    def _choose_access(
+        self, rows: Axis, columns: Axis, *, flat: bool, vertical: bool
+    ) -> tuple[Variant, list[int]]:
+        """How each operand moves between columns, and which ones need a buffer for that."""
+        if self._scalar or (columns.size == 1 and not (flat or vertical)):
+            return self.contiguous(), []
+        motions, staged = [], []
+        for i, (operand, size) in enumerate(zip(self._operands, self._sizes, strict=True)):
+            down, across = rows.strides[i], columns.strides[i]
+            may_stay = i < self._parameters or (self._has_rows and not vertical)
+            is_contiguous = across == size and not (flat and down != columns.size * size)
+            if may_stay and across == 0 and not (flat and down):
+                motions.append(Motion.FIXED)
+            elif is_contiguous or isinstance(operand.declared, IndexType):
+                motions.append(Motion.CONTIGUOUS)
+            elif operand.is_position:
+                motions.append(Motion.STRIDED)
+            else:
+                motions.append(Motion.CONTIGUOUS)
+                staged.append(i)
+        descends = tuple(bool(down) or rows.size == 1 for down in rows.strides)
+        return Variant(tuple(motions), descends if vertical else None), staged
+
+    def _horizontal_tile(
+        self, rows: Axis, columns: Axis, staged: Sequence[int], elements: int
+    ) -> tuple[int, int]:
+        """The height and width of a tile of about this many elements."""
+        transposed = [self._sizes[i] for i in staged if rows.strides[i] == self._sizes[i]]
+        if self._has_rows:
+            width = columns.size
+        elif transposed and rows.size > 1:
+            width = min(columns.size, _TRANSPOSED_COLUMNS)
+            elements = max(elements, width * _TRANSPOSED_ROW_BYTES // min(transposed))
+        else:
+            width = min(columns.size, round_up(max(elements, 1), MOST_LANES))
+        return min(rows.size, max(1, elements // width)), width
+
+    def _vertical_tile(
+        self, rows: Axis, columns: Axis, staged: Sequence[int], elements: int
+    ) -> tuple[int, int]:
+        """A tile has whole columns. Tiles are made equally wide, so that none is left narrow."""
+        least, most = _VERTICAL_WIDTHS
+        wanted = min(max(elements // rows.size, MOST_LANES if staged else least), most)
+        tiles = max(1, round(columns.size / wanted))
+        return rows.size, min(columns.size, round_up(-(-columns.size // tiles), MOST_LANES))

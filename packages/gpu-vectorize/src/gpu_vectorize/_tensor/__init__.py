@@ -1,0 +1,25 @@
+"""The tensor IR, its scheduler and its plans. It knows neither torch nor ONNX.
+
+A front end builds `Tensor`s through `ops`, `indexing` and `statistics`, and calls `compile_plan`:
+
+    splitting   gives each reduction one axis, and cuts long ones into chunks
+    inlining    decides by `costs` which nodes are stored, and builds a loop nest for each
+    fusion      joins nests into launches
+    memory      places the stored nodes in an arena
+    codegen     turns each distinct nest into a kernel
+"""
+
+from gpu_vectorize._tensor import indexing, ops, pooling, statistics, strides
+from gpu_vectorize._tensor.codegen import Compiler, FusedKernel
+from gpu_vectorize._tensor.costs import arithmetic_of
+from gpu_vectorize._tensor.graph import TensorGraph, claim
+from gpu_vectorize._tensor.nodes import Fold, Node, Origin
+from gpu_vectorize._tensor.plan import ArrayView, Plan, compile_plan
+from gpu_vectorize._tensor.strides import ShapeError
+from gpu_vectorize._tensor.tensor import Tensor, replaced
+
+__all__ = [
+    "ArrayView", "Compiler", "Fold", "FusedKernel", "Node", "Origin", "Plan", "ShapeError",
+    "Tensor", "TensorGraph", "arithmetic_of", "claim", "compile_plan", "indexing", "ops", "pooling",
+    "replaced", "statistics", "strides",
+]  # fmt: skip

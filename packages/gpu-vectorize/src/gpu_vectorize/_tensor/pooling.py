@@ -1,0 +1,114 @@
+"""Folding over sliding windows, on the last axes of a tensor."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpu_vectorize._functions import op
+from gpu_vectorize._ir import Number, Value, combiner, i32, i64
+from gpu_vectorize._tensor import ops, statistics
+from gpu_vectorize._tensor.tensor import Tensor, replaced
+
+# A window of up to this many elements is unrolled, so that the lanes go across windows.
+_MOST_UNROLLED = 16
+
+
+class Window(NamedTuple):
+    """`count` windows along one axis. The first starts `before` elements ahead of the axis."""
+
+    size: int
+    step: int
+    dilation: int
+    before: int
+    count: int
+
+    @property
+    def reach(self) -> int:
+        """The length of the padded axis that the windows cover."""
+        return (self.count - 1) * self.step + (self.size - 1) * self.dilation + 1
+
+
+def windowed(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
+    """The windows of `x`. The axes along a window come last."""
+    first = x.ndim - len(windows)
+    for axis, each in enumerate(windows, first):
+        x = ops.pad(x, axis, each.before, each.reach - each.before - x.shape[axis], filler)
+    for axis, each in enumerate(windows, first):
+        x = x.windows(axis, each.size, each.step, each.dilation)
+    return x
+
+
+def pool(opcode: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Fold each window with `add`, `minimum` or `maximum`. Padding takes no part."""
+    spread = windowed(x, windows, *combiner(opcode, x.type).identity)
+    axes = range(x.ndim, spread.ndim)
+    if statistics.count(spread, axes) > _MOST_UNROLLED:
+        return statistics.fold(opcode, spread, axes).squeeze(*axes)
+    taps = [
+        functools.reduce(lambda view, index: view.select(x.ndim, index), place, spread)
+        for place in itertools.product(*(range(each.size) for each in windows))
+    ]
+    return ops.map(_folded, opcode, *taps)
+
+
+def _folded(opcode: str, *taps: Value) -> Value:
+    return functools.reduce(functools.partial(op, opcode), taps)
+
+
+def arg_pool(x: Tensor, windows: Sequence[Window], pooled: Tensor) -> Tensor:
+    """Where each window's `pooled` extreme lies, as a row-major index into the pooled axes.
+
+    Of equal elements it is the first, and of NaNs the last.
+    """
+    shape = x.shape[x.ndim - len(windows) :]
+    numbers = ops.iota(math.prod(shape), i32 if math.prod(shape) < 1 << 30 else i64)
+    places = windowed(ops.reshape(numbers, shape), windows, -1)
+    spread, axes = windowed(x, windows, 0), range(x.ndim, x.ndim + len(windows))
+    extreme = ops.reshape(pooled, pooled.shape + (1,) * len(windows))
+    best = statistics.fold("maximum", ops.map(_rank, spread, places, extreme), axes)
+    return ops.map(lambda rank: (rank < 0).select(~rank, rank).cast(i64), best.squeeze(*axes))
+
+
+def _rank(x: Value, place: Value, extreme: Value) -> Value:
+    """Greatest for the element that is wanted: a NaN's place, or the complement of an extreme's."""
+    nowhere = -(1 << place.type.bits - 1)
+    return (place < 0).select(nowhere, x.ne(x).select(place, x.eq(extreme).select(~place, nowhere)))
+
+
+def window_sizes(
+    x: Tensor, windows: Sequence[Window], margins: Sequence[tuple[int, int]]
+) -> Tensor:
+    """How many elements of each window lie in the axes of `x`, or within `margins` of them."""
+    result = ops.full((), 1, x.type)
+    for axis, (each, (low, high)) in enumerate(zip(windows, margins, strict=True), -len(windows)):
+        shape = (each.count, *[1] * (-axis - 1))
+        starts = Tensor(
+            ops.iota(each.reach, i32).node, shape, (each.step, *shape[1:]), -each.before
+        )
+        bounds = (ops.scalar(n, i32) for n in (each.size, -low, x.shape[axis] + high))
+        result = ops.map(_times_overlap, result, starts, *bounds)
+    return result
+
+
+def _times_overlap(so_far: Value, start: Value, size: Value, low: Value, high: Value) -> Value:
+    return so_far * (op("minimum", start + size, high) - op("maximum", start, low)).cast(
+        so_far.type
+    )
+
+
+def unpool(x: Tensor, windows: Sequence[Window], sizes: Sequence[int]) -> Tensor:
+    """The transpose of pooling with `add`: an element gets the sum of the windows that hold it."""
+    for axis, (each, size) in enumerate(zip(windows, sizes, strict=True), x.ndim - len(windows)):
+        shape, spaced = replaced(x.shape, axis, each.count * each.step), x.unsqueeze(axis + 1)
+        if each.size == each.step:
+            x = ops.reshape(spaced.expand(replaced(spaced.shape, axis + 1, each.step)), shape)
+            x = ops.pad(x, axis, -each.before, size + each.before - shape[axis])
+        else:
+            x = ops.reshape(ops.pad(spaced, axis + 1, 0, each.step - 1), shape)
+            backwards = Window(each.size, 1, 1, each.size - 1 - each.before, size)
+            x = pool("add", x.move_axis(axis, -1), [backwards]).move_axis(x.ndim - 1, axis)
+    return x

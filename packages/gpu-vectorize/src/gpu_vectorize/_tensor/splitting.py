@@ -1,0 +1,200 @@
+"""Giving each reduction and scan one axis, and cutting long ones into chunks for the threads.
+
+A launch folds whole rows, each on one thread. So `x.sum()` over a million elements becomes
+
+    partials = x.reshape(64, 16384).sum(1)    # one launch, with a row for any thread
+    total = partials.sum()                    # another, which also does what follows
+
+The chunks depend on the shape alone, and so does the result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from gpu_vectorize._ir import Combiner, Value, combiner, f32, f64, inline
+from gpu_vectorize._targets.layout import Ints
+from gpu_vectorize._tensor import ops
+from gpu_vectorize._tensor.graph import TensorGraph, claim
+from gpu_vectorize._tensor.nodes import Fold, Map, Node, Scan
+from gpu_vectorize._tensor.strides import memory_order
+from gpu_vectorize._tensor.tensor import Tensor, replaced
+
+_ROW_CHUNK = 1 << 14
+_ENOUGH_ROWS = 32
+# Down a column, the elements are added one after another, so a chunk also bounds the rounding.
+_COLUMN_CHUNK = 64
+_ENOUGH_COLUMNS = 256
+_LONG_RUN = 32
+
+
+def split_folds(outputs: Sequence[Node]) -> list[Node]:
+    """Rewrite the graph behind `outputs` in place, and return the nodes that stand for them."""
+    splitter, new = _Splitter(), dict[Node, Node]()
+    for node in TensorGraph(outputs).nodes():
+        if any(x.node in new for x in node.operands):
+            node.operands = tuple(
+                dataclasses.replace(x, node=new.get(x.node, x.node)) for x in node.operands
+            )
+        if isinstance(node, Map):
+            splitter.note_seams(node)
+        elif isinstance(node, Fold):
+            new[node] = splitter.replacement(node)
+    return [new.get(node, node) for node in outputs]
+
+
+class _Splitter:
+    def __init__(self) -> None:
+        # The strides of a map at which a loop over it must be split, as for a broadcast operand.
+        self._seams: dict[Node, set[int]] = {}
+        self._fold = functools.cache(self._fold_once)  # the parts of one state share their stages
+
+    def note_seams(self, node: Map) -> None:
+        axes = [a for a in memory_order(node.shape, node.strides) if node.shape[a] > 1]
+        self._seams[node] = {
+            node.strides[outer]
+            for outer, inner in pairwise(axes)
+            if not self._merge(node.operands, outer, inner)
+        }
+
+    def _merge(self, operands: Sequence[Tensor], outer: int, inner: int) -> bool:
+        """Whether one loop can walk two axes, here and in the maps that compute the operands."""
+        return all(
+            x.strides[outer] == x.strides[inner] * x.shape[inner]
+            and x.strides[outer] not in self._seams.get(x.node, ())
+            for x in operands
+        )
+
+    def replacement(self, node: Fold) -> Node:
+        key = isinstance(node, Scan), node.combiner, node.operands, node.axes, node.may_grow
+        result = ops.copy(self._fold(*key)[node.part], node.strides)
+        if node.origin:
+            list(claim(node.origin, [result]))
+        return result.node
+
+    def _fold_once(
+        self, is_scan: bool, fold: Combiner, parts: Sequence[Tensor], axes: Ints, may_grow: bool
+    ) -> list[Tensor]:
+        if is_scan:
+            return _scan(fold, parts, axes[0])
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(parts[0].shape))
+        return [ops.reshape(x, kept) for x in self._reduce(fold, parts, axes, may_grow)]
+
+    def _reduce(
+        self, fold: Combiner, parts: Sequence[Tensor], axes: Ints, may_grow: bool
+    ) -> list[Tensor]:
+        """Reduce the best run of axes, and then what that leaves."""
+        shape = parts[0].shape
+        order = memory_order(shape, *(x.strides for x in parts))
+        runs: list[list[int]] = []
+        for axis in (a for a in order if a in axes and shape[a] > 1):
+            if runs and self._merge(parts, runs[-1][-1], axis):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        if not runs:
+            return list(parts)
+
+        def length(run: list[int]) -> int:
+            return math.prod(shape[axis] for axis in run)
+
+        run = runs[-1] if length(runs[-1]) >= _LONG_RUN else max(reversed(runs), key=length)
+        merged = tuple(
+            length(run) if axis == run[-1] else 1 if axis in run else size
+            for axis, size in enumerate(shape)
+        )
+        parts = [dataclasses.replace(x, shape=merged) for x in parts]
+        axis, is_last = run[-1], len(runs) == 1
+        chunks = _chunks(parts, axis, may_grow and is_last, is_total=len(axes) == len(shape))
+        states = (
+            _partials(fold, parts, axis, *chunks) if chunks else ops.reduce(fold, parts, [axis])
+        )
+        if is_last and not chunks:
+            return states
+        if fold is combiner("add", f32):  # few are left, so more precision costs nothing
+            fold, states = combiner("add", f64), [ops.cast(states[0], f64)]
+        if is_last:
+            states = ops.reduce(fold, states, [axis])
+        else:
+            states = self._reduce(fold, states, axes, False)
+        return [ops.cast(x, part.type) for x, part in zip(states, parts, strict=True)]
+
+
+def _columns(parts: Sequence[Tensor], axis: int) -> int:
+    """How many elements lie in memory between two neighbours along an axis."""
+    shape = parts[0].shape
+    order = memory_order(shape, *(x.strides for x in parts))
+    return math.prod(shape[inner] for inner in order[order.index(axis) + 1 :])
+
+
+def _chunks(
+    parts: Sequence[Tensor], axis: int, always: bool, *, is_total: bool
+) -> tuple[int, int] | None:
+    """The length of a chunk and how many are interleaved, or None to reduce the axis at once.
+
+    Interleaving turns a few columns into enough to fill the vectors.
+    """
+    length, columns = parts[0].shape[axis], _columns(parts, axis)
+    if columns > 1:
+        chunk, is_needed = _COLUMN_CHUNK, always or length > 2 * _COLUMN_CHUNK
+        ways = _ENOUGH_COLUMNS // columns
+        if ways >= 4 and length >= 4 * chunk * ways:
+            return chunk, ways
+    else:
+        is_long = length > 2 * _ROW_CHUNK and parts[0].size < _ENOUGH_ROWS * length
+        chunk, is_needed = _ROW_CHUNK, is_long or (always and is_total)
+    return (min(chunk, length // 2), 1) if is_needed and length >= 4 else None
+
+
+def _cut(parts: Sequence[Tensor], axis: int, step: int) -> tuple[list[Tensor], list[Tensor]]:
+    """A whole number of steps along an axis, and the rest, which is empty or at least a step."""
+    length = parts[0].shape[axis]
+    end = length - length % step - step if length % step else length
+    return [x.slice(axis, 0, end) for x in parts], [x.slice(axis, end, None) for x in parts]
+
+
+def _partials(
+    fold: Combiner, parts: Sequence[Tensor], axis: int, chunk: int, ways: int
+) -> list[Tensor]:
+    """The state of each chunk, in the place of the axis."""
+    main, rest = _cut(parts, axis, chunk * ways)
+    count = main[0].shape[axis] // (chunk * ways)
+    states = ops.reduce(fold, [x.split_axis(axis, count, chunk, ways) for x in main], [axis + 1])
+    states = [ops.reshape(x, replaced(parts[0].shape, axis, count * ways)) for x in states]
+    if not rest[0].size:
+        return states
+    last = _partials(fold, rest, axis, chunk, 1) if ways > 1 else ops.reduce(fold, rest, [axis])
+    return [ops.concat(pair, axis) for pair in zip(states, last, strict=True)]
+
+
+def _scan(fold: Combiner, parts: Sequence[Tensor], axis: int) -> list[Tensor]:
+    """Scan each chunk, starting from the fold of the chunks before it."""
+    length, columns = parts[0].shape[axis], _columns(parts, axis)
+    chunk = max(_ROW_CHUNK // columns, _COLUMN_CHUNK)
+    rows = parts[0].size // length // min(columns, _ENOUGH_COLUMNS)
+    if length < 8 * chunk or rows >= 2:
+        return ops.scan(fold, parts, axis)
+    main, rest = _cut(parts, axis, chunk)
+    count = main[0].shape[axis] // chunk
+    main = [x.split_axis(axis, count, chunk) for x in main]
+    totals = ops.scan(fold, ops.reduce(fold, main, [axis + 1]), axis)
+    starts = [ops.pad(x, axis, 1, 0, n) for x, n in zip(totals, fold.identity, strict=True)]
+
+    def resumed(start: list[Tensor], piece: list[Tensor], along: int) -> list[Tensor]:
+        running = ops.scan(fold, piece, along)
+        return [ops.map(_combined, fold, n, *start, *running) for n in range(len(piece))]
+
+    first = resumed([x.slice(axis, 0, count) for x in starts], main, axis + 1)
+    first = [ops.reshape(x, replaced(parts[0].shape, axis, count * chunk)) for x in first]
+    if not rest[0].size:
+        return first
+    last = resumed([x.select(axis, count) for x in starts], rest, axis)
+    return [ops.concat(pair, axis) for pair in zip(first, last, strict=True)]
+
+
+def _combined(fold: Combiner, part: int, *states: Value) -> Value:
+    return inline(states[0].builder, fold.kernel, states)[part]

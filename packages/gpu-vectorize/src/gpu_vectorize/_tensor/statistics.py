@@ -1,0 +1,135 @@
+"""Reductions that take more than one op to write. All keep the axes that they reduce."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection
+
+from gpu_vectorize._functions import op
+from gpu_vectorize._functions.primitives import exp, log
+from gpu_vectorize._ir import (
+    Combiner,
+    Type,
+    Value,
+    combiner,
+    extreme_of,
+    f64,
+    i32,
+    i64,
+    scalar_type,
+    u32,
+    u64,
+)
+from gpu_vectorize._tensor import ops
+from gpu_vectorize._tensor.strides import row_major
+from gpu_vectorize._tensor.tensor import Tensor
+
+Axes = Collection[int]
+
+
+def fold(opcode: str, x: Tensor, axes: Axes) -> Tensor:
+    """Reduce with `add`, `mul`, `minimum` or `maximum`."""
+    return ops.reduce(combiner(opcode, x.type), [x], axes)[0]
+
+
+def count(x: Tensor, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def mean(x: Tensor, axes: Axes) -> Tensor:
+    return ops.map(lambda a, n: a / n, fold("add", x, axes), ops.scalar(count(x, axes), x.type))
+
+
+def centred(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` less its mean, the mean, and the variance, in two passes and in the type of `x`.
+
+    The second pass also sums what the rounding of the first mean left over, and corrects for it.
+    So a constant row gives exactly zero.
+    """
+    rough = mean(x, axes)
+    deviation = ops.map(lambda a, m: a - m, x, rough)
+    excess, square = mean(deviation, axes), mean(ops.map(lambda d: d * d, deviation), axes)
+    return (
+        ops.map(lambda d, e: d - e, deviation, excess),
+        ops.map(_corrected_mean, rough, excess),
+        ops.map(_variance, square, excess),
+    )
+
+
+def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, as float64.
+
+    Narrower floats take one pass, over their distances from the first element. float64 has the
+    bits to spare for what then cancels, and the range for any square.
+    """
+    if x.type == f64:
+        return centred(x, axes)[1:]
+    first = x
+    for axis in axes:
+        first = first.slice(axis, 0, 1)
+    shift = ops.map(lambda a: (abs(a.cast(f64)) < math.inf).select(a.cast(f64), 0), first)
+    deviation = ops.map(lambda a, s: a.cast(f64) - s, x, shift)
+    excess, square = mean(deviation, axes), mean(ops.map(lambda d: d * d, deviation), axes)
+    return ops.map(lambda s, e: s + e, shift, excess), ops.map(_variance, square, excess)
+
+
+def _corrected_mean(rough: Value, excess: Value) -> Value:
+    return (abs(rough) < math.inf).select(rough + excess, rough)
+
+
+def _variance(mean_square: Value, mean: Value) -> Value:
+    return op("maximum", mean_square - mean * mean, 0)
+
+
+def softmax(x: Tensor, axes: Axes) -> Tensor:
+    weight = ops.map(lambda a, peak: exp(a - peak), x, fold("maximum", x, axes))
+    scale = ops.map(lambda total: 1 / total, fold("add", weight, axes))
+    return ops.map(lambda w, s: w * s, weight, scale)
+
+
+def log_softmax(x: Tensor, axes: Axes) -> Tensor:
+    shifted = ops.map(lambda a, peak: a - peak, x, fold("maximum", x, axes))
+    total = fold("add", ops.map(exp, shifted), axes)
+    return ops.map(lambda a, s: a - s, shifted, ops.map(log, total))
+
+
+def logsumexp(x: Tensor, axes: Axes) -> Tensor:
+    peak = fold("maximum", x, axes)
+    shift = ops.map(lambda p: abs(p).eq(math.inf).select(0, p), peak)
+    total = fold("add", ops.map(lambda a, s: exp(a - s), x, shift), axes)
+    return ops.map(lambda t, s: log(t) + s, total, shift)
+
+
+def arg_extreme(x: Tensor, axes: Axes, *, greatest: bool) -> Tensor:
+    """The row-major index along `axes` of the first extreme element. A NaN beats any number."""
+    reduced = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    size = math.prod(reduced)
+    keys = ops.map(ordering_key, x, greatest)
+    numbers = ops.iota(size, i32 if size < 1 << 31 else i64)
+    index = Tensor(numbers.node, reduced, row_major(reduced))
+    return ops.cast(ops.reduce(_first_greatest(keys.type, index.type), [keys, index], axes)[1], i64)
+
+
+def ordering_key(x: Value, ascending: bool) -> Value:
+    """A signed integer that sorts as `x` does, or in reverse. A NaN gives the greatest."""
+    if x.type.kind != "float":
+        key = x.cast(i64 if x.type.bits == 64 or x.type == u32 else i32)
+        key = key ^ extreme_of(i64, greatest=False) if x.type == u64 else key
+        return key if ascending else ~key
+    signed = scalar_type("int", x.type.bits)
+    size = abs(x).bitcast(signed)
+    key = ((x < 0) if ascending else (x > 0)).select(-size, size)
+    return x.ne(x).select(extreme_of(signed, greatest=True), key)
+
+
+@functools.cache
+def _first_greatest(key: Type, index: Type) -> Combiner:
+    def combine(a: Value, i: Value, b: Value, j: Value) -> list[Value]:
+        return [op("maximum", a, b), (a > b).select(i, (a < b).select(j, op("minimum", i, j)))]
+
+    identity = {
+        "key": (key, extreme_of(key, greatest=False)),
+        "index": (index, extreme_of(index, greatest=True)),
+    }
+    return Combiner.of("first_greatest", identity, combine)

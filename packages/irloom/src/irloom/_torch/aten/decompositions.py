@@ -1,0 +1,126 @@
+"""Lowering an op that has no rule, through torch's own definition of it in terms of other ops.
+
+The definition runs on stand-ins that have a shape, strides and a dtype, but no memory. It runs for
+each set of shapes, so its branches on sizes need no guards.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpu_vectorize._internal import tensor
+from irloom._torch.aten.aliases import Alias
+from irloom._torch.aten.dtypes import (
+    DynamicFloat,
+    DynamicInt,
+    Unsupported,
+    dynamic,
+    number,
+    type_of,
+)
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Definitions that are slower than torch's kernel, or whose results or strides differ from its.
+_DECLINED = re.compile(
+    r"(lstm|gru|rnn_\w+|grid_sampler\w*|affine_grid\w*|im2col|col2im|upsample\w+|_upsample\w+"
+    r"|_?embedding_bag\w*|isin|bucketize|searchsorted|_?fft_\w+|empty\w*|new_empty_strided"
+    r"|index_fill|ldexp|multi(label)?_margin_loss\w*)"
+)
+# Any other number in a definition may come from a size, so it must not become part of the code.
+_FIXED_NUMBERS = (0, 1, -1, 2, 3, -2, 0.5, -0.5)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager itself runs the op as other ops."""
+    return op.namespace == "aten" and op.has_kernel_for_dispatch_key(_COMPOSITE)
+
+
+@functools.cache
+def definition_of(op: OpOverload) -> Callable[..., Any] | None:
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op)
+    if op.namespace != "aten" or is_random or _DECLINED.fullmatch(op.overloadpacket.__name__):
+        return None
+    if is_composite(op):
+        return functools.partial(op._op_dk, _COMPOSITE)
+    return decomposition_table.get(op)
+
+
+class _StandIn(torch.Tensor):
+    alias: Alias
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+        raise AssertionError("a stand-in has outlived its definition")
+
+
+class Expansion(TorchDispatchMode):
+    """Runs one definition, and passes each op that it calls to `call`."""
+
+    def __init__(self, call: Callable[..., Any], device: torch.device) -> None:
+        super().__init__()
+        self._call, self._device = call, device
+        self._stand_ins: dict[Alias, _StandIn] = {}
+        self._failure: Exception | None = None
+
+    def run(
+        self, definition: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        args, kwargs = self._outward(args), {name: self._outward(x) for name, x in kwargs.items()}
+        try:
+            with torch.no_grad(), self:
+                result = definition(*args, **kwargs)
+        except Exception as error:  # torch's definitions check their arguments in many ways
+            cause = str(error).partition("\n")[0]
+            raise self._failure or Unsupported(f"torch's definition of it fails: {cause}") from None
+        if self._failure or result is NotImplemented:
+            raise self._failure or Unsupported("torch does not define it for these arguments")
+        return pytree.tree_map_only(torch.Tensor, self._unwrap, result)
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        try:
+            args, kwargs = pytree.tree_map(self._unwrap, (args, kwargs or {}))
+            return pytree.tree_map_only(Alias, self._wrap, self._call(op, args, kwargs))
+        except Exception as error:  # kept apart from torch's own, so that a bug of ours shows
+            self._failure = error
+            raise
+
+    def _outward(self, x: Any) -> Any:
+        """An argument as a definition expects it, in Python's plain types."""
+        if isinstance(x, list | tuple):
+            return list(map(self._outward, x))
+        if isinstance(x, DynamicInt | DynamicFloat):
+            return int(x) if isinstance(x, int) else float(x)
+        return self._wrap(x) if isinstance(x, Alias) else x
+
+    def _wrap(self, alias: Alias) -> _StandIn:
+        if alias not in self._stand_ins:
+            dtype, shape, strides = alias.spec
+            self._stand_ins[alias] = _StandIn._make_wrapper_subclass(
+                _StandIn, shape, strides, alias.layout.offset, dtype=dtype, device=self._device
+            )
+            self._stand_ins[alias].alias = alias
+        return self._stand_ins[alias]
+
+    def _unwrap(self, x: Any) -> Any:
+        if isinstance(x, _StandIn):
+            return x.alias
+        if not isinstance(x, torch.Tensor):
+            return dynamic(x) if isinstance(x, int | float) and x not in _FIXED_NUMBERS else x
+        if x.ndim:
+            raise Unsupported("torch's definition of it holds a table")
+        value: tensor.Tensor = number(dynamic(x.item()), type_of(x.dtype))
+        return Alias.new(value, ())

@@ -1,0 +1,147 @@
+"""The strides that eager torch gives a new tensor.
+
+Kernels may lay out their intermediates as they like. These strides decide only what a view
+aliases, and how a region's results are stored. Each rule takes the result's shape and the op's
+arguments, in which tensors have eager's layouts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch._ops import OpOverload
+
+from gpu_vectorize._internal import Ints, tensor
+from irloom._torch.aten.dtypes import Unsupported
+
+Arguments: TypeAlias = Mapping[str, Any]
+Layout: TypeAlias = Callable[[Ints, Arguments], Ints]
+
+_strides = tensor.strides
+
+
+def first_tensor(arguments: Arguments) -> tensor.Tensor:
+    return next(x for x in arguments.values() if isinstance(x, tensor.Tensor))
+
+
+def contiguous(shape: Ints, arguments: Arguments) -> Ints:
+    return _strides.row_major(shape)
+
+
+def channels_last(shape: Ints) -> Ints:
+    return _strides.dense_strides(shape, (0, *range(2, len(shape)), 1))
+
+
+def is_contiguous(x: tensor.Tensor) -> bool:
+    return _strides.same_layout(x.shape, x.strides, _strides.row_major(x.shape))
+
+
+def elementwise(shape: Ints, arguments: Arguments) -> Ints:
+    """The order of the operands, as TensorIterator finds it."""
+    operands = [x for x in arguments.values() if isinstance(x, tensor.Tensor) and x.shape]
+    if all(x.shape == shape and is_contiguous(x) for x in operands):
+        return _strides.row_major(shape)
+    return tensor.ops.strides_like(shape, [x.expand(shape) for x in operands])
+
+
+def led_by(name: str) -> Layout:
+    """As `elementwise`, for a kernel that takes this argument as its first operand."""
+    return lambda shape, arguments: elementwise(shape, {name: arguments[name], **arguments})
+
+
+def requested(shape: Ints, arguments: Arguments) -> Ints:
+    """That of `memory_format`, which by default is contiguous."""
+    is_image = arguments.get("memory_format") in (torch.channels_last, torch.channels_last_3d)
+    return channels_last(shape) if is_image else _strides.row_major(shape)
+
+
+def preserved(shape: Ints, arguments: Arguments) -> Ints:
+    """That of `memory_format`, which by default keeps the order of the first tensor."""
+    memory_format, x = arguments.get("memory_format"), first_tensor(arguments)
+    if memory_format not in (None, torch.preserve_format) or x.ndim != len(shape):
+        return requested(shape, arguments)
+    if x.shape == shape and _strides.is_dense(shape, x.strides):
+        return x.strides
+    return _strides.dense_strides(shape, _strides.memory_order(x.shape, x.strides))
+
+
+def looks_channels_last(x: tensor.Tensor) -> bool:
+    """`suggest_memory_format`: strides grow from the channels through the pixels to the batch."""
+    if x.ndim not in (4, 5) or not x.strides[1]:
+        return False
+    reach = 0
+    for axis in (1, *reversed(range(2, x.ndim)), 0):
+        if x.strides[axis] < reach or (axis == 0 and reach == x.strides[1]):
+            return False
+        reach = x.strides[axis] * x.shape[axis]
+    return True
+
+
+def suggested(shape: Ints, arguments: Arguments) -> Ints:
+    """Channels last if the input looks so, and otherwise contiguous."""
+    x = arguments.get("input") or arguments.get("self") or first_tensor(arguments)
+    is_image = x.ndim == len(shape) and looks_channels_last(x)
+    return channels_last(shape) if is_image else _strides.row_major(shape)
+
+
+def concatenated(shape: Ints, arguments: Arguments) -> Ints:
+    is_image = len(shape) in (4, 5) and all(map(looks_channels_last, arguments["tensors"]))
+    return channels_last(shape) if is_image else _strides.row_major(shape)
+
+
+def stacked(shape: Ints, arguments: Arguments) -> Ints:
+    """Unless the new axis is the last, torch concatenates the tensors and views the result."""
+    parts, axis = arguments["tensors"], arguments["dim"] % len(shape)
+    if axis == parts[0].ndim:
+        return concatenated(shape, {"tensors": [x.unsqueeze(axis) for x in parts]})
+    joined = tensor.replaced(parts[0].shape, axis, shape[axis] * shape[axis + 1])
+    return _strides.reshaped_strides(joined, concatenated(joined, arguments), shape) or ()
+
+
+def _like_operands(shape: Ints, arguments: Arguments) -> Ints:
+    """As `elementwise`, for a result that may have been reduced, as a loss is."""
+    operands = {
+        name: x
+        for name, x in arguments.items()
+        if isinstance(x, tensor.Tensor)
+        and x.ndim <= len(shape)
+        and all(own in (1, size) for own, size in zip(x.shape[::-1], shape[::-1], strict=False))
+    }
+    return elementwise(shape, operands)
+
+
+_KERNEL_LAYOUTS: dict[str, Layout | None] = {
+    name: layout
+    for layout, names in {
+        suggested: """max_unpool2d native_batch_norm_backward native_group_norm_backward
+            pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad2d_backward
+            reflection_pad3d_backward""",
+        _like_operands: """mse_loss mse_loss_backward smooth_l1_loss huber_loss _prelu_kernel
+            hardsigmoid_backward leaky_relu_backward
+            binary_cross_entropy_with_logits soft_margin_loss""",
+        preserved: "glu",
+        contiguous: """mvlgamma nll_loss_forward nll_loss2d_forward nll_loss_backward
+            nll_loss2d_backward""",
+        None: "rot90 _unsafe_masked_index_put_accumulate",
+    }.items()
+    for name in names.split()
+}
+
+
+def of_kernel(op: OpOverload, defined: tensor.Tensor, arguments: Arguments) -> Ints:
+    """The strides of an op that eager has a kernel for, given those that its definition gave.
+
+    torch's definitions are not exact about strides. So unless the op's rule is known, or its
+    definition agrees with the usual one, the op stays with torch.
+    """
+    usual = _like_operands if torch.Tag.pointwise in op.tags else None
+    name = op.overloadpacket.__name__
+    if layout := _KERNEL_LAYOUTS.get(name, usual):
+        return layout(defined.shape, arguments)
+    if name in _KERNEL_LAYOUTS:
+        return preserved(defined.shape, {"self": defined})
+    if _strides.is_dense(defined.shape, defined.strides) and not is_contiguous(defined):
+        raise Unsupported("the strides of its result are not known for these inputs")
+    return _strides.row_major(defined.shape)

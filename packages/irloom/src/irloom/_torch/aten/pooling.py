@@ -1,0 +1,165 @@
+"""Pooling and its gradients, in one to three dimensions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from torch._ops import OpOverload
+
+from gpu_vectorize._internal import functions, ir, tensor
+from irloom._torch.aten import layouts
+from irloom._torch.aten.dtypes import Unsupported, widened
+from irloom._torch.aten.layouts import Arguments
+from irloom._torch.aten.table import Lowering, Rule, by_name, register
+
+Tensor, ops, pooling, Window = tensor.Tensor, tensor.ops, tensor.pooling, tensor.pooling.Window
+
+# Uneven windows are masks over the whole axis, so the work grows with their number.
+_MOST_UNEVEN_WINDOWS = 16
+
+
+def _pools(pattern: str, ranks: Sequence[int] = (2, 3)) -> Callable[[Lowering], Lowering]:
+    """Enter a function for each number of pooled axes. It may also take `rank` and `windows`."""
+
+    def enter(function: Lowering) -> Lowering:
+        call = by_name(function)
+
+        def lower(rank: int, op: OpOverload, arguments: Arguments) -> object:
+            windows = _windows(rank, arguments) if "kernel_size" in arguments else None
+            return call(op, {**arguments, "rank": rank, "windows": windows})
+
+        for rank in ranks:
+            layout = layouts.contiguous if rank == 3 and "avg" in pattern else layouts.suggested
+            rule = Rule(functools.partial(lower, rank), layout, alone=True)
+            register(pattern.format(rank), rule)
+        return function
+
+    return enter
+
+
+def _windows(rank: int, arguments: Arguments) -> list[Window]:
+    def each(name: str, default: Sequence[int]) -> Sequence[int]:
+        given = arguments.get(name) or default
+        return [given] * rank if isinstance(given, int) else [*given] * (rank // len(given))
+
+    sizes = each("kernel_size", [])
+    options = sizes, each("stride", sizes), each("dilation", [1]), each("padding", [0])
+    windows = []
+    for length, size, step, dilation, pad in zip(
+        arguments["self"].shape[-rank:], *options, strict=True
+    ):
+        room = length + 2 * pad - dilation * (size - 1) - 1
+        count = (room + (step - 1) * arguments["ceil_mode"]) // step + 1
+        count -= (count - 1) * step >= length + pad  # a window may not start in the padding
+        if count < 1:
+            raise tensor.ShapeError(f"a window of {size} does not fit an axis of {length}")
+        windows.append(Window(size, step, dilation, pad, count))
+    return windows
+
+
+@_pools("max_pool{}d", (1, 2, 3))
+def _max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return ops.cast(pooling.pool("maximum", widened(x), windows), x.type)
+
+
+@_pools("max_pool{}d_with_indices")
+def _max_pool_with_indices(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
+    pooled = _max_pool(x, windows)
+    return pooled, pooling.arg_pool(widened(x), windows, widened(pooled))
+
+
+@_pools("max_pool{}d_with_indices_backward")
+def _max_pool_backward(x: Tensor, self: Tensor, indices: Tensor, rank: int) -> Tensor:
+    def flat(each: Tensor) -> Tensor:
+        return ops.reshape(each, (*each.shape[:-rank], math.prod(each.shape[-rank:])))
+
+    zeros = flat(ops.full(self.shape, 0, x.type))
+    failure = ir.Failure(RuntimeError, "a pooling index is out of bounds")
+    places = tensor.indexing.checked(flat(indices), zeros.shape[-1], failure)
+    total = tensor.indexing.scatter(zeros, zeros.ndim - 1, places, flat(x), "add")
+    return ops.reshape(total, self.shape)
+
+
+def _averaged(
+    totals: Tensor,
+    x: Tensor,
+    windows: Sequence[Window],
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Tensor:
+    if totals.type.kind != "float":
+        raise Unsupported("it averages integers")
+    margins = [(each.before * count_include_pad,) * 2 for each in windows]
+    sizes = (
+        ops.scalar(divisor, totals.type)
+        if divisor
+        else pooling.window_sizes(widened(x), windows, margins)
+    )
+    return ops.map(lambda total, size: total / size, totals, sizes)
+
+
+@_pools("avg_pool{}d")
+def _avg_pool(
+    x: Tensor, windows: Sequence[Window], count_include_pad: bool, divisor_override: int | None
+) -> Tensor:
+    totals = pooling.pool("add", widened(x), windows)
+    return ops.cast(_averaged(totals, x, windows, count_include_pad, divisor_override), x.type)
+
+
+@_pools("avg_pool{}d_backward")
+def _avg_pool_backward(
+    x: Tensor,
+    self: Tensor,
+    windows: Sequence[Window],
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    shares = _averaged(widened(x), self, windows, count_include_pad, divisor_override)
+    return ops.cast(pooling.unpool(shares, windows, self.shape[-len(windows) :]), x.type)
+
+
+def _adaptive_step(x: Tensor, axis: int, length: int, count: int, *, backward: bool) -> Tensor:
+    """Average `length` elements of an axis in `count` windows, or do the transpose of that."""
+    if length % count == 0:
+        if not backward:
+            return tensor.statistics.mean(
+                x.split_axis(axis, count, length // count), [axis + 1]
+            ).squeeze(axis + 1)
+        share = ops.map(lambda a, n: a / n, x, ops.scalar(length // count, x.type)).unsqueeze(
+            axis + 1
+        )
+        spread = share.expand(tensor.replaced(x.shape, axis, count, length // count))
+        return ops.reshape(spread, tensor.replaced(x.shape, axis, length))
+    if count > _MOST_UNEVEN_WINDOWS:
+        raise Unsupported("its windows are many and uneven")
+    shape, folded = tensor.replaced(x.shape, axis, count, length), axis + (not backward)
+    numbers = (ops.index_along(each, shape) for each in (axis, axis + 1))
+    sizes = ops.scalar(length, ir.i64), ops.scalar(count, ir.i64)
+    shares = ops.map(_uneven_share, x.unsqueeze(axis + backward), *numbers, *sizes)
+    return tensor.statistics.fold("add", shares, [folded]).squeeze(folded)
+
+
+def _uneven_share(
+    x: ir.Value, window: ir.Value, at: ir.Value, length: ir.Value, count: ir.Value
+) -> ir.Value:
+    start = functions.op("quot", window * length, count)
+    end = functions.op("quot", (window + 1) * length + count - 1, count)
+    return ((at >= start) & (at < end)).select(x / (end - start).cast(x.type), 0)
+
+
+@_pools("_adaptive_avg_pool{}d")
+def _adaptive_avg_pool(x: Tensor, output_size: Sequence[int], rank: int) -> Tensor:
+    result = widened(x)
+    for axis, count in enumerate(output_size, x.ndim - rank):
+        result = _adaptive_step(result, axis, x.shape[axis], count, backward=False)
+    return ops.cast(result, x.type)
+
+
+@_pools("_adaptive_avg_pool{}d_backward")
+def _adaptive_avg_pool_backward(x: Tensor, self: Tensor, rank: int) -> Tensor:
+    result = widened(x)
+    for axis in range(x.ndim - rank, x.ndim):
+        result = _adaptive_step(result, axis, self.shape[axis], x.shape[axis], backward=True)
+    return ops.cast(result, x.type)
