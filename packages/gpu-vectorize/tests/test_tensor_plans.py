@@ -41,7 +41,7 @@ def test_a_program_is_a_graph_and_prints():
     [
         (lambda x: statistics.softmax(x, [1]), 1, False),
         (lambda x: statistics.softmax(x, [0]), 1, False),
-        (lambda x: statistics.centred(ops.map(sin, x), [1]), 1, False),
+        (lambda x: statistics.two_pass_moments(ops.map(sin, x), [1]), 1, False),
         (lambda x: [ops.map(exp, x), ops.map(sin, x)], 1, False),
         (lambda x: add(x, add(x.select(0, 0), x.select(0, 1))), 1, False),
         (lambda x: add(x, ops.map(exp, x.select(0, 0))), 2, True),

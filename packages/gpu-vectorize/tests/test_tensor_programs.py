@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cuda_emulator import Emulator, Gpu
 from gpu_vectorize._ir import Failure, combiner, i32
-from gpu_vectorize._targets.cpu import PROCESSORS, Cpu, tiling
+from gpu_vectorize._targets.cpu import PROCESSORS, Cpu, plan, tiling
 from gpu_vectorize._tensor import Compiler, indexing, ops, pooling, splitting, statistics
 from tensor_runs import evaluate
 
@@ -175,8 +175,8 @@ def small_chunks(monkeypatch):
     for name, size in {"_ROW_CHUNK": 8, "_COLUMN_CHUNK": 2, "_ENOUGH_COLUMNS": 16}.items():
         monkeypatch.setattr(splitting, name, size)
     monkeypatch.setattr(tiling, "_FEW_ELEMENTS", 64)
-    monkeypatch.setattr(tiling, "WORK_PER_TILE", 2000)
-    monkeypatch.setattr("gpu_vectorize._targets.cpu.plan.WORK_PER_THREAD", 1000)
+    monkeypatch.setattr(plan, "_SMALL_TILE", 2000)
+    monkeypatch.setattr(plan, "WORK_PER_THREAD", 1000)
 
 
 def check(case, name):

@@ -34,11 +34,6 @@ class Combiner:
     def types(self) -> list[Type]:
         return [result.type for result in self.kernel.results]
 
-    @property
-    def is_idempotent(self) -> bool:
-        """Whether folding an element twice is the same as folding it once."""
-        return self.name in ("minimum", "maximum")
-
     @classmethod
     def of(
         cls,
@@ -47,7 +42,7 @@ class Combiner:
         combine: Callable[..., Sequence[Value]],
     ) -> Combiner:
         """`identity` names the parts of a state. `combine` takes the parts of one, then another."""
-        builder = Builder(name)
+        builder = Builder(name, fastmath=True)  # so that a sum of products may use FMAs
         parts = [builder.parameter(type_, part) for part, (type_, _) in [*identity.items()] * 2]
         return cls(name, builder.finish(combine(*parts)), tuple(n for _, n in identity.values()))
 

@@ -15,6 +15,9 @@ from gpu_vectorize._ir import Effect, Kernel, Op, Value
 from gpu_vectorize._passes.dataflow import varying
 from graph_protocol import backward_slice, flatten
 
+# Computing a value from two streams takes one more load than reading a kept one.
+_LOAD_COST = 5
+
 
 @dataclass
 class Sweep:
@@ -68,6 +71,7 @@ def plan_sweeps(
         ):
             per_element[op] = None
             total = op.cost + max((cost.get(value, 0) for value in reads), default=0)
+            total += _LOAD_COST * (len(varies.intersection(reads)) > 1)
             cost.update(dict.fromkeys(op.results, total))
         else:
             sweeps[depth].before.append(op)

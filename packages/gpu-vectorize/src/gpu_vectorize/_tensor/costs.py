@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from gpu_vectorize._targets.layout import Ints
-from gpu_vectorize._tensor.nests import Element
+from gpu_vectorize._tensor.nests import Element, Nest
 from gpu_vectorize._tensor.nodes import Address, Concat, Fold, Iota, Map, Node, Scalar, Scatter
 
 _LOAD, _STORE = 2, 10
@@ -20,6 +20,7 @@ _FREE = 6
 _BROADCAST_REPEATS = 8
 # Each use is a copy of the code. The bound also keeps scheduling linear in the graph.
 _MOST_USES = 8
+_SHORT_LOOP = 32
 
 
 class CostModel:
@@ -49,6 +50,12 @@ class CostModel:
         repeats = sum(evaluations) / node.size - 1
         waste = max(repeats, 0) * max(self._costs[node] - _FREE, 0)
         return len(evaluations) <= _MOST_USES and waste <= _STORE
+
+
+def is_worth_splitting(element: Element, nest: Nest, loop: int, factor: int) -> bool:
+    """Whether to split a loop for an element. A small node is not worth a short inner loop."""
+    is_short = factor < _SHORT_LOOP and math.prod(nest.loops[loop + 1 :]) == 1
+    return not (is_short and element.node.size * _BROADCAST_REPEATS <= nest.size)
 
 
 def arithmetic_of(nodes: Sequence[Node]) -> float:

@@ -16,7 +16,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gpu_vectorize._tensor.accesses import Cut, Split, operands_of
-from gpu_vectorize._tensor.costs import CostModel
+from gpu_vectorize._tensor.costs import CostModel, is_worth_splitting
 from gpu_vectorize._tensor.nests import Element, Nest
 from gpu_vectorize._tensor.nodes import Address, Concat, Fold, Iota, Map, Node, Scalar
 from gpu_vectorize._tensor.strides import memory_order
@@ -110,7 +110,9 @@ class _Inliner:
         match operands_of(element, nest.loops):
             case list(operands):
                 self._define(draft, element, operands)
-            case Split(loop, factor) if loop != nest.row:
+            case Split(loop, factor) if loop != nest.row and is_worth_splitting(
+                element, nest, loop, factor
+            ):
                 draft.nest = nest.split(loop, factor)
             case Cut(loop, position) if loop != nest.row and may_cut:
                 draft.nest = nest.part(loop, 0, position)

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from gpu_vectorize._functions import op
 from gpu_vectorize._functions.primitives import exp, log
 from gpu_vectorize._ir import (
+    FAST,
     Combiner,
     Type,
     Value,
@@ -41,20 +42,16 @@ def mean(x: Tensor, axes: Axes) -> Tensor:
     return ops.map(lambda a, n: a / n, fold("add", x, axes), ops.scalar(count(x, axes), x.type))
 
 
-def centred(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` less its mean, the mean, and the variance, in two passes and in the type of `x`.
+def two_pass_moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, in the type of `x`.
 
     The second pass also sums what the rounding of the first mean left over, and corrects for it.
-    So a constant row gives exactly zero.
+    So the mean of a constant row is exactly that constant.
     """
     rough = mean(x, axes)
     deviation = ops.map(lambda a, m: a - m, x, rough)
-    excess, square = mean(deviation, axes), mean(ops.map(lambda d: d * d, deviation), axes)
-    return (
-        ops.map(lambda d, e: d - e, deviation, excess),
-        ops.map(_corrected_mean, rough, excess),
-        ops.map(_variance, square, excess),
-    )
+    excess, square = mean(deviation, axes), mean(ops.map(square_term, deviation), axes)
+    return ops.map(_corrected_mean, rough, excess), ops.map(_variance, square, excess)
 
 
 def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
@@ -64,14 +61,19 @@ def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     bits to spare for what then cancels, and the range for any square.
     """
     if x.type == f64:
-        return centred(x, axes)[1:]
+        return two_pass_moments(x, axes)
     first = x
     for axis in axes:
         first = first.slice(axis, 0, 1)
     shift = ops.map(lambda a: (abs(a.cast(f64)) < math.inf).select(a.cast(f64), 0), first)
     deviation = ops.map(lambda a, s: a.cast(f64) - s, x, shift)
-    excess, square = mean(deviation, axes), mean(ops.map(lambda d: d * d, deviation), axes)
+    excess, square = mean(deviation, axes), mean(ops.map(square_term, deviation), axes)
     return ops.map(lambda s, e: s + e, shift, excess), ops.map(_variance, square, excess)
+
+
+def square_term(x: Value) -> Value:
+    """A square that the sum which takes it need not round."""
+    return x.builder.emit("mul", [x, x], [x.type], FAST)[0]
 
 
 def _corrected_mean(rough: Value, excess: Value) -> Value:

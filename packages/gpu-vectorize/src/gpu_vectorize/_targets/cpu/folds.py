@@ -45,16 +45,16 @@ class Total:
     def begin_span(self) -> None:
         self._span.set(self._empty)
 
-    def add(self, counted: ll.Value) -> None:
-        """Fold in the operands, in the lanes of the mask `counted`."""
+    def add(self) -> None:
         parts = list(map(self._emitter.vector, self._op.operands))
-        if not self._combiner.is_idempotent:
-            flags = self._emitter.flags(counted)
-            parts = [self._b.select(flags, *pair) for pair in zip(parts, self._empty, strict=True)]
         self._span.set(combine(self._b, self._combiner, self._span.get(), parts))
 
-    def end_span(self) -> None:
-        b, parts = self._b, self._span.get()
+    def end_span(self, is_real: ll.Value) -> None:
+        """Fold the lanes that held real elements into the row's state."""
+        b = self._b
+        parts = [
+            b.select(is_real, *pair) for pair in zip(self._span.get(), self._empty, strict=True)
+        ]
         while values.lanes_of(parts[0]) > 2:
             low, high = zip(*(values.halves(b, part) for part in parts), strict=True)
             parts = combine(b, self._combiner, low, high)

@@ -34,6 +34,9 @@ def horizontal_tile(kernel: Kernel, motions: Sequence[Motion], processor: Proces
             ops = [op for op in sweep.ops if op not in gathers]
             emitter.scans = {op: Prefix(f, op, emitter.lanes) for op in ops if op.opcode == "scan"}
             reads = [*map((parameters | kept).__getitem__, sweep.inputs), *gathers.values()]
+            if len(plan.sweeps) > 1 and sweep is plan.sweeps[1]:
+                # This row is in the cache by now, so memory is free to bring the next.
+                reads = [x._replace(prefetch=writer.row_strides.get(x.value)) for x in reads]
             if sweep.reductions:
                 writes, once = [kept[value] for value in sweep.kept], []
             else:

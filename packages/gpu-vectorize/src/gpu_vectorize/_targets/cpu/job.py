@@ -148,7 +148,8 @@ def _run(
     scratch: Word,
 ) -> Word:
     """Fill the buffers, run the tile function, and empty them. Return the failure's number."""
-    operands = plan[Field.OPERANDS]
+    operands = plan[Field.STAGED]
+    f.extern("memcpy")(places, addresses, plan[Field.OPERANDS] * 8)
     row_strides, stages = plan.at(plan[Field.STRIDES]), plan.at(plan[Field.STAGES])
 
     def stage(i: Word) -> tuple[Word, Word, tuple[Word, ...], tuple[Word, ...]]:

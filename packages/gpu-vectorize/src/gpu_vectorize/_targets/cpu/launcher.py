@@ -44,22 +44,25 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def make_launch(program: array.array[int], steps: Sequence[Step]) -> Launch:
-    """A built-in function that runs the program, and keeps alive all the code that it points to."""
+def make_launch(program: array.array[int], steps: Sequence[Step], *, optimize: bool) -> Launch:
+    """A built-in function that runs the program, and keeps alive all the code that it points to.
+
+    The first call with `optimize` compiles three times as long, and tiles then start faster.
+    """
     errors: list[tuple[type[Exception], str]] = [
         (TypeError, f"this launch takes {program[Header.ARGUMENTS]} operands")
     ]
     errors += ((each.exception, each.message) for step in steps for each in step.failures)
     closure = program.tobytes(), tuple(errors), [step.plan.code for step in steps]
-    launch: Launch = _new_builtin(ctypes.addressof(_definition()), closure, None)
+    launch: Launch = _new_builtin(ctypes.addressof(_definition(optimize)), closure, None)
     return launch
 
 
 @functools.cache
-def _definition() -> _MethodDef:
+def _definition(optimize: bool) -> _MethodDef:
     module = ll.Module()
     _write_launch(module, write_work(module))
-    code = Code(module, optimize=False)
+    code = Code(module, optimize=optimize)
     definition = _MethodDef(b"launch", code["launch"], _METH_FASTCALL, None)
     # A built-in function points to both without owning them, so they must never be freed.
     keep_for_ever((definition, code))

@@ -11,8 +11,9 @@ from gpu_vectorize._targets.layout import Axis
 
 MOST_THREADS = 256
 # Work is counted as `Op.cost` per element; a core does about 50 units in a nanosecond.
-WORK_PER_TILE = 1 << 17
 WORK_PER_THREAD = 1 << 18
+_SMALL_TILE, _LARGE_TILE = 1 << 18, 1 << 20
+_FEWEST_TILES, _MOST_TILES = 32, 1024
 
 
 class Field(IntEnum):
@@ -28,10 +29,11 @@ class Field(IntEnum):
     TILE_ROWS = 7
     TILE_COLUMNS = 8
     GRID_AXES = 9
-    GRID = 10  # from the innermost, column tiles then row tiles: a count and each operand's step
-    STRIDES = 11  # as the tile function sees them
-    STAGES = 12
-    CORES = 13
+    STAGED = 10  # the operands up to the last that goes through a buffer
+    GRID = 11  # from the innermost, column tiles then row tiles: a count and each operand's step
+    STRIDES = 12  # as the tile function sees them
+    STAGES = 13
+    CORES = 14
 
 
 class Stage(NamedTuple):
@@ -83,7 +85,8 @@ def encode(
     tiles = math.prod(axis.size for axis in grid)
     threads = max(1, min(tiles, work // WORK_PER_THREAD, MOST_THREADS))
     words = [function, len(stages), tiles, threads, flat, rows.size, columns.size, height, width]
-    words += (len(grid), 0, 0, 0, 0)
+    staged = max((n for n, stage in enumerate(stages, 1) if stage.itemsize), default=0)
+    words += (len(grid), staged, 0, 0, 0, 0)
     for field, array in {
         Field.GRID: [word for size, steps in grid for word in (size, *steps)],
         Field.STRIDES: [*row_strides, *columns.strides],
@@ -93,6 +96,11 @@ def encode(
         words[field] = len(words)
         words += array
     return words
+
+
+def tile_work(work: int) -> int:
+    """The work to put in one tile. Starting a tile costs about as much as 2 ** 14 of it."""
+    return max(min(work // _FEWEST_TILES, _LARGE_TILE), _SMALL_TILE, work // _MOST_TILES)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -15,7 +15,7 @@ from llvmlite import ir as ll
 from gpu_vectorize._ir import IndexType, Op, Value, i64
 from gpu_vectorize._targets.cpu.folds import Total
 from gpu_vectorize._targets.cpu.simd import SimdEmitter
-from gpu_vectorize._targets.cpu.words import NativeFunction, Word
+from gpu_vectorize._targets.cpu.words import CACHE_LINE, NativeFunction, Word, prefetch
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.values import I32, I64
 
@@ -27,12 +27,14 @@ class Stream(NamedTuple):
     """A value that a sweep reads or writes, and its address in the first column.
 
     A position has the `step` from column to column. Scratch memory `is_padded` to whole vectors.
+    `prefetch` is how many bytes ahead to fetch into the cache while this is read.
     """
 
     value: Value
     start: Word
     step: Word | None = None
     is_padded: bool = False
+    prefetch: Word | None = None
 
 
 def emit_sweep(
@@ -62,7 +64,6 @@ def emit_sweep(
         with f.builder.if_then(is_edge, likely=False):
             for source in sources:
                 source.fill_pad(left)
-        counted = emitter.held(is_real)
         for total in totals:
             total.begin_span()
         with f.for_(0, span, lanes) as column:
@@ -72,9 +73,9 @@ def emit_sweep(
             for target in targets:
                 target.store(column)
             for total in totals:
-                total.add(counted)
+                total.add()
         for total in totals:
-            total.end_span()
+            total.end_span(is_real)
         with f.builder.if_then(is_edge, likely=False):
             for target in targets:
                 target.drain_pad(left)
@@ -127,7 +128,7 @@ class _Span:
         is_edge: ll.Value,
     ) -> None:
         self._b, self._emitter, self._value = f.builder, emitter, stream.value
-        self._size = stream.value.type.itemsize
+        self._size, self._prefetch = stream.value.type.itemsize, stream.prefetch
         self._raw = ll.VectorType(ll.IntType(8 * self._size), emitter.lanes)
         self._memory = stream.start + first * self._size
         self._pad = None if stream.is_padded else f.address(f.slot(self._raw))
@@ -137,6 +138,9 @@ class _Span:
         address = (self._place + column * self._size).pointer
         vector = values.load(self._b, address, self._value.type, self._emitter.lanes)
         self._emitter.bound[self._value] = self._emitter.held(vector)
+        if self._prefetch:
+            for line in range(0, self._raw.count * self._size, CACHE_LINE):
+                prefetch(self._memory + column * self._size + self._prefetch + line)
 
     def store(self, column: Word) -> None:
         address = (self._place + column * self._size).pointer

@@ -38,7 +38,7 @@ class Cpu:
         kernel = expand_narrow_casts(kernel, native_f16=self.processor.has_f16_casts)
         return CpuKernel(self, simplify(kernel), cache)
 
-    def link(self, commands: Sequence[Command], arguments: int) -> Launch:
+    def link(self, commands: Sequence[Command], arguments: int, *, optimize: bool = True) -> Launch:
         plan = functools.cache(lambda kernel, layout: kernel.plan(layout))
         steps = [
             Step(plan(kernel, layout), operands, cast(CpuKernel, kernel).failures)
@@ -48,7 +48,7 @@ class Cpu:
         program = encode_program(steps, arguments)
         if program[Header.THREADS] > 1:
             program[Header.POOL] = pool_function(openmp=self.openmp)
-        return make_launch(program, steps)
+        return make_launch(program, steps, optimize=optimize)
 
 
 class CpuKernel:
@@ -66,7 +66,7 @@ class CpuKernel:
 
     def bind(self, layout: Layout) -> Launch:
         places = tuple(map(Place, range(len(layout.strides))))
-        return self._target.link([Command(self, layout, places)], len(places))
+        return self._target.link([Command(self, layout, places)], len(places), optimize=False)
 
     def inspect(self, stage: str) -> str:
         processor = self._target.processor

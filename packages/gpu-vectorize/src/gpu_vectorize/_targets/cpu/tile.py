@@ -71,6 +71,7 @@ class TileWriter:
         self._kernel, self._varying = kernel, varying
         self._motions = dict(zip(kernel.arguments, motions, strict=False))
         self._firsts = [(addresses[i], strides[i]) for i in range(len(motions))]
+        self.row_strides = {p: x[1] for p, x in zip(kernel.arguments, self._firsts, strict=False)}
         self._steps = {
             parameter: strides[len(motions) + i]
             for i, parameter in enumerate(kernel.arguments)

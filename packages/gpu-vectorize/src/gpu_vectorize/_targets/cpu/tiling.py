@@ -13,23 +13,23 @@ from gpu_vectorize._ir import ArrayType, IndexType, Kernel
 from gpu_vectorize._targets.cpu.jit import Code
 from gpu_vectorize._targets.cpu.plan import (
     WORK_PER_THREAD,
-    WORK_PER_TILE,
     Stage,
     TilePlan,
     Tiling,
     encode,
     round_up,
+    tile_work,
 )
 from gpu_vectorize._targets.cpu.staging import copier
 from gpu_vectorize._targets.cpu.tile import MOST_LANES, Motion
 from gpu_vectorize._targets.layout import Axis, Layout
 
-_MOST_TILES = 1024
 _SHORT_ROW = 32
 _BUFFERED_ELEMENTS = 4096  # buffers this long stay in the first-level cache
 _TRANSPOSED_ROW_BYTES, _TRANSPOSED_COLUMNS = 256, 256
 # A vertical tile is wide enough to stream from memory, and its states stay in the cache.
-_VERTICAL_WIDTHS = 256, 1024
+_VERTICAL_WIDTHS = 256, 2048
+_ENOUGH_TILES = 16
 # Below this, no layout is slow enough to be worth a tile function of its own.
 _FEW_ELEMENTS = 1 << 14
 _FEW_LANES = 12
@@ -87,11 +87,17 @@ class Tiler:
         if self._scalar:
             cost *= max(1, *(math.prod(core.shape) for core in layout.cores))
         work = cost * layout.size
-        elements = max(WORK_PER_TILE, work // _MOST_TILES) // cost
+        elements = tile_work(work) // cost
         if staged:
             elements = min(elements, _BUFFERED_ELEMENTS)
-        choose_tile = self._vertical_tile if vertical else self._horizontal_tile
-        height, width = choose_tile(rows, columns, staged, elements)
+        if vertical:
+            others = math.prod(axis.size for axis in axes)
+            height, width = (
+                rows.size,
+                _vertical_width(columns.size, elements // rows.size, others, bool(staged)),
+            )
+        else:
+            height, width = self._horizontal_tile(rows, columns, staged, elements)
 
         code, stages = [function.code], [Stage()] * len(self._sizes)
         row_strides = list(rows.strides)
@@ -192,11 +198,13 @@ class Tiler:
             width = min(columns.size, round_up(max(elements, 1), MOST_LANES))
         return min(rows.size, max(1, elements // width)), width
 
-    def _vertical_tile(
-        self, rows: Axis, columns: Axis, staged: Sequence[int], elements: int
-    ) -> tuple[int, int]:
-        """A tile has whole columns. Tiles are made equally wide, so that none is left narrow."""
-        least, most = _VERTICAL_WIDTHS
-        wanted = min(max(elements // rows.size, MOST_LANES if staged else least), most)
-        tiles = max(1, round(columns.size / wanted))
-        return rows.size, min(columns.size, round_up(-(-columns.size // tiles), MOST_LANES))
+
+def _vertical_width(columns: int, enough: int, others: int, is_staged: bool) -> int:
+    """The widest tile that leaves the threads enough tiles, given that many `others` outside.
+
+    `enough` columns are worth a tile. All are made equally wide, so that none is left narrow.
+    """
+    least, most = _VERTICAL_WIDTHS
+    shared = max(enough, least, columns * others // _ENOUGH_TILES)
+    tiles = max(1, round(columns / min(max(enough, MOST_LANES) if is_staged else shared, most)))
+    return min(columns, round_up(-(-columns // tiles), MOST_LANES))

@@ -25,6 +25,7 @@ from gpu_vectorize._targets.cpu.sweep import Stream, emit_sweep
 from gpu_vectorize._targets.cpu.tile import KEEP_ABOVE, Motion, TileModule, TileWriter
 from gpu_vectorize._targets.cpu.words import Word
 from gpu_vectorize._targets.llvm.reductions import combine, identity
+from gpu_vectorize._targets.llvm.values import freeze
 from graph_protocol import flatten
 
 
@@ -114,7 +115,8 @@ class _VerticalWriter(TileWriter):
         emit_sweep(self.f, self.emitter, self.columns, reads, body, writes)
 
     def _fold(self, op: Op, parts: Sequence[ll.Value]) -> list[ll.Value]:
-        so_far = [self.emitter.bound[value] for value in op.results]
+        # Frozen, or LLVM makes a select between this and the stored state a slow masked store.
+        so_far = [freeze(self.f.builder, self.emitter.bound[value]) for value in op.results]
         return combine(self.f.builder, op.attribute, so_far, parts)
 
     def _hoist(self, ops: Sequence[Op]) -> list[Op]:

@@ -13,9 +13,11 @@ from typing import TypeAlias
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.llvm.values import I64, POINTER
+from gpu_vectorize._targets.llvm.values import I32, I64, POINTER, call
 
 Int: TypeAlias = "Word | int"
+
+CACHE_LINE = 64
 
 
 def _raw(number: Int) -> ll.Value:
@@ -170,6 +172,12 @@ class NativeFunction:
             index = counter.now
             yield index
             counter.now = index + step
+
+
+def prefetch(address: Word) -> None:
+    """Start to fetch a cache line. The address need not be valid."""
+    read, keep, data = I32(0), I32(3), I32(1)
+    call(address.builder, "llvm.prefetch.p0", ll.VoidType(), address.pointer, read, keep, data)
 
 
 def keep_for_ever(thing: object) -> None:

@@ -47,7 +47,7 @@ def _elu_backward(
 
 @pointwise("hardswish_backward")
 def _hardswish_backward(grad: Value, x: Value) -> Value:
-    return (x < 3).select((x > -3).select(grad * (x / 3 + 0.5), 0), grad)
+    return (x >= 3).select(grad, (x > -3).select(grad * (x / 3 + 0.5), 0))
 
 
 @pointwise("native_dropout_backward", "float")

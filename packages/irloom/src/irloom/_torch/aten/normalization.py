@@ -81,7 +81,9 @@ def _native_layer_norm(
     bias: Tensor | None,
     eps: float,
 ) -> list[Tensor]:
-    deviation, mean, variance = statistics.centred(widened(x), _trailing(x, normalized_shape))
+    wide = widened(x)
+    mean, variance = statistics.two_pass_moments(wide, _trailing(x, normalized_shape))
+    deviation = ops.map(lambda a, m: a - m, wide, mean)
     rstd, saved = _inverse_root(variance, eps), _statistic_type(x, weight, bias)
     result = _affine(_product(deviation, rstd), weight, bias)
     return [ops.cast(result, x.type), ops.cast(mean, saved), ops.cast(rstd, saved)]
@@ -224,13 +226,25 @@ def _native_group_norm(
 ) -> list[Tensor]:
     if x.shape[1] % group:
         raise tensor.ShapeError(f"{x.shape[1]} channels do not fall into {group} groups")
-    width, saved = x.shape[1] // group, _statistic_type(x, weight, bias)
-    grouped = x.split_axis(1, group, width)
-    mean, variance = statistics.moments(grouped, range(2, grouped.ndim))
-    rstd = _inverse_root(variance, eps)
-    weight, bias = (p and _per_channel(x, p).split_axis(0, group, width) for p in (weight, bias))
-    result = ops.reshape(_standardized(grouped, mean, rstd, weight, bias), x.shape)
-    return [result, *(ops.cast(ops.reshape(s, (x.shape[0], group)), saved) for s in (mean, rstd))]
+    batch, width = x.shape[0], x.shape[1] // group
+    if layouts.looks_channels_last(x):
+        # Whole pixels fill the vectors, where the few channels of one group would not.
+        each = statistics.moments(x, range(2, x.ndim))
+        means, variances = (ops.reshape(y, (batch, group, width)) for y in each)
+        mean, between = statistics.two_pass_moments(means, [2])
+        variance = ops.map(lambda a, b: a + b, statistics.mean(variances, [2]), between)
+    else:
+        mean, variance = statistics.moments(x.split_axis(1, group, width), range(2, x.ndim + 1))
+    mean, rstd = (ops.reshape(y, (batch, group)) for y in (mean, _inverse_root(variance, eps)))
+
+    def by_channel(y: Tensor) -> Tensor:
+        spread = y.unsqueeze(2).expand((batch, group, width))
+        return ops.reshape(spread, (*x.shape[:2], *[1] * (x.ndim - 2)))
+
+    saved = _statistic_type(x, weight, bias)
+    weight, bias = (each and _per_channel(x, each) for each in (weight, bias))
+    result = _standardized(x, by_channel(mean), by_channel(rstd), weight, bias)
+    return [result, ops.cast(mean, saved), ops.cast(rstd, saved)]
 
 
 @lowers("group_norm", layout=layouts.suggested)

@@ -80,6 +80,12 @@ class BoundPlan:
                 self._views.append(view)
         self._results = [numbers[alias] for alias in trace.outputs]
         self.writes_inputs = bool(written)
+        # The usual case, which is worth a microsecond: the results are just the new tensors.
+        is_native = len(plan.segments) == 1 and callable(plan.segments[0])
+        self._launch: Any = plan.segments[0] if is_native else None
+        self._is_plain = (
+            not written and self._results == [*range(len(inputs), len(inputs) + len(stored))] != []
+        )
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         tensors = [*arguments] if self._picks is None else [arguments[n] for n in self._picks]
@@ -88,7 +94,12 @@ class BoundPlan:
                 tensors.append(self._allocate(shape, strides, dtype))
             else:
                 tensors.append(_reinterpret(tensors[donor], shape, strides, 0))
-        self._plan.run([*map(_address, tensors), *self._no_arena], tensors)
+        if self._launch:
+            self._launch(*map(_address, tensors), *self._no_arena)
+        else:
+            self._plan.run([*map(_address, tensors), *self._no_arena], tensors)
+        if self._is_plain:
+            return tensors[self._results[0] : self._results[-1] + 1]
         for number in self._written:
             torch.autograd.graph.increment_version(tensors[number])
         for empty in self._empty:
