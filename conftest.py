@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,14 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Compiled kernels go to a folder of this run's own, and not to the user's cache.
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ.setdefault(
+        "HF_HOME",
+        str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")),
+    )
+    os.environ["XDG_CACHE_HOME"] = cache.name
     # Child processes must import the same sources as the tests do.
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -17,12 +17,14 @@ from gpu_vectorize._python import (
 )
 from gpu_vectorize._python.ufuncs import call as call_ufunc
 from gpu_vectorize._targets.cpu import Cpu
+from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cuda import cuda_target
+from gpu_vectorize._targets.disk_cache import disk_cache
 from gpu_vectorize._targets.layout import Ints
 from gpu_vectorize._targets.protocol import Target
 
 __all__ = [
     "APPROXIMATIONS", "FORMULA_NAMES", "CompileError", "Cpu", "Function", "GradientError", "Ints",
-    "Target", "Weak", "call_ufunc", "cuda_target", "expand", "functions", "ir", "parse_formula",
-    "parse_source", "simplify", "tensor", "translate", "vjp",
+    "Target", "Weak", "call_ufunc", "cuda_target", "disk_cache", "expand", "functions", "host",
+    "ir", "parse_formula", "parse_source", "simplify", "tensor", "translate", "vjp",
 ]  # fmt: skip

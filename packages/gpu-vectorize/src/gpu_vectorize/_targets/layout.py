@@ -24,6 +24,42 @@ class Axis(NamedTuple):
     strides: Ints
 
 
+class Packing(NamedTuple):
+    """Copy a float32 matrix of (depth, lanes) into panels of (depth, `width`), padded with zeros.
+
+    There is no kernel. The operands are the matrix and the panels.
+    """
+
+    width: int
+
+
+class Product(NamedTuple):
+    """A float32 matrix product over the last two axes, whose elements go to a kernel's `parameter`.
+
+    Two more operands follow the kernel's. One is broadcast element by element, and has the axes
+    `rows` and `depth`. The other is in panels of `width` lanes, which are the launch's columns, or
+    if `transposed` its rows.
+    """
+
+    parameter: int
+    rows: Core
+    depth: Core
+    width: int
+    transposed: bool = False
+
+
+class Attention(NamedTuple):
+    """Two products around a kernel with rows, whose one result never leaves the cache.
+
+    That result, times the values, is the output. The operands that follow the kernel's are the
+    queries, the panels of keys, the panels of values and the output.
+    """
+
+    scores: Product
+    value_width: int
+    value_size: int
+
+
 @dataclass(frozen=True)
 class Layout:
     """The shape that a launch runs over, and how each of the kernel's operands follows it.
@@ -39,10 +75,17 @@ class Layout:
     shape: Ints
     strides: tuple[Ints | None, ...]
     cores: tuple[Core, ...] = ()
+    contraction: Packing | Product | Attention | None = None  # only the CPU has these
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def unmerged_axes(self) -> list[Axis]:
+        return [
+            Axis(size, tuple(strides[axis] if strides else 0 for strides in self.strides))
+            for axis, size in enumerate(self.shape)
+        ]
 
     def axes(self, *, rows: bool = False) -> list[Axis]:
         """The fewest loops that visit every element, outermost first, and at least one.
@@ -50,10 +93,7 @@ class Layout:
         They are ordered to walk the last operand forwards through memory, and merged wherever
         every operand allows. With `rows`, the last axis stays as it is.
         """
-        axes = [
-            Axis(size, tuple(strides[axis] if strides else 0 for strides in self.strides))
-            for axis, size in enumerate(self.shape)
-        ]
+        axes = self.unmerged_axes()
         row = [axes.pop()] if rows else []
         moving = [axis for axis in axes if axis.size != 1]
         moving.sort(key=lambda axis: [-abs(stride) for stride in reversed(axis.strides)])

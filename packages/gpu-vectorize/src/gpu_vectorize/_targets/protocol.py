@@ -52,7 +52,7 @@ class Place(NamedTuple):
 class Command(NamedTuple):
     """One launch of a plan. An operand is in memory, a scalar passed by value, or a first index."""
 
-    kernel: CompiledKernel
+    kernel: CompiledKernel | None
     layout: Layout
     operands: tuple[Place | np.generic | int, ...]
 

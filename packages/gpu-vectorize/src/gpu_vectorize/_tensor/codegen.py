@@ -73,7 +73,7 @@ class Compiler:
         def visit(element: Element) -> int:
             if element not in positions:
                 node = element.node
-                if element not in nest.body:
+                if element not in nest.body or node is nest.product:
                     loads.append(element)
                     terms.append(_parameter(node))
                 elif isinstance(node, Concat):

@@ -11,7 +11,18 @@ from collections.abc import Iterable, Sequence
 
 from gpu_vectorize._targets.layout import Ints
 from gpu_vectorize._tensor.nests import Element, Nest
-from gpu_vectorize._tensor.nodes import Address, Concat, Fold, Iota, Map, Node, Scalar, Scatter
+from gpu_vectorize._tensor.nodes import (
+    Address,
+    Attend,
+    Concat,
+    Contract,
+    Fold,
+    Iota,
+    Map,
+    Node,
+    Scalar,
+    Scatter,
+)
 
 _LOAD, _STORE = 2, 10
 # This much work hides behind the memory traffic of any loop.
@@ -62,7 +73,7 @@ def arithmetic_of(nodes: Sequence[Node]) -> float:
     """The cost of some nodes for one element, apart from moving it. A fold counts as costly."""
     maps = (node for node in nodes if isinstance(node, Map))
     indexes = any(isinstance(node, Address | Scatter) for node in nodes)
-    if any(isinstance(node, Fold) for node in nodes):
+    if any(isinstance(node, Fold | Contract | Attend) for node in nodes):
         return math.inf
     return 0 if indexes else sum(node.kernel.cost for node in maps)
 

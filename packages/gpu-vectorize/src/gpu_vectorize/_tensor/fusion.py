@@ -16,7 +16,7 @@ from operator import attrgetter, mul
 
 from gpu_vectorize._tensor.inlining import MOST_ELEMENTS
 from gpu_vectorize._tensor.nests import Element, Nest, arrays_of
-from gpu_vectorize._tensor.nodes import Iota, Node, Scalar
+from gpu_vectorize._tensor.nodes import Address, Iota, Node, Scalar
 
 # More streams of stores than this thrash the cache's ways and spill registers.
 _MOST_STORES = 8
@@ -41,7 +41,7 @@ class Task:
 def fuse_nests(nests: Mapping[Node, Sequence[Nest]], outputs: Collection[Node]) -> list[Task]:
     """The tasks that store `outputs`, in an order in which they can run."""
     tasks = [
-        Task(work, arrays_of(work.loads()) if isinstance(work, Nest) else _operand_nodes(work))
+        Task(work, work.reads() if isinstance(work, Nest) else _operand_nodes(work))
         for node, pieces in nests.items()
         for work in pieces or [node]
     ]
@@ -85,7 +85,7 @@ class _Fuser:
             return False
         if (must_wait and host.has_readers) or not (both := _joined(host.work, task.work)):
             return False
-        reads = arrays_of(both.loads())
+        reads = both.reads()
         change = Counter(reads)
         change.subtract([*host.reads, *task.reads])
         both.stores = [x for x in both.stores if self._readers[x.node] + change[x.node]]
@@ -106,17 +106,33 @@ def _latest(*groups: Iterable[Task]) -> Iterable[Task]:
 
 def _joined(first: Nest, second: Nest) -> Nest | None:
     """One nest that does the work of both, if that is possible and saves memory traffic."""
-    if len(first.body) + len(second.body) > MOST_ELEMENTS or not (pair := _aligned(first, second)):
+    if second.product or len(first.body) + len(second.body) > MOST_ELEMENTS:
+        return None
+    if not (pair := _aligned(first, second)) or (
+        first.product and not _is_epilogue(pair[1], first)
+    ):
         return None
     first, second = pair
     written, loads = {x.node for x in first.stores}, set(second.loads())
     forwarded = loads.intersection(first.stores)
     if not written.isdisjoint(arrays_of(loads - forwarded)):
         return None  # another step of the loops stores that element
-    if not forwarded and not any(map(_is_streamed, first.elements() & second.elements())):
+    shared = () if first.product else first.elements() & second.elements()
+    if not forwarded and not any(map(_is_streamed, shared)):
         return None
     row = second.row if first.row is None else first.row
-    return Nest(first.loops, first.stores + second.stores, row, first.body | second.body)
+    return Nest(
+        first.loops, first.stores + second.stores, row, first.body | second.body, first.product
+    )
+
+
+def _is_epilogue(nest: Nest, product: Nest) -> bool:
+    """Whether a nest can run on each tile of a product, with no buffers of its own."""
+    if nest.row is not None or nest.loops != product.loops:
+        return False
+    in_memory = (x for x in nest.loads() if not isinstance(x.node, Iota | Address))
+    is_contiguous = all(x.strides[-1] == 1 for x in nest.stores)
+    return is_contiguous and all(x.strides[-1] in (0, 1) for x in in_memory)
 
 
 def _is_streamed(element: Element) -> bool:

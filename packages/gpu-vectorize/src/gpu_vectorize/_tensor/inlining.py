@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from gpu_vectorize._tensor.accesses import Cut, Split, operands_of
 from gpu_vectorize._tensor.costs import CostModel, is_worth_splitting
 from gpu_vectorize._tensor.nests import Element, Nest
-from gpu_vectorize._tensor.nodes import Address, Concat, Fold, Iota, Map, Node, Scalar
+from gpu_vectorize._tensor.nodes import Address, Concat, Contract, Fold, Iota, Map, Node, Scalar
 from gpu_vectorize._tensor.strides import memory_order
 from gpu_vectorize._tensor.tensor import Tensor
 
@@ -49,10 +49,13 @@ def build_nests(order: Sequence[Node], outputs: Collection[Node]) -> dict[Node, 
     stored: dict[Node, list[_Draft]] = {}
     for node in reversed(order):
         if isinstance(node, Map | Concat):
-            if node in needed or not inliner.inline_everywhere(node, costs):
+            if node in needed or node.is_reused or not inliner.inline_everywhere(node, costs):
                 stored[node] = inliner.own_nests(node)
         elif isinstance(node, Fold):
             stored[node] = inliner.fold_nest(node)
+        elif isinstance(node, Contract):
+            needed.update(x.node for x in node.operands)
+            stored[node] = [_product_nest(node)]
         elif not isinstance(node, Iota | Scalar):
             needed.update(x.node for x in node.operands)
             if not isinstance(node, Address):
@@ -128,6 +131,12 @@ class _Inliner:
         draft.nest.body[element] = tuple(operands)
         for operand in operands:
             self._users[operand.node][draft] = None
+
+
+def _product_nest(node: Contract) -> _Draft:
+    axes = [axis for axis, size in enumerate(node.shape) if size > 1]
+    result = _element(node.whole, axes)
+    return _Draft(Nest(tuple(node.shape[a] for a in axes), [result], None, {result: ()}, node), [])
 
 
 def _element(x: Tensor, axes: Sequence[int]) -> Element:

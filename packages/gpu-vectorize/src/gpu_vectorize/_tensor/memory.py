@@ -118,6 +118,8 @@ def _reads_in_step(task: Task, old: Node, new: Node) -> bool:
     """Whether the task reads each element of `old` only in the step that stores `new` over it."""
     if not isinstance(task.work, Nest) or old.type.itemsize != new.type.itemsize:
         return False
+    if task.work.product and any(x.node is old for x in task.work.product.operands):
+        return False
     written = {x[1:] for x in task.work.stores if x.node is new and all(x.strides)}
     reads = [x for x in task.work.loads() if old in arrays_of([x])]
     return bool(written) and all(x.node is old and x[1:] in written for x in reads)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpu_vectorize._targets.layout import Ints
-from gpu_vectorize._tensor.nodes import Address, Iota, Node, Scalar
+from gpu_vectorize._tensor.nodes import Address, Contract, Iota, Node, Scalar
 from gpu_vectorize._tensor.tensor import replaced
 
 
@@ -28,12 +28,14 @@ class Nest:
     """`body` has the operands of each element that is computed. Any other element is loaded.
 
     The loops are in memory order, from the outermost. Reductions and scans run along loop `row`.
+    A nest with a `product` computes that first, and has a loop for each of its axes.
     """
 
     loops: Ints
     stores: list[Element]
     row: int | None = None
     body: dict[Element, tuple[Element, ...]] = field(default_factory=dict)
+    product: Contract | None = None
 
     @property
     def size(self) -> int:
@@ -42,6 +44,10 @@ class Nest:
     def loads(self) -> Iterator[Element]:
         """The elements that are not computed. One may repeat."""
         return (x for operands in self.body.values() for x in operands if x not in self.body)
+
+    def reads(self) -> set[Node]:
+        factors = self.product.operands if self.product else ()
+        return arrays_of(self.loads()).union(x.node for x in factors)
 
     def elements(self) -> set[Element]:
         return {*self.body, *self.loads()}
@@ -74,6 +80,8 @@ class Nest:
 
     def coalesced(self) -> Nest:
         """With as few loops as its elements allow, and none of one step."""
+        if self.product:
+            return self
         all_strides = {x.strides for x in self.elements()}
         kept: list[int] = []  # the innermost old loop of each new one
         sizes: list[int] = []

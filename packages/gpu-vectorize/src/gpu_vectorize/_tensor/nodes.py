@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,6 +34,8 @@ class Node:
     operands: tuple[Tensor, ...]
     origin: Origin | None = field(default=None, init=False)
     serial: int = field(default_factory=_serials.__next__, init=False)
+    is_reused: bool = field(default=False, init=False)  # so often that it must be stored
+    packings: dict[Hashable, Tensor] = field(default_factory=dict, init=False)  # of its views
 
     @property
     def size(self) -> int:
@@ -44,8 +46,11 @@ class Node:
         return Tensor(self, self.shape, self.strides)
 
 
+@dataclass(eq=False)
 class Input(Node):
-    """An array that the caller passes."""
+    """An array that the caller passes. A frozen one is the same in every call."""
+
+    is_frozen: bool = False
 
 
 @dataclass(eq=False)
@@ -113,6 +118,28 @@ class Scatter(Node):
 
     kernel: Kernel
     target: Tensor  # the view of the first operand that the kernel takes
+
+
+class Pack(Node):
+    """The operand's last two axes, (depth, lanes), as (panels, depth, width)."""
+
+
+@dataclass(eq=False)
+class Contract(Node):
+    """A matrix product, whose first operand has batch, row and depth axes, and second is packed.
+
+    The rows and the lanes are the node's last two axes, or if `transposed` the other way round.
+    """
+
+    depth_axes: int
+    transposed: bool
+
+
+@dataclass(eq=False)
+class Attend(Node):
+    """`kernel(queries @ keys, ...) @ values`. The kernel's other operands follow those three."""
+
+    kernel: Kernel
 
 
 @dataclass(eq=False)

@@ -52,8 +52,12 @@ class Constant(NamedTuple):
     type: Type
 
 
-def placeholder(type_: Type, shape: Ints, strides: Ints | None = None) -> Tensor:
-    return Input(type_, shape, row_major(shape) if strides is None else strides, ()).whole
+def placeholder(
+    type_: Type, shape: Ints, strides: Ints | None = None, *, is_frozen: bool = False
+) -> Tensor:
+    return Input(
+        type_, shape, row_major(shape) if strides is None else strides, (), is_frozen
+    ).whole
 
 
 def scalar(number: Number, type_: Type) -> Tensor:

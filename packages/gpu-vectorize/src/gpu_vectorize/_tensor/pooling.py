@@ -34,12 +34,29 @@ class Window(NamedTuple):
 
 def windowed(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
     """The windows of `x`. The axes along a window come last."""
-    first = x.ndim - len(windows)
-    for axis, each in enumerate(windows, first):
+    return slid(padded(x, windows, filler), windows)
+
+
+def padded(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
+    for axis, each in enumerate(windows, x.ndim - len(windows)):
         x = ops.pad(x, axis, each.before, each.reach - each.before - x.shape[axis], filler)
-    for axis, each in enumerate(windows, first):
+    return x
+
+
+def slid(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """The windows of a tensor that is padded already."""
+    for axis, each in enumerate(windows, x.ndim - len(windows)):
         x = x.windows(axis, each.size, each.step, each.dilation)
     return x
+
+
+def taps(spread: Tensor, rank: int) -> list[Tensor]:
+    """A view for each place in a window, whose axes are the last `rank`."""
+    first = spread.ndim - rank
+    return [
+        functools.reduce(lambda view, index: view.select(first, index), place, spread)
+        for place in itertools.product(*map(range, spread.shape[first:]))
+    ]
 
 
 def pool(opcode: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -48,11 +65,7 @@ def pool(opcode: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
     axes = range(x.ndim, spread.ndim)
     if statistics.count(spread, axes) > _MOST_UNROLLED:
         return statistics.fold(opcode, spread, axes).squeeze(*axes)
-    taps = [
-        functools.reduce(lambda view, index: view.select(x.ndim, index), place, spread)
-        for place in itertools.product(*(range(each.size) for each in windows))
-    ]
-    return ops.map(_folded, opcode, *taps)
+    return ops.map(_folded, opcode, *taps(spread, len(windows)))
 
 
 def _folded(opcode: str, *taps: Value) -> Value:

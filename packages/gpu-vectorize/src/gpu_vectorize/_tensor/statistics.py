@@ -90,6 +90,14 @@ def softmax(x: Tensor, axes: Axes) -> Tensor:
     return ops.map(lambda w, s: w * s, weight, scale)
 
 
+def safe_softmax(x: Tensor, axes: Axes) -> Tensor:
+    """As `softmax`, but a row of nothing but minus infinity gives zeros."""
+    peak = fold("maximum", x, axes)
+    weight = ops.map(lambda a, p: exp(a - p.eq(-math.inf).select(0, p)), x, peak)
+    scale = ops.map(lambda total: total.eq(0).select(0, 1 / total), fold("add", weight, axes))
+    return ops.map(lambda w, s: w * s, weight, scale)
+
+
 def log_softmax(x: Tensor, axes: Axes) -> Tensor:
     shifted = ops.map(lambda a, peak: a - peak, x, fold("maximum", x, axes))
     total = fold("add", ops.map(exp, shifted), axes)

@@ -28,6 +28,18 @@ class Processor:
         return 512 if self.has("avx512bw") else 256 if self.has("avx") else 128
 
     @property
+    def register_tiles(self) -> dict[int, int]:
+        """For each width of a float32 microkernel, the most rows whose sums fit the registers."""
+        lanes = self.vector_bits // 32
+        if self.is_arm or self.has_mask_registers:  # 32 registers
+            return {4 * lanes: 6, 2 * lanes: 8, lanes: 8}
+        return {2 * lanes: 6, lanes: 8}
+
+    @property
+    def has_bf16_products(self) -> bool:
+        return self.has("amx-bf16") or self.has("avx512bf16") or self.has("bf16")
+
+    @property
     def has_fma(self) -> bool:
         return self.is_arm or self.has("fma")
 

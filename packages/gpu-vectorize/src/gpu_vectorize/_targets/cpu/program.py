@@ -51,7 +51,7 @@ def encode_program(steps: Sequence[Step], arguments: int) -> array.array[int]:
     words[Header.THREADS] = max((plan.words[Field.THREADS] for plan in plans), default=1)
     words[Header.UNLOCK] = any(plan.is_long for plan in plans)
     words[Header.SCRATCH] = max((plan.scratch for plan in plans), default=0)
-    words[Header.OPERANDS] = max((len(step.operands) for step in steps), default=0)
+    words[Header.OPERANDS] = max((plan.words[Field.OPERANDS] for plan in plans), default=0)
 
     def place(operand: Place | np.generic | int) -> tuple[int, int]:
         if isinstance(operand, Place):
@@ -67,7 +67,8 @@ def encode_program(steps: Sequence[Step], arguments: int) -> array.array[int]:
         if id(plan) not in starts:
             starts[id(plan)] = len(words)
             words.extend(plan.words)
-        places = [word for operand in operands for word in place(operand)]
+        positions = [0] * (plan.words[Field.OPERANDS] - len(operands))  # that a plan has added
+        places = [word for operand in (*operands, *positions) for word in place(operand)]
         at = len(Header) + number * len(StepField)
         words[at : at + len(StepField)] = array.array("q", (starts[id(plan)], len(words), failures))
         words.extend(places)

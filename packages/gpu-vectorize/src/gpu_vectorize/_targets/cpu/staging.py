@@ -18,7 +18,7 @@ from gpu_vectorize._targets.llvm.values import interleave
 _REGISTER_BYTES = 16  # the widest vector that every processor interleaves in one instruction
 
 
-class _View(NamedTuple):
+class MatrixView(NamedTuple):
     start: Word
     row_stride: Word
     column_stride: Word
@@ -26,11 +26,11 @@ class _View(NamedTuple):
     def at(self, row: Int, column: Int) -> Word:
         return self.start + self.row_stride * row + self.column_stride * column
 
-    def moved(self, row: Int, column: Int) -> _View:
+    def moved(self, row: Int, column: Int) -> MatrixView:
         return self._replace(start=self.at(row, column))
 
 
-_Writer = Callable[[NativeFunction, int, _View, _View, Word, Word], None]
+_Writer = Callable[[NativeFunction, int, MatrixView, MatrixView, Word, Word], None]
 
 
 def copier(
@@ -40,27 +40,39 @@ def copier(
     if column_stride == itemsize and columns * itemsize >= 32:
         return _compiled(_copy_rows, itemsize)
     if reads and row_stride == itemsize < _REGISTER_BYTES and column_stride != 0:
-        return _compiled(_transpose, itemsize)
-    return _compiled(_copy_columns if columns < 8 else _copy_elements, itemsize)
+        return _compiled(emit_transpose, itemsize)
+    return _compiled(_copy_columns if columns < 8 else emit_copy, itemsize)
 
 
 @functools.cache
 def _compiled(write: _Writer, itemsize: int) -> Code:
     f = NativeFunction(ll.Module(), "copy", 8)
-    write(f, itemsize, _View(*f.arguments[:3]), _View(*f.arguments[3:6]), *f.arguments[6:])
+    write(
+        f, itemsize, MatrixView(*f.arguments[:3]), MatrixView(*f.arguments[3:6]), *f.arguments[6:]
+    )
     f.give()
     return Code(f.function.module)
 
 
 def _copy_rows(
-    f: NativeFunction, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
+    f: NativeFunction,
+    itemsize: int,
+    target: MatrixView,
+    source: MatrixView,
+    rows: Word,
+    columns: Word,
 ) -> None:
     with f.for_(0, rows) as row:
         f.extern("memcpy")(target.at(row, 0), source.at(row, 0), columns * itemsize)
 
 
-def _copy_elements(
-    f: NativeFunction, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
+def emit_copy(
+    f: NativeFunction,
+    itemsize: int,
+    target: MatrixView,
+    source: MatrixView,
+    rows: Word,
+    columns: Word,
 ) -> None:
     def move(row: Word, column: Word) -> None:
         element = f.builder.load(
@@ -77,15 +89,25 @@ def _copy_elements(
 
 
 def _copy_columns(
-    f: NativeFunction, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
+    f: NativeFunction,
+    itemsize: int,
+    target: MatrixView,
+    source: MatrixView,
+    rows: Word,
+    columns: Word,
 ) -> None:
     """For very short rows: the inner loop goes down a column."""
-    target, source = (_View(start, across, down) for start, down, across in (target, source))
-    _copy_elements(f, itemsize, target, source, columns, rows)
+    target, source = (MatrixView(start, across, down) for start, down, across in (target, source))
+    emit_copy(f, itemsize, target, source, columns, rows)
 
 
-def _transpose(
-    f: NativeFunction, itemsize: int, target: _View, source: _View, rows: Word, columns: Word
+def emit_transpose(
+    f: NativeFunction,
+    itemsize: int,
+    target: MatrixView,
+    source: MatrixView,
+    rows: Word,
+    columns: Word,
 ) -> None:
     """For a source whose columns are contiguous: turn square blocks over in registers."""
     b, side = f.builder, _REGISTER_BYTES // itemsize
@@ -103,9 +125,7 @@ def _transpose(
         for i, line in enumerate(lines):
             b.store(line, target.at(row + i, column).pointer, align=1)
     below, beside = (whole_rows, 0), (0, whole_columns)
-    _copy_elements(
-        f, itemsize, target.moved(*below), source.moved(*below), rows - whole_rows, columns
-    )
+    emit_copy(f, itemsize, target.moved(*below), source.moved(*below), rows - whole_rows, columns)
     _copy_columns(
         f,
         itemsize,

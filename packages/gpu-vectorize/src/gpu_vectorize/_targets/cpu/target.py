@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 from gpu_vectorize._functions import expand
 from gpu_vectorize._ir import Kernel
@@ -14,13 +13,16 @@ from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cpu.horizontal import horizontal_tile
 from gpu_vectorize._targets.cpu.jit import Code, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.launcher import make_launch
+from gpu_vectorize._targets.cpu.packing import plan_packing
+from gpu_vectorize._targets.cpu.plan import TilePlan
 from gpu_vectorize._targets.cpu.pool import pool_function
 from gpu_vectorize._targets.cpu.processor import Processor, host
+from gpu_vectorize._targets.cpu.products import plan_attention, plan_product
 from gpu_vectorize._targets.cpu.program import Header, Step, encode_program
 from gpu_vectorize._targets.cpu.tile import TileModule
 from gpu_vectorize._targets.cpu.tiling import TileFunction, Tiler, Variant
 from gpu_vectorize._targets.cpu.vertical import vertical_tile
-from gpu_vectorize._targets.layout import Layout
+from gpu_vectorize._targets.layout import Layout, Product
 from gpu_vectorize._targets.protocol import CodeCache, Command, Launch, Place, no_cache
 
 _STAGES = {"llvm": optimized_llvm, "asm": assembly}
@@ -32,6 +34,7 @@ class Cpu:
 
     processor: Processor = field(default_factory=host)
     openmp: bool = False
+    cache: CodeCache = no_cache  # for the code that kernels share
 
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CpuKernel:
         kernel = expand(simplify(kernel), fma=self.processor.has_fma)
@@ -39,9 +42,14 @@ class Cpu:
         return CpuKernel(self, simplify(kernel), cache)
 
     def link(self, commands: Sequence[Command], arguments: int, *, optimize: bool = True) -> Launch:
-        plan = functools.cache(lambda kernel, layout: kernel.plan(layout))
+        @functools.cache
+        def plan(kernel: CpuKernel | None, layout: Layout) -> TilePlan:
+            return (
+                kernel.plan(layout) if kernel else plan_packing(layout, self.processor, self.cache)
+            )
+
         steps = [
-            Step(plan(kernel, layout), operands, cast(CpuKernel, kernel).failures)
+            Step(plan(kernel, layout), operands, getattr(kernel, "failures", ()))
             for kernel, layout, operands in commands
             if layout.size
         ]
@@ -62,7 +70,12 @@ class CpuKernel:
 
         self._target, self._kernel, self.failures = target, kernel, kernel.failures
         self._tiler = Tiler(kernel, function)
-        self.plan = self._tiler.plan
+
+    def plan(self, layout: Layout) -> TilePlan:
+        if layout.contraction is None:
+            return self._tiler.plan(layout)
+        plan = plan_product if isinstance(layout.contraction, Product) else plan_attention
+        return plan(layout, self._tiler, self._target.processor, self._target.cache)
 
     def bind(self, layout: Layout) -> Launch:
         places = tuple(map(Place, range(len(layout.strides))))

@@ -65,7 +65,7 @@ class Tiler:
             parameter.is_position for parameter in kernel.arguments
         )
         self._has_loops = any(op.opcode == "while" for op in kernel.walk())
-        self._cost = kernel.cost * (2 if max(self._sizes, default=0) >= 8 else 1) + sum(self._sizes)
+        self.cost = kernel.cost * (2 if max(self._sizes, default=0) >= 8 else 1) + sum(self._sizes)
 
     def contiguous(self) -> Variant:
         """The variant for operands that are all contiguous."""
@@ -83,7 +83,7 @@ class Tiler:
         variant, staged = self._choose_access(rows, columns, flat=flat, vertical=vertical)
         function = self._function(variant)
 
-        cost = self._cost
+        cost = self.cost
         if self._scalar:
             cost *= max(1, *(math.prod(core.shape) for core in layout.cores))
         work = cost * layout.size
@@ -128,6 +128,12 @@ class Tiler:
             flat=flat,
         )
         return TilePlan(words, scratch, work > WORK_PER_THREAD or self._has_loops, code)
+
+    def direct(self, rows: Axis, columns: Axis) -> TileFunction:
+        """The horizontal tile function for these axes, along which no operand needs a buffer."""
+        variant, staged = self._choose_access(rows, columns, flat=False, vertical=False)
+        assert not staged
+        return self._function(variant)
 
     def _strided(self, axis: Axis) -> int:
         """How many operands would need a buffer, if the lanes went along this axis."""

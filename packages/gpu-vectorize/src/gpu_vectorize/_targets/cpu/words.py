@@ -174,9 +174,9 @@ class NativeFunction:
             counter.now = index + step
 
 
-def prefetch(address: Word) -> None:
-    """Start to fetch a cache line. The address need not be valid."""
-    read, keep, data = I32(0), I32(3), I32(1)
+def prefetch(address: Word, *, level: int = 1) -> None:
+    """Start to fetch a line into the cache of this level. The address need not be valid."""
+    read, keep, data = I32(0), I32(4 - level), I32(1)
     call(address.builder, "llvm.prefetch.p0", ll.VoidType(), address.pointer, read, keep, data)
 
 

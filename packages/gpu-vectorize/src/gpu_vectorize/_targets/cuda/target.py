@@ -57,7 +57,9 @@ class CudaTarget:
         )
 
     def link(self, commands: Sequence[Command], arguments: int) -> Launch:
-        launches = [(kernel.bind(layout), operands) for kernel, layout, operands in commands]
+        launches = [
+            (kernel.bind(layout), operands) for kernel, layout, operands in commands if kernel
+        ]
 
         def run(*addresses: int) -> None:
             for launch, operands in launches:

@@ -7,6 +7,7 @@ from irloom._torch.aten import (
     movement,
     normalization,
     pooling,
+    products,
     reductions,
     views,
 )
@@ -19,6 +20,6 @@ from irloom._torch.aten.tracer import Trace, Tracer, aliases_in, op_name, trace
 __all__ = [
     "DTYPES", "RULES", "TYPES", "Alias", "Rule", "Spec", "Storage", "Trace", "Tracer",
     "Unsupported", "activations", "aliases_in", "arithmetic", "bind", "dynamic", "functional",
-    "indexing", "is_composite", "movement", "normalization", "op_name", "pooling", "reductions",
-    "rule_for", "trace", "views",
+    "indexing", "is_composite", "movement", "normalization", "op_name", "pooling", "products",
+    "reductions", "rule_for", "trace", "views",
 ]  # fmt: skip

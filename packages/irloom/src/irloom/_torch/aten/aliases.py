@@ -54,8 +54,10 @@ class Alias:
         return storage.root
 
     @classmethod
-    def argument(cls, spec: Spec) -> Alias:
-        value = tensor.ops.placeholder(type_of(spec.dtype), spec.shape, spec.strides)
+    def argument(cls, spec: Spec, *, is_frozen: bool = False) -> Alias:
+        value = tensor.ops.placeholder(
+            type_of(spec.dtype), spec.shape, spec.strides, is_frozen=is_frozen
+        )
         alias = cls.new(value, spec.strides)
         alias.storage.input = value
         return alias

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -28,15 +27,9 @@ def _softmaxes(names: str, compute: Callable[[Tensor, Sequence[int]], Tensor]) -
         return ops.cast(compute(widened(ops.cast(x, type_)), axes_of(x, dim)), type_)
 
 
-def safe_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """A row that is wholly masked gives zeros."""
-    peak, result = statistics.fold("maximum", x, axes), statistics.softmax(x, axes)
-    return ops.map(lambda p, y: p.eq(-math.inf).select(0, y), peak, result)
-
-
 _softmaxes("softmax.int _softmax special_softmax", statistics.softmax)
 _softmaxes("log_softmax.int _log_softmax special_log_softmax", statistics.log_softmax)
-_softmaxes("_safe_softmax", safe_softmax)
+_softmaxes("_safe_softmax", statistics.safe_softmax)
 
 
 @lowers("_softmax_backward_data")

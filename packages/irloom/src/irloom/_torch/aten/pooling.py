@@ -27,7 +27,7 @@ def _pools(pattern: str, ranks: Sequence[int] = (2, 3)) -> Callable[[Lowering], 
         call = by_name(function)
 
         def lower(rank: int, op: OpOverload, arguments: Arguments) -> object:
-            windows = _windows(rank, arguments) if "kernel_size" in arguments else None
+            windows = sliding_windows(rank, arguments) if "kernel_size" in arguments else None
             return call(op, {**arguments, "rank": rank, "windows": windows})
 
         for rank in ranks:
@@ -39,7 +39,7 @@ def _pools(pattern: str, ranks: Sequence[int] = (2, 3)) -> Callable[[Lowering], 
     return enter
 
 
-def _windows(rank: int, arguments: Arguments) -> list[Window]:
+def sliding_windows(rank: int, arguments: Arguments) -> list[Window]:
     def each(name: str, default: Sequence[int]) -> Sequence[int]:
         given = arguments.get(name) or default
         return [given] * rank if isinstance(given, int) else [*given] * (rank // len(given))

@@ -36,6 +36,7 @@ class Rule:
     alone: bool = False
     in_place: bool = True
     is_view: bool = False
+    cpu_only: bool = False
 
 
 class Parameter(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from irloom._torch.aten import layouts
 from irloom._torch.aten.aliases import Alias, Spec
 from irloom._torch.aten.decompositions import Expansion, definition_of, is_composite
 from irloom._torch.aten.dtypes import Unsupported, dynamic
+from irloom._torch.aten.products import LIBRARY_IS_BEST
 from irloom._torch.aten.table import Rule, bind, functional, rule_for
 
 aten = torch.ops.aten
@@ -39,9 +40,14 @@ def op_name(target: Any) -> str:
     return getattr(target, "__name__", str(target))
 
 
-def trace(graph: fx.Graph, arguments: Sequence[Any], device: torch.device) -> Trace:
+def trace(
+    graph: fx.Graph, arguments: Sequence[Any], device: torch.device, frozen: Collection[int] = ()
+) -> Trace:
     """Lower a graph on a `Spec` or number for each input. Raises `Unsupported` or `ShapeError`."""
-    given = [Alias.argument(x) if isinstance(x, Spec) else dynamic(x) for x in arguments]
+    given = [
+        Alias.argument(x, is_frozen=n in frozen) if isinstance(x, Spec) else dynamic(x)
+        for n, x in enumerate(arguments)
+    ]
     values = dict(zip(graph.find_nodes(op="placeholder"), given, strict=True))
     tracer = Tracer(device)
     for node in graph.nodes:
@@ -104,6 +110,8 @@ class Tracer:
             not x.layout.size for x in aliases_in([*arguments.values()])
         ):
             raise Unsupported("a tensor is empty")
+        if rule and rule.cpu_only and self._device.type != "cpu":
+            raise Unsupported(LIBRARY_IS_BEST)
         if twin is op:
             return self._apply(op, rule, arguments) if rule else self._expand(op, args, kwargs)
 

@@ -31,6 +31,7 @@ def fuse(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    freeze: bool = False,
 ) -> FusedModule:
     """Compile a model's pointwise work and row reductions into kernels, for inference.
 
@@ -42,7 +43,7 @@ def fuse(
     if isinstance(model, ExportedProgram):
         if has_examples or dynamic_shapes is not None:
             raise TypeError("an exported program takes no example inputs or dynamic shapes")
-        return FusedModule(model)
+        return FusedModule(model, freeze=freeze)
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an ExportedProgram or an nn.Module, not {type(model).__name__}")
     if not has_examples:
@@ -50,7 +51,7 @@ def fuse(
     args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs or ()
     if not isinstance(args, tuple | list):
         raise TypeError(f"example_inputs must be a tuple, not {type(args).__name__}")
-    fused = FusedModule(model)
+    fused = FusedModule(model, freeze=freeze)
     fused._example_sizes = _sizes((args, example_kwargs))
     fused._export(tuple(args), example_kwargs or {}, dynamic_shapes)
     return fused
@@ -59,8 +60,9 @@ def fuse(
 class FusedModule(nn.Module):
     """A model that runs on fused kernels. `irloom.fuse` makes one."""
 
-    def __init__(self, model: ExportedProgram | nn.Module) -> None:
+    def __init__(self, model: ExportedProgram | nn.Module, *, freeze: bool = False) -> None:
         super().__init__()
+        self._freeze = freeze
         original = model if isinstance(model, nn.Module) else model.module()
         # Sharing the tables keeps the names of the weights, and lets `to` and `train` reach them.
         tables = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
@@ -124,7 +126,9 @@ class FusedModule(nn.Module):
         return self._add(exported.module())
 
     def _add(self, unlifted: nn.Module) -> CapturedGraph:
-        program = CapturedGraph(unlifted, self._original, self._fusion, exact=self._from_module)
+        program = CapturedGraph(
+            unlifted, self._original, self._fusion, exact=self._from_module, freeze=self._freeze
+        )
         snapshot = Snapshot(self._original if self._from_module else None)
         self._programs.insert(0, (snapshot, program))
         for planner in self._fusion.planners:

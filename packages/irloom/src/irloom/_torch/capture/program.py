@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from irloom._torch.regions import guards
 from irloom._torch.regions.examples import example, hint
-from irloom._torch.regions.rewrite import Fusion
+from irloom._torch.regions.rewrite import FROZEN, Fusion
 
 _GUARDS = "_guards_fn"
 
@@ -23,10 +23,14 @@ class CapturedGraph:
     With `exact`, it takes only inputs for which tracing `owner` would give the same graph.
     """
 
-    def __init__(self, unlifted: Any, owner: nn.Module, fusion: Fusion, *, exact: bool) -> None:
+    def __init__(
+        self, unlifted: Any, owner: nn.Module, fusion: Fusion, *, exact: bool, freeze: bool
+    ) -> None:
         self._unlifted, self._exact = unlifted, exact
         self._default_dtype = torch.get_default_dtype()
         graph, names = _lift_state(unlifted)
+        for node in graph.find_nodes(op="placeholder")[: len(names)]:
+            node.meta[FROZEN] = freeze
         self._slots = [_slot(name, owner, unlifted) for name in names]
         self._examples = [example(node) for node in graph.find_nodes(op="placeholder")]
         self._in_spec = unlifted._in_spec

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,13 +28,35 @@ class _View(NamedTuple):
     is_detached: bool
 
 
+class PreparedArrays:
+    """The packed copies of frozen weights, which the plans for all shapes share."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def get(self, preparation: tensor.Preparation, weight: torch.Tensor) -> torch.Tensor:
+        key = weight.data_ptr(), weight.dtype, preparation.key
+        if key not in self._arrays:
+            plan = preparation.compile()
+            made = [
+                weight.new_empty(n, dtype=torch.uint8)
+                for n in (preparation.nbytes, plan.arena_bytes)
+            ]
+            plan.run([weight.data_ptr(), *map(_address, made)])
+            # The weight's memory is kept, so that no other weight can take its address.
+            self._arrays.setdefault(key, (made[0], weight.detach()))
+        return self._arrays[key][0]
+
+
 class BoundPlan:
     """Runs a trace. The memory of the `dead` arguments may be reused.
 
     A call's tensors are numbered: the arguments, the new memory, the arena, and then the views.
     """
 
-    def __init__(self, trace: Trace, dead: Collection[int], device: torch.device) -> None:
+    def __init__(
+        self, trace: Trace, dead: Collection[int], device: torch.device, prepared: PreparedArrays
+    ) -> None:
         inputs = [alias for alias in trace.inputs if alias]
         returned: defaultdict[Storage, dict[Alias, None]] = defaultdict(dict)
         for alias in trace.outputs:
@@ -79,6 +101,8 @@ class BoundPlan:
                 )
                 self._views.append(view)
         self._results = [numbers[alias] for alias in trace.outputs]
+        self._prepared, self._frozen = prepared, [each.input for each in plan.preparations]
+        self._known_panels: dict[tuple[int, ...], list[int]] = {}
         self.writes_inputs = bool(written)
         # The usual case, which is worth a microsecond: the results are just the new tensors.
         is_native = len(plan.segments) == 1 and callable(plan.segments[0])
@@ -94,10 +118,13 @@ class BoundPlan:
                 tensors.append(self._allocate(shape, strides, dtype))
             else:
                 tensors.append(_reinterpret(tensors[donor], shape, strides, 0))
+        addresses = [*map(_address, tensors), *self._no_arena]
+        if self._frozen:
+            addresses[len(self._bytes) : len(self._bytes)] = self._panels(tensors, addresses)
         if self._launch:
-            self._launch(*map(_address, tensors), *self._no_arena)
+            self._launch(*addresses)
         else:
-            self._plan.run([*map(_address, tensors), *self._no_arena], tensors)
+            self._plan.run(addresses, tensors)
         if self._is_plain:
             return tensors[self._results[0] : self._results[-1] + 1]
         for number in self._written:
@@ -108,6 +135,14 @@ class BoundPlan:
             view = tensors[base].as_strided(shape, strides, tensors[base].storage_offset() + offset)
             tensors.append(view.detach() if is_detached else view)
         return [tensors[number] for number in self._results]
+
+    def _panels(self, tensors: Sequence[torch.Tensor], addresses: Sequence[int]) -> list[int]:
+        """The addresses of the packed weights. Layers that share this plan each have their own."""
+        weights = tuple([addresses[number] for number in self._frozen])
+        if (panels := self._known_panels.get(weights)) is None:
+            made = (self._prepared.get(x, tensors[x.input]) for x in self._plan.preparations)
+            panels = self._known_panels[weights] = list(map(_address, made))
+        return panels
 
     def obstacle(self, arguments: Sequence[Any]) -> str | None:
         """Why the writes cannot be made as planned. No signature shows these."""

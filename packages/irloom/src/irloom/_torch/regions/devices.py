@@ -9,7 +9,7 @@ import torch
 from torch._C._dynamo import guards
 
 import libdevice_lowering
-from gpu_vectorize._internal import Cpu, Ints, Target, cuda_target, tensor
+from gpu_vectorize._internal import Cpu, Ints, Target, cuda_target, disk_cache, tensor
 from graph_protocol import InputError
 
 Allocate = Callable[[Ints, Ints, torch.dtype], torch.Tensor]
@@ -31,12 +31,16 @@ def refusal(device: torch.device) -> str | None:
 
 @functools.cache
 def target_for(device: torch.device) -> Target:
-    return Cpu(openmp=True) if device.type == "cpu" else cuda_target("torch", device.index or 0)
+    return (
+        Cpu(openmp=True, cache=disk_cache)
+        if device.type == "cpu"
+        else cuda_target("torch", device.index or 0)
+    )
 
 
 @functools.cache
 def compiler_for(device: torch.device) -> tensor.Compiler:
-    return tensor.Compiler(target_for(device))
+    return tensor.Compiler(target_for(device), disk_cache)
 
 
 def allocator(device: torch.device) -> Allocate:

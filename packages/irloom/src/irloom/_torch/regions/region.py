@@ -11,7 +11,7 @@ from torch import fx, nn
 from gpu_vectorize._internal import tensor
 from irloom._torch.aten import Spec, Unsupported, trace
 from irloom._torch.regions import devices, guards
-from irloom._torch.regions.binding import BoundPlan
+from irloom._torch.regions.binding import BoundPlan, PreparedArrays
 from irloom._torch.regions.examples import described, example, tensors_in
 from irloom._torch.regions.kernels import Kernel
 
@@ -24,15 +24,17 @@ _Run = Callable[[Sequence[Any]], Any]
 class Planner:
     """The plans of one region. Regions with equal graphs share it, as a model's layers do.
 
-    `dead` are the arguments that nothing reads after the region. `kernels` and `fallbacks`, the
-    reasons why calls ran eagerly, are ordered sets.
+    `dead` are the arguments that nothing reads after the region, and `frozen` those that never
+    change. `kernels` and `fallbacks`, the reasons why calls ran eagerly, are ordered sets.
     """
 
-    def __init__(self, eager: fx.GraphModule, dead: Collection[int]) -> None:
+    def __init__(
+        self, eager: fx.GraphModule, dead: Collection[int], frozen: Collection[int] = ()
+    ) -> None:
         self.eager = eager
         self.kernels: dict[Kernel, None] = {}
         self.fallbacks: dict[str, None] = {}
-        self._dead = tuple(dead)
+        self._dead, self._frozen, self._prepared = tuple(dead), frozen, PreparedArrays()
         self._plans: dict[Hashable, _Run] = {}
         examples = (x for node in eager.graph.nodes for x in tensors_in(example(node)))
         self._device = next((x.device for x in examples), torch.device("cpu"))
@@ -81,10 +83,10 @@ class Planner:
         if reason := devices.refusal(device):
             return self.eagerly(reason)
         try:
-            traced = trace(self.eager.graph, specs, device)
+            traced = trace(self.eager.graph, specs, device, self._frozen)
         except (Unsupported, tensor.ShapeError) as error:
             return self.eagerly(str(error))
-        plan = BoundPlan(traced, dead, device)
+        plan = BoundPlan(traced, dead, device, self._prepared)
         self.kernels.update(dict.fromkeys(plan.kernels))
         if not plan.writes_inputs:
             return plan

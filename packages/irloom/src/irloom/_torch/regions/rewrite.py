@@ -19,6 +19,9 @@ from irloom._torch.regions.reuse import dead_arguments
 from irloom._torch.regions.selection import Unfused, select
 from irloom._torch.regions.support import does_work
 
+# The key in a placeholder's `meta` which says that its tensor never changes.
+FROZEN = "irloom_frozen"
+
 
 class Region(NamedTuple):
     """Regions that are alike: their ops, how many there are, and the kernels that they run.
@@ -55,7 +58,8 @@ class Fusion:
         graphs = {name: body.graph for name, body in bodies.items()}
         for call, dead in dead_arguments(fused.graph, graphs).items():
             name = str(call.target)
-            setattr(fused, name, FusedRegion(self._planner(bodies[name], dead)))
+            frozen = [n for n, x in enumerate(call.all_input_nodes) if x.meta.get(FROZEN)]
+            setattr(fused, name, FusedRegion(self._planner(bodies[name], dead, frozen)))
         return fused
 
     @property
@@ -67,9 +71,11 @@ class Fusion:
             for planner, count in self.planners.items()
         ]
 
-    def _planner(self, body: fx.GraphModule, dead: Collection[int]) -> Planner:
-        key = _structure(body.graph), tuple(dead)
-        planner = self._by_graph.setdefault(key, Planner(body, dead))
+    def _planner(
+        self, body: fx.GraphModule, dead: Collection[int], frozen: Collection[int]
+    ) -> Planner:
+        key = _structure(body.graph), tuple(dead), tuple(frozen)
+        planner = self._by_graph.setdefault(key, Planner(body, dead, frozen))
         self.planners[planner] = self.planners.get(planner, 0) + 1
         return planner
 

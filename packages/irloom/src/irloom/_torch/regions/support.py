@@ -103,7 +103,7 @@ def _lowered(node: fx.Node, device: torch.device) -> tuple[Verdict, list[Any]]:
         result = aten.Tracer(device).call(node.target, args, kwargs)
     except (aten.Unsupported, tensor.ShapeError) as error:
         is_tuned = is_library_call(node) and "no lowering" in str(error)
-        return Verdict("torch's tuned library does it best" if is_tuned else str(error)), []
+        return Verdict(aten.products.LIBRARY_IS_BEST if is_tuned else str(error)), []
     rule = aten.rule_for(node.target)
     nodes = tensor.TensorGraph(x.read().node for x in aten.aliases_in(result)).nodes()
     gains = bool(rule and rule.alone) or tensor.arithmetic_of(nodes) >= _COSTLY

@@ -1,0 +1,96 @@
+"""The models that the benchmarks race, with their real weights, and the engines that run them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from llvmlite import ir as ll
+
+from gpu_vectorize._targets.cpu.jit import Code
+from gpu_vectorize._targets.cpu.processor import host
+from gpu_vectorize._targets.cpu.words import NativeFunction, Variable
+from gpu_vectorize._targets.llvm import values
+
+MINILM, SMOLLM2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pretrained(name, kind="AutoModel"):
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
+
+
+def text(name, batch, length):
+    words = torch.randint(1000, 20_000, (batch, length))
+    return pretrained(name), {"input_ids": words, "attention_mask": torch.ones_like(words)}
+
+
+def image(name):
+    model = pretrained(name, "AutoModelForImageClassification")
+    return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
+
+
+def speech(name):
+    return pretrained(name).encoder, {"input_features": torch.randn(1, 80, 3000)}
+
+
+# Each gives a model and its keyword inputs.
+MODELS = {
+    "MiniLM, 16 tokens": functools.partial(text, MINILM, 1, 16),
+    "MiniLM, 128 tokens": functools.partial(text, MINILM, 1, 128),
+    "MiniLM, 8 x 64 tokens": functools.partial(text, MINILM, 8, 64),
+    "BERT-base, 128 tokens": functools.partial(text, "google-bert/bert-base-uncased", 1, 128),
+    "ViT-base": functools.partial(image, "google/vit-base-patch16-224"),
+    "Whisper-tiny's encoder": functools.partial(speech, "openai/whisper-tiny"),
+    "ResNet-50": functools.partial(image, "microsoft/resnet-50"),
+}
+
+
+def engines(model, inputs, path: Path):
+    """ONNX Runtime and OpenVINO on an export of the model, in float32 and with torch's threads."""
+    import onnxruntime
+    import openvino
+
+    if not path.exists():
+        torch.onnx.export(model, (), path, kwargs=inputs, dynamo=True, verbose=False)
+    feeds, threads = {name: x.numpy() for name, x in inputs.items()}, torch.get_num_threads()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return {
+        "ONNX Runtime": lambda: session.run(None, feeds),
+        "OpenVINO": lambda: request.infer(feeds, share_inputs=True, share_outputs=True),
+    }
+
+
+def peak_macs_per_second():
+    """What torch's threads could do together, each with nothing but independent FMAs."""
+    import ctypes
+    from concurrent.futures import ThreadPoolExecutor
+
+    chains, steps, lanes = 12, 20_000_000, host().vector_bits // 32
+    f, vector = NativeFunction(ll.Module(), "peak", 1), ll.VectorType(ll.FloatType(), lanes)
+    (memory,) = f.arguments
+    factor, *starts = (f.builder.load((memory + 4 * n).pointer, typ=vector, align=4) for n in range(chains + 1))
+    sums = [Variable(f, start) for start in starts]
+    with f.for_(0, steps):
+        for total in sums:
+            total.set(values.intrinsic(f.builder, "fmuladd", factor, factor, total.get()))
+    for number, total in enumerate(sums):
+        f.builder.store(total.get(), (memory + 64 * number).pointer, align=4)
+    f.give()
+    code, threads, best = Code(f.function.module), torch.get_num_threads(), math.inf
+    run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code["peak"])
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(10):
+            start = time.perf_counter()
+            list(pool.map(lambda _: run(ctypes.create_string_buffer(1024)), range(threads)))
+            best = min(best, time.perf_counter() - start)
+    return threads * chains * steps * lanes / best

@@ -1,0 +1,42 @@
+"""Taking the packing of frozen weights out of a plan, so that it is done once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from gpu_vectorize._tensor.contraction import is_constant
+from gpu_vectorize._tensor.graph import TensorGraph
+from gpu_vectorize._tensor.nodes import Input, Node, Pack
+
+
+class Frozen(NamedTuple):
+    """The panels of one input. Equal `key`s give equal panels of it, in any plan."""
+
+    source: Node
+    key: Hashable
+    pack: Node
+    stand_in: Node
+
+
+def take_frozen(outputs: Sequence[Node]) -> list[Frozen]:
+    """Put a new input in the place of each packing of a constant."""
+    frozen: dict[Node, Frozen] = {}
+    for node in TensorGraph(outputs).nodes():
+        if isinstance(node, Pack) and node not in outputs and is_constant(node.operands[0].node):
+            key, source = [], node
+            while not isinstance(source, Input):
+                (x,) = source.operands
+                key.append((source.shape, source.strides, getattr(source, "kernel", None)))
+                key.append((x.shape, x.strides, x.offset))
+                source = x.node
+            frozen[node] = Frozen(
+                source, tuple(key), node, Input(node.type, node.shape, node.strides, ())
+            )
+        elif any(x.node in frozen for x in node.operands):
+            node.operands = tuple(
+                dataclasses.replace(x, node=frozen[x.node].stand_in) if x.node in frozen else x
+                for x in node.operands
+            )
+    return list(frozen.values())

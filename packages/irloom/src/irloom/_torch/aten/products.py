@@ -1,0 +1,169 @@
+"""Matrix products, convolution and attention on the CPU.
+
+torch writes `matmul`, `einsum`, `linear` and their kin in terms of these.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from gpu_vectorize._internal import Ints, functions, host, ir, tensor
+from irloom._torch.aten import layouts
+from irloom._torch.aten.dtypes import Unsupported
+from irloom._torch.aten.layouts import Arguments
+from irloom._torch.aten.pooling import sliding_windows
+from irloom._torch.aten.table import lowers
+
+Tensor, ops, contraction = tensor.Tensor, tensor.ops, tensor.contraction
+
+LIBRARY_IS_BEST = "torch's tuned library does it best"
+_OPTIONS = {"alone": True, "cpu_only": True}
+
+
+def _require_kernels(*operands: Tensor) -> None:
+    """The microkernels sum in float32. Where the processor multiplies bfloat16, torch is faster."""
+    if len({x.type for x in operands}) > 1:
+        raise tensor.ShapeError("its operands have different dtypes")
+    type_ = operands[0].type
+    if not (type_ == ir.f32 or (type_ == ir.bf16 and not host().has_bf16_products)):
+        raise Unsupported(LIBRARY_IS_BEST)
+
+
+def _biased(x: Tensor, bias: Tensor | None, type_: ir.Type) -> Tensor:
+    if bias:
+        x = ops.map(lambda a, b: a + b.cast(a.type), x, bias.expand(x.shape))
+    return ops.cast(x, type_)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    _require_kernels(left, right)
+    return contraction.matmul(left, right, host())
+
+
+@lowers("mm bmm", **_OPTIONS)
+def _mm(x: Tensor, mat2: Tensor) -> Tensor:
+    return ops.cast(_product(x, mat2), x.type)
+
+
+@lowers("addmm baddbmm", **_OPTIONS)
+def _addmm(
+    x: Tensor,
+    beta: float,
+    alpha: float,
+    mat1: Tensor | None = None,
+    mat2: Tensor | None = None,
+    batch1: Tensor | None = None,
+    batch2: Tensor | None = None,
+) -> Tensor:
+    product = _product(*filter(None, (mat1, mat2, batch1, batch2)))
+    if alpha != 1:
+        product = ops.map(lambda a, n: a * n, product, ops.scalar(alpha, ir.f32))
+    if beta in (0, 1):  # with 0, even a NaN is ignored
+        return _biased(product, x if beta else None, x.type)
+    operands = x.expand(product.shape), ops.scalar(beta, ir.f32), product
+    return ops.cast(
+        ops.map(lambda a, n, p: functions.op("fma", a.cast(n.type), n, p), *operands), x.type
+    )
+
+
+@lowers("linear", **_OPTIONS)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    matrix = weight if weight.ndim == 2 else weight.unsqueeze(0)
+    rows = _product(ops.reshape(x, (x.size // x.shape[-1], x.shape[-1])), matrix.transpose(0, 1))
+    return _biased(ops.reshape(rows, (*x.shape[:-1], *weight.shape[:-1])), bias, x.type)
+
+
+def _convolution_layout(shape: Ints, arguments: Arguments) -> Ints:
+    is_image = any(layouts.looks_channels_last(arguments[name]) for name in ("input", "weight"))
+    return (
+        layouts.channels_last(shape)
+        if is_image and len(shape) == 4
+        else layouts.contiguous(shape, {})
+    )
+
+
+@lowers("convolution conv1d conv2d", layout=_convolution_layout, **_OPTIONS)
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    transposed: bool = False,
+) -> Tensor:
+    _require_kernels(x, weight)
+    rank = weight.ndim - 2
+    if transposed or rank > 2:
+        raise Unsupported(LIBRARY_IS_BEST)
+    if x.ndim < weight.ndim:
+        return _convolution(
+            x.unsqueeze(0), weight, bias, stride, padding, dilation, groups
+        ).squeeze(0)
+    options = {
+        "kernel_size": weight.shape[2:],
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
+    windows = sliding_windows(rank, {"self": x, "ceil_mode": False, **options})
+    result = contraction.convolve(x, weight, windows, groups, host())
+    return _biased(result, bias and ops.reshape(bias, (bias.size, *[1] * rank)), x.type)
+
+
+def _attention_layout(shape: Ints, arguments: Arguments) -> Ints:
+    """torch's fused kernel lays its result out like the queries. It takes only the usual case."""
+    query, key, value = (arguments[name] for name in ("query", "key", "value"))
+    is_usual = (
+        query.ndim == key.ndim == value.ndim == 4
+        and query.shape[0] == key.shape[0] == value.shape[0]
+        and (query.shape[1] == key.shape[1] or arguments.get("enable_gqa", True))
+        and query.shape[-1] == value.shape[-1]
+        and query.strides[-1] == key.strides[-1] == value.strides[-1] == 1
+        and (not arguments["attn_mask"] or arguments["attn_mask"].ndim in (2, 4))
+    )
+    return layouts.preserved(shape, {"self": query}) if is_usual else layouts.contiguous(shape, {})
+
+
+@lowers("scaled_dot_product_attention", layout=_attention_layout, **_OPTIONS)
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    _require_kernels(query, key, value)
+    if dropout_p:
+        raise Unsupported("it draws from torch's random stream")
+    shape, scale = query.shape, 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    is_grouped = query.ndim == key.ndim > 2 and 1 < key.shape[-3] < shape[-3]
+    if is_grouped:
+        axis, heads = query.ndim - 3, key.shape[-3]
+        attn_mask = attn_mask and attn_mask.expand((*shape[:-1], key.shape[-2]))
+        query, attn_mask = (
+            x and x.split_axis(axis, heads, shape[-3] // heads) for x in (query, attn_mask)
+        )
+        key, value = key.unsqueeze(axis + 1), value.unsqueeze(axis + 1)
+    result = contraction.attention(query, key, value, scale, host(), attn_mask, is_causal=is_causal)
+    return ops.cast(
+        ops.reshape(result, (*shape[:-1], value.shape[-1])) if is_grouped else result, query.type
+    )
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu", layout=_attention_layout, **_OPTIONS)
+def _flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, None]:
+    """Its second result is for torch's own backward kernel."""
+    return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale), None
