@@ -115,6 +115,7 @@ def cuda(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Run the benchmarks named after `--`, or all. `--write` updates docs/benchmarks.md."""
     install(session, *group("benchmark"))
+    session.install("--quiet", "--no-deps", "openvino")  # without its telemetry package
     flags = [argument for argument in session.posargs if argument.startswith("-")]
     names = [argument for argument in session.posargs if argument not in flags]
     every = sorted(

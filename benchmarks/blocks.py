@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import statistics
+import tempfile
 import time
 
 import torch
@@ -195,12 +197,16 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("only", nargs="*", help="run only blocks whose label holds one of these")
     arguments = parser.parse_args()
+    os.environ["XDG_CACHE_HOME"] = (
+        cache := tempfile.TemporaryDirectory()
+    ).name  # to time compiling
     torch.manual_seed(0)
     # Freeing a large block makes glibc keep its heap, as in a process that has loaded a model.
     # Otherwise the first blocks time page faults, whichever contender runs them.
     torch.empty(30 << 20, dtype=torch.uint8)
     publish("blocks", row_cases(), ["Inductor"], arguments)
     publish("axis blocks", axis_cases(), ["eager", "Inductor"], arguments)
+    cache.cleanup()
 
 
 if __name__ == "__main__":

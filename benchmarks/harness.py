@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import argparse
 import math
+import multiprocessing
 import os
 import platform
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from graph_protocol._support import write_text
 
@@ -52,6 +57,19 @@ def race(
             repeat = math.ceil(_SHORTEST_SAMPLE / max(once(call), 1e-7))
             best[name] = min(best[name], *(once(call, repeat) for _ in range(samples)))
     return best
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call a function in a new process, whose caches of compiled code are empty."""
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    with tempfile.TemporaryDirectory() as folder:
+        # Inductor keeps its precompiled headers under the temporary folder.
+        settings = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TMPDIR", "XDG_CACHE_HOME"), folder)
+        with (
+            mock.patch.dict(os.environ, settings),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        ):
+            return pool.submit(function, *arguments).result()
 
 
 def duration(seconds: float) -> str:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import onnxruntime
+import openvino
 import torch
 import transformers
 from llvmlite import ir as ll
@@ -53,16 +57,17 @@ MODELS = {
 
 def engines(model, inputs, path: Path):
     """ONNX Runtime and OpenVINO on an export of the model, in float32 and with torch's threads."""
-    import onnxruntime
-    import openvino
-
     if not path.exists():
         torch.onnx.export(model, (), path, kwargs=inputs, dynamo=True, verbose=False)
     feeds, threads = {name: x.numpy() for name, x in inputs.items()}, torch.get_num_threads()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+    }
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return {
         "ONNX Runtime": lambda: session.run(None, feeds),
@@ -72,13 +77,12 @@ def engines(model, inputs, path: Path):
 
 def peak_macs_per_second():
     """What torch's threads could do together, each with nothing but independent FMAs."""
-    import ctypes
-    from concurrent.futures import ThreadPoolExecutor
-
     chains, steps, lanes = 12, 20_000_000, host().vector_bits // 32
     f, vector = NativeFunction(ll.Module(), "peak", 1), ll.VectorType(ll.FloatType(), lanes)
     (memory,) = f.arguments
-    factor, *starts = (f.builder.load((memory + 4 * n).pointer, typ=vector, align=4) for n in range(chains + 1))
+    factor, *starts = (
+        f.builder.load((memory + 4 * n).pointer, typ=vector, align=4) for n in range(chains + 1)
+    )
     sums = [Variable(f, start) for start in starts]
     with f.for_(0, steps):
         for total in sums:

@@ -1,110 +1,76 @@
-"""Whole models with their real weights: speed and cold start against eager torch and Inductor.
+"""Whole models with their real weights, against eager torch, Inductor, ONNX Runtime and OpenVINO.
 
-A cold start is the time from a loaded model to its first result, in a fresh process with empty
-caches. For `irloom.fuse` it includes `torch.export`.
+Each model is raced in a fresh process, with empty caches.
 """
 
 from __future__ import annotations
 
-import multiprocessing
-import os
+import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import numpy as np
+import torch
+
+import fx_analysis
 import harness
+import irloom
+import model_zoo
 
-MODELS = {
-    "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
-    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
-    "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
-    "ResNet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
-}
-TOKENS = 128
+ENGINES = "ONNX Runtime", "OpenVINO"
+OURS = "`fuse`", "`fuse`, frozen"
 
 
-def load(label):
-    """A model and its keyword inputs: one sequence, or one image."""
-    import torch
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    name, kind = MODELS[label]
-    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
-    model.config.use_cache = False
-    if "Image" in kind:
-        return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
-    return model, {"input_ids": torch.randint(1000, 20_000, (1, TOKENS))}
-
-
-def start(contender, model, inputs):
-    """A compiled model that has run once, and the seconds that took."""
-    import torch
-
-    import irloom
-
-    began = time.perf_counter()
-    if contender == "fuse":
-        compiled = irloom.fuse(model, (), inputs)
-    else:
-        compiled = torch.compile(model, backend=contender, dynamic=False)
-    compiled(**inputs)
-    return compiled, time.perf_counter() - began
-
-
-def cold_start(label, contender):
-    return start(contender, *load(label))[1]
+def timed(call):
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
 
 
 def race(label):
-    """Inductor's cold start, and then the time of a call for all four."""
-    import torch
-
-    model, inputs = load(label)
-    inductor, cold = start("inductor", model, inputs)
-    contenders = {"eager": model, "inductor": inductor}
-    contenders |= {name: start(name, model, inputs)[0] for name in ("fuse", "irloom")}
-    expected = model(**inputs)[0]
-    for run in contenders.values():
-        torch.testing.assert_close(run(**inputs)[0], expected, rtol=1e-3, atol=1e-3)
-    calls = {name: lambda run=run: run(**inputs) for name, run in contenders.items()}
-    return cold, harness.race(calls, rounds=4, samples=2)
-
-
-def in_fresh_process(function, *arguments):
+    """Each contender's seconds for a call, the model's MACs, and the seconds of each cold start."""
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    model, inputs = model_zoo.MODELS[label]()
+    program, tracing = timed(lambda: torch.export.export(model, (), inputs))
+    frozen, compiling = timed(lambda: irloom.fuse(program, freeze=True))
+    starts = tracing, compiling + timed(lambda: frozen(**inputs))[1]
+    inductor = torch.compile(model, dynamic=False, options={"freezing": True})
+    starts += (timed(lambda: inductor(**inputs))[1],)
+    modules = {"eager": model, "Inductor": inductor, OURS[0]: irloom.fuse(program), OURS[1]: frozen}
+    calls = {name: lambda run=run: run(**inputs) for name, run in modules.items()}
     with tempfile.TemporaryDirectory() as folder:
-        # Inductor keeps its precompiled headers under the temporary folder.
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TMPDIR=folder)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *arguments).result()
+        calls |= model_zoo.engines(model, inputs, Path(folder, "model.onnx"))
+    for call in calls.values():
+        np.testing.assert_allclose(call()[0], model(**inputs)[0], rtol=2e-3, atol=2e-3)
+    return harness.race(calls, rounds=6, pause=0.1), fx_analysis.analyze(program).macs, starts
 
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("only", nargs="*", help="run only models whose label holds one of these")
     arguments = parser.parse_args()
-    if unknown := set(arguments.models) - set(MODELS):
-        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    speeds, starts = [], []
-    for label in arguments.models or MODELS:
-        cold, seconds = in_fresh_process(race, label)
-        eager, inductor = seconds["eager"], seconds["inductor"]
-        speeds.append([label, harness.duration(eager), harness.duration(inductor)])
-        starts.append([label, harness.duration(cold)])
-        for name in ("fuse", "irloom"):
-            ours = seconds[name]
-            ratios = f"{eager / ours:.2f}x, {inductor / ours:.2f}x"
-            speeds[-1].append(f"{harness.duration(ours)} ({ratios})")
-            ours = in_fresh_process(cold_start, label, name)
-            starts[-1].append(f"{harness.duration(ours)} ({cold / ours:.1f}x)")
-    entry_points = ["`irloom.fuse`", "irloom backend"]
+    peak, speeds, starts, ratios = model_zoo.peak_macs_per_second(), [], [], []
+    for label in model_zoo.MODELS:
+        if arguments.only and not any(word in label for word in arguments.only):
+            continue
+        seconds, macs, cold = harness.in_fresh_process(race, label)
+        engine = min(seconds[name] for name in ENGINES)
+        ratios.append([engine / seconds[name] for name in OURS])
+        times = [harness.duration(seconds[name]) for name in ("eager", "Inductor", *ENGINES)]
+        ours = [f"{harness.duration(seconds[x])} ({engine / seconds[x]:.2f}x)" for x in OURS]
+        speeds.append([label, *times, *ours, f"{macs / seconds[OURS[1]] / peak:.0%}"])
+        starts.append([label, *map(harness.duration, cold)])
+    means = [f"**{statistics.geometric_mean(each):.2f}x**" for each in zip(*ratios, strict=True)]
+    speeds.append(["geometric mean", "", "", "", "", *means, ""])
     parts = [
-        f"One call on {TOKENS} tokens or one image, with the speed against eager and Inductor:",
-        harness.table(["model", "eager", "Inductor", *entry_points], speeds),
-        "Cold start, tracing included, with the speed against Inductor:",
-        harness.table(["model", "Inductor", *entry_points], starts),
+        "One call, with irloom's speed against the faster engine. The last column is the frozen"
+        f" model's share of the measured FMA peak, {2 * peak / 1e9:.0f} GFLOP/s:",
+        harness.table(["model", "eager", "Inductor", *ENGINES, *OURS, "of peak"], speeds),
+        "From a loaded model to its first result:",
+        harness.table(
+            ["model", "`torch.export`", "then `fuse`, frozen", "Inductor in all"], starts
+        ),
     ]
     harness.publish("models", "\n\n".join(parts), write=arguments.write)
 

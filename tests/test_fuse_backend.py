@@ -1,6 +1,8 @@
 """The backend of torch.compile: inference, training and dynamic shapes."""
 
 import copy
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.nn import functional as F
 
 from fuser_checks import assert_like_eager, assert_same
 from irloom._torch import backend as _backend
+from irloom._torch.regions import binding
 from irloom._torch.regions.rewrite import Fusion
 
 
@@ -16,7 +19,9 @@ from irloom._torch.regions.rewrite import Fusion
 def fusions(monkeypatch):
     """The record of each graph that the backend is given."""
     made = []
-    monkeypatch.setattr(_backend, "Fusion", lambda: made.append(Fusion()) or made[-1])
+    monkeypatch.setattr(
+        _backend, "Fusion", lambda **options: made.append(Fusion(**options)) or made[-1]
+    )
     torch._dynamo.reset()
     torch.manual_seed(0)
     return made
@@ -123,3 +128,32 @@ def test_a_changing_integer_beyond_int64(fusions):
     run = compiled(function)
     for number in (2, 3, 2**53 + 1, 2**63 + 1):
         assert_like_eager(run, function, torch.arange(4), number)
+
+
+def test_frozen_weights_are_packed_once(fusions):
+    model, x = Block().eval(), randn(2, 5, 16)
+    assert_like_eager(compiled(model, options={"freeze": True}), model, x)
+    assert len(fusions[0].fuser.prepared) == 2
+
+
+def test_saved_activations_are_freed_as_the_backward_pass_goes(fusions):
+    model = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(8, 8), nn.Tanh())))
+    saved, alive = [], []
+
+    def keep(tensor):
+        if tensor.shape == (32, 8):
+            saved.append(weakref.ref(tensor.untyped_storage()))
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        loss = compiled(model)(randn(32, 8)).sum()
+    call = binding.BoundPlan.__call__
+
+    def counting(plan, arguments):
+        alive.append(sum(reference() is not None for reference in saved))
+        return call(plan, arguments)
+
+    with mock.patch.object(binding.BoundPlan, "__call__", counting):
+        loss.backward()
+    assert alive[0] >= 6
+    assert alive[-1] <= 2

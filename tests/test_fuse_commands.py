@@ -30,7 +30,7 @@ def test_the_demo_needs_no_compiler(tmp_path):
     command = [sys.executable, "-m", "irloom", "demo"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    for words in ("silu mul", "Left to torch", "compile time", "(matches eager)"):
+    for words in ("x linear", "distinct kernels", "compile time", "(matches eager)"):
         assert words in done.stdout
 
 

@@ -60,6 +60,7 @@ if __name__ == "__main__":
     assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "clang", "clang++"]))
     with torch.no_grad():
         gpt, _ = map(compare, MODELS)
-    (gelu,) = [region for region in gpt.regions if "tanh" in region.ops]
-    assert gelu.copies == 6
-    assert [len(kernel.ops) for kernel in gelu.kernels] == [8]
+    assert not gpt.unfused
+    (whole,) = gpt.regions
+    assert whole.ops.count("tanh") == 6
+    assert sum("tanh" in kernel.ops for kernel in whole.kernels) == 1

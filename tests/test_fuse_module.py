@@ -50,20 +50,20 @@ def ops_run(call):
 
 
 def test_kernels_are_ready_before_the_first_call_and_replace_the_ops(block, fused):
-    (kernel,) = fused.kernels
-    assert kernel.ops == ("tanh", "add", "layer_norm")
+    product, kernel = fused.kernels
+    assert (product.ops, kernel.ops) == (("linear", "tanh", "add"), ("layer_norm",))
     assert "reduce add" in kernel.inspect()
     assert "define" in kernel.inspect("llvm")
     x = randn(4, 8)
-    assert ops_run(lambda: fused(x)).isdisjoint({"aten::tanh", "aten::layer_norm", "aten::dropout"})
+    assert ops_run(lambda: fused(x)).isdisjoint({"aten::tanh", "aten::layer_norm", "aten::addmm"})
     assert_like_eager(fused, block, x)
-    assert fused.kernels == [kernel]
+    assert fused.kernels == [product, kernel]
 
 
 def test_layers_that_are_alike_share_a_kernel():
     fused = irloom.fuse(nn.Sequential(*(Block() for _ in range(4))).eval(), randn(4, 8))
-    assert len(fused.kernels) == 1
-    assert sum(region.copies for region in fused.regions) == 4
+    assert len(fused.kernels) == 2
+    assert [region.ops.count("linear") for region in fused.regions] == [4]
 
 
 def test_the_program_is_left_as_it_was(block):
@@ -169,7 +169,7 @@ def test_a_module_follows_new_shapes_and_modes(block):
     fused = irloom.fuse(block, (randn(4, 8),))
     for shape in [(5, 8), (6, 8), (1, 8), (2, 3, 8), (4, 8)]:
         assert_like_eager(fused, block, randn(shape))
-    assert len(fused.kernels) == 1
+    assert len(fused.kernels) == 3  # one row is multiplied by a reduction
     assert "unfused" not in fused.explain()
     fused.train()
     x, results = randn(4, 8), []

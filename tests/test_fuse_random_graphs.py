@@ -131,7 +131,7 @@ def assert_kernels_ran(fusion):
     for region in fusion.regions:
         assert region.kernels or region.fallbacks or set(region.ops) <= {"contiguous"}
         assert all("writes to" in reason for reason in region.fallbacks)
-    excuses = ("writes to", "alone", "tuned library", "is empty")
+    excuses = ("writes to", "alone", "is empty")
     for _, op, reason in fusion.unfused:
         assert op in ("special_bessel_j0", "eye", "squeeze_") or any(
             word in reason for word in excuses

@@ -211,7 +211,7 @@ def test_random_ops_keep_their_stream():
     ],
 )
 def test_what_is_left_to_torch_has_a_reason(function, reason):
-    x = randn(4, 4)
+    x = randn(4, 4).double()
     fused = fuse(function, x)
     assert_like_eager(fused, lambda x: function(x), x)
     assert [entry.reason for entry in fused.unfused] == [reason]
@@ -245,7 +245,7 @@ class Spy(torch.overrides.TorchFunctionMode):
     ],
 )
 def test_a_dead_buffer_is_reused_and_a_live_one_is_not(function, reuses):
-    x = randn(32, 32) / 4
+    x = randn(32, 32).double() / 4  # torch multiplies these
     fused = fuse(function, x)
     assert_like_eager(fused, function, x)
     with torch.no_grad(), Spy() as spy:

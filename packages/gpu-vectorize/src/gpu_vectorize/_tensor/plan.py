@@ -6,13 +6,13 @@ A plan is data: commands that name kernels, with operands at offsets into the pl
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from gpu_vectorize._targets.layout import Ints
-from gpu_vectorize._targets.protocol import Command, Launch
+from gpu_vectorize._targets.protocol import Command, Launch, Target
 from gpu_vectorize._tensor import ops
 from gpu_vectorize._tensor.codegen import Compiler, FusedKernel
 from gpu_vectorize._tensor.commands import CommandWriter, ExternCall
@@ -43,16 +43,32 @@ class Preparation(NamedTuple):
 class Plan:
     """Its arguments are the inputs, the prepared arrays, the outputs and an arena.
 
-    `donors` maps the number of an output to that of an input whose memory it may be given. Each
-    of `segments` is a native call that runs all the commands up to the next extern call.
+    `donors` maps the number of an output to that of an input whose memory it may be given.
     """
 
+    target: Target
+    arguments: int
     commands: Sequence[Command | ExternCall]
-    segments: Sequence[Launch | ExternCall]
     kernels: Sequence[FusedKernel]
     arena_bytes: int
     donors: Mapping[int, int]
     preparations: Sequence[Preparation]
+
+    @cached_property
+    def segments(self) -> list[Launch | ExternCall]:
+        """The extern calls, and one native call for all the commands between two of them."""
+        segments: list[Launch | ExternCall] = []
+        for is_native, run in groupby(self.commands, key=lambda x: isinstance(x, Command)):
+            group: list[Any] = list(run)
+            segments += [self.target.link(group, self.arguments)] if is_native else group
+        return segments
+
+    @cached_property
+    def steps(self) -> list[tuple[str, Plan]]:
+        """Each command as a plan of its own, with a name, for a profiler."""
+        names: dict[object, str] = {x.compiled: x.code.name for x in self.kernels}
+        names |= {None: "pack"}
+        return [(names.get(x[0], "extern"), replace(self, commands=[x])) for x in self.commands]
 
     def run(self, addresses: Sequence[int], owners: Sequence[Any] = ()) -> None:
         """`owners` are the arrays at those addresses. Only extern calls need them."""
@@ -101,13 +117,15 @@ def compile_plan(
 
     writer = CommandWriter(compiler, memory.places)
     commands = [writer.command(task.work) for task in tasks]
-    segments: list[Launch | ExternCall] = []
-    for is_native, run in groupby(commands, key=lambda command: isinstance(command, Command)):
-        group: list[Any] = list(run)
-        count = len(nodes) + len(outputs) + 1
-        segments += [compiler.target.link(group, count)] if is_native else group
+    arguments, kernels = len(nodes) + len(outputs) + 1, list(writer.kernels)
     return Plan(
-        commands, segments, list(writer.kernels), memory.arena_bytes, memory.donors, preparations
+        compiler.target,
+        arguments,
+        commands,
+        kernels,
+        memory.arena_bytes,
+        memory.donors,
+        preparations,
     )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -12,32 +13,61 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from irloom._torch.regions.explain import explain
-from irloom._torch.regions.rewrite import Fusion
+from irloom._torch.regions.rewrite import FROZEN, Fusion
 
 _log = logging.getLogger("irloom")
 
 
-def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    **others: Any,
+) -> Any:
     """Lower a captured graph to ATen, split off its backward pass, and fuse both."""
+    unknown = dict(options or {})
+    freeze = bool(unknown.pop("freeze", False))
     return aot_autograd(
         fw_compiler=_fuse,
+        bw_compiler=partial(_fuse, frees_early=True),
+        inference_compiler=partial(_fuse, freeze=freeze),
         # Saves fewer tensors for the backward pass, by recomputing what is cheap once fused.
         partition_fn=min_cut_rematerialization_partition,
         # Writes to inputs stay in the graph, where a kernel makes them in place.
         keep_inference_input_mutations=True,
-    )(module, example_inputs, **options)
+    )(module, example_inputs, **others, **{"options": unknown} if unknown else {})
 
 
-def _fuse(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+def _fuse(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    freeze: bool = False,
+    frees_early: bool = False,
+) -> Callable[[list[Any]], Any]:
     _decline_donations()
-    fusion = Fusion()
-    forward = fusion.fuse(module).forward
+    if freeze:
+        inputs = module.graph.find_nodes(op="placeholder")
+        for number in TracingContext.get().fw_metadata.static_input_indices:
+            inputs[number].meta[FROZEN] = True
+    fusion = Fusion(frees_early=frees_early)
+    fused = fusion.fuse(module)
     if _log.isEnabledFor(logging.INFO):
         _log.info("%s", explain(fusion.regions, fusion.unfused, ()))
+    return _boxed(fused)
 
-    def run(arguments: list[Any]) -> Any:
-        return forward(*arguments)
 
+def _boxed(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
+    """The graph as a function of a list. It empties that, so each input dies at its last use."""
+    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+    with graph.inserting_before():
+        box = graph.placeholder("arguments")
+    for node in inputs:
+        with graph.inserting_after(box):
+            node.replace_all_uses_with(graph.call_method("pop", (box,)))
+        graph.erase_node(node)
+    module.recompile()
+    run = partial(module.forward)
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 

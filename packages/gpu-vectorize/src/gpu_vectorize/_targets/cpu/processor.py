@@ -31,8 +31,8 @@ class Processor:
     def register_tiles(self) -> dict[int, int]:
         """For each width of a float32 microkernel, the most rows whose sums fit the registers."""
         lanes = self.vector_bits // 32
-        if self.is_arm or self.has_mask_registers:  # 32 registers
-            return {4 * lanes: 6, 2 * lanes: 8, lanes: 8}
+        if self.is_arm or self.has_mask_registers:  # 32 registers, of which Arm needs more spare
+            return {4 * lanes: 5 if self.is_arm else 6, 2 * lanes: 8, lanes: 8}
         return {2 * lanes: 6, lanes: 8}
 
     @property

@@ -52,7 +52,8 @@ def sliding_windows(rank: int, arguments: Arguments) -> list[Window]:
     ):
         room = length + 2 * pad - dilation * (size - 1) - 1
         count = (room + (step - 1) * arguments["ceil_mode"]) // step + 1
-        count -= (count - 1) * step >= length + pad  # a window may not start in the padding
+        if arguments["ceil_mode"] and (count - 1) * step >= length + pad:
+            count -= 1  # the extra window may not start in the padding
         if count < 1:
             raise tensor.ShapeError(f"a window of {size} does not fit an axis of {length}")
         windows.append(Window(size, step, dilation, pad, count))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -14,16 +14,17 @@ from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
 from irloom._torch.aten import Unsupported
+from irloom._torch.capture.structure import Flattener, unflatten
 
 _TRAINING = attrgetter("training")
-_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
+_OWN_ATTRIBUTES = frozenset({*vars(nn.Module()), "_output_capturing_hooks_installed"})
 
 
 class Snapshot:
     """The submodules of a model, with their modes and hooks, all of which an export builds in."""
 
-    def __init__(self, model: nn.Module | None) -> None:
-        self._parts = parts = [] if model is None else list(model.modules())
+    def __init__(self, model: nn.Module) -> None:
+        self._parts = parts = list(model.modules())
         self._modes = list(map(_TRAINING, parts))
         self._children = [part._modules for part in parts if part._modules]
         self._hooks = [table for p in parts for table in (p._forward_pre_hooks, p._forward_hooks)]
@@ -31,38 +32,95 @@ class Snapshot:
         self._old_hooks = list(map(dict, self._hooks))
 
     def same_hooks(self) -> bool:
-        return self._old_hooks == self._hooks
+        if self._old_hooks == self._hooks:
+            return True
+        if list(map(_users_hooks, self._old_hooks)) != list(map(_users_hooks, self._hooks)):
+            return False
+        self._old_hooks = list(map(dict, self._hooks))
+        return True
 
     def is_current(self) -> bool:
-        return (
-            self._modes == list(map(_TRAINING, self._parts))
-            and self._old_children == self._children
-            and self._old_hooks == self._hooks
-        )
+        same_modes = self._modes == list(map(_TRAINING, self._parts))
+        return same_modes and self._old_children == self._children and self.same_hooks()
+
+
+def _users_hooks(table: Mapping[int, Any]) -> list[Any]:
+    """transformers adds hooks of its own, which act only in a call that asks for hidden states."""
+    modules = ((hook, getattr(hook, "__module__", "")) for hook in table.values())
+    return [hook for hook, module in modules if not module.startswith("transformers.")]
+
+
+class _FlatCall(nn.Module):
+    """A call of a model as a function of its leaves. Tracing it sets `results`, their skeleton."""
+
+    def __init__(
+        self, model: nn.Module, skeleton: Any, flat: Flattener, results: list[Any]
+    ) -> None:
+        super().__init__()
+        self.model = model
+
+        def call(leaves: tuple[Any, ...]) -> tuple[Any, ...]:
+            _equate_cache_sizes([(leaves[n], flat.leaves[n]) for n in sorted(flat.cached)])
+            objects: dict[int, Any] = {}
+            args, *kwargs = unflatten(skeleton, leaves, objects)
+            result = self.model(*args, **dict(*kwargs))
+            after = Flattener([objects[number] for number in range(len(objects))])
+            results.append(after.flatten((result, list(after.objects))))
+            return tuple(after.leaves)
+
+        self._call = call
+
+    def forward(self, *leaves: Any) -> tuple[Any, ...]:
+        return self._call(leaves)
+
+
+def _equate_cache_sizes(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """The layers of a cache grow together. With one symbol for all, tracing is much faster."""
+    firsts: dict[torch.Size, torch.Tensor] = {}
+    for traced, example in pairs:
+        if isinstance(example, torch.Tensor):
+            for size, same in zip(
+                traced.shape, firsts.setdefault(example.shape, traced).shape, strict=True
+            ):
+                torch._check(size == same)
 
 
 def export(
-    module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
-    """Raises `InputError` if tracing fails, `Unsupported` if `forward` changes Python objects."""
-    seen: set[int] = set()
+    module: nn.Module, skeleton: Any, flat: Flattener, dynamic_shapes: Sequence[Any]
+) -> tuple[ExportedProgram, nn.Module, Any]:
+    """The program of a call's leaves, the module that owns its weights, and its results' skeleton.
 
-    def distinct(tensor: torch.Tensor) -> torch.Tensor:
-        # Export would read a tensor that is passed twice from only one of its places.
-        repeated = id(tensor) in seen
-        seen.add(id(tensor))
-        return tensor.detach().clone() if repeated else tensor
-
-    args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs)))
+    Raises `InputError` if tracing fails, and `Unsupported` if `forward` changes Python objects.
+    """
+    results: list[Any] = []
+    call = _FlatCall(module, skeleton, flat, results)
+    shapes = (tuple(dynamic_shapes),) if any(dynamic_shapes) else None
     try:
-        with _as_kernels_run(), _watching(module) as changed:
-            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        with _leaving_no_trace(module), _as_kernels_run(), _watching(module) as changed:
+            program = torch.export.export(call, tuple(flat.leaves), dynamic_shapes=shapes)
     except Exception as error:  # tracing runs the user's code, which may raise anything
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"torch.export cannot trace {type(module).__name__}: {cause}") from error
     if changed:
         raise Unsupported(f"forward changes {changed[0]}, which only torch.compile can follow")
-    return program
+    return program, call, results[-1]
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(module: nn.Module) -> Iterator[None]:
+    """Remove the attributes and hooks that tracing adds. Export restores only those it changes."""
+    tables: list[dict[Any, Any]] = [
+        table
+        for x in module.modules()
+        for table in (vars(x), x._forward_pre_hooks, x._forward_hooks)
+    ]
+    before = list(map(set, tables))
+    try:
+        yield
+    finally:
+        for table, keys in zip(tables, before, strict=True):
+            for key in table.keys() - keys:
+                del table[key]
 
 
 @contextlib.contextmanager
@@ -83,15 +141,21 @@ def _watching(module: nn.Module) -> Iterator[list[str]]:
     """
     changed: list[str] = []
     state: dict[str, list[Any]] = {}
+    storages: dict[str, tuple[torch.Tensor, int]] = {}
     buffers: dict[str, torch.Tensor] = {}
 
     def before(_: nn.Module, *arguments: Any) -> None:
         state.update(_python_state(module, arguments))
         buffers.update(module.named_buffers())
+        weights = (*module.named_parameters(), *buffers.items())
+        storages.update((name, (x, _storage(x))) for name, x in weights)
 
     def after(_: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         now = _python_state(module, (args, kwargs))
         changed.extend(name for name in state | now if state.get(name) != now.get(name))
+        changed.extend(
+            f"self.{name}.data" for name, (x, old) in storages.items() if _storage(x) != old
+        )
         # Export turns assigning to a buffer into overwriting it, which spoils the old value.
         returned = {id(x) for leaf in pytree.tree_leaves(result) for x in (leaf, _base(leaf))}
         for name, buffer in module.named_buffers():
@@ -104,6 +168,10 @@ def _watching(module: nn.Module) -> Iterator[list[str]]:
         module.register_forward_hook(after, with_kwargs=True),
     ):
         yield changed
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
 
 
 def _base(value: Any) -> Any:

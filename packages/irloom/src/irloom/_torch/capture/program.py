@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -12,101 +13,122 @@ from torch.utils import _pytree as pytree
 
 from irloom._torch.regions import guards
 from irloom._torch.regions.examples import example, hint
-from irloom._torch.regions.rewrite import FROZEN, Fusion
+from irloom._torch.regions.rewrite import FROZEN, Fuser, Fusion
 
 _GUARDS = "_guards_fn"
+_KIND = attrgetter("dtype", "device", "ndim")
 
 
 class CapturedGraph:
     """Runs `unlifted`, the module of an exported program, on the weights that `owner` has now.
 
     With `exact`, it takes only inputs for which tracing `owner` would give the same graph.
+    `forward` takes the weights and then the inputs' leaves.
     """
 
     def __init__(
-        self, unlifted: Any, owner: nn.Module, fusion: Fusion, *, exact: bool, freeze: bool
+        self, unlifted: Any, owner: nn.Module, fuser: Fuser, *, exact: bool, freeze: bool
     ) -> None:
         self._unlifted, self._exact = unlifted, exact
         self._default_dtype = torch.get_default_dtype()
         graph, names = _lift_state(unlifted)
-        for node in graph.find_nodes(op="placeholder")[: len(names)]:
+        placeholders = graph.find_nodes(op="placeholder")
+        for node in placeholders[: len(names)]:
             node.meta[FROZEN] = freeze
         self._slots = [_slot(name, owner, unlifted) for name in names]
-        self._examples = [example(node) for node in graph.find_nodes(op="placeholder")]
-        self._in_spec = unlifted._in_spec
-        positional, named = self._in_spec.children()
-        self._keywords = named.context
-        is_flat = not self._keywords and all(child.is_leaf() for child in positional.children())
-        self._arity = positional.num_children if is_flat else None
-        self._pack = _packer(unlifted._out_spec)
-        self._accepts: guards.Guard = guards.never
-        self.graph_module = fusion.fuse(fx.GraphModule(unlifted, graph))
-        self._forward = self.graph_module.forward
+        patterns = [_pattern(example(node)) for node in placeholders]
+        self._patterns = patterns[: len(names)], patterns[len(names) :]
+        self._same_weights: guards.Guard = guards.never
+        self._same_inputs: guards.Guard = guards.never
+        self.fusion = Fusion(fuser)
+        self.forward = self.fusion.fuse(fx.GraphModule(unlifted, graph)).forward
+        for planner in self.fusion.planners:
+            planner.prepare()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_examples": _Shared(self._examples)}
+    def admit(self, leaves: Sequence[Any], *call: Any) -> list[Any] | None:
+        """The weights for a call, or None if the graph is not right for it.
 
-    def inputs(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any] | None:
-        """The graph's inputs for a call, or None if the graph is not right for it."""
-        leaves = args if len(args) == self._arity and not kwargs else self._flatten(args, kwargs)
-        if leaves is None:
-            return None
+        `call` is the arguments and the keywords, unless the program takes just the leaves.
+        """
         try:
-            inputs = [table[name] for table, name in self._slots]
+            weights = [table[name] for table, name in self._slots]
         except KeyError:  # a weight is gone, as after a parametrization
             return None
-        inputs += leaves
-        if not self._accepts(inputs):
-            if guards.obstacle(inputs) or not self._fits(inputs, args, kwargs):
+        if weights and not self._same_weights(weights):
+            if not self._are_like(weights, self._patterns[0]):
                 return None
-            self._accepts = guards.guard(inputs)
-        return inputs
+            self._same_weights = guards.guard(weights)
+        if not self._same_inputs(leaves):
+            if not (self._are_like(leaves, self._patterns[1]) and self._holds(leaves, call)):
+                return None
+            self._same_inputs = guards.guard(leaves)
+        return weights
 
-    def run(self, inputs: Sequence[Any]) -> Any:
-        return self._pack(self._forward(*inputs))
-
-    def _flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any] | None:
-        if kwargs.keys() != set(self._keywords):
-            return None
-        leaves, spec = pytree.tree_flatten((args, {key: kwargs[key] for key in self._keywords}))
-        return leaves if spec == self._in_spec else None
-
-    def _fits(self, inputs: list[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    def _are_like(self, given: Sequence[Any], patterns: Sequence[Any]) -> bool:
         if torch.get_default_dtype() != self._default_dtype:
             return False  # a cast that was dropped as idle may no longer be
-        if not all(map(self._is_like, inputs, self._examples)):
-            return False
+        return not guards.obstacle(given) and all(map(self._is_like, given, patterns))
+
+    def _holds(self, leaves: Sequence[Any], call: Sequence[Any]) -> bool:
+        """Whether the conditions hold that export found between the sizes."""
         try:
             for hook in self._unlifted._forward_pre_hooks.values():
-                hook(self._unlifted, args, kwargs)
+                hook(self._unlifted, *call or (tuple(leaves), {}))
             if hasattr(self._unlifted, _GUARDS):
-                getattr(self._unlifted, _GUARDS).forward(*inputs[len(self._slots) :])
+                getattr(self._unlifted, _GUARDS).forward(*leaves)
         except (AssertionError, RuntimeError, ValueError):
             return False
         return True
 
     def _is_like(self, given: Any, traced: Any) -> bool:
-        if isinstance(traced, torch.SymInt):
+        if traced is int:
             return type(given) is int
-        if not isinstance(traced, torch.Tensor):
-            return not isinstance(given, torch.Tensor) and (
-                not self._exact or repr(given) == repr(traced)
-            )
-        kind = attrgetter("dtype", "device", "ndim")
-        if not isinstance(given, torch.Tensor) or kind(given) != kind(traced):
+        if not isinstance(traced, _Pattern):
+            is_same = not self._exact or repr(given) == repr(traced)
+            return not isinstance(given, torch.Tensor) and is_same
+        if not isinstance(given, torch.Tensor) or _KIND(given) != traced.kind:
             return False
         for size, known in zip(given.shape, traced.shape, strict=True):
             # Tracing takes a dynamic size to be at least 2.
-            if size != known if isinstance(known, int) else self._exact and size < 2:
+            if self._exact and size < 2 if known is None else size != known:
                 return False
-        return not self._exact or _arrangement(given) == _arrangement(traced)
+        return not self._exact or _arrangement(given.shape, given.stride()) == traced.arrangement
 
 
-class _Shared(list[Any]):
-    """A list whose copies hold the same items. Fake tensors cannot be copied."""
+class _Pattern(NamedTuple):
+    """What a graph asks of a tensor. A dynamic size is None."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> list[Any]:
-        return list(self)
+    kind: tuple[torch.dtype, torch.device, int]
+    shape: list[int | None]
+    arrangement: list[tuple[int, bool]]
+
+
+def _pattern(traced: Any) -> Any:
+    if not isinstance(traced, torch.Tensor):
+        return int if isinstance(traced, torch.SymInt) else traced
+    shape = [size if isinstance(size, int) else None for size in traced.shape]
+    hints = (tuple(map(hint, each)) for each in (traced.shape, traced.stride()))
+    return _Pattern(_KIND(traced), shape, _arrangement(*hints))
+
+
+class ProgramSignature:
+    """The structure of an exported program's arguments and results."""
+
+    def __init__(self, unlifted: Any) -> None:
+        self._in_spec, self.pack = unlifted._in_spec, _packer(unlifted._out_spec)
+        positional, named = self._in_spec.children()
+        self._keywords = named.context
+        is_flat = not self._keywords and all(child.is_leaf() for child in positional.children())
+        self._arity = positional.num_children if is_flat else None
+
+    def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any] | None:
+        """The leaves of a call, or None if it has another structure."""
+        if len(args) == self._arity and not kwargs:
+            return args
+        if kwargs.keys() != set(self._keywords):
+            return None
+        leaves, spec = pytree.tree_flatten((args, {key: kwargs[key] for key in self._keywords}))
+        return leaves if spec == self._in_spec else None
 
 
 def _packer(spec: pytree.TreeSpec) -> Callable[[Sequence[Any]], Any]:
@@ -117,12 +139,13 @@ def _packer(spec: pytree.TreeSpec) -> Callable[[Sequence[Any]], Any]:
     return tuple if is_flat else spec.unflatten
 
 
-def _arrangement(tensor: torch.Tensor) -> list[tuple[int, bool]]:
+@functools.lru_cache(1024)
+def _arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, bool]]:
     """The axes from the fastest, and whether each follows the last without a gap.
 
     Tracing settles `contiguous()` and its kin by this.
     """
-    axes = zip(map(hint, tensor.stride()), map(hint, tensor.shape), range(tensor.ndim), strict=True)
+    axes = zip(strides, shape, range(len(shape)), strict=True)
     arrangement, expected = [], 1
     for stride, size, axis in sorted(axes):
         if size != 1:

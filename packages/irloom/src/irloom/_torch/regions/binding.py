@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo import guards
+from torch.autograd import profiler
 
 from gpu_vectorize._internal import tensor
 from irloom._torch.aten import Alias, Spec, Storage, Trace
@@ -33,6 +34,9 @@ class PreparedArrays:
 
     def __init__(self) -> None:
         self._arrays: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __len__(self) -> int:
+        return len(self._arrays)
 
     def get(self, preparation: tensor.Preparation, weight: torch.Tensor) -> torch.Tensor:
         key = weight.data_ptr(), weight.dtype, preparation.key
@@ -121,7 +125,11 @@ class BoundPlan:
         addresses = [*map(_address, tensors), *self._no_arena]
         if self._frozen:
             addresses[len(self._bytes) : len(self._bytes)] = self._panels(tensors, addresses)
-        if self._launch:
+        if profiler._is_profiler_enabled:
+            for name, step in self._plan.steps:
+                with profiler.record_function(f"irloom::{name}"):
+                    step.run(addresses, tensors)
+        elif self._launch:
             self._launch(*addresses)
         else:
             self._plan.run(addresses, tensors)

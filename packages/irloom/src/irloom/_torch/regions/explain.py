@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from irloom._torch.regions.rewrite import Region
 from irloom._torch.regions.selection import Unfused
+
+_MOST_LISTED, _WIDTH = 12, 100
 
 
 def explain(regions: Sequence[Region], unfused: Iterable[Unfused], fallbacks: Iterable[str]) -> str:
@@ -21,11 +24,14 @@ def explain(regions: Sequence[Region], unfused: Iterable[Unfused], fallbacks: It
     # Regions that differ only in their views read alike, so they share a line.
     copies: Counter[tuple[tuple[str, ...], str]] = Counter()
     for region in regions:
-        notes = [f"kernel {numbers[kernel]}" for kernel in region.kernels]
+        used = ", ".join(str(numbers[kernel]) for kernel in region.kernels)
+        notes = [f"kernel{'s' * (len(region.kernels) > 1)} {used}"] * bool(used)
         notes += (f"ran eagerly: {reason}" for reason in region.fallbacks)
         copies[region.ops, ", ".join(notes)] += region.copies
     for (names, note), number in copies.items():
-        lines.append(f"{number:>5} x {' '.join(names)}" + (f"  [{note}]" if note else ""))
+        listed = " ".join(names) if len(names) <= _MOST_LISTED else _tally(Counter(names))
+        line = f"{number:>5} x {listed}" + (f"  [{note}]" if note else "")
+        lines += textwrap.wrap(line, _WIDTH, subsequent_indent=" " * 8, break_on_hyphens=False)
 
     by_reason: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for _, op, reason in unfused:
@@ -33,10 +39,13 @@ def explain(regions: Sequence[Region], unfused: Iterable[Unfused], fallbacks: It
     if by_reason:
         lines.append("Left to torch:")
     for reason, tally in by_reason.items():
-        listed = ", ".join(f"{n} x {op}" if n > 1 else op for op, n in tally.most_common())
-        lines.append(f"    {listed}: {reason}")
+        lines.append(f"    {_tally(tally)}: {reason}")
     lines += (f"Some calls ran unfused: {reason}." for reason in fallbacks)
     return "\n".join(lines)
+
+
+def _tally(ops: Counter[str]) -> str:
+    return ", ".join(f"{n} x {op}" if n > 1 else op for op, n in ops.most_common())
 
 
 def _some(count: int, noun: str) -> str:

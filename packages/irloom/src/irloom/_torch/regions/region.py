@@ -29,12 +29,20 @@ class Planner:
     """
 
     def __init__(
-        self, eager: fx.GraphModule, dead: Collection[int], frozen: Collection[int] = ()
+        self,
+        eager: fx.GraphModule,
+        dead: Collection[int],
+        frozen: Collection[int] = (),
+        prepared: PreparedArrays | None = None,
     ) -> None:
         self.eager = eager
         self.kernels: dict[Kernel, None] = {}
         self.fallbacks: dict[str, None] = {}
-        self._dead, self._frozen, self._prepared = tuple(dead), frozen, PreparedArrays()
+        self._dead, self._frozen, self._prepared = (
+            tuple(dead),
+            frozen,
+            PreparedArrays() if prepared is None else prepared,
+        )
         self._plans: dict[Hashable, _Run] = {}
         examples = (x for node in eager.graph.nodes for x in tensors_in(example(node)))
         self._device = next((x.device for x in examples), torch.device("cpu"))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 from torch.fx.node import map_arg
 
 import fx_analysis as fa
 from irloom._torch.aten import op_name
+from irloom._torch.regions.binding import PreparedArrays
 from irloom._torch.regions.cleanup import drop_idle_nodes
 from irloom._torch.regions.examples import example
 from irloom._torch.regions.kernels import Kernel
@@ -36,17 +37,36 @@ class Region(NamedTuple):
 
 
 @dataclass
-class Fusion:
-    """Fuses graphs, and keeps the record of what it did."""
+class Fuser:
+    """What a model's graphs share: a planner for each kind of region, and packed weights."""
 
+    prepared: PreparedArrays = field(default_factory=PreparedArrays)
+    planners: dict[Hashable, Planner] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fuser:
+        return self  # it tells weights apart by their memory
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list({k: None for planner in self.planners.values() for k in planner.kernels})
+
+
+@dataclass
+class Fusion:
+    """Fuses a graph, and keeps the record of what it did.
+
+    With `frees_early`, regions are kept short, so that inputs die as soon as they do in eager.
+    """
+
+    fuser: Fuser = field(default_factory=Fuser)
+    frees_early: bool = False
     unfused: list[Unfused] = field(default_factory=list)
     planners: dict[Planner, int] = field(default_factory=dict)  # with the number of its regions
-    _by_graph: dict[Hashable, Planner] = field(default_factory=dict)
 
     def fuse(self, module: fx.GraphModule) -> fx.GraphModule:
         """A module that computes the same. It takes over the graph of `module`."""
         drop_idle_nodes(module.graph)
-        regions, unfused = select(module.graph)
+        regions, unfused = select(module.graph, frees_early=self.frees_early)
         self.unfused += unfused
         fused = fa.outline(module, regions)
         bodies = {}
@@ -75,7 +95,8 @@ class Fusion:
         self, body: fx.GraphModule, dead: Collection[int], frozen: Collection[int]
     ) -> Planner:
         key = _structure(body.graph), tuple(dead), tuple(frozen)
-        planner = self._by_graph.setdefault(key, Planner(body, dead, frozen))
+        if (planner := self.fuser.planners.get(key)) is None:
+            planner = self.fuser.planners[key] = Planner(body, dead, frozen, self.fuser.prepared)
         self.planners[planner] = self.planners.get(planner, 0) + 1
         return planner
 

@@ -12,6 +12,7 @@ import fx_analysis as fa
 from irloom._torch.aten import op_name
 from irloom._torch.regions.examples import example, tensors_in
 from irloom._torch.regions.siblings import join_siblings
+from irloom._torch.regions.stages import find_stages
 from irloom._torch.regions.support import Judge, Verdict, does_work
 
 
@@ -23,7 +24,9 @@ class Unfused(NamedTuple):
     reason: str
 
 
-def select(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[Unfused]]:
+def select(
+    graph: fx.Graph, *, frees_early: bool = False
+) -> tuple[list[list[fx.Node]], list[Unfused]]:
     """The regions that are worth fusing, and the other nodes that do any work."""
     judge, verdicts = Judge(), dict[fx.Node, Verdict]()
     for node in graph.nodes:
@@ -33,8 +36,13 @@ def select(graph: fx.Graph) -> tuple[list[list[fx.Node]], list[Unfused]]:
         elif node.op.startswith("call_"):
             verdicts[node] = judge.verdict(node)
     regions = []
-    connected = fa.partition(graph, lambda node: not verdicts[node].refusal, key=_device)
-    for region in join_siblings(graph, connected):
+    stages = find_stages(graph, frees_early=frees_early)
+    connected = fa.partition(
+        graph,
+        lambda node: not verdicts[node].refusal,
+        key=lambda node: (_device(node), stages.get(node)),
+    )
+    for region in join_siblings(graph, connected, stages):
         working = [verdicts[node] for node in region if verdicts[node].does_work]
         if len(working) > 1 or any(verdict.gains_alone for verdict in working):
             regions.append(region)

@@ -1,0 +1,128 @@
+"""Generating text and training, against eager torch, and the memory that each takes."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import time
+
+import torch
+import transformers
+from torch import nn
+
+import harness
+import irloom
+import model_zoo
+
+NEW_TOKENS = 48
+QUESTIONS = [
+    "What is a compiler?",
+    "Name three rivers in Europe, and say where each of them ends.",
+]
+
+
+def peak_bytes(call):
+    """The most that torch's allocator holds during a call, above what it held before."""
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        call()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(x.nbytes() for x in events if x.name() == "[memory]"))
+
+
+def row(label, calls, **options):
+    seconds = harness.race(calls, **options)
+    memory = [f"{peak_bytes(call) / 2**20:.1f} MiB" for call in calls.values()]
+    eager, ours = seconds.values()
+    return [label, *map(harness.duration, (eager, ours)), f"{eager / ours:.2f}x", *memory]
+
+
+def generation():
+    """The first row's prompt has a length that the fused model has not seen, nor any after it."""
+    model = model_zoo.pretrained(model_zoo.SMOLLM2, "AutoModelForCausalLM")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_zoo.SMOLLM2)
+    short, longer, prompt = (
+        dict(tokenizer(text, return_tensors="pt")) for text in ("Hello there", *QUESTIONS)
+    )
+
+    def generate(run, given, count=NEW_TOKENS):
+        return run.generate(**given, max_new_tokens=count, min_new_tokens=count, do_sample=False)
+
+    start = time.perf_counter()
+    fused = irloom.fuse(model, example_kwargs=short)
+    for given in (short, longer):
+        generate(fused, given, 3)
+    warming = time.perf_counter() - start
+    expected = generate(model, prompt)
+    first = [harness.once(lambda run=run: generate(run, prompt)) for run in (model, fused)]
+    assert torch.equal(generate(fused, prompt), expected)
+    assert "unfused" not in fused.explain()
+    calls = {"eager": lambda: generate(model, prompt), "ours": lambda: generate(fused, prompt)}
+    label = f"SmolLM2, {NEW_TOKENS} tokens"
+    return [
+        [
+            f"{label}, new lengths",
+            *map(harness.duration, first),
+            f"{first[0] / first[1]:.2f}x",
+            "",
+            "",
+        ],
+        row(f"{label}, again", calls, rounds=2, samples=1),
+        ["SmolLM2, exporting its graphs", "", harness.duration(warming), "", "", ""],
+    ]
+
+
+def inference():
+    model, inputs = model_zoo.text(model_zoo.MINILM, 8, 128)
+    fused = irloom.fuse(model, example_kwargs=inputs)
+    calls = {"eager": lambda: model(**inputs), "ours": lambda: fused(**inputs)}
+    with torch.no_grad():
+        return [row("MiniLM inference, 8 x 128 tokens", calls)]
+
+
+def training_row(label, model, loss_of):
+    """A forward and a backward pass. Both draw the same dropout masks, so they must agree."""
+    twin = copy.deepcopy(model.train())
+    compiled = torch.compile(twin, backend="irloom", dynamic=False)
+
+    def step(run, owner):
+        torch.manual_seed(0)
+        loss_of(run).backward()
+        gradients = [weight.grad for weight in owner.parameters() if weight.grad is not None]
+        owner.zero_grad()
+        return gradients
+
+    calls = {"eager": lambda: step(model, model), "ours": lambda: step(compiled, twin)}
+    torch.testing.assert_close(calls["ours"](), calls["eager"](), rtol=1e-3, atol=1e-4)
+    return row(label, calls, samples=2)
+
+
+def training():
+    model, inputs = model_zoo.text(model_zoo.MINILM, 8, 128)
+    layers = [layer for _ in range(16) for layer in (nn.Linear(1024, 1024), nn.GELU())]
+    x = torch.randn(512, 1024)
+    return [
+        training_row(
+            "MiniLM training step, 8 x 128 tokens",
+            model,
+            lambda run: run(**inputs)[1].square().mean(),
+        ),
+        training_row(
+            "16-layer MLP training step", nn.Sequential(*layers), lambda run: run(x).square().mean()
+        ),
+    ]
+
+
+def main():
+    workloads = {each.__name__: each for each in (generation, inference, training)}
+    parser = harness.parser(__doc__)
+    parser.add_argument("only", nargs="*", help=f"any of {', '.join(workloads)}")
+    arguments = parser.parse_args()
+    rows = [
+        x for name in arguments.only or workloads for x in harness.in_fresh_process(workloads[name])
+    ]
+    header = ["workload", "eager", "irloom", "speed", "eager's peak memory", "irloom's"]
+    harness.publish("workloads", harness.table(header, rows), write=arguments.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,218 @@
+"""Products, convolutions and attention against eager in float64, with operands at guard pages."""
+
+import ctypes
+import dataclasses
+import mmap
+import re
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn, randn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
+
+import irloom
+from fuser_checks import assert_like_eager, assert_same_layouts
+from gpu_vectorize._internal import Cpu, host, tensor
+from gpu_vectorize._targets.cpu import PROCESSORS, jit, products
+from gpu_vectorize._targets.cpu.processor import Processor
+from gpu_vectorize._targets.protocol import no_cache
+from irloom._torch.aten import products as aten_products
+from irloom._torch.regions import devices
+from irloom._torch.regions.rewrite import FROZEN, Fusion
+
+SIZES = st.sampled_from([5, 1, 2, 4, 7, 16, 17, 33, 70, 130])
+SMALL = st.sampled_from([2, 1, 3])
+ORDERS = st.sampled_from(["contiguous", "transposed", "gaps"])
+
+
+@dataclasses.dataclass(frozen=True)
+class WideRegisters(Processor):
+    """This processor, with the register tiles of AVX-512. LLVM splits the vectors."""
+
+    vector_bits = 512
+    register_tiles = PROCESSORS["x86-64-v4"].register_tiles
+
+
+PROCESSOR = st.sampled_from([host(), host(), WideRegisters(*dataclasses.astuple(host()))])
+COMPILERS = {}
+
+
+def guarded(x, order="contiguous", *, at_end=True):
+    """A copy whose first or last byte touches a page that cannot be read."""
+    if order == "transposed" and x.ndim > 1:
+        return guarded(x.mT, at_end=at_end).mT
+    if order == "gaps":
+        return guarded(torch.stack([x, x], -1), at_end=at_end)[..., int(at_end)]
+    pages = -(-x.nbytes // mmap.PAGESIZE) + 2
+    memory = mmap.mmap(-1, pages * mmap.PAGESIZE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for page in (0, pages - 1):
+        edge = ctypes.c_void_p(start + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(edge, mmap.PAGESIZE, 0) == 0
+    offset = (pages - 1) * mmap.PAGESIZE - x.nbytes if at_end else mmap.PAGESIZE
+    return (
+        torch.frombuffer(memory, dtype=x.dtype, count=x.numel(), offset=offset)
+        .view(x.shape)
+        .copy_(x)
+    )
+
+
+def check(data, function, *inputs, frozen=()):
+    """The function runs wholly on kernels, with eager's layout and float64's values."""
+    at_end, processor = data.draw(st.booleans()), data.draw(PROCESSOR)
+    inputs = [guarded(x, data.draw(ORDERS), at_end=at_end) for x in inputs]
+    graph = make_fx(function, tracing_mode="fake", pre_dispatch=True)(*inputs)
+    for number in frozen:
+        graph.graph.find_nodes(op="placeholder")[number].meta[FROZEN] = data.draw(st.booleans())
+    compiler = COMPILERS.setdefault(processor, tensor.Compiler(Cpu(processor, openmp=True)))
+    fusion = Fusion()
+    with (
+        mock.patch.object(aten_products, "host", lambda: processor),
+        mock.patch.object(devices, "compiler_for", lambda device: compiler),
+    ):
+        actual = fusion.fuse(graph)(*inputs)
+    assert not [entry for entry in fusion.unfused if "alone" not in entry.reason]
+    assert fusion.fuser.kernels or fusion.unfused  # with a depth of 1, einsum is a lone `mul`
+    assert not any(region.fallbacks for region in fusion.regions)
+    exact = function(*(x.double() if x.is_floating_point() else x for x in inputs))
+    tolerance = 1e-4 if actual.dtype == torch.float32 else 0.05
+    torch.testing.assert_close(actual.double(), exact, rtol=tolerance, atol=tolerance)
+    return actual, function(*inputs)
+
+
+EPILOGUES = [
+    lambda y, other: y,
+    lambda y, other: F.gelu(y),
+    lambda y, other: F.silu(y) * other + other[..., :1],
+    lambda y, other: y.softmax(-1),
+    lambda y, other: (y + other).mT.contiguous(),
+]
+
+
+@given(st.data(), SMALL, SIZES, SIZES, SIZES, st.sampled_from(EPILOGUES))
+def test_linear(data, batch, rows, depth, columns, epilogue):
+    inputs = randn(batch, rows, depth), randn(columns, depth), randn(columns), randn(rows, columns)
+    results = check(data, lambda x, w, b, y: epilogue(F.linear(x, w, b), y), *inputs, frozen=[1])
+    assert_same_layouts(*results)
+
+
+PRODUCTS = [
+    lambda a, b: a @ b,
+    lambda a, b: a[0] @ b,
+    lambda a, b: a @ b[0],
+    lambda a, b: torch.einsum("bik,bkj->jbi", a, b),
+    lambda a, b: torch.baddbmm(b[:, :1], a, b, beta=0.5, alpha=2),
+    lambda a, b: a[:, None] @ b[None],
+    lambda a, b: a.bfloat16().to(a.dtype) @ (b * 2).tanh(),
+]
+
+
+@given(st.data(), SMALL, SIZES, SIZES, SIZES, st.sampled_from(PRODUCTS))
+def test_matmul(data, batch, rows, depth, columns, function):
+    inputs = randn(batch, rows, depth), randn(batch, depth, columns)
+    assert_same_layouts(*check(data, function, *inputs, frozen=[0, 1]))
+
+
+@pytest.mark.skipif(host().has_bf16_products, reason="torch multiplies bfloat16 here")
+@settings(max_examples=settings().max_examples // 5)
+@given(st.data(), SIZES, SIZES, SIZES)
+def test_bfloat16_is_summed_in_float32(data, rows, depth, columns):
+    inputs = randn(rows, depth).bfloat16(), randn(columns, depth).bfloat16()
+    actual, _ = check(data, F.linear, *inputs, frozen=[1])
+    exact = F.linear(*(x.double() for x in inputs))
+    torch.testing.assert_close(actual.double(), exact, rtol=2**-8, atol=1e-4)
+
+
+@given(st.data(), st.sampled_from([2, 1]), SMALL, st.sampled_from([1, 1, 2, 6]))
+def test_convolution(data, rank, batch, groups):
+    def each(*choices):
+        return data.draw(st.tuples(*[st.sampled_from(choices)] * rank))
+
+    kernel, options = each(3, 1, 2, 5), (each(1, 2, 3), each(1, 0, 2), each(1, 2), groups)
+    inputs, outputs = (data.draw(st.sampled_from([3, 1, 1, 8, 17])) for _ in range(2))
+    x, weight = (
+        randn(batch, groups * inputs, *each(9, 12, 21)),
+        randn(groups * outputs, inputs, *kernel),
+    )
+    is_last = rank == 2 and data.draw(st.booleans())
+
+    def function(x, weight, bias):
+        x = x.contiguous(memory_format=torch.channels_last) if is_last else x
+        return (F.conv1d, F.conv2d)[rank - 1](x, weight, bias, *options).relu()
+
+    check(data, function, x, weight, randn(groups * outputs), frozen=[1])
+
+
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("images", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_has_the_layout_of_eager(images, weights):
+    model = nn.Sequential(nn.Conv2d(4, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 7, groups=8))
+    x = randn(2, 4, 9, 9).contiguous(memory_format=images)
+    fused = irloom.fuse(model.to(memory_format=weights), (x,))
+    assert_like_eager(fused, model, x)
+    assert not fused.unfused
+
+
+MASKS = {
+    "none": None,
+    "causal": None,
+    "boolean": lambda b, h, q, k: randn(b, 1, q, k) > -0.5,
+    "padding": lambda b, h, q, k: randn(b, 1, 1, k) > 0,
+    "added": lambda b, h, q, k: randn(q, k).masked_fill(randn(q, 1) > 1, -torch.inf),
+}
+
+
+@given(st.data(), SMALL, SMALL, SMALL, SIZES, SIZES, st.sampled_from(list(MASKS)))
+def test_attention(data, batch, heads, group, queries, keys, mask):
+    size, value_size = data.draw(st.sampled_from([(16, 16), (5, 5), (40, 40), (8, 24), (1, 1)]))
+    inputs = [
+        randn(batch, heads * group, queries, size),
+        randn(batch, heads, keys, size),
+        randn(batch, heads, keys, value_size),
+        *([MASKS[mask](batch, heads, queries, keys)] if MASKS[mask] else []),
+    ]
+    options = {"is_causal": mask == "causal", "enable_gqa": group > 1}
+    assert_same_layouts(
+        *check(data, lambda *x: F.scaled_dot_product_attention(*x, **options), *inputs)
+    )
+
+
+def test_many_tiles_on_many_threads():
+    model = nn.Sequential(nn.Linear(300, 1100), nn.GELU(), nn.Linear(1100, 130)).eval()
+    for freeze in (False, True):
+        fused = irloom.fuse(model, (randn(601, 300),), freeze=freeze)
+        assert_like_eager(fused, model, randn(601, 300))
+        assert "unfused" not in fused.explain()
+
+
+def test_every_change_to_a_weight_is_seen_unless_it_is_frozen():
+    model, x = nn.Linear(40, 40), randn(20, 40)
+    shared, frozen = (irloom.fuse(model, (x,), freeze=freeze) for freeze in (False, True))
+    with torch.no_grad():
+        before = frozen(x)
+        model.weight.data.mul_(2)
+        assert torch.equal(frozen(x), before)
+    assert_like_eager(shared, model, x)
+    model.weight = nn.Parameter(randn(40, 40))
+    assert_like_eager(frozen, model, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"), [("x86-64-v4", "vfmadd231ps"), ("aarch64", "fmla")]
+)
+def test_the_microkernel_keeps_its_sums_in_registers(monkeypatch, name, instruction):
+    processor = PROCESSORS[name]
+    monkeypatch.setattr(
+        products, "Code", lambda module, processor, cache: jit.assembly(module, processor)
+    )
+    width, rows = max(processor.register_tiles.items())
+    text = products._product_code.__wrapped__(width, False, processor, no_cache)
+    body = text.partition(f"microkernel{rows}x{width}:")[2].partition(".Lfunc_end")[0]
+    loop = max(body.split(".LBB"), key=lambda block: block.count(instruction))
+    assert loop.count(instruction) == 4 * rows * 4
+    assert "zmm" in loop or processor.is_arm
+    assert not re.search(r"\[sp|%rsp", loop)
