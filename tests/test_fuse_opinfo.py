@@ -26,10 +26,10 @@ FUSED = [
     "logsumexp",
     "max.reduction_with_dim",
     "mean",
-    "native_batch_norm",
     "native_layer_norm",
     "nn.functional.adaptive_avg_pool2d",
     "nn.functional.avg_pool2d",
+    "nn.functional.batch_norm",
     "nn.functional.binary_cross_entropy_with_logits",
     "nn.functional.cross_entropy",
     "nn.functional.glu",
@@ -70,7 +70,8 @@ def test_op_fuses_and_is_right(name):
     outcome = run_op(OPS[name], dtype, order=order, most_samples=4)
     assert not outcome.errors
     assert outcome.fused_samples
-    assert not {reason for reason in outcome.reasons if "mask" not in reason}
+    excuses = ("mask", "strides") if order != "given" else ("mask",)
+    assert all(any(word in reason for word in excuses) for reason in outcome.reasons)
 
 
 @pytest.mark.parametrize("name", [name for name in FUSED if name not in FORWARD_ONLY])

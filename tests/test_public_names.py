@@ -33,7 +33,7 @@ NOT_CONSTRUCTED = {
     "Transfer",
 }  # fmt: skip
 # For the package's own use, and not in the manual.
-INTERNAL = {"kernel_codegen: Library.formulas"}
+INTERNAL = {"kernel_codegen: Library.formulas", "irloom: FusedModule.__call__(*args, **kwargs)"}
 
 
 def parameters(function):

@@ -3,7 +3,8 @@
 from gpu_vectorize import _functions as functions
 from gpu_vectorize import _ir as ir
 from gpu_vectorize import _tensor as tensor
-from gpu_vectorize._functions import APPROXIMATIONS, expand
+from gpu_vectorize._functions import APPROXIMATIONS, composites, expand, op
+from gpu_vectorize._ir import Value
 from gpu_vectorize._passes.autodiff import GradientError, vjp
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._python import (
@@ -22,9 +23,20 @@ from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.disk_cache import disk_cache
 from gpu_vectorize._targets.layout import Ints
 from gpu_vectorize._targets.protocol import Target
+from gpu_vectorize._tensor import (
+    ShapeError,
+    Tensor,
+    contraction,
+    indexing,
+    ops,
+    pooling,
+    statistics,
+)
 
 __all__ = [
     "APPROXIMATIONS", "FORMULA_NAMES", "CompileError", "Cpu", "Function", "GradientError", "Ints",
-    "Target", "Weak", "call_ufunc", "cuda_target", "disk_cache", "expand", "functions", "host",
-    "ir", "parse_formula", "parse_source", "simplify", "tensor", "translate", "vjp",
+    "ShapeError", "Target", "Tensor", "Value", "Weak", "call_ufunc", "composites", "contraction",
+    "cuda_target", "disk_cache", "expand", "functions", "host", "indexing", "ir", "op", "ops",
+    "parse_formula", "parse_source", "pooling", "simplify", "statistics", "tensor", "translate",
+    "vjp",
 ]  # fmt: skip

@@ -25,8 +25,8 @@ def varying(kernel: Kernel, parameters: Iterable[Value]) -> set[Op | Value]:
     """
     sources = _sources(kernel)
     sources.update((op, []) for op in kernel.ops if op.opcode == "reduce")
-    scans = [op for op in kernel.ops if op.opcode == "scan"]
-    return set(descendants(DependencyGraph(sources), [*parameters, *scans]))
+    roots: list[Op | Value] = [*parameters, *(op for op in kernel.ops if op.opcode == "scan")]
+    return set(descendants(DependencyGraph(sources), roots))
 
 
 def varying_between_rows(kernel: Kernel, roots: Iterable[Op | Value]) -> set[Op | Value]:

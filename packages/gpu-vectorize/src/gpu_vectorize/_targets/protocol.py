@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -32,7 +32,7 @@ class Launch(Protocol):
         """
 
 
-class CompiledKernel(Protocol):
+class CompiledKernel(Hashable, Protocol):
     """A kernel on one target. Machine code is built as layouts first need it, and kept."""
 
     def bind(self, layout: Layout) -> Launch:

@@ -232,7 +232,8 @@ def _logit(is_causal: bool, score: Value, scale: Value, *masks: Value) -> Value:
 @functools.cache
 def _softmax_kernel(mask: Type | None, is_causal: bool) -> Kernel:
     b = Builder("attention")
-    types = [f32, f32, *([mask] if mask else []), *[IndexType(i32)] * is_causal]
+    types: list[Type | IndexType] = [f32, f32]
+    types += [*([mask] if mask else []), *[IndexType(i32)] * is_causal]
     logit = _logit(is_causal, *map(b.parameter, types))
     (peak,) = b.reduce(combiner("maximum", f32), logit)
     is_empty = peak.eq(-math.inf)

@@ -25,7 +25,8 @@ def take_frozen(outputs: Sequence[Node]) -> list[Frozen]:
     frozen: dict[Node, Frozen] = {}
     for node in TensorGraph(outputs).nodes():
         if isinstance(node, Pack) and node not in outputs and is_constant(node.operands[0].node):
-            key, source = [], node
+            key: list[Hashable] = []
+            source: Node = node
             while not isinstance(source, Input):
                 (x,) = source.operands
                 key.append((source.shape, source.strides, getattr(source, "kernel", None)))

@@ -40,11 +40,9 @@ class Task:
 
 def fuse_nests(nests: Mapping[Node, Sequence[Nest]], outputs: Collection[Node]) -> list[Task]:
     """The tasks that store `outputs`, in an order in which they can run."""
-    tasks = [
-        Task(work, work.reads() if isinstance(work, Nest) else _operand_nodes(work))
-        for node, pieces in nests.items()
-        for work in pieces or [node]
-    ]
+    tasks: list[Task] = []
+    for node, pieces in nests.items():
+        tasks += [Task(x, x.reads()) for x in pieces] or [Task(node, _operand_nodes(node))]
     fuser = _Fuser(Counter([*outputs, *(node for task in tasks for node in task.reads)]))
     return sorted([task for task in tasks if not fuser.absorbs(task)], key=attrgetter("position"))
 

@@ -104,8 +104,8 @@ def plan_memory(
             if heir not in plan.places:
                 size = -(-extent(node.shape, node.strides) * node.type.itemsize // _ALIGNMENT)
                 fitting = (x for x in dying[step] if x in owned and owned[x][1] == size)
-                old = next((x for x in fitting if _reads_in_step(task, x, node)), None)
-                owned[heir] = owned.pop(old) if old else (arena.take(size), size)
+                freed = next((x for x in fitting if _reads_in_step(task, x, node)), None)
+                owned[heir] = owned.pop(freed) if freed else (arena.take(size), size)
                 plan.places[heir] = Place(len(inputs) + len(outputs), owned[heir][0] * _ALIGNMENT)
                 dying[lives[heir].stop - 1].append(heir)
             plan.places[node] = plan.places[heir]

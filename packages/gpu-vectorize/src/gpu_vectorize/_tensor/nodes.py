@@ -37,6 +37,10 @@ class Node:
     is_reused: bool = field(default=False, init=False)  # so often that it must be stored
     packings: dict[Hashable, Tensor] = field(default_factory=dict, init=False)  # of its views
 
+    def renumber(self) -> None:
+        """Move behind all other nodes in program order."""
+        self.serial = next(_serials)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gpu_vectorize._functions import op
 from gpu_vectorize._ir import Number, Value, combiner, i32, i64
@@ -17,7 +17,8 @@ from gpu_vectorize._tensor.tensor import Tensor, replaced
 _MOST_UNROLLED = 16
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """`count` windows along one axis. The first starts `before` elements ahead of the axis."""
 
     size: int

@@ -36,6 +36,7 @@ def split_folds(outputs: Sequence[Node]) -> list[Node]:
     """Rewrite the graph behind `outputs` in place, and return the nodes that stand for them."""
     splitter, new = _Splitter(), dict[Node, Node]()
     for node in TensorGraph(outputs).nodes():
+        node.renumber()  # so that a replacement takes the place of its fold in program order
         if any(x.node in new for x in node.operands):
             node.operands = tuple(
                 dataclasses.replace(x, node=new.get(x.node, x.node)) for x in node.operands

@@ -46,9 +46,9 @@ def _fuse(
     frees_early: bool = False,
 ) -> Callable[[list[Any]], Any]:
     _decline_donations()
-    if freeze:
+    if freeze and (metadata := TracingContext.get().fw_metadata):
         inputs = module.graph.find_nodes(op="placeholder")
-        for number in TracingContext.get().fw_metadata.static_input_indices:
+        for number in metadata.static_input_indices:
             inputs[number].meta[FROZEN] = True
     fusion = Fusion(frees_early=frees_early)
     fused = fusion.fuse(module)

@@ -59,17 +59,15 @@ def write_multiply(module: ll.Module, width: int, processor: Processor) -> ll.Fu
     f = NativeFunction(module, name, 9)
     out, out_stride, broadcast, panels, words, first_row, rows, first_lane, lanes = f.arguments
     pointers, axes = f.array(rows), words.at(len(_Field))
-    with f.for_(0, rows) as row:
-        pointers[row] = broadcast + _offset(f, first_row + row, axes, words[_Field.ROW_AXES])
+    with f.for_(0, rows) as each:
+        pointers[each] = broadcast + _offset(f, first_row + each, axes, words[_Field.ROW_AXES])
 
     # The rows fall into groups of nearly equal size, since a small group is bound by latency.
     groups, panel_bytes = (rows + (most - 1)) // most, words[_Field.PANEL_BYTES]
     panels += first_lane // width * panel_bytes
     # The weights that come next are fetched at an even pace, while these are being multiplied.
-    streams_rows, calls = (
-        words[_Field.STREAMS_ROWS].ne(0),
-        groups * ((lanes + (width - 1)) // width),
-    )
+    streams_rows = words[_Field.STREAMS_ROWS].ne(0)
+    calls = groups * ((lanes + (width - 1)) // width)
     line = _UNROLL * FLOAT_BYTES
     pace = f.choose(streams_rows, rows * line // calls, f.word(width * line) // groups)
     ahead = f.variable(f.choose(streams_rows, pointers[rows - 1] + axes[1], panels + panel_bytes))

@@ -67,8 +67,10 @@ def emit_sweep(
         for total in totals:
             total.begin_span()
         with f.for_(0, span, lanes) as column:
-            for operand in (*sources, *positions):
-                operand.load(column)
+            for source in sources:
+                source.load(column)
+            for position in positions:
+                position.load(column)
             body()
             for target in targets:
                 target.store(column)

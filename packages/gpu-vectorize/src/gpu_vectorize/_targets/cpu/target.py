@@ -44,9 +44,9 @@ class Cpu:
     def link(self, commands: Sequence[Command], arguments: int, *, optimize: bool = True) -> Launch:
         @functools.cache
         def plan(kernel: CpuKernel | None, layout: Layout) -> TilePlan:
-            return (
-                kernel.plan(layout) if kernel else plan_packing(layout, self.processor, self.cache)
-            )
+            if kernel is None:
+                return plan_packing(layout, self.processor, self.cache)
+            return kernel.plan(layout)
 
         steps = [
             Step(plan(kernel, layout), operands, getattr(kernel, "failures", ()))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from gpu_vectorize._internal import functions, ir
+from gpu_vectorize._internal import Value, composites, op
 from irloom._torch.aten import layouts
 from irloom._torch.aten.pointwise import pointwise
-
-Value, op, composites = ir.Value, functions.op, functions.composites
 
 _GELUS = {"none": composites.gelu, "tanh": composites.tanh_gelu}
 
@@ -47,7 +45,7 @@ def _elu_backward(
 
 @pointwise("hardswish_backward")
 def _hardswish_backward(grad: Value, x: Value) -> Value:
-    return (x >= 3).select(grad, (x > -3).select(grad * (x / 3 + 0.5), 0))
+    return (x >= 3).select(grad, (x <= -3).select(0, grad * (x / 3 + 0.5)))
 
 
 @pointwise("native_dropout_backward", "float")

@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 
-from gpu_vectorize._internal import call_ufunc, functions, ir
+from gpu_vectorize._internal import Value, call_ufunc, functions, ir, op
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import DTYPES
 from irloom._torch.aten.pointwise import pointwise
-
-Value, op = ir.Value, functions.op
 
 _COMPARISONS = {
     "eq": "eq", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",

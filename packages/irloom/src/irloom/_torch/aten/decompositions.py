@@ -61,7 +61,7 @@ class _StandIn(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *arguments: Any, **named: Any) -> Any:
         raise AssertionError("a stand-in has outlived its definition")
 
 
@@ -69,7 +69,7 @@ class Expansion(TorchDispatchMode):
     """Runs one definition, and passes each op that it calls to `call`."""
 
     def __init__(self, call: Callable[..., Any], device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._call, self._device = call, device
         self._stand_ins: dict[Alias, _StandIn] = {}
         self._failure: Exception | None = None

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import Ints, ir, tensor
+from gpu_vectorize._internal import Ints, Tensor, indexing, ir, ops, tensor
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported, number
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import lowers
-
-Tensor, ops, indexing = tensor.Tensor, tensor.ops, tensor.indexing
 
 _OUT_OF_RANGE = ir.Failure(IndexError, "index out of range in self")
 _OUT_OF_BOUNDS = ir.Failure(RuntimeError, "index is out of bounds for its dimension")

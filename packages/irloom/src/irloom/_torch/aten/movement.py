@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from gpu_vectorize._internal import ir, tensor
+from gpu_vectorize._internal import Tensor, ir, ops, statistics, tensor
 from irloom._torch.aten import dtypes, layouts
 from irloom._torch.aten.dtypes import Unsupported, number, type_of
 from irloom._torch.aten.layouts import Arguments, Layout
 from irloom._torch.aten.table import Rule, by_name, lowers, register
 from irloom._torch.aten.views import axes_of
-
-Tensor, ops = tensor.Tensor, tensor.ops
 
 # Each part of a concatenation is a launch of its own.
 _MOST_PARTS = 64
@@ -270,8 +268,8 @@ def _replication_pad_backward(x: Tensor, self: Tensor, padding: Sequence[int]) -
         # Once a cut is undone, each end takes the sum of its own gradient and its copies'.
         grad = ops.pad(grad, axis, max(-before, 0), max(-after, 0))
         ends = (max(before, 0) + 1, -max(after, 0) - 1) if self.shape[axis] > 1 else (None, None)
-        first = tensor.statistics.fold("add", grad.slice(axis, 0, ends[0]), [axis])
-        last = tensor.statistics.fold("add", grad.slice(axis, ends[1], None), [axis])
+        first = statistics.fold("add", grad.slice(axis, 0, ends[0]), [axis])
+        last = statistics.fold("add", grad.slice(axis, ends[1], None), [axis])
         grad = (
             first if ends[0] is None else ops.concat([first, grad.slice(axis, *ends), last], axis)
         )

@@ -7,15 +7,22 @@ from collections.abc import Callable, Sequence
 import torch
 from torch._ops import OpOverload
 
-from gpu_vectorize._internal import Ints, functions, ir, tensor
+from gpu_vectorize._internal import (
+    Ints,
+    Tensor,
+    Value,
+    composites,
+    ir,
+    op,
+    ops,
+    statistics,
+    tensor,
+)
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import type_of, widened
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Rule, by_name, lowers, register
 from irloom._torch.aten.views import axes_of
-
-Tensor, Value, ops, statistics = tensor.Tensor, ir.Value, tensor.ops, tensor.statistics
-op, rsqrt = functions.op, functions.composites.rsqrt
 
 
 def _softmaxes(names: str, compute: Callable[[Tensor, Sequence[int]], Tensor]) -> None:
@@ -52,7 +59,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _inverse_root(variance: Tensor, eps: float) -> Tensor:
-    return ops.map(lambda v, eps: rsqrt(v + eps), variance, eps)
+    return ops.map(lambda v, eps: composites.rsqrt(v + eps), variance, eps)
 
 
 def _trailing(x: Tensor, shape: Sequence[int]) -> range:

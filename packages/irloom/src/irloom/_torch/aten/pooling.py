@@ -8,13 +8,21 @@ from collections.abc import Callable, Sequence
 
 from torch._ops import OpOverload
 
-from gpu_vectorize._internal import functions, ir, tensor
+from gpu_vectorize._internal import (
+    Tensor,
+    Value,
+    functions,
+    indexing,
+    ir,
+    ops,
+    pooling,
+    statistics,
+    tensor,
+)
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported, widened
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Lowering, Rule, by_name, register
-
-Tensor, ops, pooling, Window = tensor.Tensor, tensor.ops, tensor.pooling, tensor.pooling.Window
 
 # Uneven windows are masks over the whole axis, so the work grows with their number.
 _MOST_UNEVEN_WINDOWS = 16
@@ -39,7 +47,7 @@ def _pools(pattern: str, ranks: Sequence[int] = (2, 3)) -> Callable[[Lowering], 
     return enter
 
 
-def sliding_windows(rank: int, arguments: Arguments) -> list[Window]:
+def sliding_windows(rank: int, arguments: Arguments) -> list[pooling.Window]:
     def each(name: str, default: Sequence[int]) -> Sequence[int]:
         given = arguments.get(name) or default
         return [given] * rank if isinstance(given, int) else [*given] * (rank // len(given))
@@ -56,17 +64,17 @@ def sliding_windows(rank: int, arguments: Arguments) -> list[Window]:
             count -= 1  # the extra window may not start in the padding
         if count < 1:
             raise tensor.ShapeError(f"a window of {size} does not fit an axis of {length}")
-        windows.append(Window(size, step, dilation, pad, count))
+        windows.append(pooling.Window(size, step, dilation, pad, count))
     return windows
 
 
 @_pools("max_pool{}d", (1, 2, 3))
-def _max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+def _max_pool(x: Tensor, windows: Sequence[pooling.Window]) -> Tensor:
     return ops.cast(pooling.pool("maximum", widened(x), windows), x.type)
 
 
 @_pools("max_pool{}d_with_indices")
-def _max_pool_with_indices(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
+def _max_pool_with_indices(x: Tensor, windows: Sequence[pooling.Window]) -> tuple[Tensor, Tensor]:
     pooled = _max_pool(x, windows)
     return pooled, pooling.arg_pool(widened(x), windows, widened(pooled))
 
@@ -78,15 +86,15 @@ def _max_pool_backward(x: Tensor, self: Tensor, indices: Tensor, rank: int) -> T
 
     zeros = flat(ops.full(self.shape, 0, x.type))
     failure = ir.Failure(RuntimeError, "a pooling index is out of bounds")
-    places = tensor.indexing.checked(flat(indices), zeros.shape[-1], failure)
-    total = tensor.indexing.scatter(zeros, zeros.ndim - 1, places, flat(x), "add")
+    places = indexing.checked(flat(indices), zeros.shape[-1], failure)
+    total = indexing.scatter(zeros, zeros.ndim - 1, places, flat(x), "add")
     return ops.reshape(total, self.shape)
 
 
 def _averaged(
     totals: Tensor,
     x: Tensor,
-    windows: Sequence[Window],
+    windows: Sequence[pooling.Window],
     count_include_pad: bool,
     divisor: int | None,
 ) -> Tensor:
@@ -103,7 +111,10 @@ def _averaged(
 
 @_pools("avg_pool{}d")
 def _avg_pool(
-    x: Tensor, windows: Sequence[Window], count_include_pad: bool, divisor_override: int | None
+    x: Tensor,
+    windows: Sequence[pooling.Window],
+    count_include_pad: bool,
+    divisor_override: int | None,
 ) -> Tensor:
     totals = pooling.pool("add", widened(x), windows)
     return ops.cast(_averaged(totals, x, windows, count_include_pad, divisor_override), x.type)
@@ -113,7 +124,7 @@ def _avg_pool(
 def _avg_pool_backward(
     x: Tensor,
     self: Tensor,
-    windows: Sequence[Window],
+    windows: Sequence[pooling.Window],
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
@@ -125,9 +136,9 @@ def _adaptive_step(x: Tensor, axis: int, length: int, count: int, *, backward: b
     """Average `length` elements of an axis in `count` windows, or do the transpose of that."""
     if length % count == 0:
         if not backward:
-            return tensor.statistics.mean(
-                x.split_axis(axis, count, length // count), [axis + 1]
-            ).squeeze(axis + 1)
+            return statistics.mean(x.split_axis(axis, count, length // count), [axis + 1]).squeeze(
+                axis + 1
+            )
         share = ops.map(lambda a, n: a / n, x, ops.scalar(length // count, x.type)).unsqueeze(
             axis + 1
         )
@@ -139,12 +150,12 @@ def _adaptive_step(x: Tensor, axis: int, length: int, count: int, *, backward: b
     numbers = (ops.index_along(each, shape) for each in (axis, axis + 1))
     sizes = ops.scalar(length, ir.i64), ops.scalar(count, ir.i64)
     shares = ops.map(_uneven_share, x.unsqueeze(axis + backward), *numbers, *sizes)
-    return tensor.statistics.fold("add", shares, [folded]).squeeze(folded)
+    return statistics.fold("add", shares, [folded]).squeeze(folded)
 
 
 def _uneven_share(
-    x: ir.Value, window: ir.Value, at: ir.Value, length: ir.Value, count: ir.Value
-) -> ir.Value:
+    x: Value, window: ir.Value, at: ir.Value, length: ir.Value, count: ir.Value
+) -> Value:
     start = functions.op("quot", window * length, count)
     end = functions.op("quot", (window + 1) * length + count - 1, count)
     return ((at >= start) & (at < end)).select(x / (end - start).cast(x.type), 0)

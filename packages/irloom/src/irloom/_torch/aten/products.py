@@ -8,14 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import Ints, functions, host, ir, tensor
+from gpu_vectorize._internal import Ints, Tensor, contraction, functions, host, ir, ops, tensor
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.pooling import sliding_windows
 from irloom._torch.aten.table import lowers
-
-Tensor, ops, contraction = tensor.Tensor, tensor.ops, tensor.contraction
 
 LIBRARY_IS_BEST = "torch's tuned library does it best"
 _OPTIONS = {"alone": True, "cpu_only": True}
@@ -144,10 +142,9 @@ def _attention(
     is_grouped = query.ndim == key.ndim > 2 and 1 < key.shape[-3] < shape[-3]
     if is_grouped:
         axis, heads = query.ndim - 3, key.shape[-3]
-        attn_mask = attn_mask and attn_mask.expand((*shape[:-1], key.shape[-2]))
-        query, attn_mask = (
-            x and x.split_axis(axis, heads, shape[-3] // heads) for x in (query, attn_mask)
-        )
+        groups = axis, heads, shape[-3] // heads
+        attn_mask = attn_mask and attn_mask.expand((*shape[:-1], key.shape[-2])).split_axis(*groups)
+        query = query.split_axis(*groups)
         key, value = key.unsqueeze(axis + 1), value.unsqueeze(axis + 1)
     result = contraction.attention(query, key, value, scale, host(), attn_mask, is_causal=is_causal)
     return ops.cast(

@@ -8,13 +8,12 @@ from typing import Any, TypeAlias
 
 import torch
 
-from gpu_vectorize._internal import functions, ir, tensor
+from gpu_vectorize._internal import Tensor, Value, ir, op, ops, statistics
 from irloom._torch.aten import dtypes
 from irloom._torch.aten.dtypes import Unsupported, type_of, widened
 from irloom._torch.aten.table import lowers
 from irloom._torch.aten.views import axes_of
 
-Tensor, ops, statistics, op = tensor.Tensor, tensor.ops, tensor.statistics, functions.op
 Dim: TypeAlias = int | Sequence[int] | None
 
 
@@ -93,7 +92,7 @@ _extreme("max", "maximum")
 _extreme("min", "minimum")
 
 
-def _spread(name: str, finish: Callable[[ir.Value, ir.Value], ir.Value]) -> None:
+def _spread(name: str, finish: Callable[[Value, ir.Value], ir.Value]) -> None:
     @lowers(" ".join(f"{name}_mean{overload}" for overload in ("", ".dim", ".correction")))
     def with_mean(
         x: Tensor,
@@ -130,7 +129,7 @@ def _vector_norm(x: Tensor, ord: Any, dim: Dim, keepdim: bool, dtype: torch.dtyp
     type_, axes = type_of(dtype) if dtype else x.type, reduced_axes(x, dim)
     if type_.kind != "float":
         raise Unsupported("it is a norm of integers")
-    size = ops.map(ir.Value.__abs__, _accumulated(x, type_))
+    size = ops.map(Value.__abs__, _accumulated(x, type_))
     if math.isinf(ord):
         norm = statistics.fold("maximum" if ord > 0 else "minimum", size, axes)
     elif ord == 0:
@@ -143,7 +142,7 @@ def _vector_norm(x: Tensor, ord: Any, dim: Dim, keepdim: bool, dtype: torch.dtyp
     return _finished(norm, axes, keepdim, type_)
 
 
-def _power(x: ir.Value, exponent: float) -> ir.Value:
+def _power(x: Value, exponent: float) -> ir.Value:
     return x * x if exponent == 2 else op("sqrt", x) if exponent == 0.5 else op("pow", x, exponent)
 
 

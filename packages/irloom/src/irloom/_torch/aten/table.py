@@ -84,7 +84,6 @@ def view(names: str) -> Callable[[Lowering], Lowering]:
     return enter
 
 
-@functools.cache
 def rule_for(target: object) -> Rule | None:
     """The rule for a node's target. An in-place op has the rule of its functional twin."""
     if not isinstance(target, OpOverload) or target.namespace != "aten":

@@ -52,7 +52,7 @@ def trace(
     tracer = Tracer(device)
     for node in graph.nodes:
         if node.op == "call_function":
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.target is operator.getitem:
                 values[node] = args[0][args[1]]
             else:

@@ -8,11 +8,9 @@ from itertools import accumulate
 
 from torch._ops import OpOverload
 
-from gpu_vectorize._internal import Ints, tensor
+from gpu_vectorize._internal import Ints, ShapeError, Tensor, tensor
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Rule, by_name, register, view
-
-Tensor, ShapeError = tensor.Tensor, tensor.ShapeError
 
 
 def axes_of(x: Tensor, dim: int | Sequence[int]) -> list[int]:

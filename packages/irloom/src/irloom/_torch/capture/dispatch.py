@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,8 @@ from irloom._torch.regions.rewrite import Fuser, Fusion
 _MOST_EXPORTS = 32
 _UNLIKE = "the inputs are unlike those that were exported"
 
-_Args, _Kwargs = tuple[Any, ...], Mapping[str, Any]
+_Args = tuple[Any, ...]
+_Kwargs = Mapping[str, Any]
 
 
 class Dispatcher(ABC):
@@ -59,7 +60,8 @@ class ProgramDispatcher(Dispatcher):
 
     def __init__(self, program: ExportedProgram, freeze: bool) -> None:
         super().__init__(program.module(), freeze)
-        self._program = lambda: program  # a deep copy shares a function, and cannot copy a program
+        # A deep copy shares a function, and cannot copy a program.
+        self._program: Callable[[], ExportedProgram] = lambda: program
         self._signature = ProgramSignature(self.original)
         self._graph = self._capture(self.original, self.original, exact=False)
 

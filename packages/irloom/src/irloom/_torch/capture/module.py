@@ -48,6 +48,7 @@ def fuse(
     if not isinstance(args, tuple | list):
         raise TypeError(f"example_inputs must be a tuple, not {type(args).__name__}")
     fused = _wrap(model, freeze)
+    assert isinstance(fused._dispatcher, ModuleDispatcher)
     fused._dispatcher.prepare(tuple(args), example_kwargs or {}, dynamic_shapes)
     return fused
 
@@ -127,10 +128,9 @@ _TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules",
 def _wrap(model: nn.Module, freeze: bool) -> FusedModule:
     if isinstance(model, FusedModule) and isinstance(model._dispatcher, ModuleDispatcher):
         model = model._dispatcher.original
-    kind = (
-        FusedModule if isinstance(model, fx.GraphModule | FusedModule) else _subclass(type(model))
-    )
-    fused = object.__new__(kind)
+    kind: type = type(model)
+    is_generated = issubclass(kind, fx.GraphModule | FusedModule)
+    fused = object.__new__(FusedModule if is_generated else _subclass(kind))
     FusedModule.__init__(fused, ModuleDispatcher(model, freeze))
     return fused
 

@@ -99,7 +99,7 @@ class _Pattern(NamedTuple):
     """What a graph asks of a tensor. A dynamic size is None."""
 
     kind: tuple[torch.dtype, torch.device, int]
-    shape: list[int | None]
+    shape: Sequence[int | None]
     arrangement: list[tuple[int, bool]]
 
 

@@ -12,7 +12,7 @@ import fx_analysis as fa
 from irloom._torch.aten import op_name
 from irloom._torch.regions.examples import example, tensors_in
 from irloom._torch.regions.siblings import join_siblings
-from irloom._torch.regions.stages import find_stages
+from irloom._torch.regions.stages import cache_dependents, find_stages
 from irloom._torch.regions.support import Judge, Verdict, does_work
 
 
@@ -29,10 +29,13 @@ def select(
 ) -> tuple[list[list[fx.Node]], list[Unfused]]:
     """The regions that are worth fusing, and the other nodes that do any work."""
     judge, verdicts = Judge(), dict[fx.Node, Verdict]()
+    growing = cache_dependents(graph)
     for node in graph.nodes:
         if node.target is operator.getitem:
             whole = verdicts.get(node.all_input_nodes[0], Verdict("an item"))
             verdicts[node] = Verdict(whole.refusal, does_work=False)
+        elif node.op.startswith("call_") and node in growing:
+            verdicts[node] = Verdict("a key-value cache would need a new plan for each token")
         elif node.op.startswith("call_"):
             verdicts[node] = judge.verdict(node)
     regions = []

@@ -99,7 +99,7 @@ def _lowered(node: fx.Node, device: torch.device) -> tuple[Verdict, list[Any]]:
         return aten.Alias.argument(value) if isinstance(value, aten.Spec) else aten.dynamic(value)
 
     try:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)  # type: ignore[misc]
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
         result = aten.Tracer(device).call(node.target, args, kwargs)
     except (aten.Unsupported, tensor.ShapeError) as error:
         is_tuned = is_library_call(node) and "no lowering" in str(error)
