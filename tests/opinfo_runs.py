@@ -4,7 +4,6 @@ Run as a script, it takes every op and prints the tally. Arguments pick ops by n
 """
 
 import argparse
-import itertools
 import sys
 import warnings
 from collections import Counter
@@ -68,7 +67,9 @@ def run_op(op, dtype, *, backward=False, order="given", most_samples=None):
     """Fuse each sample's graph, even where a lone op would be left to torch."""
     fused_samples, reasons, errors = 0, set(), []
     torch.manual_seed(0)
-    for number, sample in enumerate(itertools.islice(op.sample_inputs("cpu", dtype), most_samples)):
+    for number, sample in enumerate(op.sample_inputs("cpu", dtype)):
+        if fused_samples == most_samples:
+            break
         leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         if any(x.layout != torch.strided or not x.numel() for x in tensors):

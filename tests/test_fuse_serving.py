@@ -71,7 +71,7 @@ def test_the_default_cache_is_returned_and_then_updated_in_place(decoder):
     assert_same(*([(x.keys, x.values) for x in cache.layers] for cache in caches))
 
 
-def test_generate_gives_the_same_tokens_and_plans_little_for_each(decoder, monkeypatch):
+def test_generate_gives_the_same_tokens_and_plans_nothing_for_each(decoder, monkeypatch):
     model, fused = decoder
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     for shape in [(2, 5), (3, 9)]:
@@ -80,11 +80,8 @@ def test_generate_gives_the_same_tokens_and_plans_little_for_each(decoder, monke
         assert torch.equal(fused.generate(**prompt, **options), model.generate(**prompt, **options))
     assert "aten::mm" not in events(lambda: fused.generate(**prompt, **options))
 
-    planned, trace = [], region.trace
-    monkeypatch.setattr(region, "trace", lambda *given: planned.append(given[0]) or trace(*given))
-    fused.generate(**prompt, **options | {"max_new_tokens": 7})
-    assert planned
-    assert not any("linear" in str(node.target) for graph in planned for node in graph.nodes)
+    monkeypatch.setattr(region, "trace", None)
+    assert fused.generate(**prompt, **options | {"min_new_tokens": 8, "max_new_tokens": 8}).numel()
 
 
 def test_it_has_the_attributes_of_the_model_and_saves_as_it_does(decoder, tmp_path):
