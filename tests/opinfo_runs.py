@@ -4,6 +4,7 @@ Run as a script, it takes every op and prints the tally. Arguments pick ops by n
 """
 
 import argparse
+import functools
 import sys
 import warnings
 from collections import Counter
@@ -23,6 +24,8 @@ OPS = {op.full_name: op for op in op_db}
 WHOLLY_FUSED_TARGET = 280
 # Their results are uninitialised memory.
 UNDEFINED = ("empty", "new_empty", "resize")
+# Its samples have logits in the thousands, whose rounding the softmax magnifies.
+SLACK = {"nn.functional.multi_head_attention_forward": 10}
 
 
 def stored_as(x, order):
@@ -99,7 +102,8 @@ def run_op(op, dtype, *, backward=False, order="given", most_samples=None):
         if any(region.kernels for region in fusion.regions):
             fused_samples += 1
             try:
-                assert_right(actual, expected, lambda f=function, x=tensors: in_float64(f, x))
+                exact = functools.partial(in_float64, function, tensors)
+                assert_right(actual, expected, exact, SLACK.get(op.full_name, 1))
             except AssertionError as error:
                 errors.append(f"sample {number}, {sample.summary()}: {error}")
     return Outcome(fused_samples, reasons, errors)
@@ -116,7 +120,7 @@ def in_float64(function, tensors):
     return observe(function, [x.double() if x.is_floating_point() else x for x in tensors])
 
 
-def assert_right(actual, expected, exact):
+def assert_right(actual, expected, exact, slack):
     """Eager's values up to rounding, or else values as near to float64's as eager's are."""
     assert_same_layouts(actual, expected)
     for number, (got, want) in enumerate(
@@ -125,7 +129,7 @@ def assert_right(actual, expected, exact):
         if not isinstance(want, torch.Tensor):
             assert got == want
             continue
-        tolerance = TOLERANCES.get(want.dtype, 0)
+        tolerance = slack * TOLERANCES.get(want.dtype, 0)
         try:
             torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
         except AssertionError:
