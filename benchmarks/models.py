@@ -50,7 +50,7 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("only", nargs="*", help="run only models whose label holds one of these")
     arguments = parser.parse_args()
-    peak, speeds, starts, ratios = model_zoo.peak_macs_per_second(), [], [], []
+    speeds, starts, ratios, rates, peaks = [], [], [], [], []
     for label in model_zoo.MODELS:
         if arguments.only and not any(word in label for word in arguments.only):
             continue
@@ -59,8 +59,12 @@ def main():
         ratios.append([engine / seconds[name] for name in OURS])
         times = [harness.duration(seconds[name]) for name in ("eager", "Inductor", *ENGINES)]
         ours = [f"{harness.duration(seconds[x])} ({engine / seconds[x]:.2f}x)" for x in OURS]
-        speeds.append([label, *times, *ours, f"{macs / seconds[OURS[1]] / peak:.0%}"])
+        speeds.append([label, *times, *ours])
+        rates.append(macs / seconds[OURS[1]])
+        peaks.append(model_zoo.peak_macs_per_second())
         starts.append([label, *map(harness.duration, cold)])
+    peak = max(peaks)  # any one reading may be low on a shared machine
+    speeds = [[*row, f"{rate / peak:.0%}"] for row, rate in zip(speeds, rates, strict=True)]
     means = [f"**{statistics.geometric_mean(each):.2f}x**" for each in zip(*ratios, strict=True)]
     speeds.append(["geometric mean", "", "", "", "", *means, ""])
     parts = [

@@ -1,6 +1,6 @@
 """What an expression can stand for while a function is being translated.
 
-It is a number (see `_ufuncs`), a tuple, a `Composite`, or any Python object as a constant. Where
+It is a number (see `ufuncs`), a tuple, a `Composite`, or any Python object as a constant. Where
 paths meet, values of one kind merge into one, and the others stay apart in a `Choice` until they
 are used. So a variable that is never used again can cause no error, and a constant is converted
 once, to the type that it ends as.
