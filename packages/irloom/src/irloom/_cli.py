@@ -9,7 +9,7 @@ from irloom._commands import compile, demo, doctor, fuse, models
 from kernel_codegen import _cli as ops_cli
 from onnx_analysis import _cli as onnx_cli
 
-_DESCRIPTION = "Analyse PyTorch and ONNX models, and compile elementwise work to native kernels."
+_DESCRIPTION = "Analyse PyTorch and ONNX models, and compile tensor programs to native code."
 
 
 def add_commands(commands: Commands) -> None:
