@@ -74,6 +74,13 @@ def test_op_fuses_and_is_right(name):
     assert all(any(word in reason for word in excuses) for reason in outcome.reasons)
 
 
+@pytest.mark.parametrize("name", ["nn.functional.conv1d", "nn.functional.conv2d"])
+def test_a_convolution_takes_its_layout_from_its_weight(name):
+    outcome = run_op(OPS[name], torch.float32, order="channels-last", most_samples=4)
+    assert not outcome.errors
+    assert outcome.is_wholly_fused, outcome.reasons
+
+
 @pytest.mark.parametrize("name", [name for name in FUSED if name not in FORWARD_ONLY])
 def test_gradient_fuses_and_is_right(name):
     outcome = run_op(OPS[name], torch.float32, backward=True, most_samples=3)

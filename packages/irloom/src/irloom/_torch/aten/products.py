@@ -73,12 +73,15 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _convolution_layout(shape: Ints, arguments: Arguments) -> Ints:
-    is_image = any(layouts.looks_channels_last(arguments[name]) for name in ("input", "weight"))
-    return (
-        layouts.channels_last(shape)
-        if is_image and len(shape) == 4
-        else layouts.contiguous(shape, {})
-    )
+    """Eager adds any missing batch, and takes a 1-D input as a contiguous image of one row."""
+    x, weight = arguments["input"], arguments["weight"]
+    if x.ndim < weight.ndim:
+        return _convolution_layout((1, *shape), {"input": x.unsqueeze(0), "weight": weight})[1:]
+    if weight.ndim == 3 and layouts.looks_channels_last(weight.unsqueeze(2)):
+        return shape[1] * shape[2], 1, shape[1]
+    if weight.ndim == 4 and any(map(layouts.looks_channels_last, (x, weight))):
+        return layouts.channels_last(shape)
+    return layouts.contiguous(shape, {})
 
 
 @lowers("convolution conv1d conv2d", layout=_convolution_layout, **_OPTIONS)
