@@ -113,7 +113,9 @@ def observe(function, tensors):
     given = twins(tensors)
     torch.manual_seed(0)
     with torch.no_grad():
-        return function(*given), given
+        results = function(*given)
+    # An embedding's gradient may be sparse. A dense tensor is returned as it is.
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.to_dense, results), given
 
 
 def in_float64(function, tensors):
