@@ -1,4 +1,4 @@
-"""What irloom and kernel-codegen use of this package. Not public: they pin this exact version."""
+"""What the sibling packages use of this one. Not public: they pin this exact version."""
 
 from gpu_vectorize import _functions as functions
 from gpu_vectorize import _ir as ir
@@ -26,8 +26,11 @@ from gpu_vectorize._targets.protocol import Target
 from gpu_vectorize._tensor import (
     ShapeError,
     Tensor,
+    arranging,
+    attention,
     contraction,
     indexing,
+    normalization,
     ops,
     pooling,
     statistics,
@@ -35,8 +38,8 @@ from gpu_vectorize._tensor import (
 
 __all__ = [
     "APPROXIMATIONS", "FORMULA_NAMES", "CompileError", "Cpu", "Function", "GradientError", "Ints",
-    "ShapeError", "Target", "Tensor", "Value", "Weak", "call_ufunc", "composites", "contraction",
-    "cuda_target", "disk_cache", "expand", "functions", "host", "indexing", "ir", "op", "ops",
-    "parse_formula", "parse_source", "pooling", "simplify", "statistics", "tensor", "translate",
-    "vjp",
+    "ShapeError", "Target", "Tensor", "Value", "Weak", "arranging", "attention", "call_ufunc",
+    "composites", "contraction", "cuda_target", "disk_cache", "expand", "functions", "host",
+    "indexing", "ir", "normalization", "op", "ops", "parse_formula", "parse_source", "pooling",
+    "simplify", "statistics", "tensor", "translate", "vjp",
 ]  # fmt: skip

@@ -66,7 +66,7 @@ exp2: MathFunction = primitive(
 )
 expm1: MathFunction = primitive(
     "expm1", 16, exponential.expm1, lambda d, y, x: d * exp(x),
-    numpy="expm1", math="expm1", aten="expm1 special_expm1",
+    numpy="expm1", math="expm1", aten="expm1 special_expm1", onnx="Expm1",
 )
 log: MathFunction = primitive(
     "log", 16, logarithm.log, lambda d, y, x: d / x,
@@ -82,7 +82,7 @@ log10: MathFunction = primitive(
 )
 log1p: MathFunction = primitive(
     "log1p", 16, logarithm.log1p, lambda d, y, x: d / (1 + x),
-    numpy="log1p", math="log1p", aten="log1p special_log1p",
+    numpy="log1p", math="log1p", aten="log1p special_log1p", onnx="Log1p",
 )
 sin: MathFunction = primitive(
     "sin", 24, trigonometric.sin, lambda d, y, x: d * cos(x),

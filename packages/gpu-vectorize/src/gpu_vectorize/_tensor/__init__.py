@@ -9,18 +9,30 @@ A front end builds `Tensor`s through `ops`, `indexing` and `statistics`, and cal
     codegen     turns each distinct nest into a kernel
 """
 
-from gpu_vectorize._tensor import contraction, indexing, ops, pooling, statistics, strides
+from gpu_vectorize._tensor import (
+    arranging,
+    attention,
+    contraction,
+    indexing,
+    normalization,
+    ops,
+    pooling,
+    statistics,
+    strides,
+)
 from gpu_vectorize._tensor.codegen import Compiler, FusedKernel
 from gpu_vectorize._tensor.commands import ArrayView
 from gpu_vectorize._tensor.costs import arithmetic_of
+from gpu_vectorize._tensor.folding import fold
 from gpu_vectorize._tensor.graph import TensorGraph, claim
-from gpu_vectorize._tensor.nodes import Fold, Node, Origin
+from gpu_vectorize._tensor.nodes import Fold, Input, Node, Origin
 from gpu_vectorize._tensor.plan import Plan, Preparation, compile_plan
 from gpu_vectorize._tensor.strides import ShapeError
 from gpu_vectorize._tensor.tensor import Tensor, replaced
 
 __all__ = [
-    "ArrayView", "Compiler", "Fold", "FusedKernel", "Node", "Origin", "Plan", "Preparation",
-    "ShapeError", "Tensor", "TensorGraph", "arithmetic_of", "claim", "compile_plan", "contraction",
-    "indexing", "ops", "pooling", "replaced", "statistics", "strides",
+    "ArrayView", "Compiler", "Fold", "FusedKernel", "Input", "Node", "Origin", "Plan",
+    "Preparation", "ShapeError", "Tensor", "TensorGraph", "arithmetic_of", "arranging", "attention",
+    "claim", "compile_plan", "contraction", "fold", "indexing", "normalization", "ops", "pooling",
+    "replaced", "statistics", "strides",
 ]  # fmt: skip

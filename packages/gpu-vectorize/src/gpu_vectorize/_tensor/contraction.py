@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and attention in float32, for the CPU.
+"""Matrix products and convolutions in float32, for the CPU.
 
 A microkernel reads one operand where it lies, and the other from panels. So each function here
 decides which operand to pack. A product with only a few rows is bound by memory and gains nothing
@@ -12,27 +12,19 @@ import math
 from collections.abc import Sequence
 
 from gpu_vectorize._functions import op
-from gpu_vectorize._functions.primitives import exp
 from gpu_vectorize._ir import (
     FAST,
-    Builder,
-    IndexType,
-    Kernel,
-    Type,
     Value,
-    boolean,
-    combiner,
     f32,
-    i32,
 )
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.layout import Ints
 from gpu_vectorize._tensor import ops, pooling, statistics
-from gpu_vectorize._tensor.nodes import Attend, Contract, Input, Map, Node, Pack
+from gpu_vectorize._tensor.nodes import Contract, Input, Map, Node, Pack
 from gpu_vectorize._tensor.strides import ShapeError, broadcast_shapes, dense_strides, row_major
 from gpu_vectorize._tensor.tensor import Tensor
 
-_FEW_ROWS = 3
+FEW_ROWS = 3
 _MOST_UNROLLED_TAPS = 49
 
 
@@ -52,23 +44,23 @@ def matmul(left: Tensor, right: Tensor, processor: Processor) -> Tensor:
     if batch and math.prod(right.shape[:-2]) == 1:  # one matrix for all: the batch is more rows
         rows = ops.reshape(left, (left.size // left.shape[-1], left.shape[-1]))
         return ops.reshape(matmul(rows, right.squeeze(*range(right.ndim - 2)), processor), shape)
-    if shape[-2] <= _FEW_ROWS:
+    if shape[-2] <= FEW_ROWS:
         return _by_reduction(left, right)
-    if shape[-1] <= _FEW_ROWS:
+    if shape[-1] <= FEW_ROWS:
         return _by_reduction(right.transpose(-1, -2), left.transpose(-1, -2)).transpose(-1, -2)
 
     transposed = _copied(right.transpose(-1, -2), left) < _copied(left, right)
     left, right = ops.cast(left, f32), ops.cast(right, f32)
     if transposed:
         left, right = right.transpose(-1, -2), left.transpose(-1, -2)
-    panels = _packed(right, processor)
-    left = _along_depth(left).expand((*batch, *left.shape[-2:]))
+    panels = packed(right, processor)
+    left = along_depth(left).expand((*batch, *left.shape[-2:]))
     return _contract(shape, left, 1, panels.expand((*batch, *panels.shape[-3:])), transposed)
 
 
-def _copied(broadcast: Tensor, packed: Tensor) -> float:
+def _copied(broadcast: Tensor, lanes: Tensor) -> float:
     """The elements that each call must copy first."""
-    packing = 0 if is_constant(packed.node) else packed.size
+    packing = 0 if is_constant(lanes.node) else lanes.size
     return packing + (broadcast.size if broadcast.strides[-1] != 1 else 0)
 
 
@@ -78,13 +70,13 @@ def _contract(
     return Contract(f32, shape, row_major(shape), (rows, panels), depth_axes, transposed).whole
 
 
-def _along_depth(x: Tensor) -> Tensor:
+def along_depth(x: Tensor) -> Tensor:
     """The same elements in memory, with the last axis contiguous."""
     x = ops.in_memory(x)
     return x if x.strides[-1] == 1 or x.shape[-1] == 1 else ops.copy(x, row_major(x.shape))
 
 
-def _packed(x: Tensor, processor: Processor) -> Tensor:
+def packed(x: Tensor, processor: Processor) -> Tensor:
     """A matrix of (depth, lanes) as (panels, depth, width). Products that share it share this."""
     whole = x.shape[:-2]
     for axis in range(x.ndim - 2):
@@ -137,12 +129,33 @@ def convolve(
     matrix = weight.split_axis(0, groups, filters // groups).move_axis(2, -1)
     depth, count = math.prod(taps) * channels // groups, math.prod(pixels)
     matrix = ops.reshape(matrix, (groups, filters // groups, depth)).transpose(1, 2)
-    if grouped.view((groups, count, depth)) or min(count, filters // groups) <= _FEW_ROWS:
+    if grouped.view((groups, count, depth)) or min(count, filters // groups) <= FEW_ROWS:
         result = matmul(ops.reshape(grouped, (groups, count, depth)), matrix, processor)
     else:
-        panels = _packed(ops.cast(matrix, f32), processor)
+        panels = packed(ops.cast(matrix, f32), processor)
         result = _contract((groups, count, filters // groups), grouped, rank + 1, panels, False)
     return ops.reshape(result.transpose(0, 1), (*pixels, filters)).move_axis(rank + 1, 1)
+
+
+def convolve_transposed(
+    x: Tensor, weight: Tensor, windows: Sequence[pooling.Window], groups: int, processor: Processor
+) -> Tensor:
+    """The transpose of `convolve`: one product gives each pixel's window, and those are added up.
+
+    Of a `Window`, `before` is cut off the result, and `count` elements are kept.
+    """
+    (batch, channels, *space), (_, filters, *taps) = x.shape, weight.shape
+    if channels != weight.shape[0] or channels % groups:
+        raise ShapeError(f"a weight of shape {weight.shape} does not fit {channels} channels")
+    rank, depth = len(space), channels // groups
+    pixels = ops.reshape(x.move_axis(1, -1), (x.size // channels, groups, depth)).transpose(0, 1)
+    matrix = ops.reshape(weight.move_axis(1, -1), (groups, depth, math.prod(taps) * filters))
+    spread = ops.reshape(matmul(pixels, matrix, processor), (groups, batch, *space, *taps, filters))
+    for axis, each in enumerate(windows, 2):
+        spread = pooling.overlap_add(spread.move_axis(2 + rank, axis + 1), axis, each)
+    counts = (each.count for each in windows)
+    result = ops.reshape(spread.move_axis(0, -2), (batch, *counts, groups * filters))
+    return result.move_axis(rank + 1, 1)
 
 
 def _channels_last_windows(x: Tensor, windows: Sequence[pooling.Window]) -> Tensor:
@@ -173,70 +186,3 @@ def _dot(*operands: Value) -> Value:
     )
     pairs = zip(xs, weights, strict=True)
     return functools.reduce(lambda total, pair: op("fma", *pair, total), pairs, first * weight)
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    processor: Processor,
-    mask: Tensor | None = None,
-    *,
-    is_causal: bool = False,
-) -> Tensor:
-    """`softmax(query @ key.T * scale + mask) @ value`, as float32. Leading axes broadcast.
-
-    A boolean mask says which keys take part. A query that has none gives zeros.
-    """
-    if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
-        raise ShapeError(f"the shapes {query.shape}, {key.shape} and {value.shape} do not attend")
-    batch = broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-    (queries, _), keys = query.shape[-2:], key.shape[-2]
-    shape = (*batch, queries, keys)
-    given = [ops.scalar(scale, f32).expand(shape)]
-    if mask:
-        given.append((mask if mask.strides[-1] == 0 else _along_depth(mask)).expand(shape))
-    if is_causal:
-        given.append(Tensor(ops.iota(queries + keys, i32).node, shape[-2:], (1, -1)).expand(shape))
-
-    if queries <= _FEW_ROWS or keys == 1:
-        scores = matmul(query, key.transpose(-1, -2), processor)
-        weights = statistics.safe_softmax(
-            ops.map(_logit, is_causal, scores, *given), [len(shape) - 1]
-        )
-        return matmul(weights, value, processor)
-    result = (*batch, queries, value.shape[-1])
-    # The heads of one query are neighbours, as the product that follows wants them.
-    order = (0, len(batch), *range(1, len(batch)), len(batch) + 1) if batch else (0, 1)
-    operands = (
-        _along_depth(ops.cast(query, f32)).expand((*batch, *query.shape[-2:])),
-        _packed(
-            ops.cast(key, f32).transpose(-1, -2).expand((*batch, key.shape[-1], keys)), processor
-        ),
-        _packed(ops.cast(value, f32).expand((*batch, *value.shape[-2:])), processor),
-        *given,
-    )
-    kernel = _softmax_kernel(mask.type if mask else None, is_causal)
-    return Attend(f32, result, dense_strides(result, order), operands, kernel).whole
-
-
-def _logit(is_causal: bool, score: Value, scale: Value, *masks: Value) -> Value:
-    """The last of `masks`, if `is_causal`, is how far the query is past the key."""
-    logit = score * scale
-    for mask in [*masks[:-1], masks[-1] >= 0] if is_causal else masks:
-        logit = mask.select(logit, -math.inf) if mask.type == boolean else logit + mask.cast(f32)
-    return logit
-
-
-@functools.cache
-def _softmax_kernel(mask: Type | None, is_causal: bool) -> Kernel:
-    b = Builder("attention")
-    types: list[Type | IndexType] = [f32, f32]
-    types += [*([mask] if mask else []), *[IndexType(i32)] * is_causal]
-    logit = _logit(is_causal, *map(b.parameter, types))
-    (peak,) = b.reduce(combiner("maximum", f32), logit)
-    is_empty = peak.eq(-math.inf)
-    weight = exp(logit - is_empty.select(0, peak))
-    (total,) = b.reduce(combiner("add", f32), weight)
-    return b.finish([weight * is_empty.select(0, 1 / total)])

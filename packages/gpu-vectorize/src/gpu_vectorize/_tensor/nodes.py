@@ -6,8 +6,10 @@ import itertools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpu_vectorize._ir import Combiner, Kernel, Type
 from gpu_vectorize._targets.layout import Core, Ints
@@ -52,9 +54,13 @@ class Node:
 
 @dataclass(eq=False)
 class Input(Node):
-    """An array that the caller passes. A frozen one is the same in every call."""
+    """An array that the caller passes. A frozen one is the same in every call.
+
+    A constant has its `memory`, with an element for each position, while the graph is built.
+    """
 
     is_frozen: bool = False
+    memory: NDArray[Any] | None = None
 
 
 @dataclass(eq=False)

@@ -8,6 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
 from gpu_vectorize._ir import (
     Builder,
     Combiner,
@@ -17,6 +20,7 @@ from gpu_vectorize._ir import (
     PointerType,
     Type,
     Value,
+    f32,
     i64,
 )
 from gpu_vectorize._passes.simplify import simplify
@@ -36,6 +40,7 @@ from gpu_vectorize._tensor.strides import (
     ShapeError,
     broadcast_shapes,
     dense_strides,
+    extent,
     memory_order,
     row_major,
 )
@@ -58,6 +63,18 @@ def placeholder(
     return Input(
         type_, shape, row_major(shape) if strides is None else strides, (), is_frozen
     ).whole
+
+
+def constant(array: NDArray[Any], type_: Type, *, is_frozen: bool = False) -> Tensor:
+    """An input with these elements. It shares their memory where a kernel can read that."""
+    if not array.flags.aligned or min(array.strides, default=0) < 0:
+        array = array.copy()
+    strides = tuple([stride // array.itemsize for stride in array.strides])
+    memory = as_strided(
+        array, (extent(array.shape, strides) * bool(array.size),), (array.itemsize,)
+    )
+    node = Input(type_, memory.shape, (1,), (), is_frozen, memory)
+    return Tensor(node, array.shape, strides)
 
 
 def scalar(number: Number, type_: Type) -> Tensor:
@@ -129,6 +146,15 @@ def full(shape: Ints, number: Number, type_: Type) -> Tensor:
 
 def cast(x: Tensor, type_: Type) -> Tensor:
     return x if x.type == type_ else map(Value.cast, x, type_)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In a type that kernels compute in: float32 for the narrow floats."""
+    return cast(x, f32) if x.type.is_narrow_float else x
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    return map(lambda a, b: a * b, a, b)
 
 
 def copy(x: Tensor, strides: Ints | None = None) -> Tensor:

@@ -126,3 +126,26 @@ def unpool(x: Tensor, windows: Sequence[Window], sizes: Sequence[int]) -> Tensor
             backwards = Window(each.size, 1, 1, each.size - 1 - each.before, size)
             x = pool("add", x.move_axis(axis, -1), [backwards]).move_axis(x.ndim - 1, axis)
     return x
+
+
+def overlap_add(x: Tensor, axis: int, window: Window) -> Tensor:
+    """Add up the overlapping windows that `axis` numbers, and that the next axis runs along.
+
+    Cut into pieces of one step, piece `n` of window `i` lands on piece `i + n` of the result.
+    """
+    count, step = x.shape[axis], window.step
+    if window.dilation > 1:
+        spaced = ops.pad(x.unsqueeze(axis + 2), axis + 2, 0, window.dilation - 1)
+        x = ops.reshape(spaced, replaced(x.shape, axis + 1, window.size * window.dilation))
+    pieces = -(-x.shape[axis + 1] // step)
+    x = ops.pad(x, axis + 1, 0, -x.shape[axis + 1] % step).split_axis(axis + 1, pieces, step)
+    # With zero windows at both ends, each piece of the result is the sum of an anti-diagonal.
+    x = ops.pad(x, axis, pieces - 1, pieces - 1)
+    terms = x.windows(axis, pieces).flip(axis + 1).diagonal(axis + 1, x.ndim)
+    if pieces > _MOST_UNROLLED:
+        total = statistics.fold("add", terms, [terms.ndim - 1]).squeeze(terms.ndim - 1)
+    else:
+        total = ops.map(_folded, "add", *taps(terms, 1))
+    length, end = (count + pieces - 1) * step, window.before + window.count
+    line = ops.reshape(total, (*total.shape[:axis], length, *total.shape[axis + 2 :]))
+    return ops.pad(line, axis, 0, max(end - length, 0)).slice(axis, window.before, end)

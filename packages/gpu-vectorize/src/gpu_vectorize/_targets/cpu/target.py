@@ -14,7 +14,7 @@ from gpu_vectorize._targets.cpu.horizontal import horizontal_tile
 from gpu_vectorize._targets.cpu.jit import Code, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.launcher import make_launch
 from gpu_vectorize._targets.cpu.packing import plan_packing
-from gpu_vectorize._targets.cpu.plan import TilePlan
+from gpu_vectorize._targets.cpu.plan import MOST_THREADS, TilePlan
 from gpu_vectorize._targets.cpu.pool import pool_function
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.products import plan_attention, plan_product
@@ -35,6 +35,7 @@ class Cpu:
     processor: Processor = field(default_factory=host)
     openmp: bool = False
     cache: CodeCache = no_cache  # for the code that kernels share
+    most_threads: int = MOST_THREADS
 
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CpuKernel:
         kernel = expand(simplify(kernel), fma=self.processor.has_fma)
@@ -54,6 +55,7 @@ class Cpu:
             if layout.size
         ]
         program = encode_program(steps, arguments)
+        program[Header.THREADS] = min(program[Header.THREADS], self.most_threads)
         if program[Header.THREADS] > 1:
             program[Header.POOL] = pool_function(openmp=self.openmp)
         return make_launch(program, steps, optimize=optimize)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from gpu_vectorize._internal import Tensor, ir, ops, statistics, tensor
+from gpu_vectorize._internal import Tensor, arranging, ir, ops, statistics, tensor
 from irloom._torch.aten import dtypes, layouts
 from irloom._torch.aten.dtypes import Unsupported, number, type_of
 from irloom._torch.aten.layouts import Arguments, Layout
@@ -151,24 +151,11 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
 
 @lowers("repeat")
 def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
-    pairs = list(zip(map(int, repeats), (1,) * (len(repeats) - x.ndim) + x.shape, strict=True))
-    spread = ops.reshape(x, tuple(n for _, size in pairs for n in (1, size)))
-    copies = spread.expand(tuple(n for pair in pairs for n in pair))
-    return ops.reshape(copies, tuple(map(math.prod, pairs)))
+    return arranging.tile(x, list(map(int, repeats)))
 
 
-def _triangle(x: Tensor, diagonal: int, sign: int) -> Tensor:
-    """Zero where `sign * (column - row - diagonal)` is negative."""
-    height, width = x.shape[-2:]
-    reach = max(-height, min(diagonal, width))  # beyond that, nothing changes
-    distance = Tensor(
-        ops.iota(height + width, ir.i32).node, (height, width), (-sign, sign), -sign * reach
-    )
-    return ops.map(lambda a, d, zero: (d >= 0).select(a, zero), x, distance, number(0, x.type))
-
-
-lowers("tril", alone=True)(lambda x, diagonal: _triangle(x, diagonal, -1))
-lowers("triu", alone=True)(lambda x, diagonal: _triangle(x, diagonal, 1))
+lowers("tril", alone=True)(lambda x, diagonal: arranging.triangle(x, diagonal, upper=False))
+lowers("triu", alone=True)(lambda x, diagonal: arranging.triangle(x, diagonal, upper=True))
 
 
 def _sides(x: Tensor, widths: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -189,30 +176,20 @@ def _constant_pad(x: Tensor, pad: Sequence[int], value: ir.Number) -> Tensor:
     return x
 
 
-def _edge_pads(kind: str, edge: Callable[[Tensor, int, int], Tensor]) -> None:
-    """Enter the ops that pad with `edge(x, axis, width)`, which goes before the first element."""
-
+def _edge_pads(kind: str, mode: str) -> None:
     def lower(x: Tensor, padding: Sequence[int]) -> Tensor:
         for axis, before, after in _sides(x, padding):
-            first, last = edge(x, axis, max(before, 0)), edge(x.flip(axis), axis, max(after, 0))
-            whole = ops.concat([first, x, last.flip(axis)], axis)
-            x = ops.pad(whole, axis, min(before, 0), min(after, 0))
+            if mode == "reflect" and max(before, after) >= x.shape[axis]:
+                raise tensor.ShapeError(f"an axis of {x.shape[axis]} is too short to mirror")
+            x = arranging.pad_from_edges(x, axis, before, after, mode)
         return x
 
     lowers(f"{kind}_pad1d", alone=True)(lower)
     lowers(f"{kind}_pad2d {kind}_pad3d", layout=layouts.suggested, alone=True)(lower)
 
 
-def _mirrored(x: Tensor, axis: int, width: int) -> Tensor:
-    if width >= x.shape[axis]:
-        raise tensor.ShapeError(f"an axis of {x.shape[axis]} cannot mirror {width} elements")
-    return x.slice(axis, 1, width + 1).flip(axis)
-
-
-_edge_pads("reflection", _mirrored)
-_edge_pads(
-    "replication", lambda x, axis, n: x.slice(axis, 0, 1).expand(tensor.replaced(x.shape, axis, n))
-)
+_edge_pads("reflection", "reflect")
+_edge_pads("replication", "edge")
 
 
 @lowers("slice_scatter", layout=layouts.preserved)

@@ -11,9 +11,8 @@ from gpu_vectorize._internal import (
     Ints,
     Tensor,
     Value,
-    composites,
     ir,
-    op,
+    normalization,
     ops,
     statistics,
     tensor,
@@ -42,24 +41,8 @@ _softmaxes("_safe_softmax", statistics.safe_softmax)
 @lowers("_softmax_backward_data")
 def _softmax_backward(x: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     grad, y = widened(x), widened(output)
-    total = statistics.fold("add", _product(grad, y), axes_of(x, dim))
+    total = statistics.fold("add", ops.multiply(grad, y), axes_of(x, dim))
     return ops.cast(ops.map(lambda g, y, t: y * (g - t), grad, y, total), type_of(input_dtype))
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return ops.map(lambda a, b: a * b, a, b)
-
-
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    weight, bias = (each and ops.cast(each, x.type) for each in (weight, bias))
-    if weight and bias:
-        return ops.map(lambda a, w, b: op("fma", a, w, b), x, weight, bias)
-    x = _product(x, weight) if weight else x
-    return ops.map(lambda a, b: a + b, x, bias) if bias else x
-
-
-def _inverse_root(variance: Tensor, eps: float) -> Tensor:
-    return ops.map(lambda v, eps: composites.rsqrt(v + eps), variance, eps)
 
 
 def _trailing(x: Tensor, shape: Sequence[int]) -> range:
@@ -81,12 +64,8 @@ def _native_layer_norm(
     bias: Tensor | None,
     eps: float,
 ) -> list[Tensor]:
-    wide = widened(x)
-    mean, variance = statistics.two_pass_moments(wide, _trailing(x, normalized_shape))
-    deviation = ops.map(lambda a, m: a - m, wide, mean)
-    rstd, saved = _inverse_root(variance, eps), _statistic_type(x, weight, bias)
-    result = _affine(_product(deviation, rstd), weight, bias)
-    return [ops.cast(result, x.type), ops.cast(mean, saved), ops.cast(rstd, saved)]
+    result, *saved = normalization.layer_norm(x, _trailing(x, normalized_shape), weight, bias, eps)
+    return [result, *(ops.cast(each, _statistic_type(x, weight, bias)) for each in saved)]
 
 
 @lowers("layer_norm")
@@ -120,12 +99,12 @@ def _layer_norm_backward(
         total = statistics.fold("add", x, range(axes.start)).squeeze(*range(axes.start))
         return like and ops.cast(total, like.type)
 
-    scaled, along_row = _affine(grad, weight, None), normal()
-    means = [statistics.mean(x, axes) for x in (scaled, _product(scaled, along_row))]
+    scaled, along_row = normalization.affine(grad, weight, None), normal()
+    means = [statistics.mean(x, axes) for x in (scaled, ops.multiply(scaled, along_row))]
     result = ops.map(lambda r, g, n, a, b: r * (g - a - n * b), rstd, scaled, along_row, *means)
     results = (
         ops.cast(result, input.type),
-        over_batch(_product(grad, normal()), weight),
+        over_batch(ops.multiply(grad, normal()), weight),
         over_batch(grad, bias),
     )
     return [x if is_wanted else None for x, is_wanted in zip(results, output_mask, strict=True)]
@@ -135,25 +114,9 @@ def _layer_norm_backward(
 def _rms_norm(
     x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, eps: float | None
 ) -> Tensor:
-    wide = widened(x)
     if eps is None:
-        eps = 2.0 ** (-23 if wide.type == ir.f32 else -52)
-    square = statistics.mean(_product(wide, wide), _trailing(x, normalized_shape))
-    return ops.cast(_affine(_product(wide, _inverse_root(square, eps)), weight, None), x.type)
-
-
-def _per_channel(x: Tensor, parameter: Tensor) -> Tensor:
-    return ops.reshape(parameter, (x.shape[1], *[1] * (x.ndim - 2)))
-
-
-def _standardized(
-    x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    """The scale is a tensor of its own, so that each element takes a subtraction and an FMA."""
-    wide = widened(x)
-    deviation = ops.map(lambda a, m: a - m, wide, ops.cast(mean, wide.type))
-    scale = _affine(ops.cast(rstd, wide.type), weight, None)
-    return ops.cast(_affine(deviation, scale, bias), x.type)
+        eps = 2.0 ** (-52 if x.type == ir.f64 else -23)
+    return normalization.rms_norm(x, _trailing(x, normalized_shape), weight, eps)
 
 
 def _batch_norm_layout(shape: Ints, arguments: Arguments) -> Ints:
@@ -173,11 +136,13 @@ def _batch_norm(
 ) -> list[Tensor | None]:
     """The result, the saved mean and inverse deviation, and the new running statistics."""
     saved = _statistic_type(x, weight, bias, running_mean)
-    weight, bias = (each and _per_channel(x, each) for each in (weight, bias))
+    weight, bias = (each and normalization.per_channel(x, each) for each in (weight, bias))
     if not training:
         assert running_mean and running_var
-        rstd = _inverse_root(widened(_per_channel(x, running_var)), eps)
-        result = _standardized(x, _per_channel(x, running_mean), rstd, weight, bias)
+        rstd = normalization.inverse_root(widened(normalization.per_channel(x, running_var)), eps)
+        result = normalization.standardized(
+            x, normalization.per_channel(x, running_mean), rstd, weight, bias
+        )
         return [result, *[ops.full((0,), 0, saved)] * 2, running_mean, running_var]
 
     axes = [0, *range(2, x.ndim)]
@@ -185,14 +150,14 @@ def _batch_norm(
     if count == 1:
         raise tensor.ShapeError("batch statistics need more than one value for each channel")
     mean, variance = statistics.moments(x, axes)
-    rstd = _inverse_root(variance, eps)
+    rstd = normalization.inverse_root(variance, eps)
 
     def moved(running: Tensor | None, batch: Tensor, scale: float) -> Tensor | None:
         weights = ops.scalar(momentum * scale, ir.f64), ops.scalar(1 - momentum, ir.f64)
         return running and ops.map(_running_average, running, batch.squeeze(*axes), *weights)
 
     return [
-        _standardized(x, mean, rstd, weight, bias),
+        normalization.standardized(x, mean, rstd, weight, bias),
         *(ops.cast(each.squeeze(*axes), saved) for each in (mean, rstd)),
         moved(running_mean, mean, 1),
         moved(running_var, variance, count / (count - 1)),
@@ -224,27 +189,8 @@ _batch_norms("_native_batch_norm_legit_no_training _native_batch_norm_legit.no_s
 def _native_group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float
 ) -> list[Tensor]:
-    if x.shape[1] % group:
-        raise tensor.ShapeError(f"{x.shape[1]} channels do not fall into {group} groups")
-    batch, width = x.shape[0], x.shape[1] // group
-    if layouts.looks_channels_last(x):
-        # Whole pixels fill the vectors, where the few channels of one group would not.
-        each = statistics.moments(x, range(2, x.ndim))
-        means, variances = (ops.reshape(y, (batch, group, width)) for y in each)
-        mean, between = statistics.two_pass_moments(means, [2])
-        variance = ops.map(lambda a, b: a + b, statistics.mean(variances, [2]), between)
-    else:
-        mean, variance = statistics.moments(x.split_axis(1, group, width), range(2, x.ndim + 1))
-    mean, rstd = (ops.reshape(y, (batch, group)) for y in (mean, _inverse_root(variance, eps)))
-
-    def by_channel(y: Tensor) -> Tensor:
-        spread = y.unsqueeze(2).expand((batch, group, width))
-        return ops.reshape(spread, (*x.shape[:2], *[1] * (x.ndim - 2)))
-
-    saved = _statistic_type(x, weight, bias)
-    weight, bias = (each and _per_channel(x, each) for each in (weight, bias))
-    result = _standardized(x, by_channel(mean), by_channel(rstd), weight, bias)
-    return [result, ops.cast(mean, saved), ops.cast(rstd, saved)]
+    result, *saved = normalization.group_norm(x, group, weight, bias, eps)
+    return [result, *(ops.cast(each, _statistic_type(x, weight, bias)) for each in saved)]
 
 
 @lowers("group_norm", layout=layouts.suggested)

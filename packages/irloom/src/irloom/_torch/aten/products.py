@@ -8,7 +8,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import Ints, Tensor, contraction, functions, host, ir, ops, tensor
+from gpu_vectorize._internal import (
+    Ints,
+    Tensor,
+    attention,
+    contraction,
+    functions,
+    host,
+    ir,
+    ops,
+    tensor,
+)
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported
 from irloom._torch.aten.layouts import Arguments
@@ -149,7 +159,12 @@ def _attention(
         attn_mask = attn_mask and attn_mask.expand((*shape[:-1], key.shape[-2])).split_axis(*groups)
         query = query.split_axis(*groups)
         key, value = key.unsqueeze(axis + 1), value.unsqueeze(axis + 1)
-    result = contraction.attention(query, key, value, scale, host(), attn_mask, is_causal=is_causal)
+    edits = [attention.scaled(scale)]
+    if attn_mask:
+        edits.append(attention.masked(attn_mask))
+    if is_causal:
+        edits.append(attention.causal(query.shape[-2], key.shape[-2]))
+    result = attention.attend(query, key, value, edits, host())
     return ops.cast(
         ops.reshape(result, (*shape[:-1], value.shape[-1])) if is_grouped else result, query.type
     )
