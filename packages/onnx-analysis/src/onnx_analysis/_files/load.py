@@ -28,6 +28,7 @@ SOURCES = "onnx_analysis.sources"
 TITLE = "onnx_analysis.title"
 
 MAX_FILE_BYTES = 2**31 - 1
+_HEAD_BYTES = 4096
 _MAX_BRACKETS = 200
 _BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|=>|([({<])|([)}>])')
 _TEXT_HEADER = re.compile(r"(?:\s|#.*\n)*<\s*\w+\s*:")
@@ -40,16 +41,19 @@ _FOREIGN = {
 
 
 @collector_paused()
-def load(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
+def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> ir.Model:
     """Read a binary or text model. External weights are located but not read.
 
     A model that is merely invalid loads, so that `check` can describe it. Raises `InputError` for a
-    file that holds no model, or a model whose external data lies outside its folder. For a
-    `ModelProto`, which is left alone, that is the working folder.
+    file that holds no model, or a model whose external data lies outside its folder. For
+    serialised bytes, or a `ModelProto`, which is left alone, that is the working folder.
     """
     if isinstance(source, onnx.ModelProto):
         path, proto = Path("the model"), onnx.ModelProto()
         proto.CopyFrom(source)
+    elif isinstance(source, bytes):
+        path = Path("the model")
+        proto = _parse(source, path)
     else:
         path = Path(source)
         proto = _read(path)
@@ -62,21 +66,29 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
         raise
     except (ir.serde.SerdeError, ValueError, TypeError, KeyError, NotImplementedError) as error:
         raise InputError(f"{path} is not a usable ONNX model: {first_cause(error)}") from error
-    if not isinstance(source, onnx.ModelProto):
+    if isinstance(source, str | os.PathLike):
         model.meta[TITLE] = path.name
     return model
 
 
 def _read(path: Path) -> onnx.ModelProto:
+    if path.stat().st_size <= MAX_FILE_BYTES:
+        return _parse(path.read_bytes(), path)
     with path.open("rb") as file:
-        head = file.read(4096)
-        for start, complaint in _FOREIGN.items():
-            if head.removeprefix(codecs.BOM_UTF8).startswith(start):
-                raise InputError(f"{path} {complaint}")
-        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over 2 GiB, the most that an ONNX model file can be")
-        data = head + file.read()
-    if not data.removeprefix(codecs.BOM_UTF8).strip():
+        _refuse_foreign(file.read(_HEAD_BYTES), path)
+    raise InputError(f"{path} is over 2 GiB, the most that an ONNX model file can be")
+
+
+def _refuse_foreign(head: bytes, path: Path) -> None:
+    for start, complaint in _FOREIGN.items():
+        if head.removeprefix(codecs.BOM_UTF8).startswith(start):
+            raise InputError(f"{path} {complaint}")
+
+
+def _parse(data: bytes, path: Path) -> onnx.ModelProto:
+    head = data[:_HEAD_BYTES]
+    _refuse_foreign(head, path)
+    if not (text := data.removeprefix(codecs.BOM_UTF8)) or text.isspace():
         raise InputError(f"{path} is empty")
     encoding = "utf-16" if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     _, parse = TEXT_FORMATS.get(path.suffix.lower(), (None, None))

@@ -37,7 +37,7 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, force: bool = False) 
     for tensor in external:
         if damage := external_damage(tensor):
             raise InputError(f"cannot copy the weights {tensor.name!r}: {damage.message}")
-    proto = _to_proto(model)
+    proto = to_proto(model)
     with ExitStack() as stack:
         scratch = [stack.enter_context(atomic_path(file)) for file in files]
         if external:
@@ -54,7 +54,7 @@ def sources(model: ir.Model) -> list[Path]:
     return sorted({*model.meta.get(SOURCES, ()), *weights})
 
 
-def _to_proto(model: ir.Model) -> onnx.ModelProto:
+def to_proto(model: ir.Model) -> onnx.ModelProto:
     scopes = convert.scopes(model)
     try:
         with convert.quiet(), _without_sparse_data(scopes):

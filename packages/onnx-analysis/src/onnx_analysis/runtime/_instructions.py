@@ -1,0 +1,216 @@
+"""A graph as a flat list of instructions, with its functions inlined and its attributes read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_analysis._graph import OnnxGraph, operator_name
+from onnx_analysis._program import MAX_DEPTH, ModelIndex, too_deep
+from onnx_analysis._propagation.operators import schema_of
+from onnx_analysis.runtime._values import Array, Unsupported
+
+# What holds a value: an `ir.Value`, which in an inlined function is paired with the call.
+Slot: TypeAlias = Hashable
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """One node. `source` is the node of the main graph that it is, or is part of.
+
+    A weight is a `Constant` too. The branches of an If are `Body`s.
+    """
+
+    op: str
+    opset: int
+    inputs: Sequence[Slot | None]
+    outputs: Sequence[Slot | None]
+    attributes: Mapping[str, ir.Attr]
+    source: ir.Node | None
+    branches: Mapping[str, Body] = field(default_factory=dict)
+
+    @property
+    def schema(self) -> onnx.defs.OpSchema | None:
+        domain, _, name = self.op.rpartition(".")
+        return schema_of(domain, name, self.opset)
+
+    def walk(self) -> Iterator[Instruction]:
+        """This instruction, and those in its branches."""
+        yield self
+        for branch in self.branches.values():
+            for instruction in branch:
+                yield from instruction.walk()
+
+
+Body: TypeAlias = list[Instruction]
+
+
+class _Frame(NamedTuple):
+    """One inlined call, or the main graph. `arguments` are the slots of its parameters."""
+
+    call: Hashable
+    arguments: Mapping[ir.Value, Slot | None]
+    attributes: Mapping[str, tuple[ir.Attr, _Frame]]
+    opsets: Mapping[str, int]
+    source: ir.Node | None
+    depth: int = 0
+
+    def slot(self, value: ir.Value | None) -> Slot | None:
+        if value is None or not value.name:
+            return None
+        return self.arguments.get(value, value if self.call is None else (self.call, value))
+
+
+def weights(graph: ir.Graph | ir.GraphView) -> Body:
+    return _weights(graph, _Frame(None, {}, {}, {}, None))
+
+
+def of_node(program: ModelIndex, node: ir.Node) -> Body:
+    """The instructions of one node of the main graph."""
+    return _flatten(program, node, _Frame(None, {}, {}, program.opsets(program.main), node))
+
+
+def _weights(graph: ir.Graph | ir.GraphView, frame: _Frame) -> Body:
+    return [
+        Instruction("Constant", 1, (), [frame.slot(value)], {"value": attribute}, frame.source)
+        for value in graph.initializers.values()
+        if value.const_value is not None
+        and (attribute := ir.AttrTensor("value", value.const_value))
+    ]
+
+
+def _flatten(program: ModelIndex, node: ir.Node, frame: _Frame) -> Body:
+    given = {
+        name: frame.attributes[attribute.ref_attr_name]
+        if attribute.ref_attr_name
+        else (attribute, frame)
+        for name, attribute in node.attributes.items()
+        if not attribute.ref_attr_name or attribute.ref_attr_name in frame.attributes
+    }
+    inputs, outputs = list(map(frame.slot, node.inputs)), list(map(frame.slot, node.outputs))
+    if (function := program.callee(node)) is not None:
+        return _inlined(program, function, inputs, outputs, given, frame)
+    attributes = {name: attribute for name, (attribute, _) in given.items()}
+    opset = frame.opsets.get(node.domain, 0)
+    instruction = Instruction(operator_name(node), opset, inputs, outputs, attributes, frame.source)
+    if instruction.op == "If":
+        instruction.branches = {
+            name: _body(program, attribute.value, home._replace(source=frame.source), outputs)
+            for name, (attribute, home) in given.items()
+        }
+    return [instruction]
+
+
+def _inlined(
+    program: ModelIndex,
+    function: ir.Function,
+    inputs: Sequence[Slot | None],
+    outputs: Sequence[Slot | None],
+    given: Mapping[str, tuple[ir.Attr, _Frame]],
+    caller: _Frame,
+) -> Body:
+    if caller.depth > MAX_DEPTH:
+        raise too_deep()
+    arguments = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
+    opsets = {
+        "" if domain == "ai.onnx" else domain: v for domain, v in function.opset_imports.items()
+    }
+    attributes: dict[str, tuple[ir.Attr, _Frame]] = {}
+    frame = _Frame(object(), arguments, attributes, opsets, caller.source, caller.depth + 1)
+    attributes |= {
+        name: (a, frame) for name, a in function.attributes.items() if a.value is not None
+    }
+    attributes |= given
+    return _body(program, function.graph, frame, outputs)
+
+
+def _body(
+    program: ModelIndex, graph: ir.Graph, frame: _Frame, results: Iterable[Slot | None]
+) -> Body:
+    """The instructions of a branch or a function, which end by filling the slots of `results`."""
+    scope = OnnxGraph(graph)
+    body = _weights(graph, frame)
+    for node in program.order(scope) if scope in program.function_of else graph:
+        body += _flatten(program, node, frame)
+    for value, result in zip(scope.outputs(), results, strict=False):
+        body.append(Instruction("Identity", 1, [frame.slot(value)], [result], {}, frame.source))
+    return body
+
+
+def is_defined_by_function(instruction: Instruction) -> bool:
+    schema = instruction.schema
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+
+
+def definition(
+    program: ModelIndex, instruction: Instruction, types: Sequence[np.dtype[Any] | None]
+) -> Body:
+    """An operator as the function that ONNX defines it by, for operands of these types."""
+    schema, opset = instruction.schema, instruction.opset
+    assert schema is not None
+    names = [
+        [f"{prefix}{n}" if slot else "" for n, slot in enumerate(slots)]
+        for prefix, slots in (("x", instruction.inputs), ("y", instruction.outputs))
+    ]
+    node = onnx.helper.make_node(schema.name, *names, domain=schema.domain)
+    node.attribute.extend(map(ir.serde.serialize_attribute, instruction.attributes.values()))
+    declared = [
+        onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(dtype), None)
+        if dtype
+        else onnx.TypeProto()
+        for dtype in types
+    ]
+    if schema.has_function:
+        versions, build = schema.function_opset_versions, schema.get_function_with_opset_version
+    else:
+        versions = schema.context_dependent_function_opset_versions
+        build = functools.partial(
+            lambda *context, version: schema.get_context_dependent_function_with_opset_version(
+                version, *context
+            ),
+            node.SerializeToString(),
+            [each.SerializeToString() for each in declared],
+        )
+    version = max((each for each in versions if each <= opset), default=min(versions))
+    encoded = build(version) if schema.has_function else build(version=version)
+    if not encoded:
+        raise Unsupported("ONNX has no definition of it for these attributes")
+    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(encoded))
+    caller = _Frame(None, {}, {}, {}, instruction.source)
+    defaults = {
+        name: ir.serde.deserialize_attribute(each.default_value)
+        for name, each in schema.attributes.items()
+        if each.default_value.type
+    }
+    given = {name: (a, caller) for name, a in {**defaults, **instruction.attributes}.items()}
+    return _inlined(program, function, instruction.inputs, instruction.outputs, given, caller)
+
+
+_LITERALS = {
+    ir.AttributeType.FLOAT: np.float32,
+    ir.AttributeType.FLOATS: np.float32,
+    ir.AttributeType.INT: np.int64,
+    ir.AttributeType.INTS: np.int64,
+}
+
+
+def constant_value(instruction: Instruction) -> Array:
+    """The result of a Constant. Weights in another file are mapped, and not read."""
+    (attribute,) = instruction.attributes.values()
+    if attribute.type == ir.AttributeType.TENSOR:
+        return np.asarray(attribute.value.numpy())
+    return np.array(attribute.value, _LITERALS.get(attribute.type, object))
+
+
+def plain(attribute: ir.Attr) -> Any:
+    """An attribute as a rule takes it."""
+    value = attribute.value
+    if attribute.type == ir.AttributeType.TENSOR:
+        return value.numpy()
+    return tuple(value) if isinstance(value, list | tuple) else value

@@ -1,0 +1,90 @@
+"""Deciding which nodes of the main graph go to ONNX Runtime, and the stages that this leaves.
+
+A cut costs a call, a change of thread pool, and the layouts that either side would have kept across
+it. So besides the nodes that have no kernel, ONNX Runtime gets every region that is too small to
+make up for that. In `a -> NonZero -> b -> c`, the shapes of `b` and `c` depend on the data, so each
+call would compile them anew: they go too, and `a` stays only if it is large.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import onnx_ir as ir
+
+import graph_protocol as gp
+from onnx_analysis._macs import own_macs
+from onnx_analysis._program import ModelIndex
+from onnx_analysis._propagation.interpreter import propagate
+from onnx_analysis._propagation.pins import Pins
+from onnx_analysis._propagation.run import Run, Step, Unknown
+from onnx_analysis.runtime._values import has_kernels
+
+# Work is counted in multiply-accumulates. A core does this many in about a millisecond.
+_LEAST_WORK = 50_000_000
+_WORK_PER_ELEMENT = 16
+
+
+def hand_over(
+    program: ModelIndex, refused: Mapping[ir.Node, str], pins: Pins
+) -> dict[ir.Node, str]:
+    """The nodes that ONNX Runtime runs, each with the reason, judging by one call's inputs."""
+    run, flat, reasons = propagate(program, pins), program.flat[program.main], dict(refused)
+    constants = constant_values(program)
+    for node, step in run.steps.items():
+        if node in reasons or node.op_type == "Constant":
+            continue
+        if any(value in constants and value.producer() in reasons for value in flat.reads(node)):
+            reasons[node] = "ONNX Runtime computes its weights"
+        elif reason := _doubt(step, run, flat):
+            reasons[node] = reason
+    kept = {node for node in run.steps if node not in reasons and node.op_type != "Constant"}
+    for region in gp.partition(flat, kept.__contains__):
+        if sum(_work(run.steps[node]) for node in region) < _LEAST_WORK:
+            reasons |= dict.fromkeys(region, "too little work to be worth a cut")
+    return reasons
+
+
+def constant_values(program: ModelIndex) -> set[ir.Value]:
+    """The values of the main graph that follow from weights alone."""
+    flat = program.flat[program.main]
+    found = set(program.main.graph.initializers.values())
+    for node in program.order(program.main):
+        if found.issuperset(flat.reads(node)) and not node.op_type.startswith(
+            ("Random", "Bern", "Multin")
+        ):
+            found.update(node.outputs)
+    return found
+
+
+def _doubt(step: Step, run: Run, flat: gp.Graph[ir.Node, ir.Value]) -> str | None:
+    for fact in map(run.fact, (*flat.reads(step.node), *flat.defines(step.node))):
+        if fact.wrappers or not has_kernels(fact.dtype):
+            return f"there are no kernels for {fact.type_name or 'values of unknown type'}"
+        if not fact.is_static:
+            return "its shapes depend on the data"
+    return None
+
+
+def _work(step: Step) -> int:
+    work = _WORK_PER_ELEMENT * sum(math.prod(fact.sizes or [0]) for fact in step.results)
+    with suppress(Unknown):
+        work += own_macs(step)
+    inner = step.nested.certain() if step.nested else ()
+    return work + sum(_work(each) for run in inner for each in run.steps.values())
+
+
+def stages(program: ModelIndex, handed: Mapping[ir.Node, str]) -> Iterator[list[ir.Node]]:
+    """The nodes but the Constants, in runs that alternate between the sides. Each runs at once."""
+    flat = program.flat[program.main]
+    levels: dict[ir.Node | None, int] = {}
+    members: defaultdict[int, list[ir.Node]] = defaultdict(list)
+    for node in program.order(program.main):
+        if node.op_type != "Constant":
+            level = max((levels.get(value.producer(), 0) for value in flat.reads(node)), default=0)
+            levels[node] = level + (level + (node in handed)) % 2
+            members[levels[node]].append(node)
+    return (members[level] for level in sorted(members))

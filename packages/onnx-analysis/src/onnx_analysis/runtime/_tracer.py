@@ -1,0 +1,175 @@
+"""Running instructions on terms, for one set of input shapes.
+
+What the shapes decide is folded, and the rest becomes tensor IR. A trace stops at an instruction
+that needs a value which only a run can give, such as a Reshape to a computed shape or an If on the
+data. It is resumed for each such value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpu_vectorize._internal import ShapeError, Tensor, ir, tensor
+from graph_protocol import InputError
+from onnx_analysis._program import ModelIndex
+from onnx_analysis.runtime import _instructions, _patterns
+from onnx_analysis.runtime._binding import BoundPlan, Resources
+from onnx_analysis.runtime._instructions import Body, Instruction, Slot
+from onnx_analysis.runtime._ops import RULES
+from onnx_analysis.runtime._ops.table import NEWEST_OPSET
+from onnx_analysis.runtime._values import DTYPES, Array, Call, Term, Unsupported
+
+# What a rule raises for operands or attributes of the wrong number, kind or size.
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, ir.VerificationError)
+
+
+def refusal(instruction: Instruction) -> str | None:
+    """Why an instruction cannot be compiled, whatever its operands are."""
+    if instruction.op in ("Constant", "If") or _instructions.is_defined_by_function(instruction):
+        return None
+    return _rule_refusal(instruction)
+
+
+def _rule_refusal(instruction: Instruction) -> str | None:
+    rule, schema = RULES.get(instruction.op), instruction.schema
+    if rule is None or schema is None:
+        return "there is no kernel for it"
+    if instruction.opset < rule.since or schema.since_version > NEWEST_OPSET:
+        return f"there is no kernel for it in opset {instruction.opset}"
+    unknown = instruction.attributes.keys() - rule.attributes
+    return f"there is no kernel for its attribute {min(unknown)!r}" if unknown else None
+
+
+@dataclass
+class Context:
+    """What all the traces of a model share. `invariants` are the values that no input affects."""
+
+    program: ModelIndex
+    resources: Resources
+    has_fallback: bool
+    invariants: dict[Instruction, list[Array | None]] = field(default_factory=dict)
+    definitions: dict[Instruction, Body] = field(default_factory=dict)
+
+
+class Tracer:
+    """`pending` holds the instructions that are still to run, with the next one last."""
+
+    def __init__(
+        self, context: Context, terms: Mapping[Slot, Term], pending: Iterable[Instruction]
+    ) -> None:
+        self._context = context
+        self.terms, self.pending = dict(terms), list(pending)
+
+    def run(self) -> list[Slot]:
+        """Go as far as possible, and return the slots whose values the next instruction needs."""
+        while self.pending:
+            instruction = self.pending.pop()
+            try:
+                if needed := self._step(instruction):
+                    self.pending.append(instruction)
+                    return needed
+            except Unsupported as error:
+                error.instruction = instruction
+                raise
+            except _MALFORMED as error:
+                raise InputError(self._complaint(instruction, error)) from error
+        return []
+
+    def _step(self, instruction: Instruction) -> list[Slot]:
+        if instruction.op == "Constant" and instruction not in self._context.invariants:
+            self._context.invariants[instruction] = [_instructions.constant_value(instruction)]
+        if arrays := self._context.invariants.get(instruction):
+            self._define(instruction, [Term(array, is_invariant=True) for array in arrays])
+            return []
+        operands = [slot and self.terms[slot] for slot in instruction.inputs]
+        if instruction.op == "If":
+            return self._branch(instruction, *operands)
+        try:
+            return self._apply(instruction, operands)
+        except Unsupported:
+            if not _instructions.is_defined_by_function(instruction):
+                raise
+        if instruction not in self._context.definitions:
+            types = [term and DTYPES[term.tensor.type] for term in operands]
+            body = _instructions.definition(self._context.program, instruction, types)
+            self._context.definitions[instruction] = body
+        self.pending += reversed(self._context.definitions[instruction])
+        return []
+
+    def _branch(self, instruction: Instruction, condition: Term) -> list[Slot]:
+        if condition.array is None:
+            return [instruction.inputs[0]]
+        name = "then_branch" if condition.array.item() else "else_branch"
+        self.pending += reversed(instruction.branches[name])
+        return []
+
+    def _apply(self, instruction: Instruction, operands: Sequence[Term | None]) -> list[Slot]:
+        if reason := _rule_refusal(instruction):
+            raise Unsupported(reason)
+        attributes = {name: _instructions.plain(x) for name, x in instruction.attributes.items()}
+        named = [slot is not None for slot in instruction.outputs]
+        call = Call(instruction.op, operands, attributes, instruction.opset, named)
+        if needed := RULES[call.op].needs(call):
+            return [instruction.inputs[position] for position in needed]
+        given = [term for term in operands if term]
+        if all(term.array is not None for term in given):
+            results = self._folded(call, all(term.is_invariant for term in given))
+            if all(term.is_invariant for term in results):
+                self._context.invariants[instruction] = [term.array for term in results]
+        else:
+            results = self._lowered(call)
+        self._define(instruction, results)
+        return []
+
+    def _lowered(self, call: Call) -> list[Term]:
+        call, name = _patterns.rewritten(call), None
+        if fused := _patterns.fused_attention(call):
+            results, name = [fused], "Attention"
+        else:
+            results = RULES[call.op](call, has_fallback=self._context.has_fallback)
+        for _ in tensor.claim(
+            tensor.Origin(name or call.op), (x for x in results if isinstance(x, Tensor))
+        ):
+            pass
+        terms = [_term(x) for x in results]
+        if terms[0] is not results[0] and not name:
+            terms[0].call = call
+        return terms
+
+    def _folded(self, call: Call, is_invariant: bool) -> list[Term]:
+        arrays = []
+        for result in RULES[call.op](call, has_fallback=False)[: len(call.outputs)]:
+            term = _term(result)
+            arrays.append(self._evaluated(term.tensor) if term.array is None else term.array)
+        return [Term(array, is_invariant=is_invariant) for array in arrays]
+
+    def _evaluated(self, x: Tensor) -> Array:
+        if (array := tensor.fold(x)) is None:
+            # Its weights are used this once, so their panels are not kept.
+            (array,) = BoundPlan([], [x], Resources())([])
+        return array
+
+    def _define(self, instruction: Instruction, terms: Sequence[Term]) -> None:
+        if any(instruction.outputs[len(terms) :]):
+            raise ShapeError(f"it has at most {len(terms)} results")
+        self.terms.update(zip(instruction.outputs, terms, strict=False))
+
+    def _complaint(self, instruction: Instruction, error: Exception) -> str:
+        shapes = [list(self.terms[slot].shape) for slot in instruction.inputs if slot in self.terms]
+        place = self._context.program.main.path(instruction.source)
+        listed = ", ".join(map(str, shapes))
+        return f"{place}: {instruction.op} cannot take the shapes {listed}: {error}"
+
+
+def _term(result: Term | Tensor | Array) -> Term:
+    """A tensor without elements is known, so no kernel ever sees one."""
+    if isinstance(result, Tensor):
+        return (
+            Term(symbolic=result)
+            if result.size
+            else Term(np.empty(result.shape, DTYPES[result.type]))
+        )
+    return result if isinstance(result, Term) else Term(result)
