@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 
 from gpu_vectorize._internal import functions, ir, parse_source, translate, vjp
 from ir_kernels import build, run
 from kernel_codegen._formulas.activations import ACTIVATIONS
+from onnx_analysis.runtime import InferenceSession
 
 POINTS = np.array([-120.0, -7.5, -2.0, -0.6, -0.1, 0.2, 0.7, 1.3, 4.0, 25.0, 80.0])
 
@@ -72,11 +73,17 @@ def test_aten_backward_names(name, function):
 
 @table("onnx")
 def test_onnx_names(name, function):
-    header = '<ir_version: 10, opset_import: ["": 21]>'
+    opset = max(21, onnx.defs.get_schema(name).since_version) if onnx.defs.has(name) else None
+    if opset is None:
+        pytest.skip(f"this version of onnx has no {name}")
+    header = f'<ir_version: 10, opset_import: ["": {opset}]>'
     model = onnx.parser.parse_model(f"{header} g (float[n] x) => (float[n] y) {{ y = {name}(x) }}")
-    x = POINTS.astype(np.float32)
-    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
-    np.testing.assert_allclose(run(kernel(function, ir.f32), x), expected, rtol=1e-5, atol=1e-6)
+    feed = {"x": POINTS.astype(np.float32)}
+    with np.errstate(all="ignore"):
+        (expected,) = ReferenceEvaluator(model).run(None, feed)
+    (actual,) = InferenceSession(model, fallback=False).run(None, feed)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+    np.testing.assert_array_equal(actual, run(kernel(function, ir.f32), feed["x"]))
 
 
 @table("formula")

@@ -5,17 +5,20 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+import onnx
 import pytest
 import torch
 
 from fuser_checks import Function
 from irloom._cli import main
 from irloom._torch import aten as ops
+from onnx_analysis.runtime import _ops as onnx_ops
 
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):
-    monkeypatch.setattr("irloom._commands.trial._TIMING_SECONDS", 0)
+    monkeypatch.setattr("irloom._commands.racing._TIMING_SECONDS", 0)
 
     def save(function, *inputs):
         path = tmp_path / "model.pt2"
@@ -93,3 +96,54 @@ def test_a_program_without_example_inputs(tmp_path, capsys):
     torch.export.save(program, tmp_path / "model.pt2")
     assert main(["fuse", str(tmp_path / "model.pt2")]) == 2
     assert "without example inputs" in capsys.readouterr().err
+
+
+@pytest.fixture
+def embedding(tmp_path, monkeypatch):
+    """An ONNX model with a named dimension, which looks its input up in a table of three."""
+    monkeypatch.setattr("irloom._commands.racing._TIMING_SECONDS", 0)
+    text = """<ir_version: 10, opset_import: ["": 18]>
+        g (int64[n] ids, float[n] x) => (float[n] y) <float[3] table = {1, 2, 3}> {
+        row = Gather(table, ids)  sum = Add(row, x)  y = Sin(sum) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    return str(tmp_path / "model.onnx")
+
+
+def test_an_onnx_model_on_made_up_inputs(embedding, capsys):
+    assert main(["fuse", embedding, "--shape", "n=40"]) == 0
+    printed = capsys.readouterr().out
+    for words in ("Gather_Add_Sin", "compile time", "(matches ONNX Runtime)"):
+        assert words in printed
+
+
+def test_an_onnx_model_on_given_inputs(embedding, tmp_path, capsys):
+    np.savez(tmp_path / "in.npz", ids=np.array([2, 0]))
+    assert main(["fuse", embedding, "--inputs", str(tmp_path / "in.npz"), "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert record["matches"]
+    assert record["largest_error"] < 1e-6 < record["onnxruntime_seconds"]
+
+
+def test_a_wrong_onnx_kernel_is_a_mismatch(embedding, capsys, monkeypatch):
+    monkeypatch.setitem(onnx_ops.RULES, "Sin", onnx_ops.RULES["Cos"])
+    assert main(["fuse", embedding, "--shape", "n=4"]) == 1
+    assert "DOES NOT MATCH" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({}, "'ids' has the open shape [n]; give --shape"),
+        ({"ids": np.array([3])}, "an index in 'ids' is out of range"),
+        ({"ids": np.array([1.0])}, "'ids' must be int64"),
+        ({"idz": np.array([1])}, "did you mean 'ids'"),
+        ({"ids": np.array([None])}, "not an .npz file of plain arrays"),
+        (b"hello", "not an .npz file"),
+    ],
+)
+def test_bad_onnx_inputs_get_one_line(embedding, tmp_path, capsys, arrays, words):
+    path = tmp_path / "in.npz"
+    path.write_bytes(arrays) if isinstance(arrays, bytes) else np.savez(path, **arrays)
+    assert main(["fuse", embedding, "--inputs", str(path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line

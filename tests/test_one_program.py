@@ -1,4 +1,4 @@
-"""One elementwise program means the same as a Python function, an FX graph and a YAML formula.
+"""One elementwise program means the same as Python, an FX graph, a YAML formula and ONNX.
 
 The programs are seeded rather than drawn by Hypothesis, because the formulas must all be known
 before their one extension is compiled. Eager PyTorch in float64 is the reference.
@@ -20,6 +20,7 @@ import irloom
 import onnx_analysis as oa
 from gpu_vectorize import from_source
 from irloom._torch.backend import backend
+from onnx_analysis.runtime import InferenceSession
 from operator_builds import needs_compiler
 
 # Each is defined for every real operand. `@` stands for the module that has the function.
@@ -165,6 +166,17 @@ def operators(tmp_path_factory):
 @each_program
 def test_as_a_yaml_formula(operators, program, dtype):
     assert_agrees(program, dtype, with_gradients(getattr(operators, program.name), dtype))
+
+
+@pytest.mark.filterwarnings("ignore")
+@some_programs
+def test_as_an_onnx_model(program):
+    pytest.importorskip("onnxscript")
+    x, y, _ = operands(torch.float32)
+    exported = torch.onnx.export(Model(program).eval(), (x, y), verbose=False)
+    session = InferenceSession(exported.model, fallback=False)
+    (result,) = session.run(None, {"x": x.numpy(), "y": y.numpy()})
+    assert_agrees(program, torch.float32, [torch.from_numpy(result)])
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -86,9 +86,13 @@ class Address(Node):
 
 @dataclass(eq=False)
 class Map(Node):
-    """A kernel of one result, over operands of the node's shape."""
+    """A kernel of one result, over operands of the node's shape.
+
+    `unrounded` is the wider node that this one only rounds, if its readers may use that instead.
+    """
 
     kernel: Kernel
+    unrounded: Node | None = None
 
 
 @dataclass(eq=False)

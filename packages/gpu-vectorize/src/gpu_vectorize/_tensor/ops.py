@@ -145,7 +145,19 @@ def full(shape: Ints, number: Number, type_: Type) -> Tensor:
 
 
 def cast(x: Tensor, type_: Type) -> Tensor:
+    if isinstance(x.node, Map) and (wide := x.node.unrounded) and wide.type == type_:
+        return Tensor(wide, x.shape, x.strides, x.offset)
     return x if x.type == type_ else map(Value.cast, x, type_)
+
+
+def allow_excess_precision(x: Tensor) -> None:
+    """If `x` is a float32 rounded to a narrow float, let a cast back give the float32 itself."""
+    node = x.node
+    if isinstance(node, Map) and node.type.is_narrow_float and len(node.operands) == 1:
+        (wide,) = node.operands
+        is_cast = [op.opcode for op in node.kernel.ops] == ["cast"] and wide.type == f32
+        if is_cast and wide.is_whole and Tensor(wide.node, node.shape, node.strides).is_whole:
+            node.unrounded = wide.node
 
 
 def widened(x: Tensor) -> Tensor:

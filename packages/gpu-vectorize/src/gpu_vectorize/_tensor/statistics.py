@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection
 
 from gpu_vectorize._functions import op
-from gpu_vectorize._functions.primitives import exp, log
+from gpu_vectorize._functions.primitives import exp, log, log1p
 from gpu_vectorize._ir import (
     FAST,
     Combiner,
@@ -99,9 +99,13 @@ def safe_softmax(x: Tensor, axes: Axes) -> Tensor:
 
 
 def log_softmax(x: Tensor, axes: Axes) -> Tensor:
+    """The peak's own weight of 1 stays out of the sum, so a probability near 1 keeps its digits."""
     shifted = ops.map(lambda a, peak: a - peak, x, fold("maximum", x, axes))
-    total = fold("add", ops.map(exp, shifted), axes)
-    return ops.map(lambda a, s: a - s, shifted, ops.map(log, total))
+    rest = fold("add", ops.map(lambda a: a.eq(0).select(0, exp(a)), shifted), axes)
+    peaks = fold("add", ops.map(lambda a: a.eq(0).cast(a.type), shifted), axes)
+    return ops.map(
+        lambda a, s: a - s, shifted, ops.map(lambda r, n: log1p(r + (n - 1)), rest, peaks)
+    )
 
 
 def logsumexp(x: Tensor, axes: Axes) -> Tensor:

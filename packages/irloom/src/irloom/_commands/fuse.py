@@ -1,29 +1,42 @@
-"""`irloom fuse`: fuse a saved program, and race it against eager on its example inputs."""
+"""`irloom fuse`: compile a saved model, and race it against eager torch or ONNX Runtime."""
 
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from graph_protocol._cli import Commands
+from irloom._commands.models import _is_torch, _refuse
+from onnx_analysis import _cli as onnx_cli
 
 _DESCRIPTION = """
-Fuse a program that torch.export.save wrote, and run its example inputs. Prints the regions, the
-compile time, the time against eager and the largest error, and exits with 1 if the results differ
-by more than rounding. Loading a .pt2 file can run code, so use only files that you trust.
+Compile a model and run it beside its reference: eager torch for a program that torch.export.save
+wrote, and ONNX Runtime for an ONNX model. Prints what was compiled, the compile time, both times
+and the largest error, and exits with 1 if the results differ by more than rounding. A .pt2 file
+runs on its example inputs. An ONNX input that is not given is random if it holds floats, and
+otherwise all ones. Loading a .pt2 file can run code, so use only files that you trust.
 """
 
 
 def add_command(commands: Commands) -> None:
     parser = commands.add_parser(
-        "fuse", help="fuse a .pt2 model and compare it with eager", description=_DESCRIPTION
+        "fuse", help="compile a model and race it against its reference", description=_DESCRIPTION
     )
-    parser.add_argument("model", help="a .pt2 file")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pt2, .onnx or ONNX text file")
+    onnx_cli.add_pin_options(parser)
+    parser.add_argument("--inputs", type=Path, metavar="FILE", help="an .npz file of named inputs")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    import fx_analysis as fa
-    from irloom._commands.trial import report
+    path, as_json = arguments.model, arguments.json
+    if not _is_torch(path):
+        from irloom._commands import onnx_trial
 
-    return report(fa.load(arguments.model), arguments.model, as_json=arguments.json)
+        return onnx_trial.report(path, onnx_cli._pins(arguments), arguments.inputs, as_json=as_json)
+    _refuse(arguments, "shape", "value", "inputs")
+    import fx_analysis as fa
+    from irloom._commands import torch_trial
+
+    return torch_trial.report(fa.load(path), str(path), as_json=as_json)

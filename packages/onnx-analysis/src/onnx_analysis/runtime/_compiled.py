@@ -6,6 +6,8 @@ import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import onnx_ir as ir
+
 from gpu_vectorize._internal import ops, tensor
 from onnx_analysis._collector import collector_paused
 from onnx_analysis.runtime._binding import BoundPlan
@@ -44,7 +46,7 @@ class CompiledStage:
         self,
         context: Context,
         body: Body,
-        inputs: Mapping[Slot, str | None],
+        inputs: Mapping[ir.Value, str | None],
         outputs: Sequence[Slot],
     ) -> None:
         self._context, self._names, self._outputs = context, inputs, outputs
@@ -54,7 +56,8 @@ class CompiledStage:
         self.kernels: dict[tensor.FusedKernel, None] = {}
 
     def __call__(self, arrays: list[Array]) -> list[Array]:
-        state, key = self._start, tuple([array.shape for array in arrays])
+        state = self._start
+        key: Hashable = tuple([array.shape for array in arrays])
         while True:
             segment = state.successors.get(key) or self._grow(state, key, arrays)
             if segment.rest is None:

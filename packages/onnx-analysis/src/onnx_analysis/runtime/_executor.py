@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -51,19 +51,20 @@ class Executor:
         self, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
     ) -> Stage:
         """The stage of the nodes that lead from `inputs` to `outputs`, and of their constants."""
-        flat = self._context.program.flat[self._context.program.main]
-        needed = gp.backward_slice(flat, outputs, stop=inputs)
+        program = self._context.program
+        needed = gp.backward_slice(program.flat[program.main], outputs, stop=inputs)
         wanted = set(needed.inputs).difference(inputs)
         body = [weight for weight in self._bodies[None] if weight.outputs[0] in wanted]
-        body += (instruction for node in needed.nodes for instruction in self._bodies[node])
+        for node in filter(set(needed.nodes).__contains__, program.order(program.main)):
+            body += self._bodies[node]
         names = {value: value.name if value in self._inputs else None for value in inputs}
         return Stage(nodes, inputs, outputs, CompiledStage(self._context, body, names, outputs))
 
     def _cut(self, options: Any) -> Iterator[Stage]:
         """Each side computes the constants that it reads for itself, so that it can fold them."""
         program = self._context.program
-        flat, constants = program.flat[program.main], _placement.constant_values(program)
-        constants -= {*self._inputs, *(v for n in _readers(flat, self._inputs) for v in n.outputs)}
+        flat = program.flat[program.main]
+        constants = _placement.constant_values(program, self._inputs)
         groups = [*_placement.stages(program, self.handed), []]
         home = {
             value: n for n, nodes in enumerate(groups) for node in nodes for value in node.outputs
@@ -97,11 +98,3 @@ class Executor:
         for _, inputs, outputs, run in self.stages:
             values.update(zip(outputs, run([values[value] for value in inputs]), strict=True))
         return [values[value] for value in self._outputs]
-
-
-def _readers(
-    flat: gp.Graph[ir.Node, ir.Value], values: Collection[ir.Value]
-) -> Collection[ir.Node]:
-    """The nodes that depend on any of some values."""
-    direct = [node for node in flat.nodes() if any(value in values for value in flat.reads(node))]
-    return gp.descendants(flat, direct)

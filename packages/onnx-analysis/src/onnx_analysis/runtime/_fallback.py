@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
-from onnx_analysis._files.convert import all_tensors
+from onnx_analysis._files.convert import all_tensors, tensor_protos
 from onnx_analysis._files.save import to_proto
+
+_STOPS_SPINNING = "session.force_spinning_stop"
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def is_available() -> bool:
@@ -18,7 +23,10 @@ def is_available() -> bool:
 
 
 class RuntimeStage:
-    """Runs a model on values for `inputs`. With `shares_cores`, its threads rest between calls."""
+    """Runs a model on values for `inputs`. With `shares_cores`, its threads rest between calls.
+
+    The caller's own `options` gain only the folder of any external weights.
+    """
 
     kernels = ()
 
@@ -27,34 +35,36 @@ class RuntimeStage:
     ) -> None:
         import onnxruntime
 
-        own = onnxruntime.SessionOptions()
-        for name in _COPIED_OPTIONS if options else ():
-            setattr(own, name, getattr(options, name))
-        if shares_cores:
-            own.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(
-            _with_weights(model, own), own, providers=["CPUExecutionProvider"]
-        )
+        if options is None:
+            options = onnxruntime.SessionOptions()
+            options.add_session_config_entry(_STOPS_SPINNING, str(int(shares_cores)))
+        proto, providers = to_proto(model), ["CPUExecutionProvider"]
+        if folder := _resolve_links(model, proto):
+            options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
+        self._session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers)
         self._inputs = inputs
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
-        return self._session.run(None, dict(zip(self._inputs, values, strict=True)))  # type: ignore[no-any-return]
+        results: list[Any] = self._session.run(None, dict(zip(self._inputs, values, strict=True)))
+        return results
 
 
-_COPIED_OPTIONS = (
-    *("intra_op_num_threads", "inter_op_num_threads", "graph_optimization_level"),
-    *("execution_mode", "enable_cpu_mem_arena", "enable_mem_pattern", "log_severity_level"),
-)
+def _resolve_links(model: ir.Model, proto: onnx.ModelProto) -> str | None:
+    """Locate the external weights from a folder that really holds them, as the runtime demands."""
+    files = [Path(x.path).resolve() for x in all_tensors(model) if isinstance(x, ir.ExternalTensor)]
+    if not files:
+        return None
+    folder = os.path.commonpath({file.parent for file in files})
+    fields = (field for x in tensor_protos(proto) for field in x.external_data)
+    for field, file in zip((x for x in fields if x.key == "location"), files, strict=True):
+        field.value = str(file.relative_to(folder))
+    return folder
 
 
-def _with_weights(model: ir.Model, options: Any) -> bytes:
-    """The serialised model. `options` are told the folder of its external weights."""
-    for tensor in all_tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            folder = str(Path(tensor.base_dir))
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", folder
-            )
-            break
-    encoded: bytes = to_proto(model).SerializeToString()
-    return encoded
+def reference(model: ir.Model, inputs: Sequence[str]) -> RuntimeStage:
+    """The whole model in ONNX Runtime, with its default settings and without its log."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    return RuntimeStage(model, inputs, options, shares_cores=False)

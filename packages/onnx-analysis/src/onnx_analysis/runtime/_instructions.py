@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -14,7 +13,7 @@ import onnx_ir as ir
 from onnx_analysis._graph import OnnxGraph, operator_name
 from onnx_analysis._program import MAX_DEPTH, ModelIndex, too_deep
 from onnx_analysis._propagation.operators import schema_of
-from onnx_analysis.runtime._values import Array, Unsupported
+from onnx_analysis.runtime._values import Unsupported
 
 # What holds a value: an `ir.Value`, which in an inlined function is paired with the call.
 Slot: TypeAlias = Hashable
@@ -36,7 +35,8 @@ class Instruction:
     branches: Mapping[str, Body] = field(default_factory=dict)
 
     @property
-    def schema(self) -> onnx.defs.OpSchema | None:
+    def schema(self) -> Any:
+        """Its `onnx.defs.OpSchema`, or None."""
         domain, _, name = self.op.rpartition(".")
         return schema_of(domain, name, self.opset)
 
@@ -149,68 +149,46 @@ def is_defined_by_function(instruction: Instruction) -> bool:
 
 
 def definition(
-    program: ModelIndex, instruction: Instruction, types: Sequence[np.dtype[Any] | None]
+    program: ModelIndex, instruction: Instruction, types: Sequence[tuple[np.dtype[Any], int] | None]
 ) -> Body:
-    """An operator as the function that ONNX defines it by, for operands of these types."""
-    schema, opset = instruction.schema, instruction.opset
-    assert schema is not None
-    names = [
-        [f"{prefix}{n}" if slot else "" for n, slot in enumerate(slots)]
-        for prefix, slots in (("x", instruction.inputs), ("y", instruction.outputs))
-    ]
-    node = onnx.helper.make_node(schema.name, *names, domain=schema.domain)
-    node.attribute.extend(map(ir.serde.serialize_attribute, instruction.attributes.values()))
-    declared = [
-        onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(dtype), None)
-        if dtype
-        else onnx.TypeProto()
-        for dtype in types
-    ]
-    if schema.has_function:
-        versions, build = schema.function_opset_versions, schema.get_function_with_opset_version
-    else:
-        versions = schema.context_dependent_function_opset_versions
-        build = functools.partial(
-            lambda *context, version: schema.get_context_dependent_function_with_opset_version(
-                version, *context
-            ),
-            node.SerializeToString(),
-            [each.SerializeToString() for each in declared],
-        )
-    version = max((each for each in versions if each <= opset), default=min(versions))
-    encoded = build(version) if schema.has_function else build(version=version)
-    if not encoded:
-        raise Unsupported("ONNX has no definition of it for these attributes")
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(encoded))
+    """The function that ONNX defines an operator by, for operands of these types and ranks."""
+    proto = onnx.FunctionProto.FromString(_encoded_definition(instruction, types))
+    if not proto.node:
+        raise Unsupported("ONNX has no definition of it for these operands")
+    defined = {name for node in proto.node for name in node.output}
+    proto.output[:] = [name if name in defined else proto.input[0] for name in proto.output]
+    function = ir.serde.deserialize_function(proto)
+    function.opset_imports.setdefault("", program.opsets(program.main).get("", 1))
     caller = _Frame(None, {}, {}, {}, instruction.source)
     defaults = {
         name: ir.serde.deserialize_attribute(each.default_value)
-        for name, each in schema.attributes.items()
+        for name, each in instruction.schema.attributes.items()
         if each.default_value.type
     }
     given = {name: (a, caller) for name, a in {**defaults, **instruction.attributes}.items()}
     return _inlined(program, function, instruction.inputs, instruction.outputs, given, caller)
 
 
-_LITERALS = {
-    ir.AttributeType.FLOAT: np.float32,
-    ir.AttributeType.FLOATS: np.float32,
-    ir.AttributeType.INT: np.int64,
-    ir.AttributeType.INTS: np.int64,
-}
-
-
-def constant_value(instruction: Instruction) -> Array:
-    """The result of a Constant. Weights in another file are mapped, and not read."""
-    (attribute,) = instruction.attributes.values()
-    if attribute.type == ir.AttributeType.TENSOR:
-        return np.asarray(attribute.value.numpy())
-    return np.array(attribute.value, _LITERALS.get(attribute.type, object))
-
-
-def plain(attribute: ir.Attr) -> Any:
-    """An attribute as a rule takes it."""
-    value = attribute.value
-    if attribute.type == ir.AttributeType.TENSOR:
-        return value.numpy()
-    return tuple(value) if isinstance(value, list | tuple) else value
+def _encoded_definition(
+    instruction: Instruction,
+    types: Sequence[tuple[np.dtype[Any], int] | None],
+) -> bytes:
+    schema = instruction.schema
+    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    version = max((each for each in versions if each <= instruction.opset), default=min(versions))
+    if schema.has_function:
+        return bytes(schema.get_function_with_opset_version(version))
+    inputs, outputs = (
+        [f"{prefix}{n}" if slot else "" for n, slot in enumerate(slots)]
+        for prefix, slots in (("x", instruction.inputs), ("y", instruction.outputs))
+    )
+    node = onnx.helper.make_node(schema.name, inputs, outputs, domain=schema.domain)
+    node.attribute.extend(map(ir.serde.serialize_attribute, instruction.attributes.values()))
+    declared = [
+        onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(each[0]), [None] * each[1])
+        if each
+        else onnx.TypeProto()
+        for each in types
+    ]
+    context = node.SerializeToString(), [each.SerializeToString() for each in declared]
+    return bytes(schema.get_context_dependent_function_with_opset_version(version, *context))

@@ -1,4 +1,4 @@
-"""Recognising the norms, GELUs and attention that an exporter has written out op by op.
+"""Recognising the norms, GELUs, softmaxes and attention that an exporter has written out op by op.
 
 A pattern looks back from the call that is about to be lowered, with shapes and constants known.
 The calls that it passes over have been lowered too, but a plan holds only what its outputs need.
@@ -84,16 +84,28 @@ def _is_gelu_cubic(u: Term, x: Term) -> bool:
     return has_cubic and not others and _is_near(scale, math.sqrt(2 / math.pi))
 
 
-def _trailing_mean(term: Term) -> tuple[Term, int] | None:
-    """The operand of a mean that keeps its axes, and the first of those, if they are the last."""
-    if not (term.call and (operands := _made_by(term, "ReduceMean"))):
+def _reduced(term: Term, op: str) -> tuple[Term, list[int]] | None:
+    """The operand and the axes of the reduction that made a term, if that kept its axes."""
+    if not (term.call and (operands := _made_by(term, op))):
         return None
     x, *given = operands
     axes = term.call.attributes.get("axes", ())
     axes = given[0].array.tolist() if given and given[0].array is not None else axes
     rank = len(x.shape)
-    is_trailing = sorted(axis % rank for axis in axes) == list(range(rank - len(axes), rank))
-    return (x, -len(axes)) if axes and is_trailing and len(term.shape) == rank else None
+    return (x, sorted(axis % rank for axis in axes)) if axes and len(term.shape) == rank else None
+
+
+def _softmax(call: Call) -> Call | None:
+    """`exp(s) / sum(exp(s))` or `s - log(sum(exp(s)))`, where `s` is `x - max(x)`."""
+    first, second = filter(None, call.operands)
+    for total in [second] if call.op == "Div" else _made_by(second, "Log"):
+        weights, axes = _reduced(total, "ReduceSum") or (None, [])
+        for shifted in _made_by(weights, "Exp") if len(axes) == 1 else ():
+            op, wanted = ("Softmax", weights) if call.op == "Div" else ("LogSoftmax", shifted)
+            pair = _made_by(shifted, "Sub")
+            if first is wanted and pair and _reduced(pair[1], "ReduceMax") == (pair[0], axes):
+                return Call(op, [pair[0]], {"axis": axes[0]})
+    return None
 
 
 def _quotients(call: Call) -> Iterator[tuple[Term, Term]]:
@@ -114,14 +126,16 @@ def _norm(call: Call) -> Call | None:
             pair for u in _made_by(deviation, "Sqrt") for pair in _either_way(_made_by(u, "Add"))
         )
         for variance, epsilon in sums:
-            mean = _trailing_mean(variance)
-            if not mean or epsilon.number is None or len(epsilon.shape) > len(y.shape):
+            squares, axes = _reduced(variance, "ReduceMean") or (y, [])
+            rank = len(y.shape)
+            if not axes or axes != [*range(axes[0], rank)] or not _is_multiple(squares, 1, y, y):
                 continue
-            if _is_multiple(mean[0], 1, y, y) and y.tensor.type.kind == "float":
-                attributes = {"axis": mean[1], "epsilon": epsilon.number}
-                if (pair := _made_by(y, "Sub")) and _trailing_mean(pair[1]) == (pair[0], mean[1]):
-                    return Call("LayerNormalization", [pair[0]], attributes)
-                return Call("RMSNormalization", [y], attributes)
+            if epsilon.number is None or len(epsilon.shape) > rank or y.tensor.type.kind != "float":
+                continue
+            attributes = {"axis": axes[0], "epsilon": epsilon.number}
+            if (pair := _made_by(y, "Sub")) and _reduced(pair[1], "ReduceMean") == (pair[0], axes):
+                return Call("LayerNormalization", [pair[0]], attributes)
+            return Call("RMSNormalization", [y], attributes)
     return None
 
 
@@ -146,7 +160,8 @@ def _joined_to_norm(call: Call, position: int) -> Call | None:
 
 
 _REWRITES: dict[str, list[Callable[[Call], Call | None]]] = {
-    "Div": [_norm, _gelu],
+    "Div": [_norm, _gelu, _softmax],
+    "Sub": [_softmax],
     "Mul": [_norm, _gelu, lambda call: _joined_to_norm(call, 1)],
     "Add": [lambda call: _joined_to_norm(call, 2)],
 }
@@ -154,7 +169,7 @@ _REWRITES: dict[str, list[Callable[[Call], Call | None]]] = {
 
 def rewritten(call: Call) -> Call:
     """The single operator that a call completes, or else the call itself."""
-    for rewrite in _REWRITES.get(call.op, ()) if len(call.operands) == 2 else ():
+    for rewrite in _REWRITES.get(call.op, ()) if len([*filter(None, call.operands)]) == 2 else ():
         if found := rewrite(call):
             return found
     return call
@@ -173,18 +188,18 @@ def fused_attention(call: Call) -> Tensor | None:
     if not (_is_row_softmax(weights) and has_microkernels(value.tensor) and len(value.shape) > 1):
         return None
     found = _scores(_made_by(weights, "Softmax")[0], _MOST_STEPS)
-    if not found or not all(min(x.shape) and len(x.shape) > 1 for x in (value, *found[0])):
+    if not found or any(0 in x.shape or len(x.shape) < 2 for x in (value, *found[0])):
         return None
-    (query, keys), scale, edits = found
-    factors = []
-    for term in query, keys:
-        factor, (unscaled, *others) = _term_factors(term)
-        scale, factors = (
-            (scale, [*factors, term]) if others else (scale * factor, [*factors, unscaled])
-        )
-    operands = factors[0].tensor, factors[1].tensor.transpose(-1, -2), value.tensor
+    factors, scale, edits = found
+    (a, query), (b, keys) = map(_unscaled, factors)
+    operands, scale = (query.tensor, keys.tensor.transpose(-1, -2), value.tensor), scale * a * b
     result = attention.attend(*operands, [attention.scaled(scale), *edits], host(), zeroed)
     return ops.cast(result, value.tensor.type)
+
+
+def _unscaled(term: Term) -> tuple[float, Term]:
+    factor, (unscaled, *others) = _term_factors(term)
+    return (1, term) if others else (factor, unscaled)
 
 
 def _is_row_softmax(term: Term) -> bool:

@@ -10,22 +10,25 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 import onnx_ir as ir
 
 import graph_protocol as gp
+from onnx_analysis._graph import operator_name
 from onnx_analysis._macs import own_macs
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.pins import Pins
 from onnx_analysis._propagation.run import Run, Step, Unknown
+from onnx_analysis.runtime._ops import RULES
 from onnx_analysis.runtime._values import has_kernels
 
 # Work is counted in multiply-accumulates. A core does this many in about a millisecond.
 _LEAST_WORK = 50_000_000
 _WORK_PER_ELEMENT = 16
+_DETERMINISTIC = {*RULES, "Constant", "DequantizeLinear", "QuantizeLinear"} - {"Dropout"}
 
 
 def hand_over(
@@ -33,7 +36,7 @@ def hand_over(
 ) -> dict[ir.Node, str]:
     """The nodes that ONNX Runtime runs, each with the reason, judging by one call's inputs."""
     run, flat, reasons = propagate(program, pins), program.flat[program.main], dict(refused)
-    constants = constant_values(program)
+    constants = constant_values(program, ())
     for node, step in run.steps.items():
         if node in reasons or node.op_type == "Constant":
             continue
@@ -48,14 +51,11 @@ def hand_over(
     return reasons
 
 
-def constant_values(program: ModelIndex) -> set[ir.Value]:
-    """The values of the main graph that follow from weights alone."""
-    flat = program.flat[program.main]
-    found = set(program.main.graph.initializers.values())
+def constant_values(program: ModelIndex, fed: Collection[ir.Value]) -> set[ir.Value]:
+    """The values of the main graph that follow from the weights, but for those that are `fed`."""
+    found = set(program.main.graph.initializers.values()).difference(fed)
     for node in program.order(program.main):
-        if found.issuperset(flat.reads(node)) and not node.op_type.startswith(
-            ("Random", "Bern", "Multin")
-        ):
+        if operator_name(node) in _DETERMINISTIC and found.issuperset(program.main.reads(node)):
             found.update(node.outputs)
     return found
 
@@ -64,6 +64,8 @@ def _doubt(step: Step, run: Run, flat: gp.Graph[ir.Node, ir.Value]) -> str | Non
     for fact in map(run.fact, (*flat.reads(step.node), *flat.defines(step.node))):
         if fact.wrappers or not has_kernels(fact.dtype):
             return f"there are no kernels for {fact.type_name or 'values of unknown type'}"
+        if fact.dtype == ir.DataType.BFLOAT16:
+            return "ONNX Runtime cannot pass bfloat16 across a cut"
         if not fact.is_static:
             return "its shapes depend on the data"
     return None

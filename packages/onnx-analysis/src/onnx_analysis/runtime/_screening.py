@@ -43,6 +43,8 @@ def refusals(program: ModelIndex, bodies: Mapping[ir.Node | None, Body]) -> dict
 def blamed(program: ModelIndex, error: Unsupported) -> dict[ir.Node, str]:
     """The nodes of the main graph to hand over, after a trace has failed."""
     instruction = error.instruction
+    if not program.main.nodes():
+        raise InputError(str(error)) from error
     if instruction is None or instruction.source is None:
         return dict.fromkeys(program.main.nodes(), str(error))
     return {instruction.source: _named(instruction, str(error)) or ""}

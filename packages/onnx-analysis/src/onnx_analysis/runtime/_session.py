@@ -29,6 +29,7 @@ from onnx_analysis.runtime import (
     _interface,
     _placement,
     _screening,
+    _weights,
 )
 from onnx_analysis.runtime._binding import Resources
 from onnx_analysis.runtime._executor import Executor
@@ -66,6 +67,8 @@ class InferenceSession:
         self._has_fallback = fallback and _fallback.is_available()
         self._program = program = ModelIndex(self._model)
         _screening.require_valid(program)
+        if self._model is not source:
+            _weights.detach_weights(self._model)
         with collector_paused():
             self._bodies: dict[ir.Node | None, _instructions.Body] = {
                 None: _instructions.weights(self._model.graph),
@@ -92,7 +95,7 @@ class InferenceSession:
         Raises `InputError`, a `ValueError`, for inputs that the model cannot take, and `IndexError`
         for an index out of range.
         """
-        picked = output_names and [self._position(name) for name in output_names]
+        picked = [self._position(name) for name in output_names or ()]
         while True:
             parameters, executor = self._calls.get(tuple(input_feed)) or self._prepare(input_feed)
             given = [each.checked(input_feed[each.name]) for each in parameters]
@@ -100,6 +103,12 @@ class InferenceSession:
                 results = executor.run(given)
             except Unsupported as error:
                 self._hand_over(error, executor)
+            except InputError as error:
+                shapes = (
+                    f"{x.name!r} {list(np.shape(y))}"
+                    for x, y in zip(parameters, given, strict=True)
+                )
+                raise InputError(f"{error}. The inputs are {', '.join(shapes)}") from error
             else:
                 return [results[position] for position in picked] if picked else results
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpu_vectorize._internal import ShapeError, Tensor, ir, tensor
+from gpu_vectorize._internal import ShapeError, Tensor, ir, ops, tensor
 from graph_protocol import InputError
 from onnx_analysis._program import ModelIndex
-from onnx_analysis.runtime import _instructions, _patterns
+from onnx_analysis.runtime import _instructions, _patterns, _weights
 from onnx_analysis.runtime._binding import BoundPlan, Resources
 from onnx_analysis.runtime._instructions import Body, Instruction, Slot
 from onnx_analysis.runtime._ops import RULES
@@ -80,20 +80,22 @@ class Tracer:
 
     def _step(self, instruction: Instruction) -> list[Slot]:
         if instruction.op == "Constant" and instruction not in self._context.invariants:
-            self._context.invariants[instruction] = [_instructions.constant_value(instruction)]
+            self._context.invariants[instruction] = [
+                _weights.constant_value(*instruction.attributes.values())
+            ]
         if arrays := self._context.invariants.get(instruction):
             self._define(instruction, [Term(array, is_invariant=True) for array in arrays])
             return []
-        operands = [slot and self.terms[slot] for slot in instruction.inputs]
+        operands = [None if slot is None else self.terms[slot] for slot in instruction.inputs]
         if instruction.op == "If":
-            return self._branch(instruction, *operands)
+            return self._branch(instruction, self.terms[instruction.inputs[0]])
         try:
             return self._apply(instruction, operands)
         except Unsupported:
             if not _instructions.is_defined_by_function(instruction):
                 raise
         if instruction not in self._context.definitions:
-            types = [term and DTYPES[term.tensor.type] for term in operands]
+            types = [term and (DTYPES[term.tensor.type], len(term.shape)) for term in operands]
             body = _instructions.definition(self._context.program, instruction, types)
             self._context.definitions[instruction] = body
         self.pending += reversed(self._context.definitions[instruction])
@@ -109,7 +111,7 @@ class Tracer:
     def _apply(self, instruction: Instruction, operands: Sequence[Term | None]) -> list[Slot]:
         if reason := _rule_refusal(instruction):
             raise Unsupported(reason)
-        attributes = {name: _instructions.plain(x) for name, x in instruction.attributes.items()}
+        attributes = {name: _weights.plain(x) for name, x in instruction.attributes.items()}
         named = [slot is not None for slot in instruction.outputs]
         call = Call(instruction.op, operands, attributes, instruction.opset, named)
         if needed := RULES[call.op].needs(call):
@@ -125,17 +127,18 @@ class Tracer:
         return []
 
     def _lowered(self, call: Call) -> list[Term]:
-        call, name = _patterns.rewritten(call), None
+        call = _patterns.rewritten(call)
+        results: Sequence[Term | Tensor | Array]
         if fused := _patterns.fused_attention(call):
-            results, name = [fused], "Attention"
+            call, results = Call("Attention", ()), [fused]
         else:
             results = RULES[call.op](call, has_fallback=self._context.has_fallback)
-        for _ in tensor.claim(
-            tensor.Origin(name or call.op), (x for x in results if isinstance(x, Tensor))
-        ):
-            pass
+        made = [x for x in results if isinstance(x, Tensor)]
+        fresh = list(tensor.claim(tensor.Origin(call.op), made))
+        if fresh and not call.op.startswith("Cast"):
+            ops.allow_excess_precision(made[0])  # as in ONNX Runtime, only a Cast must round
         terms = [_term(x) for x in results]
-        if terms[0] is not results[0] and not name:
+        if terms[0] is not results[0]:
             terms[0].call = call
         return terms
 

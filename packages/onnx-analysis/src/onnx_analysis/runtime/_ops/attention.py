@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 
 from gpu_vectorize._internal import ShapeError, Tensor, attention, host, ir, ops
+from onnx_analysis.runtime._ops.indexing import gather
 from onnx_analysis.runtime._ops.products import has_microkernels
 from onnx_analysis.runtime._ops.table import lowers, require_alike
-from onnx_analysis.runtime._values import Unsupported
+from onnx_analysis.runtime._values import Term, Unsupported
 
 
 @lowers("Attention")
@@ -90,3 +91,33 @@ def _visible(
         ),
         *(row, column, count, first, *reaches),
     )
+
+
+@lowers("RotaryEmbedding")
+def _rotary_embedding(
+    x: Tensor,
+    cosines: Tensor,
+    sines: Tensor,
+    positions: Term | None = None,
+    *,
+    interleaved: int = 0,
+    rotary_embedding_dim: int = 0,
+    num_heads: int = 0,
+) -> Tensor:
+    """Turn pairs of a head's features: neighbours if `interleaved`, or else one from each half."""
+    heads = ops.widened(_by_head(x, num_heads) if x.ndim == 3 else x)
+    turned = rotary_embedding_dim or heads.shape[3]
+    cos, sin = (
+        ops.widened(gather(table, positions) if positions else table).unsqueeze(1)
+        for table in (cosines, sines)
+    )
+    axis, sizes = (4, (turned // 2, 2)) if interleaved else (3, (2, turned // 2))
+    pairs = heads.slice(3, 0, turned).split_axis(3, *sizes)
+    operands = pairs.select(axis, 0), pairs.select(axis, 1), cos, sin
+    real = ops.map(lambda a, b, c, s: c * a - s * b, *operands)
+    imaginary = ops.map(lambda a, b, c, s: s * a + c * b, *operands)
+    pairs = ops.concat([real.unsqueeze(axis), imaginary.unsqueeze(axis)], axis)
+    result = ops.concat(
+        [ops.reshape(pairs, (*heads.shape[:3], turned)), heads.slice(3, turned, None)], 3
+    )
+    return ops.cast(ops.reshape(result.transpose(1, 2), x.shape) if x.ndim == 3 else result, x.type)

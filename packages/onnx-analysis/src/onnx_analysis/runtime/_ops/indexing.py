@@ -50,7 +50,7 @@ def _in_range(indices: Array, size: int) -> Array:
 
 
 @lowers("Gather")
-def _gather(x: Tensor, indices: Term, *, axis: int = 0) -> Tensor:
+def gather(x: Tensor, indices: Term, *, axis: int = 0) -> Tensor:
     axis = x.axis(axis)
     if indices.array is None:
         return _gather_along(x, axis, _checked(indices.tensor, x.shape[axis], indices))

@@ -146,9 +146,10 @@ def _pad(
     has_filler = constant_value and constant_value.size
     filler = ops.reshape(constant_value, ()) if constant_value and has_filler else value
     for axis, before, after in zip(padded, pads[: len(padded)], pads[len(padded) :], strict=True):
-        _sizes((x.shape[axis] + min(before, 0) + min(after, 0),))
-        if mode == "constant":
-            x = ops.pad(x, axis, before, after, filler)
+        _sizes((x.shape[axis] + before + after,))
+        if mode == "constant":  # a cut may reach into the other end's padding
+            x = ops.pad(x, axis, max(before, 0), max(after, 0), filler)
+            x = ops.pad(x, axis, min(before, 0), min(after, 0))
         else:
             x = ops.pad(x, axis, min(before, 0), min(after, 0))
             x = arranging.pad_from_edges(x, axis, max(before, 0), max(after, 0), mode)

@@ -1,9 +1,10 @@
-"""Elementwise operators. Narrow floats are computed in float32, and rounded by each operator."""
+"""Elementwise operators. Narrow floats are computed in float32."""
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +16,8 @@ from onnx_analysis.runtime._values import Term, Unsupported, element_type
 def apply(formula: Callable[..., Value], *operands: Any) -> Tensor:
     """`formula` of tensors of one type, and of options. A number is rounded to that type."""
     require_alike(*(x for x in operands if isinstance(x, Tensor)))
-    return ops.map(_rounded, formula, *operands)
-
-
-def _rounded(formula: Callable[..., Value], *operands: Any) -> Value:
-    result = formula(*(_widened(x) if isinstance(x, Value) else x for x in operands))
-    return result if result.type == ir.boolean else result.cast(operands[0].type)
-
-
-def _widened(x: Value) -> Value:
-    return x.cast(ir.f32) if x.type.is_narrow_float else x
+    result = ops.map(formula, *(ops.widened(x) if isinstance(x, Tensor) else x for x in operands))
+    return result if result.type == ir.boolean else ops.cast(result, operands[0].type)
 
 
 def _formula(name: str, formula: Callable[..., Value], since: int = 1, **defaults: Any) -> None:
@@ -136,8 +129,10 @@ lowers("Mean")(lambda *operands: apply(_BINARY["div"], _folded("add", *operands)
 @lowers("Pow")
 def _pow(x: Tensor, exponent: Term) -> Tensor:
     if exponent.number in (1, 2, 3) and len(exponent.shape) <= x.ndim:
-        return apply(lambda a, n: math.prod([a] * (n - 1), start=a), x, int(exponent.number or 1))
-    return ops.map(_power, x, exponent.tensor)
+        return apply(
+            lambda a, n: functools.reduce(operator.mul, [a] * n), x, int(exponent.number or 1)
+        )
+    return ops.cast(ops.map(_power, ops.widened(x), ops.widened(exponent.tensor)), x.type)
 
 
 def _power(x: Value, exponent: Value) -> Value:
@@ -154,7 +149,7 @@ def _power(x: Value, exponent: Value) -> Value:
 @lowers("Where")
 def _where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     require_alike(x, y)
-    return ops.map(lambda c, a, b: c.select(_widened(a), _widened(b)).cast(a.type), condition, x, y)
+    return ops.cast(ops.map(Value.select, condition, ops.widened(x), ops.widened(y)), x.type)
 
 
 # `saturate` and `round_mode` are for the 8-bit floats.

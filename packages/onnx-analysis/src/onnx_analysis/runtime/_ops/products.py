@@ -60,8 +60,9 @@ def _gemm(
     has_fallback: bool,
 ) -> Tensor:
     require_alike(a, b, c)
-    left, right = a.permute((1, 0) if transA else (0, 1)), b.permute((1, 0) if transB else (0, 1))
-    result = _times(product(left, right, has_fallback), alpha)
+    rows = a.unsqueeze(0) if a.ndim == 1 else a.transpose(-1, -2) if transA else a
+    result = _times(product(rows, b.permute((1, 0) if transB else (0, 1)), has_fallback), alpha)
+    result = result.squeeze(0) if a.ndim == 1 else result
     if c and beta:
         result = ops.map(
             lambda p, q: p + q, result, _times(ops.widened(c), beta).expand(result.shape)

@@ -14,9 +14,10 @@ from onnx_analysis.runtime._ops.table import Floats, axes_of, lowers
 from onnx_analysis.runtime._values import Array, Unsupported, constant
 
 _MOST_UNROLLED_TAPS = 4
+_TIE = 1e-6  # ONNX Runtime counts a place this near to a half as one
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "round_prefer_floor": lambda place: np.ceil(place.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda place: np.floor(place.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }

@@ -53,7 +53,7 @@ class Rule:
             if kind in _READERS and term and term.array is None
         ]
 
-    def __call__(self, call: Call, *, has_fallback: bool) -> Sequence[Tensor | Array | Term | None]:
+    def __call__(self, call: Call, *, has_fallback: bool) -> Sequence[Tensor | Array | Term]:
         attributes, operands = dict(call.attributes), []
         for position, term in enumerate(call.operands):
             if position >= len(self._operands):

@@ -110,6 +110,8 @@ def _average_pool(x: Tensor, *, count_include_pad: int = 0, **placement: Any) ->
     counts = []
     for length, (size, step, dilation, before, after, count) in zip(x.shape[2:], axes, strict=True):
         places = np.add.outer(np.arange(count) * step - before, np.arange(size) * dilation)
+        if count_include_pad and dilation > 1 and places.max() >= length + after:
+            raise Unsupported("ONNX and its runtime disagree on a dilated window past the padding")
         low, high = (-before, length + after) if count_include_pad else (0, length)
         counts.append(((places >= low) & (places < high)).sum(1))
     sizes = np.maximum(functools.reduce(np.multiply.outer, counts), 1).astype(wide.type.dtype)

@@ -1,11 +1,11 @@
-"""Fusing a program and running it beside eager, for the commands."""
+"""Fusing a torch program and running it beside eager, for the commands."""
 
 from __future__ import annotations
 
-import json
+import functools
 import math
 import time
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -13,23 +13,11 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
+from irloom._commands.racing import Figures, is_rounding, race
 from irloom._torch.capture.module import FusedModule, fuse
-
-_TIMING_SECONDS = 1.5
-_FEWEST_ROUNDS = 3
-# By a float's size in bytes: the error that rounding explains, against a tensor's largest value.
-_TOLERANCES = {1: 0.25, 2: 0.05, 4: 1e-3, 8: 1e-9}
 
 # Each tensor that a call changes, with its value beforehand.
 _Written: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]
-
-
-class _Figures(NamedTuple):
-    compile_seconds: float
-    eager_seconds: float
-    fused_seconds: float
-    largest_error: float
-    matches: bool
 
 
 def report(program: ExportedProgram, name: str, *, as_json: bool) -> int:
@@ -38,11 +26,11 @@ def report(program: ExportedProgram, name: str, *, as_json: bool) -> int:
         raise InputError(f"{name}: the program was saved without example inputs")
     with torch.no_grad():
         fused, figures = _measure(program, name)
-    print(_json(fused, figures) if as_json else _text(name, fused, figures))
+    print(_json(fused, figures) if as_json else figures.text(name, fused.explain(), "eager"))
     return 0 if figures.matches else 1
 
 
-def _measure(program: ExportedProgram, name: str) -> tuple[FusedModule, _Figures]:
+def _measure(program: ExportedProgram, name: str) -> tuple[FusedModule, Figures]:
     eager, inputs = program.module(), program.example_inputs
     try:
         written = _find_writes(eager, program)
@@ -56,7 +44,7 @@ def _measure(program: ExportedProgram, name: str) -> tuple[FusedModule, _Figures
     errors = list(map(_error, _observe(fused, inputs, written), expected))
     before, after = _race([eager, fused], inputs, written)
     largest = max((error for error, _ in errors), default=0.0)
-    return fused, _Figures(compile_seconds, before, after, largest, all(fine for _, fine in errors))
+    return fused, Figures(compile_seconds, before, after, largest, all(fine for _, fine in errors))
 
 
 def _find_writes(module: nn.Module, program: ExportedProgram) -> _Written:
@@ -100,49 +88,29 @@ def _error(actual: Any, expected: Any) -> tuple[float, bool]:
     if not (expected.is_floating_point() or expected.is_complex()):
         return error, False
     scale = expected.abs().nan_to_num(0, 0).max().item()
-    return error, error <= _TOLERANCES[expected.real.element_size()] * max(scale, 1e-3)
+    return error, is_rounding(error, scale, expected.real.element_size())
 
 
 def _race(modules: list[nn.Module], inputs: Any, written: _Written) -> list[float]:
-    """The best time of each module. They take turns, so that drift falls on all alike."""
     args, kwargs = inputs
-    best, rounds = [math.inf] * len(modules), 0
-    deadline = time.perf_counter() + _TIMING_SECONDS
-    while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        rounds += 1
-        for index, module in enumerate(modules):
-            _restore(written)
-            start = time.perf_counter()
-            module(*args, **kwargs)
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best
+
+    def call(module: nn.Module) -> None:
+        module(*args, **kwargs)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    calls = [functools.partial(call, module) for module in modules]
+    return race(calls, before=lambda: _restore(written))
 
 
-def _text(name: str, fused: FusedModule, figures: _Figures) -> str:
-    speedup = figures.eager_seconds / figures.fused_seconds
-    verdict = "matches eager" if figures.matches else "DOES NOT MATCH eager"
-    return (
-        f"{name}\n{fused.explain()}\n\n"
-        f"compile time   {figures.compile_seconds:.2f} s\n"
-        f"eager          {figures.eager_seconds * 1e3:.3f} ms\n"
-        f"fused          {figures.fused_seconds * 1e3:.3f} ms ({speedup:.2f}x)\n"
-        f"largest error  {figures.largest_error:.2g} ({verdict})"
-    )
-
-
-def _json(fused: FusedModule, figures: _Figures) -> str:
+def _json(fused: FusedModule, figures: Figures) -> str:
     kernels = fused.kernels
-    record = {
-        **figures._asdict(),
-        "kernels": [{"name": kernel.name, "ops": kernel.ops} for kernel in kernels],
-        "regions": [
+    return figures.json(
+        "eager",
+        kernels=[{"name": kernel.name, "ops": kernel.ops} for kernel in kernels],
+        regions=[
             {**region._asdict(), "kernels": list(map(kernels.index, region.kernels))}
             for region in fused.regions
         ],
-        "unfused": [entry._asdict() for entry in fused.unfused],
-    }
-    if math.isinf(figures.largest_error):
-        record["largest_error"] = None  # JSON has no infinity
-    return json.dumps(record, indent=2)
+        unfused=[entry._asdict() for entry in fused.unfused],
+    )

@@ -1,0 +1,69 @@
+"""The contents of Constants and other attributes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_analysis._files.convert import scopes
+from onnx_analysis.runtime._values import Array, has_kernels
+
+_MAPPINGS: WeakValueDictionary[tuple[int, ...], Array] = WeakValueDictionary()
+_LITERALS = {
+    ir.AttributeType.FLOAT: np.float32,
+    ir.AttributeType.FLOATS: np.float32,
+    ir.AttributeType.INT: np.int64,
+    ir.AttributeType.INTS: np.int64,
+}
+
+
+def constant_value(attribute: ir.Attr) -> Array:
+    """The result of a Constant. Weights in another file are mapped, and not read."""
+    if attribute.type == ir.AttributeType.TENSOR:
+        return _elements(attribute.value)
+    return np.array(attribute.value, _LITERALS.get(attribute.type, object))
+
+
+def _elements(tensor: ir.TensorProtocol) -> Array:
+    # onnx-ir would not follow the links of a Hugging Face cache, which `load` has vetted.
+    if isinstance(tensor, ir.ExternalTensor) and has_kernels(tensor.dtype) and tensor.size:
+        dtype, shape = tensor.dtype.numpy(), tensor.shape.numpy()
+        return np.ndarray(shape, dtype, _mapped(Path(tensor.path)), tensor.offset or 0)
+    return np.asarray(tensor.numpy())
+
+
+def _mapped(path: Path) -> Array:
+    """One mapping serves all the weights in a file, since each mapping holds the file open."""
+    status = path.stat()
+    key = status.st_dev, status.st_ino, status.st_size
+    if (memory := _MAPPINGS.get(key)) is None:
+        memory = _MAPPINGS[key] = np.memmap(path, np.uint8, "r")
+    return memory
+
+
+def detach_weights(model: ir.Model) -> None:
+    """Move the weights out of the parsed file, which is then freed. Each read of one copies it."""
+
+    def detached(tensor: Any) -> Any:
+        is_inline = isinstance(tensor, ir.serde.TensorProtoTensor) and has_kernels(tensor.dtype)
+        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if is_inline else tensor
+
+    for scope in scopes(model):
+        for value in scope.graph.initializers.values():
+            value.const_value = detached(value.const_value)
+        for node in scope.nodes():
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
+                    node.attributes[name] = ir.AttrTensor(name, detached(attribute.value))
+
+
+def plain(attribute: ir.Attr) -> Any:
+    """An attribute as a rule takes it."""
+    value = attribute.value
+    if attribute.type == ir.AttributeType.TENSOR:
+        return _elements(value)
+    return tuple(value) if isinstance(value, list | tuple) else value
