@@ -112,7 +112,7 @@ def test_shapes_that_disagree_name_the_node_and_the_inputs():
 
 
 def test_an_unsound_model_is_refused_when_loaded():
-    with pytest.raises(InputError, match="nothing defines"):
+    with pytest.raises(InputError, match="'nope' is read but not defined"):
         InferenceSession(samples.parse(samples.UNDEFINED_NAME))
 
 
