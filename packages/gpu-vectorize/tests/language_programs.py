@@ -30,6 +30,8 @@ UNARY = [
     "np.floor({})", "np.rint({})", "np.trunc({})", "np.sign({})", "np.isnan({})", "np.isfinite({})",
     "np.square({})", "np.logical_not({})", "np.float32({})", "np.float16({})", "np.float64({})",
     "np.int8({})", "np.uint8({})", "np.int32({})", "np.uint64({})", "np.real({})", "np.conj({})",
+    "math.fabs({})", "math.copysign({}, -1)", "math.ldexp({}, n)", "math.ldexp(1, np.int8({}))",
+    "math.fmod({}, 7)", "math.pow({}, 2)", "math.nextafter({}, n)", "math.isinf({})",
 ]  # fmt: skip
 BINARY = [
     "np.minimum", "np.maximum", "np.fmin", "np.fmax", "np.fmod", "np.copysign", "np.logical_xor",

@@ -84,15 +84,27 @@ def operation(name, *operands):
         return bool(first)
     if name.startswith("np."):
         return _numpy(name.removeprefix("np."), *operands)
-    if name == "math.sqrt":
-        result = _numpy("sqrt", first.astype(float) if type(operands[0]) is bool else first)
+    if name.startswith("math.") and name not in _TO_INT64:
+        result = _math(name.removeprefix("math."), *operands)
     elif name == "float":
         result = _astype(first, np.dtype(float))
     else:
         result = _astype(
             _TO_INT64[name](first) if first.dtype.kind == "f" else first, np.dtype(int)
         )
-    return result.item() if _is_weak(operands[0]) else result
+    return result.item() if all(map(_is_weak, operands)) else result
+
+
+def _math(name, *operands):
+    """`math.f` of a float is `np.f`, and an integer or a bool is a float64 first."""
+    if any(_array(x).dtype.kind == "c" for x in operands):
+        raise TypeError
+    floats = [
+        float(x) if _is_weak(x) else x if x.dtype.kind == "f" else x.astype(float) for x in operands
+    ]
+    if name == "ldexp":
+        return np.ldexp(_array(floats[0]), operands[1])
+    return _numpy("square", floats[0]) if name == "pow" else _numpy(name, *floats)
 
 
 def _numpy(name, *operands):

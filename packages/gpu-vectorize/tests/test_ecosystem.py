@@ -42,6 +42,24 @@ def da():
     return pytest.importorskip("dask.array")
 
 
+@pytest.mark.parametrize("ufuncs", [None, lambda *args, **kwargs: NotImplemented])
+def test_a_foreign_array_is_refused_if_it_has_arithmetic_of_its_own(ufuncs):
+    pd = pytest.importorskip("pandas")
+
+    class Plain:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(2)
+
+    class Length(Plain):
+        __array_ufunc__ = ufuncs
+
+    add = from_source("lambda a, b: a + b")
+    assert add(Plain(), pd.array([1.0, 2.0], "Float64")).tolist() == [2, 3]
+    for other in (1.0, np.ones(2), np.ma.ones(2), pd.Series([1.0, 2.0])):
+        with pytest.raises(TypeError, match="Length has arithmetic of its own"):
+            add(other, Length())
+
+
 def test_series_are_aligned_and_keep_their_labels(pd):
     a = pd.Series([1, 2, 3], list("cab"), name="x")
     others = [2, a, a[::-1], pd.Series([5.0, 7.0], list("bz"), name="y"), np.arange(3)]

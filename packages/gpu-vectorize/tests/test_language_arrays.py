@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_vectorize import from_source, vectorize
+from gpu_vectorize._ir import ArrayType, f64
+from gpu_vectorize._python import parse_source, translate
 
 RANDOM = np.random.default_rng(0)
 CORES = {"n": 5, "m": 3, "k": 4}
@@ -200,6 +202,76 @@ def early_return(x):
 def test_arrays_that_are_filled(function):
     signature = "(n)->(j)" if function is histogram else "(n)->(n)"
     compare(function, signature, vectorize(function, signature=signature))
+
+
+def reversed_through_a_copy(x):
+    out = x.copy()
+    for i, value in enumerate(out.copy()):
+        out[len(out) - 1 - i] = value
+    return out
+
+
+def bump(a):
+    a[0] += 100
+    return 1.0
+
+
+def operand_before_a_call(x):
+    work = x.copy()
+    return work * 2 + bump(work) + np.searchsorted(np.cumsum(abs(work)), work) * bump(work)
+
+
+def written_through_a_choice(x):
+    work = x.copy()
+    chosen = work if x[0] > 0 else work * 2
+    chosen[1] = 7
+    return work + chosen
+
+
+def packed(x):
+    z = np.zeros(len(x), dtype=np.complex128)
+    z.real[:] = x
+    z.imag = x[::-1]
+    np.imag(z[1:])[0] += 1
+    return z
+
+
+def shifted(x):
+    out, position = x.copy(), int(x[0]) % len(x)
+    out[position + 1 :] = out[position:-1]
+    out[:position] = np.cumsum(out[:position])[::-1]
+    return out
+
+
+@pytest.mark.parametrize(
+    "function",
+    [reversed_through_a_copy, operand_before_a_call, written_through_a_choice, packed, shifted],
+)
+def test_an_array_has_the_value_that_it_had_when_it_was_evaluated(function):
+    compare(function, "(n)->(n)", vectorize(function, signature="(n)->(n)"))
+
+
+@pytest.mark.parametrize("body", ["t[i]; return 0", "g = t[i]; return 0", "return (t[i] + 1)[0]"])
+def test_an_element_that_is_never_read_still_raises(body):
+    function = from_source(f"def f(t, i): {body}", signature="(n),(m)->()")
+    assert function([-1, 5], [0, 1]) == 0
+    with pytest.raises(IndexError):
+        function([-1, 5], [0, 2])
+
+
+def test_rows_in_a_tuple_are_assigned_one_by_one():
+    def rotate(m):
+        out = m.copy()
+        out[:] = out[1], out[0], out[0] * 2
+        return out
+
+    compare(rotate, "(m,n)->(m,n)", vectorize(rotate, signature="(m,n)->(m,n)"))
+
+
+def test_an_expression_that_no_write_can_change_takes_no_memory():
+    source = "def f(x):\n out = x.copy()\n out[0] = np.sum(out * 2 + x)\n out[1] = 0\n return out"
+    kinds = [ArrayType(f64, 1, shared=False)]
+    assert len(translate(parse_source(source), kinds, core_ndims=[1]).buffers) == 1
 
 
 def test_a_list_is_one_array_where_the_signature_says_so():

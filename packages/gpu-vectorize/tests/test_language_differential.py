@@ -7,9 +7,10 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import given, note, settings
+from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 
+from array_programs import array_programs
 from gpu_vectorize import from_source
 from gpu_vectorize._python import Weak
 from ir_kernels import layout_of
@@ -75,6 +76,28 @@ def check(target, source, x_dtype, y_kind, layout, seed):
 )
 def test_programs_agree_with_numpy(target, source, x_dtype, y_kind, layout, seed):
     check(target, source, x_dtype, y_kind, layout, seed)
+
+
+@st.composite
+def array_cases(draw):
+    dtype = np.dtype(draw(st.sampled_from(["int64", "float64", "complex128"])))
+    return draw(array_programs(dtype.kind)), dtype
+
+
+@settings(max_examples=2 * settings.default.max_examples)
+@given(array_cases())
+def test_views_copies_and_writes_agree_with_python(case):
+    source, dtype = case
+    note(source)
+    real, imag = np.random.default_rng(0).integers(-20, 20, (2, 8, 4))
+    x, k = (real + 1j * imag if dtype.kind == "c" else real).astype(dtype), np.arange(8) % 4
+    exec(source, scope := {"np": np})
+    with np.errstate(all="ignore"):
+        columns = [*map(np.array, zip(*map(scope["f"], x, k), strict=True))]
+    assume(dtype.kind == "i" or all(abs(column).max() < 2**40 for column in columns))
+    results = from_source(source, signature="(n),()->(p),(q),(r,s),()")(x, k)
+    for result, column in zip(results, columns, strict=True):
+        np.testing.assert_array_equal(result, column, strict=True)
 
 
 @pytest.mark.parametrize("target", TARGETS)

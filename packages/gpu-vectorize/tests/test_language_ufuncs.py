@@ -8,6 +8,7 @@ import math
 import numpy as np
 import pytest
 
+from gpu_vectorize import from_source
 from gpu_vectorize._ir import bf16, c64, f32, f64
 from gpu_vectorize._python import Weak, parse_source, translate
 from gpu_vectorize._python.ufuncs import UFUNCS
@@ -246,6 +247,22 @@ MATH_CALLS = """
     cmath.log(x, 2),
     cmath.sqrt(x), cmath.exp(1j * y), cmath.phase(x + 1j), cmath.rect(y, x), *cmath.polar(x + 2j),
 """
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint32"])
+def test_math_of_small_integers_agrees_with_python(dtype):
+    unary = "exp expm1 log log1p log2 log10 sqrt cbrt sin cos tan sinh tanh atan asinh erfc lgamma"
+    calls = [f"math.{name}(k)" for name in (*unary.split(), "gamma", "degrees", "fabs", "ulp")]
+    binary = ["atan2", "hypot", "pow", "fmod", "remainder", "copysign", "nextafter", "lcm"]
+    calls += [f"math.{name}({operands})" for name in binary for operands in ("k, j", "3, k")]
+    calls += ["math.ldexp(1, k)", "math.ldexp(0.3, k)", "math.ldexp(k, j)", "math.log(k, 3)"]
+    calls += ["math.dist((k, 1), (j, 3))", "math.frexp(k)[0]", "cmath.phase(k)", "cmath.rect(k, j)"]
+    source = f"lambda k, j: ({', '.join(calls)})"
+    k, j = np.array([[1, 12, 100, 127], [2, 101, 7, 3]]).astype(dtype)
+    expected = zip(*map(eval(source), k.tolist(), j.tolist()), strict=True)
+    results = from_source(f"import cmath\nf = {source}")(k, j)
+    for call, result, column in zip(calls, results, expected, strict=True):
+        np.testing.assert_allclose(result, np.array(column), 1e-14, err_msg=call, strict=True)
 
 
 def test_math_functions_agree_with_python():

@@ -80,7 +80,7 @@ def _copy(context: Context, a: Any, dtype: Any = None) -> Any:
     return astype(context, a, type_of(as_array(context, a)) if dtype is None else dtype)
 
 
-def _asarray(context: Context, a: Any, dtype: Any = None) -> Any:
+def asarray(context: Context, a: Any, dtype: Any = None) -> Any:
     unchanged = isinstance(a, Array) and (dtype is None or type_from(dtype) == a.type)
     return a if unchanged else _copy(context, a, dtype)
 
@@ -116,7 +116,7 @@ def _arange(context: Context, *arguments: Any, dtype: Any = None) -> Any:
     numbers = derived(
         [], i64, [items.length], items, lambda c, held, at: construct(c, i64, held.get(c, at[0]))
     )
-    return _asarray(context, numbers, dtype)
+    return asarray(context, numbers, dtype)
 
 
 def transpose(context: Context, a: Any) -> Any:
@@ -212,7 +212,7 @@ def _sum(context: Context, array: Array, dtype: Any = None) -> Scalar:
     # Adding in float64 keeps a long float32 sum as accurate as NumPy's pairwise one.
     type_ = _total_type(array.type) if dtype is None else type_from(dtype)
     total = _fold(
-        context, _asarray(context, array, type_), "add", convert(context, 0, _widest(type_))
+        context, asarray(context, array, type_), "add", convert(context, 0, _widest(type_))
     )
     return convert(context, total, type_)
 
@@ -234,7 +234,7 @@ def _mean(context: Context, array: Array) -> Scalar:
 
 
 def _squares(context: Context, array: Array) -> Array:
-    sizes = ufunc(context, "absolute", _asarray(context, array, _inexact(array.type)))
+    sizes = ufunc(context, "absolute", asarray(context, array, _inexact(array.type)))
     squares: Array = ufunc(context, "square", sizes)
     return squares
 
@@ -323,7 +323,7 @@ def matmul(context: Context, a: Any, b: Any, /) -> Any:
 
 def _dot(context: Context, a: Any, b: Any) -> Any:
     if is_numeric(a) or is_numeric(b):
-        return ufunc(context, "multiply", _asarray(context, a), _asarray(context, b))
+        return ufunc(context, "multiply", asarray(context, a), asarray(context, b))
     return matmul(context, a, b)
 
 
@@ -401,7 +401,7 @@ ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.size: size_of,
     np.ndim: lambda context, a: len(shape_of(context, a)),
     np.array: _copy,
-    np.asarray: _asarray,
+    np.asarray: asarray,
     np.arange: _arange,
     np.full: _full,
     np.empty: _filled(None),

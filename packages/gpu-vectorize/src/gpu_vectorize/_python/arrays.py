@@ -1,14 +1,14 @@
 """Arrays inside a kernel: parameters, constant tables, new arrays, and expressions of them.
 
 An expression such as `a * b` is not stored. It is a rule for computing any one of its elements,
-which runs inside the loop of whatever consumes it.
+which runs inside the loop of whatever consumes it. `hazards` finds the exceptions.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ from gpu_vectorize._python.branches import choose
 from gpu_vectorize._python.buffers import Buffer, new_buffer
 from gpu_vectorize._python.context import Context, Flag, Unreachable
 from gpu_vectorize._python.guards import same
+from gpu_vectorize._python.hazards import Temporary
 from gpu_vectorize._python.ufuncs import (
     Numeric,
     Scalar,
@@ -32,7 +33,7 @@ from gpu_vectorize._python.ufuncs import (
     promote,
     storage,
 )
-from gpu_vectorize._python.values import Choice, Composite, definite, flag_of, noun, unify, weigh
+from gpu_vectorize._python.values import Composite, definite, flag_of, noun, unify
 
 Indices: TypeAlias = Sequence[Numeric]
 
@@ -40,20 +41,15 @@ INT = Weak(int)
 MAX_TABLE = 1 << 16
 # No array is this long, so sums and differences of a few lengths cannot overflow.
 _MAX_LENGTH = 1 << 56
-# An expression of more operations than this is stored when it gets a name, not computed again.
-_HEAVY = 24
-
-
-class NeedsMemory(Exception):
-    """An expression is being assigned into, so translation must start again and store it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Array(Composite):
     """`read(context, held, indices)` gives an element, and `write` takes its new value too.
 
-    Whatever run-time values they need are in `held`. Indices are Python ints in range. An array
-    with no `write` is an expression, made at `site`, of `weight` operations on `sources`.
+    Whatever run-time values they need are in `held`. Indices are Python ints in range. Reading an
+    element takes `weight` operations on the buffers in `sources`. An expression, or a view of one,
+    `is_new` until the program gets hold of it, and from then on belongs to a `temporary`.
     """
 
     noun = "an array"
@@ -66,7 +62,9 @@ class Array(Composite):
     sources: frozenset[Buffer] = frozenset()
     buffer: Buffer | None = None  # set if this is the whole of one
     weight: int = 0
-    site: Hashable = None
+    can_fail: bool = False  # whether computing an element can make the call raise
+    is_new: bool = False
+    temporary: Temporary | None = None
 
     @property
     def ndim(self) -> int:
@@ -77,10 +75,7 @@ class Array(Composite):
 
     def set(self, context: Context, indices: Indices, x: Numeric) -> None:
         if self.write is None:
-            if self.site is None or self.site in context.retry_facts.stored:
-                raise Unsupported("this array cannot be assigned into", "Make a `.copy()` first.")
-            context.retry_facts.stored.add(self.site)
-            raise NeedsMemory
+            raise Unsupported("this array cannot be assigned into", "Make a `.copy()` first.")
         self.write(context, self.held, indices, x)
 
     @classmethod
@@ -124,9 +119,17 @@ def derived(
     write: Any = None,
 ) -> Array:
     """An expression of some arrays, or with `write` a view of them."""
-    sources = frozenset().union(*(array.sources for array in operands))
-    weight = sum(array.weight for array in operands) + (write is None)
-    return Array(type_, tuple(shape), held, read, write, sources, weight=weight)
+    return Array(
+        type_,
+        tuple(shape),
+        held,
+        read,
+        write,
+        frozenset().union(*(array.sources for array in operands)),
+        weight=sum(array.weight for array in operands) + (write is None),
+        can_fail=any(array.can_fail for array in operands),
+        is_new=write is None,
+    )
 
 
 def index_values(context: Context, indices: Indices) -> list[Value]:
@@ -145,6 +148,7 @@ def _in_memory(parameter: Value, shape: Sequence[Numeric], buffer: Buffer | None
     def write(context: Context, _: Any, indices: Indices, x: Numeric) -> None:
         value = convert(context, x, parameter.type).value
         context.store(parameter, index_values(context, indices), value)
+        context.hazards.write(buffer)
 
     sources = frozenset([buffer] if buffer else [])
     return Array(
@@ -159,8 +163,18 @@ def from_parameter(context: Context, parameter: Value, declared: ArrayType) -> A
 
 
 def allocate(context: Context, type_: Type, shape: Sequence[Numeric]) -> Array:
-    buffer = new_buffer(context, type_, index_values(context, shape))
-    return _in_memory(buffer.parameter, shape, buffer)
+    sizes = index_values(context, shape)
+    buffer = new_buffer(context, type_, sizes, exact=False)
+    array = _in_memory(buffer.parameter, shape, buffer)
+    return array if buffer.sizes == tuple([size] for size in sizes) else replace(array, buffer=None)
+
+
+def as_output(context: Context, array: Array) -> Array:
+    """A copy that is the whole of a buffer."""
+    buffer = new_buffer(context, array.type, index_values(context, array.shape), exact=True)
+    output = _in_memory(buffer.parameter, array.shape, buffer)
+    assign(context, output, array)
+    return output
 
 
 def from_table(table: np.ndarray[Any, Any]) -> Array:
@@ -189,14 +203,28 @@ def from_table(table: np.ndarray[Any, Any]) -> Array:
 
 def view(array: Array, shape: Sequence[Numeric], held: Any, locate: Callable[..., Indices]) -> Any:
     """Part of an array. `locate(context, held, indices)` gives the indices in the whole."""
-    return derived(
-        [array],
-        array.type,
-        shape,
-        (array, held),
-        lambda c, both, at: both[0].get(c, locate(c, both[1], at)),
-        lambda c, both, at, x: both[0].set(c, locate(c, both[1], at), x),
+    return replace(
+        array,
+        shape=tuple(shape),
+        held=(array, held),
+        read=lambda c, both, at: both[0].get(c, locate(c, both[1], at)),
+        write=lambda c, both, at, x: both[0].set(c, locate(c, both[1], at), x),
+        buffer=None,
     )
+
+
+def component(array: Array, index: int) -> Array:
+    """The view of a complex array's real parts, at index 0, or of its imaginary parts."""
+
+    def read(context: Context, whole: Array, indices: Indices) -> Numeric:
+        return Scalar.of(convert(context, whole.get(context, indices), whole.type).parts[index])
+
+    def write(context: Context, whole: Array, indices: Indices, x: Numeric) -> None:
+        parts = list(convert(context, whole.get(context, indices), whole.type).parts)
+        parts[index] = convert(context, x, whole.type.part).value
+        whole.set(context, indices, Scalar(whole.type, tuple(parts)))
+
+    return replace(array, type=array.type.part, held=array, read=read, write=write, buffer=None)
 
 
 def sweep(
@@ -251,31 +279,16 @@ def stored_copy(context: Context, array: Array, type_: Type | None = None) -> Ar
     return copy
 
 
-def settled(context: Context, x: Any) -> Any:
-    """A value that is fit to keep: no later store can change it, and it is cheap to read."""
-    weigh(context, x)
-    return _settled(context, x)
+def checked(context: Context, array: Array) -> Array:
+    """An array of which only a part may be read. The call raises now if any element fails."""
+    if not array.can_fail:
+        return array
 
+    def compute(indices: Indices) -> None:
+        array.get(context, indices)
 
-def _settled(context: Context, x: Any) -> Any:
-    if type(x) is tuple:
-        return tuple(_settled(context, item) for item in x)
-    if isinstance(x, Choice) and any(
-        isinstance(y, Array) and y.weight and y.sources for _, y in x.options
-    ):
-        x = definite(context, x)
-    if isinstance(x, Array) and x.weight and (x.sources or x.weight > _HEAVY):
-        return stored_copy(context, x)
-    return x
-
-
-def made_at(context: Context, array: Array, site: Hashable) -> Array:
-    """A new expression, stored if an earlier attempt found that it is assigned into."""
-    return (
-        stored_copy(context, array)
-        if site in context.retry_facts.stored
-        else replace(array, site=site)
-    )
+    sweep(context, array.shape, [], compute)
+    return replace(array, can_fail=False)
 
 
 def equal(context: Context, a: Numeric, b: Numeric) -> Flag:
@@ -310,7 +323,10 @@ def _element(context: Context, x: Any, shape: Sequence[Numeric], indices: Indice
 
 
 def elementwise(context: Context, function: Callable[..., Any], *operands: Any) -> Any:
-    """`function(context, *operands)`, on each element if there are arrays among the operands."""
+    """`function(context, *operands)`, on each element if there are arrays among the operands.
+
+    An array inside a tuple is passed whole.
+    """
     arrays = [x for x in operands if isinstance(x, Array)]
     if not arrays:
         return function(context, *operands)
@@ -318,16 +334,19 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
     padded = ((1,) * (ndim - array.ndim) + array.shape for array in arrays)
     broadcast = functools.partial(_broadcast_size, context)
     shape = tuple(functools.reduce(broadcast, sizes) for sizes in zip(*padded, strict=True))
-    with context.probe():
+    with context.probe() as block:
         zeros = (convert(context, 0, x.type) if isinstance(x, Array) else x for x in operands)
         sample = function(context, *zeros)
+    whole = [y for x in operands if isinstance(x, tuple) for y in x if isinstance(y, Array)]
+    can_fail = any(op.opcode == "check" for op in block.walk())
 
     def part(sample: Numeric, pick: Callable[[Any], Numeric]) -> Array:
         def read(context: Context, held: Any, indices: Indices) -> Numeric:
             elements = (_element(context, x, held[0], indices) for x in held[1])
             return convert(context, pick(function(context, *elements)), storage(kind_of(sample)))
 
-        return derived(arrays, storage(kind_of(sample)), shape, (shape, operands), read)
+        made = derived(arrays + whole, storage(kind_of(sample)), shape, (shape, operands), read)
+        return replace(made, can_fail=made.can_fail or can_fail)
 
     if isinstance(sample, tuple):
         return tuple(part(x, operator.itemgetter(n)) for n, x in enumerate(sample))

@@ -219,7 +219,9 @@ class _Join:
         return self._condition.select(a, b)
 
     def _result(self, pair: tuple[Value | None, Value | None], like: Value) -> Value:
-        return self._results.setdefault(pair, Value(self._context, like.type))
+        result = self._results.setdefault(pair, Value(self._context, like.type))
+        self._context.ceilings[result] = [value for value in pair if value is not None]
+        return result
 
 
 def _is_trivial(block: Block) -> bool:

@@ -1,14 +1,14 @@
-"""The state of one translation: a builder that has limits, and what earlier attempts found."""
+"""The state of one translation: a builder that has limits, and what it has learnt so far."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from gpu_vectorize._ir import OPCODES, Block, Builder, Op, Type, Value, boolean
 from gpu_vectorize._python.guards import Guards
+from gpu_vectorize._python.hazards import Hazards
 from gpu_vectorize._python.syntax import FLATTEN, TOO_DEEP
 from gpu_vectorize._python.ufuncs import Unsupported
 
@@ -28,27 +28,23 @@ class Unreachable(Exception):
     """The code being translated always raises at run time, so nothing follows it."""
 
 
-@dataclass
-class RetryFacts:
-    """What outlasts an attempt at translation. A site is a place in the inlined program."""
-
-    stored: set[Hashable] = field(default_factory=set)  # the sites of arrays that need memory
-    work: int = 0
-
-
 class Context(Builder):
-    def __init__(self, name: str, retry_facts: RetryFacts, *, fastmath: bool = False) -> None:
+    """`stored_sites` are those of the array expressions that earlier attempts found hazards in."""
+
+    def __init__(self, name: str, stored_sites: Set[Hashable], *, fastmath: bool = False) -> None:
         super().__init__(name, fastmath=fastmath)
-        self.retry_facts = retry_facts
+        self.stored_sites = stored_sites
+        self.hazards = Hazards()
         self.guards = Guards()
         self.buffers: list[Buffer] = []
         self.definitions: dict[Value, Op] = {}
+        self.ceilings: dict[Value, Sequence[Value]] = {}  # a key is at most the greatest of these
         self.adopted: dict[int, tuple[Any, Any]] = {}
         self.loop_forms: dict[Hashable, dict[str, Any]] = {}
         self.active: list[Hashable] = []  # the calls in progress
         self.site: tuple[Hashable, ...] = ()
         self.line = ""  # the file and line of the statement in progress
-        self._depth = 0
+        self._depth = self._work = 0
 
     @property
     def arguments(self) -> list[Value]:
@@ -56,8 +52,8 @@ class Context(Builder):
         return self._kernel.arguments
 
     def spend(self, work: int) -> None:
-        self.retry_facts.work += work
-        if self.retry_facts.work > MAX_WORK:
+        self._work += work
+        if self._work > MAX_WORK:
             reason = f"this function is too large: over {MAX_WORK:,} steps with its calls inlined"
             raise Unsupported(reason, "Use loops for repeated code, or split the function.")
 
@@ -92,11 +88,11 @@ class Context(Builder):
             self._depth -= 1
 
     @contextmanager
-    def probe(self) -> Iterator[None]:
+    def probe(self) -> Iterator[Block]:
         """Translate some code only to learn its types."""
         try:
-            with self.inside(Block()):
-                yield
+            with self.inside(Block()) as block:
+                yield block
         except Unreachable:
             raise Unsupported("this reads from an array that is always empty") from None
 

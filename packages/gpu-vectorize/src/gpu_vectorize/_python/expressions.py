@@ -12,7 +12,6 @@ from typing import Any, NoReturn, TypeAlias
 
 from gpu_vectorize._python import library
 from gpu_vectorize._python.array_functions import matmul
-from gpu_vectorize._python.arrays import Array, made_at, settled
 from gpu_vectorize._python.branches import (
     RESULT,
     ExitKind,
@@ -29,6 +28,7 @@ from gpu_vectorize._python.guards import ABSENT, same
 from gpu_vectorize._python.loops import Uncarried
 from gpu_vectorize._python.sequences import Slice, subscript, unpacked
 from gpu_vectorize._python.syntax import Syntax
+from gpu_vectorize._python.temporaries import made_at, settled
 from gpu_vectorize._python.ufuncs import Scalar, Unsupported, Weak, kind_of
 from gpu_vectorize._python.values import (
     Missing,
@@ -126,10 +126,10 @@ class Expressions(ABC):
 
     def evaluate(self, node: ast.expr) -> Any:
         """The value of an expression, which may be a `Choice`."""
-        result = self.visit(node)
-        if isinstance(result, Array) and result.write is None and result.site is None:
-            return self.placed(node, made_at, result, (self.context.site, node))
-        return result
+        return self.made_by(node, self.visit(node))
+
+    def made_by(self, node: ast.AST, result: Any) -> Any:
+        return self.placed(node, made_at, result, (self.context.site, node))
 
     def operand(self, node: ast.expr) -> Any:
         """The value of an expression that is about to be used."""
@@ -290,6 +290,7 @@ class Expressions(ABC):
         for step in reversed(spine):
             right = self.operand(step.right)
             value = self.placed(step, lambda _, *both: self.binary(*both), step.op, value, right)
+            value = self.made_by(step, value)
         return value
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
@@ -314,7 +315,7 @@ class Expressions(ABC):
         def link(op: ast.cmpop, right: ast.expr) -> Any:
             operands.append(self.evaluate(right))
             with self.context.within(right):
-                return self._compare(op, *operands[-2:])
+                return self.made_by(node, self._compare(op, *operands[-2:]))
 
         if len(node.ops) > _GROUP:  # an operand would be out of scope in the next group
             raise Unsupported("this chain of comparisons is too long", "Split it with `and`.")

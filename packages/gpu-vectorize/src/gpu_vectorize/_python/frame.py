@@ -13,7 +13,7 @@ import numpy as np
 from gpu_vectorize._ir import Type
 from gpu_vectorize._python import library
 from gpu_vectorize._python.array_functions import astype, type_from, type_of
-from gpu_vectorize._python.arrays import as_array, settled
+from gpu_vectorize._python.arrays import as_array
 from gpu_vectorize._python.branches import (
     RESULT,
     ExitKind,
@@ -38,6 +38,7 @@ from gpu_vectorize._python.guards import ABSENT, Keywords
 from gpu_vectorize._python.sequences import Generator, items_of, iterate, unpacked
 from gpu_vectorize._python.statements import Statements
 from gpu_vectorize._python.syntax import FunctionNode, bound_names, syntax_of
+from gpu_vectorize._python.temporaries import settled
 from gpu_vectorize._python.ufuncs import Unsupported, is_numeric
 from gpu_vectorize._python.values import (
     Choice,

@@ -16,13 +16,13 @@ from gpu_vectorize._ir import Type, bf16, f64, type_named
 from gpu_vectorize._python.array_functions import (
     ARRAY_FUNCTIONS,
     METHODS,
-    astype,
+    asarray,
     shape_of,
     size_of,
     transpose,
     type_of,
 )
-from gpu_vectorize._python.arrays import Array, as_array, elementwise, from_table, ufunc
+from gpu_vectorize._python.arrays import Array, as_array, component, elementwise, from_table, ufunc
 from gpu_vectorize._python.branches import choose
 from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.guards import ABSENT
@@ -35,11 +35,13 @@ from gpu_vectorize._python.sequences import (
     unpacked,
     zipped,
 )
+from gpu_vectorize._python.temporaries import made_at
 from gpu_vectorize._python.ufuncs import (
     ELEMENTWISE,
     UFUNCS,
     Scalar,
     Unsupported,
+    as_float,
     convert,
     exact,
     is_numeric,
@@ -152,7 +154,8 @@ def _extreme(better: str, name: str) -> Callable[..., Any]:
 def _total(name: str, empty: int) -> Callable[..., Any]:
     def function(context: Context, iterable: Any, /, start: Any = empty) -> Any:
         def step(total: Any, item: Any) -> Any:
-            return operator(context, name, *definite(context, (total, item)))
+            total = operator(context, name, *definite(context, (total, item)))
+            return made_at(context, total, context.site)
 
         return fold(context, iterable, start, step)
 
@@ -181,7 +184,9 @@ def _sumprod(context: Context, p: Any, q: Any, /) -> Any:
 
 def _dist(context: Context, p: Any, q: Any, /) -> Any:
     def step(length: Any, pair: Any) -> Any:
-        gap = operator(context, "subtract", *definite(context, pair))
+        gap = operator(
+            context, "subtract", *(as_float(context, x) for x in definite(context, pair))
+        )
         return ELEMENTWISE[math.hypot](context, definite(context, length), gap)
 
     return fold(context, zipped(context, p, q, strict=True), 0.0, step)
@@ -231,7 +236,34 @@ def _lifted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _cast(type_: Type) -> Callable[..., Any]:
-    return lambda context, x=0, /: astype(context, x, type_)
+    return lambda context, x=0, /: asarray(context, x, type_)
+
+
+def _is_real_array(x: Any) -> bool:
+    return isinstance(x, Array) and x.type.kind != "complex"
+
+
+def _real(context: Context, val: Any) -> Any:
+    if not isinstance(val, Array):
+        return _lifted(ELEMENTWISE[np.real])(context, val)
+    return val if _is_real_array(val) else component(val, 0)
+
+
+def _imag(context: Context, val: Any) -> Any:
+    if not isinstance(val, Array):
+        return _lifted(ELEMENTWISE[np.imag])(context, val)
+    if not _is_real_array(val):
+        return component(val, 1)
+
+    def refuse(context: Context, *_: Any) -> None:
+        context.require(False, ValueError, "the imaginary part of a real array is read-only")
+
+    return Array(val.type, val.shape, (), lambda c, *_: convert(c, 0, val.type), refuse)
+
+
+def _conjugate(context: Context, x: Any, /) -> Any:
+    """Unlike the ufunc, the method gives a real array itself and not a copy."""
+    return x if _is_real_array(x) else LIBRARY[np.conjugate](context, x)
 
 
 LIBRARY: dict[Any, Callable[..., Any]] = {
@@ -239,6 +271,8 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
     **{python: _lifted(function) for python, function in ELEMENTWISE.items()},
     **{cls: _cast(t) for cls in np.sctypeDict.values() if (t := type_named(np.dtype(cls).name))},
     **ARRAY_FUNCTIONS,
+    np.real: _real,
+    np.imag: _imag,
     bool: lambda context, x=False, /: python_bool(flag_of(context, x)),
     len: lambda context, x, /: items_of(context, x).length,
     tuple: lambda context, x=(), /: unpacked(context, x),
@@ -264,8 +298,8 @@ _BY_ID = {id(callee): function for callee, function in LIBRARY.items()}
 _ON_CONSTANTS = (np.finfo, np.iinfo, np.dtype, np.result_type, float, np.float32, np.float64)
 
 _PROPERTIES: dict[str, Callable[..., Any]] = {
-    "real": LIBRARY[np.real],
-    "imag": LIBRARY[np.imag],
+    "real": _real,
+    "imag": _imag,
     "shape": shape_of,
     "size": size_of,
     "ndim": LIBRARY[np.ndim],
@@ -274,7 +308,8 @@ _PROPERTIES: dict[str, Callable[..., Any]] = {
 }
 _METHODS = {
     **METHODS,
-    **{name: LIBRARY[getattr(np, name)] for name in ("conj", "conjugate", "clip", "round")},
+    **dict.fromkeys(("conj", "conjugate"), _conjugate),
+    **{name: LIBRARY[getattr(np, name)] for name in ("clip", "round")},
     **{name: LIBRARY[getattr(int, name)] for name in ("bit_length", "bit_count")},
 }
 

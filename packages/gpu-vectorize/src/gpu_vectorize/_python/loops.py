@@ -62,11 +62,12 @@ def loop(
     forms = context.loop_forms.setdefault((context.site, key), {})
     entry = {name: variables.get(name, Missing.unbound(name)) for name in assigned}
     buffers = len(context.buffers)
-    while True:
-        turn = _Loop(context, variables, entry, forms)
-        if turn.translate(body):
-            return turn.close(test, entered)
-        del context.buffers[buffers:]
+    with context.hazards.loop():
+        while True:
+            turn = _Loop(context, variables, entry, forms)
+            if turn.translate(body):
+                return turn.close(test, entered)
+            del context.buffers[buffers:]
 
 
 @dataclass

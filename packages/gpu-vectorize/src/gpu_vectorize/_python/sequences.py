@@ -14,7 +14,10 @@ from gpu_vectorize._python.arrays import (
     Indices,
     as_array,
     assign,
+    checked,
     elementwise,
+    equal,
+    index_values,
     pick,
     view,
 )
@@ -172,7 +175,7 @@ def items_of(context: Context, x: Any) -> Items:
     if isinstance(x, Items):
         return x
     if isinstance(x, Array):
-        return Items(x.shape[0], x, lambda c, array, index: _select(c, array, [index]))
+        return Items(x.shape[0], checked(context, x), lambda c, array, i: _select(c, array, [i]))
     if isinstance(x, tuple):
         unrolled = len(x) <= MAX_UNROLLED or not all(map(is_numeric, x))
         return Items(len(x), x, pick, unrolled)
@@ -336,7 +339,10 @@ def _slice_range(
     start = clamped(part.start, first if step > 0 else last)
     stop = clamped(part.stop, last if step > 0 else first)
     whole = part.start is None and part.stop is None and abs(step) == 1
-    return start, step, length if whole else _count(context, start, stop, step)
+    count = length if whole else _count(context, start, stop, step)
+    if isinstance(count, Scalar) and not whole:
+        context.ceilings[count.value] = index_values(context, [length])
+    return start, step, count
 
 
 def _select(context: Context, array: Array, parts: Sequence[Any]) -> Any:
@@ -383,13 +389,13 @@ def locate(context: Context, array: Array, key: Any) -> list[Any]:
 def subscript(context: Context, x: Any, key: Any) -> Any:
     """`x[key]`."""
     if isinstance(x, Array):
+        x = checked(context, x)
         if not isinstance(key, Array):
             return _select(context, x, locate(context, x, key))
         if x.ndim > 1 or not key.type.is_integer:
             remedy = "Use `np.where(mask, x, 0)`, or a loop."
             raise Unsupported("only a vector can be indexed by an array, of integers", remedy)
-        taken = elementwise(context, lambda c, index, held: subscript(c, held[0], index), key, (x,))
-        return replace(taken, sources=taken.sources | x.sources)
+        return elementwise(context, lambda c, index, held: subscript(c, held[0], index), key, (x,))
     if isinstance(x, tuple) and isinstance(key, Slice):
         ends = [key.start, key.stop, key.step]
         ends = [end if end is None else integer(context, end, "the end of a slice") for end in ends]
@@ -408,7 +414,15 @@ def store(context: Context, x: Any, key: Any, value: Any) -> None:
         raise Unsupported(f"a kernel cannot assign to {what}", remedy)
     parts = locate(context, x, key)
     if not all(map(is_numeric, parts)):
-        assign(context, _select(context, x, parts), as_array(context, value))
+        target, source = _select(context, x, parts), as_array(context, value)
+        if isinstance(value, tuple) and len(value) > 1 and source.ndim == target.ndim > 1:
+            # NumPy assigns such rows one by one, so each sees the writes of those before it.
+            fitting = equal(context, target.shape[0], len(value))
+            context.require(fitting, ValueError, "could not broadcast an array into another")
+            for index, row in enumerate(value):
+                store(context, target, index, row)
+        else:
+            assign(context, target, source)
     elif is_numeric(value):
         x.set(context, parts, value)
     else:

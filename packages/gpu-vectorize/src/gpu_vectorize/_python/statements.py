@@ -12,7 +12,7 @@ import numpy as np
 
 from gpu_vectorize._ir import Value
 from gpu_vectorize._python import library
-from gpu_vectorize._python.arrays import Array, assign, settled
+from gpu_vectorize._python.arrays import Array, as_array, assign, checked
 from gpu_vectorize._python.branches import (
     RESULT,
     ExitKind,
@@ -27,6 +27,7 @@ from gpu_vectorize._python.expressions import Arm, Expressions
 from gpu_vectorize._python.loops import loop
 from gpu_vectorize._python.sequences import items_of, iterate, store, unpacked
 from gpu_vectorize._python.syntax import bound_names
+from gpu_vectorize._python.temporaries import settled
 from gpu_vectorize._python.ufuncs import Unsupported, describe
 from gpu_vectorize._python.values import Choice, definite
 
@@ -68,6 +69,8 @@ class Statements(Expressions):
             self._unpack(
                 target, definite(self.context, value) if isinstance(value, Choice) else value
             )
+        elif _is_component(target) and isinstance(part := self.operand(target), Array):
+            assign(self.context, part, as_array(self.context, definite(self.context, value)))
         else:
             raise self.error(target, "a kernel cannot change an attribute", "Return the value.")
 
@@ -91,7 +94,8 @@ class Statements(Expressions):
             raise Unsupported("a kernel cannot change a global", "Return the new value instead.")
 
     def visit_Expr(self, node: ast.Expr) -> None:
-        self.evaluate(node.value)
+        if isinstance(unused := self.evaluate(node.value), Array):
+            checked(self.context, unused)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         self._assign(node.targets, node.value)
@@ -128,7 +132,7 @@ class Statements(Expressions):
         elif isinstance(target, ast.Subscript):
             store(context, owner, key, new)
         else:
-            self.bind(target, settled(context, new))
+            self.bind(target, settled(context, self.made_by(node, new)))
 
     def visit_Return(self, node: ast.Return) -> Flow:
         return leave(ExitKind.RETURN, {RESULT: node.value and self.evaluate(node.value)})
@@ -240,6 +244,10 @@ class Statements(Expressions):
         for alias in node.names:
             value = library.attribute(self.context, module, alias.name)
             self.variables[alias.asname or alias.name] = value
+
+
+def _is_component(node: ast.expr) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr in ("real", "imag")
 
 
 def loaded_module(name: str) -> Any:

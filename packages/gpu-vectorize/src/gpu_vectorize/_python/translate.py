@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, f64
-from gpu_vectorize._python.arrays import Array, NeedsMemory, allocate, from_parameter, stored_copy
+from gpu_vectorize._python.arrays import Array, allocate, as_output, from_parameter
 from gpu_vectorize._python.buffers import Buffer
-from gpu_vectorize._python.context import Context, RetryFacts, Unreachable
+from gpu_vectorize._python.context import Context, Unreachable
 from gpu_vectorize._python.errors import CompileError, Place
 from gpu_vectorize._python.frame import as_results, call
 from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
@@ -57,16 +56,18 @@ def translate(
     fastmath: bool = False,
 ) -> Translation:
     """Translate one call. `core_ndims` has the number of core dimensions of each output."""
-    retry_facts = RetryFacts()
+    stored_sites: set[Hashable] = set()
     while True:
-        context = Context(function.name, retry_facts, fastmath=fastmath)
+        context = Context(function.name, stored_sites, fastmath=fastmath)
         try:
-            with contextlib.suppress(NeedsMemory):
-                return _attempt(context, function, args, kwargs, otypes, core_ndims)
+            translation = _attempt(context, function, args, kwargs, otypes, core_ndims)
         except Unsupported as error:
             raise CompileError(error.reason, error.remedy, _place(function)) from None
         except RecursionError:
             raise CompileError(TOO_DEEP, FLATTEN, _place(function)) from None
+        if context.hazards.sites <= stored_sites:
+            return translation
+        stored_sites |= context.hazards.sites
 
 
 def _attempt(
@@ -99,7 +100,7 @@ def _attempt(
     results = []
     for x in items:
         if isinstance(x, Array):
-            whole = x if x.buffer and x.buffer not in outputs else stored_copy(context, x)
+            whole = x if x.buffer and x.buffer not in outputs else as_output(context, x)
             assert whole.buffer
             outputs.append(whole.buffer)
         else:

@@ -34,12 +34,25 @@ def dispatch(function: Callable[..., Any], specializer: Specializer, call: Call)
 
 @functools.lru_cache(256)
 def _handler(*types: type) -> Handler:
-    for library, names, module in _HANDLERS:
-        classes = tuple(getattr(sys.modules.get(library), name, ()) for name in names)
-        if any(issubclass(type_, classes) for type_ in types):
-            handle: Handler = importlib.import_module(f"{arrays.__name__}.{module}").handle
-            return handle
+    rows = [_row_of(type_) for type_ in types]
+    for type_, row in zip(types, rows, strict=True):
+        if row is None and subclasses.has_own_arithmetic(type_):
+            raise TypeError(
+                f"{type_.__name__} has arithmetic of its own, which a kernel would ignore; pass "
+                "np.asarray of it"
+            )
+    if known := [row for row in rows if row is not None]:
+        module = importlib.import_module(f"{arrays.__name__}.{_HANDLERS[min(known)][2]}")
+        handle: Handler = module.handle
+        return handle
     return subclasses.handle if any(map(subclasses.is_subclass, types)) else _handle_plain
+
+
+def _row_of(type_: type) -> int | None:
+    for row, (library, names, _) in enumerate(_HANDLERS):
+        if issubclass(type_, tuple(getattr(sys.modules.get(library), name, ()) for name in names)):
+            return row
+    return None
 
 
 def _handle_plain(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:

@@ -1,7 +1,7 @@
 """NumPy's type rules and elementwise functions, as kernel IR."""
 
 from gpu_vectorize._python.ufuncs.apply import UFUNCS, apply, call, exact
-from gpu_vectorize._python.ufuncs.functions import ELEMENTWISE
+from gpu_vectorize._python.ufuncs.functions import ELEMENTWISE, as_float
 from gpu_vectorize._python.ufuncs.operators import construct, operate
 from gpu_vectorize._python.ufuncs.rules import Kind, Unsupported, Weak, describe, promote, storage
 from gpu_vectorize._python.ufuncs.scalars import (
@@ -18,6 +18,6 @@ from gpu_vectorize._python.ufuncs.scalars import (
 
 __all__ = [
     "ELEMENTWISE", "UFUNCS", "Kind", "Numeric", "Scalar", "Unsupported", "Weak", "apply",
-    "bounds_of", "call", "construct", "convert", "describe", "exact", "fits", "is_numeric",
-    "kind_of", "operate", "overflow_message", "promote", "storage", "truth",
+    "as_float", "bounds_of", "call", "construct", "convert", "describe", "exact", "fits",
+    "is_numeric", "kind_of", "operate", "overflow_message", "promote", "storage", "truth",
 ]  # fmt: skip

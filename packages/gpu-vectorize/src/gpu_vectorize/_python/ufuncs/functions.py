@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._functions import MathFunction, named_in
-from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64
+from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64, u64
 from gpu_vectorize._python.ufuncs.apply import apply, real_op
 from gpu_vectorize._python.ufuncs.counting import COUNTING, modular_power
 from gpu_vectorize._python.ufuncs.floats import fma
@@ -51,6 +51,27 @@ def _python(function: Elementwise, exact: Callable[..., Any] | None = None) -> E
                 return exact(*operands, **named)
         operands = tuple(counted(builder, x) for x in operands)
         return weakened(builder, function(builder, *operands, **named))
+
+    return wrapper
+
+
+def as_float(builder: Builder, x: Numeric) -> Numeric:
+    """A number as `math` takes it: an integer or a bool is a float64, and a weak one stays weak."""
+    if type_of(x).kind in ("float", "complex"):
+        return x
+    return operate(builder, "multiply", x, 1.0) if is_weak(x) else construct(builder, f64, x)
+
+
+def _as_int(builder: Builder, x: Numeric) -> Numeric:
+    """A narrow integer or a bool as an int64, which stands in for Python's int."""
+    is_narrow = type_of(x).kind in ("bool", "int", "uint") and type_of(x).bits < 64
+    return construct(builder, i64, x) if is_narrow and not is_weak(x) else x
+
+
+def _taking(prepare: Elementwise, function: Elementwise) -> Elementwise:
+    @functools.wraps(function)
+    def wrapper(builder: Builder, /, *operands: Numeric, **named: Numeric) -> Any:
+        return function(builder, *(prepare(builder, x) for x in operands), **named)
 
     return wrapper
 
@@ -246,10 +267,6 @@ def _within(
     return apply(builder, "logical_or", close, apply(builder, "equal", a, b))
 
 
-def _inexact(builder: Builder, x: Numeric) -> Numeric:
-    return x if type_of(x).kind in ("float", "complex") else operate(builder, "multiply", x, 1.0)
-
-
 def _numpy_isclose(
     builder: Builder,
     a: Numeric,
@@ -258,7 +275,7 @@ def _numpy_isclose(
     atol: Numeric = 1e-8,
     equal_nan: Numeric = False,
 ) -> Numeric:
-    b = _inexact(builder, b)
+    b = as_float(builder, b)
     relative = operate(builder, "multiply", rtol, operate(builder, "absolute", b))
     close = _within(builder, a, b, operate(builder, "add", atol, relative), b)
     both_nan = apply(builder, "logical_and", apply(builder, "isnan", a), apply(builder, "isnan", b))
@@ -268,7 +285,6 @@ def _numpy_isclose(
 def _math_isclose(
     builder: Builder, a: Numeric, b: Numeric, *, rel_tol: Numeric = 1e-9, abs_tol: Numeric = 0.0
 ) -> Numeric:
-    a, b = _inexact(builder, a), _inexact(builder, b)
     size = apply(builder, "maximum", *(operate(builder, "absolute", x) for x in (a, b)))
     tolerance = apply(builder, "maximum", apply(builder, "multiply", rel_tol, size), abs_tol)
     return _within(builder, a, b, tolerance, a, b)
@@ -293,6 +309,13 @@ def _fma(builder: Builder, x: Numeric, y: Numeric, z: Numeric, /) -> Numeric:
     return real_op(builder, fma, *(convert(builder, operand, kind) for operand in (x, y, z)))
 
 
+def _ldexp(builder: Builder, x: Numeric, i: Numeric, /) -> Numeric:
+    if type_of(i) == u64:  # NumPy has no loop for it
+        i = construct(builder, i64, apply(builder, "minimum", i, limits(i64)[1]))
+    x = construct(builder, f64, x) if is_weak(x) else as_float(builder, x)
+    return apply(builder, "ldexp", x, i)
+
+
 def _pow(builder: Builder, base: Numeric, exp: Numeric, mod: Numeric = None) -> Numeric:
     if mod is None:
         return operate(builder, "power", base, exp)
@@ -315,26 +338,26 @@ def _complex_log(builder: Builder, z: Numeric, base: Numeric = None, /) -> Numer
 
 _INVERSES = {f"a{f}": f"arc{f}" for f in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
 _SHARED = "exp log10 sqrt sin cos tan sinh cosh tanh isnan isinf isfinite"
-_REAL = "copysign degrees fabs frexp isfinite isinf isnan ldexp modf nextafter radians sqrt"
+_REAL = "copysign degrees fabs frexp isfinite isinf isnan modf nextafter radians sqrt"
 
-_MATH: dict[str, Elementwise] = {
+_OF_FLOATS: dict[str, Elementwise] = {
     **{name: _recorded(function) for name, function in named_in("math").items()},
     **{name: _ufunc(name) for name in _REAL.split()},
-    **{name: _whole(name) for name in ("floor", "ceil", "trunc")},
-    "pow": lambda builder, x, y, /: apply(builder, "power", *_floats(builder, x, y)),
+    "pow": _ufunc("power"),
     "ulp": lambda builder, x, /: _ulp(builder, apply(builder, "fabs", x)),
     "fma": _fma,
     "log": _log,
     "hypot": _folded("hypot", 0),
-    "gcd": _folded("gcd", 0),
-    "lcm": _folded("lcm", 1),
     "isclose": _math_isclose,
 }
 
-
-def _floats(builder: Builder, x: Numeric, y: Numeric) -> tuple[Numeric, Numeric]:
-    """Operands for `math.pow`, which unlike `**` never works in integers."""
-    return (x if type_of(y).kind == "float" else _inexact(builder, x)), y
+_MATH: dict[str, Elementwise] = {
+    **{name: _taking(as_float, function) for name, function in _OF_FLOATS.items()},
+    **{name: _whole(name) for name in ("floor", "ceil", "trunc")},
+    "ldexp": _ldexp,
+    "gcd": _taking(_as_int, _folded("gcd", 0)),
+    "lcm": _taking(_as_int, _folded("lcm", 1)),
+}
 
 
 def _ulp(builder: Builder, size: Numeric) -> Numeric:
@@ -356,7 +379,7 @@ _CMATH: dict[str, Elementwise] = {
 
 _PYTHON: dict[Any, Elementwise] = {
     **{getattr(math, name): function for name, function in _MATH.items() if hasattr(math, name)},
-    **{getattr(cmath, name): function for name, function in _CMATH.items()},
+    **{getattr(cmath, name): _taking(as_float, function) for name, function in _CMATH.items()},
     int: _whole(None),
     float: lambda builder, x=0.0, /: construct(builder, f64, _real_only(x)),
     complex: _complex,

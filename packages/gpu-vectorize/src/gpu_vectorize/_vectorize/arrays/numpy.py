@@ -12,6 +12,19 @@ from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.libraries import NUMPY
 from gpu_vectorize._vectorize.calls.specializer import Specializer
 
+# Their columns override `__array_ufunc__` only to apply NumPy's own to their values.
+_PLAIN_CONTAINERS = ("pandas", "polars")
+
+
+def has_own_arithmetic(kind: type) -> bool:
+    """Whether these are arrays that take over ufuncs or decline them, as those with units do."""
+    plain = np.ndarray.__array_ufunc__
+    return (
+        any(hasattr(kind, name) for name in ("__array__", "__array_interface__"))
+        and getattr(kind, "__array_ufunc__", plain) is not plain
+        and kind.__module__.partition(".")[0] not in _PLAIN_CONTAINERS
+    )
+
 
 def is_subclass(kind: type) -> bool:
     return issubclass(kind, np.ndarray) and kind is not np.ndarray
@@ -19,12 +32,6 @@ def is_subclass(kind: type) -> bool:
 
 def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
     slots = [slot for slot in list_slots(specializer, call) if is_subclass(type(slot.array))]
-    for slot in slots:
-        if type(slot.array).__array_ufunc__ is not np.ndarray.__array_ufunc__:
-            raise TypeError(
-                f"{type(slot.array).__name__} has arithmetic of its own, which a kernel would "
-                "ignore; pass np.asarray of it"
-            )
     plain = fill(call, [slot.position for slot in slots], [np.asarray(s.array) for s in slots])
     result = plain.result(plain.execute(specializer, NUMPY))
     broadcast = [slot.array for slot in slots if not (slot.excluded or slot.dims)]
