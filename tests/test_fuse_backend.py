@@ -157,3 +157,24 @@ def test_saved_activations_are_freed_as_the_backward_pass_goes(fusions):
         loss.backward()
     assert alive[0] >= 6
     assert alive[-1] <= 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.cumprod(1),
+        lambda x: x.prod(1),
+        lambda x: x.index_fill(1, torch.arange(1, 3), 2.0) * x,
+        lambda x: torch.native_group_norm(x, None, None, 3, 4, 5, 2, 1e-5)[0],
+    ],
+    ids=["cumprod", "prod", "index_fill", "native_group_norm"],
+)
+def test_gradients_that_torch_writes_with_in_place_ops_fuse_wholly(fusions, function):
+    x, gradients = randn(3, 4, 5), []
+    x[1, 2] = 0
+    for run in compiled(function), function:
+        result = run(leaf := x.clone().requires_grad_())
+        gradients.append(torch.autograd.grad(result, leaf, result.detach().cos()))
+    assert_same(*gradients)
+    assert kernels(fusions[1])
+    assert not fusions[1].unfused

@@ -20,6 +20,7 @@ FUSED = [
     "flip",
     "gather",
     "index_add",
+    "index_fill",
     "index_select",
     "linalg.vector_norm",
     "log_softmax",
@@ -54,7 +55,7 @@ FUSED = [
     "var",
 ]
 # Their gradients take paths that depend on data, or slices that are empty.
-FORWARD_ONLY = {"constant_pad_nd", "cumprod", "prod", "aminmax", "all", "argmax", "argmin"}
+FORWARD_ONLY = {*["constant_pad_nd", "cumprod", "prod", "index_fill", "aminmax", "all", "argmax", "argmin"]}
 VARIANTS = [
     (torch.float32, "channels-last"),
     (torch.bfloat16, "given"),

@@ -190,6 +190,13 @@ def test_select_backward(index):
     check(aten.select_backward.default, grid(torch.float32), [16, 4, 16], 1, index)
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_gather_from_one_address_or_from_one_in_each_lane(dtype, axis):
+    places = torch.arange(256).view(16, 16) * 7 % 13
+    check(aten.gather.default, (places.T % 3).to(dtype).contiguous(), axis, places)
+
+
 def test_a_copy_into_a_tensor_with_gaps():
     check(aten.copy_.default, grid(torch.float32)[:, 1::2], grid(torch.int32)[0, :8])
 

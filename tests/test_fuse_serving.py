@@ -94,6 +94,20 @@ def test_it_has_the_attributes_of_the_model_and_saves_as_it_does(decoder, tmp_pa
     assert_same(dict(loaded.state_dict()), dict(model.state_dict()))
 
 
+def test_a_pipeline_takes_it_at_any_batch_size_and_length():
+    letters = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefg"]
+    tokenizer = transformers.BertTokenizer(vocab={x: n for n, x in enumerate(letters)})
+    config = transformers.BertConfig(num_hidden_layers=1, **SMALL)
+    model = transformers.BertForSequenceClassification(config).eval()
+    fused = irloom.fuse(model, example_kwargs=dict(tokenizer(["a b", "c d"], return_tensors="pt")))
+    texts, scores = ["a b c", "d", "e f g a b", "c c"], []
+    for run in model, fused:
+        classify = transformers.pipeline("text-classification", model=run, tokenizer=tokenizer)
+        scores.append([each["score"] for each in classify(texts, batch_size=2)])
+    assert scores[1] == pytest.approx(scores[0], abs=1e-5)
+    assert "irloom::attention" in events(lambda: classify(texts, batch_size=2))
+
+
 def test_other_keywords_neither_fail_nor_unfuse_later_calls():
     model, given = bert(), words()
     fused = irloom.fuse(model, example_kwargs=given)

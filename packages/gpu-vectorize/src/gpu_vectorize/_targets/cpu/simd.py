@@ -87,7 +87,7 @@ class SimdEmitter(Emitter):
         if value in self._varying:
             return self.bound[value]
         scalar = self.bound[value]
-        if value.type == boolean:
+        if value.declared == boolean:  # and not a pointer to one
             scalar = self.builder.sext(scalar, self._mask.type.element)
         return values.splat(self.builder, scalar, self.lanes)
 

@@ -131,6 +131,13 @@ def _scatter_reduce(
     return _scattered(x, dim, index, src, _REDUCTIONS[reduce])
 
 
+@lowers("index_fill.int_Scalar index_fill.int_Tensor", layout=layouts.preserved, in_place=False)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | ir.Number) -> Tensor:
+    filler = value if isinstance(value, Tensor) else number(value, x.type)
+    subscripts = [*[None] * x.axis(dim), _at_least_1d(index)]
+    return ops.reshape(_index_put(_at_least_1d(x), subscripts, filler, False), x.shape)
+
+
 @lowers("index_put _unsafe_index_put", layout=layouts.preserved, in_place=False)
 def _index_put(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool

@@ -87,7 +87,7 @@ def _fills(
     register(names, Rule(lower, layout))
 
 
-_fills("zeros new_zeros new_empty empty.memory_format", lambda _: 0)
+_fills("zeros new_zeros new_empty empty.memory_format _efficientzerotensor", lambda _: 0)
 _fills("ones new_ones", lambda _: 1)
 _fills("full new_full", lambda arguments: arguments["fill_value"])
 _fills("scalar_tensor", lambda arguments: arguments["s"])
