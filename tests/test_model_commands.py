@@ -113,10 +113,20 @@ def test_check_mends_a_copy(irloom, contents):
 
 
 @pytest.mark.parametrize(("model", "form"), [("model.pt2", "fx"), ("model.onnx", "onnx")])
-@pytest.mark.parametrize("name", ["model", "model.pt", "other.onnx"])
+@pytest.mark.parametrize("name", ["model", "model.pt"])
 def test_the_content_decides_the_format(irloom, model, form, name):
     Path(model).rename(name)
     assert json.loads(irloom(f"analyze {name} --json")[1])["format"] == form
+
+
+@pytest.mark.parametrize("command", ["analyze", "check"])
+@pytest.mark.parametrize(
+    "name", ["a.onnx", "A.ONNX", ".onnx", "a.onnx.bak", "a.onnxtxt", "a.textproto", "a.pb", "a.ort"]
+)
+def test_a_file_that_is_called_onnx_never_reaches_torch(irloom, monkeypatch, command, name):
+    monkeypatch.setattr("fx_analysis.load", lambda path: pytest.fail(f"torch loaded {path}"))
+    Path("model.pt2").rename(name)
+    assert "not an ONNX model" in refusal(irloom, f"{command} {name}")
 
 
 def _oversized(path, valid):
@@ -141,7 +151,7 @@ BAD_FILES = {
     "checkpoint": (
         lambda path, valid: torch.save({"w": torch.ones(2)}, path),
         "torch.export.save",
-        "torch.export.save",
+        "PyTorch checkpoint",
     ),
     "pointer": (
         lambda path, valid: path.write_text("version https://git-lfs.github.com/spec/v1\n"),

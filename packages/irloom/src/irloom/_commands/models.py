@@ -62,9 +62,18 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _is_torch(path: Path) -> bool:
-    """Whether the name or the content is torch's. All of torch's formats are zip archives."""
-    if path.suffix.lower() == ".pt2":
+    """Whether a file goes to torch's loader, which can run code in it.
+
+    The name decides where it can, so a file that is called ONNX is only ever parsed. Otherwise the
+    content does: all of torch's formats are zip archives.
+    """
+    suffix = path.suffix.lower()
+    if suffix == ".pt2":
         return True
+    from onnx_analysis._files.load import TEXT_FORMATS
+
+    if "onnx" in path.name.lower() or suffix in (".ort", ".pb", *TEXT_FORMATS):
+        return False
     # A pipe can be read only once, and an archive cannot come through one.
     if not path.is_file():
         return False
