@@ -43,6 +43,12 @@ FUNCTIONS = [
     (ATTENTION, [(1, 12, 64, 64)] * 3, 6_291_456),
     (ATTENTION, [(2, 3, 4), (2, 5, 4), (2, 5, 6)], 2 * 3 * 5 * (4 + 6)),
     (lambda q, k: ATTENTION(q, k, k, enable_gqa=True), [(1, 4, 3, 8), (1, 2, 5, 8)], 12 * 5 * 16),
+    (torch.cdist, [(64, 8), (30, 8)], 64 * 30 * 8),
+    (lambda a, b: torch.cdist(a, b, p=1), [(2, 3, 8), (2, 5, 8)], 2 * 3 * 5 * 8),
+    (F.pdist, [(5, 8)], 10 * 8),
+    (torch.addr, [(1,), (3,), (4,)], 12),
+    (lambda t: F.affine_grid(t, [2, 1, 4, 5], False), [(2, 2, 3)], 2 * 4 * 5 * 2 * 3),
+    (lambda x: F.interpolate(x, 8, mode="linear").cummax(0)[0].lgamma(), [(1, 1, 4)], 0),
     (lambda x: (x * x).softmax(0).sum(), [(3, 3)], 0),
 ]
 
@@ -50,6 +56,23 @@ FUNCTIONS = [
 @pytest.mark.parametrize(("function", "shapes", "expected"), FUNCTIONS)
 def test_macs_of_functions(function, shapes, expected):
     assert macs_of(Function(function), *shapes) == expected
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.linalg.inv,
+        torch.linalg.matrix_exp,
+        torch.linalg.svdvals,
+        torch.linalg.det,
+        lambda x: torch.linalg.solve(x, x),
+        lambda x: torch.cholesky_solve(x, x),
+    ],
+)
+def test_a_product_without_a_rule_is_unknown(function):
+    report = fa.analyze(Function(function), ones(4, 4))
+    assert report.macs is None
+    assert "has no formula" in report.unknown["macs"]
 
 
 ENCODER = 10 * (4 * 8 * 8 + 2 * 8 * 16) + 2 * 5 * 5 * 2 * 8

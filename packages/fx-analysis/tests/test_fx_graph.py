@@ -1,5 +1,6 @@
 """Operands, cycles, effects, dead code and order."""
 
+import itertools
 import operator
 
 import pytest
@@ -77,6 +78,13 @@ CALLS = [
     (lambda x, y: x.half(), "x"),
     (lambda x, y: torch.transpose(input=x, dim0=0, dim1=1), "x"),
     (lambda x, y: torch.split(x, 1), "x"),
+    (lambda x, y: x.new(y), "x y"),
+    (lambda x, y: x.resize(4), "x"),
+    (lambda x, y: x.resize_as(y), "x y"),
+    (lambda x, y: aten.index.Tensor(x, [y]), ""),
+    (lambda x, y: aten.sparse_coo_tensor.indices(x, y), "x y"),
+    (lambda x, y: x.chunk(2) + y.unbind()[1:], "chunk getitem"),
+    (lambda x, y: x.chunk(2) * 2 + (y,), "mul y"),
     (lambda x, y: x.add_(y), "x!"),
     (lambda x, y: x.set_(y), "x! y"),
     (lambda x, y: torch.relu_(x), "x!"),
@@ -105,6 +113,32 @@ CALLS = [
 @pytest.mark.parametrize(("function", "expected"), CALLS)
 def test_effects_of_calls(function, expected):
     assert describe(calls(fx.symbolic_trace(function).graph)[-1]) == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_effects_name_every_operand_that_a_method_returns_or_writes():
+    """Eager torch is the oracle, for each method of a tensor and a few kinds of argument."""
+    methods = [n for n in dir(torch.Tensor) if n[0] != "_" and callable(getattr(torch.Tensor, n))]
+    shared = set()
+    for name, rest in itertools.product(methods, [(), ("y",), (0,), (2, 2), (torch.float32,)]):
+        graph = fx.Graph()
+        nodes = {key: graph.placeholder(key) for key in "xy"}
+        found = fa.effects(graph.call_method(name, tuple(nodes.get(a, a) for a in ("x", *rest))))
+        if found.unknown:
+            continue
+        tensors = {key: torch.ones(2, 2) for key in "xy"}
+        try:
+            result = getattr(tensors["x"], name)(*(tensors.get(a, a) for a in rest))
+        except Exception:
+            continue
+        results = result if isinstance(result, tuple) else [result]
+        dense = [r for r in results if getattr(r, "layout", 0) == torch.strided]
+        for key, tensor in tensors.items():
+            assert not tensor._version or nodes[key] in found.writes, name
+            if any(r.untyped_storage() is tensor.untyped_storage() for r in dense):
+                shared.add(name)
+                assert nodes[key] in found.aliases, name
+    assert shared >= {"new", "view", "float", "unbind"}
 
 
 def hooked():

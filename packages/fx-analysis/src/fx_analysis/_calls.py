@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 from torch._ops import OpOverload, OpOverloadPacket
 
-from fx_analysis._nodes import attribute, nodes_in, op_name
+from fx_analysis._nodes import attribute, example, nodes_in, op_name
 from fx_analysis._schemas import arguments, bind, is_torch_function, overloads
 
 
@@ -51,16 +51,23 @@ def _names(text: str) -> frozenset[str]:
 
 # Calls that may return an operand or a view of one, though no schema says so.
 _UNDECLARED_VIEWS = _names("""
-    _unsafe_view align_tensors alpha_dropout as_tensor asarray atleast_1d atleast_2d atleast_3d
-    bfloat16 bool broadcast_tensors byte cartesian_prod cdouble cfloat chalf char conj_physical cpu
-    cuda data dequantize diff double dropout dropout1d dropout2d dropout3d einsum
-    feature_alpha_dropout feature_dropout flatten_dense_tensors float half histogramdd int lift
-    local_response_norm long meshgrid numpy set_ set_data short sum_to_size to_dense to_sparse type
-    type_as unflatten_dense_tensors unsafe_chunk unsafe_split unsafe_split_with_sizes xpu
+    _add_batch_dim _cast_Byte _cast_Char _cast_Double _cast_Float _cast_Half _cast_Int _cast_Long
+    _cast_Short _remove_batch_dim _sparse_compressed_tensor_unsafe _sparse_coo_tensor_unsafe
+    _sparse_coo_tensor_with_dims_and_tensors _to_cpu _unsafe_view align_tensors alpha_dropout
+    as_tensor asarray atleast_1d atleast_2d atleast_3d bfloat16 bool broadcast_tensors byte
+    cartesian_prod cdouble cfloat chalf char conj_physical cpu cuda data dequantize diff double
+    dropout dropout1d dropout2d dropout3d einsum feature_alpha_dropout feature_dropout
+    flatten_dense_tensors float half histogramdd int lift local_response_norm long meshgrid new
+    numpy set_ set_data short sparse_bsc_tensor sparse_bsr_tensor sparse_compressed_tensor
+    sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor sum_to_size to_dense to_sparse
+    to_sparse_bsc to_sparse_bsr to_sparse_csc to_sparse_csr type type_as unflatten_dense_tensors
+    unsafe_chunk unsafe_split unsafe_split_with_sizes xpu
 """)
+# Methods written in Python that return a view, though the operator of the same name copies.
+_VIEW_METHODS = _names("index resize resize_as")
 # Methods and functions of torch without a schema that only compute a new value.
 _QUERIES = _names("""
-    broadcast_shapes dim element_size get_device is_contiguous is_tensor ndimension nelement new
+    broadcast_shapes dim element_size get_device is_contiguous is_tensor ndimension nelement
     new_tensor numel storage_offset sym_float sym_int sym_ite sym_max sym_min sym_not sym_sqrt
     sym_sum tensor tolist unique
 """)
@@ -126,12 +133,34 @@ def _python_effects(node: fx.Node) -> Effects:
         return NOTHING
     if target is not getattr(operator, name, None) or name == "call":
         return unknown_effects(node)
+    # Arithmetic on a tuple or a list gives one that holds the same tensors.
+    held = nodes_in([operand for operand in node.args if _is_sequence(operand)])
     if name in _IN_PLACE_OPERATORS:
-        return Effects(writes=first, aliases=first)
+        # A list, unlike a tensor, keeps the very item that it is assigned.
+        stored = nodes_in(node.args[2:]) if _is_sequence(node.args[0]) else ()
+        return Effects(writes=first, aliases=tuple(dict.fromkeys(first + held + stored)))
     if name in ("getitem", "pos"):
         return Effects(aliases=first)
-    # Arithmetic on a tuple builds another tuple of the same tensors.
-    return Effects(aliases=nodes_in([a for a in node.args if isinstance(a, tuple | list)]))
+    return Effects(aliases=held)
+
+
+def _is_sequence(value: Any) -> bool:
+    """Whether an operand is a tuple or list of tensors, such as a slice of what `split` returns."""
+    if not isinstance(value, fx.Node):
+        return isinstance(value, tuple | list)
+    if (recorded := example(value)) is not None:
+        return isinstance(recorded, tuple | list)
+    while value.target is operator.getitem and isinstance(value.args[1], slice):
+        value = value.all_input_nodes[0]
+    if value.target in (operator.add, operator.mul):
+        return any(map(_returns_several, value.args))
+    return _returns_several(value)
+
+
+def _returns_several(value: Any) -> bool:
+    if not isinstance(value, fx.Node):
+        return isinstance(value, tuple | list)
+    return any(str(r.type) == "List[Tensor]" for op in overloads(value) for r in op._schema.returns)
 
 
 def _torch_effects(node: fx.Node) -> Effects:
@@ -143,7 +172,8 @@ def _torch_effects(node: fx.Node) -> Effects:
     first = nodes_in(node.args[:1]) or nodes_in([named.get("input"), named.get("self")])
     if named.get("inplace") or (not candidates and name.endswith("_")):
         writes += first
-    if name in _UNDECLARED_VIEWS:
+    is_aten = isinstance(node.target, OpOverload | OpOverloadPacket)
+    if name in _UNDECLARED_VIEWS or (name in _VIEW_METHODS and not is_aten):
         aliases += node.all_input_nodes
     aliases += writes
     writes += _undeclared_writes(name, named)

@@ -7,6 +7,7 @@ as `linear`, `einsum` and `conv2d` need none, since they are counted by the kern
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -22,9 +23,16 @@ from fx_analysis._schemas import bind
 Arguments: TypeAlias = Mapping[str, Any]
 Rule: TypeAlias = Callable[[Arguments, Tensor], Any]
 
-# Operators of these namespaces count as zero unless they have a rule.
+# Operators of these namespaces count as zero, unless they have a rule or are named as a product.
 _KNOWN_NAMESPACES = frozenset(
     {"aten", "prim", "prims", "profiler", "quantized_decomposed", "_c10d_functional"}
+)
+# Products, convolutions, attention and recurrence in any layout, and the solvers built on products.
+_PRODUCT = re.compile(
+    r"""(^|_)( \w*mm | matmul | linear | \w*conv(olution|[23]d)? | attention | rnn | lstm | gru
+    | [cp]dist | affine_grid | \w*solve | cholesky | geqrf | ormqr | svd
+    | linalg_(det|eig\w*|householder|inv|ldl|lstsq|lu|matrix_exp|pinv|qr|slogdet) )(_|$)""",
+    re.VERBOSE,
 )
 
 
@@ -37,7 +45,8 @@ def kernel_macs(
         return amount(rule(bind(kernel, args, kwargs), first))
     if packet in flop_registry:
         return amount(flop_registry[packet](*args, **kwargs, out_val=result) // 2)
-    if kernel.namespace in _KNOWN_NAMESPACES or torch.Tag.pointwise in kernel.tags:
+    is_plain = kernel.namespace in _KNOWN_NAMESPACES and not _PRODUCT.search(packet.__name__)
+    if is_plain or torch.Tag.pointwise in kernel.tags:
         return 0
     return Unknown(f"{packet} has no formula; see torch.utils.flop_counter.register_flop_formula")
 
@@ -113,6 +122,12 @@ _RULES: dict[str, Rule] = {
     "_weight_int4pack_mm": _product("self"),
     "_weight_int4pack_mm_for_cpu": _product("self"),
     "_weight_int8pack_mm": _product("self"),
+    "addr": lambda a, out: out.numel(),
+    "_cdist_forward": _product("x1"),
+    "_euclidean_dist": _product("x1"),
+    "_pdist_forward": _product("self"),
+    "_compute_linear_combination": _product("coefficients"),
+    "affine_grid_generator": _product("theta"),
     "_trilinear": lambda a, out: out.numel() * (math.prod(a["i2"].shape[1:]) + a["i3"].shape[-1]),
     "convolution": _convolution,
     "_convolution": _convolution,
@@ -130,4 +145,7 @@ _RULES: dict[str, Rule] = {
     "mkldnn_rnn_layer": _recurrent("weight0", "weight1"),
     "_cudnn_rnn": _recurrent("weight"),
     "miopen_rnn": _recurrent("weight"),
+    # These get their products ready-made, and only apply the gates.
+    "_thnn_fused_gru_cell": lambda a, out: 0,
+    "_thnn_fused_lstm_cell": lambda a, out: 0,
 }
