@@ -44,4 +44,10 @@ def test_fx_and_onnx_agree(model, shape, tmp_path):
     torch.onnx.export(program, f=tmp_path / "model.onnx", verbose=False)
     macs = fa.analyze(program).macs
     assert macs > 0
-    assert oa.analyze(oa.load(tmp_path / "model.onnx")).macs == macs
+    report = oa.analyze(oa.load(tmp_path / "model.onnx"))
+    assert report.macs == macs
+    assert costly_layers(report) == costly_layers(fa.analyze(program))
+
+
+def costly_layers(report):
+    return {(row.name, row.macs) for row in report.scopes if row.kind == "module" and row.macs}

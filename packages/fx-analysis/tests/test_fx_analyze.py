@@ -339,3 +339,28 @@ def test_autocast_and_outlined_graphs_are_functions():
     report = fa.analyze(fa.outline(module, fa.partition(module, lambda node: True)))
     assert (report.macs, report.outputs[0].dtype) == (64, "bfloat16")
     assert {scope.kind for scope in report.scopes} >= {"graph", "function"}
+
+
+@pytest.mark.parametrize("trace", [fx.symbolic_trace, lambda module: module], ids=["fx", "export"])
+def test_a_node_has_its_inputs_and_weights_in_order(trace):
+    report = fa.analyze(trace(nn.Sequential(nn.Conv1d(2, 3, 1, stride=2))), ones(1, 2, 4))
+    (node,) = report.nodes
+    assert [tensor.shape for tensor in node.inputs] == [(1, 2, 4), (3, 2, 1), (3,)]
+    assert names(node.inputs)[1:] == names(report.weights) == ["0.weight", "0.bias"]
+    assert [t.id for t in node.inputs] == [t.id for t in (*report.inputs, *report.weights)]
+    assert node.attributes.get("stride") == "[2]" or "stride=(2,)" in node.attributes["layer"]
+    assert (node.outputs[0].id, report.given) == (report.outputs[0].id, report.inputs)
+
+
+def test_an_item_of_a_tuple_and_a_capture_keep_their_identity():
+    def program(x):
+        a, b = x.chunk(2)
+        return torch.cond(x.sum() > 0, lambda: b * b, lambda: b + 1, ()), a
+
+    report = fa.analyze(export(program, ones(4)))
+    nodes = {node.name: node for node in report.nodes}
+    assert nodes["chunk"].attributes == {"chunks": "2", "dim": "0"}
+    assert [t.id for t in nodes["getitem_1"].inputs] == [nodes["chunk"].outputs[1].id]
+    b = nodes["getitem_1"].outputs[0].id
+    assert [t.id for t in nodes["mul"].inputs] == [b, b]
+    assert [[t.id for t in scope.captures] for scope in report.scopes[1:]] == [[b], [b]]

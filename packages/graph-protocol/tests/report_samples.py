@@ -138,3 +138,66 @@ def named(name):
 
 
 EMPTY = Report(title="empty", format="fx", macs=None, parameter_bytes=None, peak_bytes=None)
+
+
+def whole(taken=True, iterations=3, loop_macs=None):
+    """A report with inputs, weights, attributes and captures: a dense layer, an If and a Loop."""
+    names = "x flag dense.weight spare axes hidden p q chosen state next y".split()
+    t = {
+        name: TensorRow(name=name, dtype="float32", shape=(2, 4), nbytes=32, id=index)
+        for index, name in enumerate(names)
+    }
+    t["axes"] = dataclasses.replace(t["axes"], dtype="int64", shape=(1,), contents="[1]")
+    t[""] = TensorRow(name="")
+
+    def tensors(text):
+        return tuple(t[name] for name in text.split(",") if text)
+
+    def node(name, op, scope, inputs, outputs, macs=0, **attributes):
+        sides = {"inputs": tensors(inputs), "outputs": tensors(outputs)}
+        return NodeRow(name=name, op=op, scope=scope, macs=macs, attributes=attributes, **sides)
+
+    def graph(name, kind, owner, macs, sides, **fields):
+        rows = dict(zip(("inputs", "outputs", "captures"), map(tensors, sides), strict=True))
+        return ScopeRow(name=name, kind=kind, parent=0, owner=owner, macs=macs, **rows, **fields)
+
+    branch_macs = 5 if taken is False else 100
+    loop_macs = loop_macs or (None if iterations is None else iterations * 1000)
+    nodes = (
+        node("list", "Constant", 0, "", "axes"),
+        node("dense", "Gemm", 0, "x,dense.weight,,axes", "hidden", 32, transB="1"),
+        node("choose", "If", 0, "flag", "chosen", branch_macs),
+        node("big", "Conv", 1, "hidden,hidden,x", "p", 100),
+        node("small", "Gemm", 2, "hidden,dense.weight", "q", 5),
+        node("repeat", "Loop", 0, "chosen", "y", loop_macs),
+        node("step", "Gemm", 3, "state,dense.weight", "next", 1000),
+    )
+    otherwise = None if taken is None else not taken
+    macs = loop_macs and 32 + branch_macs + loop_macs
+    scopes = (
+        ScopeRow(name="main", kind="graph", macs=macs),
+        graph("then", "branch", 2, 100, ("", "p", "hidden,x"), taken=taken),
+        graph("else", "branch", 2, 5, ("", "q", "hidden,dense.weight"), taken=otherwise),
+        graph("body", "loop", 5, 1000, ("state", "next", "dense.weight"), iterations=iterations),
+    )
+    pairs = [(0, 1, "data"), (1, 3, "capture"), (1, 4, "capture"), (2, 5, "data")]
+    return dataclasses.replace(
+        EMPTY,
+        macs=macs,
+        nodes=nodes,
+        scopes=scopes,
+        edges=tuple(EdgeRow(source=s, target=t, kind=kind) for s, t, kind in pairs),
+        inputs=tensors("x,flag"),
+        outputs=tensors("y"),
+        weights=tensors("dense.weight,spare"),
+        given=(t["x"], TensorRow(name="batch", contents="2")),
+    )
+
+
+def long_names(count=12):
+    """Nodes whose names differ only in the middle."""
+    b = Builder()
+    for index in range(count):
+        name = f"/model/text_encoder/blocks/layer.{index}/self_attention/output_projection/MatMul"
+        b.node("MatMul", *range(index)[-1:], name=name, macs=8)
+    return b.report()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import subprocess
 from types import MappingProxyType
@@ -10,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from graph_protocol import RegionRow
-from report_samples import AWKWARD_NAMES, EMPTY, Builder, flat, named, transformer
+from report_samples import AWKWARD_NAMES, EMPTY, Builder, flat, long_names, named, transformer, whole
 
 CONTROLS = "\x1b[2J\x9b\r\x07\x00\u202e\ud800"
 
@@ -50,6 +51,17 @@ def test_summary_of_a_large_model_stays_short():
     assert lines[-2:] == ["... and 80 more", "50 errors, 50 warnings"]
 
 
+def test_summary_keeps_the_part_of_a_name_that_differs():
+    names = [line.split()[0] for line in words(long_names(8)) if line.endswith(" MatMul 8")]
+    assert [re.findall(r"\d", name) for name in names] == [[str(index)] for index in range(8)]
+    assert all(len(name) <= 44 and name.endswith("/MatMul") for name in names)
+
+
+def test_summary_shows_what_was_given():
+    lines = words(whole())
+    assert lines[lines.index("Given As") + 2 :][:2] == ["x float32[2, 4]", "batch = 2"]
+
+
 def test_names_cannot_drive_the_terminal_or_start_a_line():
     report = named(f"{CONTROLS}\nforged")
     for text in (str(report), repr(report), report.to_json(), report.to_dot()):
@@ -58,7 +70,7 @@ def test_names_cannot_drive_the_terminal_or_start_a_line():
     assert report.to_html().encode()
 
 
-@pytest.mark.parametrize("report", [transformer(), named(CONTROLS), EMPTY])
+@pytest.mark.parametrize("report", [transformer(), whole(), named(CONTROLS), EMPTY])
 def test_json_holds_every_field(report):
     fields = json.loads(json.dumps(dataclasses.asdict(report)))
     assert json.loads(report.to_json()) == {"schema": "irloom.report", "schema_version": 1} | fields
@@ -127,6 +139,14 @@ def test_graphviz_sees_the_scopes_edges_and_regions():
         assert (style == "dashed") == (edge.kind == "capture")
     assert set(edges) == {("n47", "n49"), ("n48", "n49")}  # From each branch to the If.
     assert all("fusible region 1" in objects[f"n{n}"]["label"] for n in report.regions[1].nodes)
+
+
+def test_graphviz_draws_inputs_outputs_and_weights():
+    drawing = json.loads(graphviz(whole(), "json0"))
+    labels = [item["label"].split("\\n") for item in drawing["objects"]]
+    edges = {(labels[edge["tail"]][0], labels[edge["head"]][0]) for edge in drawing["edges"]}
+    assert edges >= {("x", "Gemm"), ("x", "Conv"), ("flag", "If"), ("Loop", "y")}
+    assert sum("dense.weight: float32[2, 4]" in label for label in labels) == 3
 
 
 @pytest.mark.parametrize("name", AWKWARD_NAMES)

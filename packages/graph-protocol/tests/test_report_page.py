@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from graph_protocol import EdgeRow
-from report_samples import AWKWARD_NAMES, EMPTY, Builder, flat, named, transformer
+from graph_protocol import EdgeRow, Finding
+from report_samples import AWKWARD_NAMES, EMPTY, Builder, flat, long_names, named, transformer, whole
 
 # Without these, Chromium calls home.
 QUIET = [
@@ -19,6 +19,9 @@ QUIET = [
     "--no-first-run",
 ]
 
+DESKTOP = {"width": 1280, "height": 960}
+PHONE = {"width": 390, "height": 800}
+
 # Samples every edge, and lists the closed boxes that one runs through.
 CROSSED_BOXES = """() => picture.edges.flatMap(({element}) => {
   const length = element.getTotalLength();
@@ -27,6 +30,9 @@ CROSSED_BOXES = """() => picture.edges.flatMap(({element}) => {
     x > box.x + 1 && x < box.x + box.width - 1 && y > box.y + 1 && y < box.y + box.height - 1
   )).map(boxName);
 })"""
+OVERLAPS = """() => picture.boxes.filter((a) => a.parent.children.some((b) => a !== b &&
+  a.x < b.x + b.width && b.x < a.x + a.width && a.y < b.y + b.height && b.y < a.y + a.height
+)).map(boxName)"""
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +44,7 @@ def tab():
         pytest.skip("needs Chromium or Chrome on PATH")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=executable, args=QUIET)
-        yield browser.new_page(viewport={"width": 1440, "height": 960}, offline=True)
+        yield browser.new_page(viewport=DESKTOP, offline=True, has_touch=True)
         browser.close()
 
 
@@ -50,11 +56,12 @@ def show(tab, tmp_path):
     listeners = {
         "pageerror": lambda error: problems.append(error.stack),
         "console": lambda message: problems.append(message.text),
-        "request": lambda request: request.url == path.as_uri() or problems.append(request.url),
+        "request": lambda request: request.url.startswith(path.as_uri()) or problems.append(request.url),
     }
 
-    def open_page(text):
+    def open_page(text, viewport=DESKTOP):
         path.write_text(text, encoding="utf-8")
+        tab.set_viewport_size(viewport)
         tab.goto(path.as_uri())
         return tab
 
@@ -91,10 +98,9 @@ def test_totals_and_costs(show):
     page = show(transformer().to_html())
     assert page.locator(".figure").all_inner_texts() == ["411.04 M", "12.25 MiB", "1.50 MiB", "4"]
     page.get_by_label("Scopes in blocks.1").click()
-    assert "blocks.1.attn 33.55 M 1.00 MiB 512.00 KiB" in rows(page, "#costs")
+    assert "attn 33.55 M 1.00 MiB 512.00 KiB" in rows(page, "#costs")
     page.get_by_role("tab", name="Operators").click()
-    # The MatMul in the branch counts once, under the If.
-    assert rows(page, "#costs")[:3] == ["MatMul 20 369.10 M", "Attention 4 33.55 M", "If 1 8.39 M"]
+    assert rows(page, "#costs")[:2] == ["MatMul 21 377.49 M", "Attention 4 33.55 M"]
     page.get_by_role("tab", name="Regions").click()
     page.locator("#costs").get_by_role("button", name="F3").click()
     assert page.locator(".box.fusible.related > title").all_text_contents() == [
@@ -169,7 +175,7 @@ def test_names_stay_text(show, name):
         assert name in page.text_content("#costs")
     assert page.title() == f"{name} · irloom report"
     assert page.text_content("h1") == page.text_content("#findings p") == name
-    assert (page.locator("script").count(), page.locator("img").count()) == (3, 0)
+    assert (page.locator("script").count(), page.locator("img").count()) == (2, 0)
 
 
 SHAPES = {
@@ -232,6 +238,8 @@ def test_modules_that_interleave(show, seed):
     page.evaluate("() => { scopeBoxes.forEach((scope) => (scope.open = true)); drawGraph(); }")
     assert page.locator(".box.node").count() == 50
     assert page.locator(".edge").count() == len(builder.edges)
+    assert page.evaluate(OVERLAPS) == []
+    assert page.evaluate(CROSSED_BOXES) == []
 
 
 def test_a_model_inside_one_wrapper_opens_on_its_layers(show):
@@ -242,7 +250,7 @@ def test_a_model_inside_one_wrapper_opens_on_its_layers(show):
         last = builder.node("Add", last, scope=scope)
     page = show(builder.report().to_html())
     assert box(page, "layer").count() == 1
-    assert [row.split()[0] for row in rows(page, "#costs")] == ["▾main", "▾body", "layer"]
+    assert page.locator("#costs .link").all_inner_texts() == ["main", "body", "layer"]
 
 
 def test_branches_listed_after_their_owner_in_a_folded_scope(show):
@@ -276,3 +284,184 @@ def test_two_reports_in_one_notebook(show):
         frame.locator(".box.node").first.wait_for(state="attached")
         assert frame.locator("h1").text_content() == title
         assert frame.locator(".box.node").count() == 3
+        frame.locator(".box.node").first.click()
+        assert frame.locator("#details h3").text_content() == title
+
+
+def items(page, heading):
+    found = page.locator("#details").get_by_role("group", name=heading).locator(".item")
+    return [" ".join(text.split()) for text in found.all_inner_texts()]
+
+
+def test_a_node_shows_its_attributes_and_inputs(show):
+    page = show(whole().to_html())
+    find(page, "dense")
+    assert items(page, "Attributes") == ["transB 1"]
+    expected = ["x float32[2, 4]", "dense.weight float32[2, 4]", "omitted", "axes int64[1] = [1]"]
+    assert items(page, "Inputs") == expected
+    page.locator("#details").get_by_role("button", name="x", exact=True).click()
+    assert items(page, "Used by") == ["dense Gemm", "big Conv, capture"]
+    assert page.inner_text("#given").split("\n") == ["Given", "x float32[2, 4]", "batch = 2"]
+
+
+def test_weights_inputs_and_outputs_are_drawn_and_found(show):
+    page = show(whole().to_html())
+    titles = {
+        kind: page.locator(f".box.{kind} > title").all_text_contents()
+        for kind in ("input", "output", "weight")
+    }
+    assert titles == {
+        "input": ["x", "flag", "state"],
+        "output": ["p", "next", "y"],
+        "weight": ["spare"],
+    }
+    lines = box(page, "dense").locator(".embedded text")
+    assert lines.all_text_contents() == ["weight ⟨2×4⟩", "= [1]"]
+    lines.first.click()
+    assert [item.split()[0] for item in items(page, "Used by")] == ["dense", "small", "step"]
+    for name, kind in [("spare", "weight"), ("flag", "input"), ("y", "output"), ("list", "Constant")]:
+        find(page, name)
+        assert page.inner_text("#details dd") == kind
+        assert selection_is_in_view(page)
+    find(page, "then")
+    assert items(page, "Captures") == ["hidden float32[2, 4]", "x float32[2, 4]"]
+    assert page.evaluate(CROSSED_BOXES) == []
+
+
+def test_captures_are_listed_once_from_edges_alone(show):
+    builder = Builder()
+    outer, body = builder.node("A", name="outer"), builder.scope("body", kind="loop")
+    for _ in range(2):
+        builder.node("B", scope=body, captures=[outer])
+    builder.own(builder.node("Loop"), body)
+    page = show(builder.report().to_html())
+    find(page, "body")
+    assert items(page, "Captures") == ["outer"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["Gemm and 1 not run 2 3.03 k", "Conv 1 100", "Loop 1 0"]),
+        ({"taken": False, "iterations": 1}, ["Gemm 3 1.04 k", "Conv and 1 not run 0 0"]),
+        ({"taken": None}, ["Gemm 3 3.03 k", "Conv 1 100", "If 1 0"]),
+        ({"loop_macs": 2000}, ["Gemm and 1 not run 2 2.03 k", "Loop 1 0"]),
+        ({"iterations": None}, ["Gemm and 1 not run 2 unknown", "Conv 1 100"]),
+    ],
+)
+def test_operator_totals_look_inside_branches_and_loops(show, options, expected):
+    page = show(whole(**options).to_html())
+    page.get_by_role("tab", name="Operators").click()
+    assert set(expected) <= set(rows(page, "#costs"))
+
+
+def test_a_branch_that_does_not_run_is_marked(show):
+    page = show(whole().to_html())
+    find(page, "small")
+    assert page.locator(".box.idle > title").all_text_contents() == ["else", "small", "q"]
+    assert "does not run" in page.inner_text("#details")
+    page.get_by_role("tab", name="Nodes").click()
+    assert rows(page, "#costs")[-1].startswith("smallGemmdoes not run")
+
+
+PLACES = {
+    "main": "main",
+    "main/choose/else": "else",
+    "main/repeat/body/step": "step",
+    "main/repeat/body/gone": "body",
+    "then/big": "big",
+    "main/list": "list",
+    "uncalled/dense": "main",
+    "model.py:12": "main",
+}
+
+
+def test_every_finding_leads_somewhere_and_errors_are_counted_first(show):
+    findings = [Finding("error" if "/" in at else "warning", "code", "text", at) for at in PLACES]
+    page = show(dataclasses.replace(whole(), findings=tuple(findings)).to_html())
+    assert page.locator("header button").all_inner_texts() == ["6 errors", "2 warnings"]
+    for location, name in PLACES.items():
+        page.locator("#findings").get_by_role("button", name=location, exact=True).click()
+        assert page.inner_text("#details h3") == name
+        assert location in page.inner_text("#details")
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_long_names_keep_the_part_that_differs(show, viewport):
+    report = long_names()
+    page = show(report.to_html(), viewport)
+    page.get_by_role("tab", name="Nodes").click()
+    assert page.locator("#costs .link").all_inner_texts() == [node.name for node in report.nodes]
+    clipped = "(all) => all.filter((e) => e.scrollWidth > e.clientWidth + 1).map((e) => e.tagName)"
+    assert page.locator("html, section:not(#graph), .scroll, td").evaluate_all(clipped) == []
+    captions = page.locator(".box > .caption").all_text_contents()
+    assert all(f".{index}…" in caption for index, caption in enumerate(captions))
+    assert len(captions) == 12
+
+
+def test_a_selection_has_an_address_and_back_returns_to_it(show):
+    page = show(transformer().to_html())
+    title = page.locator("#details h3")
+    find(page, "Mul_42")
+    first = page.url
+    assert first.endswith("#node=Mul_42")
+    page.get_by_role("button", name="main/choose/else_branch/result").click()
+    page.reload()
+    assert "Identity" in page.locator("#details:visible").inner_text()
+    page.go_back()
+    title.filter(has_text="Mul_42").wait_for()
+    assert selection_is_in_view(page)
+    page.go_back()
+    title.wait_for(state="detached")
+    page.go_forward()
+    title.filter(has_text="Mul_42").wait_for()
+    page.goto(first.replace("Mul_42", "missing"))
+    title.wait_for(state="detached")
+
+
+def test_the_graph_works_by_keyboard(show):
+    page = show(transformer().to_html())
+    page.click("#collapse")
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        return page.evaluate("document.activeElement.getAttribute('aria-label')")
+
+    assert press("Tab") == "embed"
+    assert press("ArrowDown", "ArrowDown") == "blocks.1"
+    assert press("Enter", "ArrowDown", "Enter") == page.inner_text("#details h3") == "LayerNorm_12"
+    assert press("ArrowUp") == "blocks.0"
+    assert press("Tab") == "Close"
+    assert press("Escape") == "blocks.0"
+    assert page.is_hidden("#details")
+    assert press(*"++++", "End", "Space") == "choose"
+    assert selection_is_in_view(page)
+    before = box(page, "choose").bounding_box()
+    assert press("Shift+ArrowLeft") == "choose"
+    assert box(page, "choose").bounding_box()["x"] == pytest.approx(before["x"] + 80)
+    assert press("/") == "Find a node, operator or tensor"
+
+
+def test_the_graph_works_by_touch(show):
+    page = show(transformer().to_html(), PHONE)
+    page.tap("#collapse")
+    box(page, "blocks.0").locator(".toggle").tap()
+    assert box(page, "blocks.0").get_attribute("aria-expanded") == "true"
+    screen = page.context.new_cdp_session(page)
+    before = box(page, "embed").bounding_box()
+    x, y = before["x"] + before["width"] / 2, before["y"] + before["height"] / 2
+
+    def swipe(*moments):
+        for index, fingers in enumerate([*moments, []]):
+            kind = "touchMove" if index and fingers else "touchStart" if fingers else "touchEnd"
+            points = [{"x": x + dx, "y": y + dy, "id": n} for n, (dx, dy) in enumerate(fingers)]
+            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        return box(page, "embed").bounding_box()
+
+    assert swipe([(0, 0)], [(0, 20)], [(0, 60)])["y"] == pytest.approx(before["y"] + 60, abs=1)
+    pinched = swipe([(-40, 60), (40, 60)], [(-50, 60), (50, 60)], [(-60, 60), (60, 60)])
+    assert pinched["width"] == pytest.approx(before["width"] * 1.5, rel=0.02)
+    assert page.is_hidden("#details")
+    box(page, "embed").tap()
+    assert page.inner_text("#details h3") == "embed"

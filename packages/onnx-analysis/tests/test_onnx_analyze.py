@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnx_analysis as oa
+import onnx_downloads
 import onnx_samples as samples
 from graph_protocol import InputError
 from onnx_samples import FUNCTION
@@ -249,3 +250,81 @@ def test_a_cycle_is_refused_and_other_errors_are_findings():
         analyze("g (float x) => (y) { y = Add(x, y) }")
     assert [f.code for f in analyze(samples.UNSORTED).findings] == ["unsorted"]
     assert [f.code for f in analyze(samples.UNDEFINED_NAME).findings] == ["undefined-name"]
+
+
+def names(rows):
+    return [row.name for row in rows]
+
+
+def test_a_node_has_its_inputs_in_order_and_its_attributes():
+    text = """g (float[N,4] x, float top) => (y) <float[4,1] w = {1, 2, 3, 4}> {
+        h = Gemm<alpha=0.1, transA=0>(x, w)  c = Clip(h, "", top)
+        pads = Constant<value = int64[4] {0, 1, 0, 1}>()  y = Pad<mode="edge">(c, pads) }"""
+    report = analyze(text, shapes={"N": 2}, values={"top": 6})
+    gemm, clip, constant, pad = report.nodes
+    assert [(t.name, t.shape) for t in clip.inputs] == [("h", (2, 1)), ("", None), ("top", ())]
+    assert [t.id for t in gemm.inputs] == [report.inputs[0].id, report.weights[0].id]
+    assert (clip.inputs[0].id, pad.outputs[0].id) == (gemm.outputs[0].id, report.outputs[0].id)
+    assert (gemm.attributes, pad.attributes) == ({"alpha": "0.1", "transA": "0"}, {"mode": "edge"})
+    assert constant.attributes == {"value": "int64[4] = [0, 1, 0, 1]"}
+    assert [(t.name, t.contents) for t in report.given] == [("N", "2"), ("top", "6.0")]
+
+
+def test_a_function_reads_the_values_of_each_call():
+    report = analyze(
+        "g (float[2] a, float[3] b) => (y, z) { y = l.F(a)  z = l.F<k=2.0>(b) }"
+        + FUNCTION
+        + "F <k: float = 1.0> (x) => (y) { y = Elu<alpha: float=@k>(x) }"
+    )
+    calls = [row for row in report.nodes if row.op == "Elu"]
+    assert [row.inputs[0].id for row in calls] == [tensor.id for tensor in report.inputs]
+    assert [row.attributes["alpha"] for row in calls] == ["1", "2"]
+    assert calls[0].outputs[0].id != calls[1].outputs[0].id
+
+
+def layered(paths, label):
+    model = samples.model("""g (float[2,2] x) => (y) <float[2,2] w = {1, 2, 3, 4}> {
+        a = MatMul(x, w)  t = Transpose(w)  b = MatMul(a, t)  c = MatMul(b, w)  y = Relu(c) }""")
+    for node, path in zip(model.graph, paths, strict=True):
+        if path is not None:
+            label(node, path)
+    report = oa.analyze(model)
+    scopes = [(s.name, s.parent, s.macs, s.parameter_bytes, s.note) for s in report.scopes[1:]]
+    return scopes, [row.scope for row in report.nodes]
+
+
+def test_layers_from_name_paths():
+    paths = ["/net/l.0/MatMul", None, "/net/l.1/MatMul", "net/l.0/Mul;other/Add", "/Relu"]
+    assert layered(paths, lambda node, path: setattr(node, "name", path)) == (
+        [("net", 0, 24, 16, None), ("net/l.0", 1, 16, 16, None), ("net/l.1", 1, 8, 16, None)],
+        [2, 3, 3, 2, 0],
+    )
+
+
+def test_layers_from_the_exporters_metadata():
+    def label(node, path):
+        kinds = ["Model", *["torch.nn.Linear"] * len(path), "aten.linear.default"]
+        node.metadata_props["pkg.torch.onnx.name_scopes"] = repr(["", *path, "linear"])
+        node.metadata_props["pkg.torch.onnx.class_hierarchy"] = repr(kinds)
+
+    assert layered([["a"], None, ["a", "a.b"], [], []], label) == (
+        [("a", 0, 16, 16, "Linear"), ("a.b", 1, 8, 16, "Linear")],
+        [1, 2, 2, 0, 0],
+    )
+
+
+def test_silero_has_every_capture_once():
+    try:
+        model = oa.load(onnx_downloads.silero())
+    except onnx_downloads.Offline as reason:
+        pytest.skip(str(reason))
+    report = oa.analyze(model)
+    found = [sorted(names(row.captures)) for row in report.scopes if row.owner is not None]
+    usage = oa.analyze_implicit_usage(model.graph).values()
+    assert sorted(found) == sorted(sorted(names(values)) for values in usage)
+    assert sum(map(len, found)) == 88
+    defined = [*report.inputs, *(tensor for row in report.nodes for tensor in row.outputs)]
+    by_id = {tensor.id: tensor.name for tensor in defined}
+    assert len(by_id) == len(defined)
+    assert all(by_id[t.id] == t.name for row in report.nodes for t in row.inputs if t.name)
+    assert sum(weight.nbytes for weight in report.weights) == report.parameter_bytes

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -11,8 +12,10 @@ import graph_protocol as gp
 from onnx_analysis._checks import findings_of
 from onnx_analysis._collector import collector_paused
 from onnx_analysis._costs import Costs
+from onnx_analysis._describe import attributes_of, tensor_row
 from onnx_analysis._files.load import TITLE
 from onnx_analysis._graph import node_label
+from onnx_analysis._layers import Layer, layers_of
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.facts import total
 from onnx_analysis._propagation.interpreter import propagate
@@ -38,8 +41,8 @@ def analyze(
         raise gp.InputError(f"{cycles[0].location}: {cycles[0].message}", findings)
 
     costs = Costs(program)
-    rows = _Rows(costs)
-    rows.add_scope(run, gp.ScopeRow(name=program.main.label, kind="graph"), _Frame(run))
+    rows = _Rows(program, costs)
+    main = rows.add_scope(run, gp.ScopeRow(name=program.main.label, kind="graph"), _Frame(run))
     parameter_bytes = sum(costs.parameters.values())
     rows.scopes[0] = replace(rows.scopes[0], parameter_bytes=parameter_bytes)
     macs, peak = costs.macs(run), costs.peak(run)
@@ -52,14 +55,25 @@ def analyze(
         peak_bytes=peak.value,
         unknown={k: a.unknown for k, a in (("macs", macs), ("peak_bytes", peak)) if a.unknown},
         findings=findings,
-        inputs=_tensors(run, (v for v in model.graph.inputs if v.const_value is None)),
-        outputs=_tensors(run, program.main.outputs()),
+        inputs=rows.tensors(main, (v for v in model.graph.inputs if v.const_value is None)),
+        outputs=rows.tensors(main, program.main.outputs()),
         nodes=tuple(rows.nodes),
         scopes=tuple(rows.scopes),
         edges=tuple(rows.edges),
         peak_node=peak_node,
         peak_tensors=peak_tensors,
+        weights=tuple(rows.weights.values()),
+        given=tuple(_given(run, pins, shapes or {}, values or {})),
     )
+
+
+def _given(run: Run, pins: Pins, shapes: Shapes, values: Values) -> Iterator[gp.TensorRow]:
+    named = {value.name: value for value in run.scope.values()}
+    for name in dict.fromkeys([*shapes, *values]):
+        if name in named:
+            yield tensor_row(name, run.fact(named[name]))
+        else:
+            yield gp.TensorRow(name=name, contents=str(pins.symbols.get(name, "?")))
 
 
 @dataclass
@@ -67,7 +81,8 @@ class _Frame:
     """A run as it is turned into rows.
 
     `base` is the memory in use outside it, and `idle` the reason if it never happens. For each
-    value, `sources` has the row that computes it and `weights` the stored tensor that it is.
+    value, `sources` has the row that computes it, `weights` the stored tensor that it is, and
+    `ids` its number in the report. `layers` are the scopes of the graph's modules, by parent.
     """
 
     run: Run
@@ -79,8 +94,12 @@ class _Frame:
     captured: set[ir.Value] = field(default_factory=set)
     weights: dict[ir.Value, ir.Value] = field(default_factory=dict)
     used: set[ir.Value] = field(default_factory=set)
+    ids: dict[ir.Value, int] = field(default_factory=dict)
+    layers: dict[tuple[int, Layer], int] = field(default_factory=dict)
 
     def inherit(self, value: ir.Value, outer: _Frame, known_as: ir.Value | None) -> None:
+        if known_as in outer.ids:
+            self.ids[value] = outer.ids[known_as]
         if known_as in outer.sources:
             self.sources[value] = outer.sources[known_as]
         if known_as in outer.weights:
@@ -88,12 +107,23 @@ class _Frame:
 
 
 class _Rows:
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, program: ModelIndex, costs: Costs) -> None:
+        self._program = program
         self._costs = costs
+        self._ids: dict[Hashable, int] = {}
         self._frames: dict[Run | None, _Frame] = {}
         self.nodes: list[gp.NodeRow] = []
         self.scopes: list[gp.ScopeRow] = []
         self.edges: list[gp.EdgeRow] = []
+        self.weights: dict[ir.Value, gp.TensorRow] = {}
+
+    def tensors(self, frame: _Frame, values: Iterable[ir.Value | None]) -> tuple[gp.TensorRow, ...]:
+        return tuple(
+            gp.TensorRow(name="")
+            if value is None or value in frame.run.omitted
+            else tensor_row(str(value.name), frame.run.fact(value), frame.ids.get(value))
+            for value in values
+        )
 
     def add_scope(self, run: Run, row: gp.ScopeRow, frame: _Frame) -> _Frame:
         self._frames[run], frame.scope = frame, len(self.scopes)
@@ -101,9 +131,16 @@ class _Rows:
         own = [value for value in run.scope.values() if value in self._costs.parameters]
         frame.weights.update(zip(own, own, strict=True))
         frame.used.update(own)
-        for step in run.steps.values():
-            self._add_node(step, frame)
+        self._number(frame, own)
+        self._add_nodes(frame, nested=row.owner is not None)
         if row.owner is not None:
+            arguments = (v for v in run.scope.graph.inputs if v not in run.omitted)
+            row = replace(
+                row,
+                inputs=self.tensors(frame, arguments),
+                outputs=self.tensors(frame, run.scope.outputs()),
+                captures=self.tensors(frame, self._program.captures[run.scope]),
+            )
             self._add_edges(
                 (v for v in run.scope.outputs() if v in frame.captured), frame, row.owner
             )
@@ -123,10 +160,50 @@ class _Rows:
         # Only one iteration of a loop has rows, and it may not be this one.
         run = next(run for run in reversed(alive) if run in self._frames)
         node = self._costs.profile(run).peak_node
-        tensors = tuple(row for home, values in alive.items() for row in _tensors(home, values))
+        frames = {home: self._frames.get(home) or _Frame(home) for home in alive}
+        tensors = tuple(row for home in alive for row in self.tensors(frames[home], alive[home]))
         return None if node is None else self._frames[run].rows[node], tensors
 
-    def _add_node(self, step: Step, frame: _Frame) -> None:
+    def _number(self, frame: _Frame, weights: list[ir.Value]) -> None:
+        """Give ids to a graph's own values. An initializer keeps one id through all calls."""
+        for value in frame.run.scope.values():
+            key = value if value.is_initializer() else (frame.scope, value)
+            frame.ids.setdefault(value, self._ids.setdefault(key, len(self._ids)))
+        for value, row in zip(weights, self.tensors(frame, weights), strict=True):
+            self.weights.setdefault(value, replace(row, nbytes=self._costs.parameters[value]))
+
+    def _add_nodes(self, frame: _Frame, *, nested: bool) -> None:
+        """The rows of a graph's nodes, and of its layers with the totals of the nodes in them."""
+        stacks = layers_of(list(frame.run.steps), nested=nested)
+        members: defaultdict[int, list[gp.NodeRow]] = defaultdict(list)
+        weights: defaultdict[int, set[ir.Value]] = defaultdict(set)
+        for node, step in frame.run.steps.items():
+            path = [frame.scope]
+            for layer in stacks.get(node, ()):
+                path.append(self._layer_scope(frame, path[-1], layer))
+            used = self._add_node(step, frame, path[-1])
+            for scope in path[1:]:
+                members[scope].append(self.nodes[frame.rows[node]])
+                weights[scope] |= used
+        for scope, nodes in members.items():
+            live = [node.live_bytes for node in nodes]
+            self.scopes[scope] = replace(
+                self.scopes[scope],
+                macs=total(node.macs for node in nodes),
+                parameter_bytes=self._weigh(weights[scope]),
+                peak_bytes=None if None in live else max(size or 0 for size in live),
+                unknown=next(filter(None, (node.unknown for node in nodes)), None),
+            )
+
+    def _layer_scope(self, frame: _Frame, parent: int, layer: Layer) -> int:
+        if (parent, layer) not in frame.layers:
+            frame.layers[parent, layer] = len(self.scopes)
+            row = gp.ScopeRow(name=layer.name, kind="module", parent=parent, note=layer.kind)
+            self.scopes.append(row)
+        return frame.layers[parent, layer]
+
+    def _add_node(self, step: Step, frame: _Frame, scope: int) -> set[ir.Value]:
+        """Add the rows of a node and of the graphs that it runs. Return the weights they use."""
         run, node = frame.run, step.node
         index = frame.rows[node] = len(self.nodes)
         reads, results = run.scope.reads(node), run.scope.defines(node)
@@ -141,8 +218,10 @@ class _Rows:
             gp.NodeRow(
                 name=node_label(node),
                 op=step.op,
-                scope=frame.scope,
-                outputs=_tensors(run, results),
+                scope=scope,
+                inputs=self.tensors(frame, node.inputs),
+                outputs=self.tensors(frame, results),
+                attributes=attributes_of(step),
                 macs=macs.value,
                 parameter_bytes=self._weigh(used),
                 live_bytes=live,
@@ -156,6 +235,7 @@ class _Rows:
             self.nodes[index] = replace(self.nodes[index], parameter_bytes=self._weigh(used))
         frame.used |= used
         frame.sources.update(dict.fromkeys(results, index))
+        return used
 
     def _add_nested(self, step: Step, nested: Nested, key: str, outer: _Frame) -> _Frame:
         run, note = self._shown(nested, key)
@@ -175,7 +255,7 @@ class _Rows:
         row = gp.ScopeRow(
             name=run.scope.label,
             kind=nested.kind,
-            parent=outer.scope,
+            parent=self.nodes[outer.rows[step.node]].scope,
             owner=outer.rows[step.node],
             iterations=nested.iterations,
             taken=None if nested.taken is None else nested.taken == key,
@@ -212,11 +292,3 @@ class _Rows:
 
     def _weigh(self, weights: Iterable[ir.Value]) -> int:
         return sum(self._costs.parameters[value] for value in weights)
-
-
-def _tensors(run: Run, values: Iterable[ir.Value]) -> tuple[gp.TensorRow, ...]:
-    facts = ((str(value.name), run.fact(value)) for value in values)
-    return tuple(
-        gp.TensorRow(name=name, dtype=fact.type_name, shape=fact.shape, nbytes=fact.nbytes)
-        for name, fact in facts
-    )

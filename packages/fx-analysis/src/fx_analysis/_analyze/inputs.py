@@ -62,7 +62,8 @@ def _exported_arguments(program: ExportedProgram, inputs: Any, fakes: Fakes) -> 
             _require_fit(node, value)
             arguments.append(fakes.like(value))
         elif isinstance(value, torch.Tensor):
-            arguments.append(fakes.weight(value, constant=spec.kind == InputKind.CONSTANT_TENSOR))
+            constant = spec.kind == InputKind.CONSTANT_TENSOR
+            arguments.append(fakes.weight(value, spec.target or node.name, constant=constant))
         else:
             arguments.append(value)
     return arguments
@@ -102,7 +103,8 @@ def _traced_arguments(graph: fx.Graph, inputs: Any, fakes: Fakes) -> list[Any]:
         # Dynamo passes the weights as arguments, and marks the buffers among them.
         is_buffer = "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
         is_weight = is_buffer or isinstance(choices[0], nn.Parameter)
-        arguments.append(fakes.weight(choices[0]) if is_weight else fakes.like(choices[0]))
+        value = choices[0]
+        arguments.append(fakes.weight(value, node.name) if is_weight else fakes.like(value))
     return arguments
 
 

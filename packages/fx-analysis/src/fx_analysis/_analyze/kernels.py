@@ -45,23 +45,30 @@ class Fakes:
         )
         self._by_identity: dict[Tensor, Tensor] = {}
         self._real: dict[Block, Block] = {}
+        self.names: dict[Tensor, str] = {}
 
     def like(self, value: Any) -> Any:
         """`value` with a new fake for each tensor, and each symbol's example for the symbol."""
         return pytree.tree_map_only((Tensor, torch.SymInt, torch.SymFloat), self._like, value)
 
-    def weight(self, tensor: Tensor, *, constant: bool = False) -> Any:
-        """The fake of a tensor that the model owns. A `constant` scalar keeps its value."""
+    def weight(self, tensor: Tensor, name: str, *, constant: bool = False) -> Any:
+        """The fake of a tensor that the model owns. A `constant` scalar keeps its value.
+
+        `names` has the first name that each fake was given.
+        """
         if tensor not in self._by_identity:
             fake = self._by_identity[tensor] = self._like(tensor)
             self._real[block_of(fake)] = block_of(tensor)
+            if isinstance(fake, Tensor):
+                self.names[fake] = name
             if constant and type(tensor) is Tensor and tensor.numel() == 1 and tensor.is_cpu:
                 with _disable_current_modes():
                     fake.constant = tensor.detach().clone()
         return self._by_identity[tensor]
 
-    def weights_of(self, module: nn.Module) -> list[Block]:
-        return blocks_of([self.weight(t) for t in (*module.parameters(), *module.buffers())])
+    def weights_of(self, module: nn.Module, path: str = "") -> list[Any]:
+        named = (*module.named_parameters(path), *module.named_buffers(path))
+        return [self.weight(tensor, name) for name, tensor in named]
 
     def is_weight(self, block: Block) -> bool:
         return block in self._real
@@ -134,4 +141,4 @@ class Recorder(TorchDispatchMode):
         return DATA_DEPENDENT if peak is None else excess(peak, returned)
 
     def _fake(self, tensor: Tensor) -> Any:
-        return tensor if isinstance(tensor, FakeTensor) else self._fakes.weight(tensor)
+        return tensor if isinstance(tensor, FakeTensor) else self._fakes.weight(tensor, "constant")

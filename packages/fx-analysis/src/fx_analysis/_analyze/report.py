@@ -15,7 +15,7 @@ from fx_analysis._analyze.amounts import (
 )
 from fx_analysis._analyze.inputs import prepare
 from fx_analysis._analyze.kernels import Fakes
-from fx_analysis._analyze.rows import Context, Rows, class_name, peak_tensors, tensor_rows
+from fx_analysis._analyze.rows import Context, Rows, class_name
 from fx_analysis._analyze.run import Run
 from fx_analysis._analyze.storage import blocks_of
 from fx_analysis._check import check
@@ -60,14 +60,16 @@ def analyze(program: ExportedProgram | nn.Module, example_inputs: Any = None) ->
         peak_bytes=known(run.peak),
         unknown={name: why for name, count in totals.items() if (why := reason(count))},
         findings=(*findings, *rows.findings),
-        inputs=tensor_rows(run, inputs),
-        outputs=tensor_rows(run, list(run.adapter.outputs())),
+        inputs=rows.tensors.of(run, inputs),
+        outputs=rows.tensors.of(run, run.adapter.outputs()),
         nodes=tuple(rows.nodes),
         scopes=tuple(scopes),
         edges=tuple(rows.edges),
         regions=tuple(rows.regions),
         peak_node=rows.peak_node(run),
-        peak_tensors=tuple(peak_tensors(run)),
+        peak_tensors=tuple(rows.tensors.at_peak(run)),
+        weights=rows.tensors.weights(),
+        given=() if example_inputs is None else rows.tensors.of(run, inputs),
     )
 
 

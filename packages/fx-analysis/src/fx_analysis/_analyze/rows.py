@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import fx
 
 from fx_analysis._analyze.amounts import (
     Amount,
-    amount,
     excess,
     known,
     largest,
@@ -22,15 +19,14 @@ from fx_analysis._analyze.amounts import (
 from fx_analysis._analyze.fusion import regions
 from fx_analysis._analyze.kernels import Fakes
 from fx_analysis._analyze.run import NodeRun, Run
-from fx_analysis._analyze.storage import block_bytes, block_of, tensor_bytes
-from fx_analysis._nodes import bodies, op_name, tensors_in
+from fx_analysis._analyze.tensors import Tensors, attributes_of
+from fx_analysis._nodes import bodies, nodes_in, op_name, tensors_in
 from graph_protocol import (
     EdgeRow,
     Finding,
     NodeRow,
     RegionRow,
     ScopeRow,
-    TensorRow,
 )
 
 # The root, and what export records for the nodes that its own passes add.
@@ -70,6 +66,7 @@ class Context:
 class Rows:
     def __init__(self, fakes: Fakes) -> None:
         self.fakes = fakes
+        self.tensors = Tensors(fakes)
         self.nodes: list[NodeRow] = []
         self.scopes: list[_Scope] = []
         self.edges: list[EdgeRow] = []
@@ -111,7 +108,9 @@ class Rows:
                 name=node.name,
                 op=op_name(node),
                 scope=path[-1],
-                outputs=tensor_rows(run, [node]),
+                inputs=self.tensors.operands(run, node),
+                outputs=self.tensors.of(run, [node]),
+                attributes=attributes_of(run, node),
                 macs=known(step.macs),
                 parameter_bytes=known(self.fakes.weight_bytes(step.read)),
                 live_bytes=known(live),
@@ -147,6 +146,8 @@ class Rows:
     def _add_bodies(self, run: Run, step: NodeRun, context: Context) -> None:
         owner = self._number[step.node]
         for body, inner in step.bodies:
+            passed = list(zip(body.graph.find_nodes(op="placeholder"), body.operands, strict=True))
+            self.tensors.pass_in(run, inner, passed)
             row = ScopeRow(
                 name=body.name,
                 kind=body.kind,
@@ -155,10 +156,11 @@ class Rows:
                 iterations=known(body.iterations) if body.kind == "loop" else None,
                 taken=body.taken if body.kind == "branch" else None,
                 unknown=reason(body.iterations),
+                outputs=self.tensors.of(inner, inner.adapter.outputs()),
+                captures=self.tensors.of(run, dict.fromkeys(nodes_in(list(body.operands)))),
             )
             results = () if body.kind == "loop" else step.allocated
             own = total([step.scratch, run.size(*results)])
-            passed = zip(body.graph.find_nodes(op="placeholder"), body.operands, strict=True)
             sources = {
                 placeholder: source
                 for placeholder, operand in passed
@@ -189,39 +191,3 @@ def _modules(node: fx.Node) -> dict[str, str]:
 
 def class_name(kind: Any) -> str:
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
-
-
-def tensor_rows(run: Run, nodes: Sequence[fx.Node]) -> tuple[TensorRow, ...]:
-    return tuple(_row(name, tensor) for node in nodes for name, tensor in _named(run, node))
-
-
-def _named(run: Run, node: fx.Node) -> list[tuple[str, torch.Tensor]]:
-    value = run.values[node]
-    if isinstance(value, torch.Tensor):
-        return [(node.name, value)]
-    return [(f"{node.name}[{i}]", tensor) for i, tensor in enumerate(tensors_in(value))]
-
-
-def _row(name: str, tensor: torch.Tensor) -> TensorRow:
-    sizes = [(known(amount(size)), size) for size in tensor.shape]
-    return TensorRow(
-        name=name,
-        dtype=str(tensor.dtype).removeprefix("torch."),
-        shape=tuple(str(symbol) if size is None else size for size, symbol in sizes),
-        nbytes=known(tensor_bytes(tensor)),
-    )
-
-
-def peak_tensors(run: Run) -> Iterator[TensorRow]:
-    """Each block that is alive at the peak, under the name of the first tensor that it held."""
-    if known(run.peak) is None:
-        return
-    pending = set(run.peak_blocks)
-    for node in run.values:
-        for name, tensor in _named(run, node):
-            if block_of(tensor) in pending:
-                pending.remove(block_of(tensor))
-                yield replace(_row(name, tensor), nbytes=known(block_bytes(block_of(tensor))))
-    if run.peak_step and run.peak_step.scratch:
-        name = f"{run.peak_step.node.name} (working memory)"
-        yield TensorRow(name=name, nbytes=known(run.peak_step.scratch))

@@ -75,7 +75,7 @@ class Run:
         if isinstance(value, torch.Tensor):
             # Tracers give these names to the constants in the source.
             literal = str(node.target).startswith(("_tensor_constant", "lifted_tensor"))
-            return self.fakes.weight(value, constant=literal)
+            return self.fakes.weight(value, str(node.target), constant=literal)
         return value
 
     def _step(self, node: fx.Node) -> NodeRun:
@@ -99,7 +99,7 @@ class Run:
             if isinstance(self.values[operand], Unknown):
                 return self._guess(step, self.values[operand])
         if node.op == "call_module":
-            step.read += self.fakes.weights_of(attribute(node))
+            step.read += blocks_of(self.fakes.weights_of(attribute(node), str(node.target)))
         if planned := plan(node, self.values):
             return self._run_bodies(step, planned)
         if isinstance(node.target, HigherOrderOperator):

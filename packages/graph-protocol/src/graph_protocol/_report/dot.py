@@ -10,9 +10,10 @@ from graph_protocol._report.labels import scope_kind, tensor_type
 from graph_protocol._support.text import format_count, printable, shorten
 
 if TYPE_CHECKING:
-    from graph_protocol._report.rows import NodeRow, Report
+    from graph_protocol._report.rows import NodeRow, Report, TensorRow
 
 _LABEL_WIDTH = 80
+_MAX_WEIGHTS = 6
 _DEFAULTS = (
     'graph [fontname="Helvetica", fontsize=11, labelloc=t, labeljust=l, style=rounded];',
     'node [fontname="Helvetica", fontsize=10, shape=box, style="rounded,filled", fillcolor=white];',
@@ -28,7 +29,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 def render_dot(report: Report) -> str:
-    body = [*_DEFAULTS, f"label={_quote(report.title)};", *_clusters(report), *_edges(report)]
+    body = [*_DEFAULTS, f"label={_quote(report.title)};", *_clusters(report), *_edges(report), *_terminals(report)]
     return "digraph report {\n" + "".join(f"  {line}\n" for line in body) + "}\n"
 
 
@@ -37,8 +38,11 @@ def _clusters(report: Report) -> Iterator[str]:
     regions = {node: index for index, row in enumerate(report.regions) for node in row.nodes}
     # What a scope holds: finished lines, and the numbers of the scopes inside it.
     contents: defaultdict[int, list[str | int]] = defaultdict(list)
+    weights = {weight.id: weight for weight in report.weights if weight.id is not None}
     for index, node in enumerate(report.nodes):
-        contents[node.scope].append(f"n{index} [{_node_attributes(node, regions.get(index))}];")
+        read = [weights[tensor.id] for tensor in node.inputs if tensor.id in weights]
+        attributes = _node_attributes(node, read, regions.get(index))
+        contents[node.scope].append(f"n{index} [{attributes}];")
     for index, scope in enumerate(report.scopes):
         if scope.parent is not None:
             contents[scope.parent].append(index)
@@ -56,8 +60,9 @@ def _clusters(report: Report) -> Iterator[str]:
         pending += ["}", *contents[item][::-1]]
 
 
-def _node_attributes(node: NodeRow, region: int | None) -> str:
+def _node_attributes(node: NodeRow, weights: list[TensorRow], region: int | None) -> str:
     lines = [node.op, node.name, *map(tensor_type, node.outputs[:3])]
+    lines += [f"{weight.name}: {tensor_type(weight)}" for weight in weights[:_MAX_WEIGHTS]]
     fill = ""
     if node.macs:
         lines.append(f"{format_count(node.macs)} MACs")
@@ -77,6 +82,24 @@ def _edges(report: Report) -> Iterator[str]:
     for index, scope in enumerate(report.scopes):
         if scope.owner is not None and index in last_nodes:
             yield f'n{last_nodes[index]} -> n{scope.owner} [color="#9333ea", arrowhead=odiamond];'
+
+
+def _terminals(report: Report) -> Iterator[str]:
+    """The main graph's inputs and outputs, and their edges."""
+    inputs = {t.id: f"i{index}" for index, t in enumerate(report.inputs) if t.id is not None}
+    sources = {t.id: f"n{index}" for index, node in enumerate(report.nodes) for t in node.outputs}
+    sources |= inputs
+    for prefix, tensors in (("i", report.inputs), ("o", report.outputs)):
+        for index, tensor in enumerate(tensors):
+            if tensor.id is None:
+                continue
+            label = _quote(tensor.name, tensor_type(tensor))
+            yield f'{prefix}{index} [label={label}, shape=oval, fillcolor="#fef3c7"];'
+            if prefix == "o" and tensor.id in sources:
+                yield f"{sources[tensor.id]} -> o{index};"
+    for index, node in enumerate(report.nodes):
+        read = dict.fromkeys(inputs[tensor.id] for tensor in node.inputs if tensor.id in inputs)
+        yield from (f"{source} -> n{index};" for source in read)
 
 
 def _quote(*lines: str) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from graph_protocol._support.findings import Finding
 from graph_protocol._support.text import plural, printable
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from graph_protocol._report.rows import ScopeRow, TensorRow
 
 _TAKEN = {True: "taken", False: "not taken", None: "undecided"}
+_MAX_ITEMS = 8
 
 
 def tensor_type(tensor: TensorRow) -> str:
@@ -20,6 +21,18 @@ def tensor_type(tensor: TensorRow) -> str:
     if tensor.shape is None:
         return dtype
     return f"{dtype}[{', '.join('?' if size is None else str(size) for size in tensor.shape)}]"
+
+
+def given_text(given: TensorRow) -> str:
+    """Such as `float32[1, 576]`, `int64[] = 16000`, or for a named dimension `= 8`."""
+    words = [given.dtype and tensor_type(given), given.contents and f"= {given.contents}"]
+    return " ".join(filter(None, words))
+
+
+def list_text(items: Any, show: Callable[[Any], str] = str) -> str:
+    """A sequence or flat array such as `[1, 2]`. A long one ends as in `7, ... (300 in all)]`."""
+    rest = [f"... ({len(items):,} in all)"] if len(items) > _MAX_ITEMS else []
+    return f"[{', '.join([*map(show, items[:_MAX_ITEMS]), *rest])}]"
 
 
 def scope_kind(scope: ScopeRow) -> str:

@@ -15,20 +15,21 @@ if TYPE_CHECKING:
     from graph_protocol._report.rows import Report
 
 # In the order in which they build on each other. They share one scope.
-_SCRIPTS = ("common", "outline", "layout", "viewport", "graph", "details", "timeline", "main")
+_SCRIPTS = (
+    "common", "names", "outline", "findings", "operators", "layered", "layout", "viewport", "graph",
+    "navigation", "details", "timeline", "main",
+)  # fmt: skip
 
 
 def render_page(report: Report) -> str:
     script = "\n".join(_read(f"assets/{name}.js") for name in _SCRIPTS)
-    engine = f"/*\n{_read('vendor/LICENSE')}*/\n{_read('vendor/dagre.min.js')}"
     return Template(_read("assets/page.html")).substitute(
         title=html.escape(printable(report.title)),
         # Without a `<`, no name can close the script element or open a comment in it.
         report=report.to_json(indent=None).replace("<", "\\u003c"),
         style=_read("assets/page.css") + _read("assets/graph.css"),
-        engine=engine,
         script=script,
-        script_hashes=f"{_hash(engine)} {_hash(script)}",
+        script_hash=_hash(script),
     )
 
 

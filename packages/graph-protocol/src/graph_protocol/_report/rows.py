@@ -19,12 +19,18 @@ from graph_protocol._support.findings import Finding
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TensorRow:
-    """A value of the model. A dimension is a size, the name of a symbol, or None."""
+    """A value of the model. A dimension is a size, the name of a symbol, or None.
+
+    Names repeat from graph to graph, so `id` is what the rows of one value have in common: its
+    definition and each use. `contents` is the text of a small value that is known.
+    """
 
     name: str
     dtype: str | None = None
     shape: tuple[int | str | None, ...] | None = None
     nbytes: int | None = None
+    id: int | None = field(default=None, compare=False)
+    contents: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,7 +38,8 @@ class NodeRow:
     """One run of one node.
 
     A node that holds nested graphs includes their cost: every iteration of a loop, and the branch
-    taken or else the costlier one. `live_bytes` is the memory in use while the node runs.
+    taken or else the costlier one. `live_bytes` is the memory in use while the node runs. `inputs`
+    are in the operator's order, and an omitted one has an empty name.
     """
 
     name: str
@@ -45,6 +52,8 @@ class NodeRow:
     device: str | None = None
     note: str | None = None
     unknown: str | None = None
+    inputs: tuple[TensorRow, ...] = ()
+    attributes: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,7 +61,8 @@ class ScopeRow:
     """The main graph, a module or a nested graph, with the cost of one pass and all it contains.
 
     The main graph comes first, and a scope follows its `parent`. `owner` is the node that holds a
-    nested graph. `taken` is None for a branch that the inputs do not decide.
+    nested graph. `taken` is None for a branch that the inputs do not decide. A nested graph also
+    has `inputs`, `outputs` and `captures`: the outer values that it or those in it use, once each.
     """
 
     name: str
@@ -66,6 +76,9 @@ class ScopeRow:
     taken: bool | None = None
     note: str | None = None
     unknown: str | None = None
+    inputs: tuple[TensorRow, ...] = ()
+    outputs: tuple[TensorRow, ...] = ()
+    captures: tuple[TensorRow, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -94,7 +107,8 @@ class Report:
     only. `peak_bytes` is the most memory that inputs and intermediate values hold at once, without
     the parameters; `peak_tensors` are the values alive then, at the node `peak_node`. `unknown`
     maps the name of each total that is None to the reason. `nodes` is in running order, so its
-    `live_bytes` form the memory timeline.
+    `live_bytes` form the memory timeline. `given` has the shapes, values and sizes of named
+    dimensions that the caller chose.
     """
 
     title: str
@@ -112,6 +126,8 @@ class Report:
     regions: tuple[RegionRow, ...] = ()
     peak_node: int | None = None
     peak_tensors: tuple[TensorRow, ...] = ()
+    weights: tuple[TensorRow, ...] = ()
+    given: tuple[TensorRow, ...] = ()
 
     def __str__(self) -> str:
         """A summary for a terminal: the totals, where the cost lies, and the findings."""

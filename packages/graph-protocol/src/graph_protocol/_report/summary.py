@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from graph_protocol._report.labels import count_findings, format_finding, scope_kind, tensor_type
+from graph_protocol._report.labels import count_findings, format_finding, given_text, scope_kind, tensor_type
+from graph_protocol._report.names import abbreviate
 from graph_protocol._support.text import (
     format_bytes,
     format_count,
@@ -30,6 +31,7 @@ def render_summary(report: Report) -> str:
     sections = (
         f"{printable(report.title)} ({report.format.upper()}, {size})",
         _totals(report),
+        _given(report.given),
         _tensors("Input", report.inputs),
         _tensors("Output", report.outputs),
         _scopes(report),
@@ -44,7 +46,8 @@ def render_summary(report: Report) -> str:
 def _totals(report: Report) -> str:
     remarks = dict(report.unknown)
     if report.peak_node is not None:
-        remarks.setdefault("peak_bytes", f"at {_name(report.nodes[report.peak_node].name)}")
+        name = shorten(printable(report.nodes[report.peak_node].name), 3 * _NAME_WIDTH)
+        remarks.setdefault("peak_bytes", f"at {name}")
     rows = [
         ("MACs", format_count(report.macs), remarks.get("macs", "")),
         ("Parameters", format_bytes(report.parameter_bytes), remarks.get("parameter_bytes", "")),
@@ -58,9 +61,13 @@ def _totals(report: Report) -> str:
     return format_table(rows, align="<>")
 
 
+def _given(given: Sequence[TensorRow]) -> str:
+    return _table(("Given", "As"), "<<", _named([(t.name, given_text(t)) for t in given]), len(given))
+
+
 def _tensors(heading: str, tensors: Sequence[TensorRow]) -> str:
-    rows = [(_name(t.name), tensor_type(t), format_bytes(t.nbytes)) for t in tensors[:_MAX_ROWS]]
-    return _table((heading, "Type", "Size"), "<<>", rows, len(tensors))
+    rows = [(t.name, tensor_type(t), format_bytes(t.nbytes)) for t in tensors[:_MAX_ROWS]]
+    return _table((heading, "Type", "Size"), "<<>", _named(rows), len(tensors))
 
 
 def _scopes(report: Report) -> str:
@@ -76,11 +83,12 @@ def _scopes(report: Report) -> str:
     paths: dict[int | None, tuple[int, ...]] = {None: ()}
     for index in ranked[:_MAX_SCOPES]:
         paths[index] = (*paths[scopes[index].parent], index)
+    shown = sorted(ranked[:_MAX_SCOPES], key=paths.__getitem__)
     rows = []
-    for index in sorted(ranked[:_MAX_SCOPES], key=paths.__getitem__):
+    for index, short in zip(shown, _short(scopes[i].name for i in shown), strict=True):
         scope = scopes[index]
         sizes = format_bytes(scope.parameter_bytes), format_bytes(scope.peak_bytes)
-        name = "  " * depths[index] + _name(scope.name)
+        name = "  " * depths[index] + short
         rows.append((name, scope_kind(scope), format_count(scope.macs), *sizes))
     return _table(("Scope", "Kind", "MACs", "Parameters", "Peak"), "<<>>>", rows, len(scopes))
 
@@ -97,17 +105,17 @@ def _running(report: Report) -> dict[int, NodeRow]:
 def _decisions(report: Report) -> str:
     """What each branch and trip count follows from."""
     owners = {scope.owner for scope in report.scopes}
-    rows = [(_name(n.name), n.note) for i, n in _running(report).items() if i in owners and n.note]
-    return _table(("Control flow", "Note"), "<<", rows[:_MAX_ROWS], len(rows))
+    rows = [(n.name, n.note) for i, n in _running(report).items() if i in owners and n.note]
+    return _table(("Control flow", "Note"), "<<", _named(rows[:_MAX_ROWS]), len(rows))
 
 
 def _costliest_nodes(report: Report) -> str:
     costs = Counter({index: node.macs for index, node in _running(report).items() if node.macs})
     rows = [
-        (_name(report.nodes[index].name), _name(report.nodes[index].op), format_count(macs))
+        (report.nodes[index].name, _short([report.nodes[index].op])[0], format_count(macs))
         for index, macs in costs.most_common(_MAX_ROWS)
     ]
-    return _table(("Costliest nodes", "Operator", "MACs"), "<<>", rows, len(costs))
+    return _table(("Costliest nodes", "Operator", "MACs"), "<<>", _named(rows), len(costs))
 
 
 def _findings(report: Report) -> str:
@@ -126,5 +134,10 @@ def _rest(count: int) -> list[str]:
     return [f"... and {count:,} more"] if count else []
 
 
-def _name(name: str) -> str:
-    return shorten(printable(name), _NAME_WIDTH)
+def _named(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    """`rows` with the names in their first column shortened."""
+    return [(name, *row[1:]) for name, row in zip(_short(r[0] for r in rows), rows, strict=True)]
+
+
+def _short(names: Iterable[str]) -> list[str]:
+    return abbreviate(map(printable, names), _NAME_WIDTH)

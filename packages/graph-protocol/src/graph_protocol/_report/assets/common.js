@@ -19,7 +19,7 @@ function fill(element, attributes, children) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else element.setAttribute(name, value);
   }
-  for (const child of children.flat(2)) {
+  for (const child of children.flat(3)) {
     if (child !== null && child !== false) element.append(child);
   }
   return element;
@@ -28,7 +28,8 @@ function fill(element, attributes, children) {
 const classes = (...names) => names.filter(Boolean).join(" ");
 const muted = (text) => html("span", { class: "muted" }, text);
 const empty = (text) => html("p", { class: "empty" }, text);
-const link = (text, onclick) => html("button", { class: "link", title: text, onclick }, text);
+const link = (text, onclick, title = text) =>
+  html("button", { class: "link", title, "aria-label": title, onclick }, wrapping(text));
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const exact = (count) => count.toLocaleString("en-US");
 const plural = (count, noun) => `${exact(count)} ${noun}${count === 1 ? "" : "s"}`;
@@ -67,6 +68,12 @@ function shorten(text, limit) {
 
 function tensorType({ dtype, shape }) {
   return (dtype ?? "?") + (shape ? `[${shape.map((size) => size ?? "?").join(", ")}]` : "");
+}
+
+/** A tensor's type, and its value if that is known. A named dimension has only a value. */
+function tensorText(tensor) {
+  const type = (tensor.dtype || tensor.shape || !tensor.contents) && tensorType(tensor);
+  return [type, tensor.contents && `= ${tensor.contents}`].filter(Boolean).join(" ");
 }
 
 function scopeKind({ kind, taken, iterations }) {
@@ -117,9 +124,10 @@ function table(headings, rows, cells, minRows = 0) {
   return html("div", {}, html("table", {}, head, body), more);
 }
 
-function tensorTable(heading, tensors) {
+/** A table of tensors. A name leads to the box that `place` gives, by default its definition. */
+function tensorTable(heading, tensors, place = (tensor) => definers.get(tensor.id)) {
   return table([heading, "Type", "Size"], tensors, (tensor) => [
-    html("span", { title: tensor.name }, tensor.name),
+    place(tensor) ? boxLink(place(tensor), tensor.name) : wrapping(tensor.name),
     html("code", {}, shorten(tensorType(tensor), 44)),
     formatBytes(tensor.nbytes),
   ]);

@@ -1,22 +1,36 @@
 // The panel that describes the selected box. Facts that are null or undefined are left out.
 
+const exactMacs = (macs) => (macs === null ? "unknown" : exact(macs));
+
+const tensorFacts = ({ kind, row, scope }) => ({
+  Kind: kind,
+  Graph: kind === "weight" ? null : boxLink(scope),
+  Type: tensorType(row),
+  Size: formatBytes(row.nbytes),
+  Value: row.contents,
+});
+
 const FACTS = {
-  node: ({ row, region }) => ({
+  input: tensorFacts,
+  output: tensorFacts,
+  weight: tensorFacts,
+  node: ({ row, scope, region }) => ({
     Operator: row.op,
-    Scope: boxLink(scopeBoxes[row.scope]),
+    Scope: boxLink(scope),
     Device: row.device,
-    MACs: row.macs === null ? "unknown" : exact(row.macs),
+    MACs: exactMacs(row.macs),
     Parameters: formatBytes(row.parameter_bytes),
-    "Live memory": formatBytes(row.live_bytes),
+    "Live memory": scope.idle ? null : formatBytes(row.live_bytes),
     "Fusible region": region === null ? null : describeRegion(region),
     Note: row.note,
     Unknown: row.unknown,
   }),
-  scope: ({ row, size }) => ({
+  scope: ({ row, scope, nodeCount }) => ({
     Kind: scopeKind(row),
+    In: scope && boxLink(scope),
     "Run by": row.owner === null ? null : boxLink(nodeBoxes[row.owner]),
-    Nodes: exact(size),
-    MACs: row.macs === null ? "unknown" : exact(row.macs),
+    Nodes: exact(nodeCount),
+    MACs: exactMacs(row.macs),
     Parameters: formatBytes(row.parameter_bytes ?? null),
     "Peak memory": formatBytes(row.peak_bytes ?? null),
     Note: row.note,
@@ -24,9 +38,9 @@ const FACTS = {
   }),
   fold: ({ size, first, last, macs }) => ({
     Nodes: exact(size),
-    From: boxLink(nodeBoxes[first]),
-    To: boxLink(nodeBoxes[last]),
-    MACs: macs === null ? "unknown" : exact(macs),
+    From: size ? boxLink(nodeBoxes[first]) : null,
+    To: size ? boxLink(nodeBoxes[last]) : null,
+    MACs: exactMacs(macs),
   }),
 };
 
@@ -42,50 +56,83 @@ function showDetails(box) {
   panel.replaceChildren();
   if (box === null) return;
   const close = html("button", { "aria-label": "Close", onclick: () => select(null) }, "×");
-  const facts = Object.entries(FACTS[box.kind](box))
-    .filter(([, value]) => (value ?? null) !== null)
-    .map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
   fill(panel, {}, [
-    html("div", { class: "heading" }, html("h3", {}, boxName(box)), close),
-    html("dl", {}, facts),
+    html("div", { class: "heading" }, html("h3", {}, wrapping(boxName(box))), close),
+    isIdle(box) && html("p", { class: "empty" }, "This does not run with these inputs."),
+    definitions(FACTS[box.kind](box)),
+    list(box.findings, drawFinding),
     box.kind === "node" && nodeDetails(box),
-    isNested(box) && neighbours("Captures", capturesOf(box), (edge) => edge.source),
+    isNested(box) && graphDetails(box),
+    box.incoming ? neighbours(box) : null,
   ]);
+  panel.scrollTop = 0;
 }
 
-function nodeDetails({ row, incoming, outgoing, findings }) {
-  const output = (tensor) => [tensor.name, html("code", {}, shorten(tensorType(tensor), 24))];
+function definitions(facts) {
+  const known = Object.entries(facts).filter(([, value]) => (value ?? null) !== null);
+  const rows = known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
+  return html("dl", {}, rows);
+}
+
+function section(heading, rows, draw) {
+  if (!rows.length) return null;
+  const title = html("h4", {}, `${heading} (${exact(rows.length)})`);
+  const item = (row) => html("div", { class: "item" }, draw(row));
+  return html("div", { role: "group", "aria-label": heading }, title, list(rows, item));
+}
+
+/** A tensor's name and type. The name leads to its definition, unless that is `here`. */
+function describeTensor(tensor, here) {
+  if (!tensor.name) return muted("omitted");
+  const definer = definers.get(tensor.id) ?? here;
   return [
-    row.outputs.length > 0 && table(["Outputs", ""], row.outputs, output),
-    neighbours("Depends on", incoming, (edge) => edge.source),
-    neighbours("Used by", outgoing, (edge) => edge.target),
-    list(findings, drawFinding),
+    definer === here ? html("span", {}, wrapping(tensor.name)) : boxLink(definer, tensor.name),
+    html("code", { class: "muted" }, tensorText(tensor)),
   ];
 }
 
-function neighbours(heading, edges, otherEnd) {
-  const remark = ({ kind, value, source }) =>
-    [value !== source.row.name && value, kind !== "data" && kind].filter(Boolean).join(", ");
-  const cells = (edge) => [boxLink(otherEnd(edge)), muted(shorten(remark(edge), 20))];
-  return edges.length > 0 && table([heading, ""], edges, cells);
+function nodeDetails(node) {
+  const { attributes, inputs, outputs } = node.row;
+  const attribute = ([name, value]) => [html("span", {}, name), html("code", {}, value)];
+  return [
+    section("Attributes", Object.entries(attributes), attribute),
+    section("Inputs", inputs, (tensor) => describeTensor(tensor, node)),
+    section("Outputs", outputs, (tensor) => describeTensor(tensor, node)),
+  ];
 }
 
-function capturesOf(scope) {
-  const inside = (box) => ancestry(box).includes(scope);
-  return links.filter(
+function graphDetails(graph) {
+  const draw = (tensor) => describeTensor(tensor, graph);
+  const { inputs, outputs, captures } = graph.row;
+  return [
+    section("Inputs", inputs, draw),
+    section("Outputs", outputs, draw),
+    captures.length
+      ? section("Captures", captures, draw)
+      : section("Captures", capturingEdges(graph), (edge) => boxLink(edge.source)),
+  ];
+}
+
+/** For a report that has edges but no `captures`: one edge for each value that enters `graph`. */
+function capturingEdges(graph) {
+  const inside = (box) => [...callChain(box)].includes(graph);
+  const entering = links.filter(
     ({ kind, source, target }) => kind === "capture" && inside(target) && !inside(source),
   );
+  const byValue = groupBy(entering, ({ source, value }) => `${source.first} ${value}`);
+  return [...byValue.values()].map(([edge]) => edge);
 }
 
-function drawFinding({ severity, code, message, location, remedy }) {
-  const node = nodeAt(location);
-  return html(
-    "div",
-    { class: `finding ${severity}` },
-    html("b", {}, severity),
-    html("code", { class: "muted" }, code),
-    node ? link(location, () => reveal(node)) : location,
-    html("p", {}, message),
-    remedy !== null && html("p", { class: "muted" }, remedy),
-  );
+/** The edges of a box, apart from those that its inputs already show. */
+function neighbours({ row, incoming, outgoing }) {
+  const shown = new Set(row.inputs?.map((tensor) => definers.get(tensor.id)));
+  const others = incoming.filter(({ kind, source }) => kind === "order" || !shown.has(source));
+  const describe = (box, { kind }) => [
+    boxLink(box),
+    muted([box.row.op ?? box.kind, kind !== "data" && kind].filter(Boolean).join(", ")),
+  ];
+  return [
+    section("Depends on", others, (edge) => describe(edge.source, edge)),
+    section("Used by", outgoing, (edge) => describe(edge.target, edge)),
+  ];
 }

@@ -1,74 +1,134 @@
-// Drawing the graph, and what clicks and searches do to it.
+// Drawing the graph.
 
 // Labels are monospaced, so their widths follow from their lengths.
 const TITLE_ADVANCE = 7.3;
 const CAPTION_ADVANCE = 6.1;
+const BOX_HEIGHT = 42;
+const LINE_HEIGHT = 14;
+const MAX_LINES = 6;
+const NAME_WIDTH = 30;
 
 let picture = { boxes: [], edges: [] };
-let selection = null;
+
+const shapeText = (tensor) => shorten(tensor?.shape?.map((size) => size ?? "?").join("×") ?? "", 40);
+
+/** The name of `box` within its parent: short, and unlike those of its siblings. */
+function shortName(box) {
+  const localName = (each) => {
+    if (each.kind === "fold") return boxName(each);
+    const named = each.scope.inlined ? each.scope : each;
+    return relativeName(named.row.name, named.scope === root ? "" : named.scope.row.name);
+  };
+  box.parent.shortNames ??= abbreviate(box.parent.children.map(localName), NAME_WIDTH);
+  return box.parent.shortNames[box.parent.children.indexOf(box)];
+}
+
+/** The lines for the weights and constants that a node reads, each with the box it stands for. */
+function embeddedLines({ embedded }) {
+  const tensors = embedded.map((box) => (box.kind === "node" ? box.row.outputs[0] : box.row));
+  const ends = tensors.map(({ name }) => name.split(/[./]|::/).at(-1));
+  const isDistinct = new Set(ends).size === ends.length;
+  const names = abbreviate(isDistinct ? ends : tensors.map(({ name }) => name), 14);
+  const lines = tensors.map((tensor, index) => {
+    const isLiteral = tensor.contents !== null && tensor.contents.length <= 24;
+    const name = isLiteral && embedded[index].kind === "node" ? "" : names[index];
+    const value = isLiteral ? `= ${tensor.contents}` : `⟨${shapeText(tensor)}⟩`;
+    return { text: `${name} ${value}`.trim(), box: embedded[index] };
+  });
+  if (lines.length <= MAX_LINES) return lines;
+  return [...lines.slice(0, MAX_LINES - 1), { text: `and ${lines.length - MAX_LINES + 1} more` }];
+}
 
 function labelsOf(box) {
-  if (box.kind !== "node") {
-    const kind = box.kind === "scope" && box.row.kind !== "module" && scopeKind(box.row);
+  const joined = (...parts) => parts.filter(Boolean).join(" · ");
+  const plain = { title: shortName(box), badge: "", lines: [] };
+  if (box.children) {
+    const kind = isNested(box) ? scopeKind(box.row) : box.row?.note && shorten(box.row.note, 24);
+    const size = box.nodeCount ?? box.size;
     const cost = box.macs && `${formatCount(box.macs)} MACs`;
-    const caption = [kind, plural(box.size, "node"), cost].filter(Boolean).join(" · ");
-    return { title: shorten(boxName(box), 32), caption, badge: "" };
+    return { ...plain, caption: joined(kind, size && plural(size, "node"), cost) };
   }
-  const { op, name, outputs, scope } = box.row;
-  const owner = scopeBoxes[scope].inlined ? scopeBoxes[scope].row.name : name;
-  const shape = outputs[0]?.shape?.map((size) => size ?? "?").join("×");
+  if (box.kind !== "node") {
+    return { ...plain, caption: joined(box.kind, shorten(tensorText(box.row), 56)) };
+  }
   return {
-    title: shorten(op, 28),
-    caption: [shorten(owner, 20), shape && shorten(shape, 20)].filter(Boolean).join(" · "),
+    title: shorten(box.row.op, 36),
+    caption: joined(plain.title !== box.row.op && plain.title, shapeText(box.row.outputs[0])),
     badge: box.region === null ? "" : `F${box.region}`,
+    lines: embeddedLines(box),
   };
 }
 
-function labelWidth(box) {
-  const { title, caption, badge } = labelsOf(box);
+function closedSize(box) {
+  const { title, caption, badge, lines } = (box.labels ??= labelsOf(box));
   const firstLine = (title.length + (badge ? badge.length + 1 : 0)) * TITLE_ADVANCE;
-  return (
-    Math.ceil(Math.max(firstLine, caption.length * CAPTION_ADVANCE)) + (box.children ? 44 : 20)
-  );
+  const longest = Math.max(caption.length, ...lines.map(({ text }) => text.length));
+  return {
+    width: Math.ceil(Math.max(firstLine, longest * CAPTION_ADVANCE)) + (box.children ? 44 : 20),
+    height: BOX_HEIGHT + (lines.length && lines.length * LINE_HEIGHT + 4),
+  };
 }
 
 function toneOf(box) {
   if (isNested(box)) return "nested";
+  if (!box.children && box.kind !== "node") return "terminal";
   if (box.kind === "node" && box.region !== null) return "fusible";
   return box.macs && !box.open ? "compute" : null;
 }
 
 function drawBox(box) {
-  const { title, caption, badge } = labelsOf(box);
+  const { title, caption, badge, lines } = box.labels;
   const { x, y, width, height, open, children } = box;
-  const left = children ? 34 : 10;
-  const share = report.macs && !open ? Math.min(box.macs / report.macs, 1) : 0;
+  const [left, rx] = [children ? 34 : 10, toneOf(box) === "terminal" ? 14 : 7];
+  const share = report.macs && !open && !isIdle(box) ? Math.min(box.macs / report.macs, 1) : 0;
   const attributes = {
-    class: classes("box", box.kind, toneOf(box), open && "open"),
+    class: classes("box", box.kind, toneOf(box), open && "open", isIdle(box) && "idle"),
     transform: `translate(${x} ${y})`,
-    tabindex: 0,
+    tabindex: -1,
     role: "button",
     "aria-label": boxName(box),
+    ...(children && { "aria-expanded": open }),
     onclick: () => select(box),
     ondblclick: () => children && toggle(box),
-    onkeydown: (event) => event.key === "Enter" && (children ? toggle(box) : select(box)),
+    onfocus: () => {
+      setTabStop(box);
+      if (box.element.matches(":focus-visible")) keepInView(box);
+    },
   };
   box.element = svg(
     "g",
     attributes,
     svg("title", {}, boxName(box)),
-    Boolean(children && !open) && svg("rect", { class: "stack", x: 3, y: 3, width, height, rx: 7 }),
-    svg("rect", { class: "body", width, height, rx: 7 }),
+    Boolean(children && !open) && svg("rect", { class: "stack", x: 3, y: 3, width, height, rx }),
+    svg("rect", { class: "body", width, height, rx }),
     svg("text", { x: left, y: 17 }, title),
     svg("text", { class: "caption", x: left, y: 31 }, caption),
     svg("text", { class: "badge", x: width - 8, y: 17 }, badge),
+    lines.map((line, index) => drawLine(line, index, width)),
     share > 0 &&
-      svg("rect", { class: "cost", x: 6, y: 37, width: (width - 12) * share, height: 2.5 }),
-    Boolean(box.severity && !open) &&
+      svg("rect", { class: "cost", x: 6, y: height - 5, width: (width - 12) * share, height: 2.5 }),
+    Boolean(box.severity && (!open || box.findings.length)) &&
       svg("circle", { class: `flag ${box.severity}`, cx: width - 2, cy: 2, r: 5 }),
     Boolean(children) && drawToggle(box),
   );
   return box.element;
+}
+
+function drawLine(line, index, width) {
+  const onclick = (event) => {
+    if (!line.box) return;
+    event.stopPropagation();
+    select(line.box);
+  };
+  const y = BOX_HEIGHT - 5 + index * LINE_HEIGHT;
+  line.element = svg(
+    "g",
+    { class: "embedded", onclick },
+    svg("title", {}, line.box?.row.name ?? ""),
+    svg("rect", { x: 6, y, width: width - 12, height: LINE_HEIGHT - 1, rx: 3 }),
+    svg("text", { class: "caption", x: 10, y: y + 10 }, line.text),
+  );
+  return line.element;
 }
 
 function drawToggle(box) {
@@ -79,25 +139,29 @@ function drawToggle(box) {
   return svg(
     "g",
     { class: "toggle", onclick, ondblclick: (event) => event.stopPropagation() },
+    svg("circle", { cx: 18, cy: 20, r: 18 }), // Unseen, and large enough for a finger.
     svg("rect", { x: 9, y: 11, width: 18, height: 18, rx: 4 }),
     svg("path", { d: box.open ? "M13 20h10" : "M13 20h10M18 15v10" }),
   );
 }
 
 function drawEdge(edge) {
-  const { source, target, kind, loose, path, values } = edge;
+  const { source, target, kind, path, values } = edge;
   const fused =
     kind === "data" && Number.isInteger(source.region) && source.region === target.region;
-  const attributes = { class: classes("edge", kind, fused && "fused", loose && "loose"), d: path };
+  const idle = isIdle(source) || isIdle(target);
+  const attributes = { class: classes("edge", kind, fused && "fused", idle && "idle"), d: path };
   edge.element = svg("path", attributes, svg("title", {}, shorten([...values].join(", "), 200)));
   return edge.element;
 }
 
 function drawGraph() {
-  picture = layOut(labelWidth);
+  picture = layOut(closedSize);
   byId("scene").replaceChildren(
     svg("g", {}, picture.edges.map(drawEdge), picture.boxes.map(drawBox)),
   );
+  const visible = ancestry(tabStop).findLast((box) => picture.boxes.includes(box));
+  setTabStop(visible ?? picture.boxes[0] ?? null);
   highlight();
 }
 
@@ -105,18 +169,16 @@ function drawGraph() {
 function highlight() {
   const region = selection?.region ?? null;
   for (const box of picture.boxes) {
-    box.element.classList.toggle("selected", box === selection);
+    const holdsIt = selection?.inlined ? box.scope === selection : box.embedded?.includes(selection);
+    box.element.classList.toggle("selected", box === selection || Boolean(holdsIt));
     box.element.classList.toggle("related", region !== null && box.region === region);
+    for (const line of box.labels.lines) {
+      line.element.classList.toggle("selected", line.box === selection);
+    }
   }
   for (const { element, source, target } of picture.edges) {
     element.classList.toggle("related", source === selection || target === selection);
   }
-}
-
-function select(box) {
-  selection = box;
-  showDetails(box);
-  highlight();
 }
 
 /** Open or close a group, and keep its button under the pointer. */
@@ -126,80 +188,4 @@ function toggle(group) {
   drawGraph();
   panBy((x - group.x) * view.scale, (y - group.y) * view.scale);
   group.element.focus({ preventScroll: true });
-}
-
-/** Select `box`, open the groups around it and around `others`, and bring it into view. */
-function reveal(box, others = []) {
-  const shown = box.inlined ? box.children[0] : box;
-  for (const group of [shown, ...others].flatMap((each) => ancestry(each).slice(0, -1))) {
-    group.open = true;
-  }
-  select(box);
-  drawGraph();
-  if (shown === root) fitView(READABLE_SCALE);
-  else if (shown.parent) centerOn(shown);
-  byId("graph").scrollIntoView({ block: "nearest" });
-}
-
-const boxLink = (box) => link(boxName(box), () => reveal(box));
-
-function revealRegion(region) {
-  const [first, ...others] = region.nodes.slice(0, MAX_CHILDREN).map((node) => nodeBoxes[node]);
-  if (first) reveal(first, others);
-}
-
-/** The scopes and nodes whose name, operator or outputs contain `text`, exact names first. */
-function search(text) {
-  const query = text.toLowerCase();
-  const words = ({ row }) => [row.name, row.op ?? "", ...(row.outputs ?? []).map((t) => t.name)];
-  const found = [...scopeBoxes, ...nodeBoxes].filter((box) =>
-    words(box).some((word) => word.toLowerCase().includes(query)),
-  );
-  return largestFirst(found, (box) => Number(box.row.name.toLowerCase() === query));
-}
-
-function enableSearch() {
-  const [input, popup] = [byId("search"), byId("matches")];
-  let matches = [];
-  let next = 0;
-  const choose = (box) => {
-    popup.hidden = true;
-    reveal(box);
-  };
-  const cells = (box) => [
-    link(boxName(box), () => choose(box)),
-    muted(shorten(box.row.op ?? box.row.kind, 16)),
-  ];
-  input.addEventListener("input", () => {
-    const text = input.value.trim();
-    [matches, next] = [text ? search(text) : [], 0];
-    popup.hidden = !text;
-    popup.replaceChildren(
-      table([`${exact(matches.length)} found`, "Enter steps through"], matches, cells),
-    );
-  });
-  input.addEventListener("keydown", (event) => {
-    if (event.key === "Enter" && matches.length) choose(matches[next++ % matches.length]);
-  });
-  byId("canvas").addEventListener("pointerdown", () => (popup.hidden = true));
-}
-
-function showGraph() {
-  drawGraph();
-  enablePanAndZoom();
-  enableSearch();
-  byId("collapse").addEventListener("click", () => {
-    closeAll(root);
-    select(null);
-    drawGraph();
-    fitView(READABLE_SCALE);
-  });
-  document.addEventListener("keydown", (event) => event.key === "Escape" && select(null));
-  // In a notebook the frame may have no size yet.
-  const observer = new ResizeObserver(() => {
-    if (!canvasBounds().width) return;
-    observer.disconnect();
-    fitView(READABLE_SCALE);
-  });
-  observer.observe(byId("stage"));
 }

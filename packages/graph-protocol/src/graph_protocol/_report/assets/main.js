@@ -1,4 +1,4 @@
-// Totals, cost tables and findings, and the start of everything.
+// Totals and cost tables, and the start of everything.
 
 function showTotals() {
   const saved = sum(report.regions.map((region) => region.saved_bytes));
@@ -29,12 +29,21 @@ function showTotals() {
   byId("subtitle").append(["irloom report", report.format.toUpperCase(), ...sizes].join(" · "));
 }
 
-function macsCell(macs) {
-  const percent = report.macs ? Math.min((100 * macs) / report.macs, 100) : 0;
+/** The shapes, values and sizes that the figures hold for. */
+function showGiven() {
+  const draw = (given) => html("code", {}, `${given.name} ${tensorText(given)}`);
+  if (report.given.length) fill(byId("given"), {}, [muted("Given"), report.given.map(draw)]);
+}
+
+const idleMark = (box) => isIdle(box) && muted("does not run");
+
+/** A count with a bar for its share of the model's. What is `idle` has no share. */
+function macsCell(macs, idle = false) {
+  const percent = report.macs && !idle ? Math.min((100 * macs) / report.macs, 100) : 0;
   const bar = html("i", { class: "share", style: `--share: ${percent}%` });
   return html(
     "span",
-    { title: percent ? `${percent.toFixed(1)}% of the model` : "" },
+    { class: idle ? "idle" : "", title: percent ? `${percent.toFixed(1)}% of the model` : "" },
     formatCount(macs),
     bar,
   );
@@ -55,7 +64,10 @@ function scopeTable(opened = new Set([root, ...wrappers()]), minRows = 0) {
     if (!opened.delete(scope)) opened.add(scope);
     // As many rows as before, so that the row just clicked stays on the page.
     const shown = element.querySelectorAll("tbody tr").length;
-    element.replaceWith(scopeTable(opened, shown));
+    const redrawn = scopeTable(opened, shown);
+    element.replaceWith(redrawn);
+    const row = redrawn.querySelectorAll("tbody tr")[rows.findIndex((each) => each.scope === scope)];
+    row.querySelector(".twist").focus({ preventScroll: true });
   };
   const element = table(
     ["Scope", "MACs", "Parameters", "Peak"],
@@ -63,12 +75,17 @@ function scopeTable(opened = new Set([root, ...wrappers()]), minRows = 0) {
     ({ scope, depth }) => [
       html(
         "span",
-        { style: `padding-left: ${depth * 14}px` },
+        { class: "tree", style: `padding-left: ${Math.min(depth, 10) * 12}px` },
         twist(scope, opened.has(scope), () => flip(scope)),
-        boxLink(scope),
-        isNested(scope) && muted(scopeKind(scope.row)),
+        html(
+          "span",
+          {},
+          boxLink(scope, relativeName(scope.row.name, depth > 1 ? scope.scope.row.name : "")),
+          isNested(scope) && muted(scopeKind(scope.row)),
+          scope.scope?.idle ? idleMark(scope) : null,
+        ),
       ),
-      macsCell(scope.macs),
+      macsCell(scope.macs, scope.idle),
       formatBytes(scope.row.parameter_bytes ?? null),
       formatBytes(scope.row.peak_bytes ?? null),
     ],
@@ -87,37 +104,34 @@ function twist(scope, open, onclick) {
   return html("button", { ...attributes, onclick }, open ? "▾" : "▸");
 }
 
-/** Nested graphs count under the operator that runs them, so the rows add up to the total. */
 function operatorTable() {
-  const outer = report.nodes.filter((node) => !scopeBoxes[node.scope].ownedByNode);
-  const rows = [...groupBy(outer, (node) => node.op)].map(([op, nodes]) => ({
-    op,
-    count: nodes.length,
-    macs: sum(nodes.map((node) => node.macs)),
-  }));
-  const sorted = largestFirst(
-    largestFirst(rows, (row) => row.count),
-    (row) => row.macs,
-  );
-  return table(["Operator", "Nodes", "MACs"], sorted, (row) => [
-    row.op,
-    exact(row.count),
-    macsCell(row.macs),
+  const byCount = largestFirst(operatorTotals(), (row) => row.count);
+  const rows = largestFirst(byCount, (row) => (row.count ? row.macs : -2));
+  return table(["Operator", "Nodes", "MACs"], rows, ({ op, count, idle, macs, estimated }) => [
+    [wrapping(op), idle > 0 && muted(`and ${exact(idle)} not run`)],
+    exact(count),
+    [estimated && "≈ ", macsCell(macs)],
   ]);
 }
 
 function nodeTable() {
   return table(
     ["Node", "MACs", "Parameters", "Live"],
-    largestFirst(nodeBoxes, (node) => node.macs),
+    largestFirst(nodeBoxes, (node) => (isIdle(node) ? -2 : node.macs)),
     (node) => [
-      [boxLink(node), muted(node.row.op)],
-      macsCell(node.macs),
+      [boxLink(node), muted(node.row.op), idleMark(node)],
+      macsCell(node.macs, isIdle(node)),
       formatBytes(node.row.parameter_bytes),
       formatBytes(node.row.live_bytes),
     ],
   );
 }
+
+const weightTable = () =>
+  tensorTable(
+    "Weight",
+    largestFirst(report.weights, (weight) => weight.nbytes),
+  );
 
 function regionTable() {
   const regions = largestFirst([...report.regions.entries()], ([, region]) => region.saved_bytes);
@@ -134,6 +148,7 @@ function showCosts() {
     Scopes: scopeTable,
     Operators: operatorTable,
     Nodes: nodeTable,
+    ...(report.weights.length && { Weights: weightTable }),
     ...(report.regions.length && { Regions: regionTable }),
   };
   const show = (name) => {
@@ -146,28 +161,20 @@ function showCosts() {
   show(root.subscopes.length ? "Scopes" : "Operators");
 }
 
-/** List the findings, and flag their nodes and the groups around those. */
-function showFindings() {
-  const findings = largestFirst(report.findings, (finding) => Number(finding.severity === "error"));
-  for (const finding of findings) {
-    const node = nodeAt(finding.location);
-    node?.findings.push(finding);
-    for (const box of ancestry(node)) box.severity ??= finding.severity;
-  }
-  const counts = [...groupBy(findings, (finding) => finding.severity)];
-  byId("finding-count").append(
-    counts.map(([kind, group]) => plural(group.length, kind)).join(", "),
+function showInterface() {
+  const outputs = tensorBoxes.filter((box) => box.kind === "output" && box.scope === root);
+  const boxes = new Map(outputs.map((box) => [box.row, box]));
+  byId("interface").append(
+    tensorTable("Input", report.inputs),
+    tensorTable("Output", report.outputs, (tensor) => boxes.get(tensor)),
   );
-  byId("findings").append(findings.length ? list(findings, drawFinding) : empty("No findings."));
 }
 
 buildOutline();
 showTotals();
+showGiven();
 showCosts();
 showMemory();
 showFindings();
-byId("interface").append(
-  tensorTable("Input", report.inputs),
-  tensorTable("Output", report.outputs),
-);
+showInterface();
 showGraph();

@@ -1,5 +1,6 @@
-// The report as a tree of boxes: nodes, scopes, and folds that each stand for a run of siblings.
-// No box has more than MAX_CHILDREN children, which is what keeps every layout small.
+// The report as a tree of boxes: nodes, the inputs and outputs of graphs, scopes, and folds that
+// each stand for a run of siblings. No box has more than MAX_CHILDREN children, which is what keeps
+// every layout small. A weight or constant is no child, but a line in each node that reads it.
 
 const MAX_CHILDREN = 64;
 const FOLD_SIZE = 32;
@@ -13,29 +14,49 @@ const MAIN_GRAPH = {
   parent: null,
   owner: null,
   macs: report.macs,
+  captures: [],
 };
 
-const nodeBoxes = report.nodes.map((row, index) => ({
-  kind: "node",
-  row,
-  first: index,
-  last: index,
-  size: 1,
-  macs: row.macs,
-  region: null,
-  findings: [],
-  incoming: [],
-  outgoing: [],
-}));
 const scopeBoxes = (report.scopes.length ? report.scopes : [MAIN_GRAPH]).map((row) => ({
   kind: "scope",
   row,
   macs: row.macs,
+  nodeCount: 0,
   children: [],
   subscopes: [],
+  findings: [],
   open: false,
 }));
 const root = scopeBoxes[0];
+
+const leaf = (kind, row, scope) => ({
+  kind,
+  row,
+  scope,
+  first: Infinity,
+  last: -Infinity,
+  size: 0,
+  macs: 0,
+  region: null,
+  findings: [],
+  incoming: [],
+  outgoing: [],
+  embedded: [],
+});
+
+const nodeBoxes = report.nodes.map((row, index) => ({
+  ...leaf("node", row, scopeBoxes[row.scope]),
+  first: index,
+  last: index,
+  size: 1,
+  macs: row.macs,
+}));
+
+/** The boxes of weights, and of the inputs and outputs of graphs. */
+const tensorBoxes = [];
+
+/** The box that defines each tensor, by id. */
+const definers = new Map();
 
 /** `{source, target, kind, value}` between boxes. A `result` leads from a graph to its owner. */
 const links = report.edges.map((edge) => ({
@@ -46,37 +67,96 @@ const links = report.edges.map((edge) => ({
 
 const isNested = (box) => box.kind === "scope" && box !== root && box.row.kind !== "module";
 
+/** Whether a box is in a branch that is not taken, or a loop of no iterations. */
+const isIdle = (box) => Boolean(box.idle ?? box.scope?.idle ?? box.children?.every(isIdle));
+
 function buildOutline() {
   report.regions.forEach((region, index) => {
     for (const node of region.nodes) nodeBoxes[node].region = index;
   });
-  for (const node of nodeBoxes) scopeBoxes[node.row.scope].children.push(node);
+  Object.assign(root, { graph: root, idle: false });
   for (const scope of scopeBoxes.slice(1)) {
-    const { parent, owner, taken, iterations } = scope.row;
-    scopeBoxes[parent].subscopes.push(scope);
-    scope.ownedByNode = owner !== null || scopeBoxes[parent].ownedByNode;
-    scope.idle = taken === false || iterations === 0 || scopeBoxes[parent].idle;
+    const { parent, taken, iterations } = scope.row;
+    scope.scope = scopeBoxes[parent];
+    scope.scope.subscopes.push(scope);
+    scope.graph = isNested(scope) ? scope : scope.scope.graph;
+    scope.idle = taken === false || iterations === 0 || scope.scope.idle;
+  }
+  addTensors();
+  for (const edge of links) {
+    edge.source.outgoing.push(edge);
+    edge.target.incoming.push(edge);
+  }
+  for (const node of nodeBoxes) node.scope.nodeCount++;
+  for (const box of [...tensorBoxes, ...nodeBoxes]) {
+    box.host = hostOf(box);
+    if (!box.host) box.scope.children.push(box);
+  }
+  for (const node of nodeBoxes) {
+    const read = new Set(node.row.inputs.map((tensor) => definers.get(tensor.id)));
+    node.embedded = [...read].filter((box) => box?.host);
   }
   // A scope follows its parent in the report, so backwards each is complete before it is needed.
   for (const scope of [...scopeBoxes].reverse()) placeScope(scope);
-  for (const edge of links) {
-    edge.source.outgoing?.push(edge);
-    edge.target.incoming.push(edge);
-  }
   openFirstView();
 }
 
+/** Make the boxes of the tensors that no node computes and of the outputs, and link them. */
+function addTensors() {
+  const identified = (tensors) => tensors.filter((tensor) => tensor.id !== null);
+  const add = (kind, tensor, scope) => tensorBoxes[tensorBoxes.push(leaf(kind, tensor, scope)) - 1];
+  const define = (kind, tensors, scope) => {
+    for (const tensor of identified(tensors)) {
+      if (!definers.has(tensor.id)) definers.set(tensor.id, add(kind, tensor, scope));
+    }
+  };
+  const graphs = [[root, report], ...scopeBoxes.filter(isNested).map((box) => [box, box.row])];
+  for (const node of nodeBoxes) {
+    for (const tensor of identified(node.row.outputs)) definers.set(tensor.id, node);
+  }
+  define("weight", report.weights, root);
+  for (const [graph, { inputs }] of graphs) define("input", inputs, graph);
+
+  const connect = (tensor, target) => {
+    const source = definers.get(tensor.id);
+    // The report's own edges join the nodes.
+    if (!source || (source.kind === "node" && target.kind === "node")) return;
+    const captured = target.scope.graph.row.captures.some(({ id }) => id === tensor.id);
+    links.push({ source, target, kind: captured ? "capture" : "data", value: tensor.name });
+  };
+  for (const node of nodeBoxes) {
+    for (const [, [tensor]] of groupBy(node.row.inputs, ({ id }) => id)) connect(tensor, node);
+  }
+  for (const [graph, { outputs }] of graphs) {
+    for (const tensor of identified(outputs)) connect(tensor, add("output", tensor, graph));
+  }
+}
+
+/** The first of the nodes that show a weight or a constant, unless it needs a box of its own. */
+function hostOf(box) {
+  const isConstant = box.kind === "weight" || (box.row.op === "Constant" && !box.incoming.length);
+  const shows = ({ target }) => target.row.inputs?.some(({ id }) => definers.get(id) === box);
+  return isConstant && box.outgoing.every(shows) ? box.outgoing[0]?.target : undefined;
+}
+
 function placeScope(scope) {
-  // A nested graph comes just before its owner, or a fold could hold both its inputs and its owner.
-  const end = (box) => ((box.row.owner ?? null) === null ? box.last : box.row.owner - 0.5);
-  adopt(scope, foldSiblings(scope.children.sort((a, b) => end(a) - end(b))));
-  if (scope === root || scope.size === 0) return;
-  const siblings = scopeBoxes[scope.row.parent].children;
+  const order = (box) => {
+    if (box.kind === "output") return report.nodes.length;
+    // A nested graph comes just before its owner, or a fold could hold both its inputs and its owner.
+    return (box.row.owner ?? null) === null ? Math.max(box.last, -1) : box.row.owner - 0.5;
+  };
+  adopt(scope, foldSiblings(scope.children.sort((a, b) => order(a) - order(b))));
+  if (scope === root) return;
+  scope.scope.nodeCount += scope.nodeCount;
+  if (!scope.children.length) return;
   // A box around each Linear and ReLU would hide more than it shows.
   scope.inlined = !isNested(scope) && !scope.subscopes.length && scope.size <= MAX_INLINED_MODULE;
-  siblings.push(...(scope.inlined ? scope.children : [scope]));
+  scope.scope.children.push(...(scope.inlined ? scope.children : [scope]));
   if (scope.row.owner !== null) {
-    links.push({ source: scope, target: nodeBoxes[scope.row.owner], kind: "result", value: null });
+    const target = nodeBoxes[scope.row.owner];
+    const result = { source: scope, target, kind: "result", value: null };
+    links.push(result);
+    target.incoming.push(result);
   }
 }
 
@@ -90,13 +170,13 @@ function adopt(group, children) {
   });
 }
 
-/** At most MAX_CHILDREN boxes for `boxes`. Runs of plain nodes go first, so that scopes show. */
+/** At most MAX_CHILDREN boxes for `boxes`. Runs of one kind go first, so that scopes show. */
 function foldSiblings(boxes) {
   const hasScopes = boxes.some((box) => box.kind === "scope");
   if (boxes.length <= (hasScopes ? FOLD_SIZE : MAX_CHILDREN)) return boxes;
   const runs = [];
   boxes.forEach((box, index) => {
-    if (box.kind === "node" && boxes[index - 1]?.kind === "node") runs.at(-1).push(box);
+    if (box.kind !== "scope" && boxes[index - 1]?.kind === box.kind) runs.at(-1).push(box);
     else runs.push([box]);
   });
   let folded = runs.flatMap((run) => (run.length < MIN_FOLD_SIZE ? run : foldEvenly(run)));
@@ -113,7 +193,7 @@ function foldEvenly(boxes) {
     const costs = children
       .filter((box) => (box.row?.owner ?? null) === null)
       .map((box) => box.macs);
-    return adopt({ kind: "fold", macs: sum(costs), open: false }, children);
+    return adopt({ kind: "fold", macs: sum(costs), findings: [], open: false }, children);
   });
 }
 
@@ -122,9 +202,13 @@ function openFirstView() {
   root.open = true;
   let shown = root.children.length;
   const pending = largestFirst(root.children, (box) => Number(isNested(box)));
+  // Of a model's equal layers, all open or none does.
+  const twins = (box) =>
+    box.parent.children.filter((other) => other.kind === "scope" && other.size === box.size);
   for (const box of pending) {
     if (box.kind !== "scope" || box.idle) continue;
-    if (shown + box.children.length > FIRST_VIEW_BOXES) continue;
+    const closed = twins(box).filter((twin) => !twin.open && !twin.idle);
+    if (shown + closed.length * box.children.length > FIRST_VIEW_BOXES) continue;
     box.open = true;
     shown += box.children.length;
     pending.push(...box.children);
@@ -145,22 +229,15 @@ function ancestry(box) {
   return path.reverse();
 }
 
-function boxName(box) {
-  return box.kind === "fold"
-    ? `nodes ${exact(box.first + 1)}–${exact(box.last + 1)}`
-    : box.row.name;
+/** The box in which `box` can be seen. Not everything has one of its own. */
+function drawnAs(box) {
+  if (box.inlined) return box.children[0];
+  return box.host ?? (box === root || box.parent ? box : drawnAs(box.scope));
 }
 
-const nodesByName = groupBy(nodeBoxes, (node) => node.row.name);
-
-/** The one node that a finding's location ends in, if there is one. Names may hold slashes. */
-function nodeAt(location) {
-  for (const { index } of location.matchAll(/^|(?<=[/: ])/g)) {
-    const named = nodesByName.get(location.slice(index)) ?? [];
-    const path = location.slice(0, index);
-    const inScope = (node) => path.slice(0, -1).endsWith(scopeBoxes[node.row.scope].row.name);
-    const candidates = named.length > 1 ? named.filter(inScope) : named;
-    if (candidates.length === 1) return candidates[0];
-  }
-  return null;
+function boxName(box) {
+  if (box.kind !== "fold") return box.row.name;
+  if (box.size) return `nodes ${exact(box.first + 1)}–${exact(box.last + 1)}`;
+  const end = (each, side) => (each.children ? end(each.children.at(side), side) : each.row.name);
+  return `${end(box, 0)} – ${end(box, -1)}`;
 }

@@ -61,7 +61,7 @@ function drawTimeline(columns) {
 }
 
 function showMemory() {
-  const running = nodeBoxes.filter((node) => !scopeBoxes[node.row.scope].idle);
+  const running = nodeBoxes.filter((node) => !isIdle(node));
   const unknown = running.filter((node) => node.row.live_bytes === null).length;
   if (unknown === running.length) {
     byId("timeline").append(

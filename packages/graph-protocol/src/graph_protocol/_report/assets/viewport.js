@@ -3,7 +3,9 @@
 const MIN_SCALE = 0.01;
 const MAX_SCALE = 4;
 const READABLE_SCALE = 0.85;
-const DRAG_THRESHOLD = 4;
+const ZOOM_STEP = 1.3;
+const DRAG_THRESHOLD = 6;
+const VIEW_MARGIN = 16;
 const view = { x: 0, y: 0, scale: 1 };
 
 function setView(change) {
@@ -35,28 +37,67 @@ function fitView(minScale = MIN_SCALE) {
   setView({ x, y: Math.max((height - root.height * scale) / 2, 0), scale });
 }
 
-/** Bring the top of `box` into the part of the canvas that the details leave free. */
+/** The size of the canvas that the details leave free. They lie at its right, or at its foot. */
+function freeArea() {
+  const { left, top, width, height } = canvasBounds();
+  if (byId("details").hidden) return { width, height };
+  const panel = byId("details").getBoundingClientRect();
+  const isSheet = panel.width > width * 0.8;
+  return isSheet ? { width, height: panel.top - top } : { width: panel.left - left, height };
+}
+
+/** Bring the top of `box` into the free area, at a size that can be read. */
 function centerOn(box) {
-  const { width, height } = canvasBounds();
+  const { width, height } = freeArea();
   const scale = Math.max(view.scale, READABLE_SCALE);
-  const middle = Math.max((width - byId("details").offsetWidth) / 2, width / 4);
-  setView({ x: middle - (box.x + box.width / 2) * scale, y: height / 3 - box.y * scale, scale });
+  setView({ x: width / 2 - (box.x + box.width / 2) * scale, y: height / 3 - box.y * scale, scale });
+  keepInView(box);
+}
+
+/** Pan as little as shows `box`, or its top left corner if it is too large. */
+function keepInView(box) {
+  const { width, height } = freeArea();
+  const shift = (start, extent, room) =>
+    Math.max(Math.min(room - VIEW_MARGIN - start - extent, 0), VIEW_MARGIN - start);
+  panBy(
+    shift(box.x * view.scale + view.x, box.width * view.scale, width),
+    shift(box.y * view.scale + view.y, (box.open ? HEADER_HEIGHT : box.height) * view.scale, height),
+  );
+}
+
+/** One pointer drags the picture. Two also zoom it, about the point between them. */
+function enableGestures(canvas) {
+  const pointers = new Map();
+  const grip = () => {
+    const { left, top } = canvasBounds();
+    const [a, b = a] = pointers.values();
+    const span = Math.hypot(a.x - b.x, a.y - b.y);
+    return { x: (a.x + b.x) / 2 - left, y: (a.y + b.y) / 2 - top, span };
+  };
+  canvas.addEventListener("pointerdown", ({ pointerId, isPrimary, clientX: x, clientY: y }) => {
+    if (isPrimary) pointers.clear();
+    pointers.set(pointerId, { x, y, travel: 0 });
+  });
+  canvas.addEventListener("pointermove", ({ pointerId, buttons, clientX: x, clientY: y }) => {
+    const last = pointers.get(pointerId);
+    if (!last || !buttons) return;
+    const before = grip();
+    const travel = last.travel + Math.hypot(x - last.x, y - last.y);
+    pointers.set(pointerId, { x, y, travel });
+    // The capture also keeps the end of a drag from counting as a click on a box.
+    if (travel > DRAG_THRESHOLD) canvas.setPointerCapture(pointerId);
+    const after = grip();
+    panBy(after.x - before.x, after.y - before.y);
+    if (before.span) zoomBy(after.span / before.span, after.x, after.y);
+  });
+  for (const type of ["pointerup", "pointercancel"]) {
+    addEventListener(type, ({ pointerId }) => pointers.delete(pointerId));
+  }
 }
 
 function enablePanAndZoom() {
   const canvas = byId("canvas");
-  let grip = null;
-  canvas.addEventListener("pointerdown", (event) => {
-    grip = { x: event.clientX, y: event.clientY, viewX: view.x, viewY: view.y };
-  });
-  canvas.addEventListener("pointermove", (event) => {
-    if (!event.buttons) grip = null;
-    if (!grip) return;
-    const [dx, dy] = [event.clientX - grip.x, event.clientY - grip.y];
-    // The capture also keeps the end of a drag from counting as a click on a box.
-    if (Math.hypot(dx, dy) > DRAG_THRESHOLD) canvas.setPointerCapture(event.pointerId);
-    setView({ x: grip.viewX + dx, y: grip.viewY + dy });
-  });
+  enableGestures(canvas);
   const onWheel = (event) => {
     event.preventDefault();
     if (!event.ctrlKey && !event.metaKey) return panBy(-event.deltaX, -event.deltaY);
@@ -65,7 +106,7 @@ function enablePanAndZoom() {
     zoomBy(factor, event.clientX - left, event.clientY - top);
   };
   canvas.addEventListener("wheel", onWheel, { passive: false });
-  byId("zoom-in").addEventListener("click", () => zoomBy(1.3));
-  byId("zoom-out").addEventListener("click", () => zoomBy(1 / 1.3));
+  byId("zoom-in").addEventListener("click", () => zoomBy(ZOOM_STEP));
+  byId("zoom-out").addEventListener("click", () => zoomBy(1 / ZOOM_STEP));
   byId("fit").addEventListener("click", () => fitView());
 }

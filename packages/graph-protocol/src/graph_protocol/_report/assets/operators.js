@@ -1,0 +1,47 @@
+// The cost of each operator over a whole run, wherever its nodes lie.
+
+const product = (a, b) => (a === 0 || b === 0 ? 0 : a === null || b === null ? null : a * b);
+
+/** How often each of one node's graphs runs. Of undecided branches, the costlier one counts. */
+function runCounts(graphs) {
+  const possible = graphs.filter(({ row }) => row.kind === "branch" && row.taken !== false);
+  const [costlier] = [...possible].sort((a, b) => (b.macs ?? Infinity) - (a.macs ?? Infinity));
+  return graphs.map((graph) => {
+    if (graph.row.kind === "branch") return Number(graph === costlier);
+    return graph.row.kind === "function" ? 1 : graph.row.iterations;
+  });
+}
+
+/**
+ * `{op, count, idle, macs, estimated}` for each operator. The MACs add up to the report's.
+ *
+ * Where a loop's iterations differ, the report has the rows of only one. The loop's cost is then
+ * split as in that iteration, which is an estimate if several operators share it.
+ */
+function operatorTotals() {
+  const owned = groupBy(scopeBoxes.filter(isNested), (graph) => nodeBoxes[graph.row.owner]);
+  const runs = new Map([[root, { times: 1, loop: null }]]);
+  const own = new Map(nodeBoxes.map((node) => [node, node.macs]));
+  for (const [owner, graphs] of owned) {
+    const outer = runs.get(graphs[0].scope.graph);
+    const counts = owner ? runCounts(graphs) : graphs.map(() => 1);
+    const inside = sum(graphs.map((graph, index) => product(counts[index], graph.macs)));
+    const scale = owner?.macs && inside ? owner.macs / inside : 1;
+    if (owner && inside !== 0) own.set(owner, inside === null || owner.macs !== null ? 0 : null);
+    graphs.forEach((graph, index) => {
+      const times = product(outer.times, product(counts[index], scale));
+      runs.set(graph, { times, loop: outer.loop ?? (scale === 1 ? null : owner) });
+    });
+  }
+  const runOf = (node) => runs.get(node.scope.graph);
+  const cost = (node) => product(own.get(node), runOf(node).times);
+  const byLoop = groupBy(nodeBoxes.filter(cost), (node) => runOf(node).loop);
+  byLoop.delete(null);
+  const operators = [...byLoop.values()].map((nodes) => new Set(nodes.map((node) => node.row.op)));
+  const estimated = new Set(operators.flatMap((ops) => (ops.size > 1 ? [...ops] : [])));
+  return [...groupBy(nodeBoxes, (node) => node.row.op)].map(([op, nodes]) => {
+    const [idle, macs] = [nodes.filter(isIdle).length, sum(nodes.map(cost))];
+    const count = nodes.length - idle;
+    return { op, count, idle, macs: macs && Math.round(macs), estimated: estimated.has(op) };
+  });
+}
