@@ -11,7 +11,16 @@ from xml.etree import ElementTree
 import pytest
 
 from graph_protocol import RegionRow
-from report_samples import AWKWARD_NAMES, EMPTY, Builder, flat, long_names, named, transformer, whole
+from report_samples import (
+    AWKWARD_NAMES,
+    EMPTY,
+    Builder,
+    flat,
+    long_names,
+    named,
+    transformer,
+    whole,
+)
 
 CONTROLS = "\x1b[2J\x9b\r\x07\x00\u202e\ud800"
 

@@ -7,7 +7,16 @@ import shutil
 import pytest
 
 from graph_protocol import EdgeRow, Finding
-from report_samples import AWKWARD_NAMES, EMPTY, Builder, flat, long_names, named, transformer, whole
+from report_samples import (
+    AWKWARD_NAMES,
+    EMPTY,
+    Builder,
+    flat,
+    long_names,
+    named,
+    transformer,
+    whole,
+)
 
 # Without these, Chromium calls home.
 QUIET = [
@@ -56,7 +65,9 @@ def show(tab, tmp_path):
     listeners = {
         "pageerror": lambda error: problems.append(error.stack),
         "console": lambda message: problems.append(message.text),
-        "request": lambda request: request.url.startswith(path.as_uri()) or problems.append(request.url),
+        "request": lambda request: (
+            request.url.startswith(path.as_uri()) or problems.append(request.url)
+        ),
     }
 
     def open_page(text, viewport=DESKTOP):
@@ -319,7 +330,12 @@ def test_weights_inputs_and_outputs_are_drawn_and_found(show):
     assert lines.all_text_contents() == ["weight ⟨2×4⟩", "= [1]"]
     lines.first.click()
     assert [item.split()[0] for item in items(page, "Used by")] == ["dense", "small", "step"]
-    for name, kind in [("spare", "weight"), ("flag", "input"), ("y", "output"), ("list", "Constant")]:
+    for name, kind in [
+        ("spare", "weight"),
+        ("flag", "input"),
+        ("y", "output"),
+        ("list", "Constant"),
+    ]:
         find(page, name)
         assert page.inner_text("#details dd") == kind
         assert selection_is_in_view(page)

@@ -46,7 +46,9 @@ def layers_of(nodes: Sequence[ir.Node], *, nested: bool) -> dict[ir.Node, Stack]
 def _stack(node: ir.Node) -> Stack | None:
     if names := _listed(node, "pkg.torch.onnx.name_scopes"):
         # Each list starts with the model itself, and ends with the operator.
-        kinds = (kind.rpartition(".")[2] for kind in _listed(node, "pkg.torch.onnx.class_hierarchy"))
+        kinds = (
+            kind.rpartition(".")[2] for kind in _listed(node, "pkg.torch.onnx.class_hierarchy")
+        )
         layers = [Layer(name, kind) for name, kind in zip_longest(names[:-1], kinds) if name]
         return tuple(layers[:_MAX_DEPTH])
     # TensorFlow's converters join the names of the nodes that they merge with semicolons.

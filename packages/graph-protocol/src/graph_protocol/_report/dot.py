@@ -29,7 +29,13 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 def render_dot(report: Report) -> str:
-    body = [*_DEFAULTS, f"label={_quote(report.title)};", *_clusters(report), *_edges(report), *_terminals(report)]
+    body = [
+        *_DEFAULTS,
+        f"label={_quote(report.title)};",
+        *_clusters(report),
+        *_edges(report),
+        *_terminals(report),
+    ]
     return "digraph report {\n" + "".join(f"  {line}\n" for line in body) + "}\n"
 
 

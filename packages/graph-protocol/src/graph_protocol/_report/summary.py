@@ -6,7 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from graph_protocol._report.labels import count_findings, format_finding, given_text, scope_kind, tensor_type
+from graph_protocol._report.labels import (
+    count_findings,
+    format_finding,
+    given_text,
+    scope_kind,
+    tensor_type,
+)
 from graph_protocol._report.names import abbreviate
 from graph_protocol._support.text import (
     format_bytes,
@@ -62,7 +68,9 @@ def _totals(report: Report) -> str:
 
 
 def _given(given: Sequence[TensorRow]) -> str:
-    return _table(("Given", "As"), "<<", _named([(t.name, given_text(t)) for t in given]), len(given))
+    return _table(
+        ("Given", "As"), "<<", _named([(t.name, given_text(t)) for t in given]), len(given)
+    )
 
 
 def _tensors(heading: str, tensors: Sequence[TensorRow]) -> str:
