@@ -119,7 +119,7 @@ def test_the_content_decides_the_format(irloom, model, form, name):
     assert json.loads(irloom(f"analyze {name} --json")[1])["format"] == form
 
 
-@pytest.mark.parametrize("command", ["analyze", "check"])
+@pytest.mark.parametrize("command", ["analyze", "check", "fuse"])
 @pytest.mark.parametrize(
     "name", ["a.onnx", "A.ONNX", ".onnx", "a.onnx.bak", "a.onnxtxt", "a.textproto", "a.pb", "a.ort"]
 )

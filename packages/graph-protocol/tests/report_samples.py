@@ -142,7 +142,20 @@ EMPTY = Report(title="empty", format="fx", macs=None, parameter_bytes=None, peak
 
 def whole(taken=True, iterations=3, loop_macs=None):
     """A report with inputs, weights, attributes and captures: a dense layer, an If and a Loop."""
-    names = ["x", "flag", "dense.weight", "spare", "axes", "hidden", "p", "q", "chosen", "state", "next", "y"]
+    names = [
+        "x",
+        "flag",
+        "dense.weight",
+        "spare",
+        "axes",
+        "hidden",
+        "p",
+        "q",
+        "chosen",
+        "state",
+        "next",
+        "y",
+    ]
     t = {
         name: TensorRow(name=name, dtype="float32", shape=(2, 4), nbytes=32, id=index)
         for index, name in enumerate(names)

@@ -327,7 +327,7 @@ def test_weights_inputs_and_outputs_are_drawn_and_found(show):
         "weight": ["spare"],
     }
     lines = box(page, "dense").locator(".embedded text")
-    assert lines.all_text_contents() == ["weight ⟨2×4⟩", "= [1]"]
+    assert lines.all_text_contents() == ["weight ⟨2\N{MULTIPLICATION SIGN}4⟩", "= [1]"]
     lines.first.click()
     assert [item.split()[0] for item in items(page, "Used by")] == ["dense", "small", "step"]
     for name, kind in [
@@ -377,7 +377,7 @@ def test_a_branch_that_does_not_run_is_marked(show):
     assert page.locator(".box.idle > title").all_text_contents() == ["else", "small", "q"]
     assert "does not run" in page.inner_text("#details")
     page.get_by_role("tab", name="Nodes").click()
-    assert rows(page, "#costs")[-1].startswith("smallGemmdoes not run")
+    assert rows(page, "#costs")[-1].startswith("small Gemm does not run")
 
 
 PLACES = {

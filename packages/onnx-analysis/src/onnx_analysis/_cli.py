@@ -58,7 +58,7 @@ def add_analyze_options(parser: argparse.ArgumentParser) -> None:
 def run_analyze(arguments: argparse.Namespace) -> int:
     from onnx_analysis._files.save import sources
 
-    pins = _pins(arguments)
+    pins = read_pins(arguments)
     with progress(f"Analysing {arguments.model}"):
         model = oa.load(arguments.model)
         check_report_outputs(arguments, sources(model))
@@ -125,7 +125,7 @@ def add_specialize_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run_specialize(arguments: argparse.Namespace) -> int:
-    pins = _pins(arguments)
+    pins = read_pins(arguments)
     result = _rewrite(arguments, arguments.output, lambda model: oa.specialize(model, **pins))
     return _describe(*result, as_json=arguments.json)
 
@@ -222,7 +222,8 @@ def _names(words: Sequence[str], model: ir.Model) -> list[str]:
     return [name for part in parts for name in part if name]
 
 
-def _pins(arguments: argparse.Namespace) -> dict[str, Any]:
+def read_pins(arguments: argparse.Namespace) -> dict[str, Any]:
+    """`--shape` and `--value`, as the keywords `shapes` and `values`."""
     return {
         "shapes": _assignments("--shape", arguments.shape, _parse_shape, "input=1,576"),
         "values": _assignments("--value", arguments.value, _parse_value, "sr=16000"),

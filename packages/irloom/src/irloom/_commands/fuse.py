@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from graph_protocol._cli import Commands
-from irloom._commands.models import _is_torch, _refuse
+from irloom._commands.formats import is_torch_file, refuse_onnx_options
 from onnx_analysis import _cli as onnx_cli
 
 _DESCRIPTION = """
@@ -31,11 +31,13 @@ def add_command(commands: Commands) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     path, as_json = arguments.model, arguments.json
-    if not _is_torch(path):
+    if not is_torch_file(path):
         from irloom._commands import onnx_trial
 
-        return onnx_trial.report(path, onnx_cli._pins(arguments), arguments.inputs, as_json=as_json)
-    _refuse(arguments, "shape", "value", "inputs")
+        return onnx_trial.report(
+            path, onnx_cli.read_pins(arguments), arguments.inputs, as_json=as_json
+        )
+    refuse_onnx_options(arguments, "shape", "value", "inputs")
     import fx_analysis as fa
     from irloom._commands import torch_trial
 

@@ -27,6 +27,7 @@ function fill(element, attributes, children) {
 
 const classes = (...names) => names.filter(Boolean).join(" ");
 const muted = (text) => html("span", { class: "muted" }, text);
+const aside = (text) => [" ", muted(text)];
 const empty = (text) => html("p", { class: "empty" }, text);
 const link = (text, onclick, title = text) =>
   html("button", { class: "link", title, "aria-label": title, onclick }, wrapping(text));

@@ -35,7 +35,7 @@ function showGiven() {
   if (report.given.length) fill(byId("given"), {}, [muted("Given"), report.given.map(draw)]);
 }
 
-const idleMark = (box) => isIdle(box) && muted("does not run");
+const idleMark = (box) => isIdle(box) && aside("does not run");
 
 /** A count with a bar for its share of the model's. What is `idle` has no share. */
 function macsCell(macs, idle = false) {
@@ -81,7 +81,7 @@ function scopeTable(opened = new Set([root, ...wrappers()]), minRows = 0) {
           "span",
           {},
           boxLink(scope, relativeName(scope.row.name, depth > 1 ? scope.scope.row.name : "")),
-          isNested(scope) && muted(scopeKind(scope.row)),
+          isNested(scope) && aside(scopeKind(scope.row)),
           scope.scope?.idle ? idleMark(scope) : null,
         ),
       ),
@@ -108,7 +108,7 @@ function operatorTable() {
   const byCount = largestFirst(operatorTotals(), (row) => row.count);
   const rows = largestFirst(byCount, (row) => (row.count ? row.macs : -2));
   return table(["Operator", "Nodes", "MACs"], rows, ({ op, count, idle, macs, estimated }) => [
-    [wrapping(op), idle > 0 && muted(`and ${exact(idle)} not run`)],
+    [wrapping(op), idle > 0 && aside(`and ${exact(idle)} not run`)],
     exact(count),
     [estimated && "≈ ", macsCell(macs)],
   ]);
@@ -119,7 +119,7 @@ function nodeTable() {
     ["Node", "MACs", "Parameters", "Live"],
     largestFirst(nodeBoxes, (node) => (isIdle(node) ? -2 : node.macs)),
     (node) => [
-      [boxLink(node), muted(node.row.op), idleMark(node)],
+      [boxLink(node), aside(node.row.op), idleMark(node)],
       macsCell(node.macs, isIdle(node)),
       formatBytes(node.row.parameter_bytes),
       formatBytes(node.row.live_bytes),
@@ -137,7 +137,7 @@ function regionTable() {
   const regions = largestFirst([...report.regions.entries()], ([, region]) => region.saved_bytes);
   const operators = (region) => [...new Set(region.nodes.map((node) => report.nodes[node].op))];
   return table(["Region", "Nodes", "Traffic saved"], regions, ([index, region]) => [
-    [link(`F${index}`, () => revealRegion(region)), muted(operators(region).join(", "))],
+    [link(`F${index}`, () => revealRegion(region)), aside(operators(region).join(", "))],
     exact(region.nodes.length),
     formatBytes(region.saved_bytes),
   ]);

@@ -1,0 +1,44 @@
+"""What the commands that take a model of either format have in common."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from graph_protocol import InputError
+from graph_protocol._cli import Commands
+
+_TRUST = "Loading a .pt2 file can run code, so use only files that you trust."
+
+
+def add_model_parser(commands: Commands, name: str, summary: str) -> argparse.ArgumentParser:
+    description = f"{summary[0].upper()}{summary[1:]}. {_TRUST}"
+    parser = commands.add_parser(name, help=summary, description=description)
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a .pt2, .onnx or ONNX text file")
+    return parser
+
+
+def is_torch_file(path: Path) -> bool:
+    """Whether a file goes to torch's loader, which can run code in it.
+
+    The name decides where it can, so a file that is called ONNX is only ever parsed. Otherwise the
+    content does: all of torch's formats are zip archives.
+    """
+    suffix = path.suffix.lower()
+    if suffix == ".pt2":
+        return True
+    from onnx_analysis._files.load import TEXT_FORMATS
+
+    if "onnx" in path.name.lower() or suffix in (".ort", ".pb", *TEXT_FORMATS):
+        return False
+    # A pipe can be read only once, and an archive cannot come through one.
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def refuse_onnx_options(arguments: argparse.Namespace, *options: str) -> None:
+    for option in options:
+        if getattr(arguments, option):
+            raise InputError(f"{arguments.model}: --{option} is for ONNX models only")
