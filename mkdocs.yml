@@ -14,6 +14,7 @@ nav:
       - libdevice-lowering.md
   - Models:
       - fuser.md
+      - onnx-runtime.md
       - fx-analysis.md
       - onnx-analysis.md
       - reports.md
@@ -42,7 +43,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [src, packages/*/src]
+          paths: [packages/*/src]
           options:
             docstring_style: null
             heading_level: 2

@@ -19,6 +19,7 @@ from gpu_vectorize._targets.cpu.jit import Code
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cpu.words import NativeFunction, Variable
 from gpu_vectorize._targets.llvm import values
+from onnx_analysis.runtime import InferenceSession
 
 MINILM, SMOLLM2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -56,7 +57,7 @@ MODELS = {
 
 
 def engines(model, inputs, path: Path):
-    """ONNX Runtime and OpenVINO on an export of the model, in float32 and with torch's threads."""
+    """Each engine on an ONNX export of the model, in float32 and with torch's threads."""
     if not path.exists():
         torch.onnx.export(model, (), path, kwargs=inputs, dynamo=True, verbose=False)
     feeds, threads = {name: x.numpy() for name, x in inputs.items()}, torch.get_num_threads()
@@ -69,7 +70,9 @@ def engines(model, inputs, path: Path):
         "INFERENCE_NUM_THREADS": threads,
     }
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    ours = InferenceSession(path, options, fallback=False)
     return {
+        "`InferenceSession`": lambda: ours.run(None, feeds),
         "ONNX Runtime": lambda: session.run(None, feeds),
         "OpenVINO": lambda: request.infer(feeds, share_inputs=True, share_outputs=True),
     }

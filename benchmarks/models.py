@@ -19,7 +19,7 @@ import irloom
 import model_zoo
 
 ENGINES = "ONNX Runtime", "OpenVINO"
-OURS = "`fuse`", "`fuse`, frozen"
+OURS = "`fuse`", "`fuse`, frozen", "`InferenceSession`"
 
 
 def timed(call):

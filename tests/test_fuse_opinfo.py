@@ -55,7 +55,9 @@ FUSED = [
     "var",
 ]
 # Their gradients take paths that depend on data, or slices that are empty.
-FORWARD_ONLY = {*["constant_pad_nd", "cumprod", "prod", "index_fill", "aminmax", "all", "argmax", "argmin"]}
+FORWARD_ONLY = {
+    "constant_pad_nd", "cumprod", "prod", "index_fill", "aminmax", "all", "argmax", "argmin",
+}  # fmt: skip
 VARIANTS = [
     (torch.float32, "channels-last"),
     (torch.bfloat16, "given"),

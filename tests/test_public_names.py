@@ -23,6 +23,7 @@ MODULES = [
     "kernel_codegen",
     "libdevice_lowering",
     "onnx_analysis",
+    "onnx_analysis.runtime",
 ]
 NUMBA = "libdevice_lowering.numba"
 SCRIPTS = ["irloom", "kernel-codegen", "onnx-analysis"]

@@ -19,7 +19,11 @@ DIST = ROOT / "dist"
 GIT = f"git+{ROOT.as_uri()}"
 PACKAGES = {p.parent.name: p.parent for p in sorted(ROOT.glob("packages/*/pyproject.toml"))}
 # What a README's install command asks for beyond the package itself.
-EXTRAS = {"libdevice-lowering": ["cuda13"], "kernel-codegen": ["formulas", "torch"]}
+EXTRAS = {
+    "libdevice-lowering": ["cuda13"],
+    "kernel-codegen": ["formulas", "torch"],
+    "onnx-analysis": ["runtime"],
+}
 
 
 def run(*command: str | Path, cwd: Path = ROOT) -> None:
