@@ -16,7 +16,7 @@ THIRD_PARTY = {
 }
 OURS = {name.partition(".")[0] for name in THIRD_PARTY} | {"fx_analysis"}
 SHARED = ("graph_protocol._cli", "graph_protocol._support", "gpu_vectorize._internal")
-MOUNTED_COMMANDS = ("onnx_analysis._cli", "kernel_codegen._cli")
+FOR_COMMANDS = ("onnx_analysis._cli", "onnx_analysis.runtime._internal", "kernel_codegen._cli")
 
 NEWLY_IMPORTED = """
 import sys
@@ -51,6 +51,6 @@ def test_siblings_share_only_the_modules_meant_for_it(repository):
         for name in imported_names(path)
         if name.partition(".")[0] in OURS - {package.name}
         and "._" in name
-        and not name.startswith(SHARED + MOUNTED_COMMANDS * (package.name == "irloom"))
+        and not name.startswith(SHARED + FOR_COMMANDS * (package.name == "irloom"))
     ]
     assert not intrusions

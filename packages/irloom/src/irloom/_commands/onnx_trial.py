@@ -14,8 +14,7 @@ import onnx_analysis as oa
 from graph_protocol import InputError
 from irloom._commands.racing import Figures, is_rounding, race
 from onnx_analysis.runtime import InferenceSession
-from onnx_analysis.runtime._examples import example_feed
-from onnx_analysis.runtime._fallback import reference
+from onnx_analysis.runtime._internal import example_feed, reference
 
 # ONNX Runtime's threads spin for about this long after a call, and would slow the next contender.
 _REST_SECONDS = 0.05
