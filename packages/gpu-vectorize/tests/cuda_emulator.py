@@ -6,20 +6,13 @@ Operands are NumPy arrays or host addresses. A launch raises `EmulatorFault` unl
 aligned and falls on an element of an operand, and each element of each result is written once.
 """
 
+import functools
 import threading
 
 import numpy as np
 
-from cuda_machine import (
-    READ,
-    WRITE_OFTEN,
-    WRITE_ONCE,
-    EmulatorFault,
-    HostFunction,
-    Memory,
-    merged_extents,
-    view,
-)
+from cuda_machine import compile_for_emulator
+from cuda_memory import READ, WRITE_OFTEN, WRITE_ONCE, merged_extents, view
 from gpu_vectorize._ir import IndexType
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.cuda.target import CudaTarget
@@ -34,6 +27,7 @@ class Emulator:
     def __init__(self, max_blocks=3):
         self.max_blocks = max_blocks
         self.variants = []  # of each launch so far
+        self.waits = 0  # how many of them would have waited for the stream
         self._current = threading.local()
 
     def compile(self, kernel, cache=no_cache):
@@ -46,20 +40,19 @@ class Emulator:
         launch(*operands)
 
     def load(self, module, name, cache):
-        return HostFunction(module, name)
+        return compile_for_emulator(module, name, self.arch)
 
-    def run(self, function, plan, operands, can_fail):
+    def launcher(self, function, plan, can_fail):
+        return functools.partial(self._run, function, plan, can_fail)
+
+    def _run(self, function, plan, can_fail, operands):
         self.variants.append(plan.variant)
+        self.waits += can_fail
         status = np.zeros(1, np.uint64)
-        memory = Memory([*self._current.areas, (status.ctypes.data, (), (), 8, WRITE_OFTEN)])
+        areas = [*self._current.areas, (status.ctypes.data, (), (), 8, READ | WRITE_OFTEN)]
         pointer = [np.uint64(status.ctypes.data)] if can_fail else []
-        try:
-            arguments = [*operands, *pointer, *plan.numbers.values()]
-            function.run(plan.blocks, plan.threads, arguments, memory)
-        except EmulatorFault as fault:
-            # A thread that fails a check exits, and what its partners then compute is not used.
-            if not (status[0] and "shuffle" in str(fault)):
-                raise
+        arguments = [*operands, *pointer, *plan.numbers.values()]
+        memory = function.run(plan.blocks, plan.threads, arguments, areas)
         if not status[0]:
             memory.check_written()
         return int(status[0])

@@ -1,263 +1,288 @@
-"""Runs a device function's own LLVM IR on the host, and checks every access that it makes.
+"""Executes PTX on the host: the text that a driver would get, after LLVM's optimiser and back end.
 
-Each GPU thread is an LLVM coroutine that pauses at shuffles and barriers. One warp runs as far as
-it can before the next starts, so a missing barrier shows. Calls to libdevice go to the host's C
-library, so this proves indexing and synchronisation, and not libdevice's numerics.
+A register is a NumPy array with an entry per thread. The threads that stand at one instruction run
+it together, and part at a branch. At a shuffle or a barrier they wait for their warp or block.
+
+libdevice may only run on NVIDIA's GPUs, so its functions stay calls, and go to the host's C library.
 """
 
-import ctypes
 import functools
 import re
-import threading
-from pathlib import Path
 
-import llvmlite.binding as llvm
 import numpy as np
 
-READ, WRITE_ONCE, WRITE_OFTEN = 1, 2, 4
+import libdevice_lowering
+from cuda_memory import READ, EmulatorFault, GlobalMemory, SharedMemory
+from ptx_arithmetic import host_math, semantics
+from ptx_syntax import DTYPES, literal, parse
 
-_GO_ON, _AT_BARRIER, _EXITED = 1, 2, 3
-_THREAD = np.dtype([("frame", "u8"), ("state", "i4"), ("shuffles", "i4"), ("offers", "u8", 2)])
-_FAULTS = {
-    1: "misaligned access",
-    2: "access out of bounds",
-    3: "element written twice",
-    4: "element read after it was overwritten",
-    5: "shuffle with a thread that takes no part",
-}
-_LOCK = threading.RLock()
+WARP = 32
+_HOST_PREFIX = "host_"
+_WAVE = 32  # the blocks that run at once
+_U32, _U64, _I64 = DTYPES["u32"], DTYPES["u64"], DTYPES["s64"]
+_literal = functools.cache(literal)
 
 
-class EmulatorFault(AssertionError):
-    """The kernel did what would be an error, or a race, on a GPU."""
+def without_libdevice(module):
+    """The text of an LLVM module, with its calls to libdevice renamed so that nothing is linked."""
+    return str(module).replace('@"__nv_', f'@"{_HOST_PREFIX}')
 
 
-def _jit(text):
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=0
-    )
-    header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-    module = llvm.parse_assembly(header + text)
-    module.verify()
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0))
-    passes.getModulePassManager().run(module, passes)
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return engine
+def compile_for_emulator(module, name, arch="sm_90"):
+    return PtxKernel(libdevice_lowering.compile_ptx(without_libdevice(module), arch), name)
 
 
-def view(address, dtype, count):
-    """The memory at an address, as an array."""
-    size = count * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+class PtxKernel:
+    """One entry of a PTX module."""
+
+    def __init__(self, ptx, name):
+        assert "__nv_" not in ptx, "libdevice must not run on the host"
+        self.module = parse(ptx)
+        self.entry = self.module.functions[name]
+        self.addresses, self.shared_bytes = {}, 0
+        for variable, size in self.module.shared.items():
+            self.addresses[variable] = self.shared_bytes + -self.shared_bytes % 16
+            self.shared_bytes = self.addresses[variable] + size
+        assert self.shared_bytes <= 48 << 10
+        self.addresses |= {name: x.ctypes.data for name, x in self.module.tables.items()}
+
+    def run(self, blocks, threads, arguments, areas, only=None):
+        """Launch a grid, or `only` some of its blocks, and return the `GlobalMemory` of `areas`."""
+        assert 1 <= blocks < 2**31 and WARP <= threads <= 1024 and threads % WARP == 0
+        assert all(isinstance(argument, np.generic) for argument in arguments)
+        assert [argument.itemsize for argument in arguments] == [*self.entry.parameters.values()]
+        tables = [(x.ctypes.data, (), (), x.nbytes, READ) for x in self.module.tables.values()]
+        memory = GlobalMemory([*areas, *tables])
+        given = [np.array([int.from_bytes(x.tobytes(), "little")], _U64) for x in arguments]
+        order = np.array(only or range(blocks))[::-1]  # a GPU promises none
+        for start in range(0, len(order), _WAVE):
+            wave = _Wave(self, memory, order[start : start + _WAVE], blocks, threads)
+            with np.errstate(all="ignore"):
+                _Frame(wave, self.entry, given, wave.everyone).run()
+            wave.check_defined()
+        return memory
 
 
-class _Runtime:
-    """The code and variables of cuda_machine.ll."""
+class _Wave:
+    """Some blocks that run together. Their threads are numbered from 0 across all of them."""
 
-    def __init__(self):
-        text = Path(__file__).with_suffix(".ll").read_text()
-        self._engine = engine = _jit(text)
-        exported = re.findall(r"^define (\w+) @(emulated\.\w+)(\(.*\))", text, re.MULTILINE)
-        self.declarations = [f"declare {result} @{name}{rest}" for result, name, rest in exported]
-        for _, name, _ in exported:
-            llvm.add_symbol(name, engine.get_function_address(name))
-        self.address = engine.get_global_value_address
-        self.threads = view(self.address("threads"), _THREAD, 1024)
-        self.fault = view(self.address("fault"), np.uint64, 3)
-        prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int] * 2)
-        self.run_warp = prototype(engine.get_function_address("run_warp"))
+    def __init__(self, kernel, memory, numbers, blocks, threads):
+        self.kernel, self.memory, self.block_size = kernel, memory, threads
+        self.shared = SharedMemory(len(numbers), kernel.shared_bytes)
+        self.everyone = np.arange(len(numbers) * threads)
+        self.block = self.everyone // threads
+        self.specials = {
+            "%tid.x": self.everyone % threads,
+            "%ntid.x": threads,
+            "%ctaid.x": numbers[self.block],
+            "%nctaid.x": blocks,
+        }
+        self.has_shuffled_with_absent = self.has_failed = False
 
-    def set(self, name, value):
-        view(self.address(name), value.dtype, 1)[0] = value
-
-
-_runtime = functools.cache(_Runtime)
-
-_NAME = r'[%@]"[^"]*"'
-_ACCESS = re.compile(
-    rf"(?:(?P<load>{_NAME} = load (?P<loaded>.*))"
-    rf"|(?P<store>store (?P<stored>[<{{].*?[>}}]|\w+) .*))"
-    rf", ptr addrspace\([13]\) (?P<pointer>{_NAME}), align (?P<align>\d+)"
-)
-_SPECIAL = re.compile(r'call i32 @"llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x"\(\)')
-_SHUFFLE = re.compile(r'(.*) = call .*\.shfl\.sync\.bfly\.i32"\(i32 -1, (.*), (.*), i32 31\)')
-_BARRIER = 'call void @"llvm.nvvm.barrier.cta.sync.aligned.all"(i32 0)'
-_MULTIPLY_HIGH = """
-define internal i{bits} @"mulhi.{name}"(i{bits} %x, i{bits} %y) {{
-  %wide.x = zext i{bits} %x to i128
-  %wide.y = zext i{bits} %y to i128
-  %product = mul i128 %wide.x, %wide.y
-  %high = lshr i128 %product, {bits}
-  %result = trunc i128 %high to i{bits}
-  ret i{bits} %result
-}}"""
+    def check_defined(self):
+        """A thread that fails a check exits, and what its partners then compute is not used."""
+        if self.has_shuffled_with_absent and not self.has_failed:
+            raise EmulatorFault("shuffle with a thread that takes no part")
+        if self.shared.has_read_unset and not self.has_failed:
+            raise EmulatorFault("shared memory read before it was written")
 
 
-def _pause(state, number):
-    return [
-        f"call void @emulated.pause(i32 {state})",
-        f"%why{number} = call i8 @llvm.coro.suspend(token none, i1 false)",
-        f"switch i8 %why{number}, label %leave [i8 0, label %resumed{number}]",
-        f"resumed{number}:",
-    ]
+class _Frame:
+    """One call of a function by some threads. Parameters are held like 64-bit registers."""
 
+    def __init__(self, wave, function, arguments, threads):
+        self._wave, self._function, self._registers = wave, function, {}
+        self._is_running = np.zeros(len(wave.everyone), bool)
+        self._is_running[threads] = True
+        # The threads at each instruction: those that can go on, and those that wait for others.
+        self._ready, self._waiting = {0: threads}, {}
+        self._joins = set(function.labels.values())
+        for name, argument in zip(function.parameters, arguments, strict=True):
+            self._register(name)[threads] = argument
 
-def _host_lines(line, number):
-    """What one instruction of the device function becomes on the host."""
-    if access := _ACCESS.fullmatch(line):
-        type_ = access["loaded"] or access["stored"]
-        size = f"ptrtoint (ptr getelementptr ({type_}, ptr null, i32 1) to i64)"
-        facts = f"i64 {size}, i64 {access['align']}, i1 {int(bool(access['store']))}"
-        return [
-            f"%checked{number} = call ptr @emulated.access(ptr {access['pointer']}, {facts})",
-            f"{access['load'] or access['store']}, ptr %checked{number}, align 1",
+    def run(self):
+        """Run until all threads have returned, and give the result."""
+        while self._ready or self._waiting:
+            if self._ready:
+                place = min(self._ready)  # so that threads that parted tend to meet again
+                self._advance(place, self._ready.pop(place))
+            elif not any([self._release(place) for place in list(self._waiting)]):
+                raise EmulatorFault("deadlock: threads wait at different shuffles or barriers")
+        return self._register("func_retval0")
+
+    def _advance(self, place, threads):
+        """Run straight-line code from `place`, and leave the threads where it ends."""
+        code = self._function.code
+        lanes = slice(None) if len(threads) == len(self._is_running) else threads
+        while True:
+            guard, opcode, modifiers, types, operands = instruction = code[place]
+            if opcode == "bra":
+                taken = self._read(guard or "1", DTYPES["pred"], threads)
+                taken = np.broadcast_to(taken, threads.shape)
+                _join(self._ready, self._function.labels[operands[0]], threads[taken])
+                return _join(self._ready, place + 1, threads[~taken])
+            assert guard is None, "LLVM guards only branches"
+            if opcode in ("shfl", "bar", "barrier"):
+                return _join(self._waiting, place, threads)
+            if opcode in ("ret", "exit"):
+                self._is_running[threads] = False
+                return None
+            if opcode in _EFFECTS:
+                _EFFECTS[opcode](self, instruction, threads)
+            elif opcode == "mov" and tuple in map(type, operands):
+                self._regroup(instruction, lanes)
+            else:
+                dtypes, function = semantics(opcode, modifiers, types)
+                sources = zip(operands[1:], dtypes, strict=True)
+                self._write(operands[0], lanes, function(*[self._read(*x, lanes) for x in sources]))
+            place += 1
+            if place in self._joins:
+                return _join(self._ready, place, threads)
+
+    def _release(self, place):
+        """Let go each warp or block whose running threads have all come. Say if there was one."""
+        instruction, threads = self._function.code[place], self._waiting.pop(place)
+        size = WARP if instruction.opcode == "shfl" else self._wave.block_size
+        running = self._is_running.reshape(-1, size).sum(1)
+        is_complete = (np.bincount(threads // size, minlength=len(running)) == running)[
+            threads // size
         ]
-    assert not re.search(r"\b(load|store) .*addrspace", line), f"an unchecked access: {line}"
-    if shuffle := _SHUFFLE.fullmatch(line):
-        result, word, distance = shuffle.groups()
-        accept = f"{result} = call i32 @emulated.accept({distance})"
-        return [f"call void @emulated.offer({word})", *_pause(_GO_ON, number), accept]
-    if line == _BARRIER:
-        return _pause(_AT_BARRIER, number)
-    if line == "ret void":
-        return [f"call void @emulated.pause(i32 {_EXITED})", "br label %leave"]
-    if special := _SPECIAL.search(line):
-        source = f"ptr inttoptr (i64 {_runtime().address(special[1])} to ptr)"
-        return [line.replace(special[0], f"load i32, {source}")]
-    return [line.replace('@"llvm.nvvm.mulhi', '@"mulhi')]
+        _join(self._waiting, place, threads[~is_complete])
+        if len(threads := threads[is_complete]):
+            (self._shuffle if instruction.opcode == "shfl" else self._barrier)(instruction, threads)
+            _join(self._ready, place + 1, threads)
+        return len(threads) > 0
 
+    def _shuffle(self, instruction, threads):
+        result, offered, distance, last_lane, members = instruction.operands
+        assert (instruction.modifiers, last_lane, members) == (("sync", "bfly"), "31", "-1")
+        partners = threads ^ (self._read(distance, _U32, threads) % WARP)
+        self._wave.has_shuffled_with_absent |= not self._is_running[partners].all()
+        self._write(result, threads, self._read(offered, _U32, partners))
 
-def _host_module(module, function):
-    body, last_labels = [], {}
-    for block in function.blocks:
-        body.append(f'"{block.name}":')
-        for instruction in block.instructions:
-            lines = _host_lines(str(instruction).strip(), len(body))
-            body += lines
-            # A pause splits the block, and phis must name the last part.
-            last_labels |= {f'%"{block.name}"]': f"%{x[:-1]}]" for x in lines if x.endswith(":")}
-    body[1:1] = [
-        "%id = call token @llvm.coro.id(i32 16, ptr null, ptr null, ptr null)",
-        "%frame.size = call i64 @llvm.coro.size.i64()",
-        "%frame = call ptr @emulated.frame(i64 %frame.size)",
-        "%handle = call ptr @llvm.coro.begin(token %id, ptr %frame)",
-        *(
-            f"%argument{n} = getelementptr i64, ptr %arguments, i32 {n}\n"
-            f"{argument.get_reference()} = load {argument.type}, ptr %argument{n}"
-            for n, argument in enumerate(function.args)
-        ),
-    ]
-    text = "\n".join(
-        [
-            *_runtime().declarations,
-            *(str(x) for x in module.global_values if x is not function and "nvvm" not in x.name),
-            _MULTIPLY_HIGH.format(bits=32, name="ui"),
-            _MULTIPLY_HIGH.format(bits=64, name="ull"),
-            "define ptr @kernel(ptr %arguments) presplitcoroutine {",
-            *body,
-            "leave: call void @llvm.coro.end(ptr %handle, i1 false, token none)",
-            "ret ptr %handle }",
-            *map(str, module.metadata),
-        ]
-    )
-    text = re.sub(r'%"[^"]*"\]', lambda label: last_labels.get(label[0], label[0]), text)
-    text = text.replace("internal addrspace(3)", "").replace('@"__nv_', '@"')
-    return re.sub(r" addrspace\(\d\)", "", text)
+    def _barrier(self, instruction, threads):
+        is_aligned = instruction.opcode == "bar" or "aligned" in instruction.modifiers
+        if is_aligned and not self._is_running.reshape(-1, WARP)[threads // WARP].all():
+            raise EmulatorFault("aligned barrier in a warp that some threads have left")
+        self._wave.shared.synchronize(np.unique(self._wave.block[threads]))
 
-
-def merged_extents(areas):
-    """The disjoint ranges of addresses that hold these areas."""
-    extents, merged = [], []
-    for address, shape, strides, itemsize, _ in areas:
-        if 0 not in shape:
-            spans = [stride * (size - 1) for size, stride in zip(shape, strides, strict=True)]
-            low = address + sum(min(span, 0) for span in spans)
-            extents.append((low, low + sum(map(abs, spans)) + itemsize))
-    for low, high in sorted(extents):
-        if merged and low < merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], high)
-        else:
-            merged.append([low, high])
-    return merged
-
-
-class Memory:
-    """The bytes that a launch may touch. An area is `(address, shape, strides, itemsize, may)`."""
-
-    def __init__(self, areas):
-        areas = [area for area in areas if 0 not in area[1]]
-        self._shadows = {low: np.zeros(high - low, np.uint8) for low, high in merged_extents(areas)}
-        for address, shape, strides, itemsize, may in areas:
-            low = max(low for low in self._shadows if low <= address)
-            # Along a broadcast axis the same bytes repeat.
-            shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
-            marks = np.ndarray(
-                (*shape, itemsize), np.uint8, self._shadows[low], address - low, (*strides, 1)
+    def _load(self, instruction, threads):
+        wave, (results, source) = self._wave, instruction.operands
+        results, dtype = _listed(results), DTYPES[instruction.types[0]]
+        size = len(results) * dtype.itemsize
+        if "param" in instruction.modifiers:
+            name, offset = _base_and_offset(source)
+            content = _bytes([self._register(name)[threads]])[:, offset : offset + size].copy()
+        elif "shared" in instruction.modifiers:
+            content = wave.shared.load(
+                self._at(source, threads), size, wave.block[threads], threads
             )
-            marks |= may
+        else:
+            blocks = wave.specials["%ctaid.x"][threads]
+            content = wave.memory.load(self._at(source, threads), size, blocks)
+        for result, column in zip(results, content.view(dtype).T, strict=True):
+            self._write(result, threads, column)
 
-    def table(self):
-        return [
-            (low, low + len(shadow), shadow.ctypes.data) for low, shadow in self._shadows.items()
-        ]
+    def _store(self, instruction, threads):
+        wave, (place, sources) = self._wave, instruction.operands
+        columns = [self._read(x, DTYPES[instruction.types[0]], threads) for x in _listed(sources)]
+        if "param" in instruction.modifiers:
+            (name, offset), (column,) = _base_and_offset(place), columns
+            assert offset == 0
+            return self._write(name, threads, column)
+        content = _bytes(np.broadcast_arrays(threads, *columns)[1:])
+        if "shared" in instruction.modifiers:
+            return wave.shared.store(
+                self._at(place, threads), content, wave.block[threads], threads
+            )
+        blocks = wave.specials["%ctaid.x"][threads]
+        return wave.memory.store(self._at(place, threads), content, blocks)
 
-    def check_written(self):
-        for low, shadow in self._shadows.items():
-            if len(left := np.flatnonzero(shadow & WRITE_ONCE)):
-                raise EmulatorFault(f"element never written, at {low + left[0]:#x}")
+    def _report_failure(self, instruction, threads):
+        """The one use of an atomic: all threads raise the same status word."""
+        wave, (_, place, offered) = self._wave, instruction.operands
+        assert (instruction.modifiers[-1], instruction.types) == ("max", ("u64",))
+        address, block = np.unique(self._at(place, threads)), wave.block[:1]
+        (old,) = wave.memory.load(address, 8, block).view(_U64)
+        new = np.maximum(old, self._read(offered, _U64, threads).max())
+        wave.memory.store(address, _bytes([new]), block)
+        wave.has_failed = True
+
+    def _call(self, instruction, threads):
+        (result,), name, arguments = instruction.operands
+        if function := self._wave.kernel.module.functions.get(name):
+            given = [self._register(argument)[threads] for argument in arguments]
+            value = _Frame(self._wave, function, given, threads).run()[threads]
+        else:
+            signature = libdevice_lowering.functions[name.replace(_HOST_PREFIX, "__nv_")]
+            dtype = np.dtype(signature.results[0])
+            function = host_math(name.removeprefix(_HOST_PREFIX), dtype, len(arguments))
+            value = function(*[self._read(argument, dtype, threads) for argument in arguments])
+        self._write(result, threads, value)
+
+    def _regroup(self, instruction, lanes):
+        """`mov`, from several registers to a wider one or the other way."""
+        results, sources = map(_listed, instruction.operands)
+        size = DTYPES[instruction.types[0]].itemsize
+        part, new = (np.dtype(f"u{size // len(each)}") for each in (sources, results))
+        content = _bytes(np.broadcast_arrays(*[self._read(x, part, lanes) for x in sources]))
+        for result, column in zip(results, content.view(new).T, strict=True):
+            self._write(result, lanes, column)
+
+    def _at(self, operand, threads):
+        base, offset = _base_and_offset(operand)
+        return np.broadcast_to(self._read(base, _I64, threads) + offset, threads.shape)
+
+    def _register(self, name):
+        if (register := self._registers.get(name)) is None:
+            dtype = self._function.registers.get(name.rstrip("0123456789"), _U64)
+            # What no instruction has set is arbitrary.
+            register = self._registers[name] = np.empty(len(self._is_running), dtype)
+            register[:] = self._wave.specials.get(name, 0xA5)
+        return register
+
+    def _read(self, operand, dtype, lanes):
+        """An operand as this dtype. A wider register gives its low bits."""
+        if operand[0] in "-0123456789":
+            return _literal(operand, dtype)
+        if operand[0] == "!":
+            return ~self._read(operand[1:], dtype, lanes)
+        if operand in self._wave.kernel.addresses:
+            return np.array([self._wave.kernel.addresses[operand]], dtype)
+        bits = self._register(operand)[lanes]
+        if bits.itemsize != dtype.itemsize:
+            bits = bits.astype(f"u{dtype.itemsize}")
+        return bits.view(dtype)
+
+    def _write(self, name, lanes, value):
+        """A signed value is extended to the register's width with its sign."""
+        is_float = value.dtype.kind == "f"
+        self._register(name)[lanes] = value.view(f"u{value.itemsize}") if is_float else value
 
 
-class HostFunction:
-    """A device function, compiled for the host."""
-
-    def __init__(self, module, name):
-        function = module.get_global(name)
-        with _LOCK:
-            self._engine = _jit(_host_module(module, function))
-        self._entry = self._engine.get_function_address("kernel")
-        self._sizes = [_size(argument.type) for argument in function.args]
-        self._shared = [
-            (self._engine.get_global_value_address(variable.name), _size(variable.value_type))
-            for variable in module.global_values
-            if getattr(variable, "addrspace", 0) == 3
-        ]
-
-    def run(self, blocks, threads, arguments, memory, only=None):
-        """Launch a grid, or `only` some of its blocks. `arguments` are NumPy scalars."""
-        assert 1 <= blocks < 2**31 and 1 <= threads <= 1024
-        assert [argument.itemsize for argument in arguments] == self._sizes
-        packed = b"".join(argument.tobytes().ljust(8, b"\0") for argument in arguments)
-        with _LOCK:
-            runtime = _runtime()
-            runtime.fault[:] = 0
-            runtime.set("ntid", np.uint32(threads))
-            runtime.set("nctaid", np.uint32(blocks))
-            # Last to first, since a GPU promises no order.
-            for block in only or reversed(range(blocks)):
-                self._run_block(runtime, block, threads, packed, memory)
-                kind, address, thread = map(int, runtime.fault)
-                if kind:
-                    place = f"at {address:#x} in thread {thread} of block {block}"
-                    raise EmulatorFault(f"{_FAULTS[kind]} {place}")
-
-    def _run_block(self, runtime, block, count, packed, memory):
-        shared = Memory((address, (), (), size, WRITE_OFTEN) for address, size in self._shared)
-        regions = np.array([*memory.table(), *shared.table(), (0, 0, 0)], np.uint64)
-        runtime.set("regions", np.uint64(regions.ctypes.data))
-        runtime.set("ctaid", np.uint32(block))
-        threads = runtime.threads[:count]
-        threads["state"] = threads["shuffles"] = threads["offers"] = 0
-        states = threads["state"]
-        while (states != _EXITED).any():
-            for first in range(0, count, 32):
-                runtime.run_warp(self._entry, packed, first, min(first + 32, count))
-            states[states == _AT_BARRIER] = _GO_ON
+_EFFECTS = {
+    "ld": _Frame._load,
+    "st": _Frame._store,
+    "atom": _Frame._report_failure,
+    "call": _Frame._call,
+}
 
 
-def _size(type_):
-    if hasattr(type_, "count"):
-        return type_.count * _size(type_.element)
-    return getattr(type_, "width", 32 if str(type_) == "float" else 64) // 8
+def _join(groups, place, threads):
+    if len(threads):
+        groups[place] = np.concatenate([groups[place], threads]) if place in groups else threads
+
+
+def _listed(operand):
+    return operand if isinstance(operand, tuple) else (operand,)
+
+
+def _bytes(columns):
+    """A row for each thread, with its entries of the columns side by side."""
+    return np.stack(columns, axis=1).view(np.uint8)
+
+
+@functools.cache
+def _base_and_offset(operand):
+    base, offset = re.fullmatch(r"\[([^+]+)(?:\+(-?\d+))?\]", operand).groups()
+    return base, int(offset or 0)

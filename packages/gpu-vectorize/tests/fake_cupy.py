@@ -5,11 +5,12 @@
 
 It is strict where a GPU would fail or misbehave silently: a function runs only on the device that
 loaded it, on a stream of that device, with arguments of the sizes that its PTX declares, and may
-touch only live memory of that device. `cupy.launches` lists each launch's device and stream.
+touch only live memory of that device. While a stream is being captured nothing may wait for it, and
+a graph cannot be replayed once one of its modules has been unloaded. `cupy.launches` lists each
+launch's device and stream, and `cupy.waits` the stream of each wait.
 """
 
 import contextlib
-import re
 import sys
 import types
 import weakref
@@ -17,7 +18,8 @@ from unittest import mock
 
 import numpy as np
 
-from cuda_machine import READ, WRITE_OFTEN, HostFunction, Memory
+from cuda_machine import PtxKernel, without_libdevice
+from cuda_memory import READ, WRITE_OFTEN, view
 from gpu_vectorize._targets.cuda import cuda_target, target
 
 _ALIGNMENT = 256
@@ -26,10 +28,11 @@ _ALIGNMENT = 256
 class _State:
     def __init__(self):
         self.device = 0
-        self.streams = {0: [Stream.null], 1: [Stream.null]}
+        self.streams = {0: Stream.null, 1: Stream.null}
+        self.entered = {0: [Stream.null], 1: [Stream.null]}  # by `with`
+        self.captures = {}
         self.memory = weakref.WeakSet()
-        self.launches = []
-        self.emitted = None
+        self.launches, self.waits = [], []
 
 
 class Device:
@@ -69,30 +72,48 @@ class Stream:
         assert version == 0
         return stream
 
-    def __enter__(self):
+    def use(self):
         assert self.device_id in (-1, _state.device)
-        _state.streams[_state.device].append(self)
+        _state.streams[_state.device] = self
         return self
 
+    def __enter__(self):
+        _state.entered[_state.device].append(self)
+        return self.use()
+
     def __exit__(self, *_):
-        _state.streams[_state.device].pop()
+        """As in CuPy, this goes back to the enclosing `with`, and forgets any `use`."""
+        _state.entered[_state.device].pop()
+        _state.entered[_state.device][-1].use()
 
     def synchronize(self):
-        pass
+        _wait(self.ptr)
+
+    def begin_capture(self):
+        _state.captures[self.ptr] = []
+
+    def end_capture(self):
+        work = _state.captures.pop(self.ptr)
+        return types.SimpleNamespace(launch=lambda: [run() for run in work])
+
+
+def _wait(stream):
+    assert stream not in _state.captures, "a wait for a stream that is being captured"
+    _state.waits.append(stream)
 
 
 Stream.null = Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, 0)))
 
 
 def get_current_stream():
-    return _state.streams[_state.device][-1]
+    return _state.streams[_state.device]
 
 
-class _Allocation:
+class Memory:
     def __init__(self, size):
         raw = np.full(size + _ALIGNMENT, 0xA5, np.uint8)
         self.bytes = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
-        self.device = Device()
+        self.device, self.ptr = Device(), self.bytes.ctypes.data
         _state.memory.add(self)
 
 
@@ -103,7 +124,7 @@ class MemoryPointer:
 
 
 def alloc(size):
-    return MemoryPointer(_Allocation(size), 0)
+    return MemoryPointer(Memory(size), 0)
 
 
 def _view_method(name):
@@ -171,24 +192,33 @@ def asarray(value, dtype=None):
 class Module:
     def load(self, ptx):
         assert isinstance(ptx, bytes)
-        self._ptx, self._module, self._device = ptx.decode(), _state.emitted, _state.device
+        self.ptx, self.device = ptx.decode(), _state.device
 
     def get_function(self, name):
-        parameters = re.search(rf"\.entry {name}\((.*?)\)", self._ptx, re.DOTALL)[1]
-        sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", parameters)]
-        function = HostFunction(self._module, name)
+        return Function(self, name)
 
-        def launch(grid, block, args, *, stream):
-            assert type(grid) is type(block) is tuple
-            assert all(isinstance(argument, np.generic) for argument in args)
-            assert [argument.itemsize for argument in args] == sizes
-            assert _state.device == self._device and stream.device_id in (-1, self._device)
-            own = [each.bytes for each in _state.memory if each.device.id == self._device]
-            areas = [(x.ctypes.data, x.shape, (1,), 1, READ | WRITE_OFTEN) for x in own]
-            function.run(*grid, *block, args, Memory(areas))
-            _state.launches.append((self._device, stream.ptr))
 
-        return launch
+class Function:
+    def __init__(self, module, name):
+        self._module, self._kernel = module, PtxKernel(module.ptx, name)
+
+    def __call__(self, grid, block, args, *, stream):
+        device, kernel, module = self._module.device, self._kernel, weakref.ref(self._module)
+        assert type(grid) is type(block) is tuple
+        assert _state.device == device and stream.device_id in (-1, device)
+
+        def run():
+            assert module() is not None, "a graph launches a module that has been unloaded"
+            own = [each for each in _state.memory if each.device.id == device]
+            areas = [(x.ptr, x.bytes.shape, (1,), 1, READ | WRITE_OFTEN) for x in own]
+            kernel.run(*grid, *block, args, areas)
+            _state.launches.append((device, stream.ptr))
+
+        _state.captures[stream.ptr].append(run) if stream.ptr in _state.captures else run()
+
+
+def _memcpy(target, source, size, kind, stream):
+    view(target, np.uint8, size)[:] = view(source, np.uint8, size)
 
 
 def _module(name, **contents):
@@ -203,18 +233,28 @@ def _cupy():
         getDeviceCount=lambda: 2,
         getDeviceProperties=lambda index: {"name": b"Emulator", "major": 9, "minor": 0},
         driverGetVersion=lambda: 13000,
+        getDevice=lambda: _state.device,
+        memsetAsync=lambda address, byte, size, stream: view(address, np.uint8, size).fill(byte),
+        memcpyAsync=_memcpy,
+        memcpyDeviceToHost=2,
+        streamIsCapturing=lambda stream: stream in _state.captures,
+        streamSynchronize=_wait,
     )
-    members = (Device, Stream, Module, MemoryPointer, alloc, get_current_stream)
+    members = (Device, Stream, Module, Memory, MemoryPointer, alloc, get_current_stream)
+    nvrtc = _module("cupy.cuda.nvrtc", getVersion=lambda: (13, 0))
     return _module(
         "cupy",
         __version__="14.2.0",
-        cuda=_module("cupy.cuda", runtime=runtime, **{each.__name__: each for each in members}),
+        cuda=_module(
+            "cupy.cuda", runtime=runtime, nvrtc=nvrtc, **{each.__name__: each for each in members}
+        ),
         ndarray=ndarray,
         empty=ndarray,
         zeros=lambda shape, dtype=float: asarray(np.zeros(shape, dtype)),
         asarray=asarray,
         asnumpy=ndarray.get,
         launches=_state.launches,
+        waits=_state.waits,
     )
 
 
@@ -227,15 +267,10 @@ def installed():
     global _state
     _state, emit, real = _State(), target.emit, sys.modules.get("cupy")
 
-    def remember(*arguments):
-        # PTX cannot run here, so `Module.load` takes the LLVM module that it was made from.
-        _state.emitted = emit(*arguments)
-        return _state.emitted
-
     cuda_target.cache_clear()
     sys.modules["cupy"] = _cupy()
     try:
-        with mock.patch.object(target, "emit", remember):
+        with mock.patch.object(target, "emit", lambda *given: without_libdevice(emit(*given))):
             yield sys.modules["cupy"]
     finally:
         cuda_target.cache_clear()

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from cuda_emulator import Emulator
-from cuda_machine import READ, WRITE_ONCE, EmulatorFault, HostFunction, Memory
+from cuda_machine import compile_for_emulator
+from cuda_memory import READ, WRITE_ONCE, EmulatorFault
 from gpu_vectorize._ir import f32, u8
 from gpu_vectorize._targets.cuda import emitter, target, threads
 from gpu_vectorize._targets.cuda.plan import BLOCK, plan
@@ -53,8 +54,8 @@ def test_reading_between_the_elements_of_a_view(monkeypatch):
 def test_a_wrong_grid_stride(monkeypatch, change, message):
     sound = threads.place_in_grid
 
-    def faulty(b, bits):
-        place, stride = sound(b, bits)
+    def faulty(b, type_):
+        place, stride = sound(b, type_)
         return place, b.add(stride, stride.type(change))
 
     monkeypatch.setattr(threads, "place_in_grid", faulty)
@@ -75,15 +76,13 @@ def centre(length):
 
 def test_a_missing_barrier(monkeypatch):
     monkeypatch.setattr(threads, "barrier", lambda b: None)
-    with pytest.raises(EmulatorFault, match="out of bounds"):  # a slot that is not yet written
+    with pytest.raises(EmulatorFault, match="race in shared memory"):
         centre(8192)
 
 
 def test_a_shuffle_that_leaves_its_group(monkeypatch):
-    sound = threads._exchange
-    monkeypatch.setattr(
-        threads, "_exchange", lambda b, x, far: sound(b, x, b.add(far, far.type(8)))
-    )
+    sound = threads.exchange
+    monkeypatch.setattr(threads, "exchange", lambda b, x, far: sound(b, x, b.add(far, far.type(8))))
     with pytest.raises(EmulatorFault, match="takes no part"):
         centre(16)
 
@@ -103,10 +102,8 @@ def test_the_last_block_of_a_huge_launch(shape):
         np.uint64((array.ctypes.data - int(np.dot(corner, strides))) % 2**64)
         for array, strides in ((x, padded), (out, dense))
     ]
-    memory = Memory(
-        [(x.ctypes.data, (), (), 4096, READ), (out.ctypes.data, (), (), 4096, WRITE_ONCE)]
-    )
-    function = HostFunction(emitter.emit(kernel, planned), emitter.symbol(kernel))
+    areas = [(x.ctypes.data, (), (), 4096, READ), (out.ctypes.data, (), (), 4096, WRITE_ONCE)]
+    function = compile_for_emulator(target.emit(kernel, planned), emitter.symbol(kernel))
     arguments = [*starts, *planned.numbers.values()]
-    function.run(planned.blocks, planned.threads, arguments, memory, only=[planned.blocks - 1])
+    function.run(planned.blocks, planned.threads, arguments, areas, only=[planned.blocks - 1])
     np.testing.assert_array_equal(out, x + 1)

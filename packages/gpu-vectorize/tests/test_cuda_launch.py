@@ -1,7 +1,6 @@
 """Launching through CuPy, against a stand-in that is backed by the emulator."""
 
 import sys
-import types
 
 import numpy as np
 import pytest
@@ -50,12 +49,12 @@ def test_each_launch_uses_its_device_and_the_stream_that_is_current(cupy, functi
 @pytest.mark.parametrize("function", [decrement, lambda b, x: x - 1])
 def test_a_launch_for_torch_uses_torchs_stream(cupy, monkeypatch, function):
     torch = pytest.importorskip("torch")
-    streams = {0: types.SimpleNamespace(cuda_stream=77)}
-    monkeypatch.setattr(torch.cuda, "current_stream", streams.get)
+    streams = {0: 77}
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", streams.get, raising=False)
     launch = bound("torch", 0, function, cupy.asarray(np.full(9, 5, np.int32)))
     with cupy.cuda.Stream():
         launch()
-        streams[0].cuda_stream = 0
+        streams[0] = 0
         launch()
     assert cupy.launches == [(0, 77), (0, 0)]
 

@@ -89,7 +89,7 @@ def layer_norm(b, x, weight):
 def test_every_op_assembles_without_spills(arch):
     x = np.empty((8, 768), np.float16)
     rows = to_ptx(build(layer_norm, f16, f16), layout_of(x.shape, [x, x[0], x]), arch)
-    assert {"shfl.sync.bfly.b32", "bar.sync", "ld.global.v4.b32"} <= instructions(rows)
+    assert {"shfl.sync.bfly.b32", "barrier.sync", "ld.global.v4.b32"} <= instructions(rows)
     elements = to_ptx(build(everything, ArrayType(f64, 1, True), i64, f32, f64), arch=arch)
     for ptx in (rows, elements):
         assert ld.assemble(ptx).kernels["irloom_kernel"].spill_bytes == 0

@@ -88,7 +88,7 @@ _ROUTINE_WORDS = frozenset(
 _ROUTINE_INTRINSIC = re.compile(
     r"llvm\.(abs|[su]m(in|ax)|ct[lt]z|ctpop|bswap|bitreverse|fsh[lr]|expect|assume|fpto[su]i\.sat"
     r"|sqrt|fma|fmuladd|fabs|copysign|floor|ceil|trunc|rint|nearbyint|round|roundeven|m(in|ax)num"
-    r"|nvvm\.read\.ptx\.sreg\.n?(tid|ctaid)|nvvm\.shfl\.sync\.\w+|nvvm\.barrier\.cta\.sync\.aligned"
+    r"|nvvm\.read\.ptx\.sreg\.n?(tid|ctaid)|nvvm\.shfl\.sync\.\w+|nvvm\.barrier\.cta\.sync"
     r"|nvvm\.mulhi)(\.\w+)*"
 )
 _WORD = re.compile(rf'[%@!#]{NAME}|^{NAME}:|"[^"]*"|;.*|\d\w*|(addrspace\(\d+\)|\w+)', re.MULTILINE)

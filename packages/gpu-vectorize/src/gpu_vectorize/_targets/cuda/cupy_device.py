@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from llvmlite import ir as ll
 
 import libdevice_lowering
 from gpu_vectorize._targets.cuda.plan import GridPlan
-from gpu_vectorize._targets.cuda.target import CudaTarget
+from gpu_vectorize._targets.cuda.target import CudaTarget, Launcher
 from gpu_vectorize._targets.protocol import CodeCache, Target
 
 Library = Literal["cupy", "torch"]
@@ -18,6 +20,7 @@ Library = Literal["cupy", "torch"]
 # A multiprocessor holds up to 8 blocks at once. With many more to come, none ends up idle.
 _BLOCKS_PER_MULTIPROCESSOR = 256
 _OLDEST = 70  # before this, shuffles and barriers could not be used in divergent code
+_MOST_STREAMS = 256
 
 
 @functools.cache
@@ -52,11 +55,17 @@ class _CupyDevice:
                 "CUDA kernels are launched through CuPy 14 or later: "
                 "run `pip install cupy-cuda13x` (CUDA 13) or `pip install cupy-cuda12x` (CUDA 12)"
             ) from error
-        self._cupy, self._library, self._index = cupy, library, index
-        self._device = cupy.cuda.Device(index)
-        self.arch = architecture(int(self._device.compute_capability))
-        multiprocessors: int = self._device.attributes["MultiProcessorCount"]
+        self._cuda, self._index = cupy.cuda, index
+        device = cupy.cuda.Device(index)
+        self.arch = architecture(int(device.compute_capability))
+        multiprocessors: int = device.attributes["MultiProcessorCount"]
         self.max_blocks = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+        self._current_stream: Callable[[], Any] = (
+            cupy.cuda.get_current_stream if library == "cupy" else _torch_stream(cupy.cuda, index)
+        )
+        # A module is never unloaded: a CUDA graph may still launch it, and unloading waits.
+        self._functions: dict[str, Any] = {}
+        self._per_thread = threading.local()
 
     def load(self, module: ll.Module, name: str, cache: CodeCache) -> Any:
         text = str(module)
@@ -64,28 +73,56 @@ class _CupyDevice:
         if "__nv_" in text:
             path = libdevice_lowering.find_libdevice()
             key += f"\n{path} {path.stat().st_mtime_ns}"
-        ptx = cache(key, lambda: libdevice_lowering.compile_ptx(text, self.arch).encode())
-        with self._device:  # a module belongs to the context that is current when it is loaded
-            loaded = self._cupy.cuda.Module()
-            loaded.load(ptx)
-            return loaded.get_function(name)
+        if key not in self._functions:
+            ptx = cache(key, lambda: libdevice_lowering.compile_ptx(text, self.arch).encode())
+            with self._cuda.Device(self._index):  # a module belongs to the current context
+                loaded = self._cuda.Module()
+                loaded.load(ptx)
+                self._functions.setdefault(key, loaded.get_function(name))
+        return self._functions[key]
 
-    def run(self, function: Any, plan: GridPlan, operands: list[Any], can_fail: bool) -> int:
-        sizes, numbers = ((plan.blocks,), (plan.threads,)), plan.numbers.values()
-        with self._device:
-            stream = self._current_stream()
-            if not can_fail:
-                function(*sizes, (*operands, *numbers), stream=stream)
-                return 0
-            with stream:
-                status = self._cupy.zeros(1, np.uint64)
-                function(*sizes, (*operands, np.uint64(status.data.ptr), *numbers), stream=stream)
-                return int(status.get()[0])
+    def launcher(self, function: Any, plan: GridPlan, can_fail: bool) -> Launcher:
+        start = functools.partial(function, (plan.blocks,), (plan.threads,))
+        numbers, index = tuple(plan.numbers.values()), self._index
+        current_device, current_stream = self._cuda.runtime.getDevice, self._current_stream
 
-    def _current_stream(self) -> Any:
-        if self._library == "cupy":
-            return self._cupy.cuda.get_current_stream()
-        import torch
+        def launch(operands: tuple[np.generic, ...]) -> int:
+            if current_device() != index:
+                with self._cuda.Device(index):
+                    return launch(operands)
+            if can_fail:
+                return self._launch_and_wait(start, operands, numbers)
+            start(operands + numbers, stream=current_stream())
+            return 0
 
-        handle = torch.cuda.current_stream(self._index).cuda_stream
-        return self._cupy.cuda.Stream.from_external(_ForeignStream(handle))
+        return launch
+
+    def _launch_and_wait(
+        self, start: Callable[..., None], operands: tuple[Any, ...], numbers: tuple[Any, ...]
+    ) -> int:
+        """Every step names its stream. `with stream:` would undo the user's `Stream.use()`."""
+        runtime, stream = self._cuda.runtime, self._current_stream()
+        if stream.ptr and runtime.streamIsCapturing(stream.ptr):
+            raise RuntimeError(
+                "a kernel that can raise, as for an index out of range, waits for its stream, so "
+                "it cannot be captured in a CUDA graph"
+            )
+        if not hasattr(self._per_thread, "status"):
+            self._per_thread.status = self._cuda.Memory(8)  # not from a pool, which follows streams
+        address, status = self._per_thread.status.ptr, np.zeros(1, np.uint64)
+        runtime.memsetAsync(address, 0, 8, stream.ptr)
+        start((*operands, np.uint64(address), *numbers), stream=stream)
+        runtime.memcpyAsync(status.ctypes.data, address, 8, runtime.memcpyDeviceToHost, stream.ptr)
+        runtime.streamSynchronize(stream.ptr)
+        return int(status[0])
+
+
+def _torch_stream(cuda: Any, index: int) -> Callable[[], Any]:
+    """A function that gives torch's current stream as one of CuPy's."""
+    import torch
+
+    wrap = functools.lru_cache(_MOST_STREAMS)(
+        lambda n: cuda.Stream.from_external(_ForeignStream(n))
+    )
+    # As in Inductor's launches: `torch.cuda.current_stream` takes longer than a launch.
+    return lambda: wrap(torch._C._cuda_getCurrentRawStream(index))

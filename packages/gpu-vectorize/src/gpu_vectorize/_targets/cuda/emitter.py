@@ -1,26 +1,30 @@
-"""The device function: the loops and memory accesses around the shared emitter's ops.
+"""What every schedule of a device function shares: its parameters, and the work on one pack.
 
-It takes one argument per operand (two for a complex value), then the address of a zeroed 64-bit
-status if the kernel can fail, and then the plan's numbers.
+The function takes an argument per operand, the imaginary part of each complex one that is passed by
+value, the address of a zeroed 64-bit status if the kernel can fail, and then the plan's numbers.
 """
 
 from __future__ import annotations
 
 import re
+from abc import abstractmethod
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from llvmlite import ir as ll
 
 import libdevice_lowering
-from gpu_vectorize._ir import ROW_OPS, ArrayType, IndexType, Kernel, Op, PointerType, Value
+from gpu_vectorize._ir import ArrayType, IndexType, Kernel, Op, PointerType, Value, i64, u64
 from gpu_vectorize._passes.sweeps import Sweep, plan_sweeps
 from gpu_vectorize._targets.cuda import memory, threads
-from gpu_vectorize._targets.cuda.plan import Access, GridPlan
+from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef, Emitter
-from gpu_vectorize._targets.llvm.reductions import combine
 from gpu_vectorize._targets.llvm.values import I64
 from graph_protocol import InputError
+
+# For each element of a pack, what the kernel's values are bound to.
+Pack: TypeAlias = list[dict[Value, ll.Value | ArrayRef]]
 
 _PARAMETER_BYTES = 4096  # CUDA's limit for one kernel
 _CODE_BITS = 16
@@ -40,22 +44,16 @@ def failure_code(status: int) -> int:
     return ~status % (1 << _CODE_BITS)
 
 
-def emit(kernel: Kernel, plan: GridPlan) -> ll.Module:
-    """The module for every plan with this one's variant."""
-    emitter = _DeviceEmitter(kernel, plan)
-    emitter.rows() if kernel.has_rows else emitter.elements()
-    emitter.builder.ret_void()
-    return emitter.builder.module
-
-
 def _declare(kernel: Kernel, plan: GridPlan) -> ll.Function:
     parameters: dict[str, ll.Type] = {}
+    imaginary: dict[str, ll.Type] = {}
     for position, operand in enumerate(kernel.operands):
         by_value = plan.variant.accesses[position] == Access.VALUE
         type_ = values.memory_type(operand.type.part) if by_value else threads.GLOBAL
         parameters[f"operand{position}"] = type_
         if by_value and operand.type.kind == "complex":
-            parameters[f"imag{position}"] = type_
+            imaginary[f"imag{position}"] = type_
+    parameters |= imaginary
     if kernel.failures:
         parameters["status"] = threads.GLOBAL
     size = 8 * len(parameters) + sum(number.itemsize for number in plan.numbers.values())
@@ -88,7 +86,20 @@ def _shared_copy(module: ll.Module, op: Op) -> ll.Function:
     return module.globals[name]
 
 
-class _DeviceEmitter(Emitter):
+def _shift_64(b: ll.IRBuilder, name: str, x: ll.Value, count: ll.Value) -> ll.Value:
+    """A shift that gives 0 for a count past 63.
+
+    Written as a `select`, LLVM 22's NVPTX back end drops the guard and then cuts the count to 32
+    bits, so that `5 << 2**32` is 5.
+    """
+    shift = getattr(b, name)
+    nearly = shift(x, values.intrinsic(b, "umin", count, I64(63)))
+    return shift(nearly, b.zext(b.icmp_unsigned(">", count, I64(63)), I64))
+
+
+class DeviceEmitter(Emitter):
+    """A subclass is a schedule: the loops that hand packs to threads."""
+
     def __init__(self, kernel: Kernel, plan: GridPlan) -> None:
         function = _declare(kernel, plan)
         super().__init__(ll.IRBuilder(function.append_basic_block("entry")), kernel)
@@ -99,12 +110,28 @@ class _DeviceEmitter(Emitter):
         self._positions = {value: position for position, value in enumerate(kernel.arguments)}
         self._results = list(enumerate(kernel.results, len(kernel.arguments)))
         moving = [value for value, position in self._positions.items() if self._moves(position)]
-        self._sweeps = plan_sweeps(kernel, moving).sweeps
+        planned = plan_sweeps(kernel, moving)
+        self._sweeps, self._varying = planned.sweeps, planned.varying
         self._starts: dict[int, ll.Value] = {}  # each operand's address where the inner axis starts
         bulky = sum(op.opcode in _BULKY for op in kernel.walk())
         self._shares_bulky = bulky * plan.variant.lanes > _MOST_BULKY_COPIES
         self._turn = self._index(0)  # the number of the pack or row at hand
-        self._states: dict[Op, threads.State] = {}
+
+    @abstractmethod
+    def loops(self) -> None:
+        """Emit the body of the function."""
+
+    def module(self) -> ll.Module:
+        self.loops()
+        self.builder.ret_void()
+        return self.builder.module
+
+    def op(self, op: Op) -> Sequence[ll.Value]:
+        if op.opcode == "shl" and op.result.type in (i64, u64):
+            return [_shift_64(self.builder, "shl", *self.operands(op))]
+        if op.opcode == "shr" and op.result.type == u64:
+            return [_shift_64(self.builder, "lshr", *self.operands(op))]
+        return super().op(op)
 
     def math(self, op: Op, *operands: ll.Value) -> ll.Value:
         if op.opcode in _BULKY and self._shares_bulky:
@@ -117,55 +144,6 @@ class _DeviceEmitter(Emitter):
         status = b.not_(b.or_(b.shl(b.zext(self._turn, I64), I64(_CODE_BITS)), I64(code)))
         b.atomic_rmw("umax", self._given["status"], status, "monotonic")
         b.ret_void()  # shuffles and barriers do not wait for a thread that has exited
-
-    def elements(self) -> None:
-        """Each thread takes a pack at a time, and then one of the elements that fill no pack."""
-        b, (sweep,) = self.builder, self._sweeps
-        lanes, count = self._variant.lanes, self._given["count"]
-        thread, everyone = threads.place_in_grid(b, self._index(0))
-        axes = 1 if self._variant.is_flat else self._variant.axes
-        with threads.loop(b, thread, count, everyone) as number:
-            *outer, pack = self._coordinates(number, axes)
-            self._enter(number, outer)
-            self.ops(sweep.before)
-            self._produce(sweep, b.mul(pack, self._index(lanes)), lanes)
-        if lanes > 1 and self._variant.is_flat:
-            index = b.add(b.mul(count, self._index(lanes)), thread)
-            with b.if_then(b.icmp_unsigned("<", index, self._given["length"]), likely=False):
-                self._enter(index, [])
-                self.ops(sweep.before)
-                self._produce(sweep, index, 1)
-
-    def rows(self) -> None:
-        """Each group of threads takes a row at a time, and sweeps along it once per level."""
-        b, lanes, bits = self.builder, self._variant.lanes, self._given["group_bits"]
-        group, groups = threads.place_in_grid(b, bits)
-        size = b.shl(self._index(1), bits)
-        member = b.and_(threads.special(b, "tid", self._index), b.sub(size, self._index(1)))
-        first, step = (b.mul(each, self._index(lanes)) for each in (member, size))
-        length = self._given["length"]
-        with threads.loop(b, group, self._given["count"], groups) as row:
-            self._enter(row, self._coordinates(row, self._variant.axes - 1))
-            for sweep in self._sweeps:
-                self.ops(sweep.before)
-                folds = [op for op in (*sweep.ops, *sweep.reductions) if op.opcode in ROW_OPS]
-                self._states = {op: threads.State(b, op.attribute) for op in folds}
-                with threads.loop(b, first, length, step) as index:
-                    if sweep.reductions:
-                        self._accumulate(sweep, index)
-                    else:
-                        self._produce(sweep, index, lanes)
-                for op in sweep.reductions:
-                    folded = threads.reduce_group(b, self._states[op], bits)
-                    self.bound.update(zip(op.results, folded, strict=True))
-            with b.if_then(b.icmp_unsigned("==", member, self._index(0))):
-                for position, result in self._results:
-                    if not self._moves(position):
-                        self.write(self.bound[result], self._starts[position], result.type)
-
-    def emit_scan(self, op: Op) -> Sequence[ll.Value]:
-        """A row that is scanned has one thread, which meets its elements in order."""
-        return self._states[op].fold(self.operands(op))
 
     def _moves(self, position: int) -> bool:
         return self._accesses[position] not in (Access.VALUE, Access.FIXED)
@@ -227,37 +205,51 @@ class _DeviceEmitter(Emitter):
             return memory.load_pack(self.builder, self._address(position, index), value.type, lanes)
         return [self._parameter_at(value, self._address(position, index, n)) for n in range(lanes)]
 
-    def _compute(
-        self, sweep: Sweep, index: ll.Value, lanes: int, wanted: Sequence[Value]
-    ) -> list[list[ll.Value]]:
-        """Run a sweep on the pack at `index`, and return the lanes of each wanted value.
+    def _new_pack(self, lanes: int) -> Pack:
+        return [dict(self.bound) for _ in range(lanes)]
 
-        All loads come first: they are then in flight together, and a result may replace an input.
-        """
-        inputs = {value: self._fetch(value, index, lanes) for value in sweep.inputs}
-        packs: list[list[ll.Value]] = [[] for _ in wanted]
-        for lane in range(lanes):
-            self.bound.update((value, pack[lane]) for value, pack in inputs.items())
-            self.ops(sweep.ops)
-            for pack, value in zip(packs, wanted, strict=True):
-                pack.append(self.bound[value])
-        return packs
+    def _load(self, pack: Pack, sweep: Sweep, index: ll.Value) -> None:
+        """All loads come first: they are in flight together, and a result may replace an input."""
+        for value in sweep.inputs:
+            for lane, element in zip(pack, self._fetch(value, index, len(pack)), strict=True):
+                lane[value] = element
 
-    def _produce(self, sweep: Sweep, index: ll.Value, lanes: int) -> None:
-        packs = self._compute(sweep, index, lanes, self._kernel.results)
-        for (position, result), pack in zip(self._results, packs, strict=True):
+    def _compute(self, pack: Pack, ops: Sequence[Op]) -> None:
+        """Run ops on each element of a pack, one element after another."""
+        outer = self.bound
+        wide = [op for op in ops if self._is_wide_gather(op, len(pack))]
+        for number, lane in enumerate(pack):
+            self.bound = lane
+            for op in ops:
+                if op not in wide:
+                    self.ops([op])
+                elif number == 0:
+                    self._gather_pack(op, pack)
+        self.bound = outer
+
+    def _is_wide_gather(self, op: Op, lanes: int) -> bool:
+        """Whether all lanes gather at one offset from evenly spaced pointers, as in an embedding."""
+        if op.opcode != "gather" or not 1 < lanes <= WIDEST_ACCESS // op.result.type.itemsize:
+            return False
+        pointer, offset = op.operands
+        is_strided = self._accesses[self._positions[pointer]] == Access.STRIDED
+        return is_strided and offset not in self._varying
+
+    def _gather_pack(self, op: Op, pack: Pack) -> None:
+        (pointer, offset), b, type_ = op.operands, self.builder, op.result.type
+        nbytes = b.mul(self.bound[offset], I64(type_.itemsize))
+        addresses = [values.offset(b, lane[pointer], nbytes) for lane in pack]
+        step = self._given[f"step{self._positions[pointer]}"]
+        for lane, element in zip(pack, memory.gather_pack(b, addresses, step, type_), strict=True):
+            lane[op.result] = element
+
+    def _store(self, pack: Pack, index: ll.Value) -> None:
+        for position, result in self._results:
+            elements = [lane[result] for lane in pack]
             if self._accesses[position] == Access.PACKED:
-                memory.store_pack(self.builder, pack, self._address(position, index), result.type)
+                memory.store_pack(
+                    self.builder, elements, self._address(position, index), result.type
+                )
             elif self._moves(position):
-                for lane, element in enumerate(pack):
+                for lane, element in enumerate(elements):
                     self.write(element, self._address(position, index, lane), result.type)
-
-    def _accumulate(self, sweep: Sweep, index: ll.Value) -> None:
-        wanted = [value for op in sweep.reductions for value in op.operands]
-        packs = iter(self._compute(sweep, index, self._variant.lanes, wanted))
-        for op in sweep.reductions:
-            states = list(map(list, zip(*(next(packs) for _ in op.operands), strict=True)))
-            while len(states) > 1:  # pairwise, which rounds less than one after another
-                pairs = zip(states[::2], states[1::2], strict=True)
-                states = [combine(self.builder, op.attribute, *pair) for pair in pairs]
-            self._states[op].fold(states[0])

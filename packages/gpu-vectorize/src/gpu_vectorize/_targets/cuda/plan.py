@@ -1,18 +1,23 @@
 """Deciding how a launch is spread over threads, and how each operand is read or written.
 
 A thread works on a *pack*: a few neighbours along the innermost axis, moved by one access of up to
-128 bits. Packs are numbered across all axes and dealt out to the grid. In a kernel with rows it is
-the rows that are dealt out, each to a *group* of threads that shares its packs.
+128 bits. There are three schedules:
 
-A *flat* launch treats all its elements as one axis, so that packs need not fit the innermost one,
-as with the three colours of an image. Only it has code for a last, partial pack.
+- **Elements.** Packs are numbered across all axes and dealt out to the grid. A *flat* launch treats
+  all its elements as one axis, so that packs need not fit the innermost one, as with the three
+  colours of an image.
+- **Tiles**, where an input is transposed. A block copies a square of it to shared memory, along the
+  input's own contiguous axis, and then computes the square along the result's.
+- **Rows**, for reductions and scans. Each row goes to a *group* of threads. Where rows do not start
+  or end on a pack's boundary, the elements before and after the whole packs are *peeled* off.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -24,12 +29,17 @@ from gpu_vectorize._targets.layout import Axis, Layout
 WARP = 32
 BLOCK = 256  # the most threads that fit a multiprocessor whatever registers they use
 WIDEST_ACCESS = 16
+TILE = 32
 
 # A pack repeats the kernel's code. Past this cost, memory is not what a kernel waits for.
 _PACK_COST = 512
 _PACKS_PER_THREAD = 8
 # How many times wider the packs must get, to pay for finding coordinates element by element.
 _GATHER_GAIN = 4
+_FEWEST_PACKS_TO_PEEL = 8
+_TILED_BYTES = 32  # per element, of all tiled inputs together: a block has 48 KiB of shared memory
+_ENOUGH_THREADS = 1 << 16  # to keep a large GPU's memory busy
+_SECTOR = 8  # threads that read side by side, to use all 32 bytes of a memory transaction
 
 
 class Access(Enum):
@@ -40,6 +50,7 @@ class Access(Enum):
     PACKED = auto()  # contiguous, and aligned for a whole pack
     STRIDED = auto()  # evenly spaced, and moved one element at a time
     GATHERED = auto()  # in a flat launch, found from each element's own coordinates
+    TILED = auto()  # contiguous along the next axis out, and staged in shared memory
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,7 @@ class Variant:
     axes: int
     is_flat: bool
     index_bits: int
+    peeled_by: int | None = None  # the operand whose address says where a row's packs start
 
 
 @dataclass(frozen=True)
@@ -66,18 +78,25 @@ class GridPlan:
 def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_blocks: int) -> GridPlan:
     """Plan a launch whose operands lie these many bytes past a multiple of `WIDEST_ACCESS`."""
     axes = _axes(kernel, layout)
-    variant = _variant(kernel, layout, axes, misalignments)
-    sizes = [axis.size for axis in axes]
-    length = layout.size if variant.is_flat else sizes[-1]
-    group, threads, numbers = 1, BLOCK, {"length": length}
+    tiled, axes = _transposed_inputs(kernel, axes)
+    variant = _variant(kernel, layout, axes, misalignments, tiled)
+    sizes = [axis.size for axis in axes]  # of what the grid counts: rows, tiles or packs
+    team, threads, numbers = 1, BLOCK, {"length": layout.size if variant.is_flat else sizes[-1]}
     if kernel.has_rows:
-        packs = sizes.pop() // variant.lanes
-        group = 1 if _takes_rows_alone(kernel, axes, variant) else _group_size(packs)
-        threads = group if group > WARP else BLOCK
-        numbers |= {"count": math.prod(sizes), "group_bits": group.bit_length() - 1}
-    else:
-        numbers["count"] = layout.size // variant.lanes
-        sizes[-1] //= 1 if variant.is_flat else variant.lanes
+        length, spacing = sizes.pop(), 1
+        if _reads_columns(kernel, axes, variant):
+            team = _column_group(math.prod(sizes), length)
+            spacing = BLOCK // team
+        else:
+            team = _row_group(length // variant.lanes)
+            threads = team if team > WARP else BLOCK
+        numbers |= {"group_bits": team.bit_length() - 1, "spacing_bits": spacing.bit_length() - 1}
+    elif tiled:
+        team, numbers["height"] = BLOCK, sizes[-2]
+        sizes[-2:] = (-(-size // TILE) for size in sizes[-2:])
+    elif not variant.is_flat:
+        sizes[-1] //= variant.lanes
+    numbers["count"] = math.prod(sizes) // (variant.lanes if variant.is_flat else 1)
     for axis, size in enumerate(sizes[1:], 1):
         multiplier, shift = reciprocal(size, variant.index_bits)
         numbers |= {f"size{axis}": size, f"multiplier{axis}": multiplier, f"shift{axis}": shift}
@@ -85,10 +104,10 @@ def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_block
         if access == Access.GATHERED or not (access == Access.VALUE or variant.is_flat):
             followed = enumerate(axes if variant.is_flat else axes[:-1])
             numbers |= {f"stride{n}_{position}": axis.strides[position] for n, axis in followed}
-        if access == Access.STRIDED:
+        if access in (Access.STRIDED, Access.TILED):
             numbers[f"step{position}"] = axes[-1].strides[position]
     typed = {name: _unsigned(number, variant.index_bits) for name, number in numbers.items()}
-    blocks = min(max(1, -(-numbers["count"] * group // threads)), max_blocks)
+    blocks = min(max(1, -(-numbers["count"] * team // threads)), max_blocks)
     return GridPlan(variant, typed | _core_numbers(kernel, layout), blocks, threads)
 
 
@@ -111,8 +130,29 @@ def _axes(kernel: Kernel, layout: Layout) -> list[Axis]:
     return axes
 
 
+def _transposed_inputs(kernel: Kernel, axes: list[Axis]) -> tuple[list[int], list[Axis]]:
+    """The inputs to stage in tiles, and the axes with their contiguous one second to last."""
+    *outer, inner = axes
+    # A thread that fails leaves its part of the next tile unfilled.
+    if kernel.has_rows or kernel.failures or inner.size < TILE // 2:
+        return [], axes
+    for n, axis in reversed(list(enumerate(outer))):
+        tiled, room = [], _TILED_BYTES
+        for position, parameter in enumerate(kernel.arguments):
+            itemsize, step = parameter.type.itemsize, inner.strides[position]
+            is_transposed = axis.strides[position] == itemsize < abs(step)
+            may_be_replaced = step in inner.strides[len(kernel.arguments) :]
+            is_plain = isinstance(parameter.declared, Type)
+            if is_transposed and is_plain and not may_be_replaced and itemsize <= room:
+                tiled.append(position)
+                room -= itemsize
+        if tiled and axis.size >= TILE // 2:
+            return tiled, [*outer[:n], *outer[n + 1 :], axis, inner]
+    return [], axes
+
+
 def _variant(
-    kernel: Kernel, layout: Layout, axes: list[Axis], misalignments: Sequence[int]
+    kernel: Kernel, layout: Layout, axes: list[Axis], misalignments: Sequence[int], tiled: list[int]
 ) -> Variant:
     def accesses(lanes: int, is_flat: bool) -> tuple[Access, ...]:
         return tuple(
@@ -122,23 +162,60 @@ def _variant(
             for position, operand in enumerate(kernel.operands)
         )
 
-    def widest(is_flat: bool) -> Variant:
-        pairs = zip(kernel.operands, accesses(1, is_flat), strict=True)
-        sizes = [operand.type.itemsize for operand, each in pairs if each == Access.PACKED]
-        lanes = WIDEST_ACCESS // max(sizes, default=WIDEST_ACCESS)
+    def widest(is_flat: bool, most_lanes: int = WIDEST_ACCESS) -> Variant:
+        lanes = min(_most_lanes(kernel, accesses(1, is_flat)), most_lanes)
         if not is_flat:
             lanes = math.gcd(lanes, axes[-1].size)
-        while lanes > 1 and (
-            lanes * kernel.cost > _PACK_COST or Access.PACKED not in accesses(lanes, is_flat)
-        ):
+        while lanes > 1 and Access.PACKED not in accesses(lanes, is_flat):
             lanes //= 2
         bits = _index_bits(layout, axes)
         return Variant(accesses(lanes, is_flat), lanes, len(axes), is_flat, bits)
 
     if kernel.has_rows:
-        return widest(False)
+        return _peeled(kernel, axes, misalignments, widest(False, 1)) or widest(False)
+    if tiled:
+        variant = widest(False, TILE * TILE // BLOCK)
+        staged = (Access.TILED if n in tiled else each for n, each in enumerate(variant.accesses))
+        return replace(variant, accesses=tuple(staged))
     flat, nested = widest(True), widest(False)
     return flat if len(axes) == 1 or flat.lanes >= _GATHER_GAIN * nested.lanes else nested
+
+
+def _most_lanes(kernel: Kernel, accesses: Sequence[Access]) -> int:
+    """The largest pack that is worth having, if alignment allows it."""
+    pairs = zip(kernel.operands, accesses, strict=True)
+    sizes = [operand.type.itemsize for operand, each in pairs if each == Access.PACKED]
+    lanes = WIDEST_ACCESS // max(sizes, default=WIDEST_ACCESS)
+    while lanes > 1 and lanes * kernel.cost > _PACK_COST:
+        lanes //= 2
+    return lanes
+
+
+def _peeled(
+    kernel: Kernel, axes: list[Axis], misalignments: Sequence[int], scalar: Variant
+) -> Variant | None:
+    """The variant that peels each row, if the rows need that and are long enough.
+
+    An operand's *phase* says where in a pack each of its rows starts. Operands with the most common
+    phase reach a pack's boundary at the same element, so those are the ones that stay wide.
+    """
+    lanes, (*outer, row) = _most_lanes(kernel, scalar.accesses), axes
+    if lanes == 1 or row.size < _FEWEST_PACKS_TO_PEEL * lanes:
+        return None
+    phases, votes = {}, Counter[tuple[int, ...]]()
+    for position, operand in enumerate(kernel.operands):
+        if scalar.accesses[position] == Access.PACKED:
+            offsets = (misalignments[position], *(axis.strides[position] for axis in outer))
+            phases[position] = tuple(n // operand.type.itemsize % lanes for n in offsets)
+            votes[phases[position]] += 4 if any(offsets[1:]) else 1  # a shared row stays in cache
+    ((phase, _),) = votes.most_common(1)
+    if not any(phase) and row.size % lanes == 0:
+        return None
+    accesses = tuple(
+        access if phases.get(position, phase) == phase else Access.STRIDED
+        for position, access in enumerate(scalar.accesses)
+    )
+    return replace(scalar, accesses=accesses, lanes=lanes, peeled_by=accesses.index(Access.PACKED))
 
 
 def _access(
@@ -165,10 +242,8 @@ def _index_bits(layout: Layout, axes: list[Axis]) -> int:
     return 32 if max([layout.size, *spans]) < 1 << 31 else 64
 
 
-def _takes_rows_alone(kernel: Kernel, axes: list[Axis], variant: Variant) -> bool:
-    """Whether each thread has rows of its own: to scan them, or to read columns side by side."""
-    if any(op.opcode == "scan" for op in kernel.ops):
-        return True
+def _reads_columns(kernel: Kernel, axes: list[Axis], variant: Variant) -> bool:
+    """Whether the rows run down the columns of an array, so that neighbouring rows touch."""
     return Access.PACKED not in variant.accesses and any(
         access == Access.STRIDED and beside == operand.type.itemsize and not operand.is_position
         for access, beside, operand in zip(
@@ -177,10 +252,20 @@ def _takes_rows_alone(kernel: Kernel, axes: list[Axis], variant: Variant) -> boo
     )
 
 
-def _group_size(packs: int) -> int:
+def _column_group(columns: int, length: int) -> int:
+    """The threads for one column: one if there are enough columns, since a group costs barriers."""
+    wanted = max(1, min(_ENOUGH_THREADS // columns, length // _PACKS_PER_THREAD))
+    return min(_power_of_two(wanted), BLOCK // min(_power_of_two(columns), _SECTOR))
+
+
+def _row_group(packs: int) -> int:
     """The threads for one row: part of a warp, a warp, or a whole block for a long row."""
     wanted = packs if packs <= WARP else max(WARP, packs // _PACKS_PER_THREAD)
-    return min(1 << (wanted - 1).bit_length(), BLOCK)
+    return min(_power_of_two(wanted), BLOCK)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _core_numbers(kernel: Kernel, layout: Layout) -> dict[str, np.integer[Any]]:

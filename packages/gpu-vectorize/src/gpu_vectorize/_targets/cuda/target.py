@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from itertools import compress
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 from llvmlite import ir as ll
 
 import libdevice_lowering
-from gpu_vectorize._ir import ArrayType, IndexType, Kernel
+from gpu_vectorize._ir import ArrayType, IndexType, Kernel, Value
 from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._targets.cuda.emitter import emit, failure_code, symbol
+from gpu_vectorize._targets.cuda.elements import ElementEmitter, TileEmitter
+from gpu_vectorize._targets.cuda.emitter import failure_code, symbol
+from gpu_vectorize._targets.cuda.host_checks import HostChecks, split_checks
 from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan, Variant, plan
+from gpu_vectorize._targets.cuda.rows import RowEmitter
 from gpu_vectorize._targets.layout import Core, Layout
 from gpu_vectorize._targets.protocol import CodeCache, Command, Launch, Place, no_cache
 from graph_protocol import InputError
 
 _TYPICAL_LENGTH = 1024
+
+# Takes the arguments for the operands, and returns the status, which is 0 unless a check failed.
+Launcher: TypeAlias = Callable[[tuple[np.generic, ...]], int]
 
 
 class Device(Protocol):
@@ -36,13 +45,21 @@ class Device(Protocol):
         """The largest grid to launch. Beyond it each thread takes several turns."""
 
     def load(self, module: ll.Module, name: str, cache: CodeCache) -> Any:
-        """Make the function `name` ready for `run`."""
+        """Make the function `name` ready for `launcher`."""
 
-    def run(self, function: Any, plan: GridPlan, operands: list[Any], can_fail: bool) -> int:
-        """Launch on `operands`, the address of a zeroed uint64 if `can_fail`, and the numbers.
+    def launcher(self, function: Any, plan: GridPlan, can_fail: bool) -> Launcher:
+        """What launches on the operands, a zeroed uint64 if `can_fail`, and the plan's numbers.
 
-        Return that uint64 once the function has finished. Without one, return 0 and do not wait.
+        It returns that uint64 once the function has finished. Without one, it does not wait.
         """
+
+
+def emit(kernel: Kernel, plan: GridPlan) -> ll.Module:
+    """The module for every plan with this one's variant."""
+    if kernel.has_rows:
+        return RowEmitter(kernel, plan).module()
+    is_tiled = Access.TILED in plan.variant.accesses
+    return (TileEmitter if is_tiled else ElementEmitter)(kernel, plan).module()
 
 
 @dataclass(frozen=True)
@@ -63,7 +80,7 @@ class CudaTarget:
 
         def run(*addresses: int) -> None:
             for launch, operands in launches:
-                launch(*(addresses[x[0]] + x[1] if isinstance(x, Place) else x for x in operands))
+                launch(*[addresses[x[0]] + x[1] if type(x) is Place else x for x in operands])
 
         return run
 
@@ -76,7 +93,7 @@ class _NoDevice:
     def load(self, *_: Any) -> NoReturn:
         raise RuntimeError("this target is for inspecting code, and has no GPU")
 
-    run = load
+    launcher = load
 
 
 def ptx_target(arch: str) -> CudaTarget:
@@ -89,10 +106,29 @@ class _CudaKernel:
         self.kernel, self.device, self.failures = kernel, device, kernel.failures
         self._cache = cache
         self._functions: dict[Variant, Any] = {}
+        self._splits: dict[tuple[bool, ...], tuple[HostChecks, _CudaKernel] | None] = {}
         self._lock = threading.Lock()
 
     def bind(self, layout: Layout) -> Launch:
-        return _Launch(self, layout) if layout.size else lambda *operands: None
+        if not layout.size:
+            return lambda *operands: None
+        split = self._split(tuple(strides is None for strides in layout.strides))
+        checked = _bind(self, layout)
+        if split is None:
+            return checked
+        hold, unchecked = split[0].bind(layout), _bind(split[1], layout)
+        # Where a condition is false, only the device knows whether any element gets to its check.
+        return lambda *operands: (unchecked if hold(operands) else checked)(*operands)
+
+    def _split(self, by_value: tuple[bool, ...]) -> tuple[HostChecks, _CudaKernel] | None:
+        """The checks that the host can make, if there are any, and this kernel without them."""
+        if by_value not in self._splits:
+            found = split_checks(self.kernel, by_value) if self.failures else None
+            self._splits[by_value] = found and (
+                found[0],
+                _CudaKernel(simplify(found[1]), self.device, self._cache),
+            )
+        return self._splits[by_value]
 
     def inspect(self, stage: str, layout: Layout | None = None) -> str:
         if stage not in ("llvm", "ptx"):
@@ -113,57 +149,53 @@ class _CudaKernel:
             return self._functions[plan.variant]
 
 
-class _Launch:
-    def __init__(self, program: _CudaKernel, layout: Layout) -> None:
-        self._program, self._layout = program, layout
-        self._prepared = functools.cache(self._prepare)
-        accesses = self._plan([0] * len(layout.strides)).variant.accesses
-        pairs = list(zip(program.kernel.operands, accesses, strict=True))
-        self._in_memory = [
-            access != Access.VALUE and not isinstance(operand.declared, IndexType)
-            for operand, access in pairs
-        ]
-        self._encoders = [
-            _encoder(operand.type.dtype) if access == Access.VALUE else _address
-            for operand, access in pairs
-        ]
+def _bind(program: _CudaKernel, layout: Layout) -> Launch:
+    kernel, device, failures = program.kernel, program.device, program.failures
+    pairs = [
+        (operand, strides is None and not isinstance(operand.declared, ArrayType))
+        for operand, strides in zip(kernel.operands, layout.strides, strict=True)
+    ]
+    encoders = [_encoder(*pair) for pair in pairs]
+    in_memory = [not (by_value or isinstance(x.declared, IndexType)) for x, by_value in pairs]
+    imaginary = [
+        (position, x.type.part.dtype.type)
+        for position, (x, by_value) in enumerate(pairs)
+        if by_value and x.type.kind == "complex"
+    ]
 
-    def __call__(self, *operands: Any) -> None:
-        arguments: list[Any] = []
-        misalignments = []
-        for operand, encode, in_memory in zip(
-            operands, self._encoders, self._in_memory, strict=True
-        ):
-            arguments += encode(operand)
-            misalignments.append(operand % WIDEST_ACCESS if in_memory else 0)
-        function, planned = self._prepared(*misalignments)
-        failures = self._program.failures
-        if status := self._program.device.run(function, planned, arguments, bool(failures)):
+    @functools.cache
+    def launcher(*misalignments: int) -> Launcher:
+        misalignments = misalignments or (0,) * len(pairs)
+        # A misaligned access would be fatal to the process's whole CUDA context.
+        for operand, extra in zip(kernel.operands, misalignments, strict=True):
+            if extra % operand.type.part.itemsize:
+                raise InputError(f"a {operand.type.dtype} array is not aligned for its type")
+        planned = plan(kernel, layout, misalignments, device.max_blocks)
+        return device.launcher(program.function(planned), planned, bool(failures))
+
+    def launch(*operands: Any) -> None:
+        # This runs on every call, so the usual case has no loop in Python.
+        arguments = (*map(operator.call, encoders, operands),)
+        if imaginary:
+            arguments += tuple(part(operands[position].imag) for position, part in imaginary)
+        if math.gcd(WIDEST_ACCESS, *compress(operands, in_memory)) == WIDEST_ACCESS:
+            status = launcher()(arguments)
+        else:
+            placed = zip(operands, in_memory, strict=True)
+            status = launcher(*[x % WIDEST_ACCESS if has else 0 for x, has in placed])(arguments)
+        if status:
             failure = failures[failure_code(status) - 1]
             raise failure.exception(failure.message)
 
-    def _plan(self, misalignments: Sequence[int]) -> GridPlan:
-        program = self._program
-        return plan(program.kernel, self._layout, misalignments, program.device.max_blocks)
-
-    def _prepare(self, *misalignments: int) -> tuple[Any, GridPlan]:
-        # A misaligned access would be fatal to the process's whole CUDA context.
-        for operand, extra in zip(self._program.kernel.operands, misalignments, strict=True):
-            if extra % operand.type.part.itemsize:
-                raise InputError(f"a {operand.type.dtype} array is not aligned for its type")
-        planned = self._plan(misalignments)
-        return self._program.function(planned), planned
+    return launch
 
 
-def _address(address: int) -> Sequence[Any]:
-    return (np.uint64(address % 2**64),)
-
-
-def _encoder(dtype: np.dtype[Any]) -> Callable[[Any], Sequence[Any]]:
+def _encoder(operand: Value, by_value: bool) -> Callable[[Any], Any]:
     """CuPy passes each argument with the size of its own type, whatever the kernel expects."""
-    if dtype.kind == "c":
-        return lambda number: (dtype.type(number).real, dtype.type(number).imag)
-    return lambda number: (dtype.type(number),)
+    if not by_value:
+        return np.int64  # an address, or a first index
+    scalar: Callable[[Any], Any] = operand.type.part.dtype.type
+    return (lambda number: scalar(number.real)) if operand.type.kind == "complex" else scalar
 
 
 def _contiguous(kernel: Kernel) -> Layout:
