@@ -31,7 +31,8 @@ def install(root):
 
 def test_each_place_is_found_and_beats_those_before_it(bare):
     wheels = "site-packages/nvidia/cuda_nvcc", "site-packages/nvidia/cu13"
-    for root in ("cuda-9.2", "cuda-12.9", "cuda", "CONDA_PREFIX", *wheels, "CUDA_HOME"):
+    toolkits = "site-packages/triton/backends/nvidia", "cuda-9.2", "cuda-12.9", "cuda"
+    for root in (*toolkits, "CONDA_PREFIX", *wheels, "CUDA_HOME"):
         assert install(bare / root) == (ld.find_libdevice(), ld.find_ptxas())
 
 

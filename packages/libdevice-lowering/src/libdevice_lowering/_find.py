@@ -9,8 +9,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# Below a folder of packages. Triton, which PyTorch's CUDA builds install, carries copies too.
-_WHEELS = ("nvidia/cu13", "nvidia/cuda_nvcc", "triton/backends/nvidia")
+_WHEELS = ("nvidia/cu13", "nvidia/cuda_nvcc")  # below a folder of packages
+# Triton, which PyTorch's CUDA builds install, carries old copies. They are the last resort.
+_TRITON = "triton/backends/nvidia"
 _TOOLKITS = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr/lib/nvidia-cuda-toolkit")
 _VERSIONED_TOOLKITS = {
     "/usr/local": "cuda-*",
@@ -58,6 +59,7 @@ def _roots() -> Iterator[Path]:
     yield from map(Path, _TOOLKITS)
     for parent, pattern in _VERSIONED_TOOLKITS.items():
         yield from sorted(Path(parent).glob(pattern), key=_version, reverse=True)
+    yield from (folder / _TRITON for folder in folders)
 
 
 def _version(toolkit: Path) -> list[int]:

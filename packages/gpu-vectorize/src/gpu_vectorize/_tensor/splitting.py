@@ -1,11 +1,12 @@
 """Giving each reduction and scan one axis, and cutting long ones into chunks for the threads.
 
-A launch folds whole rows, each on one thread. So `x.sum()` over a million elements becomes
+A launch folds whole rows, each on one thread of a CPU or at most one block of a GPU. So
+`x.sum()` over a million elements becomes
 
     partials = x.reshape(64, 16384).sum(1)    # one launch, with a row for any thread
     total = partials.sum()                    # another, which also does what follows
 
-The chunks depend on the shape alone, and so does the result.
+The chunks depend on the shape and the kind of processor alone, and so does the result.
 """
 
 from __future__ import annotations
@@ -30,11 +31,14 @@ _ENOUGH_ROWS = 32
 _COLUMN_CHUNK = 64
 _ENOUGH_COLUMNS = 256
 _LONG_RUN = 32
+_ENOUGH_BLOCKS = 512  # for a large GPU
+_CHUNKS_PER_BLOCK = 8  # fewer are not worth more launches, or the loss of fusion
+_GPU_COLUMN_CHUNKS = 4  # on a GPU several threads share a column, so its chunks can be longer
 
 
-def split_folds(outputs: Sequence[Node]) -> list[Node]:
+def split_folds(outputs: Sequence[Node], *, on_gpu: bool = False) -> list[Node]:
     """Rewrite the graph behind `outputs` in place, and return the nodes that stand for them."""
-    splitter, new = _Splitter(), dict[Node, Node]()
+    splitter, new = _Splitter(on_gpu), dict[Node, Node]()
     for node in TensorGraph(outputs).nodes():
         node.renumber()  # so that a replacement takes the place of its fold in program order
         if any(x.node in new for x in node.operands):
@@ -49,7 +53,8 @@ def split_folds(outputs: Sequence[Node]) -> list[Node]:
 
 
 class _Splitter:
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         # The strides of a map at which a loop over it must be split, as for a broadcast operand.
         self._seams: dict[Node, set[int]] = {}
         self._fold = functools.cache(self._fold_once)  # the parts of one state share their stages
@@ -81,7 +86,7 @@ class _Splitter:
         self, is_scan: bool, fold: Combiner, parts: Sequence[Tensor], axes: Ints, may_grow: bool
     ) -> list[Tensor]:
         if is_scan:
-            return _scan(fold, parts, axes[0])
+            return _scan(fold, parts, axes[0], self._on_gpu)
         kept = tuple(1 if axis in axes else size for axis, size in enumerate(parts[0].shape))
         return [ops.reshape(x, kept) for x in self._reduce(fold, parts, axes, may_grow)]
 
@@ -110,7 +115,8 @@ class _Splitter:
         )
         parts = [dataclasses.replace(x, shape=merged) for x in parts]
         axis, is_last = run[-1], len(runs) == 1
-        chunks = _chunks(parts, axis, may_grow and is_last, is_total=len(axes) == len(shape))
+        is_total = len(axes) == len(shape)
+        chunks = _chunks(parts, axis, may_grow and is_last, is_total=is_total, on_gpu=self._on_gpu)
         states = (
             _partials(fold, parts, axis, *chunks) if chunks else ops.reduce(fold, parts, [axis])
         )
@@ -133,7 +139,7 @@ def _columns(parts: Sequence[Tensor], axis: int) -> int:
 
 
 def _chunks(
-    parts: Sequence[Tensor], axis: int, always: bool, *, is_total: bool
+    parts: Sequence[Tensor], axis: int, always: bool, *, is_total: bool, on_gpu: bool
 ) -> tuple[int, int] | None:
     """The length of a chunk and how many are interleaved, or None to reduce the axis at once.
 
@@ -141,12 +147,15 @@ def _chunks(
     """
     length, columns = parts[0].shape[axis], _columns(parts, axis)
     if columns > 1:
-        chunk, is_needed = _COLUMN_CHUNK, always or length > 2 * _COLUMN_CHUNK
+        chunk = _COLUMN_CHUNK * (_GPU_COLUMN_CHUNKS if on_gpu else 1)
+        is_needed = always or length > 2 * chunk
         ways = _ENOUGH_COLUMNS // columns
         if ways >= 4 and length >= 4 * chunk * ways:
             return chunk, ways
     else:
-        is_long = length > 2 * _ROW_CHUNK and parts[0].size < _ENOUGH_ROWS * length
+        rows = parts[0].size // length
+        is_long = length > 2 * _ROW_CHUNK and rows < _ENOUGH_ROWS
+        is_long |= on_gpu and length > _CHUNKS_PER_BLOCK * _ROW_CHUNK and rows < _ENOUGH_BLOCKS
         chunk, is_needed = _ROW_CHUNK, is_long or (always and is_total)
     return (min(chunk, length // 2), 1) if is_needed and length >= 4 else None
 
@@ -172,12 +181,12 @@ def _partials(
     return [ops.concat(pair, axis) for pair in zip(states, last, strict=True)]
 
 
-def _scan(fold: Combiner, parts: Sequence[Tensor], axis: int) -> list[Tensor]:
+def _scan(fold: Combiner, parts: Sequence[Tensor], axis: int, on_gpu: bool) -> list[Tensor]:
     """Scan each chunk, starting from the fold of the chunks before it."""
     length, columns = parts[0].shape[axis], _columns(parts, axis)
     chunk = max(_ROW_CHUNK // columns, _COLUMN_CHUNK)
     rows = parts[0].size // length // min(columns, _ENOUGH_COLUMNS)
-    if length < 8 * chunk or rows >= 2:
+    if length < _CHUNKS_PER_BLOCK * chunk or rows >= (_ENOUGH_BLOCKS if on_gpu else 2):
         return ops.scan(fold, parts, axis)
     main, rest = _cut(parts, axis, chunk)
     count = main[0].shape[axis] // chunk

@@ -22,6 +22,7 @@ required part is missing or a kernel does not work; CUDA and the C++ compiler ar
 """
 _REINSTALL = "Install irloom again, with its dependencies."
 _CUDA_EXTRA = "Install the cuda13 or cuda12 extra, to match the driver."
+_SAME_CUDA = "Install a CUDA build of torch and the extra of its version. PyPI's torch needs cuda13."
 
 
 class _Part(NamedTuple):
@@ -126,6 +127,25 @@ def _gpu() -> str:
     return f"{', '.join(names)}; the driver supports CUDA {major}.{minor}"
 
 
+def _nvrtc() -> str:
+    import cupy
+
+    return ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
+
+
+def _same_cuda() -> str:
+    """CuPy and torch share a process, and must load the same major version of CUDA's libraries."""
+    import cupy
+    import torch
+
+    own, theirs = str(cupy.cuda.nvrtc.getVersion()[0]), torch.version.cuda
+    if theirs is None:
+        raise RuntimeError("this build of torch has no CUDA")
+    if theirs.partition(".")[0] != own:
+        raise RuntimeError(f"torch is built for CUDA {theirs}, and CuPy for CUDA {own}")
+    return f"both use CUDA {own}"
+
+
 def _cuda_kernel() -> str:
     import cupy
 
@@ -156,6 +176,8 @@ _PARTS = (
     _optional("ptxas", "checking PTX", lambda: _libdevice_file("find_ptxas"), _CUDA_EXTRA),
     _Part("PTX", "CUDA kernels", _ptx, needs=("NumPy", "libdevice")),
     _optional("CuPy", "CUDA launches", _version("cupy"), _CUDA_EXTRA),
+    _optional("NVRTC", "CuPy's own kernels", _nvrtc, _CUDA_EXTRA, needs=("CuPy",)),
+    _optional("torch and CuPy", "CUDA tensors", _same_cuda, _SAME_CUDA, needs=("torch", "NVRTC")),
     _optional("GPU", "CUDA launches", _gpu, "Check the driver with nvidia-smi.", needs=("CuPy",)),
     _Part("CUDA kernel", "GPU arrays", _cuda_kernel, needs=("PTX", "GPU")),
     _optional("numba", "libdevice in numba.cuda", _version("numba"), "Install the numba extra."),

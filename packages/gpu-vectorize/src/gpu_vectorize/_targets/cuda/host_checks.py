@@ -57,6 +57,8 @@ class HostChecks(NamedTuple):
                 fixed[op.result] = op.result.type.dtype.type(op.attribute)
             elif op.opcode == "dim":
                 fixed[op.result] = np.int64(cores[op.operands[0]].shape[op.attribute])
+            elif all(x in fixed for x in op.operands):
+                fixed[op.result] = _function(op)(*map(fixed.get, op.operands))
             else:
                 steps.append((op.result, _function(op), op.operands))
         used = {*self.conditions, *(x for _, _, operands in steps for x in operands)}

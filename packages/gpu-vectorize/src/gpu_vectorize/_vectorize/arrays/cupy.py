@@ -3,93 +3,99 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Type
+from gpu_vectorize._ir import Type, bf16
 from gpu_vectorize._targets.cuda import cuda_target
-from gpu_vectorize._targets.protocol import Launch
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.execute import Outcome
 from gpu_vectorize._vectorize.calls.geometry import Geometry
 from gpu_vectorize._vectorize.calls.libraries import (
     NUMPY,
-    dtype_of_type,
     mixed_devices,
     type_of_dtype,
 )
-from gpu_vectorize._vectorize.calls.routine import Routine
 from gpu_vectorize._vectorize.calls.specializer import SCALARS, Specializer, is_int64
+
+# Takes the arguments. It returns None, having done nothing, if it no longer applies.
+_Repeat = Callable[[Sequence[Any]], Any]
+_address = operator.attrgetter("data.ptr")
 
 
 def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
-    import cupy
-
+    cupy = sys.modules["cupy"]
     key = _describe(cupy, call)
     repeat: _Repeat | None = specializer.tensor_steps.get(key)
-    if repeat is not None and repeat.routine.is_current():
-        routine, outputs = repeat.routine, repeat.run(call.values)
-    else:
-        device = next(x.device for x in call.operands if isinstance(x, cupy.ndarray))
-        library = CuPy(cupy, device.id)
-        with device:  # where new arrays and copies go
-            outcome = call.execute(specializer, library)
-        routine, outputs = outcome.routine, outcome.outputs
-        if key is not None:
-            specializer.tensor_steps.keep(key, _Repeat.of(outcome, cupy, device))
-    return tuple(outputs) if routine.is_tuple else outputs[0]
+    if repeat is not None and (result := repeat(call.values)) is not None:
+        return result
+    device = next(x.device for x in call.operands if isinstance(x, cupy.ndarray))
+    with device:  # where new arrays and copies go
+        outcome = call.execute(specializer, CuPy(cupy, device.id))
+    if key is not None:
+        specializer.tensor_steps.keep(key, _repeater(outcome, call, cupy, device.id))
+    return tuple(outcome.outputs) if outcome.routine.is_tuple else outcome.outputs[0]
 
 
-def _describe(cupy: Any, call: Call) -> Hashable | None:
+def _describe(cupy: Any, call: Call) -> tuple[Any, ...] | None:
     """All that planning looks at, for a call on plain arrays and scalars with new outputs."""
     if call.out is not None or call.where is not True:
         return None
-    key: list[Any] = [cupy, call.names]
+    key: tuple[Any, ...] = cupy, call.names
     for x in call.values:
         if type(x) is cupy.ndarray:
             key += x.dtype, x.shape, x.strides, x.data.device_id
         elif type(x) in SCALARS and (type(x) is not int or is_int64(x)):
-            key.append(SCALARS[type(x)])
+            key += (SCALARS[type(x)],)
         else:
             return None
-    return tuple(key)
+    return key
 
 
-class _Repeat(NamedTuple):
+def _repeater(outcome: Outcome, call: Call, cupy: Any, index: int) -> _Repeat:
     """What one call decided, for the next like it. Deciding takes longer than a small kernel."""
+    routine, (launch, geometries) = outcome.routine, outcome.plan
+    is_current, current_device = routine.is_current, cupy.cuda.runtime.getDevice
+    # A launch converts scalars, and refuses an address that is not aligned.
+    getters = [(lambda x: x) if type(x) in SCALARS else _address for x in call.values]
+    allocators = [
+        _allocator(cupy, buffer.type, geometry)
+        for buffer, geometry in zip(routine.output_buffers, geometries, strict=True)
+    ]
+    only = allocators[0] if len(allocators) == 1 and not routine.is_tuple else None
 
-    routine: Routine
-    launch: Launch
-    device: Any
-    allocators: list[Callable[[], Any]]
+    def repeat(values: Sequence[Any]) -> Any:
+        if not is_current():
+            return None
+        if current_device() != index:
+            with cupy.cuda.Device(index):
+                return repeat(values)
+        if only:
+            result = only()
+            launch(*map(operator.call, getters, values), result.data.ptr)
+            return result
+        arrays = [allocate() for allocate in allocators]
+        launch(*map(operator.call, getters, values), *[arrays[n].data.ptr for n in routine.launch_order])
+        return tuple(arrays[: routine.output_count]) if routine.is_tuple else arrays[0]
 
-    @classmethod
-    def of(cls, outcome: Outcome, cupy: Any, device: Any) -> _Repeat:
-        routine, plan = outcome.routine, outcome.plan
-        allocators = [
-            _allocator(cupy, output_buffer.type, geometry)
-            for output_buffer, geometry in zip(
-                routine.output_buffers, plan.output_buffers, strict=True
-            )
-        ]
-        return cls(routine, plan.launch, device, allocators)
-
-    def run(self, values: Sequence[Any]) -> list[Any]:
-        with self.device:
-            arrays = [allocate() for allocate in self.allocators]
-        # A launch converts scalars, and refuses an address that is not aligned.
-        self.launch(
-            *[x if type(x) in SCALARS else x.data.ptr for x in values],
-            *[arrays[position].data.ptr for position in self.routine.launch_order],
-        )
-        return arrays[: self.routine.output_count]
+    return repeat
 
 
 def _allocator(cupy: Any, type_: Type, geometry: Geometry) -> Callable[[], Any]:
     shape, strides = geometry
-    return functools.partial(cupy.ndarray, shape, dtype_of_type(type_), strides=strides)
+    return functools.partial(cupy.ndarray, shape, _dtype(type_), None, strides)
+
+
+def _dtype(type_: Type) -> np.dtype[Any]:
+    if type_ != bf16:
+        return type_.dtype
+    import ml_dtypes  # which CuPy's own bfloat16 arrays need too
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 class CuPy:
@@ -116,7 +122,7 @@ class CuPy:
         return value
 
     def type_of(self, array: Any) -> Type:
-        return type_of_dtype(array.dtype)
+        return bf16 if array.dtype.name == "bfloat16" else type_of_dtype(array.dtype)
 
     def geometry(self, array: Any) -> Geometry:
         return Geometry(array.shape, array.strides)

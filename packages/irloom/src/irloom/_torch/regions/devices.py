@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch._C._dynamo import guards
 
 import libdevice_lowering
-from gpu_vectorize._internal import Cpu, Ints, Target, cuda_target, disk_cache, tensor
+from gpu_vectorize._internal import Cpu, Ints, Target, cuda_target, disk_cache, ir, tensor
 from graph_protocol import InputError
 
 Allocate = Callable[[Ints, Ints, torch.dtype], torch.Tensor]
@@ -38,9 +38,29 @@ def target_for(device: torch.device) -> Target:
     )
 
 
+class _CudaCompiler(tensor.Compiler):
+    """Leaves out the checks of integer `//`, `%` and `**`, which torch makes only on the CPU.
+
+    A kernel with a check waits for its stream, and cannot be captured in a CUDA graph.
+    """
+
+    def kernel(self, code: ir.Kernel, names: tuple[str, ...]) -> tensor.FusedKernel:
+        return super().kernel(ir.rewrite(code, _drop_arithmetic_checks), names)
+
+
+def _drop_arithmetic_checks(
+    builder: ir.Builder, op: ir.Op, operands: Sequence[ir.Value]
+) -> list[ir.Value] | None:
+    if op.opcode != "check":
+        return None
+    is_division = op.attribute.message == "ZeroDivisionError"
+    return [] if is_division or op.attribute.exception is ValueError else None
+
+
 @functools.cache
 def compiler_for(device: torch.device) -> tensor.Compiler:
-    return tensor.Compiler(target_for(device), disk_cache)
+    compiler = _CudaCompiler if device.type == "cuda" else tensor.Compiler
+    return compiler(target_for(device), disk_cache)
 
 
 def allocator(device: torch.device) -> Allocate:

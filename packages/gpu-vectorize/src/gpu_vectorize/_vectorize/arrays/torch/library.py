@@ -51,10 +51,9 @@ class Tensors:
         tensor = value if isinstance(value, torch.Tensor) else _as_tensor(value)
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError("kernels take dense tensors, not sparse or nested ones")
-        if tensor.device == self.device:
+        is_scalar = tensor.is_cpu and tensor.ndim == 0  # which torch lets join any device
+        if tensor.device == self.device or is_scalar:
             return tensor
-        if tensor.is_cpu and tensor.ndim == 0:  # torch lets a scalar join any device
-            return tensor.to(self.device)
         raise mixed_devices(str(self.device), str(tensor.device))
 
     def type_of(self, array: Any) -> Type:
@@ -79,6 +78,8 @@ class Tensors:
         return array.clone()
 
     def claim(self, out: Any) -> None:
+        if out.device != self.device:
+            raise mixed_devices(str(self.device), str(out.device))
         # Autograd must learn of the write, in case it has saved the old values.
         torch.autograd.graph.increment_version(out)
 
@@ -88,6 +89,8 @@ class RealTensors(Tensors):
 
     def adopt(self, value: Any) -> Any:
         tensor = super().adopt(value)
+        if tensor.device != self.device:
+            return self._by_value(tensor)
         if tensor._is_zerotensor():
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self.device)
         if tensor.is_conj() or tensor.is_neg():
@@ -96,6 +99,13 @@ class RealTensors(Tensors):
         if not address and tensor.numel():
             raise ValueError("a tensor's storage has been freed")
         return tensor.clone() if address % tensor.itemsize else tensor
+
+    def _by_value(self, scalar: torch.Tensor) -> Any:
+        """A CPU scalar in a call on a GPU. A copy to the device would wait for the stream."""
+        type_ = self.type_of(scalar)
+        if type_ == bf16:  # NumPy has no such scalar, but torch's fill takes it by value
+            return torch.full((), scalar.item(), dtype=scalar.dtype, device=self.device)
+        return type_.dtype.type(scalar.item())
 
 
 real_tensors = functools.cache(RealTensors)

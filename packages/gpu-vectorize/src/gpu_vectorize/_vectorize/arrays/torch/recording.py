@@ -8,6 +8,7 @@ translation's number.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -78,7 +79,13 @@ def _recorded(key: str) -> Recorded:
     return _by_key[key]
 
 
-@torch.library.custom_op("gpu_vectorize::version_token", mutates_args=())
+# A CUDA graph would replay the kernel of the globals as they were when it was captured.
+_operator = functools.partial(
+    torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+
+
+@_operator("gpu_vectorize::version_token")
 def _version_token(key: str) -> torch.Tensor:
     routine = _recorded(key).translate()
     if routine.serial not in _by_version:
@@ -91,7 +98,7 @@ def _fake_version_token(key: str) -> torch.Tensor:
     return torch.empty((), dtype=torch.int64, device="cpu")
 
 
-@torch.library.custom_op("gpu_vectorize::launch", mutates_args=())
+@_operator("gpu_vectorize::launch")
 def _launch(
     key: str, version: torch.Tensor | None, operands: list[torch.Tensor], order: list[int]
 ) -> list[torch.Tensor]:
