@@ -1,5 +1,8 @@
 """The model fuser with the CUDA target: on a GPU, and on CPU tensors through the emulator."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +12,8 @@ import fake_cupy
 import irloom
 import libdevice_lowering as ld
 from cuda_emulator import Emulator
-from gpu_vectorize._internal import cuda_target, tensor
+from gpu_vectorize._internal import cuda_target
+from irloom._torch.aten import Alias, Spec, Tracer, Unsupported
 from irloom._torch.backend import backend
 from irloom._torch.regions import devices
 from libdevice_modules import needs_libdevice, needs_ptxas
@@ -20,11 +24,12 @@ def device(request, monkeypatch):
     if request.param == "cuda":
         yield "cuda"
         return
-    emulator = Emulator()
-    compiler = tensor.Compiler(emulator)
+    emulator = Emulator(asserts=True)
+    compiler = devices.CudaCompiler(emulator)
     monkeypatch.setattr(devices, "compiler_for", lambda device: compiler)
     yield "cpu"
-    assert emulator.variants
+    assert emulator.plans
+    assert not emulator.waits
 
 
 class Block(nn.Module):
@@ -93,7 +98,36 @@ def test_each_kernel_assembles_without_spills(device, name):
 
 def test_cuda_tensors_get_the_target_of_their_device_and_of_torchs_streams():
     with fake_cupy.installed():
-        assert devices.target_for.__wrapped__(torch.device("cuda:1")) is cuda_target("torch", 1)
+        target = devices.target_for.__wrapped__(torch.device("cuda:1"))
+        assert target is cuda_target("torch", 1, asserts=True)
+
+
+def test_integer_division_by_zero_is_not_checked_as_it_is_not_in_torch(device):
+    block = Block(lambda x, y: x // y + x % y + x**y)
+    x, y = torch.arange(-3, 9, device=device), torch.tensor([-2, 1, 3] * 4, device=device)
+    fused = irloom.fuse(block, (x, y))
+    torch.testing.assert_close(fused(x, y), block(x, y))
+    y[0] = 0
+    torch.testing.assert_close(fused(x, y)[1:], block(x[1:], y[1:]))
+
+
+def test_scatters_stay_with_torch():
+    x, index = (Alias.argument(Spec(dtype, (4,), (1,))) for dtype in (torch.float32, torch.int64))
+    with pytest.raises(Unsupported, match="library"):
+        Tracer(torch.device("cuda")).call(torch.ops.aten.scatter_add.default, (x, 0, index, x), {})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", BLOCKS)
+def test_blocks_can_be_captured_in_a_graph(name):
+    block, arguments = Block(BLOCKS[name]), inputs("cuda")
+    fused, graph = irloom.fuse(block, arguments), torch.cuda.CUDAGraph()
+    fused(*arguments)
+    with torch.cuda.graph(graph):
+        actual = fused(*arguments)
+    arguments[0].mul_(0.5)
+    graph.replay()
+    torch.testing.assert_close(actual, block(*arguments), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.cuda
@@ -107,3 +141,19 @@ def test_kernels_follow_torchs_current_stream():
         actual = fused(x.add_(1), y)
     torch.cuda.synchronize()
     torch.testing.assert_close(actual, expected)
+
+
+FAILING = """
+import torch, irloom
+model, words = torch.nn.Sequential(torch.nn.Embedding(5, 8), torch.nn.GELU()), torch.tensor([1, 4])
+fused = irloom.fuse(model.cuda(), (words.cuda(),))
+fused(words.cuda() + 1)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.cuda
+def test_an_assertion_fails_its_process_as_torchs_own_do():
+    child = subprocess.run([sys.executable, "-c", FAILING], capture_output=True, text=True)
+    assert "device-side assert" in child.stderr
+    assert "index out of range" in child.stdout + child.stderr

@@ -22,16 +22,16 @@ from gpu_vectorize._targets.protocol import no_cache
 class Emulator:
     """A `Target`, and the `Device` behind it. The grid is small so that threads take turns."""
 
-    arch = "sm_90"
+    arch, is_gpu = "sm_90", True
 
-    def __init__(self, max_blocks=3):
-        self.max_blocks = max_blocks
-        self.variants = []  # of each launch so far
+    def __init__(self, max_blocks=3, asserts=False):
+        self.max_blocks, self._target = max_blocks, CudaTarget(self, asserts)
+        self.plans = []  # of each launch so far
         self.waits = 0  # how many of them would have waited for the stream
         self._current = threading.local()
 
     def compile(self, kernel, cache=no_cache):
-        return _Program(kernel, CudaTarget(self).compile(kernel, cache), self._launch)
+        return _Program(kernel, self._target.compile(kernel, cache), self._launch)
 
     link = CudaTarget.link
 
@@ -46,7 +46,7 @@ class Emulator:
         return functools.partial(self._run, function, plan, can_fail)
 
     def _run(self, function, plan, can_fail, operands):
-        self.variants.append(plan.variant)
+        self.plans.append(plan)
         self.waits += can_fail
         status = np.zeros(1, np.uint64)
         areas = [*self._current.areas, (status.ctypes.data, (), (), 8, READ | WRITE_OFTEN)]
@@ -76,10 +76,21 @@ class _Program:
 class Gpu:
     """A `Target` that takes the same host operands, and copies them to a real GPU and back."""
 
+    is_gpu = True
+
+    def __init__(self):
+        self._device, self.plans = cuda_target("cupy", 0).device, []
+        self.arch, self.max_blocks = self._device.arch, self._device.max_blocks
+        self.load = self._device.load
+
     def compile(self, kernel, cache=no_cache):
-        return _Program(kernel, cuda_target("cupy", 0).compile(kernel, cache), self._launch)
+        return _Program(kernel, CudaTarget(self).compile(kernel, cache), self._launch)
 
     link = CudaTarget.link
+
+    def launcher(self, function, plan, can_fail):
+        launch = self._device.launcher(function, plan, can_fail)
+        return lambda operands: self.plans.append(plan) or launch(operands)
 
     def _launch(self, launch, operands, areas):
         import cupy

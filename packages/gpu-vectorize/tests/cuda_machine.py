@@ -6,6 +6,7 @@ it together, and part at a branch. At a shuffle or a barrier they wait for their
 libdevice may only run on NVIDIA's GPUs, so its functions stay calls, and go to the host's C library.
 """
 
+import ctypes
 import functools
 import re
 
@@ -21,6 +22,10 @@ _HOST_PREFIX = "host_"
 _WAVE = 32  # the blocks that run at once
 _U32, _U64, _I64 = DTYPES["u32"], DTYPES["u64"], DTYPES["s64"]
 _literal = functools.cache(literal)
+
+
+class DeviceAssertion(RuntimeError):
+    """On a GPU, the driver would print this and fail the process's later calls."""
 
 
 def without_libdevice(module):
@@ -209,6 +214,9 @@ class _Frame:
         wave.has_failed = True
 
     def _call(self, instruction, threads):
+        if instruction.operands[0] == "__assertfail":
+            message = self._register(instruction.operands[1][0])[threads[0]]
+            raise DeviceAssertion(ctypes.string_at(int(message)).decode())
         (result,), name, arguments = instruction.operands
         if function := self._wave.kernel.module.functions.get(name):
             given = [self._register(argument)[threads] for argument in arguments]

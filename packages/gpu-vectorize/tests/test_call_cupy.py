@@ -37,6 +37,13 @@ def test_device_arrays_in_and_out(cupy):
     assert isinstance(subtract(x[0, 0, 0], 1.5), cupy.ndarray)
 
 
+def test_bfloat16(cupy):
+    host = X.astype(pytest.importorskip("ml_dtypes").bfloat16)
+    for _ in range(2):
+        result = subtract(cupy.asarray(host), cupy.asarray(host[0] / 7))
+        assert_array_equal(result.get(), host - host[0] / 7, strict=True)
+
+
 def test_out_with_overlap_and_where(cupy):
     x = cupy.asarray(X)
     assert subtract(x, x[::-1], out=x, where=cupy.asarray(X % 2 == 0)) is x

@@ -11,6 +11,8 @@ torch = pytest.importorskip("torch")
 from torch.autograd import forward_ad, gradcheck, gradgradcheck  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
+from gpu_vectorize._vectorize.arrays.torch.library import real_tensors  # noqa: E402
+
 K = 1.0
 subtract = from_source("lambda a, b: a - b")
 scaled_root = from_source("lambda x, h: h * np.sqrt(x) if x > 0 else x * h * h")
@@ -48,6 +50,17 @@ def test_tensors_in_and_out(dtype, device):
         assert_close(subtract(x, b), x - b, rtol=0, atol=0, check_stride=True)
     assert subtract(x[:0], 1).shape == (0, 3, 4, 5)
     assert_close(subtract(x[0, 0, 0, 0], 1), x[0, 0, 0, 0] - 1)
+
+
+def test_a_cpu_scalar_joins_cuda_tensors_by_value():
+    scalar = real_tensors(torch.device("cuda:0")).adopt(torch.tensor(2.5, dtype=torch.float16))
+    assert (type(scalar), scalar) == (np.float16, 2.5)
+
+
+def test_inductor_keeps_the_operators_out_of_cuda_graphs(compile_):
+    compile_(subtract)(random(3), 1)
+    for operator in (torch.ops.gpu_vectorize.launch, torch.ops.gpu_vectorize.version_token):
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
 
 
 def test_views_whose_memory_is_not_their_value():

@@ -3,9 +3,12 @@
 import dataclasses
 import math
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from llvmlite import ir as ll
 
+import test_cuda_kernels
 from cuda_emulator import Emulator
 from cuda_machine import compile_for_emulator
 from cuda_memory import READ, WRITE_ONCE, EmulatorFault
@@ -13,6 +16,8 @@ from gpu_vectorize._ir import f32, u8
 from gpu_vectorize._targets.cuda import emitter, target, threads
 from gpu_vectorize._targets.cuda.plan import BLOCK, plan
 from gpu_vectorize._targets.layout import Layout
+from gpu_vectorize._targets.llvm import values
+from gpu_vectorize._targets.llvm.emitter import Emitter
 from ir_kernels import build, fold, run
 from test_cuda_kernels import aligned
 
@@ -67,6 +72,23 @@ def test_a_result_that_overlaps_a_parameter():
     x = aligned(4000, np.float32)
     with pytest.raises(EmulatorFault, match="read after it was overwritten"):
         run(build(lambda b, x: x * 2, f32), x[4:], target=Emulator(), out=[x[:-4]])
+
+
+@pytest.mark.skipif(llvm.llvm_version_info[0] != 22, reason="the fault is LLVM 22's")
+def test_a_shift_that_the_back_end_miscompiles(monkeypatch):
+    """Its LLVM IR is right, so only running the PTX can show this."""
+    monkeypatch.setattr(emitter.DeviceEmitter, "op", Emitter.op)
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        test_cuda_kernels.test_a_shift_uses_all_64_bits_of_its_count(Emulator(), "u64")
+
+
+def test_an_aligned_barrier_after_a_thread_has_left(monkeypatch):
+    def aligned_barrier(b):
+        values.call(b, "llvm.nvvm.barrier.cta.sync.aligned.all", ll.VoidType(), values.I32(0))
+
+    monkeypatch.setattr(threads, "barrier", aligned_barrier)
+    with pytest.raises(EmulatorFault, match="aligned barrier"):
+        test_cuda_kernels.test_a_failure_in_a_row_does_not_hang_its_partners(Emulator(), 5000)
 
 
 def centre(length):

@@ -39,6 +39,15 @@ test_loops = test_cpu_ops.test_lanes_leave_a_loop_one_by_one_and_masked_lanes_ne
 test_guarded_loads = test_cpu_ops.test_an_untaken_branch_neither_loads_nor_fails
 
 
+@pytest.mark.parametrize("name", ["i64", "u64"])
+def test_a_shift_uses_all_64_bits_of_its_count(target, name):
+    type_ = TYPES[name]
+    counts = np.array([1, 63, 64, 2**32, 2**32 + 1, 2**62], type_.dtype)
+    x, counts = np.meshgrid(np.array([5, -5]).astype(type_.dtype), counts)
+    kernel = build(lambda b, x, count: [x << count, x >> count], type_, type_)
+    np.testing.assert_array_equal(run(kernel, x, counts, target=target), [x << counts, x >> counts])
+
+
 @pytest.mark.parametrize("type_", [f32, f64], ids=str)
 def test_each_math_op_calls_the_function_of_its_name(target, type_):
     names = {"tgamma": "gamma"}
@@ -111,7 +120,7 @@ def test_wide_accesses_are_used_wherever_alignment_allows():
     def variant(x, y):
         out = aligned(np.broadcast(x, y).size, np.float32).reshape(np.broadcast(x, y).shape)
         np.testing.assert_array_equal(run(kernel, x, y, target=emulator, out=[out]), x + y)
-        last = emulator.variants[-1]
+        last = emulator.plans[-1].variant
         return last.lanes, last.axes, last.accesses[1]
 
     x = aligned(2 * 6 * 8, np.float32).reshape(2, 6, 8)

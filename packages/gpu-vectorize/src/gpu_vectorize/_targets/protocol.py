@@ -60,6 +60,10 @@ class Command(NamedTuple):
 class Target(Protocol):
     """A kind of processor."""
 
+    @property
+    def is_gpu(self) -> bool:
+        """Whether a launch needs thousands of threads, and so hundreds of rows, to fill it."""
+
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CompiledKernel:
         """Prepare a kernel. The target simplifies it, so front ends need not."""
 

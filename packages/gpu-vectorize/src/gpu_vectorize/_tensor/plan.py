@@ -99,7 +99,8 @@ def compile_plan(
     """
     updates = updates or {}
     wanted = [*outputs, *((content, old.strides) for old, content in updates.items())]
-    roots, nodes = split_folds(_own_nodes(wanted)), [x.node for x in inputs]
+    roots = split_folds(_own_nodes(wanted), on_gpu=compiler.target.is_gpu)
+    nodes = [x.node for x in inputs]
     preparations = []
     for source, key, pack, stand_in in take_frozen(roots):
         prepare = partial(compile_plan, compiler, [source.whole], [(pack.whole, pack.strides)])

@@ -36,7 +36,7 @@ _CHUNKS_PER_BLOCK = 8  # fewer are not worth more launches, or the loss of fusio
 _GPU_COLUMN_CHUNKS = 4  # on a GPU several threads share a column, so its chunks can be longer
 
 
-def split_folds(outputs: Sequence[Node], *, on_gpu: bool = False) -> list[Node]:
+def split_folds(outputs: Sequence[Node], *, on_gpu: bool) -> list[Node]:
     """Rewrite the graph behind `outputs` in place, and return the nodes that stand for them."""
     splitter, new = _Splitter(on_gpu), dict[Node, Node]()
     for node in TensorGraph(outputs).nodes():

@@ -22,7 +22,9 @@ required part is missing or a kernel does not work; CUDA and the C++ compiler ar
 """
 _REINSTALL = "Install irloom again, with its dependencies."
 _CUDA_EXTRA = "Install the cuda13 or cuda12 extra, to match the driver."
-_SAME_CUDA = "Install a CUDA build of torch and the extra of its version. PyPI's torch needs cuda13."
+_SAME_CUDA = (
+    "Install a CUDA build of torch and the extra of its version. PyPI's torch needs cuda13."
+)
 
 
 class _Part(NamedTuple):

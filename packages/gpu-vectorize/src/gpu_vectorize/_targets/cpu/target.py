@@ -36,6 +36,7 @@ class Cpu:
     openmp: bool = False
     cache: CodeCache = no_cache  # for the code that kernels share
     most_threads: int = MOST_THREADS
+    is_gpu = False
 
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CpuKernel:
         kernel = expand(simplify(kernel), fma=self.processor.has_fma)

@@ -24,9 +24,9 @@ _MOST_STREAMS = 256
 
 
 @functools.cache
-def cuda_target(library: Library, index: int) -> Target:
+def cuda_target(library: Library, index: int, *, asserts: bool = False) -> Target:
     """The target for one GPU. Each launch goes to the stream that is then current in `library`."""
-    return CudaTarget(_CupyDevice(library, index))
+    return CudaTarget(_CupyDevice(library, index), asserts)
 
 
 def architecture(capability: int) -> str:

@@ -1,7 +1,7 @@
 """What every schedule of a device function shares: its parameters, and the work on one pack.
 
 The function takes an argument per operand, the imaginary part of each complex one that is passed by
-value, the address of a zeroed 64-bit status if the kernel can fail, and then the plan's numbers.
+value, the address of a zeroed 64-bit status if it reports failures, and then the plan's numbers.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def failure_code(status: int) -> int:
     return ~status % (1 << _CODE_BITS)
 
 
-def _declare(kernel: Kernel, plan: GridPlan) -> ll.Function:
+def _declare(kernel: Kernel, plan: GridPlan, has_status: bool) -> ll.Function:
     parameters: dict[str, ll.Type] = {}
     imaginary: dict[str, ll.Type] = {}
     for position, operand in enumerate(kernel.operands):
@@ -54,7 +54,7 @@ def _declare(kernel: Kernel, plan: GridPlan) -> ll.Function:
         if by_value and operand.type.kind == "complex":
             imaginary[f"imag{position}"] = type_
     parameters |= imaginary
-    if kernel.failures:
+    if has_status:
         parameters["status"] = threads.GLOBAL
     size = 8 * len(parameters) + sum(number.itemsize for number in plan.numbers.values())
     if size > _PARAMETER_BYTES:
@@ -100,8 +100,8 @@ def _shift_64(b: ll.IRBuilder, name: str, x: ll.Value, count: ll.Value) -> ll.Va
 class DeviceEmitter(Emitter):
     """A subclass is a schedule: the loops that hand packs to threads."""
 
-    def __init__(self, kernel: Kernel, plan: GridPlan) -> None:
-        function = _declare(kernel, plan)
+    def __init__(self, kernel: Kernel, plan: GridPlan, asserts: bool) -> None:
+        function = _declare(kernel, plan, has_status=bool(kernel.failures) and not asserts)
         super().__init__(ll.IRBuilder(function.append_basic_block("entry")), kernel)
         self._kernel, self._variant = kernel, plan.variant
         self._accesses = plan.variant.accesses
@@ -139,10 +139,13 @@ class DeviceEmitter(Emitter):
         return libdevice_lowering.call(self.builder, op.opcode, operands)
 
     def fail(self, code: int) -> None:
-        # Inverted, so that the earliest pack or row wins whichever thread gets there first.
         b = self.builder
-        status = b.not_(b.or_(b.shl(b.zext(self._turn, I64), I64(_CODE_BITS)), I64(code)))
-        b.atomic_rmw("umax", self._given["status"], status, "monotonic")
+        if "status" in self._given:
+            # Inverted, so that the earliest pack or row wins whichever thread gets there first.
+            status = b.not_(b.or_(b.shl(b.zext(self._turn, I64), I64(_CODE_BITS)), I64(code)))
+            b.atomic_rmw("umax", self._given["status"], status, "monotonic")
+        else:
+            threads.assert_fail(b, self._kernel.failures[code - 1].message)
         b.ret_void()  # shuffles and barriers do not wait for a thread that has exited
 
     def _moves(self, position: int) -> bool:

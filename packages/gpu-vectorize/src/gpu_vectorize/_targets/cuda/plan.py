@@ -34,7 +34,7 @@ TILE = 32
 # A pack repeats the kernel's code. Past this cost, memory is not what a kernel waits for.
 _PACK_COST = 512
 _PACKS_PER_THREAD = 8
-# How many times wider the packs must get, to pay for finding coordinates element by element.
+# How many times wider a pack must get, to pay for finding coordinates element by element.
 _GATHER_GAIN = 4
 _FEWEST_PACKS_TO_PEEL = 8
 _TILED_BYTES = 32  # per element, of all tiled inputs together: a block has 48 KiB of shared memory
@@ -178,7 +178,8 @@ def _variant(
         staged = (Access.TILED if n in tiled else each for n, each in enumerate(variant.accesses))
         return replace(variant, accesses=tuple(staged))
     flat, nested = widest(True), widest(False)
-    return flat if len(axes) == 1 or flat.lanes >= _GATHER_GAIN * nested.lanes else nested
+    is_wider = flat.lanes >= _GATHER_GAIN * nested.lanes or flat.lanes > nested.lanes == 1
+    return flat if len(axes) == 1 or is_wider else nested
 
 
 def _most_lanes(kernel: Kernel, accesses: Sequence[Access]) -> int:

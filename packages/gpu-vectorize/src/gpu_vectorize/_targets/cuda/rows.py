@@ -31,8 +31,8 @@ class _Span(NamedTuple):
 class RowEmitter(DeviceEmitter):
     """Each group of threads takes a row at a time, and sweeps along it once per level."""
 
-    def __init__(self, kernel: Kernel, plan: GridPlan) -> None:
-        super().__init__(kernel, plan)
+    def __init__(self, kernel: Kernel, plan: GridPlan, asserts: bool) -> None:
+        super().__init__(kernel, plan, asserts)
         b = self.builder
         self._group = Group(*(b.trunc(self._given[x], I32) for x in ("spacing_bits", "group_bits")))
         self._member = b.zext(self._group.member(b), self._index)

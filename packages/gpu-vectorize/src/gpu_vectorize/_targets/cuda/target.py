@@ -54,24 +54,28 @@ class Device(Protocol):
         """
 
 
-def emit(kernel: Kernel, plan: GridPlan) -> ll.Module:
+def emit(kernel: Kernel, plan: GridPlan, asserts: bool = False) -> ll.Module:
     """The module for every plan with this one's variant."""
     if kernel.has_rows:
-        return RowEmitter(kernel, plan).module()
+        return RowEmitter(kernel, plan, asserts).module()
     is_tiled = Access.TILED in plan.variant.accesses
-    return (TileEmitter if is_tiled else ElementEmitter)(kernel, plan).module()
+    return (TileEmitter if is_tiled else ElementEmitter)(kernel, plan, asserts).module()
 
 
 @dataclass(frozen=True)
 class CudaTarget:
-    """Compiles kernels for one device."""
+    """Compiles kernels for one device.
+
+    A launch of a kernel with checks waits, so that it can raise. With `asserts` no launch waits: a
+    check that fails is a device-side assertion, as in torch's own kernels.
+    """
 
     device: Device
+    asserts: bool = False
+    is_gpu = True
 
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> _CudaKernel:
-        return _CudaKernel(
-            expand_narrow_casts(simplify(kernel), native_f16=True), self.device, cache
-        )
+        return _CudaKernel(expand_narrow_casts(simplify(kernel), native_f16=True), self, cache)
 
     def link(self, commands: Sequence[Command], arguments: int) -> Launch:
         launches = [
@@ -102,9 +106,10 @@ def ptx_target(arch: str) -> CudaTarget:
 
 
 class _CudaKernel:
-    def __init__(self, kernel: Kernel, device: Device, cache: CodeCache) -> None:
-        self.kernel, self.device, self.failures = kernel, device, kernel.failures
-        self._cache = cache
+    def __init__(self, kernel: Kernel, target: CudaTarget, cache: CodeCache) -> None:
+        self.kernel, self.device = kernel, target.device
+        self.failures = () if target.asserts else kernel.failures  # those that a launch raises
+        self._target, self._cache = target, cache
         self._functions: dict[Variant, Any] = {}
         self._splits: dict[tuple[bool, ...], tuple[HostChecks, _CudaKernel] | None] = {}
         self._lock = threading.Lock()
@@ -126,7 +131,7 @@ class _CudaKernel:
             found = split_checks(self.kernel, by_value) if self.failures else None
             self._splits[by_value] = found and (
                 found[0],
-                _CudaKernel(simplify(found[1]), self.device, self._cache),
+                _CudaKernel(simplify(found[1]), self._target, self._cache),
             )
         return self._splits[by_value]
 
@@ -134,9 +139,8 @@ class _CudaKernel:
         if stage not in ("llvm", "ptx"):
             raise InputError(f"the CUDA target has the stages 'llvm' and 'ptx', not {stage!r}")
         aligned = [0] * len(self.kernel.operands)
-        module = emit(
-            self.kernel, plan(self.kernel, layout or _contiguous(self.kernel), aligned, 1)
-        )
+        planned = plan(self.kernel, layout or _contiguous(self.kernel), aligned, 1)
+        module = emit(self.kernel, planned, self._target.asserts)
         if stage == "llvm":
             return str(module)
         return libdevice_lowering.compile_ptx(module, self.device.arch)
@@ -144,7 +148,7 @@ class _CudaKernel:
     def function(self, plan: GridPlan) -> Any:
         with self._lock:
             if plan.variant not in self._functions:
-                module, name = emit(self.kernel, plan), symbol(self.kernel)
+                module, name = emit(self.kernel, plan, self._target.asserts), symbol(self.kernel)
                 self._functions[plan.variant] = self.device.load(module, name, self._cache)
             return self._functions[plan.variant]
 

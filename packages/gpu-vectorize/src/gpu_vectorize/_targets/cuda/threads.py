@@ -1,4 +1,4 @@
-"""What only a GPU has: thread numbers, grid-stride loops, shuffles and shared memory."""
+"""What only a GPU has: thread numbers, grid-stride loops, shuffles, shared memory and assertions."""
 
 from __future__ import annotations
 
@@ -83,3 +83,19 @@ def shared_slot(b: ll.IRBuilder, name: str, count: int, type_: Type, index: ll.V
         array.linkage, array.initializer, array.align = "internal", content(ll.Undefined), 16
         array.type = _SHARED  # opaque
     return values.offset(b, b.module.globals[name], b.mul(index, index.type(type_.itemsize)))
+
+
+def assert_fail(b: ll.IRBuilder, message: str) -> None:
+    """What CUDA's `assert` calls. The driver prints the message, and fails every later call."""
+    text, file, function = (_string(b.module, x) for x in (message, "irloom", b.function.name))
+    line, character_size = I32(0), I64(1)
+    values.call(b, "__assertfail", ll.VoidType(), text, file, line, function, character_size)
+
+
+def _string(module: ll.Module, text: str) -> ll.Value:
+    content = bytearray(text.encode() + b"\0")
+    type_ = ll.ArrayType(I8, len(content))
+    string = ll.GlobalVariable(module, type_, module.get_unique_name("string").replace(".", "_"))
+    string.linkage, string.global_constant, string.initializer = "internal", True, type_(content)
+    string.type = ll.PointerType()  # opaque
+    return string

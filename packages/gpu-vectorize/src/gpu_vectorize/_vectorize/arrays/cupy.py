@@ -79,7 +79,10 @@ def _repeater(outcome: Outcome, call: Call, cupy: Any, index: int) -> _Repeat:
             launch(*map(operator.call, getters, values), result.data.ptr)
             return result
         arrays = [allocate() for allocate in allocators]
-        launch(*map(operator.call, getters, values), *[arrays[n].data.ptr for n in routine.launch_order])
+        launch(
+            *map(operator.call, getters, values),
+            *[arrays[n].data.ptr for n in routine.launch_order],
+        )
         return tuple(arrays[: routine.output_count]) if routine.is_tuple else arrays[0]
 
     return repeat

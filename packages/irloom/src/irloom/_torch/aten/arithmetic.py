@@ -109,9 +109,12 @@ def _sub(a: Value, b: Value, alpha: Value) -> Value:
 pointwise(_both("rsub"), layout=layouts.led_by("other"))(lambda a, b, alpha: _sub(b, a, alpha))
 
 
+DIVISION_BY_ZERO = ir.Failure(RuntimeError, "ZeroDivisionError")
+
+
 def _divisor(b: Value) -> Value:
     if b.type.is_integer and not b.constant:
-        b.builder.check(b.ne(0), RuntimeError, "ZeroDivisionError")
+        b.builder.check(b.ne(0), DIVISION_BY_ZERO.exception, DIVISION_BY_ZERO.message)
     return b
 
 

@@ -11,6 +11,7 @@ from torch._C._dynamo import guards
 import libdevice_lowering
 from gpu_vectorize._internal import Cpu, Ints, Target, cuda_target, disk_cache, ir, tensor
 from graph_protocol import InputError
+from irloom._torch.aten.arithmetic import DIVISION_BY_ZERO
 
 Allocate = Callable[[Ints, Ints, torch.dtype], torch.Tensor]
 
@@ -34,32 +35,23 @@ def target_for(device: torch.device) -> Target:
     return (
         Cpu(openmp=True, cache=disk_cache)
         if device.type == "cpu"
-        else cuda_target("torch", device.index or 0)
+        else cuda_target("torch", device.index or 0, asserts=True)
     )
 
 
-class _CudaCompiler(tensor.Compiler):
-    """Leaves out the checks of integer `//`, `%` and `**`, which torch makes only on the CPU.
-
-    A kernel with a check waits for its stream, and cannot be captured in a CUDA graph.
-    """
+class CudaCompiler(tensor.Compiler):
+    """Leaves out the check of an integer divisor, which torch makes only on the CPU."""
 
     def kernel(self, code: ir.Kernel, names: tuple[str, ...]) -> tensor.FusedKernel:
-        return super().kernel(ir.rewrite(code, _drop_arithmetic_checks), names)
+        def rule(builder: ir.Builder, op: ir.Op, _: Sequence[ir.Value]) -> list[ir.Value] | None:
+            return [] if op.opcode == "check" and op.attribute == DIVISION_BY_ZERO else None
 
-
-def _drop_arithmetic_checks(
-    builder: ir.Builder, op: ir.Op, operands: Sequence[ir.Value]
-) -> list[ir.Value] | None:
-    if op.opcode != "check":
-        return None
-    is_division = op.attribute.message == "ZeroDivisionError"
-    return [] if is_division or op.attribute.exception is ValueError else None
+        return super().kernel(ir.rewrite(code, rule), names)
 
 
 @functools.cache
 def compiler_for(device: torch.device) -> tensor.Compiler:
-    compiler = _CudaCompiler if device.type == "cuda" else tensor.Compiler
+    compiler = CudaCompiler if device.type == "cuda" else tensor.Compiler
     return compiler(target_for(device), disk_cache)
 
 

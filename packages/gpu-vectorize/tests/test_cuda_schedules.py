@@ -1,0 +1,108 @@
+"""Each schedule is chosen where it should be, and gives NumPy's answers."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from cuda_emulator import Emulator, Gpu
+from gpu_vectorize._ir import TYPES, Failure, combiner, f64, i32
+from gpu_vectorize._targets.cuda.plan import BLOCK, Access
+from gpu_vectorize._tensor import Compiler, indexing, ops, splitting, statistics
+from ir_kernels import build, fold, run
+from tensor_runs import evaluate
+from test_cuda_kernels import aligned
+
+
+@pytest.fixture(params=[Emulator, pytest.param(Gpu, marks=pytest.mark.cuda)])
+def target(request):
+    return request.param()
+
+
+def numbers(*shape, dtype=np.int32, past=0):
+    x = aligned(np.prod(shape), dtype, past).reshape(shape)
+    x[...] = np.random.default_rng(0).integers(-99, 99, shape)
+    return x
+
+
+def group_size(plan):
+    return 1 << int(plan.numbers["group_bits"])
+
+
+@pytest.mark.parametrize("name", ["i8", "f32", "c128"])
+def test_a_transposed_input_goes_through_shared_memory(target, name):
+    type_ = TYPES[name]
+    kernel = build(lambda b, x, y: [y, x], type_, type_)
+    for shape in ((64, 64), (33, 17), (2, 40, 3, 72)):
+        x, y = numbers(*shape, dtype=type_.dtype), numbers(*shape[::-1], dtype=type_.dtype).T
+        assert_array_equal(run(kernel, x, y, target=target), [y, x])
+        assert target.plans[-1].variant.accesses[:2] == (Access.PACKED, Access.TILED)
+
+
+@pytest.mark.parametrize("name", ["i8", "i32", "i64"])
+def test_rows_of_odd_length_keep_wide_accesses(target, name):
+    type_ = TYPES[name]
+    program = build(lambda b, x, row: x - fold("add", x * row), type_, type_)
+    for past in (0, 1):
+        x, out = (numbers(19, 131, dtype=type_.dtype, past=past) for _ in range(2))
+        row = numbers(131, dtype=type_.dtype)
+        run(program, x, row, target=target, out=[out])
+        assert_array_equal(out, x - (x * row).sum(1, x.dtype, keepdims=True))
+        variant = target.plans[-1].variant
+        assert variant.lanes * type_.itemsize == 16
+        assert variant.accesses[::2] == (Access.PACKED, Access.PACKED)
+
+
+def test_a_broadcast_over_odd_rows_keeps_wide_accesses(target):
+    x, row = numbers(9, 101, dtype=np.float64), numbers(101, dtype=np.float64)
+    assert_array_equal(run(build(lambda b, x, y: x + y, f64, f64), x, row, target=target), x + row)
+    assert target.plans[-1].variant.lanes == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "threads"),
+    [((70, 3), 1, 4), ((9, 131), 1, 32), ((2, 9001), 1, BLOCK), ((700, 12), 0, 32)],
+)
+def test_threads_share_a_scan(target, shape, axis, threads):
+    x = numbers(*shape)
+    running = evaluate(
+        lambda x: ops.scan(combiner("add", i32), [x], axis), x, compiler=Compiler(target)
+    )
+    assert_array_equal(running, x.cumsum(axis))
+    assert list(map(group_size, target.plans)) == [threads]
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), (0, 2)])
+def test_threads_share_a_reduction_over_any_axes(target, axes):
+    x = numbers(70, 90, 12)
+    total = evaluate(lambda x: statistics.fold("add", x, axes), x, compiler=Compiler(target))
+    assert_array_equal(total, x.sum(axes, keepdims=True))
+    assert group_size(target.plans[0]) > 1
+
+
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [
+        (lambda x: statistics.fold("add", x, [0, 1]), np.sum),
+        (lambda x: statistics.fold("add", x, [1]), lambda x: x.sum(1, keepdims=True)),
+        (lambda x: statistics.arg_extreme(x, [0, 1], greatest=True), np.argmax),
+        (lambda x: ops.scan(combiner("add", i32), [x], 1), lambda x: x.cumsum(1)),
+    ],
+    ids=["total", "sum", "argmax", "cumsum"],
+)
+def test_a_few_long_rows_are_spread_over_many_blocks(target, monkeypatch, function, reference):
+    monkeypatch.setattr(splitting, "_ROW_CHUNK", 128)
+    x = numbers(40, 1300)  # the CPU would leave this many rows whole
+    assert_array_equal(evaluate(function, x, compiler=Compiler(target)), reference(x))
+    assert max(plan.numbers["count"] for plan in target.plans if "group_bits" in plan.numbers) > 300
+
+
+@pytest.mark.parametrize(("width", "past"), [(64, 0), (64, 1), (66, 0), (7, 0)])
+def test_a_look_up_reads_rows_of_any_width_and_alignment(target, width, past):
+    def look_up(table, words):
+        rows = indexing.checked(words, 11, Failure(IndexError, "outside"))
+        return indexing.gather(table, {0: rows.unsqueeze(1)})
+
+    table, words = numbers(11, width, past=past), np.arange(50) * 7 % 11
+    assert_array_equal(evaluate(look_up, table, words, compiler=Compiler(target)), table[words])
+    if width == 64:
+        assert target.plans[-1].variant.lanes == 4
