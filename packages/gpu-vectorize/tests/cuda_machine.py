@@ -3,7 +3,7 @@
 A register is a NumPy array with an entry per thread. The threads that stand at one instruction run
 it together, and part at a branch. At a shuffle or a barrier they wait for their warp or block.
 
-libdevice may only run on NVIDIA's GPUs, so its functions stay calls, and go to the host's C library.
+libdevice may only run on NVIDIA's GPUs, so its functions stay calls, to the host's C library.
 """
 
 import ctypes
@@ -111,7 +111,7 @@ class _Frame:
             if self._ready:
                 place = min(self._ready)  # so that threads that parted tend to meet again
                 self._advance(place, self._ready.pop(place))
-            elif not any([self._release(place) for place in list(self._waiting)]):
+            elif not sum(map(self._release, list(self._waiting))):
                 raise EmulatorFault("deadlock: threads wait at different shuffles or barriers")
         return self._register("func_retval0")
 

@@ -1,4 +1,4 @@
-"""What PTX's arithmetic instructions compute, after the PTX ISA, on an array with an entry a thread.
+"""What PTX's arithmetic instructions compute, after the PTX ISA, on arrays with an entry a thread.
 
 LLVM has no part in this, so a fault in its optimiser or back end cannot cancel out.
 """

@@ -32,7 +32,7 @@ def group_size(plan):
 def test_a_transposed_input_goes_through_shared_memory(target, name):
     type_ = TYPES[name]
     kernel = build(lambda b, x, y: [y, x], type_, type_)
-    for shape in ((64, 64), (33, 17), (2, 40, 3, 72)):
+    for shape in ((64, 64), (33, 17), (40, 2, 3, 72)):
         x, y = numbers(*shape, dtype=type_.dtype), numbers(*shape[::-1], dtype=type_.dtype).T
         assert_array_equal(run(kernel, x, y, target=target), [y, x])
         assert target.plans[-1].variant.accesses[:2] == (Access.PACKED, Access.TILED)

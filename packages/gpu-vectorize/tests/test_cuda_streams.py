@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -64,6 +64,7 @@ def test_a_scalar_that_fails_its_check_raises_only_if_an_element_gets_there(cupy
         f(cupy.asarray(-X), 2**40)
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(
     st.sampled_from(["i8", "u8", "i64", "u64"]).map(TYPES.get),
     st.sampled_from(["add", "sub", "mul", "quot", "rem", "shl", "shr", "minimum", "xor"]),

@@ -231,7 +231,7 @@ class DeviceEmitter(Emitter):
         self.bound = outer
 
     def _is_wide_gather(self, op: Op, lanes: int) -> bool:
-        """Whether all lanes gather at one offset from evenly spaced pointers, as in an embedding."""
+        """Whether all lanes gather at one offset from evenly spaced pointers, as in a look-up."""
         if op.opcode != "gather" or not 1 < lanes <= WIDEST_ACCESS // op.result.type.itemsize:
             return False
         pointer, offset = op.operands

@@ -1,4 +1,4 @@
-"""What only a GPU has: thread numbers, grid-stride loops, shuffles, shared memory and assertions."""
+"""What only a GPU has: thread numbers, grid-stride loops, shuffles, shared memory, assertions."""
 
 from __future__ import annotations
 
