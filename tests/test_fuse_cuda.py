@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import fake_cupy
@@ -13,9 +14,8 @@ import irloom
 import libdevice_lowering as ld
 from cuda_emulator import Emulator
 from gpu_vectorize._internal import cuda_target
-from irloom._torch.aten import Alias, Spec, Tracer, Unsupported
 from irloom._torch.backend import backend
-from irloom._torch.regions import devices
+from irloom._torch.regions import devices, support
 from libdevice_modules import needs_libdevice, needs_ptxas
 
 
@@ -112,9 +112,10 @@ def test_integer_division_by_zero_is_not_checked_as_it_is_not_in_torch(device):
 
 
 def test_scatters_stay_with_torch():
-    x, index = (Alias.argument(Spec(dtype, (4,), (1,))) for dtype in (torch.float32, torch.int64))
-    with pytest.raises(Unsupported, match="library"):
-        Tracer(torch.device("cuda")).call(torch.ops.aten.scatter_add.default, (x, 0, index, x), {})
+    trace = make_fx(lambda x, index: x.scatter_add(0, index, x), tracing_mode="fake")
+    *_, node, _ = trace(torch.ones(4), torch.arange(4)).graph.nodes
+    on_cpu, on_gpu = (support._lowered(node, torch.device(kind))[0] for kind in ("cpu", "cuda"))
+    assert (on_cpu.reason, on_gpu.reason) == (None, "torch's tuned library does it best")
 
 
 @pytest.mark.cuda

@@ -25,14 +25,14 @@ from gpu_vectorize._tensor.commands import ArrayView
 from gpu_vectorize._tensor.costs import arithmetic_of
 from gpu_vectorize._tensor.folding import fold
 from gpu_vectorize._tensor.graph import TensorGraph, claim
-from gpu_vectorize._tensor.nodes import Fold, Input, Node, Origin
+from gpu_vectorize._tensor.nodes import Fold, Input, Node, Origin, Scatter
 from gpu_vectorize._tensor.plan import Plan, Preparation, compile_plan
 from gpu_vectorize._tensor.strides import ShapeError
 from gpu_vectorize._tensor.tensor import Tensor, replaced
 
 __all__ = [
     "ArrayView", "Compiler", "Fold", "FusedKernel", "Input", "Node", "Origin", "Plan",
-    "Preparation", "ShapeError", "Tensor", "TensorGraph", "arithmetic_of", "arranging", "attention",
-    "claim", "compile_plan", "contraction", "fold", "indexing", "normalization", "ops", "pooling",
-    "replaced", "statistics", "strides",
+    "Preparation", "Scatter", "ShapeError", "Tensor", "TensorGraph", "arithmetic_of", "arranging",
+    "attention", "claim", "compile_plan", "contraction", "fold", "indexing", "normalization", "ops",
+    "pooling", "replaced", "statistics", "strides",
 ]  # fmt: skip

@@ -106,6 +106,8 @@ def _lowered(node: fx.Node, device: torch.device) -> tuple[Verdict, list[Any]]:
         return Verdict(aten.products.LIBRARY_IS_BEST if is_tuned else str(error)), []
     rule = aten.rule_for(node.target)
     nodes = tensor.TensorGraph(x.read().node for x in aten.aliases_in(result)).nodes()
+    if device.type == "cuda" and any(isinstance(x, tensor.Scatter) for x in nodes):
+        return Verdict(aten.products.LIBRARY_IS_BEST), []  # it has atomics, and ours is serial
     gains = bool(rule and rule.alone) or tensor.arithmetic_of(nodes) >= _COSTLY
     results = list(result) if isinstance(result, list | tuple) else [result]
     return Verdict(None, does_work(node), gains), [
