@@ -115,7 +115,7 @@ def test_scatters_stay_with_torch():
     trace = make_fx(lambda x, index: x.scatter_add(0, index, x), tracing_mode="fake")
     *_, node, _ = trace(torch.ones(4), torch.arange(4)).graph.nodes
     on_cpu, on_gpu = (support._lowered(node, torch.device(kind))[0] for kind in ("cpu", "cuda"))
-    assert (on_cpu.reason, on_gpu.reason) == (None, "torch's tuned library does it best")
+    assert (on_cpu.refusal, on_gpu.refusal) == (None, "torch's tuned library does it best")
 
 
 @pytest.mark.cuda

@@ -93,7 +93,7 @@ def _allocator(cupy: Any, type_: Type, geometry: Geometry) -> Callable[[], Any]:
     return functools.partial(cupy.ndarray, shape, _dtype(type_), None, strides)
 
 
-def _dtype(type_: Type) -> np.dtype[Any]:
+def _dtype(type_: Type) -> Any:
     if type_ != bf16:
         return type_.dtype
     import ml_dtypes  # which CuPy's own bfloat16 arrays need too
