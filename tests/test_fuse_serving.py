@@ -199,13 +199,13 @@ SECOND_PROCESS = """
 import pickle, sys, torch
 from gpu_vectorize._targets.cpu import jit
 
-prepared = jit._prepared
+prepared = jit._compile
 
 def counting(text, *rest):
     print("compiled" if '@"tile"' in text else "")
     return prepared(text, *rest)
 
-jit._prepared = counting
+jit._compile = counting
 with torch.no_grad():
     pickle.load(sys.stdin.buffer)(torch.ones(20, 8))
 """

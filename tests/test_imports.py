@@ -9,7 +9,7 @@ import pytest
 THIRD_PARTY = {
     "graph_protocol": set(),
     "libdevice_lowering": {"llvmlite"},
-    "gpu_vectorize": {"llvmlite", "numpy"},
+    "gpu_vectorize": {"llvmlite", "numpy", "threadpoolctl"},
     "kernel_codegen": {"yaml"},
     "onnx_analysis": set(),
     "irloom._cli": {"yaml"},

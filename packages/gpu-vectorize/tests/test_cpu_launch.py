@@ -1,6 +1,7 @@
 """Launching on the CPU: layouts, rows, threads and failures."""
 
 import functools
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from ir_kernels import build, fold, layout_of, run
 
 SIZES = st.sampled_from([1, 2, 3, 7, 31, 32, 33, 64, 70, 257, 1000, 5000])
 SHAPES = st.lists(SIZES, max_size=4).filter(lambda shape: np.prod(shape) <= 400_000).map(tuple)
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 
 
 @pytest.fixture
@@ -163,6 +165,23 @@ def test_concurrent_callers():
         assert set(callers.map(total, range(200))) == {x.sum() * 2}
 
 
+@pytest.mark.usefixtures("restore_threads")
+def test_workers_treat_subnormals_as_their_caller_does():
+    torch = pytest.importorskip("torch")
+    set_num_threads(3)
+    x, kernel = np.full(1 << 21, 3e-39, np.float32), build(lambda b, x: x / 3, f32)
+    launch, out = Cpu().compile(kernel).bind(layout_of(x.shape, [x, x])), np.empty_like(x)
+    for flush in (True, False) * 4:
+        assert torch.set_flush_denormal(flush)
+        try:
+            launch(x, out)
+            expected = x / 3
+        finally:
+            torch.set_flush_denormal(False)
+        assert expected.any() != flush
+        np.testing.assert_array_equal(out, expected)
+
+
 FORK = """
 import os, numpy as np
 {prelude}
@@ -182,6 +201,7 @@ print(int(out.sum()), flush=True)
 """
 
 
+@needs_fork
 @pytest.mark.parametrize("prelude", ["", "import torch; torch.set_num_threads(2)"])
 def test_threads_survive_a_fork(prelude):
     if prelude:
@@ -210,5 +230,6 @@ else:
 """
 
 
+@needs_fork
 def test_a_child_compiles_though_its_parent_was_compiling():
     assert subprocess.check_output([sys.executable, "-c", FORK_WHILE_COMPILING], text=True) == "2\n"

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from child_processes import output_of
 from gpu_vectorize import from_source, vectorize
 from gpu_vectorize._targets import disk_cache as _disk_cache
 from gpu_vectorize._targets.disk_cache import disk_cache
@@ -16,6 +17,7 @@ K = 1
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    triple()  # so that this process has the runtime, and only kernels reach the folder
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return tmp_path / "gpu-vectorize"
 
@@ -24,11 +26,15 @@ def unreachable():
     raise AssertionError("this entry should have been found")
 
 
+def inodes(folder):
+    return {path.stat().st_ino for path in folder.iterdir()}
+
+
 def triple(**options):
     return from_source("lambda x: x * 3", **options)(np.arange(3)).tolist()
 
 
-def test_nothing_is_written_unless_asked(folder):
+def test_no_kernel_is_written_unless_asked(folder):
     assert triple() == [0, 3, 6]
     assert not folder.exists()
 
@@ -41,10 +47,44 @@ def test_processes_share_entries(folder):
         subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in "ab"
     ]
     assert [racer.communicate()[0].strip() for racer in racers] == [b"[0 3 6]"] * 2
-    (entry,) = folder.iterdir()
-    inode = entry.stat().st_ino
+    before = inodes(folder)
+    assert len(before) == 2  # the launcher and the kernel
     assert triple(cache=True) == [0, 3, 6]
-    assert [path.stat().st_ino for path in folder.iterdir()] == [inode]
+    assert inodes(folder) == before
+
+
+USE_THE_RUNTIME = """
+from gpu_vectorize._targets.cpu import jit
+compiled, compile_ = [], jit._compile
+jit._compile = lambda *arguments: compiled.append(1) or compile_(*arguments)
+set_num_threads(2)
+x = np.geomspace(1, 1e300, 100_000)[::2]
+np.testing.assert_allclose(from_source("lambda x: np.{name}(x)")(x), np.{name}(x), rtol=1e-14)
+print(len(compiled))
+"""
+
+
+def test_a_later_process_compiles_only_its_kernel(folder):
+    # The launcher, the pool, the copy of a strided operand, the reduction of a huge angle.
+    assert output_of(USE_THE_RUNTIME.format(name="sin")) == ["5"]
+    assert output_of(USE_THE_RUNTIME.format(name="cos")) == ["1"]
+    assert len(inodes(folder)) == 4
+
+
+def test_the_runtime_needs_no_cache(folder):
+    folder.write_text("a file")
+    assert output_of(USE_THE_RUNTIME.format(name="sin")) == ["5"]
+
+
+def test_the_runtime_is_rebuilt_when_the_source_changes(tmp_path, monkeypatch):
+    source = tmp_path / "package" / "targets" / "disk_cache.py"
+    source.parent.mkdir(parents=True)
+    monkeypatch.setattr(_disk_cache, "__file__", str(source))
+    versions = set()
+    for text in ("old", "newer"):
+        (source.parents[1] / "launcher.py").write_text(text)
+        versions |= {_disk_cache._source_version(), _disk_cache._source_version()}
+    assert len(versions) == 2
 
 
 def test_a_changed_global_is_another_entry(folder, monkeypatch):
@@ -95,6 +135,7 @@ def test_an_unusable_folder_only_warns(folder):
         assert triple(cache=True) == [0, 3, 6]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no permission bits")
 def test_a_folder_that_others_can_write_is_not_trusted(folder):
     disk_cache("a", lambda: b"planted")
     folder.chmod(0o777)

@@ -134,7 +134,7 @@ def test_a_new_shape_needs_no_new_machine_code(monkeypatch, axes):
 
     first, _ = plan_of(function, random(9, 21))
     evaluate(function, random(300, 300))  # the thread pool is machine code too
-    monkeypatch.setattr(jit, "_prepared", None)
+    monkeypatch.setattr(jit, "_compile", None)
     for shape in [(12, 16), (129, 40), (700, 333)]:
         x = random(*shape)
         expected = np.sin(x).sum(tuple(axes), float, keepdims=True)

@@ -15,18 +15,19 @@ APPROXIMATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-def expand(kernel: Kernel, *, fma: bool) -> Kernel:
+def expand(kernel: Kernel, *, fma: bool, calls: bool = False) -> Kernel:
     """Replace math ops with plain arithmetic that is within 2 ULP and has C's special values.
 
     `fma` says whether the target has a fused multiply-add; without one, no `fma` op is emitted.
-    The new ops must be compiled as they stand, with no reassociation.
+    The new ops must be compiled as they stand, with no reassociation. With `calls`, long paths
+    that seldom run become `call` ops.
     """
     blocks = [kernel, *(block for op in kernel.walk() for block in op.blocks)]
     homes = {op: block for block in blocks for op in block.ops if op.opcode in APPROXIMATIONS}
 
     @functools.cache
     def tools(builder: Builder, type_: Type, home: Block) -> Floats:
-        return Floats(builder, type_, fma)
+        return Floats(builder, type_, fma, calls)
 
     def rule(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
         if op not in homes:

@@ -2,8 +2,17 @@
 
 from gpu_vectorize._ir.builder import Builder
 from gpu_vectorize._ir.combiners import Combiner, combiner, extreme_of
-from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op
-from gpu_vectorize._ir.opcodes import FAST, MATH, OPCODES, RARE, ROW_OPS, Effect, define_math_opcode
+from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op, Subroutine
+from gpu_vectorize._ir.opcodes import (
+    BRIEF,
+    FAST,
+    MATH,
+    OPCODES,
+    RARE,
+    ROW_OPS,
+    Effect,
+    define_math_opcode,
+)
 from gpu_vectorize._ir.printer import format_kernel
 from gpu_vectorize._ir.rewrite import Copier, inline, rewrite
 from gpu_vectorize._ir.types import (
@@ -35,10 +44,10 @@ from gpu_vectorize._ir.values import Number, Operand, Value
 from gpu_vectorize._ir.verifier import VerificationError, verify
 
 __all__ = [
-    "FAST", "MATH", "OPCODES", "RARE", "ROW_OPS", "TYPES", "ArrayType", "Block", "Builder",
+    "BRIEF", "FAST", "MATH", "OPCODES", "RARE", "ROW_OPS", "TYPES", "ArrayType", "Block", "Builder",
     "Combiner", "Copier", "Declared", "Effect", "Failure", "IndexType", "Kernel", "Number", "Op",
-    "Operand", "PointerType", "Type", "Value", "VerificationError", "bf16", "boolean", "c64",
-    "c128", "combiner", "define_math_opcode", "extreme_of", "f16", "f32", "f64", "format_kernel",
-    "i8", "i16", "i32", "i64", "inline", "rewrite", "scalar_type", "type_named", "u8", "u16", "u32",
-    "u64", "verify",
+    "Operand", "PointerType", "Subroutine", "Type", "Value", "VerificationError", "bf16", "boolean",
+    "c64", "c128", "combiner", "define_math_opcode", "extreme_of", "f16", "f32", "f64",
+    "format_kernel", "i8", "i16", "i32", "i64", "inline", "rewrite", "scalar_type", "type_named",
+    "u8", "u16", "u32", "u64", "verify",
 ]  # fmt: skip

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op
-from gpu_vectorize._ir.opcodes import FAST, MAY_BE_FAST, OPCODES, RARE
+from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op, Subroutine
+from gpu_vectorize._ir.opcodes import BRIEF, FAST, MAY_BE_FAST, OPCODES, RARE
 from gpu_vectorize._ir.types import Declared, Type, f32, f64, i64
 from gpu_vectorize._ir.values import Number, Operand, Value
 from gpu_vectorize._ir.verifier import verify
@@ -77,6 +77,10 @@ class Builder:
         entries = tuple(_representable(number, type_) for number in table)
         return self.emit("lookup", [index], [type_], entries)[0]
 
+    def call(self, subroutine: Subroutine, operands: Values, types: Iterable[Type]) -> Values:
+        """The results, of these types, of a subroutine. Only the CPU target has this op."""
+        return self.emit("call", operands, types, subroutine)
+
     def with_slopes(self, value: Value, inputs: Values, slope: Callable[..., Value]) -> Value:
         """`value`, whose derivative along input `i` is what `slope(i, *inputs)` emits.
 
@@ -111,12 +115,20 @@ class Builder:
         return self.emit("if", [condition], types, RARE if rare else None, blocks)
 
     def while_(
-        self, state: Values, test: Callable[..., Value], body: Callable[..., Values]
+        self,
+        state: Values,
+        test: Callable[..., Value],
+        body: Callable[..., Values],
+        *,
+        brief: bool = False,
     ) -> tuple[Value, ...]:
-        """Run `while test(*state): state = body(*state)`, and give the last state."""
+        """Run `while test(*state): state = body(*state)`, and give the last state.
+
+        `brief` says that it ends so soon that it need not look for Ctrl-C.
+        """
         types = [value.type for value in state]
         blocks = self._filled(types, lambda *now: [test(*now)]), self._filled(types, body)
-        return self.emit("while", state, types, blocks=blocks)
+        return self.emit("while", state, types, BRIEF if brief else None, blocks)
 
     def check(self, condition: Value, exception: type[Exception], message: str) -> None:
         """Unless `condition` holds, go no further, and make the call raise."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,17 @@ class Failure:
 
     def __repr__(self) -> str:
         return f"{self.exception.__name__}({self.message!r})"
+
+
+@dataclass(frozen=True)
+class Subroutine:
+    """What a `call` runs: a kernel without effects, known by its name and built only if need be."""
+
+    name: str
+    build: Callable[[], Kernel] = field(compare=False)
+
+    def __repr__(self) -> str:
+        return f"@{self.name}"
 
 
 @dataclass(eq=False, slots=True)

@@ -75,6 +75,7 @@ OPCODES: dict[str, Opcode] = {
     "bitcast": Opcode(cost=0),
     "slopes": Opcode(cost=0),
     "lookup": Opcode(cost=8),
+    "call": Opcode(cost=24),
     "if": Opcode(),
     "while": Opcode(effect=Effect.READS),  # it may not end where it was not meant to run
     "check": Opcode(effect=Effect.WRITES),
@@ -91,6 +92,8 @@ FAST = "fast"
 MAY_BE_FAST = frozenset({"add", "sub", "mul", "div"})
 # The attribute of an `if` whose condition is seldom true.
 RARE = "rare"
+# The attribute of a `while` that is known to end within about a thousand turns.
+BRIEF = "brief"
 # The ops that look along a row.
 ROW_OPS = ("reduce", "scan")
 

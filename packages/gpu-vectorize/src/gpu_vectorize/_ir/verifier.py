@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op
+from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op, Subroutine
 from gpu_vectorize._ir.opcodes import NUMBERS, OPCODES, ORDERED, ROW_OPS
 from gpu_vectorize._ir.printer import format_op
 from gpu_vectorize._ir.types import ArrayType, Declared, IndexType, PointerType, boolean, i64
@@ -91,6 +91,11 @@ def _lookup(op: Op) -> bool:
     return index.type.is_integer and op.result.type in NUMBERS and len(op.attribute) > 0
 
 
+def _call(op: Op) -> bool:
+    types = _types((*op.operands, *op.results))
+    return isinstance(op.attribute, Subroutine) and NUMBERS.issuperset(types)
+
+
 def _carries_reals(op: Op) -> bool:
     return all(result.type.kind != "complex" for result in op.results)
 
@@ -159,6 +164,7 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "bitcast": _bitcast,
     "slopes": lambda op: set(_types(op.operands)) == {op.result.type} and callable(op.attribute),
     "lookup": _lookup,
+    "call": _call,
     "if": _if,
     "while": _while,
     "check": _check,

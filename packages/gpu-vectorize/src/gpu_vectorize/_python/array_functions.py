@@ -354,7 +354,7 @@ def _searchsorted(context: Context, a: Any, v: Any, side: Any = "left") -> Any:
 
         x = convert(context, x, type_of(x))
         ends = index_values(context, [0, held[0].shape[0]])
-        return Scalar.of(context.while_(ends, lambda low, high: low < high, halve)[0])
+        return Scalar.of(context.while_(ends, lambda low, high: low < high, halve, brief=True)[0])
 
     return elementwise(context, search, as_array(context, v), (_vector(context, a),))
 

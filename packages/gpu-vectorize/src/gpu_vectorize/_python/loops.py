@@ -8,11 +8,12 @@ first time when an outer one is translated again, and nesting costs no exponenti
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from gpu_vectorize._ir import Block, Op, Type, Value, i64
+from gpu_vectorize._ir import BRIEF, Block, Op, Type, Value, i64
 from gpu_vectorize._python.branches import (
     Exit,
     ExitKind,
@@ -39,6 +40,7 @@ Form: TypeAlias = dict[Hashable, Any]
 
 _NUMBER = "number"
 _MAX_TUPLE_DEPTH = 8
+_BRIEF_TURNS = 1024
 
 
 class Uncarried:
@@ -53,11 +55,11 @@ def loop(
     test: Callable[[Variables, Value], Flag],
     body: Callable[[Variables, Value], Flow],
     *,
-    entered: bool = False,
+    turns: tuple[int, float] = (0, math.inf),
 ) -> Flow:
     """Run `body` while `test` holds. Each gets the variables and the number of turns so far.
 
-    `entered` says that the body runs at least once. The flow ends by `NEXT` if the test fails.
+    `turns` are the least and most times that the test holds. The flow ends by `NEXT` if it fails.
     """
     forms = context.loop_forms.setdefault((context.site, key), {})
     entry = {name: variables.get(name, Missing.unbound(name)) for name in assigned}
@@ -66,7 +68,7 @@ def loop(
         while True:
             turn = _Loop(context, variables, entry, forms)
             if turn.translate(body):
-                return turn.close(test, entered)
+                return turn.close(test, entered=turns[0] > 0, brief=turns[1] <= _BRIEF_TURNS)
             del context.buffers[buffers:]
 
 
@@ -146,7 +148,9 @@ class _Loop:
             }
         return True
 
-    def close(self, test: Callable[[Variables, Value], Flag], entered: bool) -> Flow:
+    def close(
+        self, test: Callable[[Variables, Value], Flag], *, entered: bool, brief: bool
+    ) -> Flow:
         """Emit the loop."""
         context, slots = self._context, self._slots
         self._body.arguments = [slot.now for slot in slots]
@@ -167,7 +171,7 @@ class _Loop:
                 going = False
             block.results = (context.value(going),)
         firsts, lasts = tuple(s.first for s in slots), tuple(s.last for s in slots)
-        context.append(Op("while", firsts, lasts, None, (block, self._body)))
+        context.append(Op("while", firsts, lasts, BRIEF if brief else None, (block, self._body)))
         endless = bool(holds) and holds[0] is True
         return self._exits(endless, entered or endless)
 

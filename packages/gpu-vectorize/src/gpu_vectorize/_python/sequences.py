@@ -274,8 +274,8 @@ def iterate(
         return body(items.get(context, _in_range(Scalar(INT, (turns,)), items.length)), known)
 
     length = convert(context, items.length, i64).value
-    entered = bounds_of(items.length)[0] > 0
-    return loop(context, key, variables, assigned, lambda _, n: n < length, run, entered=entered)
+    turns = bounds_of(items.length)
+    return loop(context, key, variables, assigned, lambda _, n: n < length, run, turns=turns)
 
 
 def fold(

@@ -10,8 +10,9 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,11 +21,34 @@ import llvmlite
 from graph_protocol._support import atomic_path
 
 MOST_BYTES = 256 << 20
-_FORMAT = f"gpu-vectorize 1, llvmlite {llvmlite.__version__}"
+_FORMAT = f"gpu-vectorize 2, llvmlite {llvmlite.__version__}"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096  # the least that a file takes
 # Entries, and what a killed writer left behind. Nothing else in the folder is ours to delete.
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.code|\.[0-9a-f]{16}\.part")
+
+
+def _source_files(folder: str | Path) -> Iterator[str]:
+    with suppress(OSError), os.scandir(folder) as entries:  # a frozen application has no folder
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                yield entry.path
+            elif entry.name != "__pycache__" and entry.is_dir():
+                yield from _source_files(entry.path)
+
+
+def _source_version() -> str:
+    """Changes with Python or this package. As for bytecode, a file's size and time stand for it."""
+    stamps = [sys.version]
+    for path in (sys.executable, *sorted(_source_files(Path(__file__).parents[1]))):
+        with suppress(OSError):
+            status = os.stat(path)  # noqa: PTH116
+            stamps.append(f"{path!a} {status.st_size} {status.st_mtime_ns}")
+    return hashlib.sha256("\n".join(stamps).encode()).hexdigest()
+
+
+# For keys that name what generates the code, and not what it generates.
+SOURCE_VERSION = _source_version()
 
 
 def cache_folder() -> Path:
@@ -35,11 +59,20 @@ def cache_folder() -> Path:
 
 def disk_cache(key: str, build: Callable[[], bytes]) -> bytes:
     """The code that `key` determines. An unusable folder only costs a warning."""
+    return _fetch(key, build, _warn)
+
+
+def quiet_disk_cache(key: str, build: Callable[[], bytes]) -> bytes:
+    """The same cache, for code that nobody asked to have cached. It never warns."""
+    return _fetch(key, build, lambda error: None)
+
+
+def _fetch(key: str, build: Callable[[], bytes], report: Callable[[Exception], None]) -> bytes:
     name = hashlib.sha256(f"{_FORMAT}\n{key}".encode()).hexdigest() + ".code"
     try:
         path = _private_folder() / name
     except (OSError, RuntimeError) as error:  # `Path.home` raises the second
-        _warn(error)
+        report(error)
         return build()
     code = _read(path)
     if code is None:
@@ -49,7 +82,9 @@ def disk_cache(key: str, build: Callable[[], bytes]) -> bytes:
                 scratch.write_bytes(_seal(name, code) + code)
             _evict(path.parent)
         except OSError as error:
-            _warn(error)
+            # Windows does not replace an entry that another process has just written, and reads.
+            if _read(path) is None:
+                report(error)
     return code
 
 
@@ -97,4 +132,4 @@ def _evict(folder: Path) -> None:
 
 def _warn(error: Exception) -> None:
     message = f"compiled code is not being cached: {error}; XDG_CACHE_HOME chooses the folder"
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warnings.warn(message, RuntimeWarning, stacklevel=4)

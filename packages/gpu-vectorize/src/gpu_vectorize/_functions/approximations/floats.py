@@ -9,7 +9,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpu_vectorize._ir import Builder, Operand, Type, Value, f32, f64, scalar_type
+from gpu_vectorize._ir import (
+    Builder,
+    Kernel,
+    Operand,
+    Subroutine,
+    Type,
+    Value,
+    f32,
+    f64,
+    scalar_type,
+)
 
 _Result = TypeVar("_Result")
 
@@ -18,10 +28,15 @@ _LONGEST_CHAIN = 6
 
 
 class Floats:
-    """Emits arithmetic on one float type into one block, with or without a fused multiply-add."""
+    """Emits arithmetic on one float type into one block, with or without a fused multiply-add.
 
-    def __init__(self, builder: Builder, type_: Type, has_fma: bool) -> None:
-        self.builder, self.type, self.has_fma = builder, type_, has_fma
+    `has_calls` says whether the target has the `call` op.
+    """
+
+    def __init__(
+        self, builder: Builder, type_: Type, has_fma: bool, has_calls: bool = False
+    ) -> None:
+        self.builder, self.type, self.has_fma, self.has_calls = builder, type_, has_fma, has_calls
         self.op = builder.op
         self.emitted: dict[tuple[object, Value], Any] = {}
         self.bits = type_.bits
@@ -36,7 +51,7 @@ class Floats:
 
     def widened(self) -> Floats:
         """The same tools for float64."""
-        return Floats(self.builder, f64, self.has_fma)
+        return Floats(self.builder, f64, self.has_fma, self.has_calls)
 
     # Constants
 
@@ -156,6 +171,26 @@ class Floats:
     ) -> tuple[Value, ...]:
         """`usual`, unless a condition that is seldom true calls for what `rare` emits."""
         return self.builder.if_(condition, rare, lambda: usual, rare=True)
+
+    def unless_call(
+        self,
+        condition: Value,
+        usual: Sequence[Value],
+        rare: Callable[..., Sequence[Value]],
+        *operands: Value,
+    ) -> tuple[Value, ...]:
+        """As `unless`, for a long `rare(f, *operands)` that all kernels share as a subroutine."""
+        if not self.has_calls:
+            return self.unless(condition, usual, lambda: rare(self, *operands))
+        type_, has_fma, takes = self.type, self.has_fma, [x.type for x in operands]
+
+        def build() -> Kernel:
+            f = Floats(Builder(rare.__name__), type_, has_fma)
+            return f.builder.finish(rare(f, *map(f.builder.parameter, takes)))
+
+        called = Subroutine(f"{rare.__module__.rpartition('.')[2]}.{rare.__name__}.{type_}", build)
+        gives = [x.type for x in usual]
+        return self.unless(condition, usual, lambda: self.builder.call(called, operands, gives))
 
 
 def shared(step: Callable[[Floats, Value], _Result]) -> Callable[[Floats, Value], _Result]:

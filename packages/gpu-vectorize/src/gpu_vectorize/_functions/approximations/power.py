@@ -46,11 +46,10 @@ _SHORTCUTS: dict[float, Callable[[Floats, Value], Value]] = {
 
 
 def pow_(f: Floats, x: Value, y: Value) -> Value:
-    if y.constant is not None:
+    if y.constant is not None and is_multiplied_out(y):
         if y.constant in _SHORTCUTS:
             return _SHORTCUTS[y.constant](f, x)
-        if y.constant in range(1, _LARGEST_UNROLLED + 1):
-            return _integer_power(f, x, int(y.constant))
+        return _integer_power(f, x, int(y.constant))
     if x.constant == 2:
         return exp2(f, y)
     result = (_magnitude32 if f.type == f32 else _magnitude64)(f, *decompose(f, abs(x)), y)
@@ -105,6 +104,11 @@ def _log_pair(f: Floats, k: Value, g: Value) -> tuple[Value, Value]:
     partial, first_lost = fast_two_sum(k * ln2_high, twice)
     high, second_lost = fast_two_sum(partial, term)
     return high, f.mad(k, ln2_low, low) + (first_lost + second_lost)
+
+
+def is_multiplied_out(exponent: Value) -> bool:
+    """Whether a power with this exponent needs no logarithm."""
+    return exponent.constant in (*_SHORTCUTS, *range(1, _LARGEST_UNROLLED + 1))
 
 
 def _integer_power(f: Floats, x: Value, exponent: int) -> Value:

@@ -74,7 +74,7 @@ def _reduce(f: Floats, x: Value) -> _Reduced:
     product, product_lost = f.two_product(n, f.const(second))
     total, total_lost = fast_two_sum(partial, product)
     low = (total - r) + (f.mad(n, third, product_lost) + total_lost)
-    return _Reduced(*f.unless(a > _HUGE[f.bits], [quadrant, r, low], lambda: _reduce_huge(f, a)))
+    return _Reduced(*f.unless_call(a > _HUGE[f.bits], [quadrant, r, low], _reduce_huge, a))
 
 
 def _reduce_huge(f: Floats, a: Value) -> _Reduced:
@@ -99,7 +99,7 @@ def _reduce_huge(f: Floats, a: Value) -> _Reduced:
 
     end, zero = first + _DIGITS_USED[f.bits], wide.const(0)
     start = [first, a.cast(f64) * unit, zero, zero, zero]
-    *_, n, high, low = f.builder.while_(start, lambda index, *_: index < end, add_digit)
+    *_, n, high, low = f.builder.while_(start, lambda index, *_: index < end, add_digit, brief=True)
     quadrant = f.nearest(n.cast(f.type))[1]
     pi_high, pi_low = wide.split(PI / 2)
     if f.type == f32:

@@ -216,7 +216,9 @@ def _whole_power(base: Complex, exponent: Value) -> Complex:
 
     one = base.constant(1)
     start = [one.re, one.im, base.re, base.im, abs(exponent).cast(i32)]
-    product = Complex(*exponent.builder.while_(start, lambda *state: state[4] > 0, step)[:2])
+    product = Complex(
+        *exponent.builder.while_(start, lambda *state: state[4] > 0, step, brief=True)[:2]
+    )
     return _select(exponent < 0, _divide(one, product), product)
 
 

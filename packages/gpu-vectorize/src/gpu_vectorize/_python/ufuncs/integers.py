@@ -46,7 +46,7 @@ def by_doubling(
         result = (left & 1).ne(0).select(join(result, double), result)
         return [result, join(double, double), left >> 1]
 
-    return x.builder.while_([unit, x, count], lambda *state: state[2] > 0, step)[0]
+    return x.builder.while_([unit, x, count], lambda *state: state[2] > 0, step, brief=True)[0]
 
 
 def unsigned(x: Value) -> Value:
@@ -86,7 +86,9 @@ def _magnitude(x: Value) -> Value:
 
 def _gcd(a: Value, b: Value) -> Value:
     state = [_magnitude(a), _magnitude(b)]
-    last = a.builder.while_(state, lambda x, y: y.ne(0), lambda x, y: [y, opcode("rem")(x, y)])
+    last = a.builder.while_(
+        state, lambda x, y: y.ne(0), lambda x, y: [y, opcode("rem")(x, y)], brief=True
+    )
     return last[0].cast(a.type)
 
 

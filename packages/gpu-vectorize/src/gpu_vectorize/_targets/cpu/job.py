@@ -3,82 +3,118 @@
 The threads stay together from one step to the next. A step's tiles are dealt into equal shares, one
 per thread. A thread that has finished its own share goes on to the others', so uneven work and a
 thread that is late to wake cost little. It then waits for the step's tiles, and not for the other
-threads, which may never come.
+threads, which may never come. `FINISHED` is added to with release order and read with acquire
+order, so whoever sees a step finished also sees its results and its failure.
 """
 
 from __future__ import annotations
 
-from enum import IntEnum
-
 from llvmlite import ir as ll
 
+from gpu_vectorize._targets.cpu.interrupts import handles_signals, offer_poll, write_poll
 from gpu_vectorize._targets.cpu.plan import Field, Stage
+from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cpu.program import Header, StepField
-from gpu_vectorize._targets.cpu.words import NativeFunction, Word
+from gpu_vectorize._targets.cpu.state import (
+    JOB_LINES,
+    LINE_WORDS,
+    Job,
+    Process,
+    Stop,
+    process_state,
+)
+from gpu_vectorize._targets.cpu.system import yield_core
+from gpu_vectorize._targets.cpu.words import CACHE_LINE, NativeFunction, Word
+from gpu_vectorize._targets.llvm.values import I32, I64, call
 
-LINE_WORDS = 8
 # A failure is recorded as `tile * FAILURE_CODES + code` and the least is kept, so that the error
 # raised does not depend on the number of threads. Tiles are numbered through all the steps.
 FAILURE_CODES = 1 << 20
 NO_FAILURE = -1
-OUT_OF_MEMORY = FAILURE_CODES - 1
 _SPINS_BEFORE_YIELDING = 2000
-
-
-class Job(IntEnum):
-    """The words of a job. After them, each share has a cache line with its next tile's number."""
-
-    PROGRAM = 0
-    BASES = 1
-    WORK = 2  # the function that each thread calls with the job
-    SHARES = 3
-    ARRIVED = 4
-    FAILURE = 5
-    FINISHED = 6  # the tiles that have run
 
 
 def new_job(f: NativeFunction, program: Word, bases: Word, work: Word) -> Word:
     """A job on the stack, with room for as many shares as the program could use."""
-    job = f.array((program[Header.THREADS] + 1) * LINE_WORDS)
+    job = f.array((program[Header.THREADS] + JOB_LINES) * LINE_WORDS)
     job[Job.PROGRAM], job[Job.BASES], job[Job.WORK] = program, bases, work
     job[Job.ARRIVED], job[Job.FAILURE], job[Job.FINISHED] = 0, NO_FAILURE, 0
+    job[Job.STOP], job[Job.PYTHON_THREAD], job[Job.NEXT_POLL] = 0, 0, 0
+    job[Job.SHARES] = f.least(program[Header.THREADS], process_state(f)[Process.THREADS])
+    job[Job.FLOAT_MODE] = _float_mode(f)
     return job
 
 
 def deal(f: NativeFunction, job: Word, shares: Word) -> None:
     job[Job.SHARES] = shares
     with f.for_(0, shares) as share:
-        job[(share + 1) * LINE_WORDS] = 0
+        job[(share + JOB_LINES) * LINE_WORDS] = 0
 
 
 def write_work(module: ll.Module) -> ll.Function:
-    """`work(job)` runs tiles until none is left."""
-    f = NativeFunction(module, "work", 1)
+    """`work(job)` runs tiles until none is left, in the caller's floating-point mode."""
+    run_steps, f = _write_run_steps(module), NativeFunction(module, "work", 1)
     (job,), when = f.arguments, f.builder.if_then
+    size, memory = job[Job.PROGRAM][Header.SCRATCH], f.variable(0)
+    scratch = f.variable(f.array(LINE_WORDS) + CACHE_LINE)  # a line before it is for `offer_poll`
+    with when(size > 0):
+        memory.now = f.extern("malloc")(size + 2 * CACHE_LINE)
+        with when(memory.now.eq(0)):
+            job.at(Job.STOP).replace(0, Stop.OUT_OF_MEMORY)
+            f.give()
+        scratch.now = memory.now + 2 * CACHE_LINE & -CACHE_LINE
+
+    own_mode = _float_mode(f)
+    differs = own_mode.ne(job[Job.FLOAT_MODE])
+    with when(differs):
+        _set_float_mode(f, job[Job.FLOAT_MODE])
+    f.address(run_steps)(job, scratch.now)
+    with when(differs):
+        _set_float_mode(f, own_mode)
+    with when(size > 0):
+        f.extern("free")(memory.now)
+    f.give()
+    return f.function
+
+
+def _float_mode(f: NativeFunction) -> Word:
+    """The thread's floating-point control bits, among them flush-to-zero."""
+    b = f.builder
+    if host().is_arm:
+        return Word(b, call(b, "llvm.aarch64.get.fpcr", I64))
+    slot = f.address(f.slot(I32)).pointer
+    call(b, "llvm.x86.sse.stmxcsr", ll.VoidType(), slot)
+    return Word(b, b.zext(b.load(slot, typ=I32), I64)) & ~0x3F  # less the exception flags
+
+
+def _set_float_mode(f: NativeFunction, mode: Word) -> None:
+    b = f.builder
+    if host().is_arm:
+        call(b, "llvm.aarch64.set.fpcr", ll.VoidType(), mode.value)
+    else:
+        slot = f.address(f.slot(I32)).pointer
+        b.store(b.trunc(mode.value, I32), slot)
+        call(b, "llvm.x86.sse.ldmxcsr", ll.VoidType(), slot)
+
+
+def _write_run_steps(module: ll.Module) -> ll.Function:
+    f = NativeFunction(module, "run_steps", 2)
+    (job, scratch), when, poll = f.arguments, f.builder.if_then, f.address(write_poll(module))
     program, failure = job[Job.PROGRAM], job.at(Job.FAILURE)
     addresses, places = (f.array(program[Header.OPERANDS]) for _ in range(2))
     own = job.at(Job.ARRIVED).atomic("add", 1)
-
-    memory = f.variable(0)
-    with when(program[Header.SCRATCH] > 0):
-        memory.now = f.extern("malloc")(program[Header.SCRATCH] + 63)
-        with when(memory.now.eq(0)):
-            failure.atomic("umin", OUT_OF_MEMORY)
-            f.give()
-    scratch = memory.now + 63 & -64
+    offer_poll(scratch, poll, job)
 
     earlier = f.variable(0)  # the tiles of the steps before this one
     with f.for_(0, program[Header.STEPS]) as number:
-        with when(_failed_before(f, job, earlier.now)):
-            f.extern("free")(memory.now)
-            f.give()
+        _wait(f, job, poll, earlier.now)
         step = program.at(number * len(StepField) + len(Header))
         plan, finished = program.at(step[StepField.PLAN]), f.variable(0)
         shares = f.least(job[Job.SHARES], plan[Field.THREADS])
         with when(own < shares), f.for_(own, own + shares) as turn:
             share, tile = turn % shares, f.variable(0)
             first, end = (earlier.now + plan[Field.TILES] * n // shares for n in (share, share + 1))
-            counter = job.at((share + 1) * LINE_WORDS)
+            counter = job.at((share + JOB_LINES) * LINE_WORDS)
 
             def next_tile(
                 counter: Word = counter, first: Word = first, end: Word = end
@@ -89,6 +125,8 @@ def write_work(module: ll.Module) -> ll.Function:
             with f.while_(next_tile):
                 taken = f.greatest(tile.now, first)
                 with when(counter.replace(tile.now, taken + 1)):
+                    with when(taken > 0), when(poll(job).ne(0)):
+                        f.give()
                     rows, columns = _locate(f, job, step, taken - earlier.now, addresses)
                     code = _run(f, plan, addresses, places, rows, columns, scratch)
                     with when(code.ne(0)):
@@ -98,23 +136,24 @@ def write_work(module: ll.Module) -> ll.Function:
         with when(finished.now > 0):
             job.at(Job.FINISHED).atomic("add", finished.now)
         earlier.now += plan[Field.TILES]
-    f.extern("free")(memory.now)
+    with when(job[Job.SHARES] > 1), when(handles_signals(f, job)):
+        _wait(f, job, poll, earlier.now)  # a pool would wait for the others without polling
     f.give()
     return f.function
 
 
-def _failed_before(f: NativeFunction, job: Word, tiles: Word) -> ll.Value:
-    """Wait until this many tiles have run, and say whether one of them has failed."""
-    b, spins, failure = f.builder, f.variable(0), job.at(Job.FAILURE)
-
-    def is_waiting() -> ll.Value:
-        return b.and_(job.at(Job.FINISHED).peek() < tiles, failure.peek().ne(OUT_OF_MEMORY))
-
-    with f.while_(is_waiting):
+def _wait(f: NativeFunction, job: Word, poll: Word, tiles: Word) -> None:
+    """Wait until this many tiles have run. Return if one of them has failed, or the job stops."""
+    b, spins = f.builder, f.variable(0)
+    with f.while_(lambda: job.at(Job.FINISHED).peek() < tiles):
         spins.now += 1
         with b.if_then(spins.now > _SPINS_BEFORE_YIELDING):
-            f.extern("sched_yield")()
-    return b.icmp_unsigned("<", failure.peek().value, (tiles * FAILURE_CODES).value)
+            yield_core(f)
+            with b.if_then(poll(job).ne(0)):
+                f.give()
+    first_failure = job.at(Job.FAILURE).peek()
+    with b.if_then(b.icmp_unsigned("<", first_failure.value, (tiles * FAILURE_CODES).value)):
+        f.give()
 
 
 def _locate(

@@ -10,17 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.jit import Code
-from gpu_vectorize._targets.cpu.job import (
-    FAILURE_CODES,
-    NO_FAILURE,
-    OUT_OF_MEMORY,
-    Job,
-    deal,
-    new_job,
-    write_work,
-)
+from gpu_vectorize._targets.cpu.jit import Recipe, runtime_code
+from gpu_vectorize._targets.cpu.job import FAILURE_CODES, NO_FAILURE, deal, new_job, write_work
 from gpu_vectorize._targets.cpu.program import Header, Step
+from gpu_vectorize._targets.cpu.state import STATE_IMPORT, Job, Stop
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word, keep_for_ever
 from gpu_vectorize._targets.protocol import Launch
 
@@ -44,29 +37,31 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def make_launch(program: array.array[int], steps: Sequence[Step], *, optimize: bool) -> Launch:
-    """A built-in function that runs the program, and keeps alive all the code that it points to.
-
-    The first call with `optimize` compiles three times as long, and tiles then start faster.
-    """
+def make_launch(program: array.array[int], steps: Sequence[Step]) -> Launch:
+    """A built-in function that runs the program, and keeps alive all the code that it points to."""
     errors: list[tuple[type[Exception], str]] = [
         (TypeError, f"this launch takes {program[Header.ARGUMENTS]} operands")
     ]
     errors += ((each.exception, each.message) for step in steps for each in step.failures)
     closure = program.tobytes(), tuple(errors), [step.plan.code for step in steps]
-    launch: Launch = _new_builtin(ctypes.addressof(_definition(optimize)), closure, None)
+    launch: Launch = _new_builtin(ctypes.addressof(_definition()), closure, None)
     return launch
 
 
 @functools.cache
-def _definition(optimize: bool) -> _MethodDef:
+def _definition() -> _MethodDef:
+    objects = {"None": None, "int": int, "ndarray": np.ndarray}
+    imports = STATE_IMPORT | {f"python.{name}": id(each) for name, each in objects.items()}
+    code = runtime_code(Recipe("launcher", _write_launcher), imports=imports)
+    definition = _MethodDef(b"launch", code["launch"], _METH_FASTCALL, None)
+    keep_for_ever(definition)  # a built-in function points to it without owning it
+    return definition
+
+
+def _write_launcher() -> ll.Module:
     module = ll.Module()
     _write_launch(module, write_work(module))
-    code = Code(module, optimize=optimize)
-    definition = _MethodDef(b"launch", code["launch"], _METH_FASTCALL, None)
-    # A built-in function points to both without owning them, so they must never be freed.
-    keep_for_ever((definition, code))
-    return definition
+    return module
 
 
 def _write_launch(module: ll.Module, work: ll.Function) -> None:
@@ -86,24 +81,26 @@ def _write_launch(module: ll.Module, work: ll.Function) -> None:
     bases[count], bases[count + 1] = program, 0
     job = new_job(f, program, bases, f.address(work))
 
-    thread = f.variable(0)
     with b.if_then(program[Header.UNLOCK].ne(0)):
-        thread.now = f.extern("PyEval_SaveThread")()
+        job[Job.PYTHON_THREAD] = f.extern("PyEval_SaveThread")()
     with b.if_else(program[Header.THREADS] > 1) as (together, alone):
         with together:
             program[Header.POOL](job)
         with alone:
             deal(f, job, f.word(1))
             job[Job.WORK](job)
-    with b.if_then(thread.now.ne(0)):
-        f.extern("PyEval_RestoreThread")(thread.now)
+    with b.if_then(job[Job.PYTHON_THREAD].ne(0)):
+        f.extern("PyEval_RestoreThread")(job[Job.PYTHON_THREAD])
 
-    with b.if_then(job[Job.FAILURE].eq(OUT_OF_MEMORY)):
+    with b.if_then(job[Job.STOP].eq(Stop.RAISED)):
+        f.give(0)
+    with b.if_then(job[Job.STOP].eq(Stop.OUT_OF_MEMORY)):
         f.give(f.extern("PyErr_NoMemory")())
     with b.if_then(job[Job.FAILURE].ne(NO_FAILURE)):
         raise_(job[Job.FAILURE] % FAILURE_CODES)
-    f.extern("Py_IncRef")(id(None))
-    f.give(id(None))
+    none = f.extern("python.None")
+    f.extern("Py_IncRef")(none)
+    f.give(none)
 
 
 def _addresses(f: NativeFunction, operands: Word, count: Word) -> Word:
@@ -111,7 +108,9 @@ def _addresses(f: NativeFunction, operands: Word, count: Word) -> Word:
     addresses, view, b = f.array(count + 2), f.array(_PY_BUFFER_WORDS), f.builder
     with f.for_(0, count) as i:
         operand = operands[i]
-        is_int, is_array = (operand[_OB_TYPE].eq(id(type_)) for type_ in (int, np.ndarray))
+        is_int, is_array = (
+            operand[_OB_TYPE].eq(f.extern(name)) for name in ("python.int", "python.ndarray")
+        )
         with b.if_then(is_int):
             addresses[i] = f.extern("PyLong_AsUnsignedLongLongMask")(operand)
         with b.if_then(is_array):

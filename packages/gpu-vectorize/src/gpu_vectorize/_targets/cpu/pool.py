@@ -4,35 +4,29 @@ The workers are native threads that never take the GIL. After a job they spin fo
 another often follows, and then sleep on a lock. The pool serves one caller at a time; any other
 works alone. Kernels on torch's tensors run on torch's OpenMP threads instead, which would
 otherwise be spinning on the same cores.
+
+Threads share plain words only through a worker's `STATE`, which is always written with release
+order and read with acquire order. So a worker that sees `ASSIGNED` sees the job and its operands,
+and a caller that sees it leave `RUNNING` sees its results, on a weakly ordered processor too.
+`BUSY` hands the pool's own words from one caller to the next in the same way.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import operator
-import os
+import sys
 from enum import IntEnum
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.jit import Code
-from gpu_vectorize._targets.cpu.job import LINE_WORDS, Job, deal
-from gpu_vectorize._targets.cpu.plan import MOST_THREADS
-from gpu_vectorize._targets.cpu.program import Header
-from gpu_vectorize._targets.cpu.words import NativeFunction, Word, keep_for_ever, process_symbol
+from gpu_vectorize._targets.cpu import system
+from gpu_vectorize._targets.cpu.jit import Recipe, runtime_code
+from gpu_vectorize._targets.cpu.job import deal
+from gpu_vectorize._targets.cpu.state import LINE_WORDS, STATE_IMPORT, Job, Process, process_state
+from gpu_vectorize._targets.cpu.words import NativeFunction
 from gpu_vectorize._targets.llvm.values import I1
 
 _SPINS = 400  # each yields the core, so together they last about 0.1 ms
-
-
-class _Pool(IntEnum):
-    """The first cache line of the pool's state. Worker `n`, counted from 1, has line `n`."""
-
-    THREADS = 0
-    FORKED = 1  # OpenMP's threads do not survive a fork, and it would wait for them for ever
-    BUSY = 2
-    WORKERS = 3
 
 
 class _Worker(IntEnum):
@@ -48,76 +42,47 @@ class _State(IntEnum):
     RUNNING = 3
 
 
-# Never freed: a worker may still be spinning on it while the interpreter shuts down.
-_state = (ctypes.c_int64 * (LINE_WORDS * MOST_THREADS))()
-keep_for_ever(_state)
-
-
-def set_num_threads(count: int) -> None:
-    """Set the most threads that a CPU kernel uses. The default is the number of usable cores.
-
-    Results do not depend on it. Kernels on torch tensors also keep to `torch.get_num_threads()`.
-    """
-    if not 1 <= operator.index(count) <= MOST_THREADS:
-        raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, not {count}")
-    _state[_Pool.THREADS] = count
-
-
-def get_num_threads() -> int:
-    """The most threads that a CPU kernel uses."""
-    return int(_state[_Pool.THREADS])
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _forget_workers() -> None:
-    threads = _state[_Pool.THREADS]
-    ctypes.memset(_state, 0, ctypes.sizeof(_state))
-    _state[_Pool.THREADS], _state[_Pool.FORKED] = threads, True
-
-
-set_num_threads(min(_usable_cores(), MOST_THREADS))
-os.register_at_fork(after_in_child=_forget_workers)
-
-
 def pool_function(*, openmp: bool) -> int:
     """The address of `run(job)`, which deals a job and returns when all of it is done."""
-    return (
-        _openmp_code()["run"] if openmp and process_symbol("GOMP_parallel") else _own_code()["run"]
-    )
-
-
-def _immortal(module: ll.Module) -> Code:
-    code = Code(module, optimize=False)
-    keep_for_ever(code)
-    return code
-
-
-def _threads_for(f: NativeFunction, pool: Word, job: Word) -> Word:
-    return f.least(job[Job.PROGRAM][Header.THREADS], pool[_Pool.THREADS])
+    return (_torch_pool if openmp and "torch" in sys.modules else _own_pool)()
 
 
 @functools.cache
-def _openmp_code() -> Code:
+def _own_pool() -> int:
+    return runtime_code(Recipe("pool", _write_pool), optimize=False, imports=STATE_IMPORT)["run"]
+
+
+@functools.cache
+def _torch_pool() -> int:
+    count, parallel = system.torch_symbols()
+    if not count:
+        return _own_pool()
+    imports = {"torch.threads": count, "torch.parallel": parallel, "own.run": _own_pool()}
+    write = functools.partial(_write_torch_pool, has_openmp=bool(parallel))
+    recipe = Recipe(f"torch's pool {bool(parallel)}", write)
+    return runtime_code(recipe, optimize=False, imports=STATE_IMPORT | imports)["run"]
+
+
+def _write_torch_pool(*, has_openmp: bool) -> ll.Module:
     f = NativeFunction(ll.Module(), "run", 1)
-    (job,), pool = f.arguments, f.word(ctypes.addressof(_state))
-    with f.builder.if_then(pool[_Pool.FORKED].ne(0)):
-        f.give(f.word(_own_code()["run"])(job))
-    # The team keeps torch's size even for a small job, since OpenMP ends the threads left out.
-    team = f.least(f.extern("omp_get_max_threads")() & 0xFFFF_FFFF, pool[_Pool.THREADS])
-    deal(f, job, f.least(_threads_for(f, pool, job), team))
-    f.extern("GOMP_parallel")(job[Job.WORK], job, team, 0)
-    f.give()
-    return _immortal(f.function.module)
+    (job,), pool = f.arguments, process_state(f)
+    # Ask torch and not OpenMP, which in a new thread has torch's count only once torch is asked.
+    # The team keeps that size even for a small job, since OpenMP ends the threads left out.
+    team = f.least(f.extern("torch.threads")() & 0xFFFF_FFFF, pool[Process.THREADS])
+    job[Job.SHARES] = f.least(job[Job.SHARES], team)
+    if has_openmp:
+        with f.builder.if_then(pool[Process.FORKED].eq(0)):
+            deal(f, job, job[Job.SHARES])
+            f.extern("torch.parallel")(job[Job.WORK], job, team, 0)
+            f.give()
+    f.give(f.extern("own.run")(job))
+    return f.function.module
 
 
-@functools.cache
-def _own_code() -> Code:
+def _write_pool() -> ll.Module:
     module = ll.Module()
     _write_run(module, _write_worker(module))
-    return _immortal(module)
+    return module
 
 
 def _write_worker(module: ll.Module) -> ll.Function:
@@ -133,7 +98,7 @@ def _write_worker(module: ll.Module) -> ll.Function:
             job[Job.WORK](job)
             state.atomic("xchg", _State.SPINNING)
             idle.now = 0
-        f.extern("sched_yield")()
+        system.yield_core(f)
         idle.now += 1
         with when(idle.now > _SPINS), when(state.replace(_State.SPINNING, _State.SLEEPING)):
             f.extern("PyThread_acquire_lock")(worker[_Worker.LOCK], 1)
@@ -145,20 +110,21 @@ def _write_worker(module: ll.Module) -> ll.Function:
 def _write_run(module: ll.Module, worker_main: ll.Function) -> None:
     f = NativeFunction(module, "run", 1)
     (job,), when = f.arguments, f.builder.if_then
-    pool = f.word(ctypes.addressof(_state))
-    with when(pool.at(_Pool.BUSY).atomic("xchg", 1).ne(0)):
+    pool = process_state(f)
+    with when(pool.at(Process.BUSY).atomic("xchg", 1).ne(0)):
         deal(f, job, f.word(1))
         f.give(job[Job.WORK](job))
 
-    threads = f.variable(_threads_for(f, pool, job))
-    with f.while_(lambda: pool[_Pool.WORKERS] + 1 < threads.now):
-        worker = pool.at((pool[_Pool.WORKERS] + 1) * LINE_WORDS)
+    threads = f.variable(job[Job.SHARES])
+    with f.while_(lambda: pool[Process.WORKERS] + 1 < threads.now):
+        worker = pool.at((pool[Process.WORKERS] + 1) * LINE_WORDS)
         with when(worker[_Worker.LOCK].eq(0)):
             worker[_Worker.LOCK] = f.extern("PyThread_allocate_lock")()
             f.extern("PyThread_acquire_lock")(worker[_Worker.LOCK], 1)
-        refused = f.extern("PyThread_start_new_thread")(f.address(worker_main), worker).eq(-1)
-        pool[_Pool.WORKERS] += f.choose(refused, 0, 1)
-        threads.now = f.choose(refused, pool[_Pool.WORKERS] + 1, threads.now)
+        thread = f.extern("PyThread_start_new_thread")(f.address(worker_main), worker)
+        refused = (thread & system.THREAD_ID_MASK).eq(system.THREAD_ID_MASK)
+        pool[Process.WORKERS] += f.choose(refused, 0, 1)
+        threads.now = f.choose(refused, pool[Process.WORKERS] + 1, threads.now)
 
     deal(f, job, threads.now)
     with f.for_(1, threads.now) as number:
@@ -173,6 +139,6 @@ def _write_run(module: ll.Module, worker_main: ll.Function) -> None:
         state = pool.at(number * LINE_WORDS + _Worker.STATE)
         state.replace(_State.ASSIGNED, _State.SPINNING)
         with f.while_(lambda: state.peek().eq(_State.RUNNING)):
-            f.extern("sched_yield")()
-    pool.at(_Pool.BUSY).atomic("xchg", 0)
+            system.yield_core(f)
+    pool.at(Process.BUSY).atomic("xchg", 0)
     f.give()

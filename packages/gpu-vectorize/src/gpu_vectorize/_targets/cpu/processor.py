@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from llvmlite import binding
 
+from gpu_vectorize._targets.llvm.signals import off_main_thread
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -56,8 +58,12 @@ class Processor:
 
 
 @functools.cache
+@off_main_thread
 def host() -> Processor:
-    features = binding.get_host_cpu_features().flatten()
+    try:
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # on some Arm systems LLVM knows only the name, which implies them
+        features = ""
     return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.jit import Code
+from gpu_vectorize._targets.cpu.jit import Code, Recipe, runtime_code
 from gpu_vectorize._targets.cpu.words import Int, NativeFunction, Word
 from gpu_vectorize._targets.llvm.values import interleave
 
@@ -46,12 +46,17 @@ def copier(
 
 @functools.cache
 def _compiled(write: _Writer, itemsize: int) -> Code:
+    key = f"{write.__name__} {itemsize}"
+    return runtime_code(Recipe(key, functools.partial(_write_copy, write, itemsize)))
+
+
+def _write_copy(write: _Writer, itemsize: int) -> ll.Module:
     f = NativeFunction(ll.Module(), "copy", 8)
     write(
         f, itemsize, MatrixView(*f.arguments[:3]), MatrixView(*f.arguments[3:6]), *f.arguments[6:]
     )
     f.give()
-    return Code(f.function.module)
+    return f.function.module
 
 
 def _copy_rows(

@@ -13,12 +13,14 @@ from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cpu.horizontal import horizontal_tile
 from gpu_vectorize._targets.cpu.jit import Code, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.launcher import make_launch
+from gpu_vectorize._targets.cpu.outlining import outline_math
 from gpu_vectorize._targets.cpu.packing import plan_packing
 from gpu_vectorize._targets.cpu.plan import MOST_THREADS, TilePlan
 from gpu_vectorize._targets.cpu.pool import pool_function
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.products import plan_attention, plan_product
 from gpu_vectorize._targets.cpu.program import Header, Step, encode_program
+from gpu_vectorize._targets.cpu.subroutines import subroutine_addresses
 from gpu_vectorize._targets.cpu.tile import TileModule
 from gpu_vectorize._targets.cpu.tiling import TileFunction, Tiler, Variant
 from gpu_vectorize._targets.cpu.vertical import vertical_tile
@@ -34,16 +36,17 @@ class Cpu:
 
     processor: Processor = field(default_factory=host)
     openmp: bool = False
-    cache: CodeCache = no_cache  # for the code that kernels share
+    cache: CodeCache = no_cache  # for the code of products
     most_threads: int = MOST_THREADS
     is_gpu = False
 
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CpuKernel:
-        kernel = expand(simplify(kernel), fma=self.processor.has_fma)
+        fma = self.processor.has_fma
+        kernel = expand(outline_math(simplify(kernel), fma=fma), fma=fma, calls=True)
         kernel = expand_narrow_casts(kernel, native_f16=self.processor.has_f16_casts)
         return CpuKernel(self, simplify(kernel), cache)
 
-    def link(self, commands: Sequence[Command], arguments: int, *, optimize: bool = True) -> Launch:
+    def link(self, commands: Sequence[Command], arguments: int) -> Launch:
         @functools.cache
         def plan(kernel: CpuKernel | None, layout: Layout) -> TilePlan:
             if kernel is None:
@@ -59,7 +62,7 @@ class Cpu:
         program[Header.THREADS] = min(program[Header.THREADS], self.most_threads)
         if program[Header.THREADS] > 1:
             program[Header.POOL] = pool_function(openmp=self.openmp)
-        return make_launch(program, steps, optimize=optimize)
+        return make_launch(program, steps)
 
 
 class CpuKernel:
@@ -69,7 +72,9 @@ class CpuKernel:
         @functools.cache
         def function(variant: Variant) -> TileFunction:
             module, *scratch = _build_tile(kernel, variant, target.processor)
-            return TileFunction(Code(module, target.processor, cache=cache), *scratch)
+            imports = subroutine_addresses(kernel, target.processor)
+            code = Code(module, target.processor, cache=cache, imports=imports)
+            return TileFunction(code, *scratch)
 
         self._target, self._kernel, self.failures = target, kernel, kernel.failures
         self._tiler = Tiler(kernel, function)
@@ -82,7 +87,7 @@ class CpuKernel:
 
     def bind(self, layout: Layout) -> Launch:
         places = tuple(map(Place, range(len(layout.strides))))
-        return self._target.link([Command(self, layout, places)], len(places), optimize=False)
+        return self._target.link([Command(self, layout, places)], len(places))
 
     def inspect(self, stage: str) -> str:
         processor = self._target.processor

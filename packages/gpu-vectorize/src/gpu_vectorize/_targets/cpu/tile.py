@@ -21,6 +21,7 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._ir import OPCODES, ArrayType, IndexType, Kernel, Op, PointerType, Value, boolean
 from gpu_vectorize._passes.sweeps import SweepPlan
+from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.simd import SimdEmitter
 from gpu_vectorize._targets.cpu.sweep import Stream
@@ -65,7 +66,9 @@ class TileWriter:
         self.f = f = NativeFunction(ll.Module(), "tile", 6)
         addresses, strides, self.rows, self.columns, self._cores, self._scratch = f.arguments
         shape = _vector_shape(kernel, plan, varying, processor)
-        self.emitter = SimdEmitter(f, kernel, processor, varying, *shape)
+        self.emitter = SimdEmitter(
+            f, kernel, processor, varying, *shape, Countdown(f, self._scratch)
+        )
         self.scratch_per_column = 0
         self.padded_columns = self.columns + (MOST_LANES - 1) & -MOST_LANES
         self._kernel, self._varying = kernel, varying

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.llvm.values import I32, I64, POINTER, call
+from gpu_vectorize._targets.llvm.values import I8, I32, I64, POINTER, call
 
 Int: TypeAlias = "Word | int"
 
@@ -125,12 +125,15 @@ class NativeFunction:
         return Word(self.builder, self.builder.ptrtoint(pointer, I64))
 
     def extern(self, name: str) -> Word:
-        """A function of Python's C API or of the C library."""
-        return self.word(process_symbol(name))
+        """The address of a symbol outside the module, which is filled in when that is loaded."""
+        module = self.function.module
+        return self.address(module.globals.get(name) or ll.GlobalVariable(module, I8, name))
 
-    def slot(self, type_: ll.Type) -> ll.Value:
+    def slot(self, type_: ll.Type, align: int | None = None) -> ll.Value:
         """Stack memory for the whole call."""
-        return self._slots.alloca(type_)
+        memory = self._slots.alloca(type_)
+        memory.align = align
+        return memory
 
     def array(self, words: Int) -> Word:
         """Stack memory, aligned to a cache line. Do not ask for it inside a loop."""
@@ -152,6 +155,14 @@ class NativeFunction:
 
     def give(self, result: Int = 0) -> None:
         self.builder.ret(_raw(result))
+
+    @contextmanager
+    def seldom(self, condition: ll.Value) -> Iterator[None]:
+        """An `if` that hardly ever holds. Registers are allocated as if it never did."""
+        start = self.builder.block
+        with self.builder.if_then(condition):
+            start.terminator.set_weights([1, 1 << 20])
+            yield
 
     @contextmanager
     def while_(self, condition: Callable[[], ll.Value]) -> Iterator[None]:
@@ -183,9 +194,3 @@ def prefetch(address: Word, *, level: int = 1) -> None:
 def keep_for_ever(thing: object) -> None:
     """Never free something that native code points to, even when the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
-def process_symbol(name: str) -> int:
-    """The address of a function that is loaded in this process, or 0."""
-    function = getattr(ctypes.pythonapi, name, None)
-    return (ctypes.cast(function, ctypes.c_void_p).value or 0) if function else 0

@@ -110,9 +110,14 @@ class Emitter(ABC):
         self.bind_state(op, state)
         b.cbranch(*self.block(test, [op]), again, end)
         b.position_at_end(again)
-        self.join(state, *self.jump(head, self.block(body, test.arguments)))
+        following = self.block(body, test.arguments)
+        self.end_turn(op)
+        self.join(state, *self.jump(head, following))
         b.position_at_end(end)
         return state
+
+    def end_turn(self, loop: Op) -> None:  # noqa: B027
+        """Emit what the target does at the end of a loop's body."""
 
     def bind_state(self, loop: Op, state: Sequence[ll.Value]) -> None:
         for block in loop.blocks:

@@ -1,0 +1,76 @@
+"""Kernels keep to the limits that the system, the environment and other libraries set."""
+
+import sys
+
+import pytest
+import threadpoolctl
+
+from child_processes import output_of
+from gpu_vectorize import get_num_threads
+from gpu_vectorize._targets.cpu import thread_limits
+
+
+@pytest.fixture
+def eight_cores(monkeypatch):
+    monkeypatch.setattr(thread_limits, "usable_cores", lambda: 8)
+    monkeypatch.setattr(thread_limits, "cgroup_quotas", lambda root: [])
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("1", 1), ("3,2", 3), (" 2 ", 2), ("64", 8), ("", 8), ("0", 8), ("-1", 8), ("many", 8)],
+)
+@pytest.mark.usefixtures("eight_cores")
+def test_omp_num_threads(text, count, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert thread_limits.default_threads() == count
+
+
+V1 = "cpu,cpuacct/cpu.cfs_quota_us", "cpu,cpuacct/cpu.cfs_period_us"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quotas"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, [2]),
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/a/b", {"a/b/cpu.max": "400000 100000", "a/cpu.max": "5000 100000"}, [4, 1]),
+        ("5:memory:/\n4:cpu,cpuacct:/docker/c", {V1[0]: "300000", V1[1]: "100000"}, [3]),
+        ("4:cpu,cpuacct:/", {V1[0]: "-1", V1[1]: "100000"}, []),
+        ("", {}, []),
+    ],
+)
+def test_cgroup_quotas(groups, files, quotas, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text and f"{text}\n")
+    assert list(thread_limits.cgroup_quotas(tmp_path)) == quotas
+
+
+def test_threadpoolctl_sets_and_restores_the_limit():
+    before = get_num_threads()
+    with threadpoolctl.threadpool_limits(before + 1):
+        assert get_num_threads() == before + 1
+        with threadpoolctl.threadpool_limits(1, user_api="gpu_vectorize"):
+            assert get_num_threads() == 1
+    assert get_num_threads() == before
+
+
+IN_A_NEW_THREAD = """
+import os, threading, torch
+set_num_threads(4), torch.set_num_threads(1)
+f, x = from_source("lambda x: np.exp(x)"), torch.ones(1 << 20)
+def serve():
+    before = set(os.listdir("/proc/self/task"))
+    f(x)
+    print(len(set(os.listdir("/proc/self/task")) - before))
+f(x)
+threading.Thread(target=serve).start()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_a_new_thread_keeps_to_the_count_of_torch():
+    pytest.importorskip("torch")
+    assert output_of(IN_A_NEW_THREAD) == ["0"]
