@@ -54,6 +54,7 @@ class PtxKernel:
     def run(self, blocks, threads, arguments, areas, only=None):
         """Launch a grid, or `only` some of its blocks, and return the `GlobalMemory` of `areas`."""
         assert 1 <= blocks < 2**31 and WARP <= threads <= 1024 and threads % WARP == 0
+        arguments = [np.int64(x) if type(x) is int else x for x in arguments]  # as CuPy has it
         assert all(isinstance(argument, np.generic) for argument in arguments)
         assert [argument.itemsize for argument in arguments] == [*self.entry.parameters.values()]
         tables = [(x.ctypes.data, (), (), x.nbytes, READ) for x in self.module.tables.values()]

@@ -13,14 +13,14 @@ from numpy import ndarray
 
 from gpu_vectorize._python import Function, Vectorized, parse, parse_source
 from gpu_vectorize._vectorize.calls.call import Call
-from gpu_vectorize._vectorize.calls.libraries import NUMPY
+from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.options import Options, parse_excluded, parse_otypes
 from gpu_vectorize._vectorize.calls.signature import parse_signature
 from gpu_vectorize._vectorize.calls.specializer import SCALARS, Specializer
 from gpu_vectorize._vectorize.dispatch import dispatch
 from gpu_vectorize._vectorize.inspection import inspect_stage
-from gpu_vectorize._vectorize.shortcut import Shortcut, make_shortcut
+from gpu_vectorize._vectorize.shortcut import Shortcut, dialect_of, make_shortcut
 
 _MOST_SHORTCUTS = 512
 _MOST_UNPICKLED = 32
@@ -105,6 +105,15 @@ class vectorize(Vectorized):
                 key += (operand.dtype, operand.shape, operand.strides)
             elif type(operand) in SCALARS:
                 key += (SCALARS[type(operand)],)
+            elif (
+                not (
+                    "torch._dynamo" in sys.modules
+                    and sys.modules["torch"].compiler.is_dynamo_compiling()
+                )
+                and (known := ARRAY_CLASSES.get(type(operand)))
+                and (layout := known.key(operand))
+            ):
+                key += layout
             else:
                 is_plain = False
                 break
@@ -125,8 +134,10 @@ class vectorize(Vectorized):
         return dispatch(self, self._specializer, call)
 
     def _learn(self, key: Hashable, call: Call) -> Any:
-        outcome = call.execute(self._specializer, NUMPY)
-        if shortcut := make_shortcut(call, outcome):
+        if (dialect := dialect_of(call)) is None:
+            return self._dispatch(call)
+        outcome = call.execute(self._specializer, dialect.library)
+        if shortcut := make_shortcut(call, outcome, dialect):
             self._shortcuts.keep(key, shortcut)
         return call.result(outcome)
 

@@ -1,24 +1,32 @@
-"""Repeating a call on NumPy arrays in about a microsecond.
+"""Repeating a call in a microsecond or a few.
 
 The general path decides nearly everything from the dtypes, shapes and strides of the operands. So
 what it decided once is written out as a few lines of Python, for the next call that has the same.
+For `f(x, 2.0)` on a CuPy array:
+
+    def shortcut(a0, a1):
+        if is_current() and guard(a0):
+            r0 = allocate_r0()
+            launch(a0.data.ptr, from_float(a1), r0.data.ptr)
+            return r0
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_vectorize._ir import ArrayType
+from gpu_vectorize._ir import ArrayType, Type
 from gpu_vectorize._vectorize.calls.call import Call
+from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES, Dialect
 from gpu_vectorize._vectorize.calls.execute import Outcome
+from gpu_vectorize._vectorize.calls.geometry import Geometry, Span, bounds
 from gpu_vectorize._vectorize.calls.libraries import NUMPY
-from gpu_vectorize._vectorize.calls.routine import Routine
-from gpu_vectorize._vectorize.calls.specializer import WEAK_SCALARS
+from gpu_vectorize._vectorize.calls.specializer import SCALARS, WEAK_SCALARS
 
 # Takes the arguments and then the outs. It returns None, having done nothing, if it does not apply.
 Shortcut: TypeAlias = Callable[..., Any]
@@ -30,69 +38,95 @@ def shortcut({operands}):
         launch({launched})
         return {returned}
 """
-_IN_C_ORDER = "{0} = empty({0}_shape, {0}_dtype)"
-_IN_ANY_ORDER = "{0} = ndarray({0}_shape, {0}_dtype, None, 0, {0}_strides)"
-_NAMES = {"ndarray": np.ndarray, "empty": np.empty, "overlap": np.may_share_memory} | {
+_NAMES = {"overlap": np.may_share_memory} | {
     f"from_{weak.__name__}": strong for weak, strong in WEAK_SCALARS.items()
 }
 
 
-def make_shortcut(call: Call, outcome: Outcome) -> Shortcut | None:
-    """A function that repeats a call on exact `ndarray`s and scalars, unless it took a copy."""
-    routine, plan = outcome.routine, outcome.plan
-    arrays = [x for x in (*call.values, *call.outs) if type(x) is np.ndarray]
-    is_converted = any(NUMPY.adopt(array) is not array for array in arrays)
-    if outcome.copied or is_converted or len(call.values) != len(routine.dims):
+def _numpy_allocator(type_: Type, geometry: Geometry) -> Callable[[], Any]:
+    shape, strides = geometry
+    if list(strides) == sorted(strides, reverse=True):
+        return functools.partial(np.empty, shape, type_.dtype)
+    return functools.partial(np.ndarray, shape, type_.dtype, None, 0, strides)
+
+
+_NUMPY = Dialect(NUMPY, "{0}", _numpy_allocator, ("{0}.flags.aligned",), ("{0}.flags.behaved",))
+
+
+def dialect_of(call: Call) -> Dialect | None:
+    """The dialect of a call on scalars, `ndarray`s and `ARRAY_CLASSES`, unless it mixes them."""
+    classes = {ARRAY_CLASSES.get(type(x)) for x in call.operands if type(x) not in SCALARS}
+    if classes <= {None}:
+        return _NUMPY
+    found = classes.pop()
+    return found.dialect(call) if found and not classes else None
+
+
+def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | None:
+    """A function that repeats a call, unless the call took a copy."""
+    routine, library = outcome.routine, dialect.library
+    arguments = {f"a{i}": value for i, value in enumerate(call.values)}
+    outs = {f"r{i}": out for i, out in enumerate(call.outs)}
+    arrays = {name: x for name, x in (arguments | outs).items() if library.owns(x)}
+    is_converted = any(library.adopt(array) is not array for array in arrays.values())
+    if outcome.copied or is_converted or len(arguments) != len(routine.dims):
         return None
 
-    scope: dict[str, Any] = {**_NAMES, "is_current": routine.is_current, "launch": plan.launch}
-    arguments = {f"a{i}": type(value) for i, value in enumerate(call.values)}
-    output_buffers = [f"r{i}" for i in range(len(routine.output_buffers))]
-    outs, allocations = output_buffers[: len(call.outs)], []
-    for i in range(len(outs), len(output_buffers)):
-        (shape, strides), dtype = plan.output_buffers[i], routine.output_buffers[i].type.dtype
-        scope |= {f"r{i}_shape": shape, f"r{i}_strides": strides, f"r{i}_dtype": dtype}
-        is_c_order = list(strides) == sorted(strides, reverse=True)
-        allocations.append((_IN_C_ORDER if is_c_order else _IN_ANY_ORDER).format(output_buffers[i]))
-    launched = [
-        f"from_{kind.__name__}({name})" if kind in WEAK_SCALARS else name
-        for name, kind in arguments.items()
-    ]
-    returned = [
-        name if outs or geometry.shape else f"{name}[()]"
-        for name, geometry in zip(
-            output_buffers[: routine.output_count], plan.output_buffers, strict=False
+    scope: dict[str, Any] = {**_NAMES, "is_current": routine.is_current, "guard": dialect.guard}
+    scope["launch"], geometries = outcome.plan
+    buffers = [f"r{i}" for i in range(len(geometries))]
+    for name, buffer, geometry in zip(buffers, routine.output_buffers, geometries, strict=True):
+        scope[f"allocate_{name}"] = dialect.allocator(buffer.type, geometry)
+
+    def launched(name: str) -> str:
+        kind = type(arguments.get(name))
+        if kind in WEAK_SCALARS:
+            return f"from_{kind.__name__}({name})"
+        return name if kind in SCALARS else dialect.operand.format(name)
+
+    def apart(name: str, out: str) -> str:
+        if dialect is _NUMPY:
+            return f"not overlap({name}, {out})"
+        (low, high), (out_low, out_high) = (
+            bounds(Span(0, arrays[x].itemsize, library.geometry(arrays[x]))) for x in (name, out)
         )
+        scope[f"clash_{name}_{out}"] = range(out_low - high + 1, out_high - low)
+        return f"{launched(name)} - {launched(out)} not in clash_{name}_{out}"
+
+    def conditions() -> Iterator[str]:
+        """What the general path looks at besides dtypes, shapes and strides."""
+        yield "is_current()"
+        if dialect.guard:
+            yield f"guard({', '.join(arrays)})"
+        yield from (f"-2**63 <= {name} < 2**63" for name, x in arguments.items() if type(x) is int)
+        for name in arrays:
+            texts = dialect.out_conditions if name in outs else dialect.conditions
+            yield from (text.format(name) for text in texts)
+        for position, (out, buffer) in enumerate(zip(outs, routine.output_buffers, strict=False)):
+            yield from (apart(other, out) for other in buffers[:position])
+            for name, parameter in zip(arguments, routine.parameters, strict=True):
+                if name in arrays:
+                    is_indexed = buffer.buffer or isinstance(parameter.declared, ArrayType)
+                    may_be_same = "" if is_indexed else f"{name} is {out} or "
+                    yield f"({may_be_same}{apart(name, out)})"
+
+    # NumPy gives a scalar in the place of a new array with no axes.
+    returned = [
+        f"{name}[()]" if dialect is _NUMPY and not (outs or geometry.shape) else name
+        for name, geometry in zip(buffers[: routine.output_count], geometries, strict=False)
     ]
     source = _TEMPLATE.format(
         operands=", ".join([*arguments, *outs]),
-        conditions=" and ".join(_conditions(routine, arguments, outs)),
-        allocations="; ".join(allocations),
+        conditions=" and ".join(conditions()),
+        allocations="; ".join(f"{name} = allocate_{name}()" for name in buffers[len(outs) :]),
         launched=", ".join(
-            launched + [output_buffers[position] for position in routine.launch_order]
+            map(launched, [*arguments, *(buffers[n] for n in routine.launch_order)])
         ),
         returned=", ".join(returned) + "," * routine.is_tuple,
     )
     exec(_compile(source), scope)
     shortcut: Shortcut = scope["shortcut"]
     return shortcut
-
-
-def _conditions(routine: Routine, arguments: dict[str, type], outs: Sequence[str]) -> Iterator[str]:
-    """What the general path looks at besides dtypes, shapes and strides."""
-    yield "is_current()"
-    yield from (f"-2**63 <= {name} < 2**63" for name, kind in arguments.items() if kind is int)
-    yield from (f"{name}.flags.aligned" for name, kind in arguments.items() if kind is np.ndarray)
-    for position, (out, output_buffer) in enumerate(
-        zip(outs, routine.output_buffers, strict=False)
-    ):
-        yield f"{out}.flags.behaved"  # aligned and writable
-        yield from (f"not overlap({out}, {other})" for other in outs[:position])
-        for (name, kind), parameter in zip(arguments.items(), routine.parameters, strict=True):
-            if kind is np.ndarray:
-                apart = f"not overlap({name}, {out})"
-                is_indexed = output_buffer.buffer or isinstance(parameter.declared, ArrayType)
-                yield apart if is_indexed else f"({name} is {out} or {apart})"
 
 
 @functools.lru_cache(256)

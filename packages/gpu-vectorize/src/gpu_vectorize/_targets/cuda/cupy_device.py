@@ -12,7 +12,7 @@ from llvmlite import ir as ll
 
 import libdevice_lowering
 from gpu_vectorize._targets.cuda.plan import GridPlan
-from gpu_vectorize._targets.cuda.target import CudaTarget, Launcher
+from gpu_vectorize._targets.cuda.target import Arguments, CudaTarget, Launcher
 from gpu_vectorize._targets.protocol import CodeCache, Target
 
 Library = Literal["cupy", "torch"]
@@ -82,23 +82,25 @@ class _CupyDevice:
         return self._functions[key]
 
     def launcher(self, function: Any, plan: GridPlan, can_fail: bool) -> Launcher:
-        start = functools.partial(function, (plan.blocks,), (plan.threads,))
+        grid, block = (plan.blocks,), (plan.threads,)
         numbers, index = tuple(plan.numbers.values()), self._index
         current_device, current_stream = self._cuda.runtime.getDevice, self._current_stream
 
-        def launch(operands: tuple[np.generic, ...]) -> int:
+        def launch(operands: Arguments) -> int:
             if current_device() != index:
                 with self._cuda.Device(index):
                     return launch(operands)
             if can_fail:
-                return self._launch_and_wait(start, operands, numbers)
-            start(operands + numbers, stream=current_stream())
+                return self._launch_and_wait(
+                    functools.partial(function, grid, block), operands, numbers
+                )
+            function(grid, block, operands + numbers, stream=current_stream())
             return 0
 
         return launch
 
     def _launch_and_wait(
-        self, start: Callable[..., None], operands: tuple[Any, ...], numbers: tuple[Any, ...]
+        self, start: Callable[..., None], operands: Arguments, numbers: Arguments
     ) -> int:
         """Every step names its stream. `with stream:` would undo the user's `Stream.use()`."""
         runtime, stream = self._cuda.runtime, self._current_stream()
@@ -111,7 +113,7 @@ class _CupyDevice:
             self._per_thread.status = self._cuda.Memory(8)  # not from a pool, which follows streams
         address, status = self._per_thread.status.ptr, np.zeros(1, np.uint64)
         runtime.memsetAsync(address, 0, 8, stream.ptr)
-        start((*operands, np.uint64(address), *numbers), stream=stream)
+        start((*operands, address, *numbers), stream=stream)
         runtime.memcpyAsync(status.ctypes.data, address, 8, runtime.memcpyDeviceToHost, stream.ptr)
         runtime.streamSynchronize(stream.ptr)
         return int(status[0])

@@ -7,14 +7,18 @@ condition holds, the launch uses a kernel without those checks.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Kernel, Op, Value, rewrite
 from gpu_vectorize._targets.layout import Layout
+
+_REMEMBERED = 64  # sets of scalars, since a call tends to be repeated with the same
 
 # The ops that mean on NumPy's scalars what they mean in a kernel. Ufuncs wrap without a warning.
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -62,17 +66,16 @@ class HostChecks(NamedTuple):
             else:
                 steps.append((op.result, _function(op), op.operands))
         used = {*self.conditions, *(x for _, _, operands in steps for x in operands)}
-        scalars = [(x, x.type.dtype.type, n) for n, x in enumerate(parameters) if x in used]
+        is_used = [x in used for x in parameters]
 
-        def hold(operands: Sequence[Any]) -> bool:
-            known = fixed.copy()
-            for value, convert, position in scalars:
-                known[value] = convert(operands[position])
+        @functools.lru_cache(_REMEMBERED)
+        def hold(*scalars: np.generic) -> bool:
+            known = fixed | dict(zip(compress(parameters, is_used), scalars, strict=True))
             for value, function, sources in steps:
                 known[value] = function(*map(known.__getitem__, sources))
             return all(map(known.__getitem__, self.conditions))
 
-        return hold
+        return lambda operands: hold(*compress(operands, is_used))
 
 
 def split_checks(kernel: Kernel, by_value: Sequence[bool]) -> tuple[HostChecks, Kernel] | None:

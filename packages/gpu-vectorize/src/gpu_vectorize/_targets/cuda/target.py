@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import numpy as np
 from llvmlite import ir as ll
 
 import libdevice_lowering
-from gpu_vectorize._ir import ArrayType, IndexType, Kernel, Value
+from gpu_vectorize._ir import ArrayType, IndexType, Kernel
 from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cuda.elements import ElementEmitter, TileEmitter
@@ -29,8 +28,10 @@ from graph_protocol import InputError
 
 _TYPICAL_LENGTH = 1024
 
+# Each is passed with the size of its own type, whatever the kernel expects. An `int` has 64 bits.
+Arguments: TypeAlias = tuple[np.generic | int, ...]
 # Takes the arguments for the operands, and returns the status, which is 0 unless a check failed.
-Launcher: TypeAlias = Callable[[tuple[np.generic, ...]], int]
+Launcher: TypeAlias = Callable[[Arguments], int]
 
 
 class Device(Protocol):
@@ -155,16 +156,14 @@ class _CudaKernel:
 
 def _bind(program: _CudaKernel, layout: Layout) -> Launch:
     kernel, device, failures = program.kernel, program.device, program.failures
-    pairs = [
-        (operand, strides is None and not isinstance(operand.declared, ArrayType))
+    by_value = [
+        strides is None and not isinstance(operand.declared, ArrayType)
         for operand, strides in zip(kernel.operands, layout.strides, strict=True)
     ]
-    encoders = [_encoder(*pair) for pair in pairs]
-    in_memory = [not (by_value or isinstance(x.declared, IndexType)) for x, by_value in pairs]
-    imaginary = [
-        (position, x.type.part.dtype.type)
-        for position, (x, by_value) in enumerate(pairs)
-        if by_value and x.type.kind == "complex"
+    pairs = list(zip(kernel.operands, by_value, strict=True))
+    in_memory = [not (is_value or isinstance(x.declared, IndexType)) for x, is_value in pairs]
+    complexes = [
+        n for n, (x, is_value) in enumerate(pairs) if is_value and x.type.kind == "complex"
     ]
 
     @functools.cache
@@ -179,14 +178,12 @@ def _bind(program: _CudaKernel, layout: Layout) -> Launch:
 
     def launch(*operands: Any) -> None:
         # This runs on every call, so the usual case has no loop in Python.
-        arguments = (*map(operator.call, encoders, operands),)
-        if imaginary:
-            arguments += tuple(part(operands[position].imag) for position, part in imaginary)
         if math.gcd(WIDEST_ACCESS, *compress(operands, in_memory)) == WIDEST_ACCESS:
-            status = launcher()(arguments)
+            start = launcher()
         else:
             placed = zip(operands, in_memory, strict=True)
-            status = launcher(*[x % WIDEST_ACCESS if has else 0 for x, has in placed])(arguments)
+            start = launcher(*[x % WIDEST_ACCESS if has else 0 for x, has in placed])
+        status = start(_in_parts(operands, complexes) if complexes else operands)
         if status:
             failure = failures[failure_code(status) - 1]
             raise failure.exception(failure.message)
@@ -194,12 +191,10 @@ def _bind(program: _CudaKernel, layout: Layout) -> Launch:
     return launch
 
 
-def _encoder(operand: Value, by_value: bool) -> Callable[[Any], Any]:
-    """CuPy passes each argument with the size of its own type, whatever the kernel expects."""
-    if not by_value:
-        return np.int64  # an address, or a first index
-    scalar: Callable[[Any], Any] = operand.type.part.dtype.type
-    return (lambda number: scalar(number.real)) if operand.type.kind == "complex" else scalar
+def _in_parts(operands: Sequence[Any], complexes: Sequence[int]) -> Arguments:
+    """The real parts stay in their places, and the imaginary parts follow all operands."""
+    real = (x.real if position in complexes else x for position, x in enumerate(operands))
+    return *real, *(operands[position].imag for position in complexes)
 
 
 def _contiguous(kernel: Kernel) -> Layout:

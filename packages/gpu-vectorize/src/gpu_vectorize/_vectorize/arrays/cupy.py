@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,79 +13,40 @@ import numpy as np
 from gpu_vectorize._ir import Type, bf16
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._vectorize.calls.call import Call
-from gpu_vectorize._vectorize.calls.execute import Outcome
+from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES, ArrayClass, Dialect
 from gpu_vectorize._vectorize.calls.geometry import Geometry
 from gpu_vectorize._vectorize.calls.libraries import (
     NUMPY,
     mixed_devices,
     type_of_dtype,
 )
-from gpu_vectorize._vectorize.calls.specializer import SCALARS, Specializer, is_int64
+from gpu_vectorize._vectorize.calls.specializer import Specializer
 
-# Takes the arguments. It returns None, having done nothing, if it no longer applies.
-_Repeat = Callable[[Sequence[Any]], Any]
-_address = operator.attrgetter("data.ptr")
+_layout = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
 
 
 def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
     cupy = sys.modules["cupy"]
-    key = _describe(cupy, call)
-    repeat: _Repeat | None = specializer.tensor_steps.get(key)
-    if repeat is not None and (result := repeat(call.values)) is not None:
-        return result
-    device = next(x.device for x in call.operands if isinstance(x, cupy.ndarray))
+    ARRAY_CLASSES[cupy.ndarray] = ArrayClass(_layout, _dialect)
+    device = _device_of(cupy, call)
     with device:  # where new arrays and copies go
-        outcome = call.execute(specializer, CuPy(cupy, device.id))
-    if key is not None:
-        specializer.tensor_steps.keep(key, _repeater(outcome, call, cupy, device.id))
-    return tuple(outcome.outputs) if outcome.routine.is_tuple else outcome.outputs[0]
+        return call.result(call.execute(specializer, CuPy(cupy, device.id)))
 
 
-def _describe(cupy: Any, call: Call) -> tuple[Any, ...] | None:
-    """All that planning looks at, for a call on plain arrays and scalars with new outputs."""
-    if call.out is not None or call.where is not True:
+def _device_of(cupy: Any, call: Call) -> Any:
+    return next(x.device for x in call.operands if isinstance(x, cupy.ndarray))
+
+
+def _dialect(call: Call) -> Dialect | None:
+    """For arrays on the current device. A launch itself refuses an address that is not aligned."""
+    cupy = sys.modules["cupy"]
+    index, current = _device_of(cupy, call).id, cupy.cuda.runtime.getDevice
+    if current() != index:
         return None
-    key: tuple[Any, ...] = cupy, call.names
-    for x in call.values:
-        if type(x) is cupy.ndarray:
-            key += x.dtype, x.shape, x.strides, x.data.device_id
-        elif type(x) in SCALARS and (type(x) is not int or is_int64(x)):
-            key += (SCALARS[type(x)],)
-        else:
-            return None
-    return key
-
-
-def _repeater(outcome: Outcome, call: Call, cupy: Any, index: int) -> _Repeat:
-    """What one call decided, for the next like it. Deciding takes longer than a small kernel."""
-    routine, (launch, geometries) = outcome.routine, outcome.plan
-    is_current, current_device = routine.is_current, cupy.cuda.runtime.getDevice
-    # A launch converts scalars, and refuses an address that is not aligned.
-    getters = [(lambda x: x) if type(x) in SCALARS else _address for x in call.values]
-    allocators = [
-        _allocator(cupy, buffer.type, geometry)
-        for buffer, geometry in zip(routine.output_buffers, geometries, strict=True)
-    ]
-    only = allocators[0] if len(allocators) == 1 and not routine.is_tuple else None
-
-    def repeat(values: Sequence[Any]) -> Any:
-        if not is_current():
-            return None
-        if current_device() != index:
-            with cupy.cuda.Device(index):
-                return repeat(values)
-        if only:
-            result = only()
-            launch(*map(operator.call, getters, values), result.data.ptr)
-            return result
-        arrays = [allocate() for allocate in allocators]
-        launch(
-            *map(operator.call, getters, values),
-            *[arrays[n].data.ptr for n in routine.launch_order],
-        )
-        return tuple(arrays[: routine.output_count]) if routine.is_tuple else arrays[0]
-
-    return repeat
+    allocator = functools.partial(_allocator, cupy)
+    return Dialect(
+        CuPy(cupy, index), "{0}.data.ptr", allocator, guard=lambda *_: current() == index
+    )
 
 
 def _allocator(cupy: Any, type_: Type, geometry: Geometry) -> Callable[[], Any]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpu_vectorize._vectorize.calls.execute import Outcome, execute
 from gpu_vectorize._vectorize.calls.libraries import Library
 from gpu_vectorize._vectorize.calls.specializer import Specializer
@@ -42,7 +44,7 @@ class Call(NamedTuple):
         """What a ufunc would return. A new NumPy array with no axes becomes a scalar."""
         outs = self.outs or [None] * len(outcome.outputs)
         outputs = [
-            output[()] if out is None and output.ndim == 0 else output
+            output[()] if out is None and type(output) is np.ndarray and not output.ndim else output
             for output, out in zip(outcome.outputs, outs, strict=True)
         ]
         return tuple(outputs) if outcome.routine.is_tuple else outputs[0]

@@ -90,13 +90,14 @@ def may_overlap(first: Span, second: Span) -> bool:
     """Whether the arrays may share a byte. Interleaved ones, such as two columns, do not."""
     if 0 in first.geometry.shape or 0 in second.geometry.shape:
         return False
-    (low, high), (other_low, other_high) = _bounds(first), _bounds(second)
+    (low, high), (other_low, other_high) = bounds(first), bounds(second)
     if high <= other_low or other_high <= low:
         return False
     return np.may_share_memory(_outline(first), _outline(second), max_work=_OVERLAP_EFFORT)
 
 
-def _bounds(span: Span) -> tuple[int, int]:
+def bounds(span: Span) -> tuple[int, int]:
+    """The address of the first byte, and that after the last."""
     low, high = span.address, span.address + span.itemsize
     for size, stride in zip(*span.geometry, strict=True):
         if stride < 0:

@@ -14,9 +14,11 @@ from gpu_vectorize._vectorize.arrays.torch.autograd import (
     is_transformed,
     needs_gradient,
 )
+from gpu_vectorize._vectorize.arrays.torch.dialect import CLASSES, has_tracer
 from gpu_vectorize._vectorize.arrays.torch.eager import Eager, bind
 from gpu_vectorize._vectorize.arrays.torch.library import Tensors, device_of, real_tensors
 from gpu_vectorize._vectorize.calls.call import Call
+from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES
 from gpu_vectorize._vectorize.calls.execute import adopt_mask, cast_for, list_outs
 from gpu_vectorize._vectorize.calls.routine import Routine
 from gpu_vectorize._vectorize.calls.specializer import Specializer, classify
@@ -24,9 +26,11 @@ from gpu_vectorize._vectorize.calls.specializer import Specializer, classify
 # What stands for each kind of symbolic number while the function is translated.
 _EXAMPLES = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
 
+ARRAY_CLASSES.update(CLASSES)
+
 
 def handle(function: object, specializer: Specializer, call: Call) -> Any:
-    is_recorded, is_wrapped = _has_tracer(), is_transformed()
+    is_recorded, is_wrapped = has_tracer(), is_transformed()
     if not (is_recorded or is_wrapped) and (bound := bind(specializer, call)):
         launcher, operands = bound
         return _pack(launcher.routine, apply(launcher, None, operands))
@@ -65,10 +69,6 @@ def _call_visibly(specializer: Specializer, call: Call, library: Tensors, is_rec
 
 def _pack(routine: Routine, outputs: Sequence[torch.Tensor]) -> Any:
     return tuple(outputs) if routine.is_tuple else outputs[0]
-
-
-def _has_tracer() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def _is_abstract(value: Any) -> bool:

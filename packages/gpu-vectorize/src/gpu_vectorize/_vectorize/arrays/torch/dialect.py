@@ -1,0 +1,65 @@
+"""Shortcuts for calls on plain tensors that neither autograd nor a tracer is watching."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch._C import _len_torch_dispatch_stack
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
+
+from gpu_vectorize._ir import Type
+from gpu_vectorize._vectorize.arrays.torch.autograd import is_transformed
+from gpu_vectorize._vectorize.arrays.torch.library import DTYPES, device_of, real_tensors
+from gpu_vectorize._vectorize.calls.call import Call
+from gpu_vectorize._vectorize.calls.dialect import ArrayClass, Dialect
+from gpu_vectorize._vectorize.calls.geometry import Geometry
+
+_HAS_ALIGNED_MEMORY = "(address := {0}.data_ptr()) and not address % {0}.itemsize"
+
+
+def has_tracer() -> bool:
+    return bool(_len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def _key(x: torch.Tensor) -> tuple[Hashable, ...] | None:
+    if x.requires_grad and torch.is_grad_enabled():
+        return None
+    try:
+        return x.dtype, x.shape, x.stride(), x.get_device()
+    except RuntimeError:  # it is sparse or nested
+        return None
+
+
+def _dialect(call: Call) -> Dialect | None:
+    tensors = [x for x in call.values if isinstance(x, torch.Tensor)]
+    if call.out is not None or has_tracer() or is_transformed() or not all(map(_is_real, tensors)):
+        return None
+    # This compares dispatch keys, the thread's too, and so notices lazy views and transforms.
+    is_alike = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def guard(*now: torch.Tensor) -> bool:
+        return is_alike(*now) and not _len_torch_dispatch_stack() and forward_ad._current_level < 0
+
+    device = device_of(tensors)
+    allocator = functools.partial(_allocator, device)
+    return Dialect(
+        real_tensors(device), "{0}.data_ptr()", allocator, (_HAS_ALIGNED_MEMORY,), (), guard
+    )
+
+
+def _is_real(x: torch.Tensor) -> bool:
+    return x.layout == torch.strided and torch._C._has_storage(x) and not x.is_meta
+
+
+def _allocator(device: torch.device, type_: Type, geometry: Geometry) -> Callable[[], Any]:
+    strides = [stride // type_.itemsize for stride in geometry.strides]
+    return functools.partial(
+        torch.empty_strided, geometry.shape, strides, dtype=DTYPES[type_], device=device
+    )
+
+
+CLASSES = dict.fromkeys((torch.Tensor, torch.nn.Parameter), ArrayClass(_key, _dialect))

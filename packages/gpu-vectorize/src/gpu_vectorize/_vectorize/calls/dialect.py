@@ -1,0 +1,37 @@
+"""What an array library tells the shortcut, so that calls on its arrays can be repeated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from gpu_vectorize._ir import Type
+from gpu_vectorize._vectorize.calls.call import Call
+from gpu_vectorize._vectorize.calls.geometry import Geometry
+from gpu_vectorize._vectorize.calls.libraries import Library
+
+
+class Dialect(NamedTuple):
+    """How a shortcut spells one library's arrays. In each text, `{0}` is an array's name.
+
+    `conditions` hold for any array that needs no copy, and `out_conditions` for one that may be
+    written. `guard` takes the arrays, and tests whatever else the general path would look at.
+    """
+
+    library: Library
+    operand: str  # what a launch takes for the array
+    allocator: Callable[[Type, Geometry], Callable[[], Any]]
+    conditions: tuple[str, ...] = ()
+    out_conditions: tuple[str, ...] = ()
+    guard: Callable[..., bool] | None = None
+
+
+class ArrayClass(NamedTuple):
+    """`key` gives the layout of an array, and `dialect` that of a call. None means no shortcut."""
+
+    key: Callable[[Any], tuple[Hashable, ...] | None]
+    dialect: Callable[[Call], Dialect | None]
+
+
+# Besides NumPy's. A library's module enters its classes once it has met one of their arrays.
+ARRAY_CLASSES: dict[type, ArrayClass] = {}
