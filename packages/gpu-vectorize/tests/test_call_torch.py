@@ -9,6 +9,7 @@ from gpu_vectorize import from_source, vectorize
 
 torch = pytest.importorskip("torch")
 from torch.autograd import forward_ad, gradcheck, gradgradcheck  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 from gpu_vectorize._vectorize.arrays.torch.library import real_tensors  # noqa: E402
@@ -61,6 +62,39 @@ def test_inductor_keeps_the_operators_out_of_cuda_graphs(compile_):
     compile_(subtract)(random(3), 1)
     for operator in (torch.ops.gpu_vectorize.launch, torch.ops.gpu_vectorize.version_token):
         assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
+def test_a_repeated_call_skips_the_general_path(device, monkeypatch):
+    f, x = from_source("lambda a, b, n: a * b - n"), random(4, 3, grad=False).to(device).T
+    f(x, x, 1), f(x, x, 1)
+    monkeypatch.setattr(f, "_bundle", None)
+    assert_close(f(x, x + 1, 5), x * (x + 1) - 5, check_stride=True)
+
+
+def test_a_repeated_call_still_notices_what_torch_adds_to_a_tensor():
+    f, z = from_source("lambda z: z * 2"), random(5, dtype=torch.complex128, grad=False)
+    odd = torch.frombuffer(bytearray(84), dtype=z.dtype, offset=4)
+    watched, freed = z.clone().requires_grad_(), z.clone()
+    freed.untyped_storage().resize_(0)
+
+    def after_repeats(call):
+        with torch.no_grad():
+            f(watched), f(watched), f(z)
+        return call()
+
+    def tangent():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(z, z))).tangent
+
+    assert_close(after_repeats(lambda: f(z.conj())), z.conj() * 2)
+    assert_close(after_repeats(lambda: f(odd)), z * 0)
+    assert_close(after_repeats(tangent), z * 2)
+    assert_close(after_repeats(lambda: torch.vmap(f)(z[None])), z[None] * 2)
+    assert after_repeats(lambda: f(watched)).requires_grad
+    assert after_repeats(lambda: f(z.to("meta"))).is_meta
+    assert "launch" in after_repeats(lambda: make_fx(lambda z: f(z))(z)).code
+    with pytest.raises(ValueError, match="freed"):
+        after_repeats(lambda: f(freed))
 
 
 def test_views_whose_memory_is_not_their_value():

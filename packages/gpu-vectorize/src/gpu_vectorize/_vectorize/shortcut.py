@@ -5,7 +5,7 @@ what it decided once is written out as a few lines of Python, for the next call 
 For `f(x, 2.0)` on a CuPy array:
 
     def shortcut(a0, a1):
-        if is_current() and guard(a0):
+        if is_current() and guard():
             r0 = allocate_r0()
             launch(a0.data.ptr, from_float(a1), r0.data.ptr)
             return r0
@@ -97,9 +97,12 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
         """What the general path looks at besides dtypes, shapes and strides."""
         yield "is_current()"
         if dialect.guard:
-            yield f"guard({', '.join(arrays)})"
+            yield "guard()"
         yield from (f"-2**63 <= {name} < 2**63" for name, x in arguments.items() if type(x) is int)
-        for name in arrays:
+        for name, array in arrays.items():
+            if dialect.likeness:
+                scope[f"is_like_{name}"] = dialect.likeness(array)
+                yield f"is_like_{name}({name})"
             texts = dialect.out_conditions if name in outs else dialect.conditions
             yield from (text.format(name) for text in texts)
         for position, (out, buffer) in enumerate(zip(outs, routine.output_buffers, strict=False)):

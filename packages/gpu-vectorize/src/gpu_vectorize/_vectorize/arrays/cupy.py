@@ -44,9 +44,7 @@ def _dialect(call: Call) -> Dialect | None:
     if current() != index:
         return None
     allocator = functools.partial(_allocator, cupy)
-    return Dialect(
-        CuPy(cupy, index), "{0}.data.ptr", allocator, guard=lambda *_: current() == index
-    )
+    return Dialect(CuPy(cupy, index), "{0}.data.ptr", allocator, guard=lambda: current() == index)
 
 
 def _allocator(cupy: Any, type_: Type, geometry: Geometry) -> Callable[[], Any]:

@@ -15,7 +15,7 @@ class Dialect(NamedTuple):
     """How a shortcut spells one library's arrays. In each text, `{0}` is an array's name.
 
     `conditions` hold for any array that needs no copy, and `out_conditions` for one that may be
-    written. `guard` takes the arrays, and tests whatever else the general path would look at.
+    written. `guard` tests the thread's state, and `likeness(x)` whatever of `x` its key lacks.
     """
 
     library: Library
@@ -23,7 +23,8 @@ class Dialect(NamedTuple):
     allocator: Callable[[Type, Geometry], Callable[[], Any]]
     conditions: tuple[str, ...] = ()
     out_conditions: tuple[str, ...] = ()
-    guard: Callable[..., bool] | None = None
+    guard: Callable[[], bool] | None = None
+    likeness: Callable[[Any], Callable[[Any], bool]] | None = None
 
 
 class ArrayClass(NamedTuple):

@@ -18,8 +18,6 @@ from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.dialect import ArrayClass, Dialect
 from gpu_vectorize._vectorize.calls.geometry import Geometry
 
-_HAS_ALIGNED_MEMORY = "(address := {0}.data_ptr()) and not address % {0}.itemsize"
-
 
 def has_tracer() -> bool:
     return bool(_len_torch_dispatch_stack() or torch._C._is_tracing())
@@ -29,7 +27,7 @@ def _key(x: torch.Tensor) -> tuple[Hashable, ...] | None:
     if x.requires_grad and torch.is_grad_enabled():
         return None
     try:
-        return x.dtype, x.shape, x.stride(), x.get_device()
+        return x.dtype, x.shape, x.stride(), x.get_device(), type(x)
     except RuntimeError:  # it is sparse or nested
         return None
 
@@ -38,17 +36,20 @@ def _dialect(call: Call) -> Dialect | None:
     tensors = [x for x in call.values if isinstance(x, torch.Tensor)]
     if call.out is not None or has_tracer() or is_transformed() or not all(map(_is_real, tensors)):
         return None
-    # This compares dispatch keys, the thread's too, and so notices lazy views and transforms.
-    is_alike = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-    def guard(*now: torch.Tensor) -> bool:
-        return is_alike(*now) and not _len_torch_dispatch_stack() and forward_ad._current_level < 0
-
     device = device_of(tensors)
-    allocator = functools.partial(_allocator, device)
     return Dialect(
-        real_tensors(device), "{0}.data_ptr()", allocator, (_HAS_ALIGNED_MEMORY,), (), guard
+        real_tensors(device),
+        "{0}.data_ptr()",
+        functools.partial(_allocator, device),
+        conditions=("(address := {0}.data_ptr()) and not address % {0}.itemsize",),
+        guard=lambda: not _len_torch_dispatch_stack() and forward_ad._current_level < 0,
+        likeness=_likeness,
     )
+
+
+def _likeness(x: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """This compares dispatch keys, the thread's too, and so notices lazy views and transforms."""
+    return TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _is_real(x: torch.Tensor) -> bool:
