@@ -80,7 +80,7 @@ def test_the_host_computes_a_condition_as_a_kernel_does(type_, opcode, data):
 
     checks, rest = split_checks(build(checked, type_, type_, type_), [True] * 3)
     hold = checks.bind(Layout((1,), (None, None, None, (0,))))
-    assert (hold([x, y, value]), hold([x, y, ~value]), rest.failures) == (True, False, ())
+    assert (hold(x, y, value), hold(x, y, ~value), rest.failures) == (True, False, ())
 
 
 def test_a_kernel_that_can_raise_refuses_to_be_captured(cupy):

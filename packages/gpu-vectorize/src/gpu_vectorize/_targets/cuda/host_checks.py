@@ -49,9 +49,10 @@ class HostChecks(NamedTuple):
     kernel: Kernel
     ops: list[Op]
     conditions: list[Value]
+    inputs: list[bool]  # whether they read each parameter's value
 
-    def bind(self, layout: Layout) -> Callable[[Sequence[Any]], bool]:
-        """A function of a launch's operands, which says whether every condition holds."""
+    def bind(self, layout: Layout) -> Callable[..., bool]:
+        """A function of the `inputs`, which says whether every condition holds."""
         parameters = self.kernel.arguments
         cores = dict(zip((x for x in parameters if x.has_core), layout.cores, strict=True))
         fixed: dict[Value, Any] = {}
@@ -65,17 +66,15 @@ class HostChecks(NamedTuple):
                 fixed[op.result] = _function(op)(*map(fixed.get, op.operands))
             else:
                 steps.append((op.result, _function(op), op.operands))
-        used = {*self.conditions, *(x for _, _, operands in steps for x in operands)}
-        is_used = [x in used for x in parameters]
 
         @functools.lru_cache(_REMEMBERED)
         def hold(*scalars: np.generic) -> bool:
-            known = fixed | dict(zip(compress(parameters, is_used), scalars, strict=True))
+            known = fixed | dict(zip(compress(parameters, self.inputs), scalars, strict=True))
             for value, function, sources in steps:
                 known[value] = function(*map(known.__getitem__, sources))
             return all(map(known.__getitem__, self.conditions))
 
-        return lambda operands: hold(*compress(operands, is_used))
+        return hold
 
 
 def split_checks(kernel: Kernel, by_value: Sequence[bool]) -> tuple[HostChecks, Kernel] | None:
@@ -102,7 +101,8 @@ def split_checks(kernel: Kernel, by_value: Sequence[bool]) -> tuple[HostChecks, 
     def rule(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
         return [] if op in checks else None
 
-    return HostChecks(kernel, ops[::-1], conditions), rewrite(kernel, rule)
+    inputs = [x in needed and x in sources for x in kernel.arguments]
+    return HostChecks(kernel, ops[::-1], conditions, inputs), rewrite(kernel, rule)
 
 
 def _function(op: Op) -> Any:

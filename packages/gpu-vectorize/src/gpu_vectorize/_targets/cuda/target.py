@@ -122,9 +122,13 @@ class _CudaKernel:
         checked = _bind(self, layout)
         if split is None:
             return checked
-        hold, unchecked = split[0].bind(layout), _bind(split[1], layout)
-        # Where a condition is false, only the device knows whether any element gets to its check.
-        return lambda *operands: (unchecked if hold(operands) else checked)(*operands)
+        hold, inputs, unchecked = split[0].bind(layout), split[0].inputs, _bind(split[1], layout)
+
+        def launch(*operands: Any) -> None:
+            # Where a condition is false, only the device knows whether any element gets to it.
+            (unchecked if hold(*compress(operands, inputs)) else checked)(*operands)
+
+        return launch
 
     def _split(self, by_value: tuple[bool, ...]) -> tuple[HostChecks, _CudaKernel] | None:
         """The checks that the host can make, if there are any, and this kernel without them."""

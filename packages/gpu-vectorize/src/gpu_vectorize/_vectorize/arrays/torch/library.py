@@ -98,7 +98,10 @@ class RealTensors(Tensors):
         address = tensor.data_ptr()
         if not address and tensor.numel():
             raise ValueError("a tensor's storage has been freed")
-        return tensor.clone() if address % tensor.itemsize else tensor
+        if address % tensor.itemsize:  # on which `Tensor.clone` may crash
+            view = tensor.storage_offset(), tensor.shape, tensor.stride()
+            return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *view)
+        return tensor
 
     def _by_value(self, scalar: torch.Tensor) -> Any:
         """A CPU scalar in a call on a GPU. A copy to the device would wait for the stream."""
