@@ -7,19 +7,9 @@ returns the ideal value of P, and the relative error that a unit of error in P l
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
 
-from minimax import fit
 from mpmath import mp, mpf
-
-from graph_protocol._support import write_text
-
-MODULE = (
-    Path(__file__).parent.parent / "src/gpu_vectorize/_functions/approximations/coefficients.py"
-)
-PRECISIONS = {32: 24, 64: 53}
-WORKING_PRECISION = 320
+from tables import PRECISIONS, Goal, Polynomial, polynomial_lines, rows, write
 
 # Where a function changes from one polynomial to another, or stops changing.
 LIMITS = {
@@ -32,8 +22,6 @@ LIMITS = {
 }
 ERF_SQUARINGS = {32: 2, 64: 3}
 DIGIT_BITS, DIGITS = 24, 50
-
-Goal = tuple[mpf, mpf]
 
 
 def exp(r: mpf, bits: int) -> Goal:
@@ -155,24 +143,6 @@ def erfc(t: mpf, bits: int) -> Goal:
     return scaled - 1, 1 / scaled
 
 
-class Polynomial(NamedTuple):
-    """What to fit, over which interval, and with how many terms for each width."""
-
-    goal: Callable[[mpf, int], Goal]
-    low: mpf
-    high: mpf
-    terms: dict[int, int]
-
-    def fitted(self, bits: int) -> tuple[tuple[float, ...], float]:
-        """The coefficients for one width, and the base-2 logarithm of their error."""
-        # float32's pow takes its logarithm in float64.
-        precision = PRECISIONS[64 if self.goal is pow_log2 else bits]
-        coefficients, error = fit(
-            lambda x: self.goal(x, bits), mpf(self.low), mpf(self.high), self.terms[bits], precision
-        )
-        return tuple(map(float, coefficients)), float(mp.log(error, 2))
-
-
 def polynomials(bits: int) -> list[Polynomial]:
     """The intervals are a little wide wherever a reduction may round to the wrong side."""
     limit = {name: mpf(values[bits]) for name, values in LIMITS.items()}
@@ -189,7 +159,7 @@ def polynomials(bits: int) -> list[Polynomial]:
         Polynomial(cosh, 0, half_ln2**2, {32: 3, 64: 5}),
         Polynomial(coth, 0, limit["TANH_SMALL"] ** 2, {32: 3, 64: 8}),
         Polynomial(log, 0, s_squared, {32: 3, 64: 7}),
-        Polynomial(pow_log2, 0, s_squared, {32: 5}),
+        Polynomial(pow_log2, 0, s_squared, {32: 5}, widened=True),
         Polynomial(pow_log, 0, s_squared, {64: 7}),
         Polynomial(cbrt, 1 / root2 - 1, root2 - 1, {32: 3, 64: 6}),
         Polynomial(sin, 0, octant_squared, {32: 3, 64: 6}),
@@ -204,26 +174,7 @@ def polynomials(bits: int) -> list[Polynomial]:
     ]
 
 
-def _polynomial_lines(by_width: dict[int, Polynomial]) -> Iterator[str]:
-    goal = by_width[32].goal
-    yield f"\n# {goal.__doc__}\n{goal.__name__.upper()} = {{"
-    for bits, polynomial in by_width.items():
-        if bits in polynomial.terms:
-            coefficients, error = polynomial.fitted(bits)
-            yield f"    {bits}: (  # relative error 2^{error:.1f}"
-            yield from _rows(list(map(repr, coefficients)), 3, indent=8)
-            yield "    ),"
-    yield "}  # fmt: skip"
-
-
-def _rows(items: list[str], per_row: int, indent: int) -> Iterator[str]:
-    for start in range(0, len(items), per_row):
-        yield " " * indent + ", ".join(items[start : start + per_row]) + ","
-
-
 def _lines() -> Iterator[str]:
-    yield '"""Written by tools/generate_coefficients.py. Change that script, and run it.\n'
-    yield 'Tables are keyed by the width of the float. A polynomial\'s constant term is first.\n"""'
     yield "\nfrom fractions import Fraction\n"
     for name, value in (("PI", mp.pi), ("LN2", mp.ln2), ("LN10", mp.ln10)):
         yield f'{name} = Fraction("{mp.nstr(+value, 60)}")'
@@ -231,14 +182,12 @@ def _lines() -> Iterator[str]:
     with mp.workprec(DIGIT_BITS * DIGITS + 64):
         leading = [int(mp.ldexp(2 / mp.pi, DIGIT_BITS * (i + 1))) for i in range(DIGITS)]
     yield "TWO_OVER_PI_DIGITS = ("
-    yield from _rows([f"0x{digits % 2**DIGIT_BITS:06X}" for digits in leading], 9, indent=4)
+    yield from rows([f"0x{digits % 2**DIGIT_BITS:06X}" for digits in leading], 9, indent=4)
     yield ")  # fmt: skip\n"
     yield from (f"{name} = {values}" for name, values in LIMITS.items())
     yield f"{ERF_SQUARINGS = }"
-    for pair in zip(*map(polynomials, PRECISIONS), strict=True):
-        yield from _polynomial_lines(dict(zip(PRECISIONS, pair, strict=True)))
+    yield from polynomial_lines(polynomials)
 
 
 if __name__ == "__main__":
-    mp.prec = WORKING_PRECISION
-    write_text(MODULE, "\n".join(_lines()) + "\n")
+    write("coefficients.py", __file__, _lines())

@@ -3,8 +3,9 @@
 from gpu_vectorize._functions import composites, primitives
 from gpu_vectorize._functions.expansion import APPROXIMATIONS, expand
 from gpu_vectorize._functions.record import FUNCTIONS, MathFunction, named_in, op
+from gpu_vectorize._functions.special import bessel, beta, entropy, incomplete, normal, polygamma
 
 __all__ = [
-    "APPROXIMATIONS", "FUNCTIONS", "MathFunction", "composites", "expand", "named_in", "op",
-    "primitives",
+    "APPROXIMATIONS", "FUNCTIONS", "MathFunction", "bessel", "beta", "composites", "entropy",
+    "expand", "incomplete", "named_in", "normal", "op", "polygamma", "primitives",
 ]  # fmt: skip

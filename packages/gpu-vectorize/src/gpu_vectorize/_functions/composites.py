@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from gpu_vectorize._functions.primitives import erf, exp, log, log1p, tanh
+from gpu_vectorize._functions.primitives import erf, exp, log1p, tanh
 from gpu_vectorize._functions.record import composite, op
+from gpu_vectorize._functions.special.normal import normal_density
 from gpu_vectorize._ir import Value
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -35,7 +36,9 @@ def _sigmoid_slope(x: Value) -> Value:
     return lesser * (1 - lesser)
 
 
-@composite(_sigmoid_slope, aten="sigmoid special_expit", onnx="Sigmoid", formula="sigmoid")
+@composite(
+    _sigmoid_slope, scipy="expit", aten="sigmoid special_expit", onnx="Sigmoid", formula="sigmoid"
+)
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
@@ -49,12 +52,12 @@ def silu(x: Value) -> Value:
     return x / (1 + exp(-x))
 
 
-@composite(sigmoid, onnx="Softplus", formula="softplus")
+@composite(sigmoid, scipy="softplus", onnx="Softplus", formula="softplus")
 def softplus(x: Value) -> Value:
     return op("maximum", x, 0) + log1p(exp(-abs(x)))
 
 
-@composite(aten="log_sigmoid", formula="log_sigmoid")
+@composite(scipy="log_expit", aten="log_sigmoid", formula="log_sigmoid")
 def log_sigmoid(x: Value) -> Value:
     return -softplus(-x)
 
@@ -69,18 +72,14 @@ def mish(x: Value) -> Value:
     return x * tanh(softplus(x))
 
 
-def _normal_density(x: Value) -> Value:
-    return exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-
-
-@composite(_normal_density, aten="special_ndtr")
-def ndtr(x: Value) -> Value:
+def _gelu_gate(x: Value) -> Value:
+    """`ndtr`, as torch computes it here: quickly, and with no relative accuracy in the tail."""
     return op("fma", erf(x * math.sqrt(0.5)), 0.5, 0.5)
 
 
-@composite(lambda x: op("fma", x, _normal_density(x), ndtr(x)), onnx="Gelu", formula="gelu")
+@composite(lambda x: op("fma", x, normal_density(x), _gelu_gate(x)), onnx="Gelu", formula="gelu")
 def gelu(x: Value) -> Value:
-    return x * ndtr(x)
+    return x * _gelu_gate(x)
 
 
 def _tanh_gelu_slope(x: Value) -> Value:
@@ -103,11 +102,3 @@ def hardsigmoid(x: Value) -> Value:
 @composite(aten="hardswish", onnx="HardSwish", formula="hardswish")
 def hardswish(x: Value) -> Value:
     return x * hardsigmoid(x)
-
-
-@composite(
-    aten="xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other special_xlogy"
-    " special_xlogy.self_scalar special_xlogy.other_scalar"
-)
-def xlogy(x: Value, y: Value) -> Value:
-    return (x.eq(0) & y.eq(y)).select(0, x * log(y))

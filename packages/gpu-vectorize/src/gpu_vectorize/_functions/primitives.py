@@ -12,22 +12,21 @@ from gpu_vectorize._functions.approximations import (
     algebraic,
     error_function,
     exponential,
+    gamma,
     hyperbolic,
     inverse_trigonometric,
     logarithm,
     power,
     trigonometric,
 )
-from gpu_vectorize._functions.record import MathFunction, composite, op, primitive
+from gpu_vectorize._functions.record import MathFunction, op, primitive
+from gpu_vectorize._functions.special.polygamma import digamma
 from gpu_vectorize._ir import Value
 from gpu_vectorize._passes.autodiff.derivative import Derivative
 
 _LN2, _LN10 = math.log(2), math.log(10)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _TINY = 2.0**-126  # the reciprocal of anything larger is finite
-_DIGAMMA_SHIFT = 10
-# B(2k) / 2k for the Bernoulli numbers B, from k = 7 down to 1.
-_DIGAMMA_SERIES = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 
 
 def _over_squared_norm(d: Value, a: Value, b: Value, numerator: Value) -> Derivative:
@@ -39,22 +38,6 @@ def _modulus(d: Value, y: Value, a: Value, b: Value) -> Value:
     return -d * op("rint", (a - y) / b)
 
 
-@composite(aten="digamma special_digamma special_psi")
-def digamma(x: Value) -> Value:
-    """Reflect to the right, step up by `f(x) = f(x + 1) - 1/x`, and use the asymptotic series."""
-    reflects = x < 0
-    z = reflects.select(1 - x, x)
-    steps = sum((1 / (z + step) for step in range(1, _DIGAMMA_SHIFT)), start=1 / z)
-    z = z + _DIGAMMA_SHIFT
-    square, series = 1 / (z * z), x.builder.const(0, x.type)
-    for coefficient in _DIGAMMA_SERIES:
-        series = (series + coefficient) * square
-    right = log(z) - 0.5 / z - series - steps
-    fraction = x - op("rint", x)
-    left = fraction.eq(0).select(math.nan, right - math.pi / tan(math.pi * fraction))
-    return reflects.select(left, right)
-
-
 # fmt: off
 exp: MathFunction = primitive(
     "exp", 16, exponential.exp, lambda d, y, x: d * y,
@@ -62,11 +45,11 @@ exp: MathFunction = primitive(
 )
 exp2: MathFunction = primitive(
     "exp2", 16, exponential.exp2, lambda d, y, x: d * y * _LN2,
-    numpy="exp2", math="exp2", aten="exp2 special_exp2",
+    numpy="exp2", math="exp2", scipy="exp2", aten="exp2 special_exp2",
 )
 expm1: MathFunction = primitive(
     "expm1", 16, exponential.expm1, lambda d, y, x: d * exp(x),
-    numpy="expm1", math="expm1", aten="expm1 special_expm1", onnx="Expm1",
+    numpy="expm1", math="expm1", scipy="expm1", aten="expm1 special_expm1", onnx="Expm1",
 )
 log: MathFunction = primitive(
     "log", 16, logarithm.log, lambda d, y, x: d / x,
@@ -82,7 +65,7 @@ log10: MathFunction = primitive(
 )
 log1p: MathFunction = primitive(
     "log1p", 16, logarithm.log1p, lambda d, y, x: d / (1 + x),
-    numpy="log1p", math="log1p", aten="log1p special_log1p", onnx="Log1p",
+    numpy="log1p", math="log1p", scipy="log1p", aten="log1p special_log1p", onnx="Log1p",
 )
 sin: MathFunction = primitive(
     "sin", 24, trigonometric.sin, lambda d, y, x: d * cos(x),
@@ -140,15 +123,15 @@ atanh: MathFunction = primitive(
 )
 erf: MathFunction = primitive(
     "erf", 24, error_function.erf, lambda d, y, x: d * (_ERF_SLOPE * exp(-(x * x))),
-    math="erf", aten="erf special_erf", onnx="Erf",
+    math="erf", scipy="erf", aten="erf special_erf", onnx="Erf",
 )
 erfc: MathFunction = primitive(
     "erfc", 48, error_function.erfc, lambda d, y, x: d * (-_ERF_SLOPE * exp(-(x * x))),
-    math="erfc", aten="erfc special_erfc",
+    math="erfc", scipy="erfc", aten="erfc special_erfc",
 )
 cbrt: MathFunction = primitive(
     "cbrt", 24, algebraic.cbrt, lambda d, y, x: d / (3 * y * y),
-    numpy="cbrt", math="cbrt",
+    numpy="cbrt", math="cbrt", scipy="cbrt",
 )
 hypot: MathFunction = primitive(
     "hypot", 48, algebraic.hypot,
@@ -171,10 +154,10 @@ remainder: MathFunction = primitive(
     math="remainder",
 )
 lgamma: MathFunction = primitive(
-    "lgamma", 48, None, lambda d, y, x: d * digamma(x),
-    math="lgamma", aten="lgamma special_gammaln",
+    "lgamma", 96, gamma.lgamma, lambda d, y, x: d * digamma(x),
+    math="lgamma", scipy="gammaln", aten="lgamma special_gammaln",
 )
 tgamma: MathFunction = primitive(
-    "tgamma", 48, None, lambda d, y, x: d * (y * digamma(x)),
-    math="gamma",
+    "tgamma", 96, gamma.tgamma, lambda d, y, x: d * (y * digamma(x)),
+    math="gamma", scipy="gamma",
 )

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypedDict, Unpack
 
 from gpu_vectorize._ir import Builder, Operand, Value, define_math_opcode, inline
-from gpu_vectorize._passes.autodiff import vjp
+from gpu_vectorize._passes.autodiff import jvp, vjp
 from gpu_vectorize._passes.autodiff.rules import PARTIALS, Partial
 
-Namespace: TypeAlias = Literal["numpy", "math", "aten", "aten_backward", "onnx", "formula"]
+Namespace: TypeAlias = Literal["numpy", "math", "scipy", "aten", "aten_backward", "onnx", "formula"]
 
 
 class Names(TypedDict, total=False):
@@ -24,6 +24,7 @@ class Names(TypedDict, total=False):
 
     numpy: str
     math: str
+    scipy: str  # in `scipy.special`
     aten: str
     aten_backward: str  # an op that takes a gradient and then the function's operand
     onnx: str
@@ -35,14 +36,15 @@ class MathFunction:
     """Calling it on kernel values emits it. It takes floats, and integers if `takes_integers`.
 
     `slopes` gives the derivative along each operand, where differentiating `definition` would
-    overflow or miss a corner. `approximation` computes a primitive on the CPU.
+    overflow or miss a corner; None stands for doing just that. `approximation` computes a
+    primitive on the CPU.
     """
 
     name: str
     parameters: tuple[str, ...]
     definition: Callable[..., Value]
     names: Mapping[str, object]
-    slopes: tuple[Callable[..., Value], ...] = ()
+    slopes: tuple[Callable[..., Value] | None, ...] = ()
     approximation: Callable[..., Value] | None = None
     takes_integers: bool = False
 
@@ -62,7 +64,13 @@ class MathFunction:
         return inline(x.builder, vjp(forward, [0]), [x, seed])[0]
 
     def _slope(self, position: int, *operands: Value) -> Value:
-        return self.slopes[position](*operands)
+        if slope := self.slopes[position]:
+            return slope(*operands)
+        builder, x = Builder(self.name), operands[position]
+        forward = builder.finish([self.definition(*(builder.parameter(x.type) for _ in operands))])
+        return inline(x.builder, jvp(forward, [position]), [*operands, x.builder.const(1, x.type)])[
+            0
+        ]
 
 
 FUNCTIONS: dict[str, MathFunction] = {}
@@ -100,7 +108,7 @@ def primitive(
 
 
 def composite(
-    *slopes: Callable[..., Value], takes_integers: bool = False, **names: Unpack[Names]
+    *slopes: Callable[..., Value] | None, takes_integers: bool = False, **names: Unpack[Names]
 ) -> Callable[[Callable[..., Value]], MathFunction]:
     """Enter the decorated definition."""
 

@@ -46,6 +46,7 @@ from gpu_vectorize._python.ufuncs import (
     exact,
     is_numeric,
     operate,
+    special_function,
 )
 from gpu_vectorize._python.values import (
     Composite,
@@ -333,6 +334,8 @@ def attribute(context: Context, owner: Any, name: str) -> Any:
 
 def find(callee: Any) -> Callable[..., Any] | None:
     """How to translate a call of this, if it is part of the library."""
+    if special := special_function(callee):
+        return _lifted(special)
     # By identity, since a callable object of the user's may not be hashable.
     return _cast(callee) if isinstance(callee, Type) else _BY_ID.get(id(callee))
 

@@ -21,6 +21,8 @@ Handler = Callable[[Callable[..., Any], Specializer, Call], Any]
 _HANDLERS = (
     ("xarray", ("DataArray", "Dataset", "Variable"), "xarray"),
     ("pandas", ("Series", "DataFrame", "Index"), "pandas"),
+    ("polars", ("Series", "DataFrame", "Expr"), "polars"),
+    ("pyarrow", ("Array", "ChunkedArray", "Table", "RecordBatch"), "arrow"),
     ("dask.array", ("Array",), "dask"),
     ("torch", ("Tensor",), "torch.call"),
     ("cupy", ("ndarray",), "cupy"),

@@ -11,22 +11,31 @@ from typing import Any
 
 from numpy import ndarray
 
-from gpu_vectorize._python import Function, Vectorized, parse, parse_source
+from gpu_vectorize._python import Function, parse, parse_source
+from gpu_vectorize._vectorize.axes import call_along
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES
 from gpu_vectorize._vectorize.calls.memo import Memo
-from gpu_vectorize._vectorize.calls.options import Options, parse_excluded, parse_otypes
+from gpu_vectorize._vectorize.calls.options import (
+    Options,
+    call_keywords,
+    parse_excluded,
+    parse_identity,
+    parse_otypes,
+    parse_type,
+)
 from gpu_vectorize._vectorize.calls.signature import parse_signature
 from gpu_vectorize._vectorize.calls.specializer import SCALARS, Specializer
 from gpu_vectorize._vectorize.dispatch import dispatch
 from gpu_vectorize._vectorize.inspection import inspect_stage
+from gpu_vectorize._vectorize.methods import UfuncMethods
 from gpu_vectorize._vectorize.shortcut import Shortcut, dialect_of, make_shortcut
 
 _MOST_SHORTCUTS = 512
 _MOST_UNPICKLED = 32
 
 
-class vectorize(Vectorized):
+class vectorize(UfuncMethods):
     """Compile a function of scalars into a function of arrays that gives NumPy's answers.
 
     Use it as a call or as a decorator, with or without options. The function is compiled when it is
@@ -39,6 +48,7 @@ class vectorize(Vectorized):
     - `cache`: whether to keep machine code on disk for other processes.
     - `signature`: core dimensions, such as `(n),(n)->()`.
     - `fastmath`: whether float arithmetic may be reassociated and contracted.
+    - `identity`: the number that `reduce` starts from.
     """
 
     def __new__(cls, pyfunc: Any = None, *args: Any, **options: Any) -> Any:
@@ -55,6 +65,7 @@ class vectorize(Vectorized):
         cache: bool = False,
         signature: str | None = None,
         fastmath: bool = False,
+        identity: complex | None = None,
     ) -> None:
         if isinstance(pyfunc, Function):
             self.function, self.pyfunc = pyfunc, None
@@ -74,6 +85,8 @@ class vectorize(Vectorized):
             for position, name in enumerate(self.function.signature.parameters)
             if name in ("out", "where")
         ]
+        self._keywords = call_keywords(self.function)
+        self.identity = parse_identity(identity)
         self.result_types = parse_otypes(otypes)
         self._signature = signature
         options = Options(
@@ -85,17 +98,22 @@ class vectorize(Vectorized):
         )
         self._specializer = Specializer(self.function, options)
         self._shortcuts: Memo[Shortcut] = Memo(_MOST_SHORTCUTS)
+        self._folds = {}
 
     def __call__(self, /, *args: Any, out: Any = None, where: Any = True, **kwargs: Any) -> Any:
         """Apply the function to each element of the broadcast arguments.
 
         `out` is an array to write to, or a tuple with an array or None for each output. Where
         `where` is false the function is not run: `out` keeps its values, and a new output is zero.
+        `dtype` is the type to compute in. With a signature, `axis`, `axes` and `keepdims` say where
+        the core dimensions are. A function's own parameter of one of these four names comes first.
         """
         # This is most of the cost of a small call, so it is written out in one piece.
         key: tuple[Any, ...] = ()
         operands, is_plain = args, where is True
         if kwargs:
+            if any(name in self._keywords for name in kwargs):
+                return self._call_with_keywords(args, kwargs, out, where)
             key, operands = tuple(kwargs), (*args, *kwargs.values())
         if out is not None:
             key += (len(operands),)
@@ -124,11 +142,26 @@ class vectorize(Vectorized):
 
         call = self._bundle(args, kwargs, out, where)
         proceed = functools.partial(self._learn, key) if is_plain else self._dispatch
-        if "torch._dynamo" not in sys.modules:
-            return proceed(call)
-        import gpu_vectorize._vectorize.arrays.torch.dynamo as dynamo
+        return _run(self._specializer, call, proceed)
 
-        return dynamo.intercept(self._specializer, call, proceed)
+    def _call_with_keywords(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, where: Any
+    ) -> Any:
+        keywords = {name: kwargs.pop(name) for name in self._keywords if name in kwargs}
+        call, dtype = self._bundle(args, kwargs, out, where), keywords.pop("dtype", None)
+        function = self if dtype is None else functools.partial(self, dtype=dtype)
+        if keywords:
+            return call_along(function, self._specializer, call, **keywords)
+        if dtype is None:
+            return call.forward(self)
+        specializer = self._specializer.converting(parse_type(dtype))
+        return _run(specializer, call, functools.partial(dispatch, function, specializer))
+
+    def _sibling(self, pyfunc: Callable[..., Any], signature: str) -> vectorize:
+        options = self._specializer.options
+        return vectorize(
+            pyfunc, cache=options.cache, signature=signature, fastmath=options.fastmath
+        )
 
     def _dispatch(self, call: Call) -> Any:
         return dispatch(self, self._specializer, call)
@@ -162,10 +195,12 @@ class vectorize(Vectorized):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        otypes, excluded, _, cache, fastmath = self._specializer.options
+        otypes, excluded, _, cache, fastmath, *_ = self._specializer.options
         listed = sorted(excluded, key=str)  # the same function should give the same bytes
         state = self.function, otypes, self.__doc__, listed, cache, self._signature, fastmath
-        return _unpickle, (pickle.dumps(state),)
+        return _unpickle, (
+            pickle.dumps(state if self.identity is None else (*state, self.identity)),
+        )
 
     def __copy__(self) -> vectorize:
         """Like a function, it is its own copy. Copying by pickle would freeze its globals."""
@@ -186,6 +221,7 @@ def from_source(
     cache: bool = False,
     signature: str | None = None,
     fastmath: bool = False,
+    identity: complex | None = None,
 ) -> vectorize:
     """`vectorize` for the text of a `lambda` or a `def`, with `np` and `math` in scope.
 
@@ -193,7 +229,16 @@ def from_source(
     """
     if not isinstance(source, str):
         raise TypeError(f"from_source takes text, not {type(source).__name__}; use vectorize")
-    return vectorize(parse_source(source), otypes, doc, excluded, cache, signature, fastmath)
+    options = otypes, doc, excluded, cache, signature, fastmath, identity
+    return vectorize(parse_source(source), *options)
+
+
+def _run(specializer: Specializer, call: Call, proceed: Callable[[Call], Any]) -> Any:
+    if "torch._dynamo" not in sys.modules:
+        return proceed(call)
+    import gpu_vectorize._vectorize.arrays.torch.dynamo as dynamo
+
+    return dynamo.intercept(specializer, call, proceed)
 
 
 @functools.lru_cache(_MOST_UNPICKLED)

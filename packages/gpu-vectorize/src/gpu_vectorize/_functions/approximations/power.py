@@ -80,14 +80,14 @@ def _magnitude32(f: Floats, k: Value, g: Value, y: Value) -> Value:
 
 
 def _magnitude64(f: Floats, k: Value, g: Value, y: Value) -> Value:
-    high, low = _log_pair(f, k, g)
+    high, low = log_pair(f, k, g)
     exponent, lost = f.two_product(y, high)
     correction = f.mad(y, low, lost)
     # The correction is large or NaN only where the result is already 0 or infinite.
     return exp(f, exponent, (abs(correction) < 2**-20).select(correction, 0))
 
 
-def _log_pair(f: Floats, k: Value, g: Value) -> tuple[Value, Value]:
+def log_pair(f: Floats, k: Value, g: Value) -> tuple[Value, Value]:
     """`log(2^k (1 + g))` to 64 bits, as `k log(2) + 2 s + s^3 q`, where `s = g / (2 + g)`."""
     inverse = 1 / (g + 2)
     s = g * inverse

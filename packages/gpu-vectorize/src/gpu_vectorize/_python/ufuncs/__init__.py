@@ -15,9 +15,11 @@ from gpu_vectorize._python.ufuncs.scalars import (
     overflow_message,
     truth,
 )
+from gpu_vectorize._python.ufuncs.special import special_function
 
 __all__ = [
     "ELEMENTWISE", "UFUNCS", "Kind", "Numeric", "Scalar", "Unsupported", "Weak", "apply",
     "as_float", "bounds_of", "call", "construct", "convert", "describe", "exact", "fits",
-    "is_numeric", "kind_of", "operate", "overflow_message", "promote", "storage", "truth",
+    "is_numeric", "kind_of", "operate", "overflow_message", "promote", "special_function",
+    "storage", "truth",
 ]  # fmt: skip

@@ -12,9 +12,6 @@ from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.libraries import NUMPY
 from gpu_vectorize._vectorize.calls.specializer import Specializer
 
-# Their columns override `__array_ufunc__` only to apply NumPy's own to their values.
-_PLAIN_CONTAINERS = ("pandas", "polars")
-
 
 def has_own_arithmetic(kind: type) -> bool:
     """Whether these are arrays that take over ufuncs or decline them, as those with units do."""
@@ -22,7 +19,8 @@ def has_own_arithmetic(kind: type) -> bool:
     return (
         any(hasattr(kind, name) for name in ("__array__", "__array_interface__"))
         and getattr(kind, "__array_ufunc__", plain) is not plain
-        and kind.__module__.partition(".")[0] not in _PLAIN_CONTAINERS
+        # pandas' extension arrays override it only to apply NumPy's own to their values.
+        and kind.__module__.partition(".")[0] != "pandas"
     )
 
 
@@ -34,7 +32,7 @@ def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -
     slots = [slot for slot in list_slots(specializer, call) if is_subclass(type(slot.array))]
     plain = fill(call, [slot.position for slot in slots], [np.asarray(s.array) for s in slots])
     result = plain.result(plain.execute(specializer, NUMPY))
-    broadcast = [slot.array for slot in slots if not (slot.excluded or slot.dims)]
+    broadcast = [slot.array for slot in slots if not slot.excluded]
     if call.out is not None or not broadcast:
         return result
     wrap = max(broadcast, key=lambda array: array.__array_priority__).__array_wrap__

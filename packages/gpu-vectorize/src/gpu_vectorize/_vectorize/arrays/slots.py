@@ -44,7 +44,7 @@ class Callback:
     def __init__(
         self, function: Callable[..., Any], call: Call, slots: Sequence[Slot], *, bare: bool = False
     ) -> None:
-        self.__name__ = function.__name__
+        self.__name__ = getattr(function, "func", function).__name__  # `dtype=` makes a partial
         self._function, self._positions = function, [slot.position for slot in slots]
         self._call, self._bare = fill(call, self._positions, [None] * len(slots)), bare
 

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_vectorize._ir import ArrayType, Type, bf16
+from gpu_vectorize._ir import ArrayType
+from gpu_vectorize._python.ufuncs import describe
 from gpu_vectorize._vectorize.calls.geometry import Span, coincide, dense, may_overlap
 from gpu_vectorize._vectorize.calls.libraries import Library
 from gpu_vectorize._vectorize.calls.routine import CallPlan, Geometries, Routine
-
-# NumPy's `same_kind` rule allows a cast that does not go down this ladder.
-_KINDS = ("bool", "uint", "int", "float", "complex")
+from gpu_vectorize._vectorize.calls.transforms import is_same_kind
 
 
 class Outcome(NamedTuple):
@@ -101,9 +100,9 @@ def cast_for(routine: Routine, library: Library, outs: Sequence[Any]) -> Routine
         t if out is None else library.type_of(out) for t, out in zip(own, outs, strict=True)
     )
     for source, to in zip(own, types, strict=True):
-        if _KINDS.index(to.kind) < _KINDS.index(source.kind):
+        if not is_same_kind(source, to):
             raise TypeError(
-                f"cannot cast the result from {_name(source)} to out's {_name(to)} under the "
+                f"cannot cast the result from {describe(source)} to out's {describe(to)} under the "
                 "'same_kind' rule; convert it in the function, or with otypes"
             )
     return routine if types == own else routine.casting(types)
@@ -158,7 +157,3 @@ def _apart_from(
 
 def _span(library: Library, array: Any) -> Span:
     return Span(library.address(array), array.itemsize, library.geometry(array))
-
-
-def _name(type_: Type) -> str:
-    return "bfloat16" if type_ == bf16 else type_.dtype.name

@@ -19,13 +19,17 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Options(NamedTuple):
-    """`excluded` has both the name and the position of a parameter, however it was given."""
+    """`excluded` has both the name and the position of a parameter, however it was given.
+
+    `dtype` is the keyword of a call: the type that arguments and results are converted to.
+    """
 
     otypes: tuple[Type, ...] | None
     excluded: frozenset[int | str]
     signature: Signature | None
     cache: bool
     fastmath: bool
+    dtype: Type | None = None
 
 
 def parse_type(dtype: Any) -> Type:
@@ -78,3 +82,18 @@ def parse_excluded(excluded: Any, function: Function) -> frozenset[int | str]:
         if not keys.isdisjoint(aliases):
             keys.update(aliases)
     return frozenset(keys)
+
+
+def parse_identity(identity: Any) -> Any:
+    if identity is not None and not isinstance(identity, numbers.Number | np.bool_):
+        raise TypeError(f"identity must be a number or None, not {identity!r}")
+    return identity
+
+
+def call_keywords(function: Function) -> tuple[str, ...]:
+    """The keywords that a call keeps for itself, since the function would not take them."""
+    parameters = function.signature.parameters.values()
+    if any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters):
+        return ()
+    own = {p.name for p in parameters if p.kind is not inspect.Parameter.POSITIONAL_ONLY}
+    return tuple(name for name in ("axis", "axes", "keepdims", "dtype") if name not in own)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Number
 from types import MethodType
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 
 from gpu_vectorize._ir import TYPES, ArrayType, Type
 from gpu_vectorize._python import Buffer, Constant, Function, Kind, Translation, Weak, translate
+from gpu_vectorize._python.ufuncs import describe as describe_kind
 from gpu_vectorize._targets.disk_cache import disk_cache
 from gpu_vectorize._targets.protocol import no_cache
 from gpu_vectorize._vectorize.calls.libraries import NUMPY, Library, type_of_dtype
@@ -20,6 +22,7 @@ from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.options import Options, parse_type
 from gpu_vectorize._vectorize.calls.routine import OutputBuffer, Routine
 from gpu_vectorize._vectorize.calls.signature import Dims
+from gpu_vectorize._vectorize.calls.transforms import cast_arguments, is_same_kind
 from graph_protocol._support import plural
 
 _MOST_ROUTINES = 128
@@ -57,6 +60,13 @@ class Specializer:
         SPECIALIZERS[self.name] = self
         self.tensor_steps: Memo[Any] = Memo(_MOST_STEPS)
         self._routines: Memo[tuple[Routine, Sequence[Kind]]] = Memo(_MOST_ROUTINES)
+        self._converting: dict[Type, Specializer] = {}
+
+    def converting(self, dtype: Type) -> Specializer:
+        """The specializer for calls with this `dtype=`."""
+        if dtype not in self._converting:
+            self._converting[dtype] = Specializer(self.function, self.options._replace(dtype=dtype))
+        return self._converting[dtype]
 
     def excludes(self, count: int, names: Sequence[str]) -> list[bool]:
         """Whether each of `count` arguments is excluded. The last were passed by these names."""
@@ -86,16 +96,22 @@ class Specializer:
         entry = self._routines.get(key)
         if entry is None or not entry[0].is_current():
             # The entry holds the constants, so that no other object can take their ids.
-            entry = self._routines.keep(key, (self._translate(kinds, names, dims), kinds))
+            entry = self._routines.keep(key, (self._specialize(kinds, names, dims), kinds))
         return entry[0]
 
     def core_dims(self, is_constant: Sequence[bool], names: Sequence[str]) -> list[Dims]:
-        """What the signature gives each argument. It may leave out those that are not numbers."""
+        """What the signature gives each argument."""
         dims: list[Dims] = [()] * len(is_constant)
-        if self.options.signature is None:
-            return dims
-        inputs = self.options.signature.inputs
-        listed = [i for i, excluded in enumerate(self.excludes(len(dims), names)) if not excluded]
+        if signature := self.options.signature:
+            for i, own in zip(self.listed(is_constant, names), signature.inputs, strict=True):
+                dims[i] = own
+        return dims
+
+    def listed(self, is_constant: Sequence[bool], names: Sequence[str]) -> list[int]:
+        """The arguments that the signature lists. It may leave out those that are not numbers."""
+        assert self.options.signature
+        inputs, excludes = self.options.signature.inputs, self.excludes(len(is_constant), names)
+        listed = [i for i, excluded in enumerate(excludes) if not excluded]
         if len(listed) > len(inputs):
             listed = [i for i in listed if not is_constant[i]]
         if len(listed) != len(inputs):
@@ -103,18 +119,41 @@ class Specializer:
                 f"{self.function.name}: the signature lists {plural(len(inputs), 'input')}, "
                 f"but the call has {len(listed)}, not counting any that are excluded"
             )
-        for position, own in zip(listed, inputs, strict=True):
-            dims[position] = own
-        return dims
+        return listed
 
-    def _translate(self, kinds: list[Kind], names: tuple[str, ...], dims: list[Dims]) -> Routine:
+    def _specialize(self, kinds: list[Kind], names: tuple[str, ...], dims: list[Dims]) -> Routine:
+        otypes, dtype = self.options.otypes, self.options.dtype
+        if dtype is None:
+            return self._translate(kinds, names, dims, otypes)
+        excludes = self.excludes(len(kinds), names)
+        wanted = [
+            k if whole else _as_type(k, dtype) for k, whole in zip(kinds, excludes, strict=True)
+        ]
+        routine = self._translate(wanted, names, dims, otypes)
+        if others := [output.type for output in routine.outputs if output.type != dtype]:
+            if not all(is_same_kind(type_, dtype) for type_ in others):
+                raise TypeError(
+                    f"cannot cast the result from {describe_kind(others[0])} to dtype="
+                    f"{describe_kind(dtype)} under the 'same_kind' rule; convert it in the function"
+                )
+            routine = self._translate(wanted, names, dims, (dtype,) * routine.output_count)
+        given = [k.type if isinstance(k, Weak) else k for k in kinds if not isinstance(k, Constant)]
+        return replace(routine, kernel=cast_arguments(routine.kernel, given))
+
+    def _translate(
+        self,
+        kinds: list[Kind],
+        names: tuple[str, ...],
+        dims: list[Dims],
+        otypes: Sequence[Type] | None,
+    ) -> Routine:
         options, count = self.options, len(kinds) - len(names)
         signature = options.signature
         translation = translate(
             self.function,
             kinds[:count],
             dict(zip(names, kinds[count:], strict=True)),
-            otypes=options.otypes,
+            otypes=otypes,
             core_ndims=[len(own) for own in signature.outputs] if signature else None,
             fastmath=options.fastmath,
         )
@@ -161,7 +200,7 @@ def classify(library: Library, value: Any, excluded: bool) -> tuple[Argument, An
 
 def describe(value: Any, excluded: bool) -> Argument:
     """What an array of any library, or any other value, is to the compiler."""
-    if is_array(value, excluded) and hasattr(value, "dtype"):
+    if is_array(value, excluded) and hasattr(value, "dtype") and hasattr(value, "ndim"):
         return Elements(parse_type(value.dtype), value.ndim)
     return classify(NUMPY, value, excluded)[0]
 
@@ -182,6 +221,13 @@ def _kind(argument: Argument, excluded: bool, dims: Dims, label: int | str) -> K
     if excluded and ndim:
         return ArrayType(argument.type, ndim, shared=True)
     return ArrayType(argument.type, len(dims), shared=False) if dims else argument.type
+
+
+def _as_type(kind: Kind, dtype: Type) -> Kind:
+    """An array's kind under `dtype=`. One that would lose its kind of number stays as it is."""
+    if isinstance(kind, ArrayType) and is_same_kind(kind.element, dtype):
+        return replace(kind, element=dtype)
+    return dtype if isinstance(kind, Type) and is_same_kind(kind, dtype) else kind
 
 
 def _products(

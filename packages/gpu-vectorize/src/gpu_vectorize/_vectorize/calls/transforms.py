@@ -1,11 +1,35 @@
-"""What `out=` and `where=` do to a kernel. Doing it in the IR serves every target, in one pass."""
+"""What `out=`, `where=` and `dtype=` do to a kernel. In the IR, it serves every target."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gpu_vectorize._ir import Builder, Kernel, Type, Value, boolean, inline
+from gpu_vectorize._ir import Builder, Copier, Declared, Kernel, Op, Type, Value, boolean, inline
 from gpu_vectorize._ir.parts import join_parts, split_parts
+
+# NumPy's `same_kind` rule allows a cast that does not go down this ladder.
+_KINDS = ("bool", "uint", "int", "float", "complex")
+
+
+def is_same_kind(source: Type, to: Type) -> bool:
+    return _KINDS.index(source.kind) <= _KINDS.index(to.kind)
+
+
+def cast_arguments(kernel: Kernel, given: Sequence[Declared]) -> Kernel:
+    """The kernel with its first parameters declared anew, and converted as they are read."""
+
+    def load(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
+        if op.opcode != "load":
+            return None
+        return [_cast(builder.load(operands[0], operands[1:]), op.result.type)]
+
+    builder, olds = Builder(kernel.name), kernel.arguments
+    news = [
+        builder.parameter(declared, old.name) for declared, old in zip(given, olds, strict=False)
+    ]
+    news += _declare(builder, olds[len(given) :])
+    arguments = [x if x.has_core else _cast(x, old.type) for x, old in zip(news, olds, strict=True)]
+    return builder.finish(Copier(builder, load).block(kernel, arguments))
 
 
 def cast_results(kernel: Kernel, types: Sequence[Type]) -> Kernel:

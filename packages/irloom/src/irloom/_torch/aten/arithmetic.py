@@ -11,7 +11,7 @@ import torch
 
 from gpu_vectorize._internal import Value, call_ufunc, functions, ir, op
 from irloom._torch.aten import layouts
-from irloom._torch.aten.dtypes import DTYPES
+from irloom._torch.aten.dtypes import DTYPES, Unsupported
 from irloom._torch.aten.pointwise import pointwise
 
 _COMPARISONS = {
@@ -181,6 +181,20 @@ def _pow(x: Value, exponent: Value) -> Value:
     negative = exponent < 0
     power = call_ufunc("power", x, negative.select(exponent & 1, exponent))
     return (negative & abs(x).ne(1)).select(0, power)
+
+
+@pointwise("polygamma special_polygamma", "float", in_place=False)
+def _polygamma(order: int, x: Value) -> Value:
+    if not 0 <= order <= functions.polygamma.HIGHEST_ORDER:
+        raise Unsupported(f"kernels have no polygamma of order {order}")
+    return functions.polygamma.polygamma(order)(x)
+
+
+@pointwise("logit special_logit", "float")
+def _logit(x: Value, eps: float | None) -> Value:
+    if eps is not None and eps >= 0:
+        x = (x < eps).select(eps, (x > 1 - eps).select(1 - eps, x))
+    return functions.entropy.logit(x)
 
 
 @pointwise("clamp clamp.Tensor clip clip.Tensor hardtanh")

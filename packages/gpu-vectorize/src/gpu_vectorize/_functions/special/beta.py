@@ -1,0 +1,94 @@
+"""The beta function, and other relatives of gamma."""
+
+from __future__ import annotations
+
+import math
+
+from gpu_vectorize._functions.approximations.special_coefficients import (
+    HALF_LN_2PI,
+    STIRLING,
+    STIRLING_FROM,
+)
+from gpu_vectorize._functions.primitives import exp, lgamma, log, log1p
+from gpu_vectorize._functions.record import composite, op
+from gpu_vectorize._functions.special.polygamma import digamma
+from gpu_vectorize._functions.special.tools import branch, floats, in_float64, polynomial
+from gpu_vectorize._ir import Value
+
+
+def stirling_rest(a: Value) -> Value:
+    """What `lgamma(a)` has beyond Stirling's formula, for a float64 from `STIRLING_FROM` on."""
+    inverse = 1 / a
+    return inverse * polynomial(inverse * inverse, STIRLING)
+
+
+def _is_whole(x: Value) -> Value:
+    return op("floor", x).eq(x)
+
+
+def _is_odd(whole: Value) -> Value:
+    return ~_is_whole(whole * 0.5)
+
+
+@composite(scipy="gammasgn")
+def gammasgn(x: Value) -> Value:
+    sign = ((x < 0) & _is_odd(op("floor", x))).select(floats(x).const(-1), 1)
+    undefined = x.ne(x) | (x < 0) & _is_whole(x)
+    return undefined.select(math.nan, x.eq(0).select(op("copysign", 1, x), sign))
+
+
+def _arranged(a: Value, b: Value) -> tuple[Value, Value, Value]:
+    """The lesser operand and the greater, and whether their beta has the opposite sign.
+
+    Where the poles of Γ(a) and Γ(a + b) cancel, the limit is `(-1)^b B(1 - a - b, b)`.
+    """
+    a, b = op("minimum", a, b), op("maximum", a, b)
+    cancels = _is_whole(a) & _is_whole(b) & (b > 0) & (a + b <= 0)
+    a = cancels.select(1 - a - b, a)
+    return op("minimum", a, b), op("maximum", a, b), cancels & _is_odd(b)
+
+
+def _log_beta(a: Value, b: Value) -> Value:
+    """For `a <= b`. Stirling's formula cancels the large terms before they are computed."""
+    total = a + b
+
+    def both_large() -> Value:
+        rest = stirling_rest(a) + stirling_rest(b) - stirling_rest(total) + float(HALF_LN_2PI)
+        return rest - 0.5 * log(b) - (a - 0.5) * log1p(b / a) - b * log1p(a / b)
+
+    def one_large() -> Value:
+        rest = stirling_rest(b) - stirling_rest(total)
+        return rest + (a - (total - 0.5) * log1p(a / b)) - a * log(b)
+
+    def a_small() -> Value:
+        large = op("minimum", b, total) >= STIRLING_FROM
+        first = lgamma(a)
+        ratio = branch(large, one_large, lambda: lgamma(b) - lgamma(total))
+        return first.eq(math.inf).select(first, first + ratio)
+
+    value = branch(a >= STIRLING_FROM, both_large, a_small)
+    is_pole = (b <= 0) & _is_whole(b)
+    return is_pole.select(math.inf, (b.eq(math.inf) & (a > 0)).select(-math.inf, value))
+
+
+def _log_slope(a: Value, b: Value) -> Value:
+    return digamma(a) - digamma(a + b)
+
+
+@composite(in_float64(_log_slope), in_float64(lambda a, b: _log_slope(b, a)), scipy="betaln")
+@in_float64
+def betaln(a: Value, b: Value) -> Value:
+    return _log_beta(*_arranged(a, b)[:2])
+
+
+@composite(
+    in_float64(lambda a, b: beta(a, b) * _log_slope(a, b)),
+    in_float64(lambda a, b: beta(a, b) * _log_slope(b, a)),
+    scipy="beta",
+)
+@in_float64
+def beta(a: Value, b: Value) -> Value:
+    a, b, negated = _arranged(a, b)
+    size = exp(_log_beta(a, b))
+    sign = gammasgn(a) * gammasgn(b) * gammasgn(a + b)  # NaN at a pole, which counts as positive
+    return ((sign < 0) ^ negated).select(-size, size)
