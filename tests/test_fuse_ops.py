@@ -19,7 +19,7 @@ INTEGERS = [1, -1, 2, -2, 3, 5, -7, 31, 32, 100, -128, 127]
 # Arguments that the schema does not settle, by name.
 BY_NAME = {
     "alpha": 2, "min": -1, "max": 2, "min_val": -1, "max_val": 2, "rounding_mode": "floor",
-    "eps": 1e-3, "scale": 2, "is_result": False, "self_is_result": False,
+    "eps": 1e-3, "n": 1, "scale": 2, "is_result": False, "self_is_result": False,
 }  # fmt: skip
 POINTWISE = [name for name, rule in table.RULES.items() if "pointwise" in repr(rule.lower)]
 # Ops that have no row, since torch's own definitions of them hold.
@@ -34,7 +34,6 @@ DECOMPOSED = [
     "square.default",
     "hardsigmoid_backward.default",
     "where.ScalarOther",
-    "logit.default",
 ]
 # That gradient must be given the buffer of its own forward op, so OpInfo tests it.
 ROWS = [name for name in POINTWISE + DECOMPOSED if name != "log_sigmoid_backward.default"]

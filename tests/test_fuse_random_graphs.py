@@ -63,7 +63,7 @@ PURE = {
     "total": lambda x, y, k: y + x.mean(),
     "cumsum": lambda x, y, k: x.tanh().cumsum(axis(x, k)),
     "index": lambda x, y, k: x[(torch.arange(3) * k) % x.shape[0]],
-    "opaque": lambda x, y, k: torch.special.bessel_j0(x.detach()) + x,
+    "opaque": lambda x, y, k: torch.special.spherical_bessel_j0(x.detach()) + x,
     "product": lambda x, y, k: x.tanh() @ torch.eye(x.shape[-1]),
 }
 WRITES = {
@@ -133,7 +133,7 @@ def assert_kernels_ran(fusion):
         assert all("writes to" in reason for reason in region.fallbacks)
     excuses = ("writes to", "alone", "is empty")
     for _, op, reason in fusion.unfused:
-        assert op in ("special_bessel_j0", "eye", "squeeze_") or any(
+        assert op in ("special_spherical_bessel_j0", "eye", "squeeze_") or any(
             word in reason for word in excuses
         )
 

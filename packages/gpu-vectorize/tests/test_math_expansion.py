@@ -27,7 +27,7 @@ def opcodes(kernel):
 @pytest.mark.parametrize("fma", [True, False])
 def test_what_is_left_to_the_target(type_, fma):
     used = opcodes(expand(build(every_function, type_, type_), fma=fma))
-    assert used.keys() & MATH == {"lgamma", "tgamma", "remainder", "fmod"}
+    assert used.keys() & MATH == {"remainder", "fmod"}
     assert ("fma" in used) == fma
 
 

@@ -9,9 +9,9 @@ import pytest
 from gpu_vectorize._functions import APPROXIMATIONS
 from gpu_vectorize._ir import MATH
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
-from math_accuracy import arguments, compiled, exact, function, ulp_errors
+from math_accuracy import RANGES, arguments, compiled, exact, function, ulp_errors
 
-every_function = pytest.mark.parametrize("name", APPROXIMATIONS)
+every_function = pytest.mark.parametrize("name", RANGES)
 MPMATH_FORMS = {
     "exp2": lambda mp, x: mp.power(2, x),
     "log2": lambda mp, x: mp.log(x, 2),
@@ -48,6 +48,10 @@ def assert_within_2_ulp(name, got, inputs):
     worst = errors.argmax()
     assert errors[worst] <= 2, f"{name}{[x[worst] for x in inputs]} = {got[worst]}"
     return want
+
+
+def test_only_the_gamma_functions_have_bounds_of_their_own():
+    assert APPROXIMATIONS.keys() - RANGES == {"lgamma", "tgamma"}
 
 
 @every_function

@@ -33,13 +33,11 @@ def lgamma(f: Floats, x: Value) -> Value:
 
 def tgamma(f: Floats, x: Value) -> Value:
     high, low = _log_gamma(f, x.cast(f64))
-    high = (abs(high) < math.inf).select(
-        high, (x < -1).select(f.widened().const(-math.inf), math.inf)
-    )
+    # Only a large positive `x` overflows, or a pole, of which all but zero give NaN below.
+    high = (abs(high) < math.inf).select(high, math.inf)
     if f.type == f32:
-        high, low = f.widened().clamp(high, -200, 200), (abs(low) < 1).select(low, 0)
-        low = (high - high.cast(f32).cast(f64)) + low
-    low = (abs(low) < 2**-10).select(low, 0)  # else the result is 0 or infinite already
+        low = high - high.cast(f32).cast(f64)
+    low = (abs(low) < 2**-10).select(low, 0)  # or else the result is 0 or infinite anyway
     size = exp(f, high.cast(f.type), low.cast(f.type))
     whole, half = f.op("floor", x).eq(x), f.op("floor", x) * 0.5
     negative = f.is_negative(x) & (f.op("floor", half).ne(half) | x.eq(0))

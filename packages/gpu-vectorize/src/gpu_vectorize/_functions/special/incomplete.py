@@ -175,7 +175,7 @@ def gammaincc(a: Value, x: Value) -> Value:
 
 
 def _shortfall(a: Value, b: Value, x: Value) -> Value:
-    """`a - (a + b) x`, which is how far `x` is below the mean, with no rounding before it cancels."""
+    """`a - (a + b) x`, or how far `x` is below the mean, with no rounding before it cancels."""
     high, low = floats(x).two_product(b, x)
     rest = 1 - x
     return op("fma", a, rest, -high) + op("fma", a, (1 - rest) - x, -low)

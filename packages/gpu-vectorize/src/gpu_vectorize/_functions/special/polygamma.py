@@ -49,9 +49,8 @@ def digamma(x: Value) -> Value:
             above = (shift >= k).select(op("fma", above, a - k, below), above)
             below = (shift >= k).select(below * (a - k), below)
         high, low = floats(a).split(DIGAMMA_ROOT)
-        from_root = a - (shift + high) - low
-        base = from_root * polynomial(a - (shift + 1.5), DIGAMMA) / (a - shift)
-        return base + above / below
+        z = a - shift
+        return (z - high - low) * polynomial(z - 1.5, DIGAMMA) / z + above / below
 
     right = branch(a >= DIGAMMA_LARGE, far, near)
     return branch(

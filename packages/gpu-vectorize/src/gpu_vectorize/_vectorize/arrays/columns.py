@@ -44,7 +44,7 @@ class Columnar(NamedTuple):
 
     def _wrap(self, first: Any, output: Any) -> Any:
         if not isinstance(output, np.ndarray) or not output.ndim:
-            return output
+            return output  # a scalar, or what another library made of its own argument
         if output.dtype.kind == "c":
             raise TypeError(f"{self.name} has no complex numbers; return the two parts")
         if isinstance(first, self.tables) and output.shape == first.shape:

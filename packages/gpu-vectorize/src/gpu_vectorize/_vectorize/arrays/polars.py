@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from gpu_vectorize._python import CompileError
 from gpu_vectorize._vectorize.arrays.columns import Columnar
 from gpu_vectorize._vectorize.arrays.slots import fill
 from gpu_vectorize._vectorize.calls.call import Call
@@ -44,41 +46,41 @@ _POLARS = Columnar(
 
 
 def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
-    operands = (*call.values, call.where)
-    positions = [n for n, x in enumerate(operands) if isinstance(x, pl.Expr | pl.Series)]
-    if not any(isinstance(operands[n], pl.Expr) for n in positions):
+    if not any(isinstance(x, pl.Expr) for x in call.operands):
         return _POLARS.handle(function, specializer, call)
     if call.out is not None:
         raise TypeError("out= cannot be used with Polars expressions; use .alias on the result")
 
+    operands, signature = (*call.values, call.where), specializer.options.signature
+    excludes = [*specializer.excludes(len(call.values), call.names), False]
+    inputs = {
+        position: x if isinstance(x, pl.Expr) else pl.lit(pl.Series(x))
+        for position, x in enumerate(operands)
+        if isinstance(x, pl.Expr) or (np.ndim(x) == 1 and not excludes[position])
+    }
+
     def evaluate(columns: Sequence[pl.Series]) -> pl.Series:
         """Several outputs become the fields of a struct."""
-        result = fill(call, positions, columns).forward(function)
+        try:
+            result = fill(call, [*inputs], columns).forward(function)
+        except (CompileError, TypeError) as error:
+            # Polars first calls this on ones, to learn the dtype, and hides why that failed.
+            warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+            raise
         if not isinstance(result, tuple):
             return _as_column(result)
         fields = {f"field_{n}": _as_column(output) for n, output in enumerate(result)}
         return pl.DataFrame(fields).to_struct()
 
     # Polars may cut the columns into batches only if each row of them stands alone.
-    signature, excludes = (
-        specializer.options.signature,
-        specializer.excludes(len(call.values), call.names),
-    )
-    is_whole = (
-        signature is not None
-        or any(excludes[n] for n in positions if n < len(call.values))
-        or any(
-            np.ndim(x) for n, x in enumerate(call.values) if n not in positions and not excludes[n]
-        )
-    )
     options: dict[str, Any] = {
-        "is_elementwise": not is_whole,
+        "is_elementwise": signature is None and not any(excludes[position] for position in inputs),
         "returns_scalar": signature is not None and not any(signature.outputs),
     }
-    inputs = [pl.lit(x) if isinstance(x := operands[n], pl.Series) else x for n in positions]
-    if len(inputs) == 1:  # this form also takes an expression for many columns
-        return inputs[0].map_batches(lambda column: evaluate([column]), **options)
-    return pl.map_batches(inputs, evaluate, **options)
+    first, *others = inputs.values()
+    if others:
+        return pl.map_batches([first, *others], evaluate, **options)
+    return first.map_batches(lambda column: evaluate([column]), **options)  # takes `pl.all()` too
 
 
 def _as_column(output: Any) -> pl.Series:
