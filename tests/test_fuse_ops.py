@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 
 import pytest
 import torch
@@ -58,7 +59,9 @@ def arguments_for(op, dtype):
     arguments = {}
     for turn, parameter in enumerate(op._schema.arguments):
         name, kind = parameter.name, str(parameter.type)
-        tensor = grid(dtype, turn)
+        # torch's incomplete gamma loses some NaNs, and its polygamma is finite at the poles.
+        tensor = grid(dtype, turn, finite=bool(re.search("igamma|gammainc|polygamma", op.name())))
+        tensor = tensor.abs() if "polygamma" in op.name() and dtype.is_signed else tensor
         if name in ("mask", "condition"):
             arguments[name] = grid(torch.bool, 3)
         elif "Tensor" in kind:

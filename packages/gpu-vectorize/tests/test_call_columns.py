@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
-from gpu_vectorize import from_source
+pytest.importorskip("polars")
+pytest.importorskip("pyarrow")
 
-pl, pa = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
-
+import polars as pl
+import pyarrow as pa
 from polars.testing import assert_frame_equal, assert_series_equal
+
+from gpu_vectorize import from_source
 
 subtract = from_source("lambda a, b: a - b")
 both = from_source("lambda a, b: (a + b, a < b)")

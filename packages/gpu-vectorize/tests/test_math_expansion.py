@@ -72,7 +72,7 @@ def test_the_coefficients_come_from_the_script(repository, monkeypatch):
     pytest.importorskip("mpmath")
     monkeypatch.syspath_prepend(repository / "packages" / "gpu-vectorize" / "tools")
     script = importlib.import_module("generate_coefficients")
-    with script.mp.workprec(script.WORKING_PRECISION):
+    with script.mp.workprec(importlib.import_module("tables").WORKING_PRECISION):
         for polynomial in script.polynomials(32):
             table = getattr(coefficients, polynomial.goal.__name__.upper())
             assert (32 in table) == (32 in polynomial.terms)

@@ -7,8 +7,11 @@ import pickle
 import numpy as np
 import pytest
 
-mp = pytest.importorskip("mpmath").mp
-special = pytest.importorskip("scipy.special")
+pytest.importorskip("mpmath")
+pytest.importorskip("scipy")
+
+from mpmath import mp
+from scipy import special
 
 from gpu_vectorize import CompileError, from_source, vectorize
 from gpu_vectorize._functions import named_in
@@ -40,8 +43,6 @@ def test_poles_limits_and_arguments_outside_the_domain(name):
     inputs = np.array(list(itertools.product(EDGES, repeat=arity))).T.copy()
     got, want = ours(name)(*inputs), scipys(name)(*inputs)
     largest = abs(inputs).max(axis=0)
-    if name in ("i0", "i1"):  # SciPy has NaN for the limit
-        want = np.where(largest == np.inf, inputs[0] if name == "i1" else np.inf, want)
     if name == "gammaln":  # C's value at minus infinity
         want = np.where(largest == np.inf, np.inf, want)
     if name == "beta":  # a pole has no sign
@@ -77,13 +78,14 @@ POINTS = {
     3: [[2.0, 3.0, 0.3], [2.0, 3.0, 0.8], [0.7, 20.0, 0.1], [700.0, 900.0, 0.43]],
 }
 MORE = {"gammainc": [[800.0, 790.0]], "gammaincc": [[800.0, 830.0]], "erfcx": [[-2.0], [25.0]]}
-MORE |= {name: [[-2.5], [13.0]] for name in ["digamma", "gamma", "i0", "i1", "i0e", "i1e", "j0", "j1", "log_ndtr"]}
+WHOLE_LINE = "digamma", "gamma", "i0", "i1", "i0e", "i1e", "j0", "j1", "log_ndtr"
+MORE |= dict.fromkeys(WHOLE_LINE, ([-2.5], [13.0]))
 
 
 @pytest.mark.parametrize("name", EXACT)
 def test_gradient_against_mpmath(name):
     arity = len(RECORDS[name].parameters)
-    points = POINTS[arity] + MORE.get(name, [])
+    points = [*POINTS[arity], *MORE.get(name, [])]
     kernel = vjp(build(lambda b, *xs: RECORDS[name](*xs), *[f64] * arity), range(arity))
     got = np.atleast_2d(run(kernel, *np.array(points).T.copy(), np.ones(1)))
     with mp.workprec(100):
@@ -112,7 +114,7 @@ def test_cuda_code_on_the_emulator(type_):
 
     def operands(name, x):
         stretched = x if name in ("ndtri", "logit", "betainc") else x * 20 - 2 * ("inc" not in name)
-        return [x * 9, x * 900][: len(RECORDS[name].parameters) - 1] + [stretched]
+        return [*[x * 9, x * 900][: len(RECORDS[name].parameters) - 1], stretched]
 
     kernel = build(lambda b, x: [RECORDS[name](*operands(name, x)) for name in names], type_)
     for name, got in zip(names, run(kernel, x, target=Emulator()), strict=True):

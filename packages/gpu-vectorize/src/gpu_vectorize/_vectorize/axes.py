@@ -20,14 +20,12 @@ from gpu_vectorize._vectorize.calls.signature import Dims
 from gpu_vectorize._vectorize.calls.specializer import Specializer, is_compiled_in
 from graph_protocol._support import plural
 
-UNSET: Any = object()
-
 
 def call_along(
     function: Callable[..., Any],
     specializer: Specializer,
     call: Call,
-    axis: Any = UNSET,
+    axis: Any = ...,
     axes: Any = None,
     keepdims: Any = False,
 ) -> Any:
@@ -51,7 +49,7 @@ def call_along(
         )
     outputs = [("1",) * min(counts) if keepdims else dims for dims in signature.outputs]
 
-    if axis is UNSET:
+    if axis is ...:
         places = _listed_places(axes, signature.inputs, outputs, keepdims=bool(keepdims))
     elif axes is not None:
         raise TypeError("give axis or axes, not both")

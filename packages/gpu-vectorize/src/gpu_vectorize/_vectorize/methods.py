@@ -12,7 +12,7 @@ import numpy as np
 from gpu_vectorize._python import Vectorized
 from gpu_vectorize._targets.layout import Ints
 from gpu_vectorize._vectorize import folds
-from gpu_vectorize._vectorize.axes import UNSET, as_array
+from gpu_vectorize._vectorize.axes import as_array
 from gpu_vectorize._vectorize.calls.options import parse_type
 from gpu_vectorize._vectorize.calls.specializer import Specializer, describe
 
@@ -38,7 +38,7 @@ class UfuncMethods(Vectorized):
         dtype: Any = None,
         out: Any = None,
         keepdims: bool = False,
-        initial: Any = UNSET,
+        initial: Any = ...,
         where: Any = True,
     ) -> Any:
         """Fold a function of two arguments along `axis`, from left to right.
@@ -46,7 +46,7 @@ class UfuncMethods(Vectorized):
         It starts from `initial`, or else the `identity`, or else the first element. Several axes
         are taken in row-major order. Elements where `where` is false are skipped.
         """
-        array, initial = as_array(array), self.identity if initial is UNSET else initial
+        array, initial = as_array(array), self.identity if initial is ... else initial
         if not np.shape(array) and axis in (0, -1):
             axis = ()
         fold: Callable[..., Any] = folds.reduce if initial is None else folds.reduce_from

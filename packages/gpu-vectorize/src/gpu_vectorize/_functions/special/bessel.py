@@ -8,9 +8,6 @@ from gpu_vectorize._functions.record import composite, op
 from gpu_vectorize._functions.special.tools import branch, floats, polynomial
 from gpu_vectorize._ir import Value
 
-# Beyond this, i0 and i1 have overflowed.
-_OVERFLOWED = 800
-
 
 def _over_x(first_order: Value, x: Value) -> Value:
     """A function of order 1 over `x`, with its limit at zero."""
@@ -35,12 +32,11 @@ def _modified(order: int, x: Value, *, scaled: bool) -> Value:
         return value * exp(-a) if scaled else value
 
     def far() -> Value:
-        b = a if scaled else op("minimum", a, _OVERFLOWED)
-        t = 2 * tables.BESSEL_I_SMALL / b - 1
-        value = polynomial(t, (tables.I0_FAR, tables.I1_FAR)[order]) / op("sqrt", b)
+        t = 2 * tables.BESSEL_I_SMALL / a - 1
+        value = polynomial(t, (tables.I0_FAR, tables.I1_FAR)[order]) / op("sqrt", a)
         if scaled:
             return value
-        root = exp(b * 0.5)  # exp(b) overflows before the result does
+        root = exp(a * 0.5)  # exp(a) overflows before the result does
         return value * root * root
 
     return _with_parity(order, x, branch(a < tables.BESSEL_I_SMALL, near, far))

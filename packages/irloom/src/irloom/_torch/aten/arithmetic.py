@@ -190,10 +190,12 @@ def _polygamma(order: int, x: Value) -> Value:
     return functions.polygamma.polygamma(order)(x)
 
 
-@pointwise("logit special_logit", "float")
-def _logit(x: Value, eps: float | None) -> Value:
+@pointwise("logit special_logit", "float", takes_type=True)
+def _logit(x: Value, eps: float | None, type_: ir.Type) -> Value:
     if eps is not None and eps >= 0:
-        x = (x < eps).select(eps, (x > 1 - eps).select(1 - eps, x))
+        low = x.builder.const(eps, type_).cast(x.type)
+        high = (1 - low).cast(type_).cast(x.type)
+        x = (x < low).select(low, (x > high).select(high, x))
     return functions.entropy.logit(x)
 
 
