@@ -36,6 +36,8 @@ DECOMPOSED = [
     "hardsigmoid_backward.default",
     "where.ScalarOther",
 ]
+# torch's own have ten digits, lose some NaNs, and are finite at the poles of polygamma.
+ROUGH = re.compile("igamma|gammainc|polygamma")
 # That gradient must be given the buffer of its own forward op, so OpInfo tests it.
 ROWS = [name for name in POINTWISE + DECOMPOSED if name != "log_sigmoid_backward.default"]
 
@@ -59,8 +61,7 @@ def arguments_for(op, dtype):
     arguments = {}
     for turn, parameter in enumerate(op._schema.arguments):
         name, kind = parameter.name, str(parameter.type)
-        # torch's incomplete gamma loses some NaNs, and its polygamma is finite at the poles.
-        tensor = grid(dtype, turn, finite=bool(re.search("igamma|gammainc|polygamma", op.name())))
+        tensor = grid(dtype, turn, finite=bool(ROUGH.search(op.name())))
         tensor = tensor.abs() if "polygamma" in op.name() and dtype.is_signed else tensor
         if name in ("mask", "condition"):
             arguments[name] = grid(torch.bool, 3)
@@ -113,6 +114,8 @@ def test_row(name):
     op, tried = overload(name), 0
     # Every row meets float32 or int32. The rarer types take turns, to save compiling.
     rare = [torch.bfloat16, torch.float64, torch.bool, torch.float16, torch.uint8]
+    if ROUGH.search(name):
+        rare.remove(torch.float64)
     for dtype in (torch.float32, torch.int32, rare[ROWS.index(name) % len(rare)]):
         arguments = arguments_for(op, dtype)
         args = [arguments.pop("self")] if op._schema.arguments[0].name == "self" else []

@@ -38,6 +38,7 @@ def call_along(
         )
     if not isinstance(keepdims, bool | np.bool_):
         raise TypeError("keepdims must be True or False")
+    keepdims = bool(keepdims)
     excludes = specializer.excludes(len(call.values), call.names)
     is_constant = list(map(is_compiled_in, call.values, excludes))
     positions = specializer.listed(is_constant, call.names)
@@ -50,7 +51,7 @@ def call_along(
     outputs = [("1",) * min(counts) if keepdims else dims for dims in signature.outputs]
 
     if axis is ...:
-        places = _listed_places(axes, signature.inputs, outputs, keepdims=bool(keepdims))
+        places = _listed_places(axes, signature.inputs, outputs, keepdims=keepdims)
     elif axes is not None:
         raise TypeError("give axis or axes, not both")
     else:

@@ -42,26 +42,38 @@ def _modified(order: int, x: Value, *, scaled: bool) -> Value:
     return _with_parity(order, x, branch(a < tables.BESSEL_I_SMALL, near, far))
 
 
-@composite(lambda x: i1(x), scipy="i0", aten="i0 special_i0 special_modified_bessel_i0")
+def _i0_slope(x: Value) -> Value:
+    return i1(x)
+
+
+@composite(_i0_slope, scipy="i0", aten="i0 special_i0 special_modified_bessel_i0")
 def i0(x: Value) -> Value:
     return _modified(0, x, scaled=False)
 
 
-@composite(
-    lambda x: i0(x) - _over_x(i1(x), x), scipy="i1", aten="special_i1 special_modified_bessel_i1"
-)
+def _i1_slope(x: Value) -> Value:
+    return i0(x) - _over_x(i1(x), x)
+
+
+@composite(_i1_slope, scipy="i1", aten="special_i1 special_modified_bessel_i1")
 def i1(x: Value) -> Value:
     return _modified(1, x, scaled=False)
 
 
-@composite(lambda x: i1e(x) - _sign(x) * i0e(x), scipy="i0e", aten="special_i0e")
+def _i0e_slope(x: Value) -> Value:
+    return i1e(x) - _sign(x) * i0e(x)
+
+
+@composite(_i0e_slope, scipy="i0e", aten="special_i0e")
 def i0e(x: Value) -> Value:
     return _modified(0, x, scaled=True)
 
 
-@composite(
-    lambda x: i0e(x) - _sign(x) * i1e(x) - _over_x(i1e(x), x), scipy="i1e", aten="special_i1e"
-)
+def _i1e_slope(x: Value) -> Value:
+    return i0e(x) - _sign(x) * i1e(x) - _over_x(i1e(x), x)
+
+
+@composite(_i1e_slope, scipy="i1e", aten="special_i1e")
 def i1e(x: Value) -> Value:
     return _modified(1, x, scaled=True)
 
@@ -86,11 +98,19 @@ def _oscillating(order: int, x: Value) -> Value:
     return _with_parity(order, x, branch(a < tables.BESSEL_J_SMALL, near, far))
 
 
-@composite(lambda x: -j1(x), scipy="j0", aten="special_bessel_j0")
+def _j0_slope(x: Value) -> Value:
+    return -j1(x)
+
+
+@composite(_j0_slope, scipy="j0", aten="special_bessel_j0")
 def j0(x: Value) -> Value:
     return _oscillating(0, x)
 
 
-@composite(lambda x: j0(x) - _over_x(j1(x), x), scipy="j1", aten="special_bessel_j1")
+def _j1_slope(x: Value) -> Value:
+    return j0(x) - _over_x(j1(x), x)
+
+
+@composite(_j1_slope, scipy="j1", aten="special_bessel_j1")
 def j1(x: Value) -> Value:
     return _oscillating(1, x)

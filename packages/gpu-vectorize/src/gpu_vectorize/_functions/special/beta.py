@@ -71,21 +71,23 @@ def _log_beta(a: Value, b: Value) -> Value:
     return is_pole.select(math.inf, (b.eq(math.inf) & (a > 0)).select(-math.inf, value))
 
 
+@in_float64
 def _log_slope(a: Value, b: Value) -> Value:
     return digamma(a) - digamma(a + b)
 
 
-@composite(in_float64(_log_slope), in_float64(lambda a, b: _log_slope(b, a)), scipy="betaln")
+@composite(_log_slope, lambda a, b: _log_slope(b, a), scipy="betaln")
 @in_float64
 def betaln(a: Value, b: Value) -> Value:
     return _log_beta(*_arranged(a, b)[:2])
 
 
-@composite(
-    in_float64(lambda a, b: beta(a, b) * _log_slope(a, b)),
-    in_float64(lambda a, b: beta(a, b) * _log_slope(b, a)),
-    scipy="beta",
-)
+@in_float64
+def _beta_slope(a: Value, b: Value) -> Value:
+    return beta(a, b) * _log_slope(a, b)
+
+
+@composite(_beta_slope, lambda a, b: _beta_slope(b, a), scipy="beta")
 @in_float64
 def beta(a: Value, b: Value) -> Value:
     a, b, negated = _arranged(a, b)

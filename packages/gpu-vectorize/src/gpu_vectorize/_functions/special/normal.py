@@ -93,20 +93,28 @@ def _inverse(x: Value, q: Value) -> Value:
     return floats(x).unless(w > ERFINV_CENTRAL, [central], tail)[0]
 
 
-@composite(
-    lambda x: _gaussian(erfinv(x), 1) * (_ROOT_PI / 2), scipy="erfinv", aten="erfinv special_erfinv"
-)
+def _erfinv_slope(x: Value) -> Value:
+    return _gaussian(erfinv(x), 1) * (_ROOT_PI / 2)
+
+
+@composite(_erfinv_slope, scipy="erfinv", aten="erfinv special_erfinv")
 def erfinv(x: Value) -> Value:
     return _inverse(x, 1 - abs(x))
 
 
-@composite(lambda x: _gaussian(erfcinv(x), 1) * (-_ROOT_PI / 2), scipy="erfcinv")
+def _erfcinv_slope(x: Value) -> Value:
+    return _gaussian(erfcinv(x), 1) * (-_ROOT_PI / 2)
+
+
+@composite(_erfcinv_slope, scipy="erfcinv")
 def erfcinv(x: Value) -> Value:
     return _inverse(1 - x, op("minimum", x, 2 - x))
 
 
-@composite(
-    lambda p: _gaussian(ndtri(p), 0.5) * math.sqrt(2 * math.pi), scipy="ndtri", aten="special_ndtri"
-)
+def _ndtri_slope(p: Value) -> Value:
+    return _gaussian(ndtri(p), 0.5) * math.sqrt(2 * math.pi)
+
+
+@composite(_ndtri_slope, scipy="ndtri", aten="special_ndtri")
 def ndtri(p: Value) -> Value:
     return _inverse(p + p - 1, op("minimum", p, 1 - p) * 2) * _ROOT_2

@@ -30,9 +30,11 @@ def _cotangent(x: Value) -> Value:
     return near.select(1 / tangent, tangent)
 
 
-@composite(
-    lambda x: polygamma(1)(x), scipy="digamma psi", aten="digamma special_digamma special_psi"
-)
+def _digamma_slope(x: Value) -> Value:
+    return polygamma(1)(x)
+
+
+@composite(_digamma_slope, scipy="digamma psi", aten="digamma special_digamma special_psi")
 def digamma(x: Value) -> Value:
     a = (x < 0).select(1 - x, x)
 
@@ -72,7 +74,7 @@ def polygamma(order: int) -> MathFunction:
 
 def _polygamma(n: int, x: Value) -> Value:
     """`(-1)^(n+1) n! Σ (x + k)^-(n+1)`: the first terms, and the rest by Euler and Maclaurin."""
-    a, sign = (x < 0).select(1 - x, x), (-1) ** (n + 1)
+    a, sign = (x < 0).select(1 - x, x), 1 if n % 2 else -1
     shift = _ASYMPTOTIC + n
     inverse = 1 / (a + shift)
     series = [
@@ -91,7 +93,7 @@ def _polygamma(n: int, x: Value) -> Value:
             slope = [power * term for power, term in enumerate(terms)][1:]
             terms = [p + q for p, q in zip([*slope, 0, 0], [0, 0, *slope], strict=True)]
         scaled = [term * sign * math.pi ** (n + 1) for term in terms]
-        return floats(x).horner(_cotangent(x), scaled) - sign * right
+        return floats(x).horner(_cotangent(x), scaled) - right * sign
 
     return branch(x < 0, left, lambda: right)
 

@@ -47,7 +47,11 @@ class Columnar(NamedTuple):
             return output  # a scalar, or what another library made of its own argument
         if output.dtype.kind == "c":
             raise TypeError(f"{self.name} has no complex numbers; return the two parts")
-        if isinstance(first, self.tables) and output.shape == first.shape:
+        if (
+            output.ndim == 2
+            and output.shape == getattr(first, "shape", ())
+            and isinstance(first, self.tables)
+        ):
             columns = (self.make_column(first, column) for column in output.T)
             return self.make_table(first, dict(zip(self.split(first), columns, strict=True)))
         return self.make_column(first, output) if output.ndim == 1 else output
