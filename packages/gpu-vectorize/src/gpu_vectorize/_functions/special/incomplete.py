@@ -43,7 +43,9 @@ def _series(first: Value, ratio: Callable[[Value], Value]) -> Value:
         term = term * ratio(n)
         return [n + 1, term, total + term]
 
-    return first.builder.while_([floats(first).const(1), first, first], goes_on, step)[-1]
+    return first.builder.while_([floats(first).const(1), first, first], goes_on, step, brief=True)[
+        -1
+    ]
 
 
 def _continued_fraction(first: Value, term: _Term) -> Value:
@@ -64,7 +66,7 @@ def _continued_fraction(first: Value, term: _Term) -> Value:
 
     start = 1 / first
     state = [floats(first).const(1), start, start, abs(start), start]
-    return first.builder.while_(state, goes_on, step)[-1]
+    return first.builder.while_(state, goes_on, step, brief=True)[-1]
 
 
 def _tail_integral(slope: Value, *factors: tuple[Value, Value]) -> Value:
@@ -83,7 +85,7 @@ def _tail_integral(slope: Value, *factors: tuple[Value, Value]) -> Value:
         return [index + 1, op("fma", builder.lookup(weights / 2, index, f64), exp(-fall), total)]
 
     start = [builder.const(0, i32), builder.const(0, f64)]
-    return builder.while_(start, lambda index, _: index < _NODES, step)[1] * reach
+    return builder.while_(start, lambda index, _: index < _NODES, step, brief=True)[1] * reach
 
 
 def _bend(excess: Value, ratio: Value | None = None) -> Value:
