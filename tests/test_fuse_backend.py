@@ -178,3 +178,21 @@ def test_gradients_that_torch_writes_with_in_place_ops_fuse_wholly(fusions, func
     assert_same(*gradients)
     assert kernels(fusions[1])
     assert not fusions[1].unfused
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dropout_draws_eagers_masks_and_leaves_its_generator_alike(fusions, dynamic):
+    def function(x):
+        return F.dropout(F.dropout(x.exp(), 0.1) + 1, 0.75)
+
+    run = compiled(function, dynamic=dynamic)
+    for spent, shape in enumerate([(3, 5), (312, 32), (301, 433)][not dynamic :]):
+        x, outcomes = randn(shape, requires_grad=True), []
+        for each in run, function:
+            torch.manual_seed(spent)
+            torch.rand(spent)
+            y = each(x)
+            outcomes.append([y, *torch.autograd.grad(y.sum(), x), torch.get_rng_state()])
+        assert_same(*outcomes)
+    assert "mul" in {op for kernel in kernels(fusions[0]) for op in kernel.ops}
+    assert {each.op for each in fusions[0].unfused} == {"irloom::dropout_mask"}

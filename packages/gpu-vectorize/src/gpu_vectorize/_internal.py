@@ -17,7 +17,7 @@ from gpu_vectorize._python import (
     translate,
 )
 from gpu_vectorize._python.ufuncs import call as call_ufunc
-from gpu_vectorize._targets.cpu import Cpu
+from gpu_vectorize._targets.cpu import Cpu, twister
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.disk_cache import disk_cache
@@ -41,5 +41,5 @@ __all__ = [
     "ShapeError", "Target", "Tensor", "Value", "Weak", "arranging", "attention", "call_ufunc",
     "composites", "contraction", "cuda_target", "disk_cache", "expand", "functions", "host",
     "indexing", "ir", "normalization", "op", "ops", "parse_formula", "parse_source", "pooling",
-    "simplify", "statistics", "tensor", "translate", "vjp",
+    "simplify", "statistics", "tensor", "translate", "twister", "vjp",
 ]  # fmt: skip

@@ -26,6 +26,8 @@ from gpu_vectorize._tensor.tensor import Tensor
 
 FEW_ROWS = 3
 _MOST_UNROLLED_TAPS = 49
+# Transposing an element of a result in the cache, against copying one in memory.
+_TURNING_COST = 0.25
 
 
 def is_constant(node: Node) -> bool:
@@ -49,7 +51,8 @@ def matmul(left: Tensor, right: Tensor, processor: Processor) -> Tensor:
     if shape[-1] <= FEW_ROWS:
         return _by_reduction(right.transpose(-1, -2), left.transpose(-1, -2)).transpose(-1, -2)
 
-    transposed = _copied(right.transpose(-1, -2), left) < _copied(left, right)
+    turning = _TURNING_COST * math.prod(shape)
+    transposed = _copied(right.transpose(-1, -2), left) + turning < _copied(left, right)
     left, right = ops.cast(left, f32), ops.cast(right, f32)
     if transposed:
         left, right = right.transpose(-1, -2), left.transpose(-1, -2)

@@ -13,6 +13,7 @@ import fx_analysis as fa
 from irloom._torch.aten import op_name
 from irloom._torch.regions.binding import PreparedArrays
 from irloom._torch.regions.cleanup import drop_idle_nodes
+from irloom._torch.regions.dropout import split_dropouts
 from irloom._torch.regions.examples import example
 from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.region import FusedRegion, Planner
@@ -65,6 +66,7 @@ class Fusion:
 
     def fuse(self, module: fx.GraphModule) -> fx.GraphModule:
         """A module that computes the same. It takes over the graph of `module`."""
+        split_dropouts(module.graph)
         drop_idle_nodes(module.graph)
         regions, unfused = select(module.graph, frees_early=self.frees_early)
         self.unfused += unfused
