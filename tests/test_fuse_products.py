@@ -17,9 +17,8 @@ from torch.nn import functional as F
 import irloom
 from fuser_checks import assert_like_eager, assert_same_layouts
 from gpu_vectorize._internal import Cpu, host, tensor
-from gpu_vectorize._targets.cpu import PROCESSORS, jit, products
+from gpu_vectorize._targets.cpu import PROCESSORS, jit, microkernel
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._targets.protocol import no_cache
 from irloom._torch.aten import products as aten_products
 from irloom._torch.regions import devices
 from irloom._torch.regions.rewrite import FROZEN, Fusion
@@ -204,13 +203,10 @@ def test_every_change_to_a_weight_is_seen_unless_it_is_frozen():
 @pytest.mark.parametrize(
     ("name", "instruction"), [("x86-64-v4", "vfmadd231ps"), ("aarch64", "fmla")]
 )
-def test_the_microkernel_keeps_its_sums_in_registers(monkeypatch, name, instruction):
+def test_the_microkernel_keeps_its_sums_in_registers(name, instruction):
     processor = PROCESSORS[name]
-    monkeypatch.setattr(
-        products, "Code", lambda module, processor, cache: jit.assembly(module, processor)
-    )
     width, rows = max(processor.register_tiles.items())
-    text = products._product_code.__wrapped__(width, False, processor, no_cache)
+    text = jit.assembly(microkernel.write_multiply(width, processor), processor)
     body = text.partition(f"microkernel{rows}x{width}:")[2].partition(".Lfunc_end")[0]
     loop = max(body.split(".LBB"), key=lambda block: block.count(instruction))
     assert loop.count(instruction) == 4 * rows * 4

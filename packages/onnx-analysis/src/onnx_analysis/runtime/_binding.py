@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 
 @functools.cache
 def _compiler() -> tensor.Compiler:
-    return tensor.Compiler(Cpu(cache=disk_cache), disk_cache)
+    return tensor.Compiler(Cpu(), disk_cache)
 
 
 def _aligned(nbytes: int) -> Array:
@@ -31,7 +31,7 @@ class Resources:
         self.arenas: list[Array] = []
         self._target = _compiler().target
         if most_threads:
-            self._target = Cpu(cache=disk_cache, most_threads=most_threads)
+            self._target = Cpu(most_threads=most_threads)
         self._packed: dict[Hashable, tuple[Array, Array]] = {}
         self._packers: dict[Hashable, tensor.Plan] = {}
 

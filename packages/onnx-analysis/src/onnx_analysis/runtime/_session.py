@@ -66,9 +66,9 @@ class InferenceSession:
         self._options, self._fallback = sess_options, fallback
         self._has_fallback = fallback and _fallback.is_available()
         self._program = program = ModelIndex(self._model)
-        _screening.require_valid(program)
         if self._model is not source:
             _weights.detach_weights(self._model)
+        _screening.require_valid(program)
         with collector_paused():
             self._bodies: dict[ir.Node | None, _instructions.Body] = {
                 None: _instructions.weights(self._model.graph),

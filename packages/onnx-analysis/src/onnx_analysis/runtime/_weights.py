@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -50,7 +51,10 @@ def detach_weights(model: ir.Model) -> None:
 
     def detached(tensor: Any) -> Any:
         is_inline = isinstance(tensor, ir.serde.TensorProtoTensor) and has_kernels(tensor.dtype)
-        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if is_inline else tensor
+        if is_inline and min(tensor.shape.numpy(), default=0) >= 0:
+            with suppress(ValueError):  # a damaged weight stays, for the checks to describe
+                return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+        return tensor
 
     for scope in scopes(model):
         for value in scope.graph.initializers.values():

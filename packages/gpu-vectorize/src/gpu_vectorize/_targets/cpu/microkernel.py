@@ -13,6 +13,7 @@ writes whole panels, so `out` must be padded.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from enum import IntEnum
@@ -20,6 +21,7 @@ from operator import mul
 
 from llvmlite import ir as ll
 
+from gpu_vectorize._targets.cpu.jit import Recipe, runtime_code
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.words import NativeFunction, Variable, Word, prefetch
 from gpu_vectorize._targets.layout import Product
@@ -51,12 +53,17 @@ def describe(product: Product) -> list[int]:
     return [*head, *itertools.chain(*axes), *offsets]
 
 
-def write_multiply(module: ll.Module, width: int, processor: Processor) -> ll.Function:
-    if (name := f"multiply{width}") in module.globals:
-        return module.globals[name]
-    most = processor.register_tiles[width]
+@functools.cache
+def multiplier(width: int, processor: Processor) -> int:
+    """The address of the `multiply` for panels of this width."""
+    recipe = Recipe(f"multiply {width}", functools.partial(write_multiply, width, processor))
+    return runtime_code(recipe, processor)["multiply"]
+
+
+def write_multiply(width: int, processor: Processor) -> ll.Module:
+    module, most = ll.Module(), processor.register_tiles[width]
     kernels = [_write_microkernel(module, n, width, processor) for n in range(1, most + 1)]
-    f = NativeFunction(module, name, 9)
+    f = NativeFunction(module, "multiply", 9)
     out, out_stride, broadcast, panels, words, first_row, rows, first_lane, lanes = f.arguments
     pointers, axes = f.array(rows), words.at(len(_Field))
     with f.for_(0, rows) as each:
@@ -83,7 +90,7 @@ def write_multiply(module: ll.Module, width: int, processor: Processor) -> ll.Fu
                     ahead.now = f.address(kernel)(*given)
             row.now += count
     f.give()
-    return f.function
+    return module
 
 
 def _offset(f: NativeFunction, number: Word, axes: Word, count: Word) -> Word:

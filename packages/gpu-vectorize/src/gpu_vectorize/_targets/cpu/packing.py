@@ -6,7 +6,7 @@ import functools
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.jit import Code
+from gpu_vectorize._targets.cpu.jit import Recipe, runtime_code
 from gpu_vectorize._targets.cpu.microkernel import FLOAT_BYTES
 from gpu_vectorize._targets.cpu.plan import WORK_PER_THREAD, Stage, TilePlan, Tiling, encode
 from gpu_vectorize._targets.cpu.processor import Processor
@@ -14,13 +14,12 @@ from gpu_vectorize._targets.cpu.staging import MatrixView, emit_copy, emit_trans
 from gpu_vectorize._targets.cpu.words import NativeFunction
 from gpu_vectorize._targets.layout import Layout, Packing
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._targets.protocol import CodeCache
 
 _TILE_ELEMENTS = 1 << 14
 _COST = 16
 
 
-def plan_packing(layout: Layout, processor: Processor, cache: CodeCache) -> TilePlan:
+def plan_packing(layout: Layout, processor: Processor) -> TilePlan:
     """The panels' stride between lanes is that between panels, divided by their width."""
     assert isinstance(layout.contraction, Packing)
     (width,), (*batch, depth, lanes) = layout.contraction, layout.unmerged_axes()
@@ -29,16 +28,19 @@ def plan_packing(layout: Layout, processor: Processor, cache: CodeCache) -> Tile
         height, columns = max(16, _TILE_ELEMENTS // lanes.size), lanes.size
     else:
         height, columns = depth.size, width * max(1, _TILE_ELEMENTS // (width * depth.size))
-    code, work = _code(width, processor, cache), layout.size * _COST
+    tile, work = _tile_function(width, processor), layout.size * _COST
     tiling = Tiling(batch, depth, lanes, min(height, depth.size), columns)
-    words = encode(
-        code["tile"], tiling, work, row_strides=depth.strides, stages=[Stage()] * 2, cores=()
-    )
-    return TilePlan(words, 0, work > WORK_PER_THREAD, [code])
+    words = encode(tile, tiling, work, row_strides=depth.strides, stages=[Stage()] * 2, cores=())
+    return TilePlan(words, 0, work > WORK_PER_THREAD, [])
 
 
 @functools.cache
-def _code(width: int, processor: Processor, cache: CodeCache) -> Code:
+def _tile_function(width: int, processor: Processor) -> int:
+    recipe = Recipe(f"pack {width}", functools.partial(_write_tile, width))
+    return runtime_code(recipe, processor)["tile"]
+
+
+def _write_tile(width: int) -> ll.Module:
     f = NativeFunction(ll.Module(), "tile", 6)
     (addresses, strides, rows, columns, _, _), b = f.arguments, f.builder
     line = ll.VectorType(ll.FloatType(), width)
@@ -68,4 +70,4 @@ def _code(width: int, processor: Processor, cache: CodeCache) -> Code:
             with otherwise:
                 emit_copy(f, FLOAT_BYTES, panel, part, rows, count)
     f.give()
-    return Code(f.function.module, processor, cache=cache)
+    return f.function.module

@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from enum import IntEnum
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.jit import Code
-from gpu_vectorize._targets.cpu.microkernel import FLOAT_BYTES, describe, write_multiply
+from gpu_vectorize._targets.cpu.jit import Recipe, runtime_code
+from gpu_vectorize._targets.cpu.microkernel import FLOAT_BYTES, describe, multiplier
 from gpu_vectorize._targets.cpu.plan import (
     WORK_PER_THREAD,
     Stage,
@@ -32,7 +33,6 @@ from gpu_vectorize._targets.cpu.tiling import Tiler
 from gpu_vectorize._targets.cpu.words import CACHE_LINE, NativeFunction, Word
 from gpu_vectorize._targets.layout import Attention, Axis, Core, Layout, Product
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._targets.protocol import CodeCache
 
 # What one thread can count on finding in its second-level cache, in elements.
 _CACHED = 1 << 16
@@ -49,30 +49,30 @@ class _Field(IntEnum):
     BUFFER = 3  # where it begins in the scratch memory
     SECOND_BUFFER = 4
     SECOND_STRIDE = 5
-    SECOND_WORDS = 6  # where the words of attention's second product begin
-    VALUE_SIZE = 7
-    OUTPUT_STRIDE = 8
+    MULTIPLY = 6
+    SECOND_MULTIPLY = 7  # from here on, only attention's
+    SECOND_WORDS = 8  # where the words of its second product begin
+    VALUE_SIZE = 9
+    OUTPUT_STRIDE = 10
 
 
-def plan_product(layout: Layout, tiler: Tiler, processor: Processor, cache: CodeCache) -> TilePlan:
+def plan_product(layout: Layout, tiler: Tiler, processor: Processor) -> TilePlan:
     product, (*batch, rows, columns) = layout.contraction, _axes(layout)
     assert isinstance(product, Product)
     depth = math.prod(product.depth.shape)
     height, width = _choose_tile(
         product, math.prod(layout.shape[:-2]), rows.size, columns.size, processor
     )
-    code = _product_code(product.width, product.transposed, processor, cache)
+    tile = _tile_function(_write_transposed if product.transposed else _write_product, processor)
     # A transposed product is multiplied into a second buffer, and then turned over.
     second = (width, _line(height, product.width)) if product.transposed else (0, 0)
     tiling = Tiling(batch, rows, columns, height, width)
-    return _plan(
-        code, tiling, tiler, product, 2, second, layout.size * (depth + tiler.cost), [0] * 3
-    )
+    fields = [multiplier(product.width, processor), 0, 0, 0, 0]
+    work = layout.size * (depth + tiler.cost)
+    return _plan(tile, tiling, tiler, product, 2, second, work, fields)
 
 
-def plan_attention(
-    layout: Layout, tiler: Tiler, processor: Processor, cache: CodeCache
-) -> TilePlan:
+def plan_attention(layout: Layout, tiler: Tiler, processor: Processor) -> TilePlan:
     assert isinstance(layout.contraction, Attention)
     (scores, value_width, value_size), (*batch, rows, keys) = layout.contraction, _axes(layout)
     group, heads = processor.register_tiles[scores.width], math.prod(layout.shape[:-2])
@@ -80,14 +80,15 @@ def plan_attention(
     most = min(most, max(rows.size * heads // _ENOUGH_TILES, 2 * group))
     height = _even_parts(rows.size, most, group)
     weights = Core((height,), (_line(keys.size, scores.width),)), Core((keys.size,), (FLOAT_BYTES,))
-    code = _attention_code(scores.width, value_width, processor, cache)
     work = layout.size * (math.prod(scores.depth.shape) + value_size + tiler.cost)
-    fields = [len(_Field) + len(describe(scores)), value_size, rows.strides[-3]]
+    fields = [multiplier(scores.width, processor), multiplier(value_width, processor)]
+    fields += [len(_Field) + len(describe(scores)), value_size, rows.strides[-3]]
     second, tiling = (
         (height, _line(value_size, value_width)),
         Tiling(batch, rows, keys, height, keys.size),
     )
-    plan = _plan(code, tiling, tiler, scores, 4, second, work, fields)
+    tile = _tile_function(_write_attention, processor)
+    plan = _plan(tile, tiling, tiler, scores, 4, second, work, fields)
     plan.words.extend(describe(Product(0, *weights, value_width)))
     return plan
 
@@ -134,7 +135,7 @@ def _choose_tile(
 
 
 def _plan(
-    code: Code,
+    tile: int,
     tiling: Tiling,
     tiler: Tiler,
     product: Product,
@@ -148,7 +149,7 @@ def _plan(
     count = len(rows.strides) - factors - 2
     row_strides, column_strides = (list(axis.strides[:count]) for axis in (rows, columns))
     line = _line(width, product.width)
-    buffered = [product.parameter, *[count - 1] * any(fields)]
+    buffered = [product.parameter, *[count - 1] * any(fields[1:])]
     for operand in buffered:
         row_strides[operand], column_strides[operand] = line, FLOAT_BYTES
     kernel = tiler.direct(Axis(height, tuple(row_strides)), Axis(width, tuple(column_strides)))
@@ -156,23 +157,21 @@ def _plan(
     second_buffer = buffer + height * line
     head = [kernel.code["tile"], count, product.parameter, buffer, second_buffer, second[1]]
     words = encode(
-        code["tile"],
+        tile,
         tiling,
         work,
         row_strides=[*row_strides, *column_strides],
         stages=[Stage()] * len(rows.strides),
         cores=[*head, *fields, *describe(product)],
     )
-    return TilePlan(
-        words, second_buffer + math.prod(second), work > WORK_PER_THREAD, [code, kernel.code]
-    )
+    return TilePlan(words, second_buffer + math.prod(second), work > WORK_PER_THREAD, [kernel.code])
 
 
 class _TileWriter:
     """What the tile functions of products and of attention have in common."""
 
-    def __init__(self, module: ll.Module) -> None:
-        self.f = NativeFunction(module, "tile", 6)
+    def __init__(self) -> None:
+        self.f = NativeFunction(ll.Module(), "tile", 6)
         self.places, self.strides, self.rows, self.columns, self.words, self.scratch = (
             self.f.arguments
         )
@@ -181,6 +180,7 @@ class _TileWriter:
         self.stride = self.strides[self.words[_Field.PARAMETER]]
         self.second = self.scratch + self.words[_Field.SECOND_BUFFER]
         self.second_stride = self.words[_Field.SECOND_STRIDE]
+        self.multiply = self.words[_Field.MULTIPLY]
         self.product = self.extra[0], self.extra[1], self.words.at(len(_Field))
 
     def run_kernel(self) -> Word:
@@ -190,37 +190,35 @@ class _TileWriter:
 
 
 @functools.cache
-def _product_code(width: int, transposed: bool, processor: Processor, cache: CodeCache) -> Code:
-    module = ll.Module()
-    multiply, t = write_multiply(module, width, processor), _TileWriter(module)
-    f, down, across = t.f, (t.extra[2], t.rows), (t.extra[3], t.columns)
-    if transposed:
-        f.address(multiply)(t.second, t.second_stride, *t.product, *across, *down)
-        size = f.word(FLOAT_BYTES)
-        target, source = (
-            MatrixView(t.buffer, t.stride, size),
-            MatrixView(t.second, size, t.second_stride),
-        )
-        emit_transpose(f, FLOAT_BYTES, target, source, t.rows, t.columns)
-    else:
-        f.address(multiply)(t.buffer, t.stride, *t.product, *down, *across)
-    f.give(t.run_kernel())
-    return Code(module, processor, cache=cache)
+def _tile_function(write: Callable[[_TileWriter], None], processor: Processor) -> int:
+    def module() -> ll.Module:
+        write(writer := _TileWriter())
+        return writer.f.function.module
+
+    return runtime_code(Recipe(write.__name__, module), processor)["tile"]
 
 
-@functools.cache
-def _attention_code(
-    key_width: int, value_width: int, processor: Processor, cache: CodeCache
-) -> Code:
-    module = ll.Module()
-    first, second = (write_multiply(module, n, processor) for n in (key_width, value_width))
-    t = _TileWriter(module)
+def _write_product(t: _TileWriter) -> None:
+    t.multiply(t.buffer, t.stride, *t.product, t.extra[2], t.rows, t.extra[3], t.columns)
+    t.f.give(t.run_kernel())
+
+
+def _write_transposed(t: _TileWriter) -> None:
+    t.multiply(t.second, t.second_stride, *t.product, t.extra[3], t.columns, t.extra[2], t.rows)
+    size = t.f.word(FLOAT_BYTES)
+    target = MatrixView(t.buffer, t.stride, size)
+    source = MatrixView(t.second, size, t.second_stride)
+    emit_transpose(t.f, FLOAT_BYTES, target, source, t.rows, t.columns)
+    t.f.give(t.run_kernel())
+
+
+def _write_attention(t: _TileWriter) -> None:
     f, words, size = t.f, t.words, t.words[_Field.VALUE_SIZE]
-    f.address(first)(t.buffer, t.stride, *t.product, t.extra[4], t.rows, 0, t.columns)
+    t.multiply(t.buffer, t.stride, *t.product, t.extra[4], t.rows, 0, t.columns)
     t.places[words[_Field.OPERANDS] - 1] = t.buffer
     t.run_kernel()
     weighted = t.buffer, t.extra[2], words.at(words[_Field.SECOND_WORDS])
-    f.address(second)(t.second, t.second_stride, *weighted, 0, t.rows, 0, size)
+    words[_Field.SECOND_MULTIPLY](t.second, t.second_stride, *weighted, 0, t.rows, 0, size)
     with f.for_(0, t.rows) as row:
         target, source = (
             t.extra[3] + row * words[_Field.OUTPUT_STRIDE],
@@ -230,4 +228,3 @@ def _attention_code(
             f.builder, "memcpy", values.I64, target.value, source.value, (size * FLOAT_BYTES).value
         )
     f.give()
-    return Code(module, processor, cache=cache)

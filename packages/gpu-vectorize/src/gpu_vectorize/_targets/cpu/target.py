@@ -36,7 +36,6 @@ class Cpu:
 
     processor: Processor = field(default_factory=host)
     openmp: bool = False
-    cache: CodeCache = no_cache  # for the code of products
     most_threads: int = MOST_THREADS
     is_gpu = False
 
@@ -50,7 +49,7 @@ class Cpu:
         @functools.cache
         def plan(kernel: CpuKernel | None, layout: Layout) -> TilePlan:
             if kernel is None:
-                return plan_packing(layout, self.processor, self.cache)
+                return plan_packing(layout, self.processor)
             return kernel.plan(layout)
 
         steps = [
@@ -83,7 +82,7 @@ class CpuKernel:
         if layout.contraction is None:
             return self._tiler.plan(layout)
         plan = plan_product if isinstance(layout.contraction, Product) else plan_attention
-        return plan(layout, self._tiler, self._target.processor, self._target.cache)
+        return plan(layout, self._tiler, self._target.processor)
 
     def bind(self, layout: Layout) -> Launch:
         places = tuple(map(Place, range(len(layout.strides))))

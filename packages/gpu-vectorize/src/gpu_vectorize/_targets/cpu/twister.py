@@ -17,8 +17,8 @@ import numpy as np
 from llvmlite import ir as ll
 from numpy.typing import NDArray
 
-from gpu_vectorize._targets.cpu.jit import Code
-from gpu_vectorize._targets.cpu.words import NativeFunction, Word, keep_for_ever
+from gpu_vectorize._targets.cpu.jit import Recipe, runtime_code
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.values import I32, I64, like
 
@@ -32,7 +32,7 @@ _TRIALS_PER_ROUND = 96 * STATE_WORDS
 def draw_trials(
     state: NDArray[np.uint32], used: int, probability: float, out: NDArray[np.bool_]
 ) -> int:
-    """Fill the vector `out`, and advance `state`. `used` counts its spent words, and is returned."""
+    """Fill the vector `out` and advance `state`. `used`, like the result, counts spent words."""
     words = np.empty(STATE_WORDS + 2 * _TRIALS_PER_ROUND, np.uint32)
     trials = np.empty(_TRIALS_PER_ROUND, np.bool_)
     limit = math.ceil(probability * 2**_FRACTION_BITS)
@@ -49,8 +49,7 @@ def draw_trials(
 
 @functools.cache
 def _native() -> Callable[..., object]:
-    code = Code(_write_draw())
-    keep_for_ever(code)
+    code = runtime_code(Recipe("twister", _write_draw))
     return ctypes.CFUNCTYPE(None, *[ctypes.c_uint64] * 5)(code["draw"])
 
 

@@ -33,7 +33,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _DECLINED = re.compile(
     r"(lstm|gru|rnn_\w+|grid_sampler\w*|affine_grid\w*|im2col|col2im|upsample\w+|_upsample\w+"
     r"|_?embedding_bag\w*|isin|bucketize|searchsorted|_?fft_\w+|empty\w*|new_empty_strided"
-    r"|ldexp|logspace|multi(label)?_margin_loss\w*)"
+    r"|ldexp|l(in|og)space|multi(label)?_margin_loss\w*)"
 )
 # Any other number in a definition may come from a size, so it must not become part of the code.
 _FIXED_NUMBERS = (0, 1, -1, 2, 3, -2, 0.5, -0.5)

@@ -33,7 +33,7 @@ def refusal(device: torch.device) -> str | None:
 @functools.cache
 def target_for(device: torch.device) -> Target:
     return (
-        Cpu(openmp=True, cache=disk_cache)
+        Cpu(openmp=True)
         if device.type == "cpu"
         else cuda_target("torch", device.index or 0, asserts=True)
     )
