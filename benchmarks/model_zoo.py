@@ -15,7 +15,7 @@ import torch
 import transformers
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.jit import Code
+from gpu_vectorize._targets.cpu.jit import Code, Recipe
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cpu.words import NativeFunction, Variable
 from gpu_vectorize._targets.llvm import values
@@ -93,7 +93,11 @@ def peak_macs_per_second():
     for number, total in enumerate(sums):
         f.builder.store(total.get(), (memory + 64 * number).pointer, align=4)
     f.give()
-    code, threads, best = Code(f.function.module), torch.get_num_threads(), math.inf
+    code, threads, best = (
+        Code(Recipe("peak", lambda: f.function.module)),
+        torch.get_num_threads(),
+        math.inf,
+    )
     run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code["peak"])
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(10):

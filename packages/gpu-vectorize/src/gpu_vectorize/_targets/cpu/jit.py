@@ -51,7 +51,7 @@ class Code:
 
     def __init__(
         self,
-        module: ll.Module | Recipe,
+        recipe: Recipe,
         processor: Processor | None = None,
         *,
         optimize: bool = True,
@@ -59,15 +59,14 @@ class Code:
         imports: Mapping[str, int] = {},
     ) -> None:
         processor = processor or host()
-        key = f"{SOURCE_VERSION} {module.key}" if isinstance(module, Recipe) else str(module)
 
         def build() -> bytes:
-            written = module.write() if isinstance(module, Recipe) else module
-            text = str(written) if isinstance(module, Recipe) else key
-            image = _compile(text, processor, optimize, binding.TargetMachine.emit_object)
-            return b"\n".join([*(" ".join(names).encode() for names in _symbols(written)), image])
+            module = recipe.write()
+            image = _compile(str(module), processor, optimize, binding.TargetMachine.emit_object)
+            return b"\n".join([*(" ".join(names).encode() for names in _symbols(module)), image])
 
-        entry = cache(f"{binding.llvm_version_info} {processor} {optimize}\n{key}", build)
+        versions = f"{SOURCE_VERSION} {binding.llvm_version_info}"
+        entry = cache(f"{versions} {processor} {optimize}\n{recipe.key}", build)
         *lines, image = entry.split(b"\n", 2)
         defined, needed = (line.decode().split() for line in lines)
         needed += system.IMPLICIT_IMPORTS
@@ -75,7 +74,7 @@ class Code:
         self._addresses = _LOADER.load(image, addresses, defined, self)
 
     def __getitem__(self, name: str) -> int:
-        """The address of a function."""
+        """The address of a function or an array."""
         return self._addresses[name]
 
 
@@ -93,14 +92,14 @@ def runtime_code(
 
 
 def _symbols(module: ll.Module) -> tuple[list[str], list[str]]:
-    """The functions that a module defines, and the symbols that it needs from outside."""
+    """The symbols that a module exports, and those that it needs from outside."""
     defined, needed = [], []
     for symbol in module.global_values:
-        if isinstance(symbol, ll.Function) and not symbol.is_declaration:
-            defined.append(symbol.name)
-        elif getattr(symbol, "initializer", None) is None and not symbol.name.startswith("llvm."):
+        if not (symbol.blocks if isinstance(symbol, ll.Function) else symbol.initializer):
             needed.append(symbol.name)
-    return defined, needed
+        elif not symbol.linkage:
+            defined.append(symbol.name)
+    return defined, [name for name in needed if not name.startswith("llvm.")]
 
 
 class _Loader:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from llvmlite import ir as ll
+
 from gpu_vectorize._functions import expand
-from gpu_vectorize._ir import Kernel
+from gpu_vectorize._ir import Combiner, Kernel, format_kernel
 from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cpu.horizontal import horizontal_tile
-from gpu_vectorize._targets.cpu.jit import Code, assembly, optimized_llvm
+from gpu_vectorize._targets.cpu.jit import Code, Recipe, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.launcher import make_launch
 from gpu_vectorize._targets.cpu.outlining import outline_math
 from gpu_vectorize._targets.cpu.packing import plan_packing
@@ -24,6 +27,7 @@ from gpu_vectorize._targets.cpu.subroutines import subroutine_addresses
 from gpu_vectorize._targets.cpu.tile import TileModule
 from gpu_vectorize._targets.cpu.tiling import TileFunction, Tiler, Variant
 from gpu_vectorize._targets.cpu.vertical import vertical_tile
+from gpu_vectorize._targets.cpu.words import define_words
 from gpu_vectorize._targets.layout import Layout, Product
 from gpu_vectorize._targets.protocol import CodeCache, Command, Launch, Place, no_cache
 
@@ -68,13 +72,7 @@ class CpuKernel:
     """A kernel, with a tile function for each variant that has been needed."""
 
     def __init__(self, target: Cpu, kernel: Kernel, cache: CodeCache) -> None:
-        @functools.cache
-        def function(variant: Variant) -> TileFunction:
-            module, *scratch = _build_tile(kernel, variant, target.processor)
-            imports = subroutine_addresses(kernel, target.processor)
-            code = Code(module, target.processor, cache=cache, imports=imports)
-            return TileFunction(code, *scratch)
-
+        function = functools.cache(functools.partial(_load_tile, kernel, target.processor, cache))
         self._target, self._kernel, self.failures = target, kernel, kernel.failures
         self._tiler = Tiler(kernel, function)
 
@@ -92,6 +90,23 @@ class CpuKernel:
         processor = self._target.processor
         tile = _build_tile(self._kernel, self._tiler.contiguous(), processor)
         return _STAGES[stage](tile.module, processor)
+
+
+def _load_tile(
+    kernel: Kernel, processor: Processor, cache: CodeCache, variant: Variant
+) -> TileFunction:
+    """The code holds its own need of scratch memory, so a cached tile is not even written."""
+
+    def write() -> ll.Module:
+        module, *scratch = _build_tile(kernel, variant, processor)
+        define_words(module, "scratch", scratch)
+        return module
+
+    folds = [op.attribute for op in kernel.ops if isinstance(op.attribute, Combiner)]
+    texts = map(format_kernel, (kernel, *(fold.kernel for fold in folds)))
+    recipe = Recipe(f"{variant} {[fold.identity for fold in folds]} {''.join(texts)}", write)
+    code = Code(recipe, processor, cache=cache, imports=subroutine_addresses(kernel, processor))
+    return TileFunction(code, *(ctypes.c_int64 * 2).from_address(code["scratch"]))
 
 
 def _build_tile(kernel: Kernel, variant: Variant, processor: Processor) -> TileModule:

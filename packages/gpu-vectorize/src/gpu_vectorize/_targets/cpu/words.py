@@ -7,7 +7,7 @@ compiler to ask. This lets them read like C all the same.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
@@ -183,6 +183,12 @@ class NativeFunction:
             index = counter.now
             yield index
             counter.now = index + step
+
+
+def define_words(module: ll.Module, name: str, words: Sequence[int]) -> None:
+    """Add a constant array to a module's exports."""
+    array = ll.GlobalVariable(module, ll.ArrayType(I64, len(words)), name)
+    array.global_constant, array.initializer = True, array.value_type(words)
 
 
 def prefetch(address: Word, *, level: int = 1) -> None:
