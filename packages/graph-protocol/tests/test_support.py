@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import subprocess
 import sys
 import threading
 
@@ -156,6 +157,41 @@ def test_error_messages_spell_out_escapes(capsys):
 
     assert analyze(work) == 2
     assert capsys.readouterr().err == "tool: no node \\x1b[2J\n  here\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a shell and /dev/full")
+@pytest.mark.parametrize(
+    ("arguments", "status", "complaint"),
+    [
+        ("say >&-", 1, ""),
+        ("say >&- 2>&-", 1, ""),
+        ("say >/dev/full", 2, "tool: [Errno 28] No space left on device\n"),
+        ("say >/dev/full 2>/dev/full", 2, ""),
+        ("say 1</dev/null", 2, "tool: [Errno 9] Bad file descriptor\n"),
+    ],
+)
+def test_streams_that_cannot_be_written(arguments, status, complaint, tmp_path):
+    (tmp_path / "tool.py").write_text("""
+from graph_protocol._cli import progress, run_commands
+def say(arguments):
+    with progress("Saying"):
+        print("hello")
+    return 1
+raise SystemExit(run_commands("tool", "", lambda c: c.add_parser("say").set_defaults(run=say)))
+""")
+    command = ["sh", "-c", f'"$0" tool.py {arguments}', sys.executable]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (status, complaint)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+@pytest.mark.parametrize("mode", [0o600, 0o400, 0o664, 0o755])
+def test_a_replaced_file_keeps_its_mode(mode, model):
+    model.chmod(mode)
+    with atomic_path(model) as scratch:
+        scratch.write_text("new")
+        assert not scratch.stat().st_mode & 0o077
+    assert (model.read_text(), model.stat().st_mode & 0o777) == ("new", mode)
 
 
 def test_a_failed_write_leaves_the_old_file(model, tmp_path):

@@ -7,7 +7,9 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO, TypeAlias
 
 from graph_protocol._support.findings import InputError
 from graph_protocol._support.text import printable
@@ -28,16 +30,14 @@ def run_commands(
     """
     parser = argparse.ArgumentParser(prog=program, description=description)
     add_commands(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
-    arguments = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name in a model may hold characters that the terminal's encoding lacks.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     try:
-        status: int = arguments.run(arguments)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python flushes again on exit, so give it a sink.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        try:
+            arguments = parser.parse_args(argv)
+            status: int = arguments.run(arguments)
+        finally:
+            _write(sys.stdout, "")
+    except BrokenPipeError:  # The reader, such as `head`, has left.
         return 141
     except KeyboardInterrupt:
         return 130
@@ -47,5 +47,24 @@ def run_commands(
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     else:
         return status
-    print(printable(f"{program}: {message}", keep="\n\t"), file=sys.stderr)
+    with suppress(OSError):
+        _write(sys.stderr, printable(f"{program}: {message}\n", keep="\n\t"))
     return 2
+
+
+def _prepare_streams() -> None:
+    # Python has None for a stream that the caller closed, as `>&-` does.
+    sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115
+    sys.stderr = sys.stderr or Path(os.devnull).open("w")  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name in a model may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """Write and flush. Python flushes again on exit, so a stream that fails is given a sink."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise

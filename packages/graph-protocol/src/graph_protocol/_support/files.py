@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import secrets
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graph_protocol._support.findings import InputError
@@ -50,11 +51,19 @@ def _identity(path: Path) -> object:
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` if the block succeeds, and is removed if not."""
+    """Yield a scratch path that replaces `path` if the block succeeds, and is removed if not.
+
+    A file that is replaced keeps its mode, and its owner and group where the user may set them.
+    """
     target = Path(path)
     scratch = target.parent / f".{secrets.token_hex(8)}.part"
     try:
+        old = target.stat() if target.is_file() else None
+        if old is not None:
+            scratch.touch(0o600)  # What was private must be so while it is written, too.
         yield scratch
+        if old is not None:
+            _copy_access(old, scratch)
         scratch.replace(target)
     except OSError as error:
         if error.filename == str(scratch):
@@ -62,6 +71,15 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _copy_access(old: os.stat_result, path: Path) -> None:
+    if hasattr(os, "chown"):
+        # Anyone may pick among their own groups, but only root may give a file away.
+        with suppress(OSError):
+            os.chown(path, -1, old.st_gid)
+            os.chown(path, old.st_uid, -1)
+    path.chmod(stat.S_IMODE(old.st_mode))
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
