@@ -63,20 +63,15 @@ def build(
 
 
 def _store(package: Path, files: Mapping[str, bytes]) -> None:
-    """Make the folder appear whole, even if other processes are making it too."""
-    if package.exists():
-        return
-    package.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=package.parent) as scratch:
-        for name, data in files.items():
-            file = Path(scratch, package.name, name)
+    """Write the files that are missing or damaged. Other processes may be writing the same."""
+    for name, data in files.items():
+        file = package / name
+        if not file.is_file() or file.read_bytes() != data:
+            # The scratch file lies outside the package, whose every file goes into a digest.
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(data)
-        try:
-            Path(scratch, package.name).rename(package)
-        except OSError:
-            if not package.exists():
-                raise
+            with tempfile.TemporaryDirectory(dir=package.parent) as scratch:
+                Path(scratch, file.name).write_bytes(data)
+                Path(scratch, file.name).replace(file)
 
 
 def _import(package: Path) -> ModuleType:
