@@ -7,7 +7,8 @@ import pytest
 
 import onnx_analysis as oa
 
-HEADER = '<ir_version: 10, opset_import: ["": {opset}, "l": 1, "com.microsoft": 1]>\n'
+DOMAINS = '"l": 1, "com.microsoft": 1, "ai.onnx.ml": 3'
+HEADER = '<ir_version: 10, opset_import: ["": {opset}, ' + DOMAINS + "]>\n"
 FUNCTION = '<domain: "l", opset_import: ["": 18, "l": 1]>\n'
 
 CAPTURES = """
@@ -109,6 +110,30 @@ def session(model_or_path, optimise=False):
 def run(model_or_path, **feeds):
     """ONNX Runtime's outputs."""
     return session(model_or_path).run(None, {k: np.asarray(v) for k, v in feeds.items()})
+
+
+def refusals():
+    """What ONNX Runtime raises for a model that it cannot load or run."""
+    errors = pytest.importorskip("onnxruntime.capi.onnxruntime_pybind11_state")
+    return errors.Fail, errors.InvalidArgument, errors.InvalidGraph, errors.RuntimeException
+
+
+def ones_for(proto):
+    """Inputs for a model whose shapes are static."""
+    types = {info.name: info.type.tensor_type for info in proto.graph.input}
+    return {
+        name: np.ones(
+            [dim.dim_value for dim in type_.shape.dim],
+            onnx.helper.tensor_dtype_to_np_dtype(type_.elem_type),
+        )
+        for name, type_ in types.items()
+    }
+
+
+def with_weights(proto, **arrays):
+    for name, array in arrays.items():
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return proto
 
 
 def subgraphs(graph):

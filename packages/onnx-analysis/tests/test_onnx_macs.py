@@ -3,8 +3,6 @@
 With every operand filled with ones, each output of a sum of products is its number of terms.
 """
 
-import numpy as np
-import onnx
 import pytest
 
 import onnx_analysis as oa
@@ -84,13 +82,7 @@ FORMULAS = [
 
 def analyze_and_run(inputs, call, results="y", constants=ONE):
     proto = samples.parse(f"g ({inputs}) => ({results}) {constants} {{ {results} = {call} }}", 23)
-    feeds = {
-        info.name: np.ones(
-            [dim.dim_value for dim in info.type.tensor_type.shape.dim],
-            onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type),
-        )
-        for info in proto.graph.input
-    }
+    feeds = samples.ones_for(proto)
     feeds.update({name: 0 * array for name, array in feeds.items() if name == "p"})
     report, outputs = oa.analyze(oa.load(proto)), samples.run(proto, **feeds)
     found = [(row.dtype, row.shape) for row in report.outputs]

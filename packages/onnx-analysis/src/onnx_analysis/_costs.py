@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 import graph_protocol as gp
-from onnx_analysis._files.tensors import stored_bytes, stored_tensors
+from onnx_analysis._files.tensors import attribute_tensors, stored_bytes, stored_tensors
 from onnx_analysis._macs import own_macs
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.control import carried_count
@@ -25,7 +25,11 @@ class Amount(NamedTuple):
 
 
 class Costs:
-    """The costs of the runs of one program. `parameters` has the size of each stored weight."""
+    """The costs of the runs of one program.
+
+    `parameters` has the size of each stored weight, and `attribute_bytes` that of the weights which
+    a node of `ai.onnx.ml` holds in its attributes.
+    """
 
     def __init__(self, program: ModelIndex) -> None:
         self._program = program
@@ -33,6 +37,11 @@ class Costs:
             value: stored_bytes(tensor)
             for _, value, tensor in stored_tensors(program.scopes)
             if value is not None and (value.producer() is None or not _is_literal(tensor))
+        }
+        self.attribute_bytes = {
+            node: sum(map(_stored_in, node.attributes.values()))
+            for _, node in program.nodes()
+            if node.domain == "ai.onnx.ml" and node.op_type != "ZipMap"
         }
         self.macs = functools.cache(self._macs)
         self.step_macs = functools.cache(self._step_macs)
@@ -62,10 +71,10 @@ class Costs:
         if node is None or not self._extra(run, node):
             yield run, profile.peak_values
             return
-        theirs = _handed_over(run.steps[node])
+        theirs = handed_over(run.steps[node])
         yield run, [value for value in profile.peak_values if value not in theirs]
         yield from self.at_peak(
-            max(_counted(run.nested[node]), key=lambda r: self.peak(r).value or 0)
+            max(counted(run.nested[node]), key=lambda r: self.peak(r).value or 0)
         )
 
     def size(self, run: Run, value: ir.Value) -> int | None:
@@ -78,8 +87,7 @@ class Costs:
             return 0
         nbytes, nested = run.fact(value).nbytes, run.nested.get(node)
         if nbytes is None and nested is not None and nested.kind in ("branch", "function"):
-            sides = [nested.runs[key] for key in nested.possible]
-            sizes = [self._returned_size(side, value.index() or 0) for side in sides]
+            sizes = [self._returned_size(side, value.index() or 0) for side in counted(nested)]
             return _largest(map(Amount, sizes)).value
         return nbytes
 
@@ -103,7 +111,7 @@ class Costs:
     def _nested_macs(self, nested: Nested) -> Amount:
         if nested.passes:
             return _combine(sum, map(self.macs, nested.passes))
-        once = _largest(map(self.macs, _counted(nested)))
+        once = _largest(map(self.macs, counted(nested)))
         if nested.kind in ("branch", "function") or not once.value:
             return once
         if nested.iterations is None:
@@ -115,7 +123,7 @@ class Costs:
         return gp.memory_profile(self._program.flat[run.scope], size, extra=extra)
 
     def _nested_peak(self, nested: Nested) -> Amount:
-        return _largest(map(self.peak, _counted(nested)))
+        return _largest(map(self.peak, counted(nested)))
 
     def _extra(self, run: Run, node: ir.Node) -> int | None:
         if node not in run.nested:
@@ -125,14 +133,14 @@ class Costs:
         return None if peak is None or shared is None else max(peak - shared, 0)
 
     def _shared(self, run: Run, step: Step) -> int | None:
-        return total(self.size(run, value) for value in _handed_over(step))
+        return total(self.size(run, value) for value in handed_over(step))
 
     def _why_unsized(self, run: Run, value: ir.Value) -> str:
         fact = run.fact(value)
         return fact.origin.doubt or f"the elements of {value.name!r} have no known size"
 
 
-def _handed_over(step: Step) -> list[ir.Value]:
+def handed_over(step: Step) -> list[ir.Value]:
     """The node's results that are its graph's own values, and must not count twice."""
     assert step.nested is not None
     kind = step.nested.kind
@@ -140,10 +148,21 @@ def _handed_over(step: Step) -> list[ir.Value]:
     return [value for value in step.node.outputs[:count] if value.name]
 
 
-def _counted(nested: Nested) -> Sequence[Run]:
+def counted(nested: Nested) -> Sequence[Run]:
     if nested.iterations == 0:
         return ()
     return nested.passes or [nested.runs[key] for key in nested.possible]
+
+
+def _stored_in(attribute: ir.Attr) -> int:
+    """Lists and tensors are weights. A single number or word is a setting."""
+    if attribute.value is None:
+        return 0
+    if attribute.type == ir.AttributeType.STRINGS:
+        return sum(len(x.encode() if isinstance(x, str) else x) for x in attribute.value)
+    if attribute.type in (ir.AttributeType.FLOATS, ir.AttributeType.INTS):
+        return len(attribute.value) * (8 if attribute.type == ir.AttributeType.INTS else 4)
+    return sum(map(stored_bytes, attribute_tensors([attribute])))
 
 
 def _is_literal(tensor: ir.TensorProtocol) -> bool:

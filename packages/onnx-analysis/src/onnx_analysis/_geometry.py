@@ -1,6 +1,7 @@
 """The sizes that operators with windows, scales or equations give, as runtimes compute them.
 
-Shape propagation and the compiler share these. Each raises `ValueError` for what cannot run.
+Shape propagation and the compiler share these. Each raises `Mismatch`, a `ValueError`, for what
+cannot run. A length may be a number or any other `Size`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_analysis import _sizes
+from onnx_analysis._sizes import Mismatch, Size, below, ceil_divide, floor_divide, maximum, number
+
 Ints = Sequence[int]
+
+# Exporters write "to the end" as the largest int32 or int64.
+_ENDLESS = (2**31 - 1, 2**63 - 1)
 
 
 class Sliding(NamedTuple):
@@ -34,21 +41,28 @@ def sliding(
     pads: Ints = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    is_pooling: bool = False,
 ) -> list[Sliding]:
-    """The windows of a convolution or a pooling, for each spatial axis."""
+    """The windows of a convolution or a pooling, for each spatial axis.
+
+    With `is_pooling`, an input that is shorter than a window may give one window or none.
+    """
     windows = []
     for length, size, step, dilation, before, after in _axes(
         lengths, kernel_shape, strides, dilations, pads, auto_pad
     ):
         span = (size - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
-            needed = (-(-length // step) - 1) * step + span - length
-            before, after = _halves(max(needed, 0), auto_pad)
-        count = (length + before + after - span + (step - 1) * ceil_mode) // step + 1
-        if ceil_mode and (count - 1) * step >= length + before:
-            count -= 1  # the extra window may not start in the padding
-        if count < 1:
-            raise ValueError(f"a window of {span} does not fit an axis of {length}")
+            count = ceil_divide(length, step)
+            before, after = _halves(maximum((count - 1) * step + span - length, 0), auto_pad)
+        else:
+            # With ceil_mode a last window may overhang, but not start in the padding.
+            reach = _sizes.minimum(after - span + step - 1, -1) if ceil_mode else after - span
+            count = floor_divide(length + before + reach, step) + 1
+        if is_pooling and not ceil_mode and number(count) is not None and count < 1:
+            count = 1 - (span - length - before - after) // step  # C rounds towards zero.
+        if below(count, 0 if is_pooling else 1):
+            raise Mismatch(f"a window of {span} does not fit an axis of {length}")
         windows.append(Sliding(size, step, dilation, before, after, count))
     return windows
 
@@ -66,6 +80,8 @@ def transposed(
 ) -> list[Sliding]:
     """The windows of a ConvTranspose. `before` and `after` are cut off, which leaves `count`."""
     rank, windows = len(lengths), []
+    if len(output_padding) not in (0, rank) or len(output_shape) not in (0, rank, rank + 2):
+        raise Mismatch(f"output_padding or output_shape does not fit {rank} spatial axes")
     for (length, size, step, dilation, before, after), extra, wanted in zip(
         _axes(lengths, kernel_shape, strides, dilations, pads, auto_pad),
         output_padding or [0] * rank,
@@ -74,9 +90,11 @@ def transposed(
     ):
         whole = (length - 1) * step + (size - 1) * dilation + 1 + extra
         if wanted or auto_pad.startswith("SAME"):
-            before, after = _halves(max(whole - (wanted or length * step), 0), auto_pad)
-        if (count := wanted or whole - before - after) < 1:
-            raise ValueError(f"the pads leave nothing of an axis of {whole}")
+            before, after = _halves(maximum(whole - (wanted or length * step), 0), auto_pad)
+        if wanted and below(whole, wanted) and below(whole - extra + step - 1, wanted):
+            raise Mismatch(f"an axis of {length} cannot grow to {wanted}")
+        if below(count := wanted or whole - before - after, 1):
+            raise Mismatch(f"the pads leave nothing of an axis of {whole}")
         windows.append(Sliding(size, step, dilation, before, after, count))
     return windows
 
@@ -88,17 +106,17 @@ def _axes(
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad == "NOTSET" else [0] * (2 * rank)
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ValueError(f"{auto_pad!r} is no kind of auto_pad")
+        raise Mismatch(f"{auto_pad!r} is no kind of auto_pad")
     if not rank or {len(sizes), len(strides), len(dilations), len(pads) / 2} != {rank}:
-        raise ValueError(f"the kernel, strides, dilations and pads do not fit {rank} spatial axes")
-    if min(*sizes, *strides, *dilations) < 1 or min(pads) < 0:
-        raise ValueError("a kernel size, stride or dilation is under 1, or a pad is negative")
+        raise Mismatch(f"the kernel, strides, dilations and pads do not fit {rank} spatial axes")
+    if any(below(n, 1) for n in (*sizes, *strides, *dilations)) or min(pads) < 0:
+        raise Mismatch("a kernel size, stride or dilation is under 1, or a pad is negative")
     return list(zip(lengths, sizes, strides, dilations, pads[:rank], pads[rank:], strict=True))
 
 
 def _halves(total: int, auto_pad: str) -> tuple[int, int]:
-    first = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-    return first, total - first
+    half = floor_divide(total, 2)
+    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 
 
 def resized(
@@ -106,20 +124,58 @@ def resized(
 ) -> list[tuple[int, np.float32]]:
     """The new length and the scale of each axis. Runtimes work in float32, so 640 x 0.7 is 448."""
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(lengths):
-        raise ValueError(f"either scales or sizes must be given, for {len(lengths)} axes")
-    old = np.array(lengths, np.float32)
+        raise Mismatch(f"either scales or sizes must be given, for {len(lengths)} axes")
     if scales:
         factors = np.array(scales, np.float32)
         if not (np.isfinite(factors) & (factors > 0)).all():
-            raise ValueError("a scale is not positive")
-        return [(int(n * factor), factor) for n, factor in zip(old, factors, strict=True)]
-    if min(sizes) < 0:
-        raise ValueError("a size is negative")
+            raise Mismatch("a scale is not positive")
+        return [(_scaled(n, factor), factor) for n, factor in zip(lengths, factors, strict=True)]
+    if any(below(size, 0) for size in sizes):
+        raise Mismatch("a size is negative")
+    if None in map(number, (*lengths, *sizes)):
+        return [(n if policy == "stretch" else _sizes.size(None), np.float32("nan")) for n in sizes]
+    old = np.array(lengths, np.float32)
     factors = np.array(sizes, np.float32) / np.maximum(old, 1)
     if policy == "stretch":
         return list(zip(sizes, factors, strict=True))
-    factor = {"not_larger": factors.min(), "not_smaller": factors.max()}[policy]
+    if policy not in ("not_larger", "not_smaller"):
+        raise Mismatch(f"{policy!r} is no kind of keep_aspect_ratio_policy")
+    factor = factors.min() if policy == "not_larger" else factors.max()
     return [(int(n * factor + np.float32(0.5)), factor) for n in old]
+
+
+def _scaled(length: Size, factor: np.float32) -> Size:
+    if number(length) is not None:
+        if not (scaled := float(np.float32(int(length))) * float(factor)) < 2**63:
+            raise Mismatch("a scale is too large")
+        return int(np.float32(scaled))
+    # A formula holds only if float32 does not round the product, as with 2 or 0.75.
+    above, under = float(factor).as_integer_ratio()
+    return floor_divide(length * above, under) if above <= 64 else _sizes.size(None)
+
+
+def sliced(length: Size, start: Size, end: Size, step: Size) -> Size:
+    """How many elements a Slice keeps of one axis."""
+    if number(step) is None:
+        return _sizes.size(None)
+    if step > 0:
+        first, last = _position(start, length, 0, length), _position(end, length, 0, length)
+        return maximum(ceil_divide(last - first, step), 0)
+    first = _position(start, length, 0, length - 1)
+    last = -1 if end in _ENDLESS else _position(end, length, -1, length - 1)
+    return maximum(ceil_divide(first - last, -step), 0)
+
+
+def _position(index: Size, length: Size, low: int, high: Size) -> Size:
+    """An index counted from the start of its axis, and clamped."""
+    if number(length) is None and number(index) is not None and abs(index) >= _ENDLESS[0]:
+        return high if index > 0 else _sizes.minimum(low, high)
+    if _sizes.at_least(index, 0):
+        return _sizes.minimum(index, high)
+    if below(index, 0):
+        position = maximum(length + index, low)
+        return position if high == length else _sizes.minimum(position, high)
+    return _sizes.size(None)
 
 
 class Equation(NamedTuple):
@@ -135,24 +191,25 @@ def equation(text: str, shapes: Sequence[Ints]) -> Equation:
     left, arrow, right = text.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(shapes):
-        raise ValueError(f"{text!r} is not an equation of {len(shapes)} operands")
+        raise Mismatch(f"{text!r} is not an equation of {len(shapes)} operands")
     operands = [
         _labels(term, len(x) - len(term) + 3) for term, x in zip(terms, shapes, strict=True)
     ]
     sizes: dict[str, int] = {}
     for labels, shape in zip(operands, shapes, strict=True):
-        if len(labels) != len(shape):
-            raise ValueError(f"{text!r} does not fit the shape {tuple(shape)}")
+        if len(labels) != len(shape) or not all(x.isalpha() or x[1:] for x in labels):
+            raise Mismatch(f"{text!r} does not fit the shape {tuple(shape)}")
         for label, size in zip(labels, shape, strict=True):
-            if sizes.setdefault(label, size) == 1:
-                sizes[label] = size
-            elif size not in (1, sizes[label]):
-                raise ValueError(f"in {text!r}, {label} is both {sizes[label]} and {size}")
+            known = sizes.get(label, 1)
+            is_diagonal = _sizes.differ(size, shape[labels.index(label)])
+            if is_diagonal or (_sizes.differ(size, known) and 1 not in (size, known)):
+                raise Mismatch(f"in {text!r}, {label} is both {known} and {size}")
+            (sizes[label],) = _sizes.broadcast([known], [size])
     if not arrow:
         right = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
     result = _labels(right, sum(label.startswith(".") for label in sizes))
     if len(set(result) & set(sizes)) < len(result):
-        raise ValueError(f"the result of {text!r} has a label twice, or one of no operand")
+        raise Mismatch(f"the result of {text!r} has a label twice, or one of no operand")
     return Equation(operands, result, sizes)
 
 

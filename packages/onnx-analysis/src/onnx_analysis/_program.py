@@ -13,6 +13,8 @@ from onnx_analysis._graph import OnnxGraph, default_bodies
 
 MAX_DEPTH = 100
 MAX_NODES = 2_000_000
+# The most nodes that calls may add, where each call takes memory of its own.
+MAX_INLINED = 100_000
 
 Flat: TypeAlias = "gp.Graph[ir.Node, ir.Value]"
 
@@ -93,16 +95,22 @@ class ModelIndex:
         cyclic = (group for group in groups if len(group) > 1 or group[0] in self.calls[group[0]])
         return [function for group in cyclic for function in group if function is not None]
 
-    def expanded_size(self) -> int:
-        """How many nodes the model would have with every call inlined, up to `MAX_NODES`."""
+    def expanded_size(self, *, inlining: bool = True) -> int:
+        """How many nodes the model would have with every call inlined, up to `MAX_NODES`.
+
+        For a caller that is `inlining` them, at most `MAX_INLINED` more than the model holds.
+        """
         sizes = dict.fromkeys(self.calls, 0)
         for scope, function in self.function_of.items():
             sizes[function] += len(scope.nodes())
+        written = sum(sizes.values())
         for function, *others in gp.strongly_connected_components(gp.DependencyGraph(self.calls)):
             if not others:
                 sizes[function] += sum(sizes[callee] for callee in self.calls[function])
         if sizes[None] > MAX_NODES:
             raise too_large()
+        if inlining and sizes[None] > written + MAX_INLINED:
+            raise too_many_calls()
         return sizes[None]
 
     def _limit_depth(self) -> None:
@@ -115,6 +123,10 @@ class ModelIndex:
 
 def too_large() -> gp.InputError:
     return gp.InputError(f"the model has over {MAX_NODES:,} nodes once its calls are expanded")
+
+
+def too_many_calls() -> gp.InputError:
+    return gp.InputError(f"the model's calls add over {MAX_INLINED:,} nodes once they are expanded")
 
 
 def too_deep() -> gp.InputError:

@@ -24,6 +24,7 @@ MODEL_CHECKS: tuple[ModelCheck, ...] = (
     structure.order,
     structure.recursion,
     structure.opsets,
+    structure.function_opsets,
     structure.unknown_operators,
     structure.call_arity,
     structure.untyped_inputs,

@@ -83,6 +83,24 @@ def opsets(program: ModelIndex) -> Iterator[Finding]:
         yield Finding("error", "missing-opset", message, scope.path(node), remedy)
 
 
+def function_opsets(program: ModelIndex) -> Iterator[Finding]:
+    """Runtimes inline a function, so its operators must mean the same in the model's opset."""
+    versions, seen = program.opsets(program.main), set()
+    for scope in program.scopes:
+        function, imported = program.function_of[scope], program.opsets(scope)
+        for node in scope.nodes() if function is not None else ():
+            if (own := imported.get(node.domain)) is None or (function, node.domain) in seen:
+                continue
+            model = versions.setdefault(node.domain, own)
+            schemas = (schema_of(node.domain, node.op_type, version) for version in (own, model))
+            if len({schema and schema.since_version for schema in schemas}) > 1:
+                seen.add((function, node.domain))
+                where = f"in the function's opset {own} and in the model's opset {model}"
+                message = f"{operator_name(node)} is not the same operator {where}"
+                remedy = "Convert the function or the model, so that both import one version."
+                yield Finding("error", "incompatible-opset", message, scope.path(node), remedy)
+
+
 def unknown_operators(program: ModelIndex) -> Iterator[Finding]:
     """Operators that are missing from a domain which ONNX or the model defines."""
     domains = {"", "ai.onnx.ml", *(function.domain for function in program.functions)}

@@ -10,7 +10,13 @@ import onnx_ir as ir
 from graph_protocol import Finding
 from graph_protocol._support import format_bytes
 from onnx_analysis._checks.names import FIX
-from onnx_analysis._files.tensors import Damage, external_damage, stored_bytes, stored_tensors
+from onnx_analysis._files.tensors import (
+    Damage,
+    attribute_tensors,
+    damage_of,
+    stored_bytes,
+    stored_tensors,
+)
 from onnx_analysis._graph import OnnxGraph
 from onnx_analysis._program import ModelIndex
 
@@ -20,30 +26,25 @@ _REMEDIES = {
     "external-data-missing": "Put the file in the model's folder, under that name.",
     "external-data-truncated": "Download or export the weights again.",
     "external-data-outside": "Move the file into the model's folder, and correct the location.",
-    "truncated-tensor": "Export the model again.",
+    **dict.fromkeys(["malformed-tensor", "truncated-tensor"], "Export the model again."),
 }
 
 
 def damaged_weights(program: ModelIndex) -> Iterator[Finding]:
     """One finding for each damaged file, however many tensors it should hold."""
     affected: defaultdict[Damage, list[tuple[OnnxGraph, str | None]]] = defaultdict(list)
-    for scope, value, tensor in stored_tensors(program.scopes):
-        if damage := _damage(tensor):
+    defaults = (
+        (scope, None, tensor)
+        for function, scope in program.functions.items()
+        for tensor in attribute_tensors(function.attributes.values())
+    )
+    for scope, value, tensor in (*stored_tensors(program.scopes), *defaults):
+        if damage := damage_of(tensor):
             affected[damage].append((scope, tensor.name if value is None else value.name))
     for damage, ((scope, name), *others) in affected.items():
         more = f" and {len(others):,} more" if others else ""
         message = f"cannot read {name!r}{more}: {damage.message}"
         yield Finding("error", damage.code, message, scope.path(), _REMEDIES[damage.code])
-
-
-def _damage(tensor: ir.TensorProtocol) -> Damage | None:
-    if isinstance(tensor, ir.ExternalTensor):
-        return external_damage(tensor)
-    if isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.raw.HasField("raw_data"):
-        has, needs = len(tensor.raw.raw_data), stored_bytes(tensor)
-        if has < needs:
-            return Damage("truncated-tensor", f"it has {has:,} of its {needs:,} bytes")
-    return None
 
 
 def find_unused(program: ModelIndex) -> list[tuple[OnnxGraph, ir.Value]]:

@@ -11,7 +11,7 @@ import copy
 import itertools
 import logging
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableSequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -38,7 +38,7 @@ class _SetAside:
     """What was taken out of one graph."""
 
     sparse: dict[str, onnx.SparseTensorProto] = field(default_factory=dict)
-    sparse_constants: dict[int, onnx.SparseTensorProto] = field(default_factory=dict)
+    sparse_attributes: list[tuple[int, ir.Attr]] = field(default_factory=list)
     map_types: dict[str, onnx.TypeProto] = field(default_factory=dict)
     repeated: list[str] = field(default_factory=list)
     undefined_outputs: dict[int, str] = field(default_factory=dict)
@@ -51,8 +51,11 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
     for root in _roots(proto):
         _separate_definitions(root, ChainMap(), serial)
     set_aside = [_set_aside(body) for body in bodies(proto)]
+    defaults = [_take_sparse(function.attribute_proto) for function in proto.functions]
     with quiet():
         model = ir.serde.deserialize_model(proto)
+    for function, attributes in zip(model.functions.values(), defaults, strict=True):
+        function.attributes.update({attribute.name: attribute for attribute in attributes})
     for scope, aside in zip(scopes(model), set_aside, strict=True):
         _put_back(scope, aside)
     model.meta[HAS_TRAINING_INFO] = bool(proto.training_info)
@@ -149,9 +152,7 @@ def _set_aside(body: Body) -> _SetAside:
         _require_text([node.name, node.op_type, node.domain, *node.input])
         if len(node.attribute) > 1:
             _refuse_repeats(f"{node.op_type} attribute", (a.name for a in node.attribute))
-        if node.op_type == "Constant" and [a.name for a in node.attribute] == ["sparse_value"]:
-            aside.sparse_constants[position] = copy.deepcopy(node.attribute[0].sparse_tensor)
-            del node.attribute[0]
+        aside.sparse_attributes += [(position, a) for a in _take_sparse(node.attribute)]
     _require_text([body.name, *names])
 
     infos = list(body.value_info)
@@ -174,6 +175,29 @@ def _set_aside(body: Body) -> _SetAside:
     return aside
 
 
+def _take_sparse(attributes: MutableSequence[onnx.AttributeProto]) -> list[ir.Attr]:
+    """Remove the sparse attributes, and give them as attributes of `SparseTensor`s."""
+    taken = []
+    for index in reversed(range(len(attributes))):
+        proto = attributes[index]
+        if proto.type in (proto.SPARSE_TENSOR, proto.SPARSE_TENSORS) and not proto.ref_attr_name:
+            proto = copy.deepcopy(proto)
+            del attributes[index]
+            if proto.type == proto.SPARSE_TENSOR:
+                taken.append(ir.AttrTensor(proto.name, SparseTensor(proto.sparse_tensor, None)))
+            else:
+                tensors = [SparseTensor(each, None) for each in proto.sparse_tensors]
+                taken.append(ir.AttrTensors(proto.name, tensors))
+    return taken[::-1]
+
+
+def as_attribute_of(node: ir.Node, attribute: ir.Attr) -> ir.Attr:
+    """A Constant holds a sparse tensor as its `value`, so that it is valid when written dense."""
+    is_constant = node.op_type == "Constant" and attribute.name == "sparse_value"
+    is_held = isinstance(attribute.value, SparseTensor)
+    return ir.AttrTensor("value", attribute.value) if is_constant and is_held else attribute
+
+
 def _put_back(scope: OnnxGraph, aside: _SetAside) -> None:
     graph = scope.graph
     assert isinstance(graph, ir.Graph)
@@ -183,9 +207,9 @@ def _put_back(scope: OnnxGraph, aside: _SetAside) -> None:
         graph.meta[REPEATED_INITIALIZERS] = aside.repeated
     for name, sparse in aside.sparse.items():
         graph.initializers[name].const_value = SparseTensor(sparse, name)
-    for position, sparse in aside.sparse_constants.items():
-        attribute = ir.AttrTensor("value", SparseTensor(sparse, None))
-        scope.nodes()[position].attributes["value"] = attribute
+    for position, attribute in aside.sparse_attributes:
+        node = scope.nodes()[position]
+        node.attributes.add(as_attribute_of(node, attribute))
     for position, name in aside.undefined_outputs.items():
         graph.outputs.insert(position, ir.Value(name=name))
     for value in scope.values():

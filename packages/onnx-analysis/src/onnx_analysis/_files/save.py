@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import starmap
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,7 +17,12 @@ from graph_protocol import InputError
 from graph_protocol._support import atomic_path, check_outputs
 from onnx_analysis._files import convert
 from onnx_analysis._files.load import MAX_FILE_BYTES, SOURCES, TEXT_FORMATS, first_cause
-from onnx_analysis._files.tensors import SparseTensor, external_damage, stored_bytes
+from onnx_analysis._files.tensors import (
+    SparseTensor,
+    attribute_tensors,
+    external_damage,
+    stored_bytes,
+)
 from onnx_analysis._graph import OnnxGraph
 
 _CHUNK = 1 << 20
@@ -57,32 +63,40 @@ def sources(model: ir.Model) -> list[Path]:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     scopes = convert.scopes(model)
     try:
-        with convert.quiet(), _without_sparse_data(scopes):
+        with convert.quiet(), _without_sparse_data(model, scopes):
             proto = ir.serde.serialize_model(model)
     except ir.serde.SerdeError as error:
         raise InputError(f"the model cannot be written: {first_cause(error)}") from error
     for scope, body in zip(scopes, list(convert.bodies(proto)), strict=True):
-        for position, tensor in _sparse_constants(scope):
-            body.node[position].attribute.append(
-                onnx.helper.make_attribute("sparse_value", tensor.proto)
-            )
+        for node, written in zip(scope.nodes(), body.node, strict=True):
+            for name, sparse in _sparse_attributes(node):
+                is_constant = node.op_type == "Constant" and name == "value"
+                attribute = onnx.helper.make_attribute(
+                    "sparse_value" if is_constant else name, sparse
+                )
+                written.attribute.append(attribute)
         if isinstance(body, onnx.GraphProto):
             _restore_sparse_initializers(scope, body)
             _restore_map_types(scope, body)
+    for function, definition in zip(model.functions.values(), proto.functions, strict=True):
+        definition.attribute_proto.extend(
+            starmap(onnx.helper.make_attribute, _sparse_attributes(function))
+        )
     return proto
 
 
 @contextmanager
-def _without_sparse_data(scopes: Sequence[OnnxGraph]) -> Iterator[None]:
+def _without_sparse_data(model: ir.Model, scopes: Sequence[OnnxGraph]) -> Iterator[None]:
     """Hide the sparse tensors from onnx-ir, which would write them out dense."""
     with ExitStack() as undo:
         for scope in scopes:
             for value, tensor in _sparse_initializers(scope):
                 undo.callback(setattr, value, "const_value", tensor)
                 value.const_value = None
-            for position, _ in _sparse_constants(scope):
-                attributes = scope.nodes()[position].attributes
-                undo.callback(attributes.__setitem__, "value", attributes.pop("value"))
+        nodes = (node for scope in scopes for node in scope.nodes())
+        for holder in (*nodes, *model.functions.values()):
+            for name, _ in list(_sparse_attributes(holder)):
+                undo.callback(holder.attributes.__setitem__, name, holder.attributes.pop(name))
         yield
 
 
@@ -92,11 +106,13 @@ def _sparse_initializers(scope: OnnxGraph) -> Iterator[tuple[ir.Value, SparseTen
             yield value, value.const_value
 
 
-def _sparse_constants(scope: OnnxGraph) -> Iterator[tuple[int, SparseTensor]]:
-    for position, node in enumerate(scope.nodes()):
-        attribute = node.attributes.get("value") if node.op_type == "Constant" else None
-        if attribute is not None and isinstance(attribute.value, SparseTensor):
-            yield position, attribute.value
+def _sparse_attributes(holder: ir.Node | ir.Function) -> Iterator[tuple[str, object]]:
+    """The name of each sparse attribute, with its proto or its list of them."""
+    for name, attribute in holder.attributes.items():
+        if protos := [
+            t.proto for t in attribute_tensors([attribute]) if isinstance(t, SparseTensor)
+        ]:
+            yield name, protos[0] if attribute.type == ir.AttributeType.TENSOR else protos
 
 
 def _restore_sparse_initializers(scope: OnnxGraph, graph: onnx.GraphProto) -> None:
@@ -185,5 +201,8 @@ def _contents(proto: onnx.ModelProto) -> list[object]:
     for body in convert.bodies(proto):
         found += getattr(body, "sparse_initializer", ())
         attributes = (attribute for node in body.node for attribute in node.attribute)
-        found += [(repr(a.f), repr(list(a.floats)), a.sparse_tensor) for a in attributes]
+        found += [
+            (repr(a.f), repr(list(a.floats)), a.sparse_tensor, [*a.sparse_tensors])
+            for a in attributes
+        ]
     return found

@@ -28,7 +28,8 @@ class SparseTensor(ir.LazyTensor):
 
     def parts(self) -> list[ir.TensorProtocol]:
         """The values and their indices."""
-        parts = (self.proto.values, self.proto.indices)
+        none = onnx.TensorProto(data_type=onnx.TensorProto.INT64, dims=[0])
+        parts = (self.proto.values, self.proto.indices if self.proto.HasField("indices") else none)
         return [ir.serde.deserialize_tensor(part) for part in parts]
 
     def _dense(self) -> ir.TensorProtocol:
@@ -86,6 +87,52 @@ def stored_bytes(tensor: ir.TensorProtocol) -> int:
     return packed_bytes(tensor.dtype, math.prod(tensor.shape.numpy())) or 0
 
 
+def damage_of(tensor: ir.TensorProtocol) -> Damage | None:
+    """Why a runtime would refuse a tensor's data."""
+    if isinstance(tensor, ir.ExternalTensor):
+        return external_damage(tensor)
+    if isinstance(tensor, SparseTensor):
+        return next(filter(None, map(damage_of, tensor.parts())), None) or _sparse_damage(tensor)
+    if isinstance(tensor, ir.StringTensor):
+        has, needs, unit = len(tensor.string_data()), tensor.size, "strings"
+    elif not isinstance(tensor, ir.serde.TensorProtoTensor):
+        return None
+    elif tensor.raw.HasField("raw_data"):
+        # Protobuf tells the length of a bytes field only by copying it, as `ByteSize` does too.
+        has, needs, unit = len(tensor.raw.raw_data), stored_bytes(tensor), "bytes"
+    else:
+        field = onnx.helper.tensor_dtype_to_field(tensor.dtype)
+        has, needs, unit = len(getattr(tensor.raw, field)), _entries(tensor), f"entries in {field}"
+    if has < needs:
+        return Damage("truncated-tensor", f"it has {has:,} of its {needs:,} {unit}")
+    if has > needs:
+        return Damage("malformed-tensor", f"it has {has:,} {unit}, but its shape is for {needs:,}")
+    return None
+
+
+def _entries(tensor: ir.TensorProtocol) -> int:
+    """A complex number takes two entries of a typed field, and elements of 2 or 4 bits share one."""
+    if tensor.dtype.bitwidth in (2, 4):
+        return stored_bytes(tensor)
+    return tensor.size * (2 if tensor.dtype.numpy().kind == "c" else 1)
+
+
+def _sparse_damage(tensor: SparseTensor) -> Damage | None:
+    values, indices = tensor.parts()
+    count, shape = values.size, tuple(tensor.proto.dims)
+    layouts = {(count,): math.prod(shape), (count, len(shape)): shape}
+    if (
+        len(values.shape) != 1
+        or not indices.dtype.is_integer()
+        or indices.shape.numpy() not in layouts
+    ):
+        return Damage("malformed-tensor", "its sparse indices do not match its values")
+    places = indices.numpy()
+    if ((places < 0) | (places >= layouts[places.shape])).any():
+        return Damage("malformed-tensor", f"a sparse index is outside its shape {list(shape)}")
+    return None
+
+
 def external_damage(tensor: ir.ExternalTensor) -> Damage | None:
     """What is wrong with the file that should hold `tensor`."""
     location, path = str(tensor.location), Path(tensor.path)
@@ -101,6 +148,8 @@ def external_damage(tensor: ir.ExternalTensor) -> Damage | None:
     needed = stored_bytes(tensor)
     if tensor.length is not None and tensor.length < needed:
         return Damage("external-data-truncated", f"the length given in {location!r} is too short")
+    if tensor.length is not None and tensor.length > needed:
+        return Damage("malformed-tensor", f"the length given in {location!r} is too long")
     size = path.stat().st_size
     if size < (tensor.offset or 0) + (tensor.length or needed):
         return Damage("external-data-truncated", f"{location!r} is truncated at {size:,} bytes")
@@ -110,10 +159,10 @@ def external_damage(tensor: ir.ExternalTensor) -> Damage | None:
 def read_small(tensor: ir.TensorProtocol) -> np.ndarray[Any, Any] | None:
     """The elements of a tensor that is known to be small, or None if they are damaged."""
     try:
+        if damage_of(tensor):
+            return None
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor.numpy()
-        if external_damage(tensor):
-            return None
         # `tensor.numpy()` would map the whole file and keep it mapped.
         with Path(tensor.path).open("rb") as file:
             file.seek(tensor.offset or 0)

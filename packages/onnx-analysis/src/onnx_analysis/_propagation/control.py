@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
+from onnx_analysis import _sizes
 from onnx_analysis._graph import node_label
 from onnx_analysis._propagation import facts, origins, rules
 from onnx_analysis._propagation.facts import Dim, Fact, Origin
@@ -111,12 +112,14 @@ def _loop(step: Step, interpreter: Interpreter) -> None:
     step.nested.note = f"the trip count follows from {origins.describe(loop.control())}"
     if count is None:
         step.nested.unknown = loop.why_uncounted()
+        step.nested.symbolic_iterations = loop.symbolic_trips()
 
     outputs = [each.results()[1:] for each in passes or [run]]
     carried = outputs[-1][: len(initial)]
     if not count:
         carried = initial if count == 0 else list(map(facts.join, initial, carried))
-    scanned = [_stack(each, count, 0) for each in list(zip(*outputs, strict=True))[len(initial) :]]
+    length = step.nested.symbolic_iterations or count
+    scanned = [_stack(each, length, 0) for each in list(zip(*outputs, strict=True))[len(initial) :]]
     _finish(step, [*carried, *scanned], loop.control())
 
 
@@ -163,6 +166,13 @@ class _Loop:
                 break
             carried = results[: len(carried)]
         return None
+
+    def symbolic_trips(self) -> Dim:
+        """The trip count, if it is a formula in the named dimensions."""
+        limit = self._step.operand(0).partial if self._step.has(0) else None
+        if not (limit and self._start and self._never_breaks):
+            return None
+        return _sizes.dim(_sizes.maximum(_sizes.size(limit[0]), 0))
 
     def control(self) -> Fact:
         """A fact whose origin is all that the trip count follows from."""
@@ -214,6 +224,7 @@ def _scan(step: Step, interpreter: Interpreter) -> None:
         step.nested.iterations = batch * length
     else:
         step.nested.unknown = control.origin.doubt or "the scanned length is not known"
+        step.nested.symbolic_iterations = _sizes.dim(_sizes.size(batch) * _sizes.size(length))
 
     outputs = run.results()
     stacked = zip(outputs[states:], _axes(step, "scan_output_axes"), strict=False)

@@ -12,9 +12,10 @@ import onnx
 import onnx_ir as ir
 
 from onnx_analysis._files.tensors import packed_bytes, read_small
+from onnx_analysis._sizes import Dim as Dim
+from onnx_analysis._sizes import Size, dim
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
-Dim: TypeAlias = int | str | None
 Shape: TypeAlias = tuple[Dim, ...]
 
 # The most elements of a tensor or sequence whose contents are followed.
@@ -48,7 +49,7 @@ class Fact:
 
     `wrappers` are the sequence and optional types around the tensor, outermost first; `dtype` and
     `shape` then hold for every element, and `items` are the elements if their number is known.
-    `data` is a tensor's whole contents. `partial` stands in for it in a shape with symbolic sizes.
+    `data` is a tensor's whole contents. `partial` has them, flat, if some are names or not known.
     """
 
     dtype: ir.DataType = UNDEFINED
@@ -62,7 +63,7 @@ class Fact:
     @property
     def sizes(self) -> tuple[int, ...] | None:
         """The shape, if every dimension is a number."""
-        if self.shape is None or None in self.shape or str in map(type, self.shape):
+        if self.shape is None or not {int}.issuperset(map(type, self.shape)):
             return None
         return self.shape  # type: ignore[return-value]
 
@@ -134,11 +135,20 @@ def of_array(array: Array, dtype: ir.DataType | None = None) -> Fact:
     return Fact(dtype, array.shape, None if dtype == ir.DataType.STRING else array)
 
 
-def of_elements(elements: Sequence[Dim], shape: Shape) -> Fact:
-    """An int64 tensor, some of whose elements may be symbols or unknown."""
+def shaped(sizes: Iterable[Size], dtype: ir.DataType = UNDEFINED) -> Fact:
+    """A tensor of these sizes, of which None is one that is not known."""
+    shape = tuple(map(dim, sizes))
+    return Fact(dtype, tuple(None if type(n) is int and not 0 <= n < 2**63 else n for n in shape))
+
+
+def of_elements(
+    elements: Sequence[Dim], shape: Shape, dtype: ir.DataType = ir.DataType.INT64
+) -> Fact:
+    """A tensor of integers or truth values, some of whose elements may be symbols or unknown."""
     if all(type(element) is int for element in elements):
-        return of_array(np.array(elements, np.int64).reshape(shape))
-    return Fact(ir.DataType.INT64, shape, partial=tuple(elements))
+        return of_array(np.array(elements, dtype.numpy()).reshape(shape))
+    is_blank = all(element is None for element in elements)
+    return Fact(dtype, shape, partial=None if is_blank else tuple(elements))
 
 
 def of_tensor(tensor: ir.TensorProtocol) -> Fact:
@@ -176,7 +186,8 @@ def substitute(fact: Fact, symbols: Mapping[str, Dim]) -> Fact:
     """`fact` with each symbol replaced by its entry, and unknown if it has none."""
     if fact.shape is None:
         return fact
-    return replace(fact, shape=tuple(symbols.get(d) if type(d) is str else d for d in fact.shape))
+    dims = (symbols.get(each) if isinstance(each, str) else each for each in fact.shape)
+    return replace(fact, shape=tuple(dims))
 
 
 def fill(fact: Fact, other: Fact) -> Fact:

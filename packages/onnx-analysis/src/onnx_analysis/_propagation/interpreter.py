@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnx_analysis._graph import OnnxGraph, node_label, operator_name
-from onnx_analysis._program import MAX_DEPTH, MAX_NODES, ModelIndex, too_deep, too_large
+from onnx_analysis._program import MAX_DEPTH, MAX_INLINED, ModelIndex, too_deep, too_many_calls
 from onnx_analysis._propagation import contrib, control, facts, origins, rules
 from onnx_analysis._propagation.facts import Fact
-from onnx_analysis._propagation.operators import Operators, schema
+from onnx_analysis._propagation.operators import Operators, attempt, schema
 from onnx_analysis._propagation.pins import Pins
 from onnx_analysis._propagation.run import MALFORMED, Closure, Nested, Run, Step, Unknown
+from onnx_analysis._sizes import Mismatch
 
 # The most nodes that are visited to follow loops one iteration at a time.
 UNROLL_BUDGET = 50_000
+# The most nodes that calls add before one that repeats an earlier call takes over its run.
+CALL_BUDGET = 20_000
 
 
 def propagate(program: ModelIndex, pins: Pins | None = None) -> Run:
@@ -37,7 +40,11 @@ class Interpreter:
         self._visits = 0
         self._unrolling = 0
         # Nested loops multiply their passes, so at some point they must settle for less.
-        self._patience = 4 * program.expanded_size() + 2 * UNROLL_BUDGET
+        written = sum(len(scope.nodes()) for scope in program.scopes)
+        followed = min(program.expanded_size(inlining=False), written + CALL_BUDGET)
+        self._patience = 4 * followed + 2 * UNROLL_BUDGET
+        self._call_budget = written + CALL_BUDGET
+        self._calls: dict[Hashable, Run] = {}
         self.unroll_budget = UNROLL_BUDGET
 
     @property
@@ -75,8 +82,8 @@ class Interpreter:
         self.unroll_budget -= cost if self._unrolling else 0
         if self._depth > MAX_DEPTH:
             raise too_deep()
-        if self._visits > self._patience + MAX_NODES:
-            raise too_large()
+        if self._visits > 2 * self._patience + MAX_INLINED:
+            raise too_many_calls()
 
     def _bind(
         self, run: Run, outer: Run | None, arguments: Sequence[Fact | None], *, is_function: bool
@@ -134,17 +141,36 @@ class Interpreter:
         call = replace(
             step, attributes={**defaults, **step.attributes}, bodies={**graphs, **step.bodies}
         )
-        run = self.run(Closure(self._program.functions[function], None), step.operands, call)
+        body, operands = Closure(self._program.functions[function], None), step.operands
+        if self._call_budget < -CALL_BUDGET:
+            # The calls all differ. With less known of their operands, they begin to repeat.
+            doubt = f"{node_label(step.node)} is among too many calls to follow"
+            operands = [fact and fact.type_only().doubted(doubt) for fact in operands]
+        key = (
+            function,
+            *(fact and (fact.key(), fact.origin) for fact in operands),
+            *((name, id(attribute.value)) for name, attribute in call.attributes.items()),
+            *call.bodies.items(),
+        )
+        if self._call_budget < 0 and key in self._calls:
+            run, note = self._calls[key], "repeats an earlier call"
+            step.nested = Nested("function", {}, [], passes=[run], note=note)
+        else:
+            self._call_budget -= len(body.scope.nodes())
+            run = self._calls[key] = self.run(body, operands, call)
+            step.nested = Nested("function", {function.name: run}, [function.name])
         step.results = run.results()
-        step.nested = Nested("function", {function.name: run}, [function.name])
 
     def _compute(self, step: Step) -> None:
         count = len(step.node.outputs)
         if step.op == "Constant" and (fact := rules.constant(step)):
             step.results = [fact]
         elif schema(step) is None or step.op in control.OPERATORS:
-            with suppress(Unknown, *MALFORMED):
-                step.results = contrib.results(step)
+            try:
+                rule = contrib.RULES.get(step.op)
+                step.results = attempt(rule, step) if rule else ()
+            except Mismatch as error:
+                step.fault = step.mismatch(error)
             step.results = [*step.results, *[Fact()] * count][:count]
         else:
             step.results, step.fault = self._operators.apply(step)
@@ -183,6 +209,8 @@ class Interpreter:
         is_stuck = not step.nested and not any(f and f.origin.doubt for f in step.operands)
         if step.fault or not (is_stuck or fact.dtype == facts.UNDEFINED):
             declared = declared.type_only()
+        elif self._pins.is_cautious and declared.shape is not None:
+            declared = replace(declared, shape=(None,) * len(declared.shape))
         fact = facts.fill(fact, declared)
         if fact.is_static:
             return fact.with_origin(fact.origin._replace(doubt=None))

@@ -1,4 +1,8 @@
-"""One standard operator at a time, through ONNX's own shape inference and reference evaluator."""
+"""One standard operator at a time, through ONNX's own shape inference and reference evaluator.
+
+Three kinds of rule amend them: `geometry` and `ml` replace the inferred shapes, `symbolic` fills
+their gaps, and `requirements` refuses more.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,9 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from typing import TypeVar
 
 import numpy as np
@@ -15,20 +21,25 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from onnx_analysis._propagation import facts
-from onnx_analysis._propagation.facts import SMALL, Dim, Fact
-from onnx_analysis._propagation.run import Fault, Step
+from onnx_analysis._propagation import facts, geometry, ml, requirements, symbolic
+from onnx_analysis._propagation.facts import SMALL, Array, Fact
+from onnx_analysis._propagation.run import MALFORMED, Fault, Step, Unknown
+from onnx_analysis._sizes import Dim, Mismatch, dim
 
 T = TypeVar("T")
 Outcome = tuple[Sequence[Fact], Fault | None]
 
-_RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
+RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
     f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
 }
+# The evaluator places these windows and samples otherwise than runtimes do.
+_UNEVALUATED = RANDOM | {"AveragePool", "ConvTranspose", "LpPool", "MaxPool", "Resize", "Upsample"}
+_OWN_SHAPES = geometry.RULES | ml.RULES
+_SHAPE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 # Inference cannot size their results, but small operands give small results.
 _SELECTING = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 # They only rearrange elements: those of every operand for Concat, else those of the first.
-_MOVING = {"Concat", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+_MOVING = {"Concat", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _REFUSALS = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -62,32 +73,15 @@ class Operators:
 
     def apply(self, step: Step) -> Outcome:
         """The results of a step that has a schema, and what is wrong with it."""
-        operator = self._operator(step)
-        results, fault = operator.apply(step.operands)
-        if step.op in _MOVING and not fault and results[0].data is None:
-            return [self._move_symbols(step, results[0])], None
-        return results, fault
+        return self._operator(step).apply(step)
 
     def move(self, step: Step, elements: Sequence[Sequence[T]]) -> list[T] | None:
-        """The result of a rearranging step whose leading operands have these elements.
+        """The result of a rearranging step whose leading operands have these elements."""
+        return self._operator(step).move(step, elements)
 
-        The evaluator runs on the elements' positions, so the elements can be anything.
-        """
-        operands, table = list(step.operands), list[T]()
-        for index, own in enumerate(elements):
-            positions = np.arange(len(table), len(table) + len(own), dtype=np.int64)
-            operands[index] = facts.of_array(positions.reshape(step.shape(index)))
-            table += own
-        moved = self._operator(step).apply(operands)[0][0].data
-        return None if moved is None else [table[position] for position in moved.flat]
-
-    def _move_symbols(self, step: Step, result: Fact) -> Fact:
-        if result.dtype != ir.DataType.INT64 or result.sizes is None or len(result.sizes) > 1:
-            return result
-        sources = step.operands if step.op == "Concat" else step.operands[:1]
-        elements = [own for fact in sources if fact and (own := _elements(fact)) is not None]
-        moved = self.move(step, elements) if len(elements) == len(sources) else None
-        return result if moved is None else facts.of_elements(moved, result.sizes)
+    def evaluate(self, step: Step, operands: Sequence[Array | None]) -> list[Array] | None:
+        """The named results of a step for these operands, however large, if they can be found."""
+        return self._operator(step).evaluate(operands, step.results)
 
     def _operator(self, step: Step) -> _Operator:
         node = step.node
@@ -117,27 +111,104 @@ class _Operator:
         self._nothing = [Fact()] * len(node.output)
         self._invalid = self._verify()
 
-    def apply(self, operands: Sequence[Fact | None]) -> Outcome:
-        key = tuple(fact and fact.key() for fact in operands)
+    def apply(self, step: Step) -> Outcome:
+        key = tuple(fact and fact.key() for fact in step.operands)
         if key not in self._outcomes:
-            self._outcomes[key] = self._apply({f"x{i}": f for i, f in enumerate(operands) if f})
+            self._outcomes[key] = self._apply(step)
         return self._outcomes[key]
 
-    def _apply(self, operands: dict[str, Fact]) -> Outcome:
-        if self._invalid or any(fact.dtype == facts.UNDEFINED for fact in operands.values()):
+    def move(self, step: Step, elements: Sequence[Sequence[T]]) -> list[T] | None:
+        """The evaluator runs on the elements' positions, so the elements can be anything."""
+        operands, table = list(step.operands), list[T]()
+        for index, own in enumerate(elements):
+            positions = np.arange(len(table), len(table) + len(own), dtype=np.int64)
+            operands[index] = facts.of_array(positions.reshape(step.sizes(index)))
+            table += own
+        moved = self.apply(replace(step, operands=operands))[0][0].data
+        return None if moved is None else [table[position] for position in moved.flat]
+
+    def evaluate(
+        self, operands: Sequence[Array | None], expected: Sequence[Fact]
+    ) -> list[Array] | None:
+        wanted = {name: f for name, f in zip(self._node.output, expected, strict=True) if name}
+        feeds = {f"x{i}": np.array(data) for i, data in enumerate(operands) if data is not None}
+        if self._node.op_type in _UNEVALUATED or any(f.wrappers for f in wanted.values()):
+            return None
+        try:
+            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+                arrays = list(map(np.asarray, self._evaluator.run(list(wanted), feeds)))
+        except Exception:  # The evaluator lacks some operators, and may raise anything.
+            return None
+        pairs = zip(wanted.values(), arrays, strict=True)
+        return arrays if all(fact.sizes in (None, array.shape) for fact, array in pairs) else None
+
+    def _apply(self, step: Step) -> Outcome:
+        if self._invalid or any(fact and fact.dtype == facts.UNDEFINED for fact in step.operands):
             return self._nothing, self._invalid
+        step = self._inferred(step)
+        if step.fault:
+            return step.results, step.fault
+        try:
+            if step.op in _OWN_SHAPES:
+                step.results = _merge(attempt(_OWN_SHAPES[step.op], step), step.results)
+            elif step.op in symbolic.SHAPES and not all(fact.is_static for fact in step.results):
+                step.results = _merge(step.results, attempt(symbolic.SHAPES[step.op], step))
+            if step.op in requirements.RULES:
+                attempt(requirements.RULES[step.op], step)
+        except Mismatch as error:
+            return [fact.type_only() for fact in step.results], step.mismatch(error)
+        step.results = step.results[: len(self._nothing)]
+        return self._contents(step) or self._partial_contents(step) or step.results, None
+
+    def _inferred(self, step: Step) -> Step:
+        """A copy of `step` with ONNX's verdict, and the reading of the operands that it took."""
+        second = _SECOND_READINGS.get(step.op, _as_present)
         errors = []
-        for read in (lambda fact: fact, _SECOND_READINGS.get(self._node.op_type, _as_present)):
-            reading = {name: read(fact) for name, fact in operands.items()}
+        for operands in (step.operands, [fact and second(fact) for fact in step.operands]):
             try:
-                results = self._infer(reading)
-                if self._node.op_type == "Reshape":
-                    _require_same_count(reading["x0"], results[0])
+                results = self._infer(_types(operands) if step.op in _OWN_SHAPES else operands)
             except _REFUSALS as error:
                 errors.append(error)
             else:
-                return self._evaluate(reading, results) or results, None
-        return self._diagnose(operands, errors[0])
+                return replace(step, operands=operands, results=results)
+        # Tell a fault of types, which no input escapes, from a fault of these shapes.
+        try:
+            results = [fact.type_only() for fact in self._infer(_types(step.operands))]
+        except _REFUSALS as error:
+            types = ", ".join(str(fact.type_name) for fact in step.operands if fact)
+            fault = Fault("type-mismatch", f"{types}: {_tidy(error)}")
+            return replace(step, results=self._nothing, fault=fault)
+        return replace(step, results=results, fault=step.mismatch(_tidy(errors[0])))
+
+    def _contents(self, step: Step) -> list[Fact] | None:
+        """The results with their elements, if all operands' are known."""
+        pairs = list(zip(self._node.output, step.results, strict=True))
+        if any(fact and fact.data is None for fact in step.operands):
+            return None
+        if step.op not in _SELECTING and not all(_is_small(fact) for name, fact in pairs if name):
+            return None
+        arrays = self.evaluate(
+            [fact.data if fact else None for fact in step.operands], step.results
+        )
+        if arrays is None:
+            return None
+        return [_with_data(fact, arrays.pop(0)) if name else fact for name, fact in pairs]
+
+    def _partial_contents(self, step: Step) -> list[Fact] | None:
+        """The result of arithmetic on a shape in which some sizes are names, or not known."""
+        result = step.results[0] if len(step.results) == 1 else Fact()
+        if result.dtype not in _SHAPE_TYPES or not _is_small(result):
+            return None
+        sources = step.operands if step.op == "Concat" else step.operands[:1]
+        elements: Sequence[Dim] | None = None
+        with suppress(Unknown, *MALFORMED):
+            if step.op in _MOVING and any(fact and fact.data is None for fact in sources):
+                elements = self.move(step, [_elements(fact) for fact in sources if fact])
+            elif step.op in symbolic.ELEMENTS and any(f and f.partial for f in step.operands):
+                elements = list(map(dim, symbolic.ELEMENTS[step.op](step)))
+            if elements is not None:
+                return [facts.of_elements(elements, result.shape or (), result.dtype)]
+        return None
 
     def _verify(self) -> Fault | None:
         context = onnx.checker.C.CheckerContext()
@@ -148,52 +219,20 @@ class _Operator:
             return Fault("invalid-node", _tidy(error))
         return None
 
-    def _infer(self, operands: dict[str, Fact]) -> list[Fact]:
+    def _infer(self, operands: Sequence[Fact | None]) -> list[Fact]:
         model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
         for domain, version in self._opsets.items():
             model.opset_import.add(domain=domain, version=version)
-        for name, fact in operands.items():
-            _add_operand(model.graph, name, fact)
+        for index, fact in enumerate(operands):
+            if fact is not None:
+                _add_operand(model.graph, f"x{index}", fact)
         model.graph.node.append(self._node)
-        partial = len(model.graph.node) > 1
-        inferred = onnx.shape_inference.infer_shapes(
-            model, check_type=True, strict_mode=True, data_prop=partial
-        )
+        inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
         types = {info.name: info.type for info in inferred.graph.value_info}
         # Inference invents names for sizes that it cannot tell, which mean nothing elsewhere.
-        dims = (dim for f in operands.values() for dim in (*(f.shape or ()), *(f.partial or ())))
-        symbols: dict[str, Dim] = {dim: dim for dim in dims if isinstance(dim, str)}
+        dims = (each for fact in operands if fact for each in fact.shape or ())
+        symbols: dict[str, Dim] = {each: each for each in dims if isinstance(each, str)}
         return [facts.substitute(_of_proto(types.get(name)), symbols) for name in self._node.output]
-
-    def _diagnose(self, operands: dict[str, Fact], error: Exception) -> Outcome:
-        """Tell a fault of types, which no input escapes, from a fault of these shapes."""
-        try:
-            results = self._infer({name: fact.type_only() for name, fact in operands.items()})
-        except _REFUSALS as type_error:
-            types = ", ".join(str(fact.type_name) for fact in operands.values())
-            return self._nothing, Fault("type-mismatch", f"{types}: {_tidy(type_error)}")
-        shapes = ", ".join(facts.show_shape(fact.shape) for fact in operands.values())
-        fault = Fault("shape-mismatch", f"{shapes}: {_tidy(error)}")
-        return [result.type_only() for result in results], fault
-
-    def _evaluate(self, operands: dict[str, Fact], inferred: list[Fact]) -> list[Fact] | None:
-        op = self._node.op_type
-        wanted = {name: f for name, f in zip(self._node.output, inferred, strict=True) if name}
-        if op in _RANDOM or any(fact.data is None for fact in operands.values()):
-            return None
-        if op not in _SELECTING and not all(map(_is_small, wanted.values())):
-            return None
-        feeds = {name: np.array(fact.data) for name, fact in operands.items()}
-        try:
-            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-                arrays = self._evaluator.run(list(wanted), feeds)
-        except Exception:  # The evaluator lacks some operators, and may raise anything.
-            return None
-        found = dict(zip(wanted, map(np.asarray, arrays), strict=True))
-        if any(f.sizes not in (None, found[name].shape) for name, f in wanted.items()):
-            return None
-        pairs = zip(self._node.output, inferred, strict=True)
-        return [_with_data(fact, found[name]) if name else fact for name, fact in pairs]
 
     @functools.cached_property
     def _evaluator(self) -> ReferenceEvaluator:
@@ -201,11 +240,22 @@ class _Operator:
         return ReferenceEvaluator(graph, opsets=self._opsets)
 
 
-def _require_same_count(operand: Fact, result: Fact) -> None:
-    """ONNX's inference takes a Reshape's target on trust."""
-    before, after = operand.sizes, result.sizes
-    if before is not None and after is not None and (has := math.prod(before)) != math.prod(after):
-        raise ValueError(f"{has:,} elements do not fill {facts.show_shape(result.shape)}")
+def attempt(rule: Callable[[Step], Sequence[Fact] | None], step: Step) -> Sequence[Fact]:
+    """What a rule says, which is nothing if it lacks a size or does not understand the node."""
+    try:
+        return rule(step) or ()
+    except Mismatch:
+        raise
+    except (Unknown, *MALFORMED):
+        return ()
+
+
+def _merge(first: Sequence[Fact], second: Sequence[Fact]) -> list[Fact]:
+    return [facts.fill(*pair) for pair in zip_longest(first, second, fillvalue=Fact())]
+
+
+def _types(operands: Sequence[Fact | None]) -> list[Fact | None]:
+    return [fact and fact.type_only() for fact in operands]
 
 
 def _in_memory(attribute: ir.Attr) -> ir.Attr:
@@ -220,11 +270,6 @@ def _as_scalar(fact: Fact) -> Fact:
     if fact.shape != (1,) or fact.wrappers:
         return fact
     return Fact(fact.dtype, (), None if fact.data is None else fact.data.reshape(()))
-
-
-def _as_int64(fact: Fact) -> Fact:
-    is_narrow = fact.dtype == ir.DataType.INT32 and fact.data is not None and fact.data.ndim == 1
-    return facts.of_array(np.asarray(fact.data, np.int64)) if is_narrow else fact
 
 
 def _as_real_signal(fact: Fact) -> Fact:
@@ -245,7 +290,6 @@ def _as_present(fact: Fact) -> Fact:
 _SECOND_READINGS: dict[str, Callable[[Fact], Fact]] = {
     "OptionalGetElement": _as_optional,
     "OptionalHasElement": _as_optional,
-    "Pad": _as_int64,
     "STFT": _as_real_signal,
     **dict.fromkeys(["CumSum", "Dropout", "OneHot", "Range", "Trilu"], _as_scalar),
 }
@@ -260,11 +304,6 @@ _DEFAULTS = {
 def _add_operand(graph: onnx.GraphProto, name: str, fact: Fact) -> None:
     if fact.data is not None and fact.data.size <= SMALL:
         graph.initializer.append(ir.serde.serialize_tensor(ir.Tensor(fact.data, name=name)))
-    elif fact.partial is not None and fact.shape:
-        # Inference takes partly known contents only as the shape of something.
-        source = Fact(ir.DataType.FLOAT, fact.partial)
-        graph.input.add(name=f"{name}_source", type=source.type_proto())
-        graph.node.add(op_type="Shape", input=[f"{name}_source"], output=[name])
     else:
         graph.input.add(name=name, type=fact.type_proto())
 
@@ -277,7 +316,7 @@ def _of_proto(proto: onnx.TypeProto | None) -> Fact:
         type_ = ir.serde.deserialize_type_proto_for_type(proto)
     except ir.serde.SerdeError:  # A map.
         return Fact()
-    if shape is not None and any(isinstance(dim, int) and dim < 0 for dim in shape):
+    if shape is not None and any(isinstance(size, int) and size < 0 for size in shape):
         raise ValueError(f"the result would have the shape {shape}")
     return facts.of_type(type_, shape)
 
@@ -292,10 +331,12 @@ def _is_small(fact: Fact) -> bool:
     return not fact.wrappers and fact.sizes is not None and math.prod(fact.sizes) <= SMALL
 
 
-def _elements(fact: Fact) -> Sequence[Dim] | None:
-    if fact.partial is not None or fact.sizes is None or not _is_small(fact):
-        return fact.partial
-    return [None] * math.prod(fact.sizes) if fact.data is None else fact.data.ravel().tolist()
+def _elements(fact: Fact) -> Sequence[Dim]:
+    if fact.sizes is None or not _is_small(fact):
+        raise Unknown
+    if fact.data is not None:
+        return list(map(int, fact.data.flat))
+    return fact.partial or [None] * math.prod(fact.sizes)
 
 
 def _tidy(error: Exception) -> str:

@@ -7,7 +7,14 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_analysis._graph import node_label
-from onnx_analysis._propagation.facts import MOST_NAMES, Fact, Origin, merge_origins, show_shape
+from onnx_analysis._propagation.facts import (
+    MOST_NAMES,
+    UNDEFINED,
+    Fact,
+    Origin,
+    merge_origins,
+    show_shape,
+)
 from onnx_analysis._propagation.operators import Operators, schema
 from onnx_analysis._propagation.rules import shape_axes
 from onnx_analysis._propagation.run import Run, Step, Unknown
@@ -56,6 +63,8 @@ def _new_doubt(step: Step) -> str:
         return f"{label} cannot take its operands"
     if schema(step) is None:
         return f"the model declares no shape for the unknown operator {step.op} at {label}"
+    if any(fact.dtype == UNDEFINED for fact in (*step.results, *filter(None, step.operands))):
+        return f"{label} takes or gives a map, or a value of unknown type"
     pairs = zip(step.node.inputs, step.operands, strict=True)
     unread = {value.name: fact for value, fact in pairs if value and fact and fact.data is None}
     # Of a Reshape's operands, it is the integer one whose contents matter.

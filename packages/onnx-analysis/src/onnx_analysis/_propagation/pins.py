@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -27,6 +28,8 @@ class Pins:
 
     A key of `shapes` may also name a symbolic dimension. With `assume`, a result in the main graph
     can be pinned, and an input that has a default keeps it; without, that input is still free.
+    `cautious` is for results that must hold for every input that a runtime accepts: two dimensions
+    of one name may differ, and a size that the model declares for a result may be out of date.
     """
 
     def __init__(
@@ -36,8 +39,10 @@ class Pins:
         values: Values | None = None,
         *,
         assume: bool = False,
+        cautious: bool = False,
     ) -> None:
         self._main = program.main
+        self.is_cautious = cautious
         self._defaults_hold = assume or program.model.ir_version < 4
         self._shapes = {name: _as_shape(name, shape) for name, shape in (shapes or {}).items()}
         self._values = dict(values or {})
@@ -54,6 +59,9 @@ class Pins:
         for symbol in [name for name in self._shapes if name not in names]:
             self.symbols[symbol] = _as_size(symbol, self._shapes.pop(symbol))
         self._bind_symbols()
+        if cautious:
+            uses = Counter(dim for value in inputs for dim in facts.declared(value).shape or ())
+            self.symbols |= {n: None for n, dim in self.symbols.items() if dim == n and uses[n] > 1}
 
     def __contains__(self, value: ir.Value) -> bool:
         return value.name in self._shapes or value.name in self._values

@@ -27,7 +27,7 @@ def constant(step: Step) -> Fact | None:
     if step.operands or len(step.attributes) != 1 or len(step.node.outputs) != 1:
         return None
     (attribute,) = step.attributes.values()
-    if attribute.name == "value" and attribute.type == ir.AttributeType.TENSOR:
+    if attribute.name in ("value", "sparse_value") and attribute.type == ir.AttributeType.TENSOR:
         return facts.of_tensor(attribute.value)
     if attribute.name.startswith("value_") and attribute.type in _LITERAL_TYPES:
         return facts.of_array(np.array(attribute.value, _LITERAL_TYPES[attribute.type]))
@@ -53,8 +53,7 @@ def _shape(step: Step, result: Fact) -> Fact:
 
 
 def _size(step: Step, result: Fact) -> Fact:
-    count = math.prod(step.shape(0))
-    return facts.of_elements([count], ()) if count < 2**63 else result
+    return facts.of_elements(facts.shaped([math.prod(step.shape(0))]).shape or (), ())
 
 
 def _cast(step: Step, result: Fact) -> Fact:
@@ -92,7 +91,7 @@ def _sequence_at(step: Step, result: Fact) -> Fact:
 
 
 def _split_to_sequence(step: Step, result: Fact) -> Fact:
-    shape = step.shape(0)
+    shape = step.sizes(0)
     axis = step.attribute("axis", 0) % len(shape)
     split = step.operand(1).data if step.has(1) else np.array(1)
     if split is None or (split.ndim == 0 and (split <= 0 or shape[axis] > SMALL * int(split))):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from onnx_analysis import _sizes
 from onnx_analysis._graph import OnnxGraph
-from onnx_analysis._propagation.facts import Fact
+from onnx_analysis._propagation.facts import SMALL, Fact, show_shape
+from onnx_analysis._sizes import Dim, Mismatch, Size
 
 # What a rule may raise on a node with the wrong number or kind of operands or attributes.
-MALFORMED = (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError)
+MALFORMED = (AttributeError, IndexError, TypeError, ValueError, ArithmeticError)
 
 
 class Unknown(Exception):
@@ -51,6 +54,10 @@ class Step:
     fault: Fault | None = None
     nested: Nested | None = None
 
+    def mismatch(self, reason: object) -> Fault:
+        shapes = ", ".join(show_shape(fact.shape) for fact in self.operands if fact)
+        return Fault("shape-mismatch", f"{shapes}: {reason}")
+
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.attributes[name].value if name in self.attributes else default
 
@@ -64,13 +71,50 @@ class Step:
             raise Unknown(f"{self.op} lacks operand {index}")
         return fact
 
-    def shape(self, index: int) -> tuple[int, ...]:
-        """The operand's sizes. Raises `Unknown` unless all are known."""
-        return _sizes(self.operand(index))
+    def shape(self, index: int, rank: int | None = None) -> tuple[Size, ...]:
+        """The operand's sizes. Raises `Unknown` if its rank is not known, nor given as `rank`."""
+        fact = self.operand(index)
+        return _shape(Fact(shape=(None,) * rank) if rank and fact.shape is None else fact)
 
-    def result_shape(self, index: int = 0) -> tuple[int, ...]:
-        """The result's sizes. Raises `Unknown` unless all are known."""
-        return _sizes(self.results[index])
+    def result_shape(self, index: int = 0) -> tuple[Size, ...]:
+        """The result's sizes. Raises `Unknown` if its rank is not known."""
+        return _shape(self.results[index])
+
+    def sizes(self, index: int) -> tuple[int, ...]:
+        """The operand's sizes. Raises `Unknown` unless all are numbers."""
+        if (sizes := self.operand(index).sizes) is None:
+            raise Unknown
+        return sizes
+
+    def elements(self, index: int, count: int | None = None) -> list[Size]:
+        """The elements of a small integer operand. `count` is for one whose shape is not known."""
+        fact = self.operand(index)
+        if fact.dtype.is_floating_point():
+            raise Unknown
+        if fact.data is not None:
+            return list(map(int, fact.data.flat))
+        if count is None or fact.sizes is not None:
+            count = math.prod(self.sizes(index))
+        if count > SMALL:
+            raise Unknown
+        return list(map(_sizes.element, fact.partial or [None] * count))
+
+    def integers(self, index: int) -> list[int]:
+        """The operand's elements. Raises `Unknown` unless all are numbers."""
+        if self.operand(index).data is None and self.operand(index).shape != (0,):
+            raise Unknown
+        return self.elements(index)
+
+    def require(self, index: int, name: str, wanted: Sequence[Size]) -> None:
+        """Raise `Mismatch` if the operand is given and has another shape. None fits any size."""
+        if not self.has(index) or (shape := self.operand(index).shape) is None:
+            return
+        if len(shape) != len(wanted) or any(map(_sizes.differ, shape, wanted)):
+            raise Mismatch(f"the {name} must be {show_shape(tuple(map(_sizes.dim, wanted)))}")
+
+
+# The shapes of a step's results. It may raise `Unknown`, `Mismatch` or one of `MALFORMED`.
+ShapeRule: TypeAlias = Callable[[Step], Sequence[Fact]]
 
 
 @dataclass(eq=False)
@@ -78,7 +122,8 @@ class Nested:
     """The runs of the graphs that a node holds or calls, by attribute or function name.
 
     A loop's run holds for every iteration. If its iterations were also followed one by one, these
-    are the `passes`. `possible` names the runs that may happen.
+    are the `passes`. A call that repeats an earlier one may have no run of its own, but that one's
+    as its only pass. `possible` names the runs that may happen.
     """
 
     kind: Literal["graph", "branch", "loop", "function"]
@@ -86,6 +131,7 @@ class Nested:
     possible: Sequence[str]
     taken: str | None = None
     iterations: int | None = None
+    symbolic_iterations: Dim = None
     passes: Sequence[Run] = ()
     note: str | None = None
     unknown: str | None = None
@@ -141,18 +187,19 @@ class Run:
 
     def certain(self) -> Iterator[Run]:
         """This run and those below it that happen whenever it does."""
-        stack = [self]
+        stack, seen = [self], set()
         while stack:
-            run = stack.pop()
-            yield run
-            stack += reversed([r for nested in run.nested.values() for r in nested.certain()])
+            if (run := stack.pop()) not in seen:
+                seen.add(run)
+                yield run
+                stack += reversed([r for nested in run.nested.values() for r in nested.certain()])
 
     def fails(self) -> bool:
         """Whether the run is sure to meet a node that cannot take its operands."""
         return any(run.faults for run in self.certain())
 
 
-def _sizes(fact: Fact) -> tuple[int, ...]:
-    if (sizes := fact.sizes) is None:
+def _shape(fact: Fact) -> tuple[Size, ...]:
+    if fact.shape is None:
         raise Unknown(fact.origin.doubt or "a shape is not known")
-    return sizes
+    return tuple(map(_sizes.size, fact.shape))

@@ -14,11 +14,11 @@ from onnx_analysis._propagation.run import Run
 # With one of these, what the model computes is undefined or open to two readings.
 AMBIGUOUS = frozenset(
     {"arity-mismatch", "cycle", "duplicate-initializer", "duplicate-name"}
-    | {"recursive-function", "shadowed-name", "undefined-name"}
+    | {"incompatible-opset", "recursive-function", "shadowed-name", "undefined-name"}
 )
 _CHECKS = (
     *(names.undefined_names, names.redefined_names),
-    *(structure.order, structure.recursion, structure.call_arity),
+    *(structure.order, structure.recursion, structure.call_arity, structure.function_opsets),
 )
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graph_protocol import InputError
-from onnx_analysis._files.convert import HAS_TRAINING_INFO
+from onnx_analysis._files.convert import HAS_TRAINING_INFO, as_attribute_of
 from onnx_analysis._graph import OnnxGraph, graphs_of
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.run import Run
@@ -215,11 +215,13 @@ class Copier:
         # What is given for a loop body's value holds for one iteration, not inside the loop.
         is_loop = bool(runs) and frame.run is not None and frame.run.nested[node].kind != "branch"
         followed = {} if is_loop and self.given else runs
+        copies = (self._attribute(name, a, followed.get(name)) for name, a in arguments.items())
+        attributes = [as_attribute_of(node, attribute) for attribute in copies]
         return ir.Node(
             node.domain,
             node.op_type,
             [frame.find(value) for value in node.inputs],
-            [self._attribute(name, given, followed.get(name)) for name, given in arguments.items()],
+            attributes,
             overload=node.overload,
             outputs=[self._result(frame, value) for value in node.outputs],
             name=node.name or "",

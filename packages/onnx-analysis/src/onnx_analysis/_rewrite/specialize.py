@@ -1,4 +1,4 @@
-"""Pinning a model's inputs, and removing the branches that this decides."""
+"""Pinning a model's inputs, and removing the branches and the arithmetic that this decides."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.pins import Pins, Shapes, Values
 from onnx_analysis._propagation.run import Run
-from onnx_analysis._rewrite import tidy
+from onnx_analysis._rewrite import fold, tidy
 from onnx_analysis._rewrite.common import AMBIGUOUS, declare, refuse
 from onnx_analysis._rewrite.copier import Copier
 
@@ -21,10 +21,11 @@ def specialize(
     """A copy of `model` for inputs of these shapes and values, without the Ifs that they decide.
 
     An input with a given value becomes a constant, and is no longer an input. A function is inlined
-    where a call decides an If in it. Raises `InputError` if the model cannot take these inputs.
+    where a call decides an If in it, and constants and shape arithmetic are folded.
+    Raises `InputError` if the model cannot take these inputs.
     """
     program = ModelIndex(model)
-    pins = Pins(program, shapes, values)
+    pins = Pins(program, shapes, values, cautious=True)
     run = propagate(program, pins)
     refuse(program, run, AMBIGUOUS | {"shape-mismatch"})
 
@@ -52,7 +53,9 @@ def specialize(
     outputs = [frame.get(value) for value in model.graph.outputs]
     for copy, fact in zip(outputs, run.results(), strict=True):
         declare(copy, fact)
-    return tidy.finish(copier.model(body, inputs, outputs))
+    result = tidy.finish(copier.model(body, inputs, outputs))
+    fold.fold(result)
+    return tidy.finish(result)
 
 
 def _plan(run: Run, visit: set[Run], inline: set[Run]) -> bool:

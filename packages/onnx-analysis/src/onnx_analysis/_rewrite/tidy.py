@@ -36,14 +36,17 @@ class Names:
         return candidate
 
     def rename(self, value: ir.Value) -> None:
-        # Renaming a value renames its tensor, which the original model shares.
-        if isinstance(tensor := value.const_value, ir.serde.TensorProtoTensor):
-            proto = onnx.TensorProto()
-            proto.CopyFrom(tensor.raw)
-            value.const_value = ir.serde.TensorProtoTensor(proto)
-        else:
-            value.const_value = copy.copy(tensor)
+        value.const_value = value.const_value and own_copy(value.const_value)
         value.name = self.like(value.name)
+
+
+def own_copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Naming a value names its tensor, which the original model shares."""
+    if not isinstance(tensor, ir.serde.TensorProtoTensor):
+        return copy.copy(tensor)
+    proto = onnx.TensorProto()
+    proto.CopyFrom(tensor.raw)
+    return ir.serde.TensorProtoTensor(proto)
 
 
 def finish(model: ir.Model) -> ir.Model:
