@@ -6,6 +6,10 @@ import onnx_ir as ir
 import pytest
 
 import onnx_analysis as oa
+from onnx_analysis._costs import Costs
+from onnx_analysis._program import ModelIndex
+from onnx_analysis._propagation.interpreter import propagate
+from onnx_analysis._propagation.pins import Pins
 
 DOMAINS = '"l": 1, "com.microsoft": 1, "ai.onnx.ml": 3'
 HEADER = '<ir_version: 10, opset_import: ["": {opset}, ' + DOMAINS + "]>\n"
@@ -165,3 +169,11 @@ def free_names(graph):
 def capture_names(loaded):
     usage = oa.analyze_implicit_usage(loaded.graph)
     return [{value.name for value in values} for values in usage.values()]
+
+
+def costs(loaded, values=None):
+    """A model's MACs and peak bytes, each as a Python expression or None."""
+    program = ModelIndex(loaded)
+    run, found = propagate(program, Pins(program, values=values, assume=True)), Costs(program)
+    amounts = found.macs(run), found.peak(run)
+    return [each.formula if each.value is None else str(each.value) for each in amounts]

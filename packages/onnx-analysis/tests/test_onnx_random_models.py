@@ -121,6 +121,19 @@ def test_specialize_and_analyze(program, pinned):
     assert bound.macs is None or bound.macs >= exact.macs
 
 
+@given(programs())
+def test_formulas_give_the_costs_of_each_size(program):
+    proto, _, feeds = program
+    model, values = oa.load(proto), {"c": feeds["c"], "n": feeds["n"]}
+    formulas = samples.costs(model, values=values)
+    for rows in (1, 5):
+        report = oa.analyze(model, {"N": rows}, values)
+        for formula, cost in zip(formulas, (report.macs, report.peak_bytes), strict=True):
+            # A size may decide a branch, of which a formula takes the costlier side.
+            assert cost == eval(formula, {"N": rows}) or "Shape" in str(proto)
+            assert cost <= eval(formula, {"N": rows})
+
+
 @given(programs(), st.data())
 def test_a_model_cut_in_two_gives_the_same(program, data):
     proto, tensors, feeds = program

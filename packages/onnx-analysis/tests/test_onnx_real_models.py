@@ -123,6 +123,26 @@ def test_minilm():
     assert_shapes_match_the_runtime(report, proto, feeds)
 
 
+@pytest.mark.parametrize(("batch", "length"), [(1, 1), (3, 40), (2, 500)])
+def test_minilm_costs_are_formulas(batch, length):
+    sizes = {"batch_size": batch, "sequence_length": length}
+    macs, peak = (eval(formula, {}, sizes) for formula in samples.costs(real("minilm")))
+    assert (macs, peak) == (
+        minilm_macs(batch, length),
+        oa.analyze(real("minilm"), sizes).peak_bytes,
+    )
+
+
+def test_minilm_specialized_has_no_shape_arithmetic():
+    proto = samples.valid(oa.specialize(real("minilm"), {"input_ids": (2, 16)}))
+    assert not {"Shape", "Concat", "Constant"} & set(samples.operators(proto))
+    assert len(proto.graph.node) <= 317
+    feeds = {value.name: RANDOM.integers(2, size=(2, 16)) for value in proto.graph.input}
+    np.testing.assert_array_equal(
+        samples.run(proto, **feeds), samples.run(fetch("minilm"), **feeds)
+    )
+
+
 def test_minilm_costs_the_same_once_the_runtime_has_fused_it(tmp_path):
     path, runtime = fetch("minilm"), pytest.importorskip("onnxruntime")
     options = runtime.SessionOptions()

@@ -3,25 +3,47 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 import graph_protocol as gp
-from onnx_analysis._files.tensors import attribute_tensors, stored_bytes, stored_tensors
-from onnx_analysis._macs import own_macs
+from onnx_analysis import _sizes
+from onnx_analysis._files.tensors import (
+    attribute_tensors,
+    packed_bytes,
+    stored_bytes,
+    stored_tensors,
+)
+from onnx_analysis._macs import symbolic_macs, why_open
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.control import carried_count
-from onnx_analysis._propagation.facts import SMALL, total
+from onnx_analysis._propagation.facts import SMALL, Fact, total
 from onnx_analysis._propagation.run import Nested, Run, Step, Unknown
+from onnx_analysis._sizes import Size
+
+# A peak that is the largest of more sums than this gets no formula.
+_MOST_CANDIDATES = 64
 
 
 class Amount(NamedTuple):
-    """A number, or None and the reason."""
+    """A number, a formula in the named dimensions, or None. `unknown` is why it is no number."""
 
-    value: int | None
+    size: Size
     unknown: str | None = None
+
+    @property
+    def value(self) -> int | None:
+        return _sizes.number(self.size)
+
+    @property
+    def formula(self) -> str | None:
+        """A Python expression such as `768*B*S**2`, for an amount that is not a number."""
+        shown = _sizes.show(self.size)
+        return str(shown) if isinstance(shown, str) else None
 
 
 class Costs:
@@ -56,12 +78,40 @@ class Costs:
         reasons: list[str | None]
         reasons = [self._why_unsized(run, value) for value in profile.unknown[:1]]
         reasons += [self._nested_peak(nested).unknown for nested in run.nested.values()]
-        return Amount(None, next(filter(None, reasons), None))
+        return Amount(self._peak_formula(run), next(filter(None, reasons), None))
+
+    def _peak_formula(self, run: Run) -> Size:
+        """The largest of the sums of live sizes, without those that another sum always exceeds.
+
+        Of the sums `4*N`, `8*N + 4*N*M` and `12*N`, this gives `max(12*N, 4*M*N + 8*N)`.
+        """
+        ranges = gp.live_ranges(self._program.flat[run.scope])
+        blocks = [(span, self._size(run, value)) for value, span in ranges.items() if span]
+        for index, node in enumerate(self.profile(run).timeline):
+            blocks.append((range(index, index + 1), self._extra(run, node)))
+        if any(nbytes is None for _, nbytes in blocks):
+            return None
+        changes: defaultdict[int, Counter[Size]] = defaultdict(Counter)
+        for span, nbytes in blocks:
+            changes[span.start].update(terms := _sizes.terms(nbytes))
+            changes[span.stop].subtract(terms)
+        live: Counter[Size] = Counter()
+        candidates: list[Counter[Size]] = []
+        for index in sorted(changes)[:-1]:
+            live.update(changes[index])
+            live = Counter({term: count for term, count in live.items() if count})
+            if not any(_sizes.covers(other, live) for other in candidates):
+                candidates = [other for other in candidates if not _sizes.covers(live, other)]
+                candidates.append(live.copy())
+            if len(candidates) > _MOST_CANDIDATES:
+                return None
+        sums = [_sizes.add(term * count for term, count in each.items()) for each in candidates]
+        return _sizes.largest_of(sums)
 
     def around(self, run: Run, step: Step) -> int | None:
         """The memory that `run` holds while the graphs of `step` run, apart from theirs."""
         live = self.profile(run).timeline[step.node]
-        theirs = total([self._extra(run, step.node), self._shared(run, step)])
+        theirs = _sizes.number(total([self._extra(run, step.node), self._shared(run, step)]))
         return None if live is None or theirs is None else live - theirs
 
     def at_peak(self, run: Run) -> Iterator[tuple[Run, Sequence[ir.Value]]]:
@@ -77,63 +127,65 @@ class Costs:
             max(counted(run.nested[node]), key=lambda r: self.peak(r).value or 0)
         )
 
-    def size(self, run: Run, value: ir.Value) -> int | None:
+    def _size(self, run: Run, value: ir.Value) -> Size:
         """The working memory of a value. An undecided If's result counts as its larger side."""
         node = value.producer()
         if node is None:
             is_argument = run.call is not None and run.scope.parent is None
-            return 0 if is_argument or value.is_initializer() else run.fact(value).nbytes
+            return 0 if is_argument or value.is_initializer() else _nbytes(run.fact(value))
         if node.op_type == "Constant" and not node.domain:
             return 0
-        nbytes, nested = run.fact(value).nbytes, run.nested.get(node)
+        nbytes, nested = _nbytes(run.fact(value)), run.nested.get(node)
         if nbytes is None and nested is not None and nested.kind in ("branch", "function"):
             sizes = [self._returned_size(side, value.index() or 0) for side in counted(nested)]
-            return _largest(map(Amount, sizes)).value
+            return _largest(map(Amount, sizes)).size
         return nbytes
 
-    def _returned_size(self, run: Run, index: int) -> int | None:
+    def _returned_size(self, run: Run, index: int) -> Size:
         for value in run.scope.outputs()[index : index + 1]:
-            return run.fact(value).nbytes or self.size(run, value)
+            return _nbytes(run.fact(value)) or self._size(run, value)
         return None
 
     def _macs(self, run: Run) -> Amount:
-        return _combine(sum, map(self.step_macs, run.steps.values()))
+        return _sum(map(self.step_macs, run.steps.values()))
 
     def _step_macs(self, step: Step) -> Amount:
         if step.nested is not None and step.nested.kind != "graph":
             return self._nested_macs(step.nested)
         try:
-            own = Amount(own_macs(step))
+            own = _amount(symbolic_macs(step), lambda: why_open(step))
         except Unknown as reason:
             return Amount(None, str(reason))
-        return own if step.nested is None else _combine(sum, [own, self._nested_macs(step.nested)])
+        return own if step.nested is None else _sum([own, self._nested_macs(step.nested)])
 
     def _nested_macs(self, nested: Nested) -> Amount:
         if nested.passes:
-            return _combine(sum, map(self.macs, nested.passes))
+            return _sum(map(self.macs, nested.passes))
         once = _largest(map(self.macs, counted(nested)))
-        if nested.kind in ("branch", "function") or not once.value:
+        if nested.kind in ("branch", "function") or once.size in (None, 0):
             return once
-        if nested.iterations is None:
-            return Amount(None, nested.unknown)
-        return Amount(once.value * nested.iterations)
+        count = _sizes.size(nested.iterations or nested.symbolic_iterations)
+        return _amount(once.size * count, lambda: once.unknown or nested.unknown)
 
     def _profile(self, run: Run) -> gp.MemoryProfile[ir.Node, ir.Value]:
-        size, extra = functools.partial(self.size, run), functools.partial(self._extra, run)
-        return gp.memory_profile(self._program.flat[run.scope], size, extra=extra)
+        return gp.memory_profile(
+            self._program.flat[run.scope],
+            lambda value: _sizes.number(self._size(run, value)),
+            extra=lambda node: _sizes.number(self._extra(run, node)),
+        )
 
     def _nested_peak(self, nested: Nested) -> Amount:
         return _largest(map(self.peak, counted(nested)))
 
-    def _extra(self, run: Run, node: ir.Node) -> int | None:
+    def _extra(self, run: Run, node: ir.Node) -> Size:
         if node not in run.nested:
             return 0
-        peak = self._nested_peak(run.nested[node]).value
+        peak = self._nested_peak(run.nested[node]).size
         shared = self._shared(run, run.steps[node])
-        return None if peak is None or shared is None else max(peak - shared, 0)
+        return None if peak is None or shared is None else _sizes.maximum(peak - shared, 0)
 
-    def _shared(self, run: Run, step: Step) -> int | None:
-        return total(self.size(run, value) for value in handed_over(step))
+    def _shared(self, run: Run, step: Step) -> Size:
+        return total(self._size(run, value) for value in handed_over(step))
 
     def _why_unsized(self, run: Run, value: ir.Value) -> str:
         fact = run.fact(value)
@@ -173,14 +225,35 @@ def _is_literal(tensor: ir.TensorProtocol) -> bool:
     )
 
 
+def _nbytes(fact: Fact) -> Size:
+    """`fact.nbytes`, or else a formula for it."""
+    if fact.is_static or fact.wrappers or fact.shape is None or None in fact.shape:
+        return fact.nbytes
+    if (eight := packed_bytes(fact.dtype, 8)) is None:
+        return None
+    count = math.prod(map(_sizes.size, fact.shape))
+    return _sizes.ceil_divide(count * eight, 8) if eight % 8 else count * (eight // 8)
+
+
+def _amount(size: Size, why: Callable[[], str | None]) -> Amount:
+    if (count := _sizes.number(size)) is not None:
+        return Amount(count)
+    return Amount(size if _sizes.is_known(size) else None, why())
+
+
+def _sum(amounts: Iterable[Amount]) -> Amount:
+    return _combine(_sizes.add, amounts)
+
+
 def _largest(amounts: Iterable[Amount]) -> Amount:
-    return _combine(lambda values: max(values, default=0), amounts)
+    return _combine(lambda sizes: _sizes.maximum(*sizes or [0]), amounts)
 
 
-def _combine(reduce: Callable[[list[int]], int], amounts: Iterable[Amount]) -> Amount:
-    values = []
+def _combine(reduce: Callable[[list[Size]], Size], amounts: Iterable[Amount]) -> Amount:
+    sizes, reason = [], None
     for amount in amounts:
-        if amount.value is None:
+        if amount.size is None:
             return amount
-        values.append(amount.value)
-    return Amount(reduce(values))
+        sizes.append(amount.size)
+        reason = reason or amount.unknown
+    return _amount(reduce(sizes), lambda: reason)

@@ -8,7 +8,8 @@ work on sizes as they are, and the functions here do the rest. On numbers they n
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import sympy
@@ -56,7 +57,12 @@ def show(size: Size) -> Dim:
         return size
     if size.is_Integer:
         return int(size)
-    return None if size.has(sympy.Dummy) else size.name if size.is_Symbol else _formula(size)
+    return None if not is_known(size) else size.name if size.is_Symbol else _formula(size)
+
+
+def is_known(size: Size) -> bool:
+    """Whether a size follows from the named dimensions alone."""
+    return isinstance(size, int) or not size.has(sympy.Dummy)
 
 
 def number(size: Size) -> int | None:
@@ -86,6 +92,12 @@ def below(first: Size, second: Size) -> bool:
 def differ(first: Size, second: Size) -> bool:
     """Whether two sizes are different numbers. Exporters' names are too loose to find fault by."""
     return None not in (number(first), number(second)) and bool(first != second)
+
+
+def add(sizes: Iterable[Size]) -> Size:
+    """`sum`, which would take quadratic time on formulas."""
+    sizes = list(sizes)
+    return sum(sizes) if all(isinstance(each, int) for each in sizes) else sympy.Add(*sizes)
 
 
 def maximum(*sizes: Size) -> Size:
@@ -149,6 +161,28 @@ def broadcast(*shapes: Sequence[Size]) -> tuple[Size, ...]:
 def terms(size: Size) -> dict[Size, int]:
     """The coefficient of each product in a sum."""
     return {term: int(n) for term, n in sympy.sympify(size).as_coefficients_dict().items()}
+
+
+def covers(first: Mapping[Size, int], second: Mapping[Size, int]) -> bool:
+    """Whether one sum of `terms` is at least another, wherever no named dimension is 0.
+
+    With each name `n` replaced by `n + 1`, it is if the difference has no negative coefficient.
+    """
+    shifted: Counter[Size] = Counter()
+    for term in first.keys() | second.keys():
+        count = first.get(term, 0) - second.get(term, 0)
+        for each, factor in _shifted(term, is_subtracted=count < 0).items() if count else ():
+            shifted[each] += count * factor
+    return all(count >= 0 for count in shifted.values())
+
+
+@functools.lru_cache(maxsize=4096)
+def _shifted(term: Size, *, is_subtracted: bool) -> dict[Size, int]:
+    if is_subtracted:  # The minimum of a size and a limit is no more than that size.
+        limited = (x for x in sympy.Mul.make_args(term) if isinstance(x, sympy.Min))
+        term = term.xreplace({x: x.args[-1] for x in limited})
+    opaque = {x: x for x in term.atoms(sympy.floor, sympy.Min, sympy.Max)}
+    return terms(sympy.expand(term.xreplace({x: x + 1 for x in term.free_symbols} | opaque)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 
+from onnx_analysis._propagation import contrib
 from onnx_analysis._propagation.facts import Array, show_shape
 from onnx_analysis._propagation.run import Step
 from onnx_analysis._sizes import Mismatch, Size, below, differ, dim, number
@@ -27,7 +28,7 @@ def _reshape(step: Step) -> None:
 
 
 def _gemm(step: Step) -> None:
-    inner = step.shape(0)[0 if step.attribute("transA") else 1]
+    inner = contrib.matmul_operands(step)[0][-1]
     step.require(1, "second factor", (None, inner) if step.attribute("transB") else (inner, None))
     _require_broadcast(step, 2, "bias", step.result_shape())
 
