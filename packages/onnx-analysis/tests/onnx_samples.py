@@ -106,6 +106,8 @@ def session(model_or_path, optimise=False):
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     if not optimise:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # A weight that is packed ahead of time is summed in another order.
+        options.add_session_config_entry("session.disable_prepacking", "1")
     is_proto = isinstance(model_or_path, onnx.ModelProto)
     given = model_or_path.SerializeToString() if is_proto else str(model_or_path)
     return runtime.InferenceSession(given, options, providers=["CPUExecutionProvider"])

@@ -31,6 +31,9 @@ def repaired(text):
     return oa.repair(samples.model(text), changes.append), changes
 
 
+OLD_SOFTMAX = main(
+    "y = l.F(x)", FUNCTION.replace("18", "12") + "F (a) => (b) { b = Softmax<axis=0>(a) }"
+)
 PROBLEMS = [
     ("undefined-name", "g/If(y)/then_branch(t)/Abs(p)", samples.UNDEFINED_NAME),
     ("undefined-name", "g", "g (float x) => (float x, float y) {}"),
@@ -58,6 +61,7 @@ PROBLEMS = [
     ("invalid-node", "g/Relu(y)", main("y = Relu<alpha=1>(x)")),
     ("missing-opset", "g/Op(y)", main("y = other.Op(x)")),
     ("recursive-function", "F", main("y = l.F(x)", FUNCTION + "F (a) => (b) { b = l.F(a) }")),
+    ("incompatible-opset", "F/Softmax(b)", OLD_SOFTMAX),
     ("untyped-input", "g", "g (x) => (float y) { y = Neg(x) }"),
 ]
 WARNINGS = [
@@ -89,6 +93,8 @@ def test_each_problem_gives_one_finding(severity, code, location, text):
         samples.CAPTURES,
         samples.GRAPH_BY_REFERENCE,
         samples.LOOP_MATMUL,
+        # Neg has not changed since opset 13.
+        main("y = l.F(x)", FUNCTION.replace("18", "13") + "F (a) => (b) { b = Neg(a) }"),
         # A branch may name its result like the If's own.
         branches("(y) { y = Neg(x) }"),
         # Branches may differ in rank, and one may be meant for other shapes.
@@ -172,15 +178,84 @@ def test_repair_imports_an_opset_only_if_its_version_is_known():
     assert codes(oa.repair(oa.load(proto))) == ["missing-opset"]
 
 
-def test_truncated_inline_tensor():
-    proto = samples.parse(samples.CAPTURES)
-    proto.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(X, "w"))
-    proto.graph.initializer[0].raw_data = b"12345"
-    assert codes(oa.load(proto)) == ["truncated-tensor"]
+def test_a_function_of_another_opset_is_not_inlined():
+    with pytest.raises(InputError, match="Softmax is not the same operator"):
+        oa.specialize(samples.model(OLD_SOFTMAX))
+
+
+def sparse(indices, values=(7,)):
+    parts = np.float32(values), np.int64(indices)
+    return onnx.helper.make_sparse_tensor(
+        *(onnx.numpy_helper.from_array(x, "w") for x in parts), [2]
+    )
+
+
+def dense(data_type=onnx.TensorProto.FLOAT, **data):
+    return onnx.TensorProto(name="w", dims=[2], data_type=data_type, **data)
+
+
+@pytest.mark.parametrize("as_constant", [False, True])
+@pytest.mark.parametrize(
+    ("code", "weight"),
+    [
+        ("truncated-tensor", dense()),
+        ("truncated-tensor", dense(raw_data=bytes(5))),
+        ("truncated-tensor", dense(float_data=[1])),
+        ("truncated-tensor", dense(int64_data=[1, 2])),
+        ("truncated-tensor", dense(onnx.TensorProto.STRING, string_data=[b"1"])),
+        ("malformed-tensor", dense(raw_data=bytes(12))),
+        ("malformed-tensor", dense(float_data=[1, 2, 3])),
+        ("malformed-tensor", dense(onnx.TensorProto.FLOAT16, int32_data=[1, 2, 3])),
+        ("malformed-tensor", sparse([2])),
+        ("malformed-tensor", sparse([-1])),
+        ("malformed-tensor", sparse([[2]])),
+        ("malformed-tensor", sparse([0, 1])),
+    ],
+)
+def test_weights_that_the_runtime_refuses(code, weight, as_constant):
+    proto = samples.parse("g () => (float[2] y) { y = Cast<to=1>(w) }")
+    is_dense = isinstance(weight, onnx.TensorProto)
+    if as_constant:
+        attributes = {"value" if is_dense else "sparse_value": weight}
+        proto.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], **attributes))
+    else:
+        (proto.graph.initializer if is_dense else proto.graph.sparse_initializer).append(weight)
+    with pytest.raises(samples.refusals()):
+        samples.run(proto)
+    assert codes(oa.load(proto)) == [code]
+
+
+@pytest.mark.parametrize("as_default", [False, True])
+def test_a_sparse_attribute_of_a_call(as_default, tmp_path):
+    function = (
+        "F <k> (a) => (b) { w = Constant<sparse_value: sparse_tensor = @k>()  b = Add(a, w) }"
+    )
+    proto = samples.parse("g (float[2] x) => (float[2] y) { y = l.F(x) }" + FUNCTION + function)
+    attribute = onnx.helper.make_attribute("k", sparse([1]))
+    if as_default:
+        del proto.functions[0].attribute[:]
+        proto.functions[0].attribute_proto.append(attribute)
+    else:
+        proto.graph.node[0].attribute.append(attribute)
+    model = oa.load(proto)
+    assert (oa.check(model), oa.analyze(model).outputs[0].shape) == ([], (2,))
+    for number, rewritten in enumerate([model, oa.extract(model, ["x"], ["b"])]):
+        (path,) = oa.save(rewritten, tmp_path / f"{number}.onnx")
+        assert samples.run(path, x=X)[0].tolist() == [1, 5]
+
+
+def doubling_calls(depth, last="b = Neg(a)"):
+    calls = [f"F{i} (a) => (b) {{ m = l.F{i + 1}(a)  b = l.F{i + 1}(m) }}" for i in range(depth)]
+    functions = FUNCTION.join(["", *calls, f"F{depth} (a) => (b) {{ {last} }}"])
+    return samples.model("g (float[2,2] x) => (float[2,2] y) { y = l.F0(x) }" + functions)
+
+
+def test_calls_that_repeat_share_their_rows():
+    report = oa.analyze(doubling_calls(19, "b = MatMul(a, a)"))
+    assert (report.macs, report.findings) == (8 * 2**19, ())
+    assert len(report.nodes) < 25_000
 
 
 def test_calls_that_multiply_are_refused():
-    calls = [f"F{i} (a) => (b) {{ m = l.F{i + 1}(a)  b = l.F{i + 1}(m) }}" for i in range(40)]
-    functions = FUNCTION.join(["", *calls, "F40 (a) => (b) { b = Neg(a) }"])
     with pytest.raises(InputError, match="over 2,000,000 nodes"):
-        oa.check(samples.model(main("y = l.F0(x)", functions)))
+        oa.check(doubling_calls(40))

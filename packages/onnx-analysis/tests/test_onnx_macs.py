@@ -31,7 +31,7 @@ SUMS_OF_PRODUCTS = [
     ("float[3,4] a, uint8[4,5] b", "com.microsoft.DynamicQuantizeMatMul(a, b, s)"),
 ]
 
-MS = "com.microsoft."
+MS, ML = "com.microsoft.", "ai.onnx.ml."
 # A batch of 2, with 5 steps or queries, 7 keys and 4 heads.
 FORMULAS = [
     ("float[3,4] a", 'Einsum<equation="ij->j">(a)', 0),
@@ -67,6 +67,22 @@ FORMULAS = [
         MS + 'MultiHeadAttention<num_heads=4>(q, k, k, "", "", "", past, past)',
         2 * 4 * 5 * 7 * 16,
     ),
+    (
+        "float[2,5,32] q, float[2,4,7,8] k, float[2,4,7,8] v",
+        MS + "MultiHeadAttention<num_heads=4>(q, k, v)",
+        2 * 4 * 5 * 7 * 16,
+    ),
+    ("float[4,2] x", ML + "LinearRegressor<coefficients=[1., 2.], intercepts=[0.]>(x)", 8),
+    ("float[4,2] x", ML + "Scaler<offset=[0., 0.], scale=[1., 2.]>(x)", 0),
+    ("float[4,2] x", ML + 'Normalizer<norm="L1">(x)', 0),
+    ("float[4,2] x", ML + "Imputer<imputed_value_floats=[1.]>(x)", 0),
+    ("float[4,2] x, int64[3] i", ML + "ArrayFeatureExtractor(x, i)", 0),
+    ("float[4,2] x", ML + "FeatureVectorizer<inputdimensions=[2, 2]>(x, x)", 0),
+    ("uint8[1,2,4,4] x", MS + "QLinearGlobalAveragePool(x, s, z, s, z)", 0),
+    ("uint8[1,2,5,5] x", MS + "QLinearAveragePool<kernel_shape=[2,3]>(x, s, z, s, z)", 0),
+    ("uint8[2,8] x", MS + "QLinearConcat<axis=1>(s, z, x, s, z, x, s, z)", 0),
+    ("uint8[2,1] a, uint8[3] b", MS + "QLinearAdd(a, s, z, b, s, z, s, z)", 0),
+    ("float[1,2,8,8] x, float[2,2,3,3] w", MS + 'FusedConv<activation="Relu">(x, w)', 36 * 36),
     (
         "float[2,5,6] x, float[6,96] w, float[96] b",
         MS + "Attention<num_heads=4>(x, w, b)",
@@ -123,3 +139,14 @@ def test_group_query_attention():
         "<int32[1] last = {6}, int32 total = {7}>",
     )
     assert report.macs == 4 * 7 * 16
+
+
+@pytest.mark.parametrize(
+    ("inputs", "operands", "keys"),
+    [("float[2,5,32] q, float[2,7,4,2,8] kv", "q, kv", 7), ("float[2,5,4,3,8] qkv", "qkv", 5)],
+)
+def test_multi_head_attention_with_packed_operands(inputs, operands, keys):
+    """Only the runtime's GPU kernels take these, so the sizes are from its manual."""
+    text = f"g ({inputs}) => (y) {{ y = {MS}MultiHeadAttention<num_heads=4>({operands}) }}"
+    report = oa.analyze(samples.model(text))
+    assert (report.macs, report.outputs[0].shape) == (2 * 4 * 5 * keys * 16, (2, 5, 32))

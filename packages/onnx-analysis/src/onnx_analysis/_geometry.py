@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ Ints = Sequence[int]
 _ENDLESS = (2**31 - 1, 2**63 - 1)
 
 
-class Sliding(NamedTuple):
+@dataclass(frozen=True)
+class Sliding:
     """`count` windows along an axis that is padded by `before` and `after`."""
 
     size: int
@@ -135,7 +137,7 @@ def resized(
     if None in map(number, (*lengths, *sizes)):
         return [(n if policy == "stretch" else _sizes.size(None), np.float32("nan")) for n in sizes]
     old = np.array(lengths, np.float32)
-    factors = np.array(sizes, np.float32) / np.maximum(old, 1)
+    factors = np.divide(sizes, np.maximum(old, 1), dtype=np.float32)
     if policy == "stretch":
         return list(zip(sizes, factors, strict=True))
     if policy not in ("not_larger", "not_smaller"):

@@ -93,8 +93,9 @@ def _without_sparse_data(model: ir.Model, scopes: Sequence[OnnxGraph]) -> Iterat
             for value, tensor in _sparse_initializers(scope):
                 undo.callback(setattr, value, "const_value", tensor)
                 value.const_value = None
-        nodes = (node for scope in scopes for node in scope.nodes())
-        for holder in (*nodes, *model.functions.values()):
+        holders: list[ir.Node | ir.Function] = [node for s in scopes for node in s.nodes()]
+        holders += model.functions.values()
+        for holder in holders:
             for name, _ in list(_sparse_attributes(holder)):
                 undo.callback(holder.attributes.__setitem__, name, holder.attributes.pop(name))
         yield

@@ -111,7 +111,7 @@ def damage_of(tensor: ir.TensorProtocol) -> Damage | None:
 
 
 def _entries(tensor: ir.TensorProtocol) -> int:
-    """A complex number takes two entries of a typed field, and elements of 2 or 4 bits share one."""
+    """A complex number takes two entries of a typed field, and narrow elements share one."""
     if tensor.dtype.bitwidth in (2, 4):
         return stored_bytes(tensor)
     return tensor.size * (2 if tensor.dtype.numpy().kind == "c" else 1)

@@ -24,7 +24,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx_analysis._propagation import facts, geometry, ml, requirements, symbolic
 from onnx_analysis._propagation.facts import SMALL, Array, Fact
 from onnx_analysis._propagation.run import MALFORMED, Fault, Step, Unknown
-from onnx_analysis._sizes import Dim, Mismatch, dim
+from onnx_analysis._sizes import Dim, Mismatch, differ, dim
 
 T = TypeVar("T")
 Outcome = tuple[Sequence[Fact], Fault | None]
@@ -82,6 +82,10 @@ class Operators:
     def evaluate(self, step: Step, operands: Sequence[Array | None]) -> list[Array] | None:
         """The named results of a step for these operands, however large, if they can be found."""
         return self._operator(step).evaluate(operands, step.results)
+
+    def is_misjudged(self, step: Step) -> bool:
+        """Whether ONNX's own inference contradicts the sizes of a step's first result."""
+        return step.op in geometry.RULES and self._operator(step).is_misjudged(step)
 
     def _operator(self, step: Step) -> _Operator:
         node = step.node
@@ -141,6 +145,12 @@ class _Operator:
             return None
         pairs = zip(wanted.values(), arrays, strict=True)
         return arrays if all(fact.sizes in (None, array.shape) for fact, array in pairs) else None
+
+    def is_misjudged(self, step: Step) -> bool:
+        with suppress(*_REFUSALS):
+            theirs = self._infer(step.operands)[0].shape
+            return any(map(differ, theirs or (), step.results[0].shape or ()))
+        return False
 
     def _apply(self, step: Step) -> Outcome:
         if self._invalid or any(fact and fact.dtype == facts.UNDEFINED for fact in step.operands):

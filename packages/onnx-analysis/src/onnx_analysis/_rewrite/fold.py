@@ -1,21 +1,23 @@
 """Constant folding, in place: a node whose results are the same in every run becomes a constant.
 
 Propagation has found the small constants, and those that follow from shapes. Large ones, such as a
-transposed weight, are computed here. Nodes that then do nothing, or repeat another, are bypassed.
+transposed weight, are computed here. Nodes that then do nothing, or repeat another, are bypassed,
+and a chain of reshapes becomes one.
 """
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
+import graph_protocol as gp
 from onnx_analysis._files.tensors import SparseTensor, read_small, stored_bytes
-from onnx_analysis._graph import OnnxGraph
+from onnx_analysis._graph import OnnxGraph, operator_name
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.facts import SMALL, Array, Fact, join, total
 from onnx_analysis._propagation.interpreter import propagate
@@ -30,8 +32,9 @@ MOST_GROWTH = 1 << 16
 
 # Runtimes look for these to choose their integer kernels.
 _KEPT = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
+_RESHAPING = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 # Each passes on its first operand, if its result has the same type and shape.
-_RESHAPING = {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile"}
+_MAY_DO_NOTHING = _RESHAPING | {"Cast", "CastLike", "Expand", "Identity", "Tile"}
 # By operator and position, the form in which ONNX's inference takes a constant operand.
 _CONFORMING: dict[tuple[str, int], Callable[[Array], Array]] = {
     **{("Range", index): np.squeeze for index in range(3)},
@@ -44,12 +47,42 @@ def fold(model: ir.Model) -> None:
     program = ModelIndex(model)
     names = tidy.Names(value.name for scope in program.scopes for value in scope.values())
     operators = Operators()
-    for scope, runs in _runs(propagate(program, Pins(program, cautious=True))).items():
-        # A runtime refuses to load a model in which it can see that a node must fail.
-        if not any(run.faults for run in runs):
-            folder = _Folder(scope, names, operators, program.function_of[scope] is not None)
-            for node in scope.nodes():
+    all_runs = _runs(propagate(program, Pins(program, cautious=True)))
+    spared = _leading_to_faults(program, all_runs)
+    for scope, runs in all_runs.items():
+        folder = _Folder(scope, names, operators, program.function_of[scope] is not None)
+        for node in scope.nodes():
+            if node not in spared:
                 folder.visit([run.steps[node] for run in runs])
+
+
+def _leading_to_faults(
+    program: ModelIndex, runs: Mapping[OnnxGraph, Sequence[Run]]
+) -> set[ir.Node]:
+    """The nodes that a node which must fail depends on, at any depth.
+
+    A runtime refuses to load a model in which it can see such a node, even in a branch that is
+    meant for other inputs. Folding these would let it see.
+    """
+
+    def inner(step: Step) -> Iterable[Run]:
+        return (step.nested.runs.values() or step.nested.passes) if step.nested else ()
+
+    @functools.cache
+    def failing(run: Run) -> list[ir.Node]:
+        return [n for n, step in run.steps.items() if step.fault or any(map(failing, inner(step)))]
+
+    spared: set[ir.Node] = set()
+    upstream: list[Step] = []
+    for run in (run for each in runs.values() for run in each if failing(run)):
+        nodes = gp.ancestors(program.flat[run.scope], failing(run))
+        spared.update(nodes)
+        upstream += [run.steps[node] for node in set(nodes).difference(failing(run))]
+    for step in upstream:
+        for run in inner(step):
+            upstream += [each for node, each in run.steps.items() if node not in spared]
+            spared.update(run.steps)
+    return spared
 
 
 def _runs(main: Run) -> Mapping[OnnxGraph, Sequence[Run]]:
@@ -88,8 +121,9 @@ class _Folder:
         elif not is_returned and (same := self._equivalents(steps)):
             for value, other in zip(results, same, strict=True):
                 value.replace_all_uses_with(other)
-        else:
+        elif not self._merge_reshapes(steps):
             self._conform(steps)
+            self._restate_shape(steps)
             return
         tidy.remove(node)
 
@@ -143,8 +177,42 @@ class _Folder:
         first = self._computed.setdefault(key, node)
         return () if first is node else self._scope.defines(first)
 
+    def _merge_reshapes(self, steps: Sequence[Step]) -> bool:
+        """Put one Reshape in place of a node that reshapes what another has just reshaped."""
+        step, node = steps[0], steps[0].node
+        if step.op not in _RESHAPING or not step.has(0):
+            return False
+        middle = self._scope.reads(node)[0]
+        first, sizes = middle.producer(), _fixed_sizes(steps)
+        if first is None or first.graph is not node.graph or operator_name(first) not in _RESHAPING:
+            return False
+        if sizes is None or len(middle.uses()) > 1:
+            return False
+        self._reshape_after(node, first.inputs[0], sizes).name = node.name
+        return True
+
+    def _restate_shape(self, steps: Sequence[Step]) -> None:
+        """Runtimes load a model by ONNX's inference. Where that errs, a Reshape puts it right."""
+        node, sizes = steps[0].node, _fixed_sizes(steps)
+        if sizes is not None and _is_plain(steps[0]) and self._operators.is_misjudged(steps[0]):
+            result = node.outputs[0]
+            self._reshape_after(node, result, sizes)
+            result.name, result.shape = self._names.like(result.name), None
+
+    def _reshape_after(
+        self, node: ir.Node, source: ir.Value | None, sizes: Sequence[int]
+    ) -> ir.Node:
+        """A Reshape of `source`, which takes over the uses of the node's first result."""
+        shape = self._constant(
+            node, self._names.like("shape"), ir.Tensor(np.array(sizes, np.int64))
+        )
+        result = fresh(node.outputs[0])
+        node.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
+        node.append(reshape := ir.Node("", "Reshape", [source, shape], outputs=[result], name=""))
+        return reshape
+
     def _conform(self, steps: Sequence[Step]) -> None:
-        """Runtimes take these operands as they are, but not once inference sees them as constants."""
+        """Runtimes take these operands as they are, but not once they are constants."""
         step, node = steps[0], steps[0].node
         for index, value in enumerate(node.inputs):
             if (conform := _CONFORMING.get((step.op, index))) is None:
@@ -167,11 +235,13 @@ class _Folder:
         value.replace_all_uses_with(result, replace_graph_outputs=True)
 
     def _constant(self, user: ir.Node, name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
-        """An initializer, or in a function a Constant node. Small ones that are equal are shared."""
+        """An initializer, or in a function a Constant node. Equal small ones are shared."""
         data = read_small(tensor) if tensor.size <= SMALL and not tensor.dtype.is_string() else None
         key = object() if data is None else (tensor.dtype, data.shape, data.tobytes())
         if key not in self._small_constants:
-            value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape.copy())
+            value = ir.Value(
+                name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
+            )
             if self._is_in_function:
                 attributes = [ir.AttrTensor("value", tensor)]
                 user.prepend(ir.Node("", "Constant", [], attributes, outputs=[value], name=""))
@@ -189,6 +259,12 @@ def _weight(value: ir.Value) -> ir.TensorProtocol | None:
     return None if is_elsewhere or value.is_graph_input() else value.const_value
 
 
+def _fixed_sizes(steps: Sequence[Step]) -> tuple[int, ...] | None:
+    """The shape of a node's first result, if a Reshape with a constant operand can give it."""
+    sizes, *others = {step.results[0].sizes if step.results else None for step in steps}
+    return None if others or 0 in (sizes or ()) or steps[0].opsets.get("", 0) < 5 else sizes
+
+
 def _is_plain(step: Step) -> bool:
     """Whether the node is a standard operator whose results follow from its operands alone."""
     is_referring = any(attribute.is_ref() for attribute in step.node.attributes.values())
@@ -196,7 +272,7 @@ def _is_plain(step: Step) -> bool:
 
 
 def _changes_nothing(step: Step) -> bool:
-    if step.op not in _RESHAPING or step.nested or not step.has(0):
+    if step.op not in _MAY_DO_NOTHING or step.nested or not step.has(0):
         return False
     before, after = step.operand(0), step.results[0]
     if step.op in ("Cast", "CastLike", "Identity"):
