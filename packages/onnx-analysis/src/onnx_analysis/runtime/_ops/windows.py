@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -108,7 +109,8 @@ def _max_pool(
 def _average_pool(x: Tensor, *, count_include_pad: int = 0, **placement: Any) -> Tensor:
     axes, wide = _geometry.sliding(x.shape[2:], **placement), ops.widened(x)
     counts = []
-    for length, (size, step, dilation, before, after, count) in zip(x.shape[2:], axes, strict=True):
+    for length, axis in zip(x.shape[2:], axes, strict=True):
+        size, step, dilation, before, after, count = dataclasses.astuple(axis)
         places = np.add.outer(np.arange(count) * step - before, np.arange(size) * dilation)
         if count_include_pad and dilation > 1 and places.max() >= length + after:
             raise Unsupported("ONNX and its runtime disagree on a dilated window past the padding")
