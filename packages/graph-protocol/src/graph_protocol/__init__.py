@@ -14,16 +14,27 @@ from graph_protocol._graph.order import (
 from graph_protocol._graph.partition import partition
 from graph_protocol._graph.protocol import Graph
 from graph_protocol._graph.reach import Slice, ancestors, backward_slice, dead_nodes, descendants
-from graph_protocol._report.rows import EdgeRow, NodeRow, RegionRow, Report, ScopeRow, TensorRow
+from graph_protocol._report.rows import (
+    Compilation,
+    EdgeRow,
+    KernelRow,
+    NodeRow,
+    RegionRow,
+    Report,
+    ScopeRow,
+    TensorRow,
+)
 from graph_protocol._support.findings import Finding, InputError
 
 __all__ = [
+    "Compilation",
     "CycleError",
     "DependencyGraph",
     "EdgeRow",
     "Finding",
     "Graph",
     "InputError",
+    "KernelRow",
     "MemoryProfile",
     "NodeRow",
     "RegionRow",

@@ -23,7 +23,6 @@ from onnx_analysis._propagation.pins import Pins, Shapes, Values
 from onnx_analysis._propagation.run import Nested, Run, Step
 
 
-@collector_paused()
 def analyze(
     model: ir.Model, shapes: Shapes | None = None, values: Values | None = None
 ) -> gp.Report:
@@ -33,6 +32,14 @@ def analyze(
     shape or value for a result in the main graph that depends on data. The report has the findings
     of `check` for these inputs. Raises `InputError` if they do not fit, or there is a cycle.
     """
+    return analyze_by_node(model, shapes, values)[0]
+
+
+@collector_paused()
+def analyze_by_node(
+    model: ir.Model, shapes: Shapes | None, values: Values | None
+) -> tuple[gp.Report, list[ir.Node]]:
+    """The report, and the node behind each of its rows."""
     program = ModelIndex(model)
     pins = Pins(program, shapes, values, assume=True)
     run = propagate(program, pins)
@@ -47,7 +54,7 @@ def analyze(
     rows.scopes[0] = replace(rows.scopes[0], parameter_bytes=parameter_bytes)
     macs, peak = costs.macs(run), costs.peak(run)
     peak_node, peak_tensors = (None, ()) if peak.value is None else rows.at_peak(run)
-    return gp.Report(
+    report = gp.Report(
         title=model.meta.get(TITLE, program.main.label),
         format="onnx",
         macs=macs.value,
@@ -65,6 +72,7 @@ def analyze(
         weights=tuple(rows.weights.values()),
         given=tuple(_given(run, pins, shapes or {}, values or {})),
     )
+    return report, rows.sources
 
 
 def _given(run: Run, pins: Pins, shapes: Shapes, values: Values) -> Iterator[gp.TensorRow]:
@@ -113,6 +121,7 @@ class _Rows:
         self._ids: dict[Hashable, int] = {}
         self._frames: dict[Run | None, _Frame] = {}
         self.nodes: list[gp.NodeRow] = []
+        self.sources: list[ir.Node] = []
         self.scopes: list[gp.ScopeRow] = []
         self.edges: list[gp.EdgeRow] = []
         self.weights: dict[ir.Value, gp.TensorRow] = {}
@@ -206,6 +215,7 @@ class _Rows:
         """Add the rows of a node and of the graphs that it runs. Return the weights they use."""
         run, node = frame.run, step.node
         index = frame.rows[node] = len(self.nodes)
+        self.sources.append(node)
         reads, results = run.scope.reads(node), run.scope.defines(node)
         self._add_edges(reads, frame, index)
         used = {frame.weights[value] for value in reads if value in frame.weights}

@@ -47,7 +47,8 @@ def _export(module: nn.Module, inputs: Any) -> ExportedProgram:
 
 
 def _exported_arguments(program: ExportedProgram, inputs: Any, fakes: Fakes) -> list[Any]:
-    given = program.example_inputs if inputs is None else _split(inputs)
+    recorded = None if fakes.sizes else program.example_inputs
+    given = recorded if inputs is None else _split(inputs)
     try:
         leaves = iter(program.call_spec.in_spec.flatten_up_to(given) if given else ())
     except ValueError as error:

@@ -24,6 +24,7 @@ from fx_analysis._analyze.amounts import (
 )
 from fx_analysis._analyze.macs import kernel_macs
 from fx_analysis._analyze.storage import Block, BlockGraph, block_bytes, block_of, blocks_of
+from fx_analysis._shapes import Sizes, size_at
 
 aten = torch.ops.aten
 
@@ -46,9 +47,10 @@ class Fakes:
         self._by_identity: dict[Tensor, Tensor] = {}
         self._real: dict[Block, Block] = {}
         self.names: dict[Tensor, str] = {}
+        self.sizes: Sizes = {}
 
     def like(self, value: Any) -> Any:
-        """`value` with a new fake for each tensor, and each symbol's example for the symbol."""
+        """`value` with a new fake for each tensor, and each symbol's size or example for it."""
         return pytree.tree_map_only((Tensor, torch.SymInt, torch.SymFloat), self._like, value)
 
     def weight(self, tensor: Tensor, name: str, *, constant: bool = False) -> Any:
@@ -80,7 +82,8 @@ class Fakes:
 
     def _like(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return value.node.hint if value.node.hint is not None else DATA_DEPENDENT
+            size = size_at(value, self.sizes)
+            return DATA_DEPENDENT if size is None else size
         if value.layout != torch.strided or value.is_quantized:
             return Unknown("a tensor is sparse or quantized")
         shape, strides = self.like((tuple(value.shape), value.stride()))

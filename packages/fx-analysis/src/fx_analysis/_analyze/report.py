@@ -20,6 +20,7 @@ from fx_analysis._analyze.run import Run
 from fx_analysis._analyze.storage import blocks_of
 from fx_analysis._check import check
 from fx_analysis._load import quiet
+from fx_analysis._shapes import Shapes, bind_sizes
 from graph_protocol import (
     InputError,
     Report,
@@ -27,15 +28,25 @@ from graph_protocol import (
 )
 
 
-def analyze(program: ExportedProgram | nn.Module, example_inputs: Any = None) -> Report:
+def analyze(
+    program: ExportedProgram | nn.Module,
+    example_inputs: Any = None,
+    *,
+    shapes: Shapes | None = None,
+) -> Report:
     """The costs and problems of one inference pass, worked out on fake tensors.
 
     `example_inputs` is a tuple of arguments, a dictionary of keywords or one tensor, and only its
     shapes matter. An exported program defaults to its own, and a `GraphModule` to those that its
-    tracer recorded. Any other module is exported first. Raises `InputError` if the inputs do not
-    fit or the graph cannot run in any order.
+    tracer recorded. Any other module is exported first. In place of examples, `shapes` sets an
+    exported program's dynamic sizes by input, as in `{"x": (8, None)}`. Raises `InputError` if the
+    inputs do not fit or the graph cannot run in any order.
     """
     fakes = Fakes()
+    if shapes:
+        if example_inputs is not None or not isinstance(program, ExportedProgram):
+            raise TypeError("shapes are for an exported program, in place of example inputs")
+        fakes.sizes = bind_sizes(program, shapes)
     graph, arguments = prepare(program, example_inputs, fakes)
     findings = check(graph)
     if fatal := [finding for finding in findings if finding.code in ("cycle", "undefined-name")]:
@@ -69,7 +80,7 @@ def analyze(program: ExportedProgram | nn.Module, example_inputs: Any = None) ->
         peak_node=rows.peak_node(run),
         peak_tensors=tuple(rows.tensors.at_peak(run)),
         weights=rows.tensors.weights(),
-        given=() if example_inputs is None else rows.tensors.of(run, inputs),
+        given=() if example_inputs is None and not shapes else rows.tensors.of(run, inputs),
     )
 
 

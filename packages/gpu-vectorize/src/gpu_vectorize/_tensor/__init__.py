@@ -17,6 +17,7 @@ from gpu_vectorize._tensor import (
     normalization,
     ops,
     pooling,
+    profiling,
     statistics,
     strides,
 )
@@ -34,5 +35,5 @@ __all__ = [
     "ArrayView", "Compiler", "Fold", "FusedKernel", "Input", "Node", "Origin", "Plan",
     "Preparation", "Scatter", "ShapeError", "Tensor", "TensorGraph", "arithmetic_of", "arranging",
     "attention", "claim", "compile_plan", "contraction", "fold", "indexing", "normalization", "ops",
-    "pooling", "replaced", "statistics", "strides",
+    "pooling", "profiling", "replaced", "statistics", "strides",
 ]  # fmt: skip

@@ -20,9 +20,13 @@ _serials = itertools.count()
 
 @dataclass(eq=False)
 class Origin:
-    """The front end's operation that some nodes came from. Kernels are named after these."""
+    """The front end's operation that some nodes came from. Kernels are named after these.
+
+    `source` is the front end's own handle on it, by which a profile refers to it.
+    """
 
     name: str
+    source: Hashable = None
     serial: int = field(default_factory=_serials.__next__)
 
 

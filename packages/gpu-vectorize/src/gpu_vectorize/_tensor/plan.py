@@ -22,6 +22,7 @@ from gpu_vectorize._tensor.graph import TensorGraph
 from gpu_vectorize._tensor.inlining import build_nests
 from gpu_vectorize._tensor.memory import plan_memory
 from gpu_vectorize._tensor.nodes import Input, Iota, Node, Scalar
+from gpu_vectorize._tensor.profiling import Work, describe
 from gpu_vectorize._tensor.splitting import split_folds
 from gpu_vectorize._tensor.tensor import Tensor
 from graph_protocol import topological_order
@@ -43,7 +44,8 @@ class Preparation(NamedTuple):
 class Plan:
     """Its arguments are the inputs, the prepared arrays, the outputs and an arena.
 
-    `donors` maps the number of an output to that of an input whose memory it may be given.
+    `donors` maps the number of an output to that of an input whose memory it may be given. `work`
+    describes each command.
     """
 
     target: Target
@@ -53,6 +55,7 @@ class Plan:
     arena_bytes: int
     donors: Mapping[int, int]
     preparations: Sequence[Preparation]
+    work: Sequence[Work]
 
     @cached_property
     def segments(self) -> list[Launch | ExternCall]:
@@ -66,9 +69,8 @@ class Plan:
     @cached_property
     def steps(self) -> list[tuple[str, Plan]]:
         """Each command as a plan of its own, with a name, for a profiler."""
-        names: dict[object, str] = {x.compiled: x.code.name for x in self.kernels}
-        names |= {None: "pack"}
-        return [(names.get(x[0], "extern"), replace(self, commands=[x])) for x in self.commands]
+        pairs = zip(self.work, self.commands, strict=True)
+        return [(x.name, replace(self, commands=[command], work=[x])) for x, command in pairs]
 
     def run(self, addresses: Sequence[int], owners: Sequence[Any] = ()) -> None:
         """`owners` are the arrays at those addresses. Only extern calls need them."""
@@ -119,6 +121,7 @@ def compile_plan(
     writer = CommandWriter(compiler, memory.places)
     commands = [writer.command(task.work) for task in tasks]
     arguments, kernels = len(nodes) + len(outputs) + 1, list(writer.kernels)
+    names: dict[object, str] = {None: "pack", **{x.compiled: x.code.name for x in kernels}}
     return Plan(
         compiler.target,
         arguments,
@@ -127,6 +130,7 @@ def compile_plan(
         memory.arena_bytes,
         memory.donors,
         preparations,
+        [describe(x, names.get(y[0], "extern")) for x, y in zip(tasks, commands, strict=True)],
     )
 
 

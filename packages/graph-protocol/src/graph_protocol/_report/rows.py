@@ -39,7 +39,9 @@ class NodeRow:
 
     A node that holds nested graphs includes their cost: every iteration of a loop, and the branch
     taken or else the costlier one. `live_bytes` is the memory in use while the node runs. `inputs`
-    are in the operator's order, and an omitted one has an empty name.
+    are in the operator's order, and an omitted one has an empty name. `fallback` says why the
+    compiler leaves the node to another library, and `seconds` is the time of the kernels that are
+    mainly its own.
     """
 
     name: str
@@ -54,6 +56,8 @@ class NodeRow:
     unknown: str | None = None
     inputs: tuple[TensorRow, ...] = ()
     attributes: Mapping[str, str] = field(default_factory=dict, hash=False)
+    fallback: str | None = None
+    seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -63,6 +67,7 @@ class ScopeRow:
     The main graph comes first, and a scope follows its `parent`. `owner` is the node that holds a
     nested graph. `taken` is None for a branch that the inputs do not decide. A nested graph also
     has `inputs`, `outputs` and `captures`: the outer values that it or those in it use, once each.
+    `seconds` is the time of all passes in one call of the model.
     """
 
     name: str
@@ -79,6 +84,7 @@ class ScopeRow:
     inputs: tuple[TensorRow, ...] = ()
     outputs: tuple[TensorRow, ...] = ()
     captures: tuple[TensorRow, ...] = ()
+    seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -93,10 +99,39 @@ class EdgeRow:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RegionRow:
-    """Nodes that can run as one kernel, and the memory traffic that this would save."""
+    """Nodes that can be compiled together, and the memory traffic that this saves."""
 
     nodes: tuple[int, ...]
     saved_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class KernelRow:
+    """One step of the compiled model: a kernel of ours, or an operator of the library `runner`.
+
+    `macs` and `nbytes`, which it reads and writes, are for one launch. A profile adds the number of
+    `launches` in one call of the model, and the `seconds` that they take together.
+    """
+
+    name: str
+    nodes: tuple[int, ...]
+    runner: str = "irloom"
+    macs: int | None = None
+    nbytes: int | None = None
+    launches: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Compilation:
+    """The steps that the compiler makes of a model, in running order.
+
+    `unknown` says why some or all are missing. A profile adds the `seconds` of a whole call.
+    """
+
+    kernels: tuple[KernelRow, ...] = ()
+    seconds: float | None = None
+    unknown: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -108,7 +143,7 @@ class Report:
     the parameters; `peak_tensors` are the values alive then, at the node `peak_node`. `unknown`
     maps the name of each total that is None to the reason. `nodes` is in running order, so its
     `live_bytes` form the memory timeline. `given` has the shapes, values and sizes of named
-    dimensions that the caller chose.
+    dimensions that the caller chose. With a `compilation`, the `regions` are the compiler's own.
     """
 
     title: str
@@ -128,6 +163,7 @@ class Report:
     peak_tensors: tuple[TensorRow, ...] = ()
     weights: tuple[TensorRow, ...] = ()
     given: tuple[TensorRow, ...] = ()
+    compilation: Compilation | None = None
 
     def __str__(self) -> str:
         """A summary for a terminal: the totals, where the cost lies, and the findings."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from graph_protocol._report.labels import (
@@ -17,6 +17,7 @@ from graph_protocol._report.names import abbreviate
 from graph_protocol._support.text import (
     format_bytes,
     format_count,
+    format_seconds,
     format_table,
     plural,
     printable,
@@ -43,6 +44,8 @@ def render_summary(report: Report) -> str:
         _scopes(report),
         _decisions(report),
         _costliest_nodes(report),
+        _slowest_kernels(report),
+        _fallbacks(report),
         _tensors("Alive at the peak", sorted(report.peak_tensors, key=lambda t: -(t.nbytes or 0))),
         _findings(report),
     )
@@ -59,12 +62,31 @@ def _totals(report: Report) -> str:
         ("Parameters", format_bytes(report.parameter_bytes), remarks.get("parameter_bytes", "")),
         ("Peak memory", format_bytes(report.peak_bytes), remarks.get("peak_bytes", "")),
     ]
-    if report.regions:
-        known = [row.saved_bytes for row in report.regions if row.saved_bytes is not None]
-        bound = "" if len(known) == len(report.regions) else "at least "
-        saving = f"would save {bound}{format_bytes(sum(known))} of memory traffic" if known else ""
-        rows.append(("Fusible regions", f"{len(report.regions):,}", saving))
-    return format_table(rows, align="<>")
+    return format_table([*rows, *_compiler_totals(report)], align="<>")
+
+
+def _compiler_totals(report: Report) -> Iterator[tuple[str, str, str]]:
+    known = [row.saved_bytes for row in report.regions if row.saved_bytes is not None]
+    compilation, count = report.compilation, f"{len(report.regions):,}"
+    bound = "at least " if compilation or len(known) < len(report.regions) else ""
+    traffic = f"{bound}{format_bytes(sum(known))} of memory traffic"
+    if compilation is None:
+        if report.regions:
+            yield "Fusible regions", count, f"would save {traffic}" if known else ""
+        return
+    if compilation.unknown and not report.regions:
+        yield "Compiled regions", "unknown", compilation.unknown
+        return
+    nodes = plural(sum(len(region.nodes) for region in report.regions), "node")
+    yield "Compiled regions", count, f"of {nodes}" + (f", saving {traffic}" if any(known) else "")
+    kernels = sum(kernel.runner == "irloom" for kernel in compilation.kernels)
+    if compilation.unknown:
+        yield "Kernels", f"over {kernels:,}" if kernels else "unknown", compilation.unknown
+    else:
+        yield "Kernels", f"{kernels:,}", ""
+    if compilation.seconds is not None:
+        parts = format_seconds(sum(kernel.seconds or 0 for kernel in compilation.kernels))
+        yield "Time", format_seconds(compilation.seconds), f"for a call; {parts} a step at a time"
 
 
 def _given(given: Sequence[TensorRow]) -> str:
@@ -97,8 +119,10 @@ def _scopes(report: Report) -> str:
         scope = scopes[index]
         sizes = format_bytes(scope.parameter_bytes), format_bytes(scope.peak_bytes)
         name = "  " * depths[index] + short
-        rows.append((name, scope_kind(scope), format_count(scope.macs), *sizes))
-    return _table(("Scope", "Kind", "MACs", "Parameters", "Peak"), "<<>>>", rows, len(scopes))
+        time = [] if scopes[0].seconds is None else [format_seconds(scope.seconds or 0)]
+        rows.append((name, scope_kind(scope), format_count(scope.macs), *sizes, *time))
+    header = ("Scope", "Kind", "MACs", "Parameters", "Peak", "Time")[: len(rows[0])]
+    return _table(header, "<<>>>>"[: len(header)], rows, len(scopes))
 
 
 def _running(report: Report) -> dict[int, NodeRow]:
@@ -124,6 +148,36 @@ def _costliest_nodes(report: Report) -> str:
         for index, macs in costs.most_common(_MAX_ROWS)
     ]
     return _table(("Costliest nodes", "Operator", "MACs"), "<<>", _named(rows), len(costs))
+
+
+def _slowest_kernels(report: Report) -> str:
+    kernels = report.compilation.kernels if report.compilation else ()
+    timed = sorted((k for k in kernels if k.seconds), key=lambda kernel: -(kernel.seconds or 0))
+    whole = sum(kernel.seconds or 0 for kernel in timed)
+    rows = []
+    for kernel in timed[:_MAX_SCOPES]:
+        nodes = [report.nodes[node] for node in kernel.nodes]
+        place = max(nodes, key=lambda node: node.seconds or 0).name if nodes else ""
+        name = shorten(kernel.name, _NAME_WIDTH // 2 + 6)
+        name += "" if kernel.runner == "irloom" else f" ({kernel.runner})"
+        name += f" x {kernel.launches:,}" if (kernel.launches or 0) > 1 else ""
+        seconds = kernel.seconds or 0
+        costs = format_count(kernel.macs), format_bytes(kernel.nbytes)
+        rows.append((place, name, *costs, format_seconds(seconds), f"{seconds / whole:.1%}"))
+    header = ("Slowest, at node", "Kernel", "MACs", "Bytes", "Time", "Share")
+    return _table(header, "<<>>>>", _named(rows), len(timed))
+
+
+def _fallbacks(report: Report) -> str:
+    by_reason: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for node in _running(report).values():
+        if node.fallback:
+            by_reason[node.fallback][node.op] += 1
+    rows = [
+        (shorten(", ".join(f"{n:,} x {op}" for op, n in ops.most_common()), _NAME_WIDTH), reason)
+        for reason, ops in by_reason.items()
+    ]
+    return _table(("Not compiled", "Reason"), "<<", rows[:_MAX_ROWS], len(rows))
 
 
 def _findings(report: Report) -> str:

@@ -36,6 +36,13 @@ def format_count(count: int | None) -> str:
     return _scaled(count, 1000, ("", "k", "M", "G", "T", "P"))
 
 
+def format_seconds(seconds: float) -> str:
+    """`12.3 us`, `1.50 ms` or `2.00 s`."""
+    if seconds < 0.99995e-3:
+        return f"{seconds * 1e6:.1f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 0.999995 else f"{seconds:,.2f} s"
+
+
 def format_table(
     rows: Iterable[Sequence[object]], *, header: Sequence[str] = (), align: str = ""
 ) -> str:

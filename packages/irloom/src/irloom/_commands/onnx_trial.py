@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 import onnx_analysis as oa
 from graph_protocol import InputError
+from irloom._commands.formats import read_arrays
 from irloom._commands.racing import Figures, is_rounding, race
 from onnx_analysis.runtime import InferenceSession
 from onnx_analysis.runtime._internal import example_feed, reference
@@ -23,7 +23,7 @@ _REST_SECONDS = 0.05
 def report(path: Path, pins: dict[str, Any], arrays: Path | None, *, as_json: bool) -> int:
     """Print how a model fares when compiled, and return the exit status."""
     model = oa.load(path)
-    feed = example_feed(model, _read_arrays(arrays) if arrays else {}, **pins)
+    feed = example_feed(model, read_arrays(arrays) if arrays else {}, **pins)
     start = time.perf_counter()
     session = InferenceSession(model)
     try:
@@ -46,14 +46,6 @@ def report(path: Path, pins: dict[str, Any], arrays: Path | None, *, as_json: bo
     else:
         print(figures.text(str(path), session.explain(), "ONNX Runtime"))
     return 0 if figures.matches else 1
-
-
-def _read_arrays(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        try:
-            return dict(np.lib.npyio.NpzFile(file))
-        except (zipfile.BadZipFile, ValueError, EOFError) as error:
-            raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from error
 
 
 def _error(actual: Any, expected: Any) -> tuple[float, bool]:

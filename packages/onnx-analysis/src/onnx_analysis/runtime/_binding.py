@@ -12,6 +12,7 @@ from gpu_vectorize._internal import Cpu, Tensor, disk_cache, tensor
 from onnx_analysis.runtime._values import DTYPES, Array
 
 _ALIGNMENT = 64
+_current_stopwatch = tensor.profiling.Stopwatch.current.get
 
 
 @functools.cache
@@ -72,7 +73,7 @@ class BoundPlan:
         plan = resources.compile([*inputs, *(node.whole for node in constants)], computed)
         memories = list(constants.values())
         packed = [resources.packed(x, memories[x.input - len(inputs)]) for x in plan.preparations]
-        self.kernels = plan.kernels
+        self.plan, self.kernels = plan, plan.kernels
         self.nbytes = sum(memory.nbytes for node, memory in constants.items() if not node.is_frozen)
         self._constants = *memories, *packed
         self._new = [(x.shape, DTYPES[x.type]) for x in computed]
@@ -88,7 +89,10 @@ class BoundPlan:
             arena = _aligned(0)
         if arena.size < self._arena_bytes:
             arena = _aligned(self._arena_bytes)
-        self._launch(*arrays, *self._constants, *results, arena)
+        if stopwatch := _current_stopwatch():
+            stopwatch.run(self.plan, [*arrays, *self._constants, *results, arena])
+        else:
+            self._launch(*arrays, *self._constants, *results, arena)
         self._arenas.append(arena)
         for position, array in self._known:
             results.insert(position, array.copy())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -64,6 +64,14 @@ class CompiledStage:
                 return segment.plan(arrays)
             state, arrays = segment.rest, arrays + segment.plan(arrays)
             key = tuple([arrays[position].tobytes() for position in state.deciding])
+
+    def preview(self, arrays: Sequence[Array], known: Sequence[int]) -> tuple[tensor.Plan, bool]:
+        """The first plan for arrays of these shapes, and whether it is the only one.
+
+        Only the arrays at the positions `known` are read.
+        """
+        segment = self._trace(replace(self._start, deciding=known), arrays)
+        return segment.plan.plan, segment.rest is None
 
     def _grow(self, state: _State, key: Hashable, arrays: Sequence[Array]) -> _Segment:
         with self._lock, collector_paused():

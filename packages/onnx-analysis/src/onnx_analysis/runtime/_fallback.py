@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import json
 import os
+import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,7 @@ from onnx_analysis._files.save import to_proto
 
 _STOPS_SPINNING = "session.force_spinning_stop"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_PROFILED_RUNS = 5
 
 
 def is_available() -> bool:
@@ -33,19 +38,24 @@ class RuntimeStage:
     def __init__(
         self, model: ir.Model, inputs: Sequence[str], options: Any, *, shares_cores: bool
     ) -> None:
+        self._model, self._inputs = model, inputs
+        self._options, self._shares_cores = options, shares_cores
+
+    @functools.cached_property
+    def session(self) -> Any:
+        """Made when first needed, since that reads and rewrites the whole model."""
         import onnxruntime
 
-        if options is None:
+        if (options := self._options) is None:
             options = onnxruntime.SessionOptions()
-            options.add_session_config_entry(_STOPS_SPINNING, str(int(shares_cores)))
-        proto, providers = to_proto(model), ["CPUExecutionProvider"]
-        if folder := _resolve_links(model, proto):
+            options.add_session_config_entry(_STOPS_SPINNING, str(int(self._shares_cores)))
+        proto, providers = to_proto(self._model), ["CPUExecutionProvider"]
+        if folder := _resolve_links(self._model, proto):
             options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
-        self._session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers)
-        self._inputs = inputs
+        return onnxruntime.InferenceSession(proto.SerializeToString(), options, providers)
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
-        results: list[Any] = self._session.run(None, dict(zip(self._inputs, values, strict=True)))
+        results: list[Any] = self.session.run(None, dict(zip(self._inputs, values, strict=True)))
         return results
 
 
@@ -68,3 +78,34 @@ def reference(model: ir.Model, inputs: Sequence[str]) -> RuntimeStage:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     return RuntimeStage(model, inputs, options, shares_cores=False)
+
+
+def profile(
+    model: ir.Model, inputs: Sequence[str], values: Sequence[Any]
+) -> dict[tuple[str, str], tuple[int, float]]:
+    """By name and operator, how often each node runs in a call, and its best time for all those.
+
+    The graph is not optimised, since that would replace the nodes.
+    """
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.enable_profiling = 4, True
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with tempfile.TemporaryDirectory() as folder:
+        options.profile_file_prefix = os.path.join(folder, "profile")
+        stage = RuntimeStage(model, inputs, options, shares_cores=False)
+        for _ in range(_PROFILED_RUNS):
+            stage(values)
+        events = json.loads(Path(stage.session.end_profiling()).read_text(encoding="utf-8"))
+    best: dict[tuple[str, str], tuple[int, float]] = {}
+    laps: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for event in events:
+        if event["name"].endswith("_kernel_time"):
+            laps[event["name"], event["args"]["op_name"]].append(event["dur"] * 1e-6)
+        elif event["name"] == "model_run":
+            for node, times in laps.items():
+                timing = len(times), sum(times)
+                best[node] = min(best.get(node, timing), timing)
+            laps.clear()
+    return best

@@ -23,6 +23,7 @@ Slot: TypeAlias = Hashable
 class Instruction:
     """One node. `source` is the node of the main graph that it is, or is part of.
 
+    `path` leads from there through calls and branches to the node itself.
     A weight is a `Constant` too. The branches of an If are `Body`s.
     """
 
@@ -33,6 +34,7 @@ class Instruction:
     attributes: Mapping[str, ir.Attr]
     source: ir.Node | None
     branches: Mapping[str, Body] = field(default_factory=dict)
+    path: tuple[ir.Node, ...] = ()
 
     @property
     def schema(self) -> Any:
@@ -60,6 +62,7 @@ class _Frame(NamedTuple):
     opsets: Mapping[str, int]
     source: ir.Node | None
     depth: int = 0
+    path: tuple[ir.Node, ...] = ()
 
     def slot(self, value: ir.Value | None) -> Slot | None:
         if value is None or not value.name:
@@ -94,14 +97,19 @@ def _flatten(program: ModelIndex, node: ir.Node, frame: _Frame) -> Body:
         if not attribute.ref_attr_name or attribute.ref_attr_name in frame.attributes
     }
     inputs, outputs = list(map(frame.slot, node.inputs)), list(map(frame.slot, node.outputs))
+    path = (*frame.path, node)
     if (function := program.callee(node)) is not None:
-        return _inlined(program, function, inputs, outputs, given, frame)
+        return _inlined(program, function, inputs, outputs, given, frame._replace(path=path))
     attributes = {name: attribute for name, (attribute, _) in given.items()}
     opset = frame.opsets.get(node.domain, 0)
-    instruction = Instruction(operator_name(node), opset, inputs, outputs, attributes, frame.source)
+    instruction = Instruction(
+        operator_name(node), opset, inputs, outputs, attributes, frame.source, path=path
+    )
     if instruction.op == "If":
         instruction.branches = {
-            name: _body(program, attribute.value, home._replace(source=frame.source), outputs)
+            name: _body(
+                program, attribute.value, home._replace(source=frame.source, path=path), outputs
+            )
             for name, (attribute, home) in given.items()
         }
     return [instruction]
@@ -122,7 +130,9 @@ def _inlined(
         "" if domain == "ai.onnx" else domain: v for domain, v in function.opset_imports.items()
     }
     attributes: dict[str, tuple[ir.Attr, _Frame]] = {}
-    frame = _Frame(object(), arguments, attributes, opsets, caller.source, caller.depth + 1)
+    frame = _Frame(
+        object(), arguments, attributes, opsets, caller.source, caller.depth + 1, caller.path
+    )
     attributes |= {
         name: (a, frame) for name, a in function.attributes.items() if a.value is not None
     }
@@ -159,7 +169,7 @@ def definition(
     proto.output[:] = [name if name in defined else proto.input[0] for name in proto.output]
     function = ir.serde.deserialize_function(proto)
     function.opset_imports.setdefault("", program.opsets(program.main).get("", 1))
-    caller = _Frame(None, {}, {}, {}, instruction.source)
+    caller = _Frame(None, {}, {}, {}, instruction.source, path=instruction.path)
     defaults = {
         name: ir.serde.deserialize_attribute(each.default_value)
         for name, each in instruction.schema.attributes.items()

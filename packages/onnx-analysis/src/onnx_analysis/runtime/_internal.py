@@ -2,5 +2,6 @@
 
 from onnx_analysis.runtime._examples import example_feed
 from onnx_analysis.runtime._fallback import reference
+from onnx_analysis.runtime._inspection import inspect, profile
 
-__all__ = ["example_feed", "reference"]
+__all__ = ["example_feed", "inspect", "profile", "reference"]

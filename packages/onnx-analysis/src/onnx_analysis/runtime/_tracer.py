@@ -122,11 +122,11 @@ class Tracer:
             if all(term.is_invariant for term in results):
                 self._context.invariants[instruction] = [term.array for term in results]
         else:
-            results = self._lowered(call)
+            results = self._lowered(call, instruction)
         self._define(instruction, results)
         return []
 
-    def _lowered(self, call: Call) -> list[Term]:
+    def _lowered(self, call: Call, instruction: Instruction) -> list[Term]:
         call = _patterns.rewritten(call)
         results: Sequence[Term | Tensor | Array]
         if fused := _patterns.fused_attention(call):
@@ -134,7 +134,7 @@ class Tracer:
         else:
             results = RULES[call.op](call, has_fallback=self._context.has_fallback)
         made = [x for x in results if isinstance(x, Tensor)]
-        fresh = list(tensor.claim(tensor.Origin(call.op), made))
+        fresh = list(tensor.claim(tensor.Origin(call.op, instruction.path), made))
         if fresh and not call.op.startswith("Cast"):
             ops.allow_excess_precision(made[0])  # as in ONNX Runtime, only a Cast must round
         terms = [_term(x) for x in results]

@@ -76,7 +76,7 @@ def aliases_in(value: Any) -> Iterator[Alias]:
 def _label(node: fx.Node, result: Any, args: Sequence[Any]) -> None:
     """Tell the new IR nodes which op they stand for, and the folds whether their sizes vary."""
     assert isinstance(node.target, OpOverload)
-    origin = tensor.Origin(op_name(functional(node.target)).strip("_"))
+    origin = tensor.Origin(op_name(functional(node.target)).strip("_"), node)
     for new in tensor.claim(origin, [x.value for x in aliases_in([result, args])]):
         if isinstance(new, tensor.Fold) and node.all_input_nodes:
             sizes = getattr(node.all_input_nodes[0].meta.get("val"), "shape", ())

@@ -31,7 +31,7 @@ class CapturedGraph:
     ) -> None:
         self._unlifted, self._exact = unlifted, exact
         self._default_dtype = torch.get_default_dtype()
-        graph, names = _lift_state(unlifted)
+        graph, names = lift_state(unlifted)
         placeholders = graph.find_nodes(op="placeholder")
         for node in placeholders[: len(names)]:
             node.meta[FROZEN] = freeze
@@ -154,7 +154,7 @@ def _arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple
     return arrangement
 
 
-def _lift_state(unlifted: fx.GraphModule) -> tuple[fx.Graph, list[str]]:
+def lift_state(unlifted: fx.GraphModule) -> tuple[fx.Graph, list[str]]:
     """A flat graph, without checks, that takes the weights first; and the weights' names."""
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}

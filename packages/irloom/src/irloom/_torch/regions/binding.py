@@ -18,6 +18,7 @@ from irloom._torch.regions.kernels import Kernel
 # A tensor on another's memory that autograd does not take for a view of it.
 _reinterpret = guards._reinterpret_tensor  # type: ignore[attr-defined]
 _address = torch.Tensor.data_ptr
+_current_stopwatch = tensor.profiling.Stopwatch.current.get
 
 
 class _View(NamedTuple):
@@ -75,7 +76,7 @@ class BoundPlan:
             x for n, x in enumerate(trace.inputs) if x and n in dead and x.storage not in returned
         ]
         stored = [alias for alias in owners if alias.layout.size]
-        self._plan = plan = tensor.compile_plan(
+        self.plan = plan = tensor.compile_plan(
             devices.compiler_for(device),
             [node.whole for node in nodes.values()],
             [(alias.read(), alias.layout.strides) for alias in stored],
@@ -126,13 +127,15 @@ class BoundPlan:
         if self._frozen:
             addresses[len(self._bytes) : len(self._bytes)] = self._panels(tensors, addresses)
         if profiler._is_profiler_enabled:
-            for name, step in self._plan.steps:
+            for name, step in self.plan.steps:
                 with profiler.record_function(f"irloom::{name}"):
                     step.run(addresses, tensors)
+        elif stopwatch := _current_stopwatch():
+            stopwatch.run(self.plan, addresses, tensors)
         elif self._launch:
             self._launch(*addresses)
         else:
-            self._plan.run(addresses, tensors)
+            self.plan.run(addresses, tensors)
         if self._is_plain:
             return tensors[self._results[0] : self._results[-1] + 1]
         for number in self._written:
@@ -148,7 +151,7 @@ class BoundPlan:
         """The addresses of the packed weights. Layers that share this plan each have their own."""
         weights = tuple([addresses[number] for number in self._frozen])
         if (panels := self._known_panels.get(weights)) is None:
-            made = (self._prepared.get(x, tensors[x.input]) for x in self._plan.preparations)
+            made = (self._prepared.get(x, tensors[x.input]) for x in self.plan.preparations)
             panels = self._known_panels[weights] = list(map(_address, made))
         return panels
 

@@ -39,10 +39,14 @@ class Region(NamedTuple):
 
 @dataclass
 class Fuser:
-    """What a model's graphs share: a planner for each kind of region, and packed weights."""
+    """What a model's graphs share: a planner for each kind of region, and packed weights.
+
+    Without `shares_plans`, each region has a planner of its own, whose plans name its own nodes.
+    """
 
     prepared: PreparedArrays = field(default_factory=PreparedArrays)
     planners: dict[Hashable, Planner] = field(default_factory=dict)
+    shares_plans: bool = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Fuser:
         return self  # it tells weights apart by their memory
@@ -96,7 +100,8 @@ class Fusion:
     def _planner(
         self, body: fx.GraphModule, dead: Collection[int], frozen: Collection[int]
     ) -> Planner:
-        key = _structure(body.graph), tuple(dead), tuple(frozen)
+        kind = _structure(body.graph) if self.fuser.shares_plans else body
+        key = kind, tuple(dead), tuple(frozen)
         if (planner := self.fuser.planners.get(key)) is None:
             planner = self.fuser.planners[key] = Planner(body, dead, frozen, self.fuser.prepared)
         self.planners[planner] = self.planners.get(planner, 0) + 1

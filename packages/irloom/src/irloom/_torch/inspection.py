@@ -1,0 +1,184 @@
+"""What the fuser makes of an exported program, and how long each part takes, in its report."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+import fx_analysis as fa
+from fx_analysis._load import first_line, quiet
+from fx_analysis._shapes import Shapes, Sizes, bind_sizes, size_at
+from gpu_vectorize._internal import tensor
+from graph_protocol import InputError, KernelRow, Report
+from graph_protocol._report.compilation import Launch, compiled, operator_launch, uncompiled
+from irloom._torch.aten import Spec, Unsupported, trace
+from irloom._torch.capture.program import lift_state
+from irloom._torch.regions import devices
+from irloom._torch.regions.binding import BoundPlan, PreparedArrays
+from irloom._torch.regions.examples import example, tensors_in
+from irloom._torch.regions.region import FusedRegion
+from irloom._torch.regions.rewrite import Fuser, Fusion
+from irloom._torch.regions.support import does_work
+
+# The key in a node's `meta` for its rows in the report. It outlasts the fuser's copying.
+_ROWS = "irloom_rows"
+_MOST_PROFILED_BYTES = 32 << 30
+
+
+def inspect(program: ExportedProgram, shapes: Shapes, *, profile: bool) -> Report:
+    """Analyse a program, and compile it as `irloom.fuse` does. Only `profile` runs it."""
+    report = fa.analyze(program, shapes=shapes)
+    if errors := [finding for finding in report.findings if finding.severity == "error"]:
+        if profile:
+            raise InputError(f"{errors[0].location}: {errors[0].message}", errors)
+        return uncompiled(report, "the program has errors")
+    sizes = bind_sizes(program, shapes) if shapes else {}
+    _note_rows(program, report)
+    with quiet():
+        unlifted = program.module()
+    graph, weights = lift_state(unlifted)
+    fusion = Fusion(Fuser(shares_plans=False))
+    fused = fusion.fuse(fx.GraphModule(unlifted, graph))
+
+    bodies = [planner.eager.graph for planner in fusion.planners]
+    regions = [_rows(body.nodes) for body in bodies]
+    reasons = {entry.node: entry.reason for entry in fusion.unfused}
+    left = (node for module in _graph_modules(fused) for node in module.graph.nodes)
+    fallbacks = {row: reasons[x.name] for x in left if x.name in reasons for row in _rows([x])}
+    if profile:
+        state = [operator.attrgetter(name)(unlifted) for name in weights]
+        seconds, launches = _profile(report, fused, [*state, *_inputs(program, report, sizes)])
+        return compiled(report, regions, fallbacks, launches, seconds=seconds)
+    launches, unknown = [], None
+    for body in bodies:
+        try:
+            launches += map(_launch, _plan(body, sizes).work)
+        except (Unsupported, tensor.ShapeError) as reason:
+            unknown = unknown or str(reason)
+    return compiled(report, regions, fallbacks, launches, unknown=unknown)
+
+
+def _note_rows(program: ExportedProgram, report: Report) -> None:
+    """A row is known by its node's name, and those of the nested graphs around it."""
+    paths: list[tuple[str, ...]] = []
+    for scope in report.scopes:
+        outer = () if scope.parent is None else paths[scope.parent]
+        paths.append(outer if scope.owner is None else (*outer, scope.name))
+    rows: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for index, row in enumerate(report.nodes):
+        rows[".".join(paths[row.scope]), row.name].append(index)
+    for path, module in program.graph_module.named_modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            node.meta[_ROWS] = tuple(rows[path, node.name])
+
+
+def _rows(nodes: Iterable[Any]) -> list[int]:
+    calls = (node for node in nodes if node.op.startswith("call_"))
+    return sorted({row for node in calls for row in node.meta.get(_ROWS, ())})
+
+
+def _graph_modules(root: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    return (module for module in root.modules() if isinstance(module, fx.GraphModule))
+
+
+def _plan(body: fx.Graph, sizes: Sizes) -> tensor.Plan:
+    examples = tensors_in(*map(example, body.nodes))
+    device = examples[0].device if examples else torch.device("cpu")
+    if reason := devices.refusal(device):
+        raise Unsupported(reason)
+    specs = [_spec(example(node), sizes) for node in body.find_nodes(op="placeholder")]
+    return BoundPlan(trace(body, specs, device), (), device, PreparedArrays()).plan
+
+
+def _spec(value: Any, sizes: Sizes) -> Any:
+    is_tensor = isinstance(value, torch.Tensor)
+    numbers = [
+        size_at(x, sizes) for x in ((*value.shape, *value.stride()) if is_tensor else [value])
+    ]
+    if None in numbers:
+        raise Unsupported("a size depends on the data; --profile runs the model to find it")
+    if not is_tensor:
+        return numbers[0]
+    return Spec(value.dtype, tuple(numbers[: value.ndim]), tuple(numbers[value.ndim :]))
+
+
+def _launch(work: tensor.profiling.Work) -> Launch:
+    row = KernelRow(name=work.name, nodes=tuple(_rows(work.sources)), nbytes=work.nbytes)
+    return Launch(row, _rows(work.stored), work.has_product)
+
+
+def _inputs(program: ExportedProgram, report: Report, sizes: Sizes) -> list[Any]:
+    """The example inputs, cut or repeated to the chosen sizes so that indices stay valid."""
+    if program.example_inputs is None:
+        raise InputError("the program was saved without example inputs, so it cannot be profiled")
+    if (
+        max([report.peak_bytes or 0, *(x.nbytes or 0 for x in report.inputs)])
+        > _MOST_PROFILED_BYTES
+    ):
+        raise InputError(f"a profile is limited to a peak of {_MOST_PROFILED_BYTES >> 30} GiB")
+    leaves = program.call_spec.in_spec.flatten_up_to(program.example_inputs)
+    placeholders = program.graph.find_nodes(op="placeholder")[-len(leaves) :]
+    for position, (leaf, node) in enumerate(zip(leaves, placeholders, strict=False)):
+        for axis, size in enumerate(example(node).shape if sizes and tensors_in(leaf) else ()):
+            if (wanted := size_at(size, sizes)) != leaf.shape[axis]:
+                picks = torch.arange(wanted, device=leaf.device) % leaf.shape[axis]
+                leaves[position] = leaf = leaf.index_select(axis, picks)
+    return list(leaves)
+
+
+def _profile(
+    report: Report, fused: fx.GraphModule, arguments: list[Any]
+) -> tuple[float, list[Launch]]:
+    on_gpu = any(x.is_cuda for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor))
+    wait = torch.cuda.synchronize if on_gpu else tuple
+    with torch.no_grad():
+        try:
+            fused.forward(*arguments)
+        except Exception as error:  # the program may hold any op, which may raise anything
+            raise InputError(f"the program fails on these inputs: {first_line(error)}") from error
+        seconds = tensor.profiling.time_whole(functools.partial(fused.forward, *arguments), wait)
+        parts = tensor.profiling.time_parts(lambda: _Timed(fused).run(*arguments), wait)
+    return seconds, list(_timed_launches(report, parts))
+
+
+def _timed_launches(
+    report: Report, parts: Mapping[Hashable, tensor.profiling.Timing]
+) -> Iterator[Launch]:
+    owners = {scope.owner for scope in report.scopes}
+    for part, timing in parts.items():
+        if isinstance(part, tensor.profiling.Work):
+            launch = _launch(part)
+        elif isinstance(part, FusedRegion) and part.planner.fallbacks:
+            rows = _rows(part.planner.eager.graph.nodes)
+            launch = Launch(operator_launch(report, rows, "torch"), rows)
+        elif isinstance(part, fx.Node) and does_work(part) and (rows := _rows([part])):
+            if not owners.isdisjoint(rows):
+                continue
+            launch = Launch(operator_launch(report, rows, "torch"), rows)
+        else:
+            continue
+        yield launch._replace(row=dataclasses.replace(launch.row, **timing._asdict()))
+
+
+class _Timed(fx.Interpreter):
+    """Runs a graph, and the bodies of its control flow, with a lap for each call."""
+
+    def run_node(self, n: fx.Node) -> Any:
+        stopwatch = tensor.profiling.Stopwatch.current.get()
+        assert stopwatch is not None
+        if not n.op.startswith("call_"):
+            value = super().run_node(n)
+            return _Timed(value).run if isinstance(value, fx.GraphModule) else value
+        args, kwargs = self.fetch_args_kwargs_from_env(n)
+        call = getattr(self, n.op)
+        with stopwatch.lap(self.fetch_attr(str(n.target)) if n.op == "call_module" else n):
+            return call(n.target, args, kwargs)
