@@ -364,3 +364,78 @@ def test_an_item_of_a_tuple_and_a_capture_keep_their_identity():
     b = nodes["getitem_1"].outputs[0].id
     assert [t.id for t in nodes["mul"].inputs] == [b, b]
     assert [[t.id for t in scope.captures] for scope in report.scopes[1:]] == [[b], [b]]
+
+
+def test_a_dynamic_dynamo_graph_passes_floats_as_tensors():
+    reports = []
+
+    def backend(graph, inputs):
+        reports.extend([fa.analyze(graph, tuple(inputs)), fa.analyze(graph)])
+        return graph
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    torch.compile(model, backend=backend, dynamic=True)(torch.randn(4, 8))
+    assert [report.macs for report in reports[-2:]] == [256, 256]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_packed_quantized_weights_are_counted():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 32))
+    model = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
+    report = fa.analyze(fx.symbolic_trace(model), torch.randn(2, 64))
+    sizes = [64 * 64 + 4 * 64, 64 * 32 + 4 * 32]
+    assert [node.parameter_bytes for node in report.nodes] == sizes
+    assert sum(sizes) <= report.parameter_bytes <= sum(sizes) + 32  # and a few scales
+    assert report.macs in (None, 2 * 64 * 96)
+
+
+def test_a_result_may_be_any_object_that_holds_tensors():
+    class Cache:
+        def __init__(self, *layers):
+            self.layers, self.itself = list(layers), self
+
+    class Decoder(nn.Linear):
+        def forward(self, x):
+            return {"y": x + 1, "cache": Cache(Cache(super().forward(x)))}
+
+    model = Decoder(4, 8)
+    report = fa.analyze(model, torch.ones(2, 4))
+    assert (report.macs, [t.shape for t in report.outputs]) == (64, [(2, 4), (2, 8)])
+    assert not model._forward_hooks
+
+
+@pytest.fixture(scope="module")
+def dynamic():
+    class Model(nn.Module):
+        def forward(self, x, y, pairs):
+            return x @ y, pairs.view(-1, 2)
+
+    rows, depth = torch.export.Dim("rows", min=4, max=64), torch.export.Dim("depth")
+    shapes = {0: rows, 1: depth}, {0: depth}, {0: 2 * torch.export.Dim("half")}
+    inputs = torch.ones(5, 6), torch.ones(6, 3), torch.ones(8)
+    return torch.export.export(Model(), inputs, dynamic_shapes=shapes)
+
+
+def test_shapes_set_the_dynamic_sizes_and_all_that_share_them(dynamic):
+    report = fa.analyze(dynamic, shapes={"x": (None, 1), "pairs": [20]})
+    assert [t.shape for t in report.given] == [(5, 1), (1, 3), (20,)]
+    assert (report.macs, report.outputs[1].shape) == (15, (10, 2))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "cause"),
+    [
+        ({"z": (1,)}, "no input or dimension 'z'; the program takes x"),
+        ({"x": (8,)}, r"which cannot be \[8\]"),
+        ({"x": (8, -1)}, r"which cannot be \[8, -1\]"),
+        ({"x": (65, 2)}, "axis 0 of x cannot be 65: .* at most 64"),
+        ({"x": (3, 2)}, "at least 4"),
+        ({"y": (6, 4)}, "axis 1 of y was exported with the fixed size 3"),
+        ({"x": (8, 2), "y": (7, 3)}, "axis 0 of y cannot be 7, since axis 1 of x makes it 2"),
+        ({"pairs": (7,)}, "which cannot be 7"),
+        ({"x": (8, 10**30)}, "elements"),
+    ],
+)
+def test_shapes_that_were_not_exported_are_refused(dynamic, shapes, cause):
+    with pytest.raises(InputError, match=cause):
+        fa.analyze(dynamic, shapes=shapes)

@@ -1,3 +1,4 @@
+import copy
 import operator
 
 import pytest
@@ -144,8 +145,8 @@ def test_outline_refuses_bad_regions():
     for stranger in (x, calls(other.graph)[0]):
         with pytest.raises(InputError, match="is not a call in this module's graph"):
             fa.outline(module, [[stranger]])
-    with pytest.raises(TypeError, match="expected a GraphModule"):
-        fa.outline(module.graph, [])
+    with pytest.raises(TypeError, match="a GraphModule or an ExportedProgram, not Linear"):
+        fa.outline(nn.Linear(2, 2), [])
 
 
 def test_many_residual_blocks():
@@ -158,3 +159,111 @@ def test_many_residual_blocks():
     graph.output(x)
     regions = fa.partition(graph, lambda node: node.target is not torch.matmul)
     assert list(map(len, regions)) == [1, *[4] * 1999, 3]
+
+
+class Block(nn.Module):
+    def __init__(self, scale=2.0):
+        super().__init__()
+        self.norm, self.dense, self.scale = nn.LayerNorm(4), nn.Linear(4, 8), scale
+        self.register_buffer("bias", torch.randn(4), persistent=False)
+
+    def forward(self, x):
+        value, gate = self.dense(self.norm(x)).chunk(2, -1)
+        return x + value * gate.sigmoid() * self.scale + self.bias
+
+
+def test_outline_takes_what_partition_takes():
+    model, x = Block(), torch.randn(3, 4)
+    for graph in (torch.export.export(model, (x,)), fx.symbolic_trace(model).graph):
+        result = fa.outline(graph, fa.partition(graph, lambda node: True))
+        assert [node.target for node in calls(result.graph)].count("region_0") == 1
+        torch.testing.assert_close(result(x), model(x))
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_outline_keeps_the_state_dict(exported):
+    model, x = nn.Sequential(Block()), torch.randn(3, 4)
+    model.register_buffer("unsaved", torch.ones(1), persistent=False)
+    model.spare = nn.Parameter(torch.ones(1))
+    module = torch.export.export(model, (x,)).module() if exported else fx.symbolic_trace(model)
+    result = outlined(module, lambda node: True)
+    assert result.state_dict().keys() == module.state_dict().keys()
+    state = {name: torch.randn_like(value) for name, value in module.state_dict().items()}
+    result.load_state_dict(state)
+    assert torch.equal(model[0].dense.weight, state["0.dense.weight"])
+    torch.testing.assert_close(result(x), model(x))
+    torch.testing.assert_close(copy.deepcopy(result)(x), model(x))
+
+
+def test_items_stay_with_their_tuple_even_across_a_write():
+    def program(x):
+        halves = torch.ops.aten.split.Tensor(x, 1)
+        x.mul_(2)
+        return halves[0] + halves[1]
+
+    module = fx.symbolic_trace(program)
+    split = calls(module.graph)[0]
+    split.meta["val"] = [torch.ones(1)] * 2
+    regions = fa.partition(module, lambda node: node is split, max_size=1)
+    assert list(map(names, regions)) == [[split.name, "getitem", "getitem_1"]]
+    assert fa.outline(module, regions)(torch.ones(2)).item() == 4
+    assert fa.partition(module, lambda node: node.target is operator.getitem) == []
+
+
+def shared(graph):
+    regions = [region for group in fa.repeated_regions(graph) for region in group]
+    result = fa.outline(graph, regions, share=True)
+    return result, [n.target for n in calls(result.graph) if str(n.target).startswith("region")]
+
+
+class Stack(nn.Sequential):
+    def forward(self, x):
+        hidden = [x]
+        for block in self:
+            hidden.append(block(hidden[-1]))
+        return hidden[-1].exp(), hidden[2]
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_equal_layers_share_one_submodule_and_keep_their_own_weights(exported):
+    model, x = Stack(*(Block() for _ in range(4))), torch.randn(3, 4)
+    graph = torch.export.export(model, (x,)) if exported else fx.symbolic_trace(model)
+    result, targets = shared(graph)
+    assert targets == ["region_0"] * 4
+    assert len(calls(result.region_0.graph)) == 10
+    torch.testing.assert_close(result(x), model(x))
+
+
+@pytest.mark.parametrize(("one", "other"), [(2.0, 3.0), (0.0, -0.0), (1, 1.0), (1, True)])
+def test_regions_that_differ_in_a_literal_are_not_shared(one, other):
+    module = fx.symbolic_trace(lambda x: (-(x * one), -(x * other), -(x * one)))
+    nodes = calls(module.graph)
+    result = fa.outline(module, [nodes[:2], nodes[2:4], nodes[4:]], share=True)
+    assert list(dict(result.named_children())) == ["region_0", "region_1"]
+    assert repr(result(torch.tensor(3))) == repr(module(torch.tensor(3)))
+
+
+def test_a_shared_submodule_returns_what_any_copy_needs():
+    def program(x):
+        first = x.sin()
+        return (first + 1).sin() + 1, first
+
+    x = torch.randn(3)
+    result, targets = shared(fx.symbolic_trace(program))
+    assert targets == ["region_0"] * 2
+    torch.testing.assert_close(result(x), program(x))
+
+
+def test_branches_are_shared_only_if_their_bodies_match():
+    def program(x):
+        for step in (torch.sin, torch.sin, torch.exp):
+            x = torch.cond(x.sum() > 0, step, torch.cos, (x,))
+        return x
+
+    x = torch.ones(2)
+    module = export(program, x).graph_module
+    conds = [node for node in calls(module.graph) if node.name.startswith("cond")]
+    result = fa.outline(module, [[node] for node in conds], share=True)
+    called = [node.target for node in result.graph.nodes if node.op == "call_module"]
+    assert called == ["region_0", "region_0", "region_2"]
+    torch.testing.assert_close(result(x), (program(x),))

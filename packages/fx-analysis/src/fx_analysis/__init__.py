@@ -5,10 +5,11 @@ from fx_analysis._calls import Effects
 from fx_analysis._check import check
 from fx_analysis._devices import Transfer, device_type, devices, transfers
 from fx_analysis._effects import effects
-from fx_analysis._graph import FxGraph, dead_nodes, find_cycle, partition, sort, topological_order
+from fx_analysis._graph import FxGraph, dead_nodes, find_cycle, sort, topological_order
 from fx_analysis._load import load
 from fx_analysis._nodes import flat_args, unique_flat_args
 from fx_analysis._outline import outline
+from fx_analysis._regions import partition, repeated_regions
 
 __all__ = [
     "Effects",
@@ -25,6 +26,7 @@ __all__ = [
     "load",
     "outline",
     "partition",
+    "repeated_regions",
     "sort",
     "topological_order",
     "transfers",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from functools import cache, cached_property
 from itertools import chain, pairwise
 
@@ -16,6 +16,7 @@ from fx_analysis._nodes import (
     GraphLike,
     bodies,
     graph_of,
+    is_item,
     nodes_in,
     unique_flat_args,
 )
@@ -63,12 +64,14 @@ class FxGraph:
     @cached_property
     def _ordering_edges(self) -> dict[fx.Node, tuple[fx.Node, ...]]:
         memory = Memory(self.graph)
-        edges = memory.ordering_edges(self.nodes())
+        # Unpacking a tuple touches no tensor's memory.
+        calls = dict.fromkeys(node for node in self.nodes() if not is_item(node))
+        edges = memory.ordering_edges(calls)
         if edges and early_uses(self.graph) and find_cycle(self.graph, edges):
             # The program order contradicts the data flow, which wins: each definition moves up to
             # its first use.
             hoisted = chain(*gp.strongly_connected_components(dependency_table(self.graph)))
-            return memory.ordering_edges(node for node in hoisted if node in memory.effects)
+            return memory.ordering_edges(node for node in hoisted if node in calls)
         return edges
 
 
@@ -150,18 +153,3 @@ def dead_nodes(graph: GraphLike) -> list[fx.Node]:
     """
     memory = cache(Memory)
     return gp.dead_nodes(_Liveness(graph), lambda node: memory(node.graph).escapes(node))
-
-
-def partition(
-    graph: GraphLike,
-    supported: Callable[[fx.Node], bool],
-    *,
-    key: Callable[[fx.Node], Hashable] | None = None,
-    max_size: int | None = None,
-) -> list[list[fx.Node]]:
-    """Group the supported calls into connected regions that `outline` can each make one call.
-
-    No read crosses a write to its memory, and random draws keep their order. Only nodes of equal
-    `key` share a region, and at most `max_size` of them. Nested graphs are not entered.
-    """
-    return gp.partition(FxGraph(graph), supported, key=key, max_size=max_size)

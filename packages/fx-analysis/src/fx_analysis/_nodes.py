@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -53,6 +54,15 @@ def attribute(node: fx.Node) -> Any:
 
 def holds_graph(node: fx.Node) -> bool:
     return node.op == "get_attr" and isinstance(attribute(node), fx.GraphModule)
+
+
+def is_item(node: fx.Node) -> bool:
+    """Whether a node takes one of a call's several results. That takes the tracer's metadata."""
+    if node.target is not operator.getitem or not isinstance(node.args[1], int):
+        return False
+    whole = node.args[0]
+    is_call = isinstance(whole, fx.Node) and whole.op in CALLS
+    return is_call and isinstance(example(node.all_input_nodes[0]), tuple | list)
 
 
 def bodies(node: fx.Node) -> dict[str, fx.Graph]:

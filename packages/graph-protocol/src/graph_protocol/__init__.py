@@ -14,6 +14,7 @@ from graph_protocol._graph.order import (
 from graph_protocol._graph.partition import partition
 from graph_protocol._graph.protocol import Graph
 from graph_protocol._graph.reach import Slice, ancestors, backward_slice, dead_nodes, descendants
+from graph_protocol._graph.repeats import repeated_regions
 from graph_protocol._report.rows import (
     Compilation,
     EdgeRow,
@@ -55,6 +56,7 @@ __all__ = [
     "memory_profile",
     "partition",
     "post_dominators",
+    "repeated_regions",
     "strongly_connected_components",
     "topological_order",
     "walk",

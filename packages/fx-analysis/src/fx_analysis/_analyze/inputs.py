@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch.utils import _pytree as pytree
 
 from fx_analysis._analyze.kernels import Fakes
 from fx_analysis._load import first_line, quiet
-from fx_analysis._nodes import example
+from fx_analysis._nodes import example, tensors_in
 from graph_protocol import InputError
+
+_EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def prepare(program: Any, inputs: Any, fakes: Fakes) -> tuple[fx.Graph, list[Any]]:
@@ -40,10 +43,30 @@ def _export(module: nn.Module, inputs: Any) -> ExportedProgram:
     if inputs is None:
         raise TypeError(f"a {name} needs example inputs: analyze(module, example_inputs)")
     try:
-        with quiet():
+        with quiet(), module.register_forward_hook(lambda _, args, result: _plain(result)):
             return torch.export.export(module, *_split(inputs))
     except Exception as error:  # The module's own code may raise anything.
         raise InputError(f"torch.export cannot trace {name}: {first_line(error)}") from error
+
+
+def _plain(result: Any) -> Any:
+    """A result with each object that export would refuse, such as a cache, as its tensors."""
+
+    def opened(leaf: Any) -> Any:
+        is_object = hasattr(leaf, "__dict__") and not isinstance(leaf, _EXPORTABLE)
+        return _tensors_within(leaf) if is_object else leaf
+
+    return pytree.tree_map(opened, result)
+
+
+def _tensors_within(root: Any) -> list[torch.Tensor]:
+    found, seen = [root], {id(root)}
+    for each in found:
+        if not isinstance(each, (*_EXPORTABLE, nn.Module, type, types.ModuleType)):
+            for leaf in pytree.tree_leaves(list(getattr(each, "__dict__", {}).values())):
+                found += [] if id(leaf) in seen else [leaf]
+                seen.add(id(leaf))
+    return tensors_in(found)
 
 
 def _exported_arguments(program: ExportedProgram, inputs: Any, fakes: Fakes) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ class Fakes:
         )
         self._by_identity: dict[Tensor, Tensor] = {}
         self._real: dict[Block, Block] = {}
+        self._packed: dict[int, tuple[torch.ScriptObject, list[Tensor]]] = {}
         self.names: dict[Tensor, str] = {}
         self.sizes: Sizes = {}
 
@@ -59,7 +61,8 @@ class Fakes:
         `names` has the first name that each fake was given.
         """
         if tensor not in self._by_identity:
-            fake = self._by_identity[tensor] = self._like(tensor)
+            fake = Unknown(f"{name} is quantized") if tensor.is_quantized else self._like(tensor)
+            self._by_identity[tensor] = fake
             self._real[block_of(fake)] = block_of(tensor)
             if isinstance(fake, Tensor):
                 self.names[fake] = name
@@ -69,7 +72,12 @@ class Fakes:
         return self._by_identity[tensor]
 
     def weights_of(self, module: nn.Module, path: str = "") -> list[Any]:
-        named = (*module.named_parameters(path), *module.named_buffers(path))
+        named = [*module.named_parameters(path), *module.named_buffers(path)]
+        for prefix, part in module.named_modules(prefix=path):
+            for key, value in vars(part).items():
+                if isinstance(value, torch.ScriptObject):
+                    name = f"{prefix}.{key}".lstrip(".")
+                    named += ((f"{name}[{n}]", x) for n, x in enumerate(self._unpacked(value)))
         return [self.weight(tensor, name) for name, tensor in named]
 
     def is_weight(self, block: Block) -> bool:
@@ -79,6 +87,17 @@ class Fakes:
         """The size of the weights among `blocks`, or of all. Tied weights count once."""
         among = self._real if blocks is None else filter(self.is_weight, blocks)
         return total(map(block_bytes, dict.fromkeys(self._real[block] for block in among)))
+
+    def _unpacked(self, packed: torch.ScriptObject) -> list[Tensor]:
+        """A quantized layer keeps its weights in an object, which gives new copies each time."""
+        if id(packed) not in self._packed:
+            with _disable_current_modes():
+                state = packed.__getstate__() if packed._has_method("__getstate__") else ()
+            leaves = pytree.tree_leaves(state)
+            inner = (self._unpacked(x) for x in leaves if isinstance(x, torch.ScriptObject))
+            tensors = [x for x in (*leaves, *chain(*inner)) if isinstance(x, Tensor)]
+            self._packed[id(packed)] = packed, tensors
+        return self._packed[id(packed)][1]
 
     def _like(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -109,6 +109,9 @@ class Run:
             value = call(node, self.values)
         step.macs, step.kernels = recorder.macs, recorder.kernels
         step.scratch = recorder.scratch(value)
+        if isinstance(value, torch.SymFloat) and isinstance(example(node), torch.SymFloat):
+            # Dynamo passes a dynamic float as a tensor, and takes it out again with `item`.
+            return value if example(node).node.hint is None else example(node).node.hint
         return value
 
     def _guess(self, step: NodeRun, why: Unknown) -> Any:

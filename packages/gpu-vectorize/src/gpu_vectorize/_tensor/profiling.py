@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gpu_vectorize._tensor.fusion import Task
 from gpu_vectorize._tensor.nests import Nest
-from gpu_vectorize._tensor.nodes import Address, Attend, Iota, Node, Scalar
+from gpu_vectorize._tensor.nodes import Address, Attend, Iota, Node, Pack, Scalar
 from gpu_vectorize._tensor.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -28,14 +28,14 @@ class Work:
     """One command in the front end's terms, which are the `source`s of its nodes' origins.
 
     It computes `sources`, and writes the results of those in `stored` to memory. `nbytes` counts
-    each element that it reads or writes once.
+    each element that it reads or writes once. A copy only rearranges an operand of its sources.
     """
 
     name: str
     sources: frozenset[Hashable]
     stored: frozenset[Hashable]
     nbytes: int
-    has_product: bool
+    role: Literal["copy", "loop", "product"]
 
 
 def describe(task: Task, name: str) -> Work:
@@ -48,9 +48,10 @@ def describe(task: Task, name: str) -> Work:
     else:
         computed, views = [work], [work.whole, *work.operands]
         has_product = isinstance(work, Attend)
-    # A copy that the scheduler added belongs to whatever it copies.
-    sources = _sources(computed) or _sources(task.reads)
-    return Work(name, sources, _sources(task.writes), _traffic(views), has_product)
+    sources, nbytes = _sources(computed), _traffic(views)
+    if isinstance(work, Pack) or not sources:
+        return Work(name, sources or _sources(task.reads), frozenset(), nbytes, "copy")
+    return Work(name, sources, _sources(task.writes), nbytes, "product" if has_product else "loop")
 
 
 def _sources(nodes: Iterable[Node]) -> frozenset[Hashable]:

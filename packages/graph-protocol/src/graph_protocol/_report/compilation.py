@@ -11,17 +11,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from graph_protocol._report.rows import Compilation, KernelRow, NodeRow, RegionRow, Report
 
 
 class Launch(NamedTuple):
-    """A kernel, with the nodes whose results it `stored`, and whether it multiplies matrices."""
+    """A kernel, with the nodes whose results it `stored`. A copy does none of their work."""
 
     row: KernelRow
     stored: Collection[int] = ()
-    has_product: bool = False
+    role: Literal["copy", "loop", "product"] = "loop"
 
 
 def uncompiled(report: Report, reason: str) -> Report:
@@ -77,12 +77,15 @@ def _homes(report: Report, launches: Sequence[Launch], inside: set[int]) -> dict
     A node that none names, such as a view or part of a pattern, joins its first reader's.
     """
     homes: dict[int, int] = {}
-    by_work = sorted(enumerate(launches), key=lambda x: (x[1].has_product, x[1].row.nbytes or 0))
+    by_work = sorted(
+        enumerate(launches), key=lambda x: (x[1].role == "product", x[1].row.nbytes or 0)
+    )
     for position, launch in by_work:
-        homes |= dict.fromkeys(launch.row.nodes, position)
+        if launch.role != "copy":
+            homes |= dict.fromkeys(launch.row.nodes, position)
     readers: defaultdict[int, list[int]] = defaultdict(list)
     for edge in report.edges:
-        if edge.kind != "order":
+        if edge.kind != "order" and edge.target in inside:
             readers[edge.source].append(edge.target)
     owners = {scope.owner for scope in report.scopes}
     for node in sorted((_varying(report) & inside) - homes.keys() - owners, reverse=True):

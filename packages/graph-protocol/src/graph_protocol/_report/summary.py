@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _MAX_ROWS = 8
 _MAX_SCOPES = 16
 _MAX_FINDINGS = 20
+_MAX_OPERATORS = 3
 _NAME_WIDTH = 44
 
 
@@ -77,8 +78,9 @@ def _compiler_totals(report: Report) -> Iterator[tuple[str, str, str]]:
     if compilation.unknown and not report.regions:
         yield "Compiled regions", "unknown", compilation.unknown
         return
-    nodes = plural(sum(len(region.nodes) for region in report.regions), "node")
-    yield "Compiled regions", count, f"of {nodes}" + (f", saving {traffic}" if any(known) else "")
+    size = plural(sum(len(region.nodes) for region in report.regions), "node")
+    remark = f"with {size}" + (f", saving {traffic}" if any(known) else "")
+    yield "Compiled regions", count, remark if report.regions else ""
     kernels = sum(kernel.runner == "irloom" for kernel in compilation.kernels)
     if compilation.unknown:
         yield "Kernels", f"over {kernels:,}" if kernels else "unknown", compilation.unknown
@@ -173,11 +175,12 @@ def _fallbacks(report: Report) -> str:
     for node in _running(report).values():
         if node.fallback:
             by_reason[node.fallback][node.op] += 1
-    rows = [
-        (shorten(", ".join(f"{n:,} x {op}" for op, n in ops.most_common()), _NAME_WIDTH), reason)
-        for reason, ops in by_reason.items()
-    ]
-    return _table(("Not compiled", "Reason"), "<<", rows[:_MAX_ROWS], len(rows))
+    rows = []
+    for reason, ops in by_reason.items():
+        names = [shorten(op, _NAME_WIDTH) for op, _ in ops.most_common(_MAX_OPERATORS)]
+        listed = ", ".join(names + ["..."] * (len(ops) > len(names)))
+        rows.append((listed, f"{ops.total():,}", reason))
+    return _table(("Not compiled", "Nodes", "Reason"), "<><", rows[:_MAX_ROWS], len(rows))
 
 
 def _findings(report: Report) -> str:

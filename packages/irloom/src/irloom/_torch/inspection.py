@@ -113,7 +113,7 @@ def _spec(value: Any, sizes: Sizes) -> Any:
 
 def _launch(work: tensor.profiling.Work) -> Launch:
     row = KernelRow(name=work.name, nodes=tuple(_rows(work.sources)), nbytes=work.nbytes)
-    return Launch(row, _rows(work.stored), work.has_product)
+    return Launch(row, _rows(work.stored), work.role)
 
 
 def _inputs(program: ExportedProgram, report: Report, sizes: Sizes) -> list[Any]:

@@ -93,7 +93,7 @@ def profile(
     options.log_severity_level, options.enable_profiling = 4, True
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory() as folder:
-        options.profile_file_prefix = os.path.join(folder, "profile")
+        options.profile_file_prefix = str(Path(folder, "profile"))
         stage = RuntimeStage(model, inputs, options, shares_cores=False)
         for _ in range(_PROFILED_RUNS):
             stage(values)

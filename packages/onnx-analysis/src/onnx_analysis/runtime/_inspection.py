@@ -89,7 +89,7 @@ class _Rows:
 
     def launch(self, work: tensor.profiling.Work) -> Launch:
         row = KernelRow(name=work.name, nodes=self._at(work.sources), nbytes=work.nbytes)
-        return Launch(row, self._at(work.stored), work.has_product)
+        return Launch(row, self._at(work.stored), work.role)
 
     def _at(self, paths: Iterable[Any]) -> tuple[int, ...]:
         """The nodes that define an operator have no rows, and count as that operator."""
