@@ -437,5 +437,5 @@ def test_shapes_set_the_dynamic_sizes_and_all_that_share_them(dynamic):
     ],
 )
 def test_shapes_that_were_not_exported_are_refused(dynamic, shapes, cause):
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(gp.InputError, match=cause):
         fa.analyze(dynamic, shapes=shapes)

@@ -3,7 +3,17 @@
 import dataclasses
 import math
 
-from graph_protocol import EdgeRow, Finding, NodeRow, RegionRow, Report, ScopeRow, TensorRow
+from graph_protocol import (
+    EdgeRow,
+    Finding,
+    KernelRow,
+    NodeRow,
+    RegionRow,
+    Report,
+    ScopeRow,
+    TensorRow,
+)
+from graph_protocol._report.compilation import Launch, compiled
 
 AWKWARD_NAMES = [
     "</script><script>document.title = 'ran'</script>",
@@ -214,3 +224,28 @@ def long_names(count=12):
         name = f"/model/text_encoder/blocks/layer.{index}/self_attention/output_projection/MatMul"
         b.node("MatMul", *range(index)[-1:], name=name, macs=8)
     return b.report()
+
+
+def profiled():
+    """`dense -> view -> act` as a packing and a kernel, and then a `sort` that torch runs."""
+    b = Builder()
+    layer = b.scope("layer")
+    dense = b.node("MatMul", name="dense", scope=layer, macs=2**20)
+    view = b.node("Reshape", dense, name="view", scope=layer)
+    act = b.node("Relu", view, name="act", scope=layer)
+    sort = b.node("Sort", act, name="sort")
+    report = b.report()
+    x, *results = (TensorRow(name=f"t{n}", nbytes=1024, id=n) for n in range(5))
+    pairs = zip(report.nodes, [x, *results], results, strict=False)
+    nodes = tuple(dataclasses.replace(row, inputs=(a,), outputs=(z,)) for row, a, z in pairs)
+
+    def row(name, nodes, seconds, **fields):
+        return KernelRow(name=name, nodes=nodes, nbytes=2048, launches=1, seconds=seconds, **fields)
+
+    launches = [
+        Launch(row("pack", (dense,), 1e-4), role="copy"),
+        Launch(row("MatMul_Relu", (dense, act), 2e-3), [act], "product"),
+        Launch(row("Sort", (sort,), 4e-4, runner="torch"), [sort]),
+    ]
+    report = dataclasses.replace(report, nodes=nodes, inputs=(x,), outputs=(results[-1],))
+    return compiled(report, [[dense, view, act]], {sort: "no kernel"}, launches, seconds=2.4e-3)

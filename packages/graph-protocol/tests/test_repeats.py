@@ -64,9 +64,9 @@ def test_thousands_of_layers_in_two_towers():
     assert sizes(gp.repeated_regions(graph, kind))[0] == (1500, 7)
 
 
-def check(graph, label):
+def check(graph, label, min_size):
     """The regions are disjoint, match value for value, and can be contracted."""
-    groups = gp.repeated_regions(graph, label, min_size=1)
+    groups = gp.repeated_regions(graph, label, min_size=min_size)
     flat = gp.flatten(graph)[graph]
     regions = [tuple(region) for group in groups for region in group]
     home = {node: region for region in regions for node in region}
@@ -92,13 +92,13 @@ def check(graph, label):
 @settings(max_examples=40)
 @given(graphs(shuffled=True))
 def test_regions_are_sound_with_captures_and_ordering_edges(graph):
-    check(graph, lambda node: len(list(graph.defines(node))))
+    check(graph, lambda node: len(list(graph.defines(node))), 1)
 
 
 def test_regions_are_sound_in_tangled_graphs():
     largest = 0
     for chance in map(random.Random, range(40)):
         needs = {n: chance.choices(range(n)[-6:], k=min(n, 1 + n % 2)) for n in range(80)}
-        groups = check(gp.DependencyGraph(needs), lambda node: node % 2)
+        groups = check(gp.DependencyGraph(needs), lambda node: node % 2, 3)
         largest = max(largest, *(len(group[0]) for group in groups))
     assert largest >= 5

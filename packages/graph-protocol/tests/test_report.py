@@ -169,3 +169,17 @@ def test_graphviz_draws_names_as_they_are(name):
 @pytest.mark.parametrize("report", [EMPTY, named(CONTROLS), named("x" * 40_000), flat(3, range)])
 def test_graphviz_accepts_odd_reports(report):
     assert graphviz(report, "plain").count(b"\nnode ") == len(report.nodes)
+
+
+def test_a_profile_gives_views_macs_and_times_their_places():
+    report = profiled()
+    kernels = [(kernel.nodes, kernel.macs) for kernel in report.compilation.kernels]
+    assert kernels == [((0,), 0), ((0, 1, 2), 2**20), ((3,), 0)]
+    assert [region.saved_bytes for region in report.regions] == [2 * 1024]
+    assert [node.seconds for node in report.nodes] == pytest.approx([2.1e-3, None, None, 4e-4])
+    assert [scope.seconds for scope in report.scopes] == pytest.approx([2.5e-3, 2.1e-3])
+    lines = [" ".join(line.split()) for line in str(report).splitlines()]
+    assert "Time 2.40 ms for a call; 2.50 ms a step at a time" in lines
+    assert "layer/dense MatMul_Relu 1.05 M 2.00 KiB 2.00 ms 80.0%" in lines
+    assert "Sort 1 no kernel" in lines
+    assert "compiled region 0\\n2.10 ms" in report.to_dot()

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from graph_protocol import EdgeRow, Finding
+from graph_protocol import EdgeRow, Finding, TensorRow
 from report_samples import (
     AWKWARD_NAMES,
     EMPTY,
@@ -481,3 +481,31 @@ def test_the_graph_works_by_touch(show):
     assert page.is_hidden("#details")
     box(page, "embed").tap()
     assert page.inner_text("#details h3") == "embed"
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_a_profile_shows_each_kernel_and_leads_to_its_nodes(show, viewport):
+    page = show(profiled().to_html(), viewport)
+    assert page.locator(".figure").all_inner_texts()[-2:] == ["1", "2.40 ms"]
+    assert rows(page, "#costs") == [
+        "K1 MatMul_Relu layer/dense 1.05 M 2.00 KiB 2.00 ms",
+        "Sort torch sort 0 2.00 KiB 400.0 µs",
+        "K0 pack layer/dense 0 2.00 KiB 100.0 µs",
+    ]
+    page.get_by_role("button", name="K1 MatMul_Relu").click()
+    assert page.locator(".box.related > title").all_text_contents() == ["dense", "view", "act"]
+    assert [item.split()[0] for item in items(page, "Kernels")] == ["K0", "K1"]
+    page.get_by_role("tab", name="Scopes").click()
+    assert rows(page, "#costs")[1].endswith("2.10 ms")
+    assert page.evaluate("document.documentElement.scrollWidth") == viewport["width"]
+    find(page, "sort")
+    assert "no kernel" in page.inner_text("#details")
+    assert page.locator(".box.fallback > title").all_text_contents() == ["sort"]
+
+
+def test_unused_weights_share_one_box(show):
+    spare = tuple(TensorRow(name=f"norm{n}.count", shape=(), id=100 + n) for n in range(90))
+    page = show(dataclasses.replace(whole(), weights=spare).to_html())
+    assert (page.locator(".box.weight").count(), box(page, "90 unused weights").count()) == (0, 1)
+    find(page, "norm70.count")
+    assert selection_is_in_view(page)

@@ -95,11 +95,11 @@ class Run:
         node = step.node
         if _is_assertion(node.target):
             return None
+        if node.op == "call_module":
+            step.read += blocks_of(self.fakes.weights_of(attribute(node), str(node.target)))
         for operand in node.all_input_nodes:
             if isinstance(self.values[operand], Unknown):
                 return self._guess(step, self.values[operand])
-        if node.op == "call_module":
-            step.read += blocks_of(self.fakes.weights_of(attribute(node), str(node.target)))
         if planned := plan(node, self.values):
             return self._run_bodies(step, planned)
         if isinstance(node.target, HigherOrderOperator):

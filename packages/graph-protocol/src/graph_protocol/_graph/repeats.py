@@ -5,8 +5,8 @@ node to every copy, or none. In
 
     embed -> norm -> mix -> add -> norm -> mix -> add -> pool
 
-the seeds might be the two `mix`. Both read a `norm`, so those join. The next step back finds `embed`
-in one copy and `add` in the other, and fails. Going forward, the two `add` join, and the step after
+the seeds might be the two `mix`. Both read a `norm`, so those join. The next step back fails, with
+`embed` in one copy and `add` in the other. Going forward, the two `add` join, and the step after
 that fails too. That leaves two copies of `norm -> mix -> add`.
 
 Each set of seeds gives a candidate, and those that save most nodes are taken first. A node joins a

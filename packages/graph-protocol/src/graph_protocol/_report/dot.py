@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from graph_protocol._report.labels import scope_kind, tensor_type
-from graph_protocol._support.text import format_count, printable, shorten
+from graph_protocol._support.text import format_count, format_seconds, printable, shorten
 
 if TYPE_CHECKING:
     from graph_protocol._report.rows import NodeRow, Report, TensorRow
@@ -41,7 +41,8 @@ def render_dot(report: Report) -> str:
 
 def _clusters(report: Report) -> Iterator[str]:
     """The nodes, inside one cluster for each scope below the main graph."""
-    regions = {node: index for index, row in enumerate(report.regions) for node in row.nodes}
+    kind = "compiled" if report.compilation else "fusible"
+    regions = {n: f"{kind} region {i}" for i, row in enumerate(report.regions) for n in row.nodes}
     # What a scope holds: finished lines, and the numbers of the scopes inside it.
     contents: defaultdict[int, list[str | int]] = defaultdict(list)
     weights = {weight.id: weight for weight in report.weights if weight.id is not None}
@@ -66,7 +67,7 @@ def _clusters(report: Report) -> Iterator[str]:
         pending += ["}", *contents[item][::-1]]
 
 
-def _node_attributes(node: NodeRow, weights: list[TensorRow], region: int | None) -> str:
+def _node_attributes(node: NodeRow, weights: list[TensorRow], region: str | None) -> str:
     lines = [node.op, node.name, *map(tensor_type, node.outputs[:3])]
     lines += [f"{weight.name}: {tensor_type(weight)}" for weight in weights[:_MAX_WEIGHTS]]
     fill = ""
@@ -74,8 +75,10 @@ def _node_attributes(node: NodeRow, weights: list[TensorRow], region: int | None
         lines.append(f"{format_count(node.macs)} MACs")
         fill = ', fillcolor="#dbeafe"'
     if region is not None:
-        lines.append(f"fusible region {region}")
-        fill = ', fillcolor="#d1fae5"'
+        lines.append(region)
+        fill = fill or ', fillcolor="#d1fae5"'
+    if node.seconds:
+        lines.append(format_seconds(node.seconds))
     return f"label={_quote(*lines)}{fill}"
 
 

@@ -121,7 +121,7 @@ def _scopes(report: Report) -> str:
         scope = scopes[index]
         sizes = format_bytes(scope.parameter_bytes), format_bytes(scope.peak_bytes)
         name = "  " * depths[index] + short
-        time = [] if scopes[0].seconds is None else [format_seconds(scope.seconds or 0)]
+        time = [] if scopes[0].seconds is None else [_time(scope.seconds)]
         rows.append((name, scope_kind(scope), format_count(scope.macs), *sizes, *time))
     header = ("Scope", "Kind", "MACs", "Parameters", "Peak", "Time")[: len(rows[0])]
     return _table(header, "<<>>>>"[: len(header)], rows, len(scopes))
@@ -159,7 +159,7 @@ def _slowest_kernels(report: Report) -> str:
     rows = []
     for kernel in timed[:_MAX_SCOPES]:
         nodes = [report.nodes[node] for node in kernel.nodes]
-        place = max(nodes, key=lambda node: node.seconds or 0).name if nodes else ""
+        place = _place(report, max(nodes, key=lambda node: node.seconds or 0)) if nodes else ""
         name = shorten(kernel.name, _NAME_WIDTH // 2 + 6)
         name += "" if kernel.runner == "irloom" else f" ({kernel.runner})"
         name += f" x {kernel.launches:,}" if (kernel.launches or 0) > 1 else ""
@@ -168,6 +168,13 @@ def _slowest_kernels(report: Report) -> str:
         rows.append((place, name, *costs, format_seconds(seconds), f"{seconds / whole:.1%}"))
     header = ("Slowest, at node", "Kernel", "MACs", "Bytes", "Time", "Share")
     return _table(header, "<<>>>>", _named(rows), len(timed))
+
+
+def _place(report: Report, node: NodeRow) -> str:
+    """A node's name, after its module's unless it says that already."""
+    scope = report.scopes[node.scope]
+    is_plain = scope.kind == "module" and scope.name not in node.name
+    return f"{scope.name}/{node.name}" if is_plain else node.name
 
 
 def _fallbacks(report: Report) -> str:
@@ -193,6 +200,10 @@ def _table(header: Sequence[str], align: str, rows: Sequence[Sequence[str]], tot
     if not rows:
         return ""
     return "\n".join([format_table(rows, header=header, align=align), *_rest(total - len(rows))])
+
+
+def _time(seconds: float | None) -> str:
+    return format_seconds(seconds) if seconds else "-"
 
 
 def _rest(count: int) -> list[str]:

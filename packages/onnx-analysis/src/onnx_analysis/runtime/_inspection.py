@@ -160,7 +160,12 @@ class _Session(InferenceSession):
     def _placement(self, executor: Executor) -> tuple[list[list[int]], dict[int, str]]:
         within, handed = self._rows.within, executor.handed
         regions = [within(x.nodes) for x in executor.stages if isinstance(x.run, CompiledStage)]
-        return regions, {row: why for node, why in handed.items() for row in within([node])}
+        fallbacks = {}
+        for node, reason in handed.items():
+            rows = within([node])
+            fallbacks |= dict.fromkeys(rows, f"it is inside {node.op_type}, which is not compiled")
+            fallbacks |= dict.fromkeys(rows[:1], reason)
+        return regions, fallbacks
 
     def _time_kernels(self, stage: CompiledStage, given: list[Array]) -> Iterator[Launch]:
         for work, timing in tensor.profiling.time_parts(lambda: stage(given)).items():

@@ -21,7 +21,9 @@ const FACTS = {
     MACs: exactMacs(row.macs),
     Parameters: formatBytes(row.parameter_bytes),
     "Live memory": scope.idle ? null : formatBytes(row.live_bytes),
-    "Fusible region": region === null ? null : describeRegion(region),
+    Time: row.seconds ? formatSeconds(row.seconds) : null,
+    Region: region === null ? null : describeRegion(region),
+    "Not compiled": row.fallback,
     Note: row.note,
     Unknown: row.unknown,
   }),
@@ -33,6 +35,7 @@ const FACTS = {
     MACs: exactMacs(row.macs),
     Parameters: formatBytes(row.parameter_bytes ?? null),
     "Peak memory": formatBytes(row.peak_bytes ?? null),
+    Time: row.seconds ? formatSeconds(row.seconds) : null,
     Note: row.note,
     Unknown: row.unknown,
   }),
@@ -46,7 +49,7 @@ const FACTS = {
 
 function describeRegion(index) {
   const { nodes, saved_bytes: saved } = report.regions[index];
-  const saving = saved === null ? "" : `, saves ${formatBytes(saved)}`;
+  const saving = !saved ? "" : `, saves ${formatBytes(saved)}`;
   return `F${index}: ${plural(nodes.length, "node")}${saving}`;
 }
 
@@ -98,6 +101,7 @@ function nodeDetails(node) {
     section("Attributes", Object.entries(attributes), attribute),
     section("Inputs", inputs, (tensor) => describeTensor(tensor, node)),
     section("Outputs", outputs, (tensor) => describeTensor(tensor, node)),
+    section("Kernels", node.kernels, describeKernel),
   ];
 }
 

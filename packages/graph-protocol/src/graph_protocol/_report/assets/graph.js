@@ -45,7 +45,8 @@ function labelsOf(box) {
   if (box.children) {
     const kind = isNested(box) ? scopeKind(box.row) : box.row?.note && shorten(box.row.note, 24);
     const size = box.nodeCount ?? box.size;
-    const cost = box.macs && `${formatCount(box.macs)} MACs`;
+    const macs = box.macs && `${formatCount(box.macs)} MACs`;
+    const cost = joined(macs, secondsOf(box) && formatSeconds(secondsOf(box)));
     return { ...plain, caption: joined(kind, size && plural(size, "node"), cost) };
   }
   if (box.kind !== "node") {
@@ -54,7 +55,7 @@ function labelsOf(box) {
   return {
     title: shorten(box.row.op, 36),
     caption: joined(plain.title !== box.row.op && plain.title, shapeText(box.row.outputs[0])),
-    badge: box.region === null ? "" : `F${box.region}`,
+    badge: joined(box.row.seconds && formatSeconds(box.row.seconds), box.tag),
     lines: embeddedLines(box),
   };
 }
@@ -72,7 +73,8 @@ function closedSize(box) {
 function toneOf(box) {
   if (isNested(box)) return "nested";
   if (!box.children && box.kind !== "node") return "terminal";
-  if (box.kind === "node" && box.region !== null) return "fusible";
+  if (isLeftOut(box)) return "fallback";
+  if (box.kind === "node" && box.region !== null && !box.macs) return "fusible";
   return box.macs && !box.open ? "compute" : null;
 }
 
@@ -80,7 +82,8 @@ function drawBox(box) {
   const { title, caption, badge, lines } = box.labels;
   const { x, y, width, height, open, children } = box;
   const [left, rx] = [children ? 34 : 10, toneOf(box) === "terminal" ? 14 : 7];
-  const share = report.macs && !open && !isIdle(box) ? Math.min(box.macs / report.macs, 1) : 0;
+  const part = isProfiled ? secondsOf(box) / steppedSeconds : report.macs && box.macs / report.macs;
+  const share = open || isIdle(box) ? 0 : Math.min(part, 1);
   const attributes = {
     class: classes("box", box.kind, toneOf(box), open && "open", isIdle(box) && "idle"),
     transform: `translate(${x} ${y})`,
@@ -147,8 +150,7 @@ function drawToggle(box) {
 
 function drawEdge(edge) {
   const { source, target, kind, path, values } = edge;
-  const fused =
-    kind === "data" && Number.isInteger(source.region) && source.region === target.region;
+  const fused = kind === "data" && Boolean(source.tag) && source.tag === target.tag;
   const idle = isIdle(source) || isIdle(target);
   const attributes = { class: classes("edge", kind, fused && "fused", idle && "idle"), d: path };
   edge.element = svg("path", attributes, svg("title", {}, shorten([...values].join(", "), 200)));
@@ -165,13 +167,13 @@ function drawGraph() {
   highlight();
 }
 
-/** Mark the selection, its edges and the rest of its fusible region. */
+/** Mark the selection, its edges and the nodes that run as one with it. */
 function highlight() {
-  const region = selection?.region ?? null;
+  const tag = selection?.tag ?? null;
   for (const box of picture.boxes) {
     const holdsIt = selection?.inlined ? box.scope === selection : box.embedded?.includes(selection);
     box.element.classList.toggle("selected", box === selection || Boolean(holdsIt));
-    box.element.classList.toggle("related", region !== null && box.region === region);
+    box.element.classList.toggle("related", tag !== null && box.tag === tag);
     for (const line of box.labels.lines) {
       line.element.classList.toggle("selected", line.box === selection);
     }

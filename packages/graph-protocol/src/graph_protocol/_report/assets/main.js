@@ -1,7 +1,6 @@
 // Totals and cost tables, and the start of everything.
 
 function showTotals() {
-  const saved = sum(report.regions.map((region) => region.saved_bytes));
   const total = (name, key, format, unit) => [
     name,
     format(report[key]),
@@ -11,11 +10,8 @@ function showTotals() {
     total("MACs", "macs", formatCount, "MAC"),
     total("Parameters", "parameter_bytes", formatBytes, "byte"),
     total("Peak memory", "peak_bytes", formatBytes, "byte"),
+    ...compilerTotals(),
   ];
-  if (report.regions.length) {
-    const saving = saved ? `would save ${formatBytes(saved)}` : "";
-    cards.push(["Fusible regions", exact(report.regions.length), saving]);
-  }
   const draw = ([name, figure, remark]) =>
     html(
       "div",
@@ -37,23 +33,22 @@ function showGiven() {
 
 const idleMark = (box) => isIdle(box) && aside("does not run");
 
-/** A count with a bar for its share of the model's. What is `idle` has no share. */
-function macsCell(macs, idle = false) {
-  const percent = report.macs && !idle ? Math.min((100 * macs) / report.macs, 100) : 0;
+/** A figure with a bar for its `share` of the model's. */
+function shareCell(text, share, idle = false) {
+  const percent = Math.min(100 * share || 0, 100);
   const bar = html("i", { class: "share", style: `--share: ${percent}%` });
-  return html(
-    "span",
-    { class: idle ? "idle" : "", title: percent ? `${percent.toFixed(1)}% of the model` : "" },
-    formatCount(macs),
-    bar,
-  );
+  const title = percent ? `${percent.toFixed(1)}% of the model` : "";
+  return html("span", { class: idle ? "idle" : "", title }, text, bar);
 }
 
-/** The scopes that hold most of the model, which say little until they are opened. */
-const wrappers = () => scopeBoxes.filter((scope) => scope.size > root.size * 0.9);
+/** What is `idle` has no share. With a profile, the bars show time instead. */
+function macsCell(macs, idle = false) {
+  if (isProfiled) return html("span", { class: idle ? "idle" : "" }, formatCount(macs));
+  return shareCell(formatCount(macs), report.macs && !idle ? macs / report.macs : 0, idle);
+}
 
 /** The scopes as a tree whose rows open and close. */
-function scopeTable(opened = new Set([root, ...wrappers()]), minRows = 0) {
+function scopeTable(opened = new Set([root, ...scopeBoxes.filter(isWrapper)]), minRows = 0) {
   const rows = [];
   const visit = (scope, depth) => {
     rows.push({ scope, depth });
@@ -70,7 +65,7 @@ function scopeTable(opened = new Set([root, ...wrappers()]), minRows = 0) {
     row.querySelector(".twist").focus({ preventScroll: true });
   };
   const element = table(
-    ["Scope", "MACs", "Parameters", "Peak"],
+    ["Scope", "MACs", "Parameters", "Peak", ...timed("Time")],
     rows,
     ({ scope, depth }) => [
       html(
@@ -88,6 +83,7 @@ function scopeTable(opened = new Set([root, ...wrappers()]), minRows = 0) {
       macsCell(scope.macs, scope.idle),
       formatBytes(scope.row.parameter_bytes ?? null),
       formatBytes(scope.row.peak_bytes ?? null),
+      ...timed(timeCell(scope.row.seconds)),
     ],
     minRows,
   );
@@ -106,23 +102,26 @@ function twist(scope, open, onclick) {
 
 function operatorTable() {
   const byCount = largestFirst(operatorTotals(), (row) => row.count);
-  const rows = largestFirst(byCount, (row) => (row.count ? row.macs : -2));
-  return table(["Operator", "Nodes", "MACs"], rows, ({ op, count, idle, macs, estimated }) => [
+  const rows = largestFirst(byCount, (row) => (!row.count ? -2 : isProfiled ? row.seconds : row.macs));
+  const headings = ["Operator", "Nodes", "MACs", ...timed("Time")];
+  return table(headings, rows, ({ op, count, idle, macs, estimated, seconds }) => [
     [wrapping(op), idle > 0 && aside(`and ${exact(idle)} not run`)],
     exact(count),
     [estimated && "≈ ", macsCell(macs)],
+    ...timed(timeCell(seconds)),
   ]);
 }
 
 function nodeTable() {
   return table(
-    ["Node", "MACs", "Parameters", "Live"],
-    largestFirst(nodeBoxes, (node) => (isIdle(node) ? -2 : node.macs)),
+    ["Node", "MACs", "Parameters", "Live", ...timed("Time")],
+    largestFirst(nodeBoxes, (node) => (isIdle(node) ? -2 : isProfiled ? node.row.seconds : node.macs)),
     (node) => [
       [boxLink(node), aside(node.row.op), idleMark(node)],
       macsCell(node.macs, isIdle(node)),
       formatBytes(node.row.parameter_bytes),
       formatBytes(node.row.live_bytes),
+      ...timed(timeCell(node.row.seconds)),
     ],
   );
 }
@@ -133,16 +132,6 @@ const weightTable = () =>
     largestFirst(report.weights, (weight) => weight.nbytes),
   );
 
-function regionTable() {
-  const regions = largestFirst([...report.regions.entries()], ([, region]) => region.saved_bytes);
-  const operators = (region) => [...new Set(region.nodes.map((node) => report.nodes[node].op))];
-  return table(["Region", "Nodes", "Traffic saved"], regions, ([index, region]) => [
-    [link(`F${index}`, () => revealRegion(region)), aside(operators(region).join(", "))],
-    exact(region.nodes.length),
-    formatBytes(region.saved_bytes),
-  ]);
-}
-
 function showCosts() {
   const tables = {
     Scopes: scopeTable,
@@ -150,6 +139,7 @@ function showCosts() {
     Nodes: nodeTable,
     ...(report.weights.length && { Weights: weightTable }),
     ...(report.regions.length && { Regions: regionTable }),
+    ...(kernels.length && { Kernels: kernelTable }),
   };
   const show = (name) => {
     for (const tab of byId("tabs").children)
@@ -158,7 +148,7 @@ function showCosts() {
   };
   const tab = (name) => html("button", { role: "tab", onclick: () => show(name) }, name);
   byId("tabs").append(...Object.keys(tables).map(tab));
-  show(root.subscopes.length ? "Scopes" : "Operators");
+  show(isProfiled && kernels.length ? "Kernels" : root.subscopes.length ? "Scopes" : "Operators");
 }
 
 function showInterface() {
@@ -171,10 +161,12 @@ function showInterface() {
 }
 
 buildOutline();
+assignKernels();
 showTotals();
 showGiven();
 showCosts();
 showMemory();
 showFindings();
 showInterface();
+showLegend();
 showGraph();

@@ -2,6 +2,7 @@
 
 const NO_SELECTION = "#overview";
 const KEY_PAN = 80;
+const NARROWEST_VIEW = 360;
 
 let selection = null;
 
@@ -161,6 +162,8 @@ function showGraph() {
   const folds = (group) =>
     (group.children ?? []).filter((box) => box.kind === "fold").flatMap((f) => [f, ...folds(f)]);
   assignAddresses([...scopeBoxes, ...tensorBoxes, ...nodeBoxes, ...scopeBoxes.flatMap(folds)]);
+  const measureWidth = () => (layOut(closedSize), root.width);
+  openFirstView(measureWidth, Math.max(canvasBounds().width, NARROWEST_VIEW) / READABLE_SCALE);
   drawGraph();
   enablePanAndZoom();
   enableSearch();

@@ -13,7 +13,7 @@ function runCounts(graphs) {
 }
 
 /**
- * `{op, count, idle, macs, estimated}` for each operator. The MACs add up to the report's.
+ * `{op, count, idle, macs, estimated, seconds}` for each operator. The MACs add up to the report's.
  *
  * Where a loop's iterations differ, the report has the rows of only one. The loop's cost is then
  * split as in that iteration, which is an estimate if several operators share it.
@@ -42,6 +42,8 @@ function operatorTotals() {
   return [...groupBy(nodeBoxes, (node) => node.row.op)].map(([op, nodes]) => {
     const [idle, macs] = [nodes.filter(isIdle).length, sum(nodes.map(cost))];
     const count = nodes.length - idle;
-    return { op, count, idle, macs: macs && Math.round(macs), estimated: estimated.has(op) };
+    const seconds = sum(nodes.map(secondsOf));
+    const rounded = macs && Math.round(macs);
+    return { op, count, idle, seconds, macs: rounded, estimated: estimated.has(op) };
   });
 }

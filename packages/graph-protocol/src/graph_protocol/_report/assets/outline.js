@@ -22,6 +22,7 @@ const scopeBoxes = (report.scopes.length ? report.scopes : [MAIN_GRAPH]).map((ro
   row,
   macs: row.macs,
   nodeCount: 0,
+  runningCount: 0,
   children: [],
   subscopes: [],
   findings: [],
@@ -38,6 +39,8 @@ const leaf = (kind, row, scope) => ({
   size: 0,
   macs: 0,
   region: null,
+  tag: null,
+  kernels: [],
   findings: [],
   incoming: [],
   outgoing: [],
@@ -87,7 +90,10 @@ function buildOutline() {
     edge.source.outgoing.push(edge);
     edge.target.incoming.push(edge);
   }
-  for (const node of nodeBoxes) node.scope.nodeCount++;
+  for (const { scope } of nodeBoxes) {
+    scope.nodeCount++;
+    if (!scope.idle) scope.runningCount++;
+  }
   for (const box of [...tensorBoxes, ...nodeBoxes]) {
     box.host = hostOf(box);
     if (!box.host) box.scope.children.push(box);
@@ -98,7 +104,7 @@ function buildOutline() {
   }
   // A scope follows its parent in the report, so backwards each is complete before it is needed.
   for (const scope of [...scopeBoxes].reverse()) placeScope(scope);
-  openFirstView();
+  root.open = true;
 }
 
 /** Make the boxes of the tensors that no node computes and of the outputs, and link them. */
@@ -139,15 +145,24 @@ function hostOf(box) {
   return isConstant && box.outgoing.every(shows) ? box.outgoing[0]?.target : undefined;
 }
 
+const isUnusedWeight = (box) => box.kind === "weight" && !box.outgoing.length;
+
 function placeScope(scope) {
   const order = (box) => {
     if (box.kind === "output") return report.nodes.length;
     // A nested graph comes just before its owner, or a fold could hold both its inputs and its owner.
     return (box.row.owner ?? null) === null ? Math.max(box.last, -1) : box.row.owner - 0.5;
   };
-  adopt(scope, foldSiblings(scope.children.sort((a, b) => order(a) - order(b))));
+  const spare = scope.children.filter(isUnusedWeight);
+  const others = scope.children.filter((box) => !isUnusedWeight(box));
+  const boxes = foldSiblings(others.sort((a, b) => order(a) - order(b)));
+  // They would fill the top of the picture, as the counters of a ResNet's batch norms do.
+  const name = plural(spare.length, "unused weight");
+  const store = { kind: "fold", name, macs: 0, findings: [], open: false };
+  adopt(scope, [...boxes, ...(spare.length > 1 ? [adopt(store, foldSiblings(spare))] : spare)]);
   if (scope === root) return;
   scope.scope.nodeCount += scope.nodeCount;
+  scope.scope.runningCount += scope.runningCount;
   if (!scope.children.length) return;
   // A box around each Linear and ReLU would hide more than it shows.
   scope.inlined = !isNested(scope) && !scope.subscopes.length && scope.size <= MAX_INLINED_MODULE;
@@ -197,21 +212,28 @@ function foldEvenly(boxes) {
   });
 }
 
+/** Whether a scope holds nearly all that runs, and so says little until it is opened. */
+const isWrapper = (scope) => scope.runningCount > root.runningCount * 0.9;
+
 /** Open the scopes that run, level by level and nested graphs first, while the picture is small. */
-function openFirstView() {
-  root.open = true;
-  let shown = root.children.length;
+function openFirstView(measureWidth, room) {
+  let [shown, width] = [root.children.length, measureWidth()];
   const pending = largestFirst(root.children, (box) => Number(isNested(box)));
-  // Of a model's equal layers, all open or none does.
-  const twins = (box) =>
-    box.parent.children.filter((other) => other.kind === "scope" && other.size === box.size);
+  const isClosedScope = (box) => box.kind === "scope" && !box.idle && !box.open;
   for (const box of pending) {
-    if (box.kind !== "scope" || box.idle) continue;
-    const closed = twins(box).filter((twin) => !twin.open && !twin.idle);
-    if (shown + closed.length * box.children.length > FIRST_VIEW_BOXES) continue;
-    box.open = true;
-    shown += box.children.length;
-    pending.push(...box.children);
+    if (!isClosedScope(box)) continue;
+    // Of a model's equal layers, all open or none does.
+    const twins = box.parent.children.filter((each) => isClosedScope(each) && each.size === box.size);
+    const children = twins.flatMap((twin) => twin.children);
+    if (shown + children.length > FIRST_VIEW_BOXES && !isWrapper(box)) continue;
+    for (const twin of twins) twin.open = true;
+    const wider = measureWidth();
+    if (wider > Math.max(width, room) && !isWrapper(box)) {
+      for (const twin of twins) twin.open = false;
+      continue;
+    }
+    [shown, width] = [shown + children.length, wider];
+    pending.push(...children);
   }
 }
 
@@ -237,6 +259,7 @@ function drawnAs(box) {
 
 function boxName(box) {
   if (box.kind !== "fold") return box.row.name;
+  if (box.name) return box.name;
   if (box.size) return `nodes ${exact(box.first + 1)}–${exact(box.last + 1)}`;
   const end = (each, side) => (each.children ? end(each.children.at(side), side) : each.row.name);
   return `${end(box, 0)} – ${end(box, -1)}`;

@@ -31,9 +31,10 @@ function fitView(minScale = MIN_SCALE) {
   const { width, height } = canvasBounds();
   const scale = clamp(Math.min(width / root.width, height / root.height), minScale, 1);
   const spare = width - root.width * scale;
-  // The middle of a wide picture may be empty, but the place of its topmost box is not.
-  const [topmost] = [...root.children].sort((a, b) => a.y - b.y);
-  const x = spare < 0 && topmost ? clamp(width / 2 - topmost.rank.x * scale, spare, 0) : spare / 2;
+  // The middle of a wide picture may be empty, so aim at the largest box of its top.
+  const onTop = picture.boxes.filter((box) => !box.open && box.y * scale < height / 2);
+  const [aim] = largestFirst(onTop, (box) => (isIdle(box) ? 0 : box.size));
+  const x = spare < 0 && aim ? clamp(width / 2 - aim.rank.x * scale, spare, 0) : spare / 2;
   setView({ x, y: Math.max((height - root.height * scale) / 2, 0), scale });
 }
 
