@@ -142,9 +142,11 @@ def test_a_profile_times_both_sides_of_a_cut(analyze, model):
 
 
 def test_a_pattern_and_each_call_of_a_function_have_their_own_kernels(analyze, model):
-    path = model("""(float[2, 64, 32] x) => (float[2, 64, 32] y) { h = own.attend(x)  y = own.attend(h) }
+    path = model("""(float[2, 64, 32] x) => (float[2, 64, 32] y) {
+        h = own.attend(x)  y = own.attend(h) }
         <domain: "own", opset_import: ["": 18]> attend (q) => (r) {
-            k = Transpose<perm=[0, 2, 1]>(q)  s = MatMul(q, k)  w = Softmax(s)  r = MatMul(w, q) }""")
+            k = Transpose<perm=[0, 2, 1]>(q)  s = MatMul(q, k)
+            w = Softmax(s)  r = MatMul(w, q) }""")
     report = analyze(path)
     first, second = (kernel for kernel in kernels(report) if kernel["macs"])
     assert ops(report, first) == ops(report, second) == ["Transpose", "MatMul", "Softmax", "MatMul"]

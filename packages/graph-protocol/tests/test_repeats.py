@@ -100,5 +100,5 @@ def test_regions_are_sound_in_tangled_graphs():
     for chance in map(random.Random, range(40)):
         needs = {n: chance.choices(range(n)[-6:], k=min(n, 1 + n % 2)) for n in range(80)}
         groups = check(gp.DependencyGraph(needs), lambda node: node % 2, 3)
-        largest = max(largest, *(len(group[0]) for group in groups))
+        largest = max([largest, *(len(group[0]) for group in groups)])
     assert largest >= 5

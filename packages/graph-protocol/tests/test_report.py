@@ -18,6 +18,7 @@ from report_samples import (
     flat,
     long_names,
     named,
+    profiled,
     transformer,
     whole,
 )

@@ -14,6 +14,7 @@ from report_samples import (
     flat,
     long_names,
     named,
+    profiled,
     transformer,
     whole,
 )
