@@ -37,6 +37,9 @@ class Work:
     nbytes: int
     role: Literal["copy", "loop", "product"]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Work:
+        return self  # The front end's graph is not part of a plan.
+
 
 def describe(task: Task, name: str) -> Work:
     work = task.work
