@@ -15,8 +15,18 @@ THIRD_PARTY = {
     "irloom._cli": {"yaml"},
 }
 OURS = {name.partition(".")[0] for name in THIRD_PARTY} | {"fx_analysis"}
-SHARED = ("graph_protocol._cli", "graph_protocol._support", "gpu_vectorize._internal")
-FOR_COMMANDS = ("onnx_analysis._cli", "onnx_analysis.runtime._internal", "kernel_codegen._cli")
+SHARED = (
+    "graph_protocol._cli",
+    "graph_protocol._internal",
+    "graph_protocol._support",
+    "gpu_vectorize._internal",
+)
+FOR_COMMANDS = (
+    "fx_analysis._internal",
+    "onnx_analysis._cli",
+    "onnx_analysis.runtime._internal",
+    "kernel_codegen._cli",
+)
 
 NEWLY_IMPORTED = """
 import sys

@@ -16,7 +16,7 @@ import graph_protocol as gp
 from fx_analysis._graph import FxGraph, ordered
 from fx_analysis._nodes import CALLS, GraphLike, example, graph_of, holds_graph
 from fx_analysis._regions import call_label
-from graph_protocol._graph.repeats import region_structure
+from graph_protocol._internal import region_structure
 
 
 class _Call(NamedTuple):
@@ -41,14 +41,14 @@ def outline(
     `InputError` for regions that overlap, or that no order of calls can run.
     """
     source = graph_of(graph_module)
-    owner = graph_module if isinstance(graph_module, nn.Module) else source.owning_module
+    holder = graph_module if isinstance(graph_module, nn.Module) else source.owning_module
+    owner = nn.Module() if holder is None else holder
     members = _named_regions(source, owner, regions)
     if isinstance(graph_module, ExportedProgram):
-        owner = graph_module.module()
-        source = graph_of(owner)
+        owner = unlifted = graph_module.module()
+        source = unlifted.graph
         by_name = {node.name: node for node in source.nodes}
         members = {name: [by_name[node.name] for node in nodes] for name, nodes in members.items()}
-    owner = nn.Module() if owner is None else owner
 
     adapter = FxGraph(source)
     position = {node: step for step, node in enumerate(ordered(adapter))}
@@ -74,7 +74,7 @@ def outline(
 
 
 def _named_regions(
-    graph: fx.Graph, owner: nn.Module | None, regions: Iterable[Iterable[fx.Node]]
+    graph: fx.Graph, owner: nn.Module, regions: Iterable[Iterable[fx.Node]]
 ) -> dict[str, list[fx.Node]]:
     free: Iterator[str] = (f"region_{n}" for n in count())
     free = (name for name in free if not hasattr(owner, name))

@@ -61,11 +61,11 @@ def repeated_regions(graph: GraphLike, *, min_size: int = 2) -> list[list[list[f
     return [list(map(adapter.unfolded, group)) for group in groups]
 
 
-def call_label(node: fx.Node) -> Hashable:
+def call_label(node: fx.Node) -> tuple[Any, ...]:
     """All about a call apart from which values it reads, and which of equal layers it calls."""
     ports = {operand: port for port, operand in enumerate(node.all_input_nodes)}
 
-    def describe(argument: Any) -> Hashable:
+    def describe(argument: Any) -> object:
         match argument:
             case fx.Node() if holds_graph(argument):
                 return fx.Graph, ports[argument], _graph_label(attribute(argument).graph)

@@ -142,7 +142,7 @@ class _Rows:
         frame.used.update(own)
         self._number(frame, own)
         self._add_nodes(frame, nested=row.owner is not None)
-        if row.owner is not None:
+        if (owner := row.owner) is not None:
             arguments = (v for v in run.scope.graph.inputs if v not in run.omitted)
             row = replace(
                 row,
@@ -150,9 +150,7 @@ class _Rows:
                 outputs=self.tensors(frame, run.scope.outputs()),
                 captures=self.tensors(frame, self._program.captures[run.scope]),
             )
-            self._add_edges(
-                (v for v in run.scope.outputs() if v in frame.captured), frame, row.owner
-            )
+            self._add_edges((v for v in run.scope.outputs() if v in frame.captured), frame, owner)
         macs, peak = self._costs.macs(run), self._costs.peak(run)
         self.scopes[frame.scope] = replace(
             row,

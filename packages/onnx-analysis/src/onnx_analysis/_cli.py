@@ -55,14 +55,25 @@ def add_analyze_options(parser: argparse.ArgumentParser) -> None:
     add_report_options(parser)
 
 
-def run_analyze(arguments: argparse.Namespace) -> int:
+def has_onnx_name(path: Path) -> bool:
+    from onnx_analysis._files.load import TEXT_FORMATS
+
+    return "onnx" in path.name.lower() or path.suffix.lower() in (".ort", ".pb", *TEXT_FORMATS)
+
+
+def load_for_report(arguments: argparse.Namespace) -> ir.Model:
+    """The model, having made sure that no report would replace it or its weights."""
     from onnx_analysis._files.save import sources
 
+    model = oa.load(arguments.model)
+    check_report_outputs(arguments, sources(model))
+    return model
+
+
+def run_analyze(arguments: argparse.Namespace) -> int:
     pins = read_pins(arguments)
     with progress(f"Analysing {arguments.model}"):
-        model = oa.load(arguments.model)
-        check_report_outputs(arguments, sources(model))
-        report = oa.analyze(model, **pins)
+        report = oa.analyze(load_for_report(arguments), **pins)
     return emit_report(report, arguments)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 import graph_protocol as gp
-from graph_protocol._report.labels import list_text, tensor_type
-from graph_protocol._support.text import shorten
+from graph_protocol._internal import list_text, tensor_type
+from graph_protocol._support import shorten
 from onnx_analysis._propagation import facts
 from onnx_analysis._propagation.facts import Fact
 from onnx_analysis._propagation.run import Step

@@ -61,7 +61,9 @@ class Fakes:
         `names` has the first name that each fake was given.
         """
         if tensor not in self._by_identity:
-            fake = Unknown(f"{name} is quantized") if tensor.is_quantized else self._like(tensor)
+            fake: Any = (
+                Unknown(f"{name} is quantized") if tensor.is_quantized else self._like(tensor)
+            )
             self._by_identity[tensor] = fake
             self._real[block_of(fake)] = block_of(tensor)
             if isinstance(fake, Tensor):
@@ -88,7 +90,7 @@ class Fakes:
         among = self._real if blocks is None else filter(self.is_weight, blocks)
         return total(map(block_bytes, dict.fromkeys(self._real[block] for block in among)))
 
-    def _unpacked(self, packed: torch.ScriptObject) -> list[Tensor]:
+    def _unpacked(self, packed: Any) -> list[Tensor]:
         """A quantized layer keeps its weights in an object, which gives new copies each time."""
         if id(packed) not in self._packed:
             with _disable_current_modes():

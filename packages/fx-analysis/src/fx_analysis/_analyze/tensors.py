@@ -19,8 +19,8 @@ from fx_analysis._analyze.storage import block_bytes, block_of, tensor_bytes
 from fx_analysis._nodes import attribute, bodies, flat_args, tensors_in
 from fx_analysis._schemas import arguments
 from graph_protocol import TensorRow
-from graph_protocol._report.labels import list_text
-from graph_protocol._support.text import shorten
+from graph_protocol._internal import list_text
+from graph_protocol._support import shorten
 
 _MAX_TEXT = 200
 

@@ -97,7 +97,7 @@ def _terminals(report: Report) -> Iterator[str]:
     """The main graph's inputs and outputs, and their edges."""
     inputs = {t.id: f"i{index}" for index, t in enumerate(report.inputs) if t.id is not None}
     sources = {t.id: f"n{index}" for index, node in enumerate(report.nodes) for t in node.outputs}
-    sources |= inputs
+    sources.update(inputs.items())
     for prefix, tensors in (("i", report.inputs), ("o", report.outputs)):
         for index, tensor in enumerate(tensors):
             if tensor.id is None:

@@ -2,7 +2,14 @@
 
 from graph_protocol._support.files import atomic_path, check_outputs, write_text
 from graph_protocol._support.findings import did_you_mean
-from graph_protocol._support.text import format_bytes, format_count, format_table, plural, printable
+from graph_protocol._support.text import (
+    format_bytes,
+    format_count,
+    format_table,
+    plural,
+    printable,
+    shorten,
+)
 
 __all__ = [
     "atomic_path",
@@ -13,5 +20,6 @@ __all__ = [
     "format_table",
     "plural",
     "printable",
+    "shorten",
     "write_text",
 ]

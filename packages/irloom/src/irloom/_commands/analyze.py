@@ -53,12 +53,9 @@ def _torch_report(arguments: argparse.Namespace) -> Report:
 
 
 def _onnx_report(arguments: argparse.Namespace) -> Report:
-    import onnx_analysis as oa
-    from onnx_analysis._files.save import sources
-
     pins = onnx_cli.read_pins(arguments)
-    model = oa.load(arguments.model)
-    check_report_outputs(arguments, [*sources(model), *filter(None, [arguments.inputs])])
+    check_report_outputs(arguments, filter(None, [arguments.model, arguments.inputs]))
+    model = onnx_cli.load_for_report(arguments)
     from onnx_analysis.runtime._internal import inspect, profile
 
     if not arguments.profile:

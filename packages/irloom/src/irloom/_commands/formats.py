@@ -9,6 +9,7 @@ from typing import Any
 
 from graph_protocol import InputError
 from graph_protocol._cli import Commands
+from onnx_analysis._cli import has_onnx_name
 
 _TRUST = "Loading a .pt2 file can run code, so use only files that you trust."
 
@@ -26,12 +27,9 @@ def is_torch_file(path: Path) -> bool:
     The name decides where it can, so a file that is called ONNX is only ever parsed. Otherwise the
     content does: all of torch's formats are zip archives.
     """
-    suffix = path.suffix.lower()
-    if suffix == ".pt2":
+    if path.suffix.lower() == ".pt2":
         return True
-    from onnx_analysis._files.load import TEXT_FORMATS
-
-    if "onnx" in path.name.lower() or suffix in (".ort", ".pb", *TEXT_FORMATS):
+    if has_onnx_name(path):
         return False
     # A pipe can be read only once, and an archive cannot come through one.
     if not path.is_file():

@@ -15,11 +15,10 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import fx_analysis as fa
-from fx_analysis._load import first_line, quiet
-from fx_analysis._shapes import Shapes, Sizes, bind_sizes, size_at
+from fx_analysis._internal import Shapes, Sizes, bind_sizes, first_line, quiet, size_at
 from gpu_vectorize._internal import tensor
 from graph_protocol import InputError, KernelRow, Report
-from graph_protocol._report.compilation import Launch, compiled, operator_launch, uncompiled
+from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
 from irloom._torch.aten import Spec, Unsupported, trace
 from irloom._torch.capture.program import lift_state
 from irloom._torch.regions import devices

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from gpu_vectorize._internal import Tensor, tensor
 from graph_protocol import InputError, KernelRow, Report
-from graph_protocol._report.compilation import Launch, compiled, operator_launch, uncompiled
+from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
 from onnx_analysis._analyze import analyze_by_node
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.pins import Pins, Shapes, Values
@@ -160,7 +160,7 @@ class _Session(InferenceSession):
     def _placement(self, executor: Executor) -> tuple[list[list[int]], dict[int, str]]:
         within, handed = self._rows.within, executor.handed
         regions = [within(x.nodes) for x in executor.stages if isinstance(x.run, CompiledStage)]
-        fallbacks = {}
+        fallbacks: dict[int, str] = {}
         for node, reason in handed.items():
             rows = within([node])
             fallbacks |= dict.fromkeys(rows, f"it is inside {node.op_type}, which is not compiled")
