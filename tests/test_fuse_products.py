@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import math
 import mmap
 import re
 from unittest import mock
@@ -178,6 +179,18 @@ def test_attention(data, batch, heads, group, queries, keys, mask):
     assert_same_layouts(
         *check(data, lambda *x: F.scaled_dot_product_attention(*x, **options), *inputs)
     )
+
+
+def test_attention_with_logits_far_apart_or_not_finite():
+    query, key, value = randn(3, 1, 1, 70, 16).unbind()
+    mask = torch.zeros(70, 70)
+    mask[1, 3], mask[2, 69], mask[3], mask[4, 5] = math.nan, math.nan, -math.inf, math.inf
+    mask[5, 1:], mask[6] = -3e38, torch.linspace(0, -200, 70)
+    inputs = query * torch.linspace(1, 8, 70)[:, None], key, value, mask
+    fused = fuse(F.scaled_dot_product_attention, *inputs)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_like_eager(fused, F.scaled_dot_product_attention, *inputs)
+    assert [kernel.name for kernel in fused.kernels] == ["attention"]
 
 
 def test_many_tiles_on_many_threads():

@@ -7,8 +7,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from gpu_vectorize._functions.primitives import exp, tanh
-from gpu_vectorize._ir import Builder, Declared, IndexType, Kernel, Value, combiner, f32, i32
+from gpu_vectorize._functions.approximations.exponential import exp_above
+from gpu_vectorize._functions.approximations.floats import Floats
+from gpu_vectorize._functions.primitives import tanh
+from gpu_vectorize._ir import (
+    Builder,
+    Combiner,
+    Declared,
+    IndexType,
+    Kernel,
+    Value,
+    combiner,
+    f32,
+    i32,
+)
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor import ops, statistics
 from gpu_vectorize._tensor.contraction import FEW_ROWS, along_depth, matmul, packed
@@ -18,6 +30,12 @@ from gpu_vectorize._tensor.tensor import Tensor
 
 # Which rows of weights become zeros, and not NaNs: those with no key to attend to, or all.
 Zeroed: TypeAlias = Literal["none", "empty", "all"]
+
+# A key whose logit is this far below the peak gets no weight. Its true weight, or a product with it,
+# could be subnormal, and Intel's processors are twenty times slower on those.
+_NEGLIGIBLE = -70.0
+# One instruction, unlike `maximum`. It may lose a NaN, which reaches the sum of the weights anyway.
+_PEAK = Combiner.of("peak", {"x": (f32, -math.inf)}, lambda a, b: [(a > b).select(a, b)])
 
 
 class Edit(NamedTuple):
@@ -114,7 +132,7 @@ def attend(
     result = (*batch, queries, value.shape[-1])
     # The heads of one query are neighbours, as the product that follows wants them.
     order = (0, len(batch), *range(1, len(batch)), len(batch) + 1) if batch else (0, 1)
-    kernel = _softmax_kernel(steps, zeroed)
+    kernel = _softmax_kernel(steps, zeroed, processor.has_fma)
     return Attend(f32, result, dense_strides(result, order), operands, kernel).whole
 
 
@@ -134,15 +152,17 @@ def _unless_nan(x: Value) -> Value:
 
 @functools.cache
 def _softmax_kernel(
-    edits: tuple[tuple[Callable[..., Value], tuple[Declared, ...]], ...], zeroed: Zeroed
+    edits: tuple[tuple[Callable[..., Value], tuple[Declared, ...]], ...],
+    zeroed: Zeroed,
+    has_fma: bool,
 ) -> Kernel:
     b = Builder("attention")
     logit = b.parameter(f32)
     for emit, declared in edits:
         logit = emit(logit, *map(b.parameter, declared))
-    (peak,) = b.reduce(combiner("maximum", f32), logit)
+    (peak,) = b.reduce(_PEAK, logit)
     is_empty = peak.eq(-math.inf)
-    weight = exp(logit - is_empty.select(0, peak))
+    weight = exp_above(Floats(b, f32, has_fma), logit - is_empty.select(0, peak), _NEGLIGIBLE)
     (total,) = b.reduce(combiner("add", f32), weight)
     weight = weight * is_empty.select(math.nan if zeroed == "none" else 0, 1 / total)
     return b.finish([_unless_nan(weight) if zeroed == "all" else weight])

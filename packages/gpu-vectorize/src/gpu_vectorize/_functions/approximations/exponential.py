@@ -31,8 +31,11 @@ def split_ln2(f: Floats) -> list[float]:
 
 
 def exponent_range(f: Floats) -> tuple[int, int]:
-    """Exponents at which a power of two has just become 0, and infinity."""
-    return -f.bias - f.fraction_bits - 1, f.bias + 2
+    """Exponents at which a power of two is 0, and infinity.
+
+    At the first, `scale` multiplies by an exact 0. An underflow would take a slow path on Intel.
+    """
+    return -2 * f.bias, f.bias + 2
 
 
 def exp(f: Floats, x: Value, correction: Value | None = None) -> Value:
@@ -45,6 +48,13 @@ def exp(f: Floats, x: Value, correction: Value | None = None) -> Value:
         return f.scale(1 + (high + expm1_rest(f, high, low)), bits)
     r = f.mad(n, slack, high) if correction is None else high + low
     return f.scale(f.mad(r, f.polynomial(r, EXP), 1), bits)
+
+
+def exp_above(f: Floats, x: Value, least: float) -> Value:
+    """`e^x` for `x <= 0`, but 0 below `least`, whose exponential must be a normal number."""
+    n, bits, high, slack = reduce(f, f.op("maximum", x, least), offset=f.bias)
+    r = f.mad(n, slack, high)
+    return f.mad(r, f.polynomial(r, EXP), 1) * (x < least).select(0, f.power_of_two(bits))
 
 
 def exp2(f: Floats, x: Value) -> Value:
