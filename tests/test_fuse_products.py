@@ -16,10 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import irloom
-from fuser_checks import assert_like_eager, assert_same_layouts
+from fuser_checks import assert_like_eager, assert_same_layouts, fuse
 from gpu_vectorize._internal import Cpu, host, tensor
 from gpu_vectorize._targets.cpu import PROCESSORS, jit, microkernel
 from gpu_vectorize._targets.cpu.processor import Processor
+from gpu_vectorize._tensor import winograd
 from irloom._torch.aten import products as aten_products
 from irloom._torch.regions import devices
 from irloom._torch.regions.rewrite import FROZEN, Fusion
@@ -145,6 +146,23 @@ def test_convolution(data, rank, batch, groups):
         return (F.conv1d, F.conv2d)[rank - 1](x, weight, bias, *options).relu()
 
     check(data, function, x, weight, randn(groups * outputs), frozen=[1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding"), [((1, 128, 8, 6), 1), ((2, 130, 7, 9), (0, 2)), ((40, 128, 3, 3), 0)]
+)
+def test_winograds_convolution_rounds_no_worse_than_eager(shape, padding):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(shape[1], 135, 3, padding=padding), nn.ReLU())
+    x = guarded(randn(shape))
+    with mock.patch.object(winograd, "convolve", wraps=winograd.convolve) as convolve:
+        fused = irloom.fuse(model, (x,), freeze=True)
+        assert_like_eager(fused, model, x)
+    assert convolve.called
+    assert len(fused.kernels) <= 5  # the weights are transformed once, in a plan of their own
+    with torch.no_grad():
+        ours, eager, exact = fused(x), model(x), model.double()(x.double())
+    assert (ours - exact).norm() < 1.5 * (eager - exact).norm()
 
 
 @pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])

@@ -13,6 +13,7 @@ from gpu_vectorize._tensor import (
     arranging,
     attention,
     contraction,
+    convolution,
     indexing,
     normalization,
     ops,
@@ -34,6 +35,6 @@ from gpu_vectorize._tensor.tensor import Tensor, replaced
 __all__ = [
     "ArrayView", "Compiler", "Fold", "FusedKernel", "Input", "Node", "Origin", "Plan",
     "Preparation", "Scatter", "ShapeError", "Tensor", "TensorGraph", "arithmetic_of", "arranging",
-    "attention", "claim", "compile_plan", "contraction", "fold", "indexing", "normalization", "ops",
-    "pooling", "profiling", "replaced", "statistics", "strides",
+    "attention", "claim", "compile_plan", "contraction", "convolution", "fold", "indexing",
+    "normalization", "ops", "pooling", "profiling", "replaced", "statistics", "strides",
 ]  # fmt: skip

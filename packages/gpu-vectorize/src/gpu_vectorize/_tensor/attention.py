@@ -31,8 +31,8 @@ from gpu_vectorize._tensor.tensor import Tensor
 # Which rows of weights become zeros, and not NaNs: those with no key to attend to, or all.
 Zeroed: TypeAlias = Literal["none", "empty", "all"]
 
-# A key whose logit is this far below the peak gets no weight. Its true weight, or a product with it,
-# could be subnormal, and Intel's processors are twenty times slower on those.
+# A key whose logit is this far below the peak gets no weight. Its true weight, or a product with
+# it, could be subnormal, and Intel's processors are twenty times slower on those.
 _NEGLIGIBLE = -70.0
 # One instruction, unlike `maximum`. It may lose a NaN, which reaches the sum of the weights anyway.
 _PEAK = Combiner.of("peak", {"x": (f32, -math.inf)}, lambda a, b: [(a > b).select(a, b)])

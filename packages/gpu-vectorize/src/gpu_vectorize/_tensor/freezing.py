@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpu_vectorize._tensor.contraction import is_constant
 from gpu_vectorize._tensor.graph import TensorGraph
-from gpu_vectorize._tensor.nodes import Input, Node, Pack
+from gpu_vectorize._tensor.nodes import Input, Iota, Node, Pack
 
 
 class Frozen(NamedTuple):
@@ -28,10 +28,9 @@ def take_frozen(outputs: Sequence[Node]) -> list[Frozen]:
             key: list[Hashable] = []
             source: Node = node
             while not isinstance(source, Input):
-                (x,) = source.operands
                 key.append((source.shape, source.strides, getattr(source, "kernel", None)))
-                key.append((x.shape, x.strides, x.offset))
-                source = x.node
+                key += ((x.shape, x.strides, x.offset) for x in source.operands)
+                source = next(x.node for x in source.operands if not isinstance(x.node, Iota))
             frozen[node] = Frozen(
                 source, tuple(key), node, Input(node.type, node.shape, node.strides, ())
             )

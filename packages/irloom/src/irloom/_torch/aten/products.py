@@ -13,6 +13,7 @@ from gpu_vectorize._internal import (
     Tensor,
     attention,
     contraction,
+    convolution,
     functions,
     host,
     ir,
@@ -120,7 +121,7 @@ def _convolution(
         "dilation": dilation,
     }
     windows = sliding_windows(rank, {"self": x, "ceil_mode": False, **options})
-    result = contraction.convolve(x, weight, windows, groups, host())
+    result = convolution.convolve(x, weight, windows, groups, host())
     return _biased(result, bias and ops.reshape(bias, (bias.size, *[1] * rank)), x.type)
 
 

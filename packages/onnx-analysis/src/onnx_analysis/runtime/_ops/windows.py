@@ -14,7 +14,7 @@ from gpu_vectorize._internal import (
     Ints,
     ShapeError,
     Tensor,
-    contraction,
+    convolution,
     host,
     ir,
     normalization,
@@ -65,7 +65,7 @@ def _convolution(
     if not (x.size and weight.size):
         shape = (x.shape[0], weight.shape[0], *(each.count for each in windows))
         return _biased(ops.full(shape, 0, ir.f32), bias, x.type)
-    return _biased(contraction.convolve(x, weight, windows, group, host()), bias, x.type)
+    return _biased(convolution.convolve(x, weight, windows, group, host()), bias, x.type)
 
 
 @lowers("ConvTranspose", takes=f"{_PLACEMENT} output_padding output_shape")
@@ -83,7 +83,7 @@ def _transposed_convolution(
     if not (x.size and weight.size):
         shape = (x.shape[0], weight.shape[1] * group, *(each.count for each in axes))
         return _biased(ops.full(shape, 0, ir.f32), bias, x.type)
-    result = contraction.convolve_transposed(x, weight, _windows(axes), group, host())
+    result = convolution.convolve_transposed(x, weight, _windows(axes), group, host())
     return _biased(result, bias, x.type)
 
 
