@@ -151,7 +151,7 @@ def test_convolution(data, rank, batch, groups):
 @pytest.mark.parametrize(
     ("shape", "padding"), [((1, 128, 8, 6), 1), ((2, 130, 7, 9), (0, 2)), ((40, 128, 3, 3), 0)]
 )
-def test_winograds_convolution_rounds_no_worse_than_eager(shape, padding):
+def test_winograds_convolution_rounds_no_worse_than_the_direct_sum(shape, padding):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(shape[1], 135, 3, padding=padding), nn.ReLU())
     x = guarded(randn(shape))
@@ -161,8 +161,9 @@ def test_winograds_convolution_rounds_no_worse_than_eager(shape, padding):
     assert convolve.called
     assert len(fused.kernels) <= 5  # the weights are transformed once, in a plan of their own
     with torch.no_grad():
-        ours, eager, exact = fused(x), model(x), model.double()(x.double())
-    assert (ours - exact).norm() < 1.5 * (eager - exact).norm()
+        ours, direct = fused(x), irloom.fuse(model, (x,))(x)
+        exact = model.double()(x.double())
+    assert (ours - exact).norm() < (direct - exact).norm()
 
 
 @pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])

@@ -40,7 +40,7 @@ from gpu_vectorize._tensor import (
 __all__ = [
     "APPROXIMATIONS", "FORMULA_NAMES", "CompileError", "Cpu", "Function", "GradientError", "Ints",
     "ShapeError", "Target", "Tensor", "Value", "Weak", "arranging", "attention", "call_ufunc",
-    "composites", "contraction", "convolution", "cuda_target", "disk_cache", "expand", "functions", "host",
-    "indexing", "ir", "normalization", "op", "ops", "parse_formula", "parse_source", "pooling",
-    "simplify", "statistics", "tensor", "translate", "twister", "vjp",
+    "composites", "contraction", "convolution", "cuda_target", "disk_cache", "expand", "functions",
+    "host", "indexing", "ir", "normalization", "op", "ops", "parse_formula", "parse_source",
+    "pooling", "simplify", "statistics", "tensor", "translate", "twister", "vjp",
 ]  # fmt: skip
