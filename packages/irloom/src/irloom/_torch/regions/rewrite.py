@@ -85,7 +85,8 @@ class Fusion:
         for call, dead in dead_arguments(fused.graph, graphs).items():
             name = str(call.target)
             frozen = [n for n, x in enumerate(call.all_input_nodes) if x.meta.get(FROZEN)]
-            setattr(fused, name, FusedRegion(self._planner(bodies[name], dead, frozen)))
+            setattr(fused, name, region := FusedRegion(self._planner(bodies[name], dead, frozen)))
+            vars(fused)[name] = region  # saves each call the microsecond of `Module.__getattr__`
         return fused
 
     @property
