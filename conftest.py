@@ -16,6 +16,9 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
+    parser.addoption(
+        "--stand-in-gpu", action="store_true", help="run GPU tests on the stand-in for CuPy"
+    )
 
 
 def pytest_configure(config):
@@ -35,8 +38,21 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not _has_gpu():
-        pytest.skip("needs an NVIDIA GPU and CuPy")
+    if marker := item.get_closest_marker("cuda"):
+        is_rehearsal = item.config.getoption("--stand-in-gpu")
+        if not (marker.kwargs.get("stand_in") if is_rehearsal else _has_gpu()):
+            pytest.skip("needs an NVIDIA GPU and CuPy")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _stand_in_gpu(pytestconfig):
+    if pytestconfig.getoption("--stand-in-gpu"):
+        import fake_cupy
+
+        with fake_cupy.installed():
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(scope="session")

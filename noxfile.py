@@ -105,10 +105,10 @@ def package(session: nox.Session, name: str) -> None:
 
 @nox.session
 def cuda(session: nox.Session) -> None:
-    """Run the GPU tests, and fail if there is no GPU. With `--no-venv` it installs nothing."""
+    """Check a GPU: the tests, compute-sanitizer and the races. Name steps after `--`."""
     if session.venv_backend != "none":
         install(session, *group("cuda"))
-    session.run("python", "-m", "pytest", "--require-gpu", "-m", "cuda", *session.posargs)
+    session.run("python", "tools/check_gpu.py", *session.posargs)
 
 
 @nox.session

@@ -1,4 +1,5 @@
-"""CUDA kernels: the time from a function to PTX with ptxas's report, and on a GPU the race.
+"""CUDA kernels: the time from a function to PTX with ptxas's report, the cost of a call in Python,
+and on a GPU the race.
 
 The race is against cupy.vectorize, cupy.fuse, numba-cuda's vectorize, torch eager and
 torch.compile, beside a device-to-device copy.
@@ -6,16 +7,21 @@ torch.compile, beside a device-to-device copy.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+import checkout  # noqa: F401
+
+# isort: split
+import fake_cupy
 import harness
 import libdevice_lowering as ld
 from gpu_vectorize import vectorize
@@ -69,7 +75,7 @@ LAYOUTS = {
     "matrix and column": lambda x, y: (x, y[0][:, None]),
     "column and row": lambda x, y: (x[0][:, None], y[0]),
     "channels": lambda x, y: (x.reshape(-1, 64, len(x)), y[0, :64, None]),
-    "three colours": lambda x, y: (x.ravel()[: x.size // 3 * 3].reshape(-1, 3), y[0, :3]),
+    "three colours": lambda x, y: (x.reshape(-1)[: x.size // 3 * 3].reshape(-1, 3), y[0, :3]),
     "transposed": lambda x, y: (x, y.T),
 }
 
@@ -88,8 +94,8 @@ class Case:
 
     def inputs(self, nbytes: int, move: Callable[[Any], Any] = np.asarray) -> tuple[Any, ...]:
         side = max(math.isqrt(nbytes // np.dtype(self.dtype).itemsize) // 64, 1) * 64
-        random = np.random.default_rng(0).random((2, side, side), np.float32) * 8 - 4
-        arrays = LAYOUTS[self.layout](*(move(each.astype(self.dtype)) for each in random))
+        random = (np.random.default_rng(0).random(100_003) * 8 - 4).astype(self.dtype)
+        arrays = LAYOUTS[self.layout](*map(move, np.resize(random, (2, side, side))))
         return arrays[: self.function(np).__code__.co_argcount]
 
 
@@ -132,6 +138,24 @@ def compile_report(arch: str) -> str:
     )
 
 
+def call_report() -> str:
+    """With the stand-in's launches and allocations left out, what remains is irloom's Python."""
+    with fake_cupy.installed() as cupy:
+        x, out = (cupy.asarray(np.ones((64, 64), np.int32)) for _ in range(2))
+        f = vectorize(axpy(np, np.int32))
+        calls = {
+            "`f(x, y)`": functools.partial(f, x, x),
+            "`f(x, 3)`, which checks that 3 fits int32": functools.partial(f, x, 3),
+            "`f(x, y, out=z)`": functools.partial(f, x, x, out=out),
+        }
+        for call in [*calls.values()] * 2:
+            call()
+        with fake_cupy.idle(out):
+            seconds = harness.race(calls, rounds=10)
+    rows = ((name, harness.duration(time)) for name, time in seconds.items())
+    return harness.table(("a repeated call on CuPy arrays", "time in Python"), rows)
+
+
 def cupy_vectorize(case: Case, arrays: tuple[Any, ...]) -> Callable[[], Any]:
     import cupy
 
@@ -149,6 +173,7 @@ def numba_vectorize(case: Case, arrays: tuple[Any, ...]) -> Callable[[], Any]:
     import numba
     from numba import cuda
 
+    vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs it, and NumPy 2.5 lacks it
     signature = f"{case.dtype}({', '.join([case.dtype] * len(arrays))})"
     function = numba.vectorize([signature], target="cuda")(case.function(math))
     out = cuda.device_array(np.broadcast_shapes(*(each.shape for each in arrays)), case.dtype)
@@ -177,6 +202,16 @@ PEERS = {
     "torch eager": torch_eager,
     "torch.compile": torch_compile,
 }
+
+
+def missed(case: Case, times: dict[str, float], share_of_copy: float) -> Iterator[str]:
+    """The targets that a case falls short of."""
+    if case.make is axpy and case.layout == "contiguous" and share_of_copy < 0.9:
+        yield "90% of a copy's bandwidth"
+    is_broadcast = case.layout not in ("contiguous", "transposed")
+    least = 1.5 if is_broadcast or np.dtype(case.dtype).itemsize < 4 else 0.95
+    if times.get("cupy.vectorize", math.inf) < least * times["irloom"]:
+        yield f"{least}x cupy.vectorize"
 
 
 def race(case: Case, nbytes: int, notes: list[str]) -> list[str]:
@@ -214,6 +249,7 @@ def race(case: Case, nbytes: int, notes: list[str]) -> list[str]:
     times = harness.race({name: functools.partial(finished, call) for name, call in calls.items()})
     moved = sum(each.nbytes for each in (*arrays, ours)) * LAUNCHES / times["irloom"]
     limit = 2 * ours.nbytes * LAUNCHES / times["copy"]
+    notes += (f"- {case} misses {target}." for target in missed(case, times, moved / limit))
     return [
         str(case),
         harness.duration(times["irloom"] / LAUNCHES),
@@ -225,13 +261,17 @@ def race(case: Case, nbytes: int, notes: list[str]) -> list[str]:
 def race_report(nbytes: int) -> str:
     import cupy
 
-    rows, notes = [], []
+    header, rows, notes = ("kernel", "irloom", "against a copy", *PEERS), [], []
+    print(" | ".join(header), file=sys.stderr, flush=True)
     for case in CASES:
-        print(f"racing {case}", file=sys.stderr)
+        earlier = len(notes)
         rows.append(race(case, nbytes, notes))
+        print(" | ".join(rows[-1]), *notes[earlier:], sep="\n", file=sys.stderr, flush=True)
     gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
-    table = harness.table(("kernel", "irloom", "against a copy", *PEERS), rows)
-    legend = f"On {gpu}, with arrays of {nbytes >> 20} MiB. A ratio above 1 means irloom is faster."
+    table = harness.table(header, rows)
+    legend = (
+        f"On {gpu}, with arrays of {nbytes / 2**20:g} MiB. A ratio above 1 means irloom is faster."
+    )
     return "\n\n".join([table, legend, "\n".join(notes)])
 
 
@@ -248,15 +288,21 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--arch", default="sm_90", help="the architecture for ptxas's report")
     parser.add_argument("--mebibytes", type=int, default=256, help="the size of a raced array")
+    parser.add_argument("--rehearse", action="store_true", help="race on the stand-in for CuPy")
     arguments = parser.parse_args()
+    publish = functools.partial(harness.publish, write=arguments.write and not arguments.rehearse)
     try:
-        harness.publish("ptx", compile_report(arguments.arch), write=arguments.write)
+        publish("ptx", compile_report(arguments.arch))
     except FileNotFoundError as error:
         print(f"No report from ptxas: {error}", file=sys.stderr)
-    if has_gpu():
-        harness.publish("cuda", race_report(arguments.mebibytes << 20), write=arguments.write)
-    else:
-        print("The race was not run: it needs CuPy and an NVIDIA GPU.", file=sys.stderr)
+    publish("cuda calls", call_report())
+    with fake_cupy.installed() if arguments.rehearse else contextlib.nullcontext():
+        if has_gpu():
+            publish(
+                "cuda", race_report(1 << 16 if arguments.rehearse else arguments.mebibytes << 20)
+            )
+        else:
+            print("The race was not run: it needs CuPy and an NVIDIA GPU.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,14 @@ def test_a_kernel_is_launched_where_there_is_a_device(capsys):
     assert "(sm_90)" in rows["GPU"]["detail"]
 
 
+def test_cupy_without_nvrtc_or_beside_another_cuda_is_noticed(capsys, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", "12.8")
+    with fake_cupy.installed() as cupy:
+        assert doctor(capsys)[1]["torch and CuPy"]["detail"].endswith("12.8, and CuPy for CUDA 13")
+        del cupy.cuda.nvrtc.getVersion
+        assert doctor(capsys)[1]["NVRTC"]["status"] == "missing"
+
+
 @pytest.mark.cuda
 def test_on_a_gpu(capsys):
     assert doctor(capsys)[1]["CUDA kernel"]["status"] == "ok"

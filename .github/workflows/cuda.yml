@@ -11,7 +11,10 @@ permissions:
 
 jobs:
   cuda:
+    # Without a runner the job would stay queued. Set this repository variable once there is one.
+    if: vars.HAS_GPU_RUNNER == 'true'
     runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

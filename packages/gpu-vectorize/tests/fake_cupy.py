@@ -277,3 +277,14 @@ def installed():
         del sys.modules["cupy"]
         if real is not None:
             sys.modules["cupy"] = real
+
+
+@contextlib.contextmanager
+def idle(array):
+    """Launch nothing, and let every new array be on this one's memory, to time the caller alone."""
+    with (
+        mock.patch.object(Function, "__call__", lambda self, grid, block, args, stream: None),
+        mock.patch.object(ndarray, "__init__", lambda self, shape, dtype, memptr, strides: None),
+        mock.patch.object(ndarray, "data", array.data, create=True),
+    ):
+        yield

@@ -9,7 +9,7 @@ from gpu_vectorize._python import parse_source, translate
 from gpu_vectorize._targets.cpu import Cpu
 from ir_kernels import run
 
-TARGETS = [Cpu, Emulator, pytest.param(Gpu, marks=pytest.mark.cuda)]
+TARGETS = [Cpu, Emulator, pytest.param(Gpu, marks=pytest.mark.cuda(stand_in=True))]
 INTEGERS = [f"{sign}int{bits}" for bits in (64, 8, 32, 16) for sign in ("", "u")]
 FLOATS = ["float64", "float32", "float16"]
 COMPLEX = ["complex128", "complex64"]

@@ -19,7 +19,7 @@ def emulated():
         yield module
 
 
-@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.cuda(stand_in=True))])
 def cupy(request):
     if request.param == "real":
         return pytest.importorskip("cupy")

@@ -23,7 +23,9 @@ SHAPES = st.lists(SIZES, max_size=4).filter(lambda shape: np.prod(shape) <= 20_0
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(scope="module", params=[Emulator, pytest.param(Gpu, marks=pytest.mark.cuda)])
+@pytest.fixture(
+    scope="module", params=[Emulator, pytest.param(Gpu, marks=pytest.mark.cuda(stand_in=True))]
+)
 def target(request):
     return request.param()
 

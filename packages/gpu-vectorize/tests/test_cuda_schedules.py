@@ -13,7 +13,7 @@ from tensor_runs import evaluate
 from test_cuda_kernels import aligned
 
 
-@pytest.fixture(params=[Emulator, pytest.param(Gpu, marks=pytest.mark.cuda)])
+@pytest.fixture(params=[Emulator, pytest.param(Gpu, marks=pytest.mark.cuda(stand_in=True))])
 def target(request):
     return request.param()
 

@@ -199,7 +199,9 @@ def test_programs(case):
 
 
 @settings(max_examples=settings().max_examples // 2)
-@pytest.mark.parametrize("name", ["host", "emulator", pytest.param("gpu", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "name", ["host", "emulator", pytest.param("gpu", marks=pytest.mark.cuda(stand_in=True))]
+)
 @given(case=programs())
 def test_programs_in_chunks(small_chunks, name, case):
     check(case, name)
@@ -212,7 +214,9 @@ def test_programs_without_avx(small_chunks, case):
     check(case, "sse")
 
 
-@pytest.mark.parametrize("name", ["host", "emulator", pytest.param("gpu", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "name", ["host", "emulator", pytest.param("gpu", marks=pytest.mark.cuda(stand_in=True))]
+)
 @pytest.mark.parametrize("bad", [-1, 5, 1 << 40])
 def test_an_index_out_of_range_raises_even_under_a_reduction(name, bad):
     def bag(table, words):

@@ -120,6 +120,9 @@ def test_llvms_own_math_becomes_libdevices(expression, name):
     ("expression", "type", "result"),
     [
         ("call half @llvm.log.f16(half %x)", "half", None),
+        ("call bfloat @llvm.sin.bf16(bfloat %x)", "bfloat", None),
+        ("call {bfloat, i32} @llvm.frexp.bf16.i32(bfloat %x)", "bfloat", "{bfloat, i32}"),
+        ("frem <2 x bfloat> %x, %y", "<2 x bfloat>", None),
         ("call <2 x double> @llvm.exp.v2f64(<2 x double> %x)", "<2 x double>", None),
         ("frem <2 x float> %x, <float 1.0, float 3.0>", "<2 x float>", None),
         ("frem <2 x half> splat (half 7.0), %y", "<2 x half>", None),

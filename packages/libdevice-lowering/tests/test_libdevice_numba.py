@@ -7,6 +7,7 @@ import pytest
 import libdevice_lowering as ld
 from libdevice_modules import needs_libdevice, needs_ptxas
 
+np = pytest.importorskip("numpy")
 numba = pytest.importorskip("numba")
 cuda = pytest.importorskip("numba.cuda")
 libdevice = pytest.importorskip("libdevice_lowering.numba")
@@ -20,6 +21,8 @@ def toolkit(tmp_path_factory):
     """numba's built-in target does not know CUDA 13's wheels, so lay them out as a toolkit."""
     root = ld.find_libdevice().parents[2]
     with pytest.MonkeyPatch.context() as patch:
+        # numba-cuda 0.30 compiles nothing without this name, which NumPy 2.5 removed.
+        patch.setattr(np, "row_stack", np.vstack, raising=False)
         if not importlib.util.find_spec("numba_cuda") and root.name == "cu13":
             home = tmp_path_factory.mktemp("toolkit")
             (home / "nvvm").mkdir()
@@ -85,8 +88,6 @@ def test_a_wrong_type_names_the_signature():
 
 @pytest.mark.cuda
 def test_on_a_gpu():
-    np = pytest.importorskip("numpy")
-
     @cuda.jit
     def kernel(out):
         out[0], out[1] = libdevice.sincospi(0.5)

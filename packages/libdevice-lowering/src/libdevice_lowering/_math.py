@@ -26,8 +26,18 @@ _GENERIC_NAMES = {
     "lrint": "llrint",
     "lround": "llround",
 }
-_FLOATS = {"half": ir.HalfType(), "float": ir.FloatType(), "double": ir.DoubleType()}
-_SCALAR = r"half|float|double|i16|i32|i64"
+
+
+class _BFloatType(ir.Type):  # type: ignore[misc]
+    """llvmlite has no such type, and needs only its name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_NARROW_FLOATS = {"half": ir.HalfType(), "bfloat": _BFloatType()}
+_FLOATS = {**_NARROW_FLOATS, "float": ir.FloatType(), "double": ir.DoubleType()}
+_SCALAR = r"half|bfloat|float|double|i16|i32|i64"
 _TYPE = rf"(?:<\d+ x (?:{_SCALAR})>|{_SCALAR})"
 _DECLARATION = re.compile(
     rf"^declare ({_TYPE}|\{{ {_TYPE}, {_TYPE} \}}) "
@@ -95,7 +105,7 @@ def _read(builder: ir.IRBuilder, value: ir.Value, lane: int) -> ir.Value:
     """One lane of an argument, in a type that libdevice takes."""
     if isinstance(value.type, ir.VectorType):
         value = builder.extract_element(value, ir.IntType(32)(lane))
-    if isinstance(value.type, ir.HalfType):
+    if value.type in _NARROW_FLOATS.values():
         return builder.fpext(value, ir.FloatType())
     if value.type == ir.IntType(16):
         return builder.sext(value, ir.IntType(32))

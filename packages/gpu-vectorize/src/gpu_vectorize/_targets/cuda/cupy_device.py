@@ -53,7 +53,7 @@ class _CupyDevice:
         except ImportError as error:
             raise ImportError(
                 "CUDA kernels are launched through CuPy 14 or later: "
-                "run `pip install cupy-cuda13x` (CUDA 13) or `pip install cupy-cuda12x` (CUDA 12)"
+                "run `pip install cupy-cuda13x[ctk]`, or for CUDA 12 `cupy-cuda12x[ctk]`"
             ) from error
         self._cuda, self._index = cupy.cuda, index
         device = cupy.cuda.Device(index)
