@@ -7,7 +7,6 @@ torch.compile, beside a device-to-device copy.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import statistics
@@ -214,7 +213,7 @@ def missed(case: Case, times: dict[str, float], share_of_copy: float) -> Iterato
         yield f"{least}x cupy.vectorize"
 
 
-def race(case: Case, nbytes: int, notes: list[str]) -> list[str]:
+def race(case: Case, nbytes: int, peers: dict[str, Any], notes: list[str]) -> list[str]:
     import cupy
 
     arrays = case.inputs(nbytes, cupy.asarray)
@@ -230,7 +229,7 @@ def race(case: Case, nbytes: int, notes: list[str]) -> list[str]:
 
     if not agrees(ours):
         raise SystemExit(f"{case}: irloom disagrees with NumPy")
-    for name, prepare in PEERS.items():
+    for name, prepare in peers.items():
         try:
             call = prepare(case, arrays)
             if not agrees(call()):
@@ -258,14 +257,14 @@ def race(case: Case, nbytes: int, notes: list[str]) -> list[str]:
     ]
 
 
-def race_report(nbytes: int) -> str:
+def race_report(nbytes: int, peers: dict[str, Any]) -> str:
     import cupy
 
     header, rows, notes = ("kernel", "irloom", "against a copy", *PEERS), [], []
     print(" | ".join(header), file=sys.stderr, flush=True)
     for case in CASES:
         earlier = len(notes)
-        rows.append(race(case, nbytes, notes))
+        rows.append(race(case, nbytes, peers, notes))
         print(" | ".join(rows[-1]), *notes[earlier:], sep="\n", file=sys.stderr, flush=True)
     gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     table = harness.table(header, rows)
@@ -296,13 +295,13 @@ def main() -> None:
     except FileNotFoundError as error:
         print(f"No report from ptxas: {error}", file=sys.stderr)
     publish("cuda calls", call_report())
-    with fake_cupy.installed() if arguments.rehearse else contextlib.nullcontext():
-        if has_gpu():
-            publish(
-                "cuda", race_report(1 << 16 if arguments.rehearse else arguments.mebibytes << 20)
-            )
-        else:
-            print("The race was not run: it needs CuPy and an NVIDIA GPU.", file=sys.stderr)
+    if arguments.rehearse:
+        with fake_cupy.installed():  # on which no peer runs
+            publish("cuda", race_report(1 << 16, {}))
+    elif has_gpu():
+        publish("cuda", race_report(arguments.mebibytes << 20, PEERS))
+    else:
+        print("The race was not run: it needs CuPy and an NVIDIA GPU.", file=sys.stderr)
 
 
 if __name__ == "__main__":

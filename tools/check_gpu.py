@@ -41,6 +41,8 @@ def command(step: str, *, rehearse: bool, write: bool) -> list[str]:
     if step in RACES:
         return [sys.executable, *RACES[step], *["--rehearse"] * rehearse, *["--write"] * write]
     pytest = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short"]
+    if rehearse and step == "models":  # nothing stands in for CUDA tensors
+        return [*pytest, "tests/test_fuse_cuda.py", "-k", "emulator"]
     pytest += ["-m", "cuda", "--stand-in-gpu" if rehearse else "--require-gpu"]
     if step in TESTS:
         return [*pytest, *TESTS[step]]
