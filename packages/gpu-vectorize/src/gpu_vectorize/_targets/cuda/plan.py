@@ -88,7 +88,7 @@ def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_block
             team = _column_group(math.prod(sizes), length)
             spacing = BLOCK // team
         else:
-            team = _row_group(length // variant.lanes)
+            team = _row_group(math.prod(sizes), length // variant.lanes)
             threads = team if team > WARP else BLOCK
         numbers |= {"group_bits": team.bit_length() - 1, "spacing_bits": spacing.bit_length() - 1}
     elif tiled:
@@ -259,9 +259,10 @@ def _column_group(columns: int, length: int) -> int:
     return min(_power_of_two(wanted), BLOCK // min(_power_of_two(columns), _SECTOR))
 
 
-def _row_group(packs: int) -> int:
-    """The threads for one row: part of a warp, a warp, or a whole block for a long row."""
-    wanted = packs if packs <= WARP else max(WARP, packs // _PACKS_PER_THREAD)
+def _row_group(rows: int, packs: int) -> int:
+    """The threads for one row: part of a warp, a warp, or a block if rows are long or few."""
+    to_fill_the_gpu = min(_ENOUGH_THREADS // rows, packs // 2)
+    wanted = packs if packs <= WARP else max(WARP, packs // _PACKS_PER_THREAD, to_fill_the_gpu)
     return min(_power_of_two(wanted), BLOCK)
 
 
