@@ -47,7 +47,7 @@ def _numpy_allocator(type_: Type, geometry: Geometry) -> Callable[[], Any]:
     shape, strides = geometry
     if list(strides) == sorted(strides, reverse=True):
         return functools.partial(np.empty, shape, type_.dtype)
-    return functools.partial(np.ndarray, shape, type_.dtype, None, 0, strides)
+    return functools.partial[Any](np.ndarray, shape, type_.dtype, None, 0, strides)
 
 
 _NUMPY = Dialect(NUMPY, "{0}", _numpy_allocator, ("{0}.flags.aligned",), ("{0}.flags.behaved",))

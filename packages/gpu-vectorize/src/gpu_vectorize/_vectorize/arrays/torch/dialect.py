@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch._C import _len_torch_dispatch_stack
-from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from gpu_vectorize._ir import Type
@@ -49,7 +48,8 @@ def _dialect(call: Call) -> Dialect | None:
 
 def _likeness(x: torch.Tensor) -> Callable[[torch.Tensor], bool]:
     """This compares dispatch keys, the thread's too, and so notices lazy views and transforms."""
-    return TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards: Any = torch._C._dynamo.guards  # whose stubs are wrong
+    return guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _is_real(x: torch.Tensor) -> bool:
@@ -63,4 +63,6 @@ def _allocator(device: torch.device, type_: Type, geometry: Geometry) -> Callabl
     )
 
 
-CLASSES = dict.fromkeys((torch.Tensor, torch.nn.Parameter), ArrayClass(_key, _dialect))
+CLASSES: dict[type, ArrayClass] = dict.fromkeys(
+    (torch.Tensor, torch.nn.Parameter), ArrayClass(_key, _dialect)
+)
