@@ -46,7 +46,7 @@ def _dialect(call: Call) -> Dialect | None:
     )
 
 
-def _likeness(x: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+def _likeness(x: torch.Tensor) -> Any:
     """This compares dispatch keys, the thread's too, and so notices lazy views and transforms."""
     guards: Any = torch._C._dynamo.guards  # whose stubs are wrong
     return guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
