@@ -20,7 +20,7 @@ from fuser_checks import assert_like_eager, assert_same_layouts, fuse
 from gpu_vectorize._internal import Cpu, host, tensor
 from gpu_vectorize._targets.cpu import PROCESSORS, jit, microkernel
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._tensor import winograd
+from gpu_vectorize._tensor import fusion, winograd
 from irloom._torch.aten import products as aten_products
 from irloom._torch.regions import devices
 from irloom._torch.regions.rewrite import FROZEN, Fusion
@@ -70,15 +70,15 @@ def check(data, function, *inputs, frozen=()):
     for number in frozen:
         graph.graph.find_nodes(op="placeholder")[number].meta[FROZEN] = data.draw(st.booleans())
     compiler = COMPILERS.setdefault(processor, tensor.Compiler(Cpu(processor, openmp=True)))
-    fusion = Fusion()
+    record = Fusion()
     with (
         mock.patch.object(aten_products, "host", lambda: processor),
         mock.patch.object(devices, "compiler_for", lambda device: compiler),
     ):
-        actual = fusion.fuse(graph)(*inputs)
-    assert not [entry for entry in fusion.unfused if "alone" not in entry.reason]
-    assert fusion.fuser.kernels or fusion.unfused  # with a depth of 1, einsum is a lone `mul`
-    assert not any(region.fallbacks for region in fusion.regions)
+        actual = record.fuse(graph)(*inputs)
+    assert not [entry for entry in record.unfused if "alone" not in entry.reason]
+    assert record.fuser.kernels or record.unfused  # with a depth of 1, einsum is a lone `mul`
+    assert not any(region.fallbacks for region in record.regions)
     exact = function(*(x.double() if x.is_floating_point() else x for x in inputs))
     tolerance = 1e-4 if actual.dtype == torch.float32 else 0.05
     torch.testing.assert_close(actual.double(), exact, rtol=tolerance, atol=tolerance)
@@ -146,6 +146,26 @@ def test_convolution(data, rank, batch, groups):
         return (F.conv1d, F.conv2d)[rank - 1](x, weight, bias, *options).relu()
 
     check(data, function, x, weight, randn(groups * outputs), frozen=[1])
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_convolution_stores_into_the_padded_input_of_the_next(batch):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 20, 3), nn.ReLU(), nn.Conv2d(20, 70, 1), nn.Tanh()),
+        nn.Conv2d(70, 70, 3, padding=(1, 2), groups=70),
+    )
+    x = guarded(randn(batch, 3, 7, 61))
+    fused = irloom.fuse(model, (x,), freeze=True)
+    assert_like_eager(fused, model, x)
+    with mock.patch.object(fusion, "_FEWEST_TILE_ROWS", 60):
+        apart = irloom.fuse(model, (x,), freeze=True)
+    assert launches(fused, x) == launches(apart, x) - 1
+
+
+def launches(module, x):
+    with torch.no_grad(), torch.profiler.profile(acc_events=True) as profile:
+        module(x)
+    return sum(event.name.startswith("irloom::") for event in profile.events())
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class Product(NamedTuple):
 
     Two more operands follow the kernel's. One is broadcast element by element, and has the axes
     `rows` and `depth`. The other is in panels of `width` lanes, which are the launch's columns, or
-    if `transposed` its rows.
+    if `transposed` its rows. The product's rows may be spread over several of the launch's loops.
     """
 
     parameter: int
@@ -46,6 +46,7 @@ class Product(NamedTuple):
     depth: Core
     width: int
     transposed: bool = False
+    row_loops: int = 1
 
 
 class Attention(NamedTuple):

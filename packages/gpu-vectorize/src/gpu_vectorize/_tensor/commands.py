@@ -81,8 +81,8 @@ class CommandWriter:
             parameter = [x.node for x in loads].index(node)
             elements[parameter] = _in_buffer(len(order))
             batch = [axis for axis, size in enumerate(node.shape[:-2]) if size > 1]
-            elements += (_by_batch(x, batch) for x in node.operands)
-            product = _product(parameter, node)
+            elements += (_by_batch(x, batch, len(order)) for x in node.operands)
+            product = _product(parameter, node, len(order) - len(batch) - 1)
         cores = tuple(x.node.reach for x in loads if isinstance(x.node, Address))
         shape = tuple(nest.loops[loop] for loop in order)
         return self._launch(kernel, elements, Layout(shape, _strides(elements), cores, product))
@@ -108,7 +108,7 @@ class CommandWriter:
             _in_buffer(len(shape)),
             *(Element(x.node, x.offset, x.strides) for x in given),
             _in_buffer(len(shape)),
-            *(_by_batch(x, batch) for x in (query, keys, values)),
+            *(_by_batch(x, batch, len(shape)) for x in (query, keys, values)),
             Element(node, 0, (*node.strides[:-1], 0)),
         ]
         scores = Product(0, _core(query, [-2]), _core(query, [-1]), keys.shape[-1])
@@ -144,12 +144,14 @@ def _in_buffer(loops: int) -> Element:
     return Element(_NOWHERE, 0, (0,) * loops)
 
 
-def _by_batch(x: Tensor, batch: Sequence[int]) -> Element:
+def _by_batch(x: Tensor, batch: Sequence[int], loops: int) -> Element:
     """An operand of a product. The launch finds its matrix, and the microkernel does the rest."""
-    return Element(x.node, x.offset, (*(x.strides[axis] for axis in batch), 0, 0))
+    return Element(
+        x.node, x.offset, (*(x.strides[axis] for axis in batch), *[0] * (loops - len(batch)))
+    )
 
 
-def _product(parameter: int, node: Contract) -> Product:
+def _product(parameter: int, node: Contract, row_loops: int) -> Product:
     rows, panels = node.operands
     first, split = len(node.shape) - 2, rows.ndim - node.depth_axes
     depth = _merged(_core(rows, range(split, rows.ndim)))
@@ -161,6 +163,7 @@ def _product(parameter: int, node: Contract) -> Product:
         depth,
         panels.shape[-1],
         node.transposed,
+        row_loops,
     )
 
 

@@ -22,6 +22,7 @@ from gpu_vectorize._tensor.nodes import Address, Iota, Node, Scalar
 _MOST_STORES = 8
 # A nest looks this far back among the launches that touch each of its arrays.
 _MOST_CANDIDATES = 4
+_MOST_CACHED_WEIGHTS, _FEWEST_TILE_ROWS = 1 << 17, 12
 
 
 @dataclass(eq=False)
@@ -126,11 +127,26 @@ def _joined(first: Nest, second: Nest) -> Nest | None:
 
 def _is_epilogue(nest: Nest, product: Nest) -> bool:
     """Whether a nest can run on each tile of a product, with no buffers of its own."""
-    if nest.row is not None or nest.loops != product.loops:
+    if nest.row is not None or not (nest.loops == product.loops or _splits_rows(nest, product)):
         return False
     in_memory = (x for x in nest.loads() if not isinstance(x.node, Iota | Address))
     is_contiguous = all(x.strides[-1] == 1 for x in nest.stores)
     return is_contiguous and all(x.strides[-1] in (0, 1) for x in in_memory)
+
+
+def _splits_rows(nest: Nest, product: Nest) -> bool:
+    """Whether a nest takes a product's rows in several loops, as the padding of an image does.
+
+    A tile then ends with each line of the image, and reads the weights again, so they must be few.
+    """
+    assert product.product
+    *batch, _, columns = product.loops
+    return (
+        not product.product.transposed
+        and product.product.operands[1].node.size <= _MOST_CACHED_WEIGHTS
+        and (*nest.loops[: len(batch)], nest.loops[-1]) == (*batch, columns)
+        and nest.loops[-2] >= _FEWEST_TILE_ROWS
+    )
 
 
 def _is_streamed(element: Element) -> bool:

@@ -28,7 +28,8 @@ class Nest:
     """`body` has the operands of each element that is computed. Any other element is loaded.
 
     The loops are in memory order, from the outermost. Reductions and scans run along loop `row`.
-    A nest with a `product` computes that first, and has a loop for each of its axes.
+    A nest with a `product` computes that first, and has a loop for each of its axes, or several
+    for its rows.
     """
 
     loops: Ints
@@ -56,7 +57,7 @@ class Nest:
         """The same computation in other loops. `move` says where an element is in those."""
         new = {element: move(element) for element in (*self.stores, *self.elements())}
         body = {new[x]: tuple([new[y] for y in operands]) for x, operands in self.body.items()}
-        return Nest(loops, [new[x] for x in self.stores], row, body)
+        return Nest(loops, [new[x] for x in self.stores], row, body, self.product)
 
     def split(self, loop: int, factor: int) -> Nest:
         """With one loop as two, of which the inner has `factor` steps."""

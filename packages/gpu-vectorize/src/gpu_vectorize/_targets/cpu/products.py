@@ -57,8 +57,9 @@ class _Field(IntEnum):
 
 
 def plan_product(layout: Layout, tiler: Tiler, processor: Processor) -> TilePlan:
-    product, (*batch, rows, columns) = layout.contraction, _axes(layout)
+    product = layout.contraction
     assert isinstance(product, Product)
+    *batch, rows, columns = _axes(layout, product.row_loops)
     depth = math.prod(product.depth.shape)
     height, width = _choose_tile(
         product, math.prod(layout.shape[:-2]), rows.size, columns.size, processor
@@ -74,7 +75,7 @@ def plan_product(layout: Layout, tiler: Tiler, processor: Processor) -> TilePlan
 
 def plan_attention(layout: Layout, tiler: Tiler, processor: Processor) -> TilePlan:
     assert isinstance(layout.contraction, Attention)
-    (scores, value_width, value_size), (*batch, rows, keys) = layout.contraction, _axes(layout)
+    (scores, value_width, value_size), (*batch, rows, keys) = layout.contraction, _axes(layout, 1)
     group, heads = processor.register_tiles[scores.width], math.prod(layout.shape[:-2])
     most = min(max(_SCORES_PER_TILE // keys.size, 4 * group), 16 * group)
     most = min(most, max(rows.size * heads // _ENOUGH_TILES, 2 * group))
@@ -93,11 +94,11 @@ def plan_attention(layout: Layout, tiler: Tiler, processor: Processor) -> TilePl
     return plan
 
 
-def _axes(layout: Layout) -> list[Axis]:
+def _axes(layout: Layout, row_loops: int) -> list[Axis]:
     """The layout's axes, with the strides of the two positions."""
-    *batch, rows, columns = layout.unmerged_axes()
-    steps = [*[(0, 0)] * len(batch), (1, 0), (0, 1)]
-    pairs = zip([*batch, rows, columns], steps, strict=True)
+    batch, rows = layout.shape[: -1 - row_loops], layout.shape[-1 - row_loops : -1]
+    down = [(math.prod(rows[loop + 1 :]), 0) for loop in range(row_loops)]
+    pairs = zip(layout.unmerged_axes(), [*[(0, 0)] * len(batch), *down, (0, 1)], strict=True)
     return [Axis(size, strides + step) for (size, strides), step in pairs]
 
 
