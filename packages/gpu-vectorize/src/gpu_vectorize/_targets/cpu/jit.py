@@ -25,6 +25,9 @@ _T = TypeVar("_T")
 
 # A JIT keeps 9 KB for each library that it has ever linked, and a new one takes 160 KB.
 _LIBRARIES_PER_JIT = 32
+# LLVM's scheduler, register allocator and strength reduction take quadratic time: about a second
+# for this many instructions. A longer module is compiled without them, and runs about half as fast.
+_MOST_OPTIMIZED = 12_000
 
 # A fork waits for other threads to leave LLVM, or the child could never take llvmlite's lock.
 _LOCK = binding.ffi.lib._lock
@@ -162,7 +165,7 @@ def _compile(
     What we emit is already vectorised, simplified and hoisted. LLVM's middle end would find little
     to do and double the compile time, so it only turns stack slots into registers.
     """
-    machine = _machine(processor, optimize)
+    machine = _machine(processor, optimize and text.count("\n") <= _MOST_OPTIMIZED)
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
