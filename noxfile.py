@@ -10,6 +10,7 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent.name for path in Path().glob("packages/*/pyproject.toml"))
 PYTEST = "pytest", "--numprocesses=auto", "--dist=loadfile"
+TORCH_FREE = [f"packages/{name}" for name in PACKAGES if name not in ("fx-analysis", "irloom")]
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -87,6 +88,16 @@ def numba_cuda(session: nox.Session) -> None:
     parts = "./packages/graph-protocol", "./packages/libdevice-lowering[cuda13]"
     session.install("--quiet", *parts, "numba-cuda[cu13]", "hypothesis", "pytest")
     session.run("pytest", "packages/libdevice-lowering/tests/test_libdevice_numba.py")
+
+
+@nox.session
+@nox.parametrize("emulator", ["wine", "qemu"], ids=["wine", "qemu"])
+def emulated(session: nox.Session, emulator: str) -> None:
+    """Test the torch-free packages on Windows or AArch64. Arguments after `--` pick the tests."""
+    python = "python", "tools/emulate.py", emulator, str(session.cache_dir / emulator)
+    needed = [line for line in PROJECT["project"]["dependencies"] if not line.startswith("torch")]
+    session.run_install(*python, "--install", *needed, *group("portable"))
+    session.run(*python, "-m", "pytest", "-m", "not models", *(session.posargs or TORCH_FREE))
 
 
 @nox.session
