@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op, Subroutine
 from gpu_vectorize._ir.opcodes import BRIEF, FAST, MAY_BE_FAST, OPCODES, RARE
@@ -33,10 +32,11 @@ class Builder:
         self._kernel.arguments.append(Value(self, declared, name))
         return self._kernel.arguments[-1]
 
-    def finish(self, results: Iterable[Value]) -> Kernel:
-        """Return the verified kernel."""
+    def finish(self, results: Iterable[Value], *, verified: bool = True) -> Kernel:
+        """Return the kernel."""
         self._kernel.results = tuple(results)
-        verify(self._kernel)
+        if verified:
+            verify(self._kernel)
         return self._kernel
 
     def emit(
@@ -174,7 +174,4 @@ def _representable(number: Number, type_: Type) -> Number:
     if type_.is_integer:
         lowest = -(1 << type_.bits - 1) if type_.kind == "int" else 0
         return (int(number) - lowest) % (1 << type_.bits) + lowest
-    if type_ == f32:
-        with np.errstate(all="ignore"):
-            return float(np.float32(number))
-    return float(number)
+    return ctypes.c_float(number).value if type_ == f32 else float(number)

@@ -50,10 +50,10 @@ class Op:
     def __post_init__(self) -> None:
         row = OPCODES[self.opcode]
         self.effect, self.cost = row.effect, row.cost
-        trips = _ASSUMED_TRIPS if self.opcode == "while" else 1
-        for block in self.blocks:
-            self.effect = max(self.effect, block.effect)
-        self.cost += trips * sum(block.cost for block in self.usual_blocks)
+        if self.blocks:
+            trips = _ASSUMED_TRIPS if self.opcode == "while" else 1
+            self.effect = max(row.effect, *(block.effect for block in self.blocks))
+            self.cost += trips * sum(block.cost for block in self.usual_blocks)
 
     @property
     def usual_blocks(self) -> tuple[Block, ...]:

@@ -14,7 +14,10 @@ Rule: TypeAlias = Callable[[Builder, Op, Sequence[Value]], Sequence[Value] | Non
 
 
 def rewrite(kernel: Kernel, rule: Rule) -> Kernel:
-    """A copy of the kernel with `rule` applied to each op, at every depth."""
+    """A copy of the kernel with `rule` applied to each op, at every depth.
+
+    It is verified by `simplify`, with which every sequence of passes ends.
+    """
     return Copier(Builder(kernel.name), rule).kernel(kernel)
 
 
@@ -33,7 +36,7 @@ class Copier:
 
     def kernel(self, kernel: Kernel) -> Kernel:
         parameters = [self.builder.parameter(old.declared, old.name) for old in kernel.arguments]
-        return self.builder.finish(self.block(kernel, parameters))
+        return self.builder.finish(self.block(kernel, parameters), verified=False)
 
     def block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
         """Copy the ops of `block` to where the builder stands, and return its results."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -28,26 +29,26 @@ class Type:
     def __reduce__(self) -> str:
         return "boolean" if self is boolean else self.name
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return self.bits // 8
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def is_narrow_float(self) -> bool:
         return self.kind == "float" and self.bits == 16
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type that stores this one. bfloat16 has none, and is stored as uint16."""
         if self == bf16:
             return np.dtype(np.uint16)
         return np.dtype("bool" if self.kind == "bool" else f"{self.kind}{self.bits}")
 
-    @property
+    @cached_property
     def part(self) -> Type:
         """The type of a complex number's parts; any other type is its own."""
         return scalar_type("float", self.bits // 2) if self.kind == "complex" else self

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Value | Number"
+_INDEXED = (ArrayType, PointerType)
 
 
 def _operator(opcode: str) -> Callable[[Value, Operand], Value]:
@@ -29,24 +30,16 @@ class Value:
     values are dictionary keys; `eq` and `ne` emit the comparisons.
     """
 
-    __slots__ = ("builder", "constant", "declared", "name")
+    __slots__ = ("builder", "constant", "declared", "has_core", "name", "type")
     __array_ufunc__ = None  # so that `np.float64(2) * value` reaches `__rmul__`
 
     def __init__(self, builder: Builder, declared: Declared, name: str = "") -> None:
         self.builder = builder
         self.declared = declared
+        self.type = declared if isinstance(declared, Type) else declared.element
+        self.has_core = isinstance(declared, _INDEXED)  # a parameter that the kernel indexes itself
         self.name = name  # a hint for printers, which need not be unique
         self.constant: Number | None = None  # set if a `const` defines this value
-
-    @property
-    def type(self) -> Type:
-        """The scalar type, or an array's element type."""
-        return self.declared if isinstance(self.declared, Type) else self.declared.element
-
-    @property
-    def has_core(self) -> bool:
-        """Whether this is a parameter that the kernel indexes itself."""
-        return isinstance(self.declared, ArrayType | PointerType)
 
     @property
     def is_position(self) -> bool:

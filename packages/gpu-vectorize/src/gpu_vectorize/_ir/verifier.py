@@ -47,8 +47,9 @@ def _verify_block(kernel: Kernel, block: Block, visible: set[Value], seen: set[V
 
 
 def _is_well_typed(op: Op) -> bool:
-    if op.opcode not in ("dim", "load", "store", "gather") and any(v.has_core for v in op.operands):
-        return False
+    for operand in op.operands:
+        if operand.has_core and op.opcode not in ("dim", "load", "store", "gather"):
+            return False
     try:
         return _RULES.get(op.opcode, _plain)(op)
     except ValueError:  # a rule unpacked the wrong number of operands, results or blocks

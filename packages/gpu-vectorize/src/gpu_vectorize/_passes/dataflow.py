@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from gpu_vectorize._ir.nodes import Kernel, Op
 from gpu_vectorize._ir.opcodes import ROW_OPS, Effect
 from gpu_vectorize._ir.values import Value
-from graph_protocol import DependencyGraph, ancestors, descendants
+
+_Edges: TypeAlias = Mapping[Op | Value, Sequence[Op | Value]]
 
 
 def needed(kernel: Kernel) -> set[Op | Value]:
     """The ops and values without which a result or an effect would change."""
     roots: list[Op | Value] = [op for op in kernel.walk() if op.effect == Effect.WRITES]
     roots += kernel.results
-    return set(ancestors(DependencyGraph(_sources(kernel)), roots))
+    return _reachable(_sources(kernel), roots)
 
 
 def varying(kernel: Kernel, parameters: Iterable[Value]) -> set[Op | Value]:
@@ -26,20 +28,21 @@ def varying(kernel: Kernel, parameters: Iterable[Value]) -> set[Op | Value]:
     sources = _sources(kernel)
     sources.update((op, []) for op in kernel.ops if op.opcode == "reduce")
     roots: list[Op | Value] = [*parameters, *(op for op in kernel.ops if op.opcode == "scan")]
-    return set(descendants(DependencyGraph(sources), roots))
+    return _reachable(_reversed(sources), roots)
 
 
 def varying_between_rows(kernel: Kernel, roots: Iterable[Op | Value]) -> set[Op | Value]:
     """As `varying`, for elements at the same place in neighbouring rows."""
     folds = [op for op in kernel.ops if op.opcode in ROW_OPS]
-    return set(descendants(DependencyGraph(_sources(kernel)), [*roots, *folds]))
+    return _reachable(_reversed(_sources(kernel)), [*roots, *folds])
 
 
 def _sources(kernel: Kernel) -> dict[Op | Value, list[Op | Value]]:
     sources: dict[Op | Value, list[Op | Value]] = {value: [] for value in kernel.arguments}
     for op in kernel.walk():
         sources[op] = [*op.operands]
-        sources.update((result, [op]) for result in op.results)
+        for result in op.results:
+            sources[result] = [op]
         if op.opcode == "if":
             for block in op.blocks:
                 for result, yielded in zip(op.results, block.results, strict=True):
@@ -52,3 +55,20 @@ def _sources(kernel: Kernel) -> dict[Op | Value, list[Op | Value]]:
                 sources[body.arguments[slot]] = [state]
                 sources[op.results[slot]].append(state)
     return sources
+
+
+def _reversed(edges: _Edges) -> _Edges:
+    users: dict[Op | Value, list[Op | Value]] = {node: [] for node in edges}
+    for node, sources in edges.items():
+        for source in sources:
+            users[source].append(node)
+    return users
+
+
+def _reachable(edges: _Edges, roots: Iterable[Op | Value]) -> set[Op | Value]:
+    seen, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += edges[node]
+    return seen

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
 
 from gpu_vectorize._ir.builder import Builder
@@ -11,6 +10,7 @@ from gpu_vectorize._ir.nodes import Block, Kernel, Op
 from gpu_vectorize._ir.printer import format_attribute
 from gpu_vectorize._ir.rewrite import Copier
 from gpu_vectorize._ir.values import Value
+from gpu_vectorize._ir.verifier import verify
 from gpu_vectorize._passes.dataflow import needed
 
 
@@ -20,8 +20,10 @@ def simplify(kernel: Kernel, *, keep_slopes: bool = False) -> Kernel:
     With `keep_slopes`, it also has the same derivatives.
     """
     merged = _Merger(Builder(kernel.name), keep_slopes).kernel(kernel)
-    _prune(merged)
-    return Copier(Builder(kernel.name)).kernel(merged)
+    pruned = Kernel(merged.arguments, merged.results, kernel.name)
+    _keep_ops(merged, pruned, needed(merged))
+    verify(pruned)
+    return pruned
 
 
 class _Merger(Copier):
@@ -30,12 +32,13 @@ class _Merger(Copier):
     def __init__(self, builder: Builder, keep_slopes: bool) -> None:
         super().__init__(builder)
         self._keep_slopes = keep_slopes
-        self._known: ChainMap[Hashable, Sequence[Value]] = ChainMap()
+        self._known: dict[Hashable, Sequence[Value]] = {}
 
     def nested(self, block: Block) -> Block:
-        self._known = self._known.new_child()
+        outer = len(self._known)
         copy = super().nested(block)
-        self._known = self._known.parents
+        while len(self._known) > outer:  # the block's own ops go out of scope
+            self._known.popitem()
         return copy
 
     def op(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
@@ -48,29 +51,35 @@ class _Merger(Copier):
             return operands[:1]
         if op.effect or op.blocks:
             return super().op(op, operands)
-        key = (op.opcode, format_attribute(op.attribute), op.results[0].type, *operands)
+        attribute = None if op.attribute is None else format_attribute(op.attribute)
+        key = (op.opcode, attribute, op.results[0].type, *operands)
         if (results := self._known.get(key)) is None:
             results = self._known[key] = super().op(op, operands)
         return results
 
 
-def _prune(kernel: Kernel) -> None:
-    """Drop unneeded ops and slots in place. The kernel must then be copied, to refresh its ops."""
-    keep = needed(kernel)
-    kernel.ops = [op for op in kernel.ops if op in keep]
-    for op in kernel.walk():
-        for block in op.blocks:
-            block.ops = [inner for inner in block.ops if inner in keep]
-        if op.opcode == "if":
-            slots = [result in keep for result in op.results]
-            op.results = tuple(compress(op.results, slots))
-            for block in op.blocks:
-                block.results = tuple(compress(block.results, slots))
-        elif op.opcode == "while":
-            test, body = op.blocks
-            slots = [state in keep for state in test.arguments]
-            op.operands = tuple(compress(op.operands, slots))
-            op.results = tuple(compress(op.results, slots))
-            body.results = tuple(compress(body.results, slots))
-            for block in op.blocks:
-                block.arguments = list(compress(block.arguments, slots))
+def _keep_ops(source: Block, target: Block, keep: set[Op | Value]) -> Block:
+    """Append the needed ops of one block to another."""
+    for op in source.ops:
+        if op in keep:
+            target.append(_pruned(op, keep) if op.blocks else op)
+    return target
+
+
+def _pruned(op: Op, keep: set[Op | Value]) -> Op:
+    """An `if` or a `while` with only the ops and slots that are needed."""
+    first, second = op.blocks
+    slots = [value in keep for value in (op.results if op.opcode == "if" else first.arguments)]
+
+    def kept(values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple(compress(values, slots))
+
+    def block(old: Block, results: tuple[Value, ...]) -> Block:
+        return _keep_ops(old, Block(list(kept(old.arguments)), results), keep)
+
+    if op.opcode == "if":
+        operands, head = op.operands, block(first, kept(first.results))
+    else:
+        operands, head = kept(op.operands), block(first, first.results)
+    blocks = head, block(second, kept(second.results))
+    return Op(op.opcode, operands, kept(op.results), op.attribute, blocks)
