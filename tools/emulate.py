@@ -46,7 +46,8 @@ def run_wine(folder: Path, arguments: list[str]) -> int:
         "WINEPATH": f"Z:{folder}/python/Library/bin",
     }
     if not (folder / "wine").exists():
-        subprocess.run(["wine", "winecfg", "-v", "win10"], env=environment, check=True)
+        own_libraries = environment | {"WINEDLLOVERRIDES": "mscoree,mshtml="}
+        subprocess.run(["wine", "winecfg", "-v", "win10"], env=own_libraries, check=True)
     # Wine hands Python only pipes as usable streams.
     command = ["wine", folder / "python/python.exe", *arguments]
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -37,7 +37,7 @@ def test_other_processors_need_no_c_library(processor):
     kernel = build(lambda b, x, y: [b.op(name, v) for name in names for v in (x, y)], f32, f64)
     text = Cpu(PROCESSORS[processor]).compile(kernel).inspect("asm")
     called = set(re.findall(r"\b(?:callq|bl)\s+(\w+)", text))
-    assert called <= {"memcpy", "memset", "gpu_vectorize"}  # the last begins our subroutines' names
+    assert called <= {"memcpy", "memset"}  # the names of our own subroutines stand in quotes
     assert "fmla" in text or "vfmadd" in text
 
 

@@ -30,6 +30,7 @@ class Subroutine:
 
     name: str
     build: Callable[[], Kernel] = field(compare=False)
+    cost: int = 0
 
     def __repr__(self) -> str:
         return f"@{self.name}"
@@ -50,7 +51,9 @@ class Op:
     def __post_init__(self) -> None:
         row = OPCODES[self.opcode]
         self.effect, self.cost = row.effect, row.cost
-        if self.blocks:
+        if self.opcode == "call":
+            self.cost += self.attribute.cost
+        elif self.blocks:
             trips = _ASSUMED_TRIPS if self.opcode == "while" else 1
             self.effect = max(row.effect, *(block.effect for block in self.blocks))
             self.cost += trips * sum(block.cost for block in self.usual_blocks)

@@ -75,7 +75,7 @@ OPCODES: dict[str, Opcode] = {
     "bitcast": Opcode(cost=0),
     "slopes": Opcode(cost=0),
     "lookup": Opcode(cost=8),
-    "call": Opcode(cost=24),
+    "call": Opcode(cost=8),
     "if": Opcode(),
     "while": Opcode(effect=Effect.READS),  # it may not end where it was not meant to run
     "check": Opcode(effect=Effect.WRITES),

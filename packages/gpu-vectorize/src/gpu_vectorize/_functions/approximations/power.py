@@ -46,7 +46,7 @@ _SHORTCUTS: dict[float, Callable[[Floats, Value], Value]] = {
 
 
 def pow_(f: Floats, x: Value, y: Value) -> Value:
-    if y.constant is not None and is_multiplied_out(y):
+    if y.constant is not None and _is_multiplied_out(y):
         if y.constant in _SHORTCUTS:
             return _SHORTCUTS[y.constant](f, x)
         return _integer_power(f, x, int(y.constant))
@@ -106,8 +106,12 @@ def log_pair(f: Floats, k: Value, g: Value) -> tuple[Value, Value]:
     return high, f.mad(k, ln2_low, low) + (first_lost + second_lost)
 
 
-def is_multiplied_out(exponent: Value) -> bool:
-    """Whether a power with this exponent needs no logarithm."""
+def has_shortcut(base: Value, exponent: Value) -> bool:
+    """Whether a constant operand lets this power do without a logarithm."""
+    return base.constant == 2 or _is_multiplied_out(exponent)
+
+
+def _is_multiplied_out(exponent: Value) -> bool:
     return exponent.constant in (*_SHORTCUTS, *range(1, _LARGEST_UNROLLED + 1))
 
 

@@ -49,7 +49,7 @@ class Recipe(NamedTuple):
 class Code:
     """A loaded module. Its functions live as long as this object.
 
-    `imports` has the addresses of those external symbols that the process does not export.
+    `resolve` gives the address of an external symbol, or None for one that the process exports.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Code:
         *,
         optimize: bool = True,
         cache: CodeCache = no_cache,
-        imports: Mapping[str, int] = {},
+        resolve: Callable[[str], int | None] = lambda name: None,
     ) -> None:
         processor = processor or host()
 
@@ -73,7 +73,7 @@ class Code:
         *lines, image = entry.split(b"\n", 2)
         defined, needed = (line.decode().split() for line in lines)
         needed += system.IMPLICIT_IMPORTS
-        addresses = {name: imports.get(name) or system.process_symbol(name) for name in needed}
+        addresses = {name: resolve(name) or system.process_symbol(name) for name in needed}
         self._addresses = _LOADER.load(image, addresses, defined, self)
 
     def __getitem__(self, name: str) -> int:
@@ -89,7 +89,7 @@ def runtime_code(
     imports: Mapping[str, int] = {},
 ) -> Code:
     """Code that all kernels share. It is always cached on disk, and never unloaded."""
-    code = Code(recipe, processor, optimize=optimize, cache=quiet_disk_cache, imports=imports)
+    code = Code(recipe, processor, optimize=optimize, cache=quiet_disk_cache, resolve=imports.get)
     keep_for_ever(code)
     return code
 

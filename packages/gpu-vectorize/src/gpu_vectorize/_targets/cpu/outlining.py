@@ -1,6 +1,7 @@
-"""Math functions as subroutines, in kernels that use them so often that copies would be slow.
+"""Math functions as shared subroutines, in kernels that use several.
 
-A copy of `sin` takes several milliseconds to compile, and a call of it a fraction of one.
+A copy of `sin` takes 10 ms to compile, and a call of it a fraction of one. A copy is faster only
+while its constants can stay in registers, so only in a kernel with one or two.
 """
 
 from __future__ import annotations
@@ -9,35 +10,42 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpu_vectorize._functions import APPROXIMATIONS, expand
-from gpu_vectorize._functions.approximations.power import is_multiplied_out
-from gpu_vectorize._ir import Builder, Kernel, Op, Subroutine, Type, Value, rewrite
+from gpu_vectorize._functions.approximations.power import has_shortcut
+from gpu_vectorize._ir import OPCODES, Builder, Kernel, Op, Subroutine, Type, Value, rewrite
 
-# A kernel with up to this many math ops has a copy for each.
-_MOST_COPIES = 48
+_MOST_COPIES = 2
+# Functions of one operand, such as its sine and cosine, share steps if they are copies.
+_MOST_SHARING_COPIES = 16
 
 
 def outline_math(kernel: Kernel, *, fma: bool) -> Kernel:
-    """If the kernel has many math ops, turn those that it repeats into calls."""
-    ops = {
-        op: (op.opcode, op.result.type)
+    """Turn math ops into calls, if the kernel has enough of them."""
+    ops = [
+        op
         for op in kernel.walk()
-        if op.opcode in APPROXIMATIONS
-        and not (op.opcode == "pow" and is_multiplied_out(op.operands[1]))
-    }
-    uses = Counter(ops.values())
+        if op.opcode in APPROXIMATIONS and not (op.opcode == "pow" and has_shortcut(*op.operands))
+    ]
+    if len(ops) <= _MOST_COPIES:
+        return kernel
+    users = Counter(op.operands[0] for op in ops)
+    sharing = {op for op in ops if users[op.operands[0]] > 1}
+    called = set(ops) - sharing if len(sharing) <= _MOST_SHARING_COPIES else set(ops)
 
     def rule(builder: Builder, op: Op, operands: Sequence[Value]) -> Sequence[Value] | None:
-        if op not in ops or uses[ops[op]] <= 2:
+        if op not in called:
             return None
-        return builder.call(_function(*ops[op], len(operands), fma), operands, [op.result.type])
+        type_ = op.result.type
+        return builder.call(_function(op.opcode, type_, fma), operands, [type_])
 
-    return rewrite(kernel, rule) if len(ops) > _MOST_COPIES else kernel
+    return rewrite(kernel, rule)
 
 
-def _function(opcode: str, type_: Type, arity: int, fma: bool) -> Subroutine:
+def _function(opcode: str, type_: Type, fma: bool) -> Subroutine:
+    row = OPCODES[opcode]
+
     def build() -> Kernel:
         builder = Builder(opcode)
-        result = builder.op(opcode, *(builder.parameter(type_) for _ in range(arity)))
+        result = builder.op(opcode, *(builder.parameter(type_) for _ in range(row.arity or 0)))
         return expand(builder.finish([result]), fma=fma)
 
-    return Subroutine(f"{opcode}.{type_}", build)
+    return Subroutine(f"{opcode}.{type_}", build, row.cost)

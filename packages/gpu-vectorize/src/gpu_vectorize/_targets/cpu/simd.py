@@ -13,26 +13,20 @@ from functools import partial
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import BRIEF, RARE, Block, Kernel, Op, Subroutine, Type, Value, boolean, f32
+from gpu_vectorize._ir import BRIEF, RARE, Block, Kernel, Op, Type, Value, boolean, f32
 from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._targets.cpu.words import CACHE_LINE, NativeFunction, Word
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import SELDOM, Emitter
 from gpu_vectorize._targets.llvm.instructions import INSTRUCTIONS
-from gpu_vectorize._targets.llvm.values import I1, I8, I32, I64, POINTER, lanes_of, like
+from gpu_vectorize._targets.llvm.values import I1, I32, I64, POINTER, lanes_of, like
 from graph_protocol import captures
 
 # Up to this cost, running a side of a branch is cheaper than asking whether any lane needs it.
 _CHEAP_SIDE = 12
 _LONG_SIDE = 24
 _LOGIC = ("and", "or", "xor", "not")
-# The bytes that a subroutine's frame has for each operand and result: 64 lanes of 64 bits.
-FRAME_LINE = 512
-
-
-def symbol_of(subroutine: Subroutine) -> str:
-    return f"gpu_vectorize.{subroutine.name}"
 
 
 class _Spill:
@@ -64,7 +58,6 @@ class SimdEmitter(Emitter):
     ) -> None:
         super().__init__(routine.builder, kernel)
         self._routine, self._countdown = routine, countdown
-        self._frames: dict[int, ll.Value] = {}
         self._register_lanes = processor.vector_bits // lane_bits
         self.lanes = lanes
         self.processor = processor
@@ -72,7 +65,7 @@ class SimdEmitter(Emitter):
         # For each `scan` of the sweep at hand, a function from its operands to its results.
         self.scans: dict[Op, Callable[[Sequence[ll.Value]], list[ll.Value]]] = {}
         flag = I1 if processor.has_mask_registers else ll.IntType(lane_bits)
-        self._mask = values.constant(ll.VectorType(flag, lanes), -1)
+        self._mask = self._all_lanes = values.constant(ll.VectorType(flag, lanes), -1)
 
     def fail(self, code: int) -> None:
         self.builder.ret(I64(code))
@@ -84,24 +77,14 @@ class SimdEmitter(Emitter):
         return self._per_lane(partial(values.call, self.builder, name, result), *operands)
 
     def emit_call(self, op: Op) -> Sequence[ll.Value]:
-        """Operands and results go through a frame on the stack, as `subroutines` describes."""
-        b, f, lanes = self.builder, self._routine, self.lanes if op in self._varying else 1
-        count = len(op.operands) + len(op.results)
-        if count not in self._frames:
-            self._frames[count] = f.slot(ll.ArrayType(I8, count * FRAME_LINE), CACHE_LINE)
-        frame = f.address(self._frames[count])
-        lines = [(frame + line * FRAME_LINE).pointer for line in range(count)]
-        for value, operand, line in zip(op.operands, self.operands(op), lines, strict=False):
-            # The subroutine reads whole registers, and stray bits could send it down a slow path.
-            wide = self.processor.vector_bits // value.type.bits
-            if lanes == 1:
-                operand = values.splat(b, operand, wide)
-            elif lanes < wide:
-                operand = values.shuffle(b, operand, operand, (i % lanes for i in range(wide)))
-            values.store(b, operand, line, value.type)
-        values.call(b, symbol_of(op.attribute), I64, frame.value, I64(lanes))
-        pairs = zip(op.results, lines[len(op.operands) :], strict=True)
-        return [values.load(b, line, result.type, lanes) for result, line in pairs]
+        b, lanes = self.builder, self.lanes if op in self._varying else 1
+        gives = ll.LiteralStructType([values.register_type(x.type, lanes) for x in op.results])
+        operands = self.operands(op)
+        if lanes > 1 and self._mask is not self._all_lanes:
+            # A lane that does not count must not send the subroutine down a slow path.
+            operands = [b.select(self.flags(self._mask), x, like(x, 1)) for x in operands]
+        results = values.call(b, f"{op.attribute.name}:{lanes}", gives, *operands)
+        return [b.extract_value(results, index) for index in range(len(op.results))]
 
     def end_turn(self, loop: Op) -> None:
         inner = (op for block in loop.blocks for op in block.walk())

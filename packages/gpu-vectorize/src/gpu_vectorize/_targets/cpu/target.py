@@ -23,7 +23,7 @@ from gpu_vectorize._targets.cpu.pool import pool_function
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.products import plan_attention, plan_product
 from gpu_vectorize._targets.cpu.program import Header, Step, encode_program
-from gpu_vectorize._targets.cpu.subroutines import subroutine_addresses
+from gpu_vectorize._targets.cpu.subroutines import find_subroutine
 from gpu_vectorize._targets.cpu.tile import TileModule
 from gpu_vectorize._targets.cpu.tiling import TileFunction, Tiler, Variant
 from gpu_vectorize._targets.cpu.vertical import vertical_tile
@@ -105,7 +105,8 @@ def _load_tile(
     folds = [op.attribute for op in kernel.ops if isinstance(op.attribute, Combiner)]
     texts = map(format_kernel, (kernel, *(fold.kernel for fold in folds)))
     recipe = Recipe(f"{variant} {[fold.identity for fold in folds]} {''.join(texts)}", write)
-    code = Code(recipe, processor, cache=cache, imports=subroutine_addresses(kernel, processor))
+    resolve = functools.partial(find_subroutine, kernel, processor)
+    code = Code(recipe, processor, cache=cache, resolve=resolve)
     return TileFunction(code, *(ctypes.c_int64 * 2).from_address(code["scratch"]))
 
 

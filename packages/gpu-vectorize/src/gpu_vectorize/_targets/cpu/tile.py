@@ -152,6 +152,7 @@ def _vector_shape(
             registers = min(registers, 2)  # every lane waits for the slowest
         elif not op.blocks and (op in varying or op.opcode == "reduce"):
             typed = [v for v in (*op.operands, *op.results) if v.type != boolean]
-            work.update(value.type.part.bits for value in typed[-1:])
+            for value in typed[-1:]:
+                work[value.type.part.bits] += op.cost if op.opcode == "call" else 1
     bits = max(work, key=lambda bits: (work[bits] * bits, bits), default=32)
     return min(MOST_LANES, registers * processor.vector_bits // bits), bits

@@ -109,10 +109,11 @@ class WordVariable(Variable):
 
 
 class NativeFunction:
-    """A function from words to a word, being written."""
+    """A function being written. Given only an arity, it takes words and gives a word."""
 
-    def __init__(self, module: ll.Module, name: str, arity: int) -> None:
-        self.function = ll.Function(module, ll.FunctionType(I64, [I64] * arity), name)
+    def __init__(self, module: ll.Module, name: str, type_: int | ll.FunctionType) -> None:
+        signature = ll.FunctionType(I64, [I64] * type_) if isinstance(type_, int) else type_
+        self.function = ll.Function(module, signature, name)
         self._slots = ll.IRBuilder(self.function.append_basic_block("entry"))
         self.builder = ll.IRBuilder(self.function.append_basic_block("start"))
         self._slots.position_before(self._slots.branch(self.builder.block))
@@ -129,11 +130,9 @@ class NativeFunction:
         module = self.function.module
         return self.address(module.globals.get(name) or ll.GlobalVariable(module, I8, name))
 
-    def slot(self, type_: ll.Type, align: int | None = None) -> ll.Value:
+    def slot(self, type_: ll.Type) -> ll.Value:
         """Stack memory for the whole call."""
-        memory = self._slots.alloca(type_)
-        memory.align = align
-        return memory
+        return self._slots.alloca(type_)
 
     def array(self, words: Int) -> Word:
         """Stack memory, aligned to a cache line. Do not ask for it inside a loop."""
