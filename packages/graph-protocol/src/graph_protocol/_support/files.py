@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -56,7 +55,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     A file that is replaced keeps its mode, and its owner and group where the user may set them.
     """
     target = Path(path)
-    scratch = target.parent / f".{secrets.token_hex(8)}.part"
+    scratch = target.parent / f".{os.urandom(8).hex()}.part"
     try:
         old = target.stat() if target.is_file() else None
         if old is not None:
