@@ -1,0 +1,101 @@
+"""What release cb7ab02 wrote, in `stored/`, still opens. gpu-vectorize tests its own pickles."""
+
+import json
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import graph_protocol as gp
+import kernel_codegen as kc
+from irloom._cli import main
+from operator_builds import cache_in, needs_compiler
+
+STORED = Path(__file__).with_name("stored")
+ROWS = {
+    "findings": gp.Finding,
+    "nodes": gp.NodeRow,
+    "scopes": gp.ScopeRow,
+    "edges": gp.EdgeRow,
+    "regions": gp.RegionRow,
+    **dict.fromkeys(("inputs", "outputs", "peak_tensors"), gp.TensorRow),
+}
+
+
+def stored(name):
+    return json.loads((STORED / name).read_text(encoding="utf-8"))
+
+
+def as_seen_by(old, new):
+    """A document without the keys that an older one lacks."""
+    if isinstance(old, dict):
+        return {key: as_seen_by(old[key], new[key]) for key in old}
+    if isinstance(old, list):
+        return [as_seen_by(*pair) for pair in zip(old, new, strict=True)]
+    return new
+
+
+def constructed(kind, fields):
+    def value(key, x):
+        is_rows = key in ROWS and x and isinstance(x[0], dict)
+        return tuple(constructed(ROWS[key], row) for row in x) if is_rows else x
+
+    return kind(**{key: value(key, x) for key, x in fields.items() if not key.startswith("schema")})
+
+
+def test_a_report_opens_in_every_form():
+    document = stored("report_v1.json")
+    report = constructed(gp.Report, document)
+    assert as_seen_by(document, json.loads(report.to_json())) == document
+    for text in str(report), report.to_html(), report.to_dot():
+        assert "MatMul" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [("report_v1.json", ["analyze", "--shape", "x=8,4"]), ("findings_v1.json", ["check"])],
+)
+def test_a_reader_of_version_1_finds_the_same_values(name, command, capsys):
+    main([*command, str(STORED / "gate.onnxtxt"), "--json"])
+    document, today = stored(name), json.loads(capsys.readouterr().out)
+    document.pop("regions", None)  # that release knew none in an ONNX model
+    assert as_seen_by(document, today) == document
+
+
+@pytest.fixture
+def project(tmp_path):
+    with tarfile.open(STORED / "project_v1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "project"
+
+
+def contents(folder):
+    return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
+def test_a_project_is_generated_again_without_force(project, tmp_path):
+    for folder in project, tmp_path / "new":
+        kc.generate(tmp_path / "swiglu.yaml", folder)
+    assert contents(project) == contents(tmp_path / "new")
+
+
+USE = """
+import torch, irloom, mylib
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return mylib.swiglu(x.exp() + 1, x)
+
+x = torch.randn(4, 8)
+torch.testing.assert_close(irloom.fuse(Model(), (x,))(x), (x.exp() + 1) * x * x.sigmoid())
+"""
+
+
+@needs_compiler
+def test_a_project_builds_and_runs_in_a_fused_model(project, tmp_path):
+    with cache_in(tmp_path / "cache"):
+        command = [sys.executable, "-c", USE]
+        done = subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
