@@ -14,6 +14,7 @@ nav:
       - libdevice-lowering.md
   - Models:
       - fuser.md
+      - serving.md
       - onnx-runtime.md
       - fx-analysis.md
       - onnx-analysis.md
