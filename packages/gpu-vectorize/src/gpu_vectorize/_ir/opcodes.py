@@ -90,6 +90,9 @@ OPCODES: dict[str, Opcode] = {
 # The attribute of float arithmetic that may be reassociated and contracted.
 FAST = "fast"
 MAY_BE_FAST = frozenset({"add", "sub", "mul", "div"})
+# The attributes of an `add` or a `mul` that takes one more term into a library's reduction. The
+# terms may be taken in any order. With the second, a float64 sum need be no better than float32's.
+ANY_ORDER, LIKE_FLOAT32 = "any order", "like float32"
 # The attribute of an `if` whose condition is seldom true.
 RARE = "rare"
 # The attribute of a `while` that is known to end within about a thousand turns.

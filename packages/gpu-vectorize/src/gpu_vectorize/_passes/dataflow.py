@@ -27,6 +27,7 @@ def varying(kernel: Kernel, parameters: Iterable[Value]) -> set[Op | Value]:
     """
     sources = _sources(kernel)
     sources.update((op, []) for op in kernel.ops if op.opcode == "reduce")
+    sources.update((op, []) for op in kernel.walk() if op.opcode == "dim")
     roots: list[Op | Value] = [*parameters, *(op for op in kernel.ops if op.opcode == "scan")]
     return _reachable(_reversed(sources), roots)
 

@@ -8,7 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Type, Value, boolean, c128, f64, i64, type_named, u64
+from gpu_vectorize._ir import (
+    ANY_ORDER,
+    LIKE_FLOAT32,
+    Type,
+    Value,
+    boolean,
+    c128,
+    f32,
+    f64,
+    i64,
+    type_named,
+    u64,
+)
 from gpu_vectorize._python.arrays import (
     INT,
     Array,
@@ -189,9 +201,22 @@ def _reduction(whole: Callable[..., Numeric], *allowed: str) -> Callable[..., An
     return function
 
 
-def _fold(context: Context, array: Array, name: str, start: Scalar) -> Scalar:
+def _take_in(context: Context, name: str, so_far: Scalar, x: Numeric, goal: Type | None) -> Numeric:
+    """One step of a reduction whose result will be a `goal`. Its terms may come in any order."""
+    x = convert(context, x, so_far.kind)
+    if name not in ("add", "multiply") or so_far.type not in (f32, f64):
+        step: Numeric = apply(context, name, so_far, x)
+        return step
+    order = LIKE_FLOAT32 if name == "add" and goal == f32 else ANY_ORDER
+    opcode = "add" if name == "add" else "mul"
+    return Scalar.of(context.emit(opcode, [so_far.value, x.value], [x.type], order)[0])
+
+
+def _fold(
+    context: Context, array: Array, name: str, start: Scalar, goal: Type | None = None
+) -> Scalar:
     def step(at: Indices, so_far: Scalar) -> list[Numeric]:
-        return [apply(context, name, so_far, convert(context, array.get(context, at), start.kind))]
+        return [_take_in(context, name, so_far, array.get(context, at), goal)]
 
     return sweep(context, array.shape, [start], step)[0]
 
@@ -208,13 +233,15 @@ def _inexact(type_: Type) -> Type:
     return type_ if type_.kind in ("float", "complex") else f64
 
 
-def _sum(context: Context, array: Array, dtype: Any = None) -> Scalar:
+def _wide_sum(context: Context, array: Array, type_: Type) -> Scalar:
     # Adding in float64 keeps a long float32 sum as accurate as NumPy's pairwise one.
+    zero = convert(context, 0, _widest(type_))
+    return _fold(context, asarray(context, array, type_), "add", zero, type_)
+
+
+def _sum(context: Context, array: Array, dtype: Any = None) -> Scalar:
     type_ = _total_type(array.type) if dtype is None else type_from(dtype)
-    total = _fold(
-        context, asarray(context, array, type_), "add", convert(context, 0, _widest(type_))
-    )
-    return convert(context, total, type_)
+    return convert(context, _wide_sum(context, array, type_), type_)
 
 
 def _prod(context: Context, array: Array, dtype: Any = None) -> Scalar:
@@ -225,7 +252,7 @@ def _prod(context: Context, array: Array, dtype: Any = None) -> Scalar:
 def _average(context: Context, array: Array, count: Numeric) -> Scalar:
     type_ = _inexact(array.type)
     return convert(
-        context, apply(context, "divide", _sum(context, array, _widest(type_)), count), type_
+        context, apply(context, "divide", _wide_sum(context, array, type_), count), type_
     )
 
 
@@ -313,7 +340,7 @@ def matmul(context: Context, a: Any, b: Any, /) -> Any:
         def step(k: Indices, total: Scalar) -> list[Numeric]:
             pair = a.get(context, [*at[:split], *k]), b.get(context, [*k, *at[split:]])
             product = apply(context, "multiply", *(convert(context, x, total.kind) for x in pair))
-            return [apply(context, "add", total, product)]
+            return [_take_in(context, "add", total, product, type_)]
 
         zero = convert(context, 0, _widest(type_))
         return convert(context, sweep(context, b.shape[:1], [zero], step)[0], type_)

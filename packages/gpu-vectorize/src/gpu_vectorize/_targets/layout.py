@@ -71,12 +71,17 @@ class Layout:
 
     For a kernel with rows, the last axis is the row. A result with stride 0 along it is stored
     once per row, and must depend on nothing that varies along the row except through a `reduce`.
+
+    The operands in `undefined` are arrays whose contents at the start do not matter. Those in
+    `scratch` do not matter at the end either, and on the CPU have no memory: each thread has some.
     """
 
     shape: Ints
     strides: tuple[Ints | None, ...]
     cores: tuple[Core, ...] = ()
     contraction: Packing | Product | Attention | None = None  # only the CPU has these
+    undefined: Ints = ()
+    scratch: Ints = ()
 
     @property
     def size(self) -> int:

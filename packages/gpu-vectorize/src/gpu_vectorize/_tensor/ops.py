@@ -100,11 +100,15 @@ def map(emit: Callable[..., Value], *operands: Any, strides: Ints | None = None)
     The result is laid out as its operands are, unless it is given `strides`.
     """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    return apply(_traced(emit, operands), tensors, strides)
+
+
+def apply(kernel: Kernel, tensors: Sequence[Tensor], strides: Ints | None = None) -> Tensor:
+    """`map`, for a kernel of one result."""
     shape = broadcast_shapes(*{x.shape for x in tensors})
     tensors = [x.expand(shape) for x in tensors]
     if strides is None:
         strides = strides_like(shape, tensors)
-    kernel = _traced(emit, operands)
     return Map(kernel.results[0].type, shape, strides, tuple(tensors), kernel).whole
 
 

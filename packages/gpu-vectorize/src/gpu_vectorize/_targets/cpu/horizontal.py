@@ -12,13 +12,14 @@ from gpu_vectorize._targets.cpu.folds import Prefix
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.simd import SimdEmitter
 from gpu_vectorize._targets.cpu.sweep import Stream, emit_sweep
-from gpu_vectorize._targets.cpu.tile import KEEP_ABOVE, Motion, TileModule, TileWriter
+from gpu_vectorize._targets.cpu.tile import KEEP_ABOVE, TileModule, TileWriter, Variant
 from gpu_vectorize._targets.llvm import values
 
 
-def horizontal_tile(kernel: Kernel, motions: Sequence[Motion], processor: Processor) -> TileModule:
+def horizontal_tile(kernel: Kernel, variant: Variant, processor: Processor) -> TileModule:
+    motions = variant.motions
     plan = plan_sweeps(kernel, compress(kernel.arguments, motions), keep_above=KEEP_ABOVE)
-    writer = TileWriter(kernel, motions, plan, plan.varying, processor)
+    writer = TileWriter(kernel, variant, plan, plan.varying, processor)
     f, emitter, moves = writer.f, writer.emitter, motions[len(kernel.arguments) :]
     kept = {value: writer.scratch_line(value) for sweep in plan.sweeps for value in sweep.kept}
     with f.for_(0, writer.rows) as row:
@@ -46,8 +47,7 @@ def horizontal_tile(kernel: Kernel, motions: Sequence[Motion], processor: Proces
                 emit_sweep(f, emitter, writer.columns, reads, body, writes, sweep.reductions)
             else:
                 body()
-    f.give()
-    return TileModule(f.function.module, writer.scratch_per_column)
+    return writer.finish()
 
 
 def _emit_body(emitter: SimdEmitter, ops: Sequence[Op], once: Sequence[Stream]) -> None:

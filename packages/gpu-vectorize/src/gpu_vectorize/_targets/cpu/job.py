@@ -191,30 +191,24 @@ def _run(
     f.extern("memcpy")(places, addresses, plan[Field.OPERANDS] * 8)
     row_strides, stages = plan.at(plan[Field.STRIDES]), plan.at(plan[Field.STAGES])
 
-    def stage(i: Word) -> tuple[Word, Word, tuple[Word, ...], tuple[Word, ...]]:
+    def copy(i: Word, *, reads: bool) -> None:
         words = stages.at(i * len(Stage._fields))
-        copy_in, copy_out, offset, itemsize, *strides = (
+        copy_in, copy_out, offset, itemsize, *strides, line, height = (
             words[k] for k in range(len(Stage._fields))
         )
-        return (
-            copy_in,
-            copy_out,
-            (scratch + offset, row_strides[i], itemsize),
-            (addresses[i], *strides),
-        )
+        buffer, operand = (scratch + offset, line, itemsize), (addresses[i], *strides)
+        function, ends = (copy_in, buffer + operand) if reads else (copy_out, operand + buffer)
+        places[i] = f.choose(itemsize.ne(0), buffer[0], operand[0])
+        with f.builder.if_then(function.ne(0)):
+            function(*ends, f.choose(height.ne(0), height, rows), columns)
 
     with f.for_(0, operands) as i:
-        copy_in, copy_out, buffer, operand = stage(i)
-        places[i] = f.choose((copy_in + copy_out).ne(0), buffer[0], operand[0])
-        with f.builder.if_then(copy_in.ne(0)):
-            copy_in(*buffer, *operand, rows, columns)
+        copy(i, reads=True)
 
     flat = plan[Field.FLAT].ne(0)
     shape = f.choose(flat, 1, rows), f.choose(flat, rows * columns, columns)
     code = plan[Field.TILE](places, row_strides, *shape, plan.at(plan[Field.CORES]), scratch)
 
     with f.builder.if_then(code.eq(0)), f.for_(0, operands) as i:
-        _, copy_out, buffer, operand = stage(i)
-        with f.builder.if_then(copy_out.ne(0)):
-            copy_out(*operand, *buffer, rows, columns)
+        copy(i, reads=False)
     return code

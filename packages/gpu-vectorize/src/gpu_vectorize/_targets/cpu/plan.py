@@ -37,7 +37,8 @@ class Field(IntEnum):
 
 
 class Stage(NamedTuple):
-    """How an operand goes through a buffer. One that does not has neither copy function."""
+    """How an operand goes through a buffer. Scratch has no copy function, and one with no buffer
+    has no `itemsize`."""
 
     copy_in: int = 0
     copy_out: int = 0
@@ -45,6 +46,8 @@ class Stage(NamedTuple):
     itemsize: int = 0
     row_stride: int = 0
     column_stride: int = 0
+    line: int = 0  # the bytes between the buffer's rows
+    height: int = 0  # how many rows to copy, if not the tile's
 
 
 class Tiling(NamedTuple):

@@ -7,18 +7,21 @@ while some lane counts, so its scalar ops need no mask.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from llvmlite import ir as ll
 
 from gpu_vectorize._ir import BRIEF, RARE, Block, Kernel, Op, Type, Value, boolean, f32
+from gpu_vectorize._targets.cpu import tables
 from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._targets.cpu.words import NativeFunction, Word
+from gpu_vectorize._targets.cpu.tables import Reach
+from gpu_vectorize._targets.cpu.words import CACHE_LINE, NativeFunction, Word, prefetch
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._targets.llvm.emitter import SELDOM, Emitter
+from gpu_vectorize._targets.llvm.emitter import SELDOM, ArrayRef, Emitter
 from gpu_vectorize._targets.llvm.instructions import INSTRUCTIONS
 from gpu_vectorize._targets.llvm.values import I1, I32, I64, POINTER, lanes_of, like
 from graph_protocol import captures
@@ -26,7 +29,20 @@ from graph_protocol import captures
 # Up to this cost, running a side of a branch is cheaper than asking whether any lane needs it.
 _CHEAP_SIDE = 12
 _LONG_SIDE = 24
+_STEPS_AHEAD = 8  # how far to prefetch down an array
 _LOGIC = ("and", "or", "xor", "not")
+
+
+class ArrayAccess(NamedTuple):
+    """How to reach an array. Where each lane has its own, they lie side by side.
+
+    They then `move` on from vector to vector, or are used again. Memory that `is_padded` has room
+    for spare lanes.
+    """
+
+    reach: Reach
+    moves: bool
+    is_padded: bool
 
 
 class _Spill:
@@ -64,6 +80,9 @@ class SimdEmitter(Emitter):
         self._varying = varying
         # For each `scan` of the sweep at hand, a function from its operands to its results.
         self.scans: dict[Op, Callable[[Sequence[ll.Value]], list[ll.Value]]] = {}
+        self.arrays: dict[Value, ArrayAccess] = {}
+        self._edge: ll.Value = None  # whether the vector has spare lanes
+        self._real_lanes: ll.Value = None
         flag = I1 if processor.has_mask_registers else ll.IntType(lane_bits)
         self._mask = self._all_lanes = values.constant(ll.VectorType(flag, lanes), -1)
 
@@ -159,7 +178,8 @@ class SimdEmitter(Emitter):
         if rare:
             branch.set_weights(SELDOM)
         b.position_at_end(side)
-        run = self._blend_by_register if rare and block.cost > _LONG_SIDE else self._blend
+        is_long = rare and block.cost > _LONG_SIDE and self._varying.isdisjoint(self.arrays)
+        run = self._blend_by_register if is_long else self._blend
         arrival = self.jump(end, run(op, block, mask, taken, *others))
         b.position_at_end(end)
         phis = self.phis(others or list(map(self._zero, op.results)), start)
@@ -230,16 +250,104 @@ class SimdEmitter(Emitter):
         self.fail_if(self._any(b.and_(self._mask, b.xor(holds, like(holds, -1)))), op)
         return []
 
+    @contextmanager
+    def own_arrays(
+        self, firsts: Mapping[Value, ArrayRef], column: Word, is_edge: ll.Value, is_real: ll.Value
+    ) -> Iterator[None]:
+        """Emit one vector, whose lanes each have these arrays. `firsts` are the first column's."""
+        for array, first in firsts.items():
+            ahead = column * (array.type.itemsize * self.arrays[array].moves)
+            self.bound[array] = first._replace(
+                base=values.offset(self.builder, first.base, ahead.value)
+            )
+        with self._masked(self.held(is_real) if firsts else self._mask):
+            self._edge, self._real_lanes = is_edge, self._mask
+            yield
+        self.bound.update(firsts)
+
     def emit_load(self, op: Op) -> Sequence[ll.Value]:
         if op not in self._varying:
             return super().emit_load(op)
-        b, array = self.builder, self.bound[op.operands[0]]
-        offsets = zero = values.constant(ll.VectorType(I64, self.lanes), 0)
-        for index, stride in zip(op.operands[1:], array.strides, strict=True):
-            offsets = b.add(offsets, b.mul(self.vector(index), values.splat(b, stride, self.lanes)))
+        (array, *indices), type_ = op.operands, op.result.type
+        if not self._varying.isdisjoint(indices):
+            return [self._from_raw(self._look_up(array, indices), type_)]
+        b, raw, address = self.builder, self._raw(type_), self._side_by_side(array, indices)
+
+        def load(*mask: ll.Value) -> list[ll.Value]:
+            if mask:
+                name, zeros = f"llvm.masked.load.{values.suffix(raw)}.p0", values.constant(raw, 0)
+                return [values.call(b, name, raw, address, I32(1), *mask, zeros)]
+            return [b.load(address, typ=raw, align=1)]
+
+        return [self._from_raw(self._within_edge(array, load)[0], type_)]
+
+    def emit_store(self, op: Op) -> Sequence[ll.Value]:
+        if op not in self._varying:
+            return super().emit_store(op)
+        b, (array, *indices, value) = self.builder, op.operands
+        raw, address = self._raw(value.type), self._side_by_side(array, indices)
+        new = b.bitcast(values.to_memory(b, self.vector(value), value.type), raw)
+
+        def store(*mask: ll.Value) -> list[ll.Value]:
+            if mask:
+                name = f"llvm.masked.store.{values.suffix(raw)}.p0"
+                values.call(b, name, ll.VoidType(), new, address, I32(1), *mask)
+            elif self._mask is self._real_lanes:
+                b.store(new, address, align=1)
+            else:
+                old = b.load(address, typ=raw, align=1)
+                b.store(b.select(self.flags(self._mask), new, old), address, align=1)
+            return []
+
+        return self._within_edge(array, store)
+
+    def _side_by_side(self, array: Value, indices: Sequence[Value]) -> ll.Value:
+        """The address of one element of the first lane's array. The other lanes' follow it."""
+        b, (address, _, strides) = self.builder, self.bound[array]
+        for index, stride in zip(indices, strides, strict=True):
+            address = values.offset(b, address, b.mul(self.bound[index], stride))
+        if not self.arrays[array].is_padded:
+            # No processor foresees a walk down such far-apart lines.
+            ahead = self._routine.address(address) + Word(b, strides[-1]) * _STEPS_AHEAD
+            for line in range(0, self.lanes * array.type.itemsize, CACHE_LINE):
+                prefetch(ahead + line)
+        return address
+
+    def _within_edge(self, array: Value, move: Callable[..., list[ll.Value]]) -> Sequence[ll.Value]:
+        """Emit `move()`, or `move(mask)` where a whole vector would reach past the array."""
+        if self.arrays[array].is_padded:
+            return move()
+        b = self.builder
+        edge, whole, end = map(b.append_basic_block, ("edge", "whole", "moved"))
+        b.cbranch(self._edge, edge, whole).set_weights(SELDOM)
+        b.position_at_end(edge)
+        masked = self.jump(end, move(self.flags(self._mask)))
+        b.position_at_end(whole)
+        plain = self.jump(end, move())
+        b.position_at_end(end)
+        phis = self.phis(*masked)
+        self.join(phis, *plain)
+        return phis
+
+    def _look_up(self, array: Value, indices: Sequence[Value]) -> ll.Value:
+        """The bits of the element that each lane's indices name."""
+        b, (base, shape, strides), size = self.builder, self.bound[array], array.type.itemsize
+        reach = self.arrays[array].reach
+        if reach is Reach.REGISTERS:
+            table = ll.VectorType(ll.IntType(8 * size), tables.capacity(size, self.processor))
+            held = values.first_lanes(b, shape[0], table.count)
+            name, zeros = f"llvm.masked.load.{values.suffix(table)}.p0", values.constant(table, 0)
+            entries = values.call(b, name, table, base, I32(1), held, zeros)
+            return tables.permute(b, entries, self.vector(indices[0]), self.processor)
+        kind = ll.VectorType(I32 if reach is Reach.NEAR else I64, self.lanes)
+        zero = values.constant(kind, 0)
+        own = ll.Constant(kind, [lane * size for lane in range(self.lanes)])
+        offsets = own if array in self._varying else zero
+        for index, stride in zip(indices, strides, strict=True):
+            step = values.splat(b, b.trunc(stride, kind.element), self.lanes)
+            offsets = b.add(offsets, b.mul(b.trunc(self.vector(index), kind), step))
         # The other lanes read the first element, which exists because some lane's index is valid.
-        offsets = b.select(self.flags(self._mask), offsets, zero)
-        return [self._read_lanes(partial(values.offset, b, array.base), offsets, op.result.type)]
+        return self._gather(base, b.select(self.flags(self._mask), offsets, zero), size)
 
     def emit_gather(self, op: Op) -> Sequence[ll.Value]:
         """A pointer is held as an integer."""
@@ -247,51 +355,43 @@ class SimdEmitter(Emitter):
         addresses = b.add(pointer, b.mul(offset, like(offset, type_.itemsize)))
         if op not in self._varying:
             return [self.read(b.inttoptr(addresses, POINTER), type_)]
-        return [self._read_lanes(lambda address: b.inttoptr(address, POINTER), addresses, type_)]
+        return [self._from_raw(self._gather(POINTER(None), addresses, type_.itemsize), type_)]
 
-    def _read_lanes(
-        self, address: Callable[[ll.Value], ll.Value], numbers: ll.Value, type_: Type
-    ) -> ll.Value:
+    def _gather(self, base: ll.Value, offsets: ll.Value, size: int) -> ll.Value:
         b = self.builder
+        if size <= 8:
+            return tables.gather(b, base, offsets, size)
 
-        def read(number: ll.Value) -> ll.Value:
-            return b.load(address(number), typ=ll.IntType(type_.bits), align=type_.part.itemsize)
+        def read(offset: ll.Value) -> ll.Value:
+            return b.load(values.offset(b, base, offset), typ=ll.IntType(8 * size), align=8)
 
-        raw = b.bitcast(self._per_lane(read, numbers), values.memory_type(type_, self.lanes))
-        return self.held(values.from_memory(b, raw, type_))
+        return self._per_lane(read, offsets)
+
+    def _raw(self, type_: Type) -> ll.Type:
+        return ll.VectorType(ll.IntType(type_.bits), self.lanes)
+
+    def _from_raw(self, bits: ll.Value, type_: Type) -> ll.Value:
+        raw = self.builder.bitcast(bits, values.memory_type(type_, self.lanes))
+        return self.held(values.from_memory(self.builder, raw, type_))
 
     def emit_scan(self, op: Op) -> Sequence[ll.Value]:
         return self.scans[op](self.operands(op))
 
     def emit_lookup(self, op: Op) -> Sequence[ll.Value]:
-        (index,) = self.operands(op)
-        fits_a_register = len(op.attribute) * op.result.type.bits <= 256
-        wide_enough = op.result.type.bits >= 32 and lanes_of(index) * op.result.type.bits >= 256
-        if fits_a_register and wide_enough and self.processor.has("avx2"):
-            return [self._permute(op, index)]
-        return [self._per_lane(partial(self.table_entry, op), index)]
-
-    def _permute(self, lookup: Op, index: ll.Value) -> ll.Value:
-        """Look up a table that is held in one register, as eight 32-bit words."""
-        b, type_ = self.builder, lookup.result.type
-        words = ll.VectorType(I32, 8)
-        size = 256 // type_.bits
-        entries = (list(lookup.attribute) * size)[:size]
-        table = b.bitcast(ll.Constant(values.register_type(type_, size), entries), words)
-        wanted = ll.VectorType(ll.IntType(type_.bits), self.lanes)
-        index = (b.zext if index.type.element.width < type_.bits else b.trunc)(index, wanted)
-        if type_.bits == 64:  # entry i is the words 2i and 2i + 1
-            low = b.shl(b.and_(index, like(index, 3)), like(index, 1))
-            index = b.or_(b.or_(low, b.shl(low, like(low, 32))), like(low, 1 << 32))
-            index = b.bitcast(index, ll.VectorType(I32, 2 * self.lanes))
-        picks = [
-            values.shuffle(b, index, index, range(i, i + 8)) for i in range(0, lanes_of(index), 8)
-        ]
-        parts = [values.call(b, "llvm.x86.avx2.permd", words, table, pick) for pick in picks]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [values.shuffle(b, x, y, range(2 * lanes_of(x))) for x, y in pairs]
-        return b.bitcast(parts[0], values.register_type(type_, self.lanes))
+        if op not in self._varying:
+            return super().emit_lookup(op)
+        b, (index,), entries, type_ = self.builder, self.operands(op), op.attribute, op.result.type
+        if len(entries) <= tables.capacity(type_.itemsize, self.processor):
+            width = self.processor.vector_bits // type_.bits
+            count = max(width, 1 << (len(entries) - 1).bit_length())
+            table = ll.Constant(values.register_type(type_, count), (list(entries) * count)[:count])
+            bits = b.bitcast(table, ll.VectorType(ll.IntType(type_.bits), count))
+            return [self._from_raw(tables.permute(b, bits, index, self.processor), type_)]
+        words = ll.VectorType(I32, self.lanes)
+        index = (b.zext if index.type.element.width < 32 else b.trunc)(index, words)
+        index = values.intrinsic(b, "umin", index, like(index, len(entries) - 1))
+        offsets, table = b.mul(index, like(index, type_.itemsize)), self.table_of(op)
+        return [self._from_raw(tables.gather(b, table, offsets, type_.itemsize), type_)]
 
     def _per_lane(self, function: Callable[..., ll.Value], *operands: ll.Value) -> ll.Value:
         if lanes_of(operands[0]) == 1:

@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.jit import Code, Recipe, runtime_code
+from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cpu.words import Int, NativeFunction, Word
-from gpu_vectorize._targets.llvm.values import interleave
+from gpu_vectorize._targets.llvm.values import interleave, lanes_of, shuffle
 
 _REGISTER_BYTES = 16  # the widest vector that every processor interleaves in one instruction
+_MOST_CHANNELS, _LONGEST_STEP = 8, 4
+_LARGEST_SIDE = 16  # of a block that is turned over; twice as many registers are needed
 
 
 class MatrixView(NamedTuple):
@@ -29,34 +32,58 @@ class MatrixView(NamedTuple):
     def moved(self, row: Int, column: Int) -> MatrixView:
         return self._replace(start=self.at(row, column))
 
+    @property
+    def flipped(self) -> MatrixView:
+        return MatrixView(self.start, self.column_stride, self.row_stride)
 
-_Writer = Callable[[NativeFunction, int, MatrixView, MatrixView, Word, Word], None]
+
+_Writer = Callable[..., None]
+Strides = tuple[int, int]  # in bytes, between rows and between columns
 
 
-def copier(
-    itemsize: int, row_stride: int, column_stride: int, columns: int, *, reads: bool
-) -> Code:
-    """The best `copy` for an operand with these strides, which the kernel reads or else writes."""
-    if column_stride == itemsize and columns * itemsize >= 32:
-        return _compiled(_copy_rows, itemsize)
-    if reads and row_stride == itemsize < _REGISTER_BYTES and column_stride != 0:
-        return _compiled(emit_transpose, itemsize)
-    return _compiled(_copy_columns if columns < 8 else emit_copy, itemsize)
+def copier(itemsize: int, target: Strides, source: Strides, rows: int, columns: int) -> Code:
+    """The best `copy` for these strides, and for tiles that mostly have this shape."""
+    write, *options = _choose(itemsize, target, source, rows, columns)
+    return _compiled(write, itemsize, *options)
+
+
+def _choose(
+    size: int, target: Strides, source: Strides, rows: int, columns: int
+) -> tuple[Any, ...]:
+    """A writer, and its options."""
+    lanes = host().vector_bits // 8 // size
+    if target[1] == source[1] == size and columns * size >= 32:
+        return (_copy_rows,)
+    if source[0] == 0 and target == (columns * size, size):
+        return (_repeat_row,)
+    views = (target, source, rows, columns), (target[::-1], source[::-1], columns, rows)
+    for flipped, (to, of, count, length) in enumerate(views):
+        if 2 <= count <= _MOST_CHANNELS and 2 <= lanes <= length:
+            if of == (size, count * size) and to[1] == size:
+                return _shuffle_channels, count, True, flipped
+            if to == (size, count * size) and of[1] == size:
+                return _shuffle_channels, count, False, flipped
+    step, rest = divmod(source[1], size)
+    if target[1] == size and 2 <= step <= _LONGEST_STEP and not rest and 2 <= lanes < columns:
+        return _pick_channel, step
+    side = min(lanes, _LARGEST_SIDE, 1 << min(rows, columns).bit_length() - 1)
+    if side >= 2 and target[1] == source[0] == size and source[1]:
+        return _transpose, side, True
+    if side >= 2 and source[1] == target[0] == size:
+        return _transpose, side, False
+    return (_copy_columns if columns < 8 else emit_copy,)
 
 
 @functools.cache
-def _compiled(write: _Writer, itemsize: int) -> Code:
-    key = f"{write.__name__} {itemsize}"
-    return runtime_code(Recipe(key, functools.partial(_write_copy, write, itemsize)))
+def _compiled(write: _Writer, itemsize: int, *options: int) -> Code:
+    def module() -> ll.Module:
+        f = NativeFunction(ll.Module(), "copy", 8)
+        target, source = MatrixView(*f.arguments[:3]), MatrixView(*f.arguments[3:6])
+        write(f, itemsize, target, source, *f.arguments[6:], *options)
+        f.give()
+        return f.function.module
 
-
-def _write_copy(write: _Writer, itemsize: int) -> ll.Module:
-    f = NativeFunction(ll.Module(), "copy", 8)
-    write(
-        f, itemsize, MatrixView(*f.arguments[:3]), MatrixView(*f.arguments[3:6]), *f.arguments[6:]
-    )
-    f.give()
-    return f.function.module
+    return runtime_code(Recipe(f"{write.__name__} {itemsize} {options}", module))
 
 
 def _copy_rows(
@@ -102,8 +129,117 @@ def _copy_columns(
     columns: Word,
 ) -> None:
     """For very short rows: the inner loop goes down a column."""
-    target, source = (MatrixView(start, across, down) for start, down, across in (target, source))
-    emit_copy(f, itemsize, target, source, columns, rows)
+    emit_copy(f, itemsize, target.flipped, source.flipped, columns, rows)
+
+
+def _repeat_row(
+    f: NativeFunction,
+    itemsize: int,
+    target: MatrixView,
+    source: MatrixView,
+    rows: Word,
+    columns: Word,
+) -> None:
+    """For one short row that is broadcast, as a number for each colour is: double what is there."""
+    emit_copy(f, itemsize, target, source, f.word(1), columns)
+    done = f.variable(1)
+    with f.while_(lambda: done.now < rows):
+        count = f.least(done.now, rows - done.now)
+        f.extern("memcpy")(target.at(done.now, 0), target.start, count * target.row_stride)
+        done.now += count
+
+
+def _vector(itemsize: int, lanes: int) -> ll.Type:
+    return ll.VectorType(ll.IntType(8 * itemsize), lanes)
+
+
+def _shuffle_channels(
+    f: NativeFunction,
+    itemsize: int,
+    target: MatrixView,
+    source: MatrixView,
+    rows: Word,
+    columns: Word,
+    count: int,
+    reads: bool,
+    flipped: bool,
+) -> None:
+    """Between `count` interleaved channels, as RGBRGB..., and a row for each, in registers."""
+    if flipped:
+        target, source, rows, columns = target.flipped, source.flipped, columns, rows
+    b, lanes = f.builder, host().vector_bits // 8 // itemsize
+    whole = f.choose(rows.eq(count), columns & -lanes, 0)
+    with f.for_(0, whole, lanes) as column:
+        if reads:
+            mixed = b.load(
+                source.at(0, column).pointer, typ=_vector(itemsize, lanes * count), align=1
+            )
+            for row in range(count):
+                plane = shuffle(b, mixed, mixed, range(row, lanes * count, count))
+                b.store(plane, target.at(row, column).pointer, align=1)
+        else:
+            places = (source.at(row, column).pointer for row in range(count))
+            planes = [b.load(place, typ=_vector(itemsize, lanes), align=1) for place in places]
+            while len(planes) > 2:
+                pairs = zip(planes[::2], [*planes[1::2], planes[-1]], strict=False)
+                planes = [shuffle(b, x, y, range(2 * lanes_of(x))) for x, y in pairs]
+            picks = (row * lanes + lane for lane in range(lanes) for row in range(count))
+            b.store(shuffle(b, planes[0], planes[1], picks), target.at(0, column).pointer, align=1)
+    emit_copy(f, itemsize, target.moved(0, whole), source.moved(0, whole), rows, columns - whole)
+
+
+def _pick_channel(
+    f: NativeFunction,
+    itemsize: int,
+    target: MatrixView,
+    source: MatrixView,
+    rows: Word,
+    columns: Word,
+    step: int,
+) -> None:
+    """For a source such as `image[..., 0]`. What follows its last element is never read."""
+    b, lanes = f.builder, host().vector_bits // 8 // itemsize
+    whole = columns - 1 & -lanes
+    with f.for_(0, rows) as row, f.for_(0, whole, lanes) as column:
+        mixed = b.load(source.at(row, column).pointer, typ=_vector(itemsize, lanes * step), align=1)
+        plane = shuffle(b, mixed, mixed, range(0, lanes * step, step))
+        b.store(plane, target.at(row, column).pointer, align=1)
+    emit_copy(f, itemsize, target.moved(0, whole), source.moved(0, whole), rows, columns - whole)
+
+
+def _transpose(
+    f: NativeFunction,
+    itemsize: int,
+    target: MatrixView,
+    source: MatrixView,
+    rows: Word,
+    columns: Word,
+    side: int,
+    reads: bool,
+) -> None:
+    """For a source, or else a target, whose columns are contiguous. The last blocks overlap."""
+    with f.builder.if_else(f.least(rows, columns) < side) as (small, large):
+        with small:
+            _copy_columns(f, itemsize, target, source, rows, columns)
+        with large, f.for_(0, columns, side) as column, f.for_(0, rows, side) as row:
+            corner = f.least(row, rows - side), f.least(column, columns - side)
+            ends = target.moved(*corner), source.moved(*corner)
+            _turn_block(f, itemsize, side, *(end if reads else end.flipped for end in ends))
+
+
+def _turn_block(
+    f: NativeFunction, itemsize: int, side: int, target: MatrixView, source: MatrixView
+) -> None:
+    """Copy a square from a source with contiguous columns to a target with contiguous rows."""
+    b, halves = f.builder, (range(side // 2), range(side // 2, side))
+    vector = _vector(itemsize, side)
+    lines = [b.load(source.at(0, i).pointer, typ=vector, align=1) for i in range(side)]
+    # Each perfect shuffle rotates the bits of an element's (line, lane) index by one place.
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(lines, lines[side // 2 :], strict=False)
+        lines = [interleave(b, x, y, half) for x, y in pairs for half in halves]
+    for i, line in enumerate(lines):
+        b.store(line, target.at(i, 0).pointer, align=1)
 
 
 def emit_transpose(
@@ -115,20 +251,10 @@ def emit_transpose(
     columns: Word,
 ) -> None:
     """For a source whose columns are contiguous: turn square blocks over in registers."""
-    b, side = f.builder, _REGISTER_BYTES // itemsize
-    vector = ll.VectorType(ll.IntType(8 * itemsize), side)
-    halves = range(side // 2), range(side // 2, side)
+    side = _REGISTER_BYTES // itemsize
     whole_rows, whole_columns = rows & -side, columns & -side
     with f.for_(0, whole_columns, side) as column, f.for_(0, whole_rows, side) as row:
-        lines = [
-            b.load(source.at(row, column + i).pointer, typ=vector, align=1) for i in range(side)
-        ]
-        # Each perfect shuffle rotates the bits of an element's (line, lane) index by one place.
-        for _ in range(side.bit_length() - 1):
-            pairs = zip(lines, lines[side // 2 :], strict=False)
-            lines = [interleave(b, x, y, half) for x, y in pairs for half in halves]
-        for i, line in enumerate(lines):
-            b.store(line, target.at(row + i, column).pointer, align=1)
+        _turn_block(f, itemsize, side, target.moved(row, column), source.moved(row, column))
     below, beside = (whole_rows, 0), (0, whole_columns)
     emit_copy(f, itemsize, target.moved(*below), source.moved(*below), rows - whole_rows, columns)
     _copy_columns(

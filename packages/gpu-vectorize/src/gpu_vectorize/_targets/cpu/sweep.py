@@ -3,6 +3,7 @@
 It goes in spans of whole vectors. The last few columns are a span of their own, copied to and from
 one padded vector on the stack. So the kernel's code stands once, and its loop never tests for the
 edge. Spare lanes repeat the first, so they can fail or loop only where a real element does.
+Where each lane has arrays of its own, the spare ones are masked instead.
 """
 
 from __future__ import annotations
@@ -49,12 +50,14 @@ def emit_sweep(
     """For each vector: bind `reads`, emit `body`, store `writes` and fold `reductions`."""
     lanes, done = emitter.lanes, f.variable(0)
     totals = [Total(f, emitter, reduction) for reduction in reductions]
+    arrays = {x.value: emitter.bound[x.value] for x in reads if x.value in emitter.arrays}
+    reads = [x for x in reads if x.value not in arrays]
     with f.while_(lambda: done.now < columns):
         left = columns - done.now
         is_edge = left < lanes
         whole = f.least(left & -lanes, lanes * _STEPS_PER_SPAN) if totals else left & -lanes
         span = f.choose(is_edge, left, whole)
-        is_real = _first_lanes(f.least(left, lanes), lanes)
+        is_real = values.first_lanes(f.builder, f.least(left, lanes).value, lanes)
         sources, targets = (
             [_Span(f, emitter, x, done.now, is_edge) for x in streams if x.step is None]
             for streams in (reads, writes)
@@ -71,7 +74,8 @@ def emit_sweep(
                 source.load(column)
             for position in positions:
                 position.load(column)
-            body()
+            with emitter.own_arrays(arrays, done.now + column, is_edge, is_real):
+                body()
             for target in targets:
                 target.store(column)
             for total in totals:
@@ -88,12 +92,6 @@ def emit_sweep(
 
 def _lane_numbers(type_: ll.Type, lanes: int) -> ll.Value:
     return ll.Constant(ll.VectorType(type_, lanes), list(range(lanes)))
-
-
-def _first_lanes(count: Word, lanes: int) -> ll.Value:
-    b = count.builder
-    limit = values.splat(b, b.trunc(count.value, I32), lanes)
-    return b.icmp_signed("<", _lane_numbers(I32, lanes), limit)
 
 
 class _Positions:
@@ -154,7 +152,10 @@ class _Span:
         b, raw, memory = self._b, self._raw, self._memory.pointer
         first = values.splat(b, b.load(memory, typ=raw.element, align=1), raw.count)
         if self._emitter.processor.has_masked_moves(self._size):
-            name, real = f"llvm.masked.load.{values.suffix(raw)}.p0", _first_lanes(count, raw.count)
+            name, real = (
+                f"llvm.masked.load.{values.suffix(raw)}.p0",
+                values.first_lanes(b, count.value, raw.count),
+            )
             b.store(values.call(b, name, raw, memory, I32(1), real, first), self._pad.pointer)
         else:
             b.store(first, self._pad.pointer)

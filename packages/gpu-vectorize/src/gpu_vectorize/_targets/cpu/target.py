@@ -23,9 +23,10 @@ from gpu_vectorize._targets.cpu.pool import pool_function
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.products import plan_attention, plan_product
 from gpu_vectorize._targets.cpu.program import Header, Step, encode_program
+from gpu_vectorize._targets.cpu.row_tiling import RowTiler, has_own_arrays
 from gpu_vectorize._targets.cpu.subroutines import find_subroutine
-from gpu_vectorize._targets.cpu.tile import TileModule
-from gpu_vectorize._targets.cpu.tiling import TileFunction, Tiler, Variant
+from gpu_vectorize._targets.cpu.tile import TileModule, Variant
+from gpu_vectorize._targets.cpu.tiling import TileFunction, Tiler
 from gpu_vectorize._targets.cpu.vertical import vertical_tile
 from gpu_vectorize._targets.cpu.words import define_words
 from gpu_vectorize._targets.layout import Layout, Product
@@ -74,11 +75,13 @@ class CpuKernel:
     def __init__(self, target: Cpu, kernel: Kernel, cache: CodeCache) -> None:
         function = functools.cache(functools.partial(_load_tile, kernel, target.processor, cache))
         self._target, self._kernel, self.failures = target, kernel, kernel.failures
-        self._tiler = Tiler(kernel, function)
+        tiler = RowTiler if has_own_arrays(kernel) else Tiler
+        self._tiler = tiler(kernel, function, target.processor)
 
     def plan(self, layout: Layout) -> TilePlan:
         if layout.contraction is None:
             return self._tiler.plan(layout)
+        assert isinstance(self._tiler, Tiler)
         plan = plan_product if isinstance(layout.contraction, Product) else plan_attention
         return plan(layout, self._tiler, self._target.processor)
 
@@ -95,7 +98,7 @@ class CpuKernel:
 def _load_tile(
     kernel: Kernel, processor: Processor, cache: CodeCache, variant: Variant
 ) -> TileFunction:
-    """The code holds its own need of scratch memory, so a cached tile is not even written."""
+    """The code holds its lanes and its need of scratch memory, so a cached tile is not written."""
 
     def write() -> ll.Module:
         module, *scratch = _build_tile(kernel, variant, processor)
@@ -107,10 +110,9 @@ def _load_tile(
     recipe = Recipe(f"{variant} {[fold.identity for fold in folds]} {''.join(texts)}", write)
     resolve = functools.partial(find_subroutine, kernel, processor)
     code = Code(recipe, processor, cache=cache, resolve=resolve)
-    return TileFunction(code, *(ctypes.c_int64 * 2).from_address(code["scratch"]))
+    return TileFunction(code, *(ctypes.c_int64 * 3).from_address(code["scratch"]))
 
 
 def _build_tile(kernel: Kernel, variant: Variant, processor: Processor) -> TileModule:
-    if variant.descends is None:
-        return horizontal_tile(kernel, variant.motions, processor)
-    return vertical_tile(kernel, variant.motions, variant.descends, processor)
+    write = horizontal_tile if variant.descends is None else vertical_tile
+    return write(kernel, variant, processor)

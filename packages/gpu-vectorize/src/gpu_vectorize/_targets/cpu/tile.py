@@ -13,7 +13,7 @@ This file has what `horizontal` and `vertical` share. They differ in the way tha
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -23,8 +23,9 @@ from gpu_vectorize._ir import OPCODES, ArrayType, IndexType, Kernel, Op, Pointer
 from gpu_vectorize._passes.sweeps import SweepPlan
 from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._targets.cpu.simd import SimdEmitter
+from gpu_vectorize._targets.cpu.simd import ArrayAccess, SimdEmitter
 from gpu_vectorize._targets.cpu.sweep import Stream
+from gpu_vectorize._targets.cpu.tables import Reach
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
@@ -42,6 +43,20 @@ class Motion(IntEnum):
     FIXED = 0
     CONTIGUOUS = 1
     STRIDED = 2  # only a position, since it cannot be copied into a buffer
+    BUFFERED = 3  # an array for each column, side by side in a buffer with room for whole vectors
+    PRIVATE = 4  # scratch arrays for one vector's lanes, which each vector uses in turn
+
+
+class Variant(NamedTuple):
+    """All that a tile function depends on. A vertical one has `descends`.
+
+    A narrow one's vectors are one register wide. `reaches` has an entry for each array and pointer.
+    """
+
+    motions: tuple[Motion, ...]
+    descends: tuple[bool, ...] | None = None
+    is_narrow: bool = False
+    reaches: tuple[Reach, ...] = ()
 
 
 class TileModule(NamedTuple):
@@ -49,7 +64,8 @@ class TileModule(NamedTuple):
 
     module: ll.Module
     scratch_per_column: int
-    scratch_per_element: int = 0
+    scratch_per_element: int
+    lanes: int
 
 
 class TileWriter:
@@ -58,16 +74,20 @@ class TileWriter:
     def __init__(
         self,
         kernel: Kernel,
-        motions: Sequence[Motion],
+        variant: Variant,
         plan: SweepPlan,
         varying: set[Op | Value],
         processor: Processor,
     ) -> None:
         self.f = f = NativeFunction(ll.Module(), "tile", 6)
         addresses, strides, self.rows, self.columns, self._cores, self._scratch = f.arguments
-        shape = _vector_shape(kernel, plan, varying, processor)
+        shape = _vector_shape(kernel, plan, varying, processor, 1 if variant.is_narrow else 4)
+        motions = variant.motions
         self.emitter = SimdEmitter(
             f, kernel, processor, varying, *shape, Countdown(f, self._scratch)
+        )
+        self._reaches = dict(
+            zip((x for x in kernel.arguments if x.has_core), variant.reaches, strict=False)
         )
         self.scratch_per_column = 0
         self.padded_columns = self.columns + (MOST_LANES - 1) & -MOST_LANES
@@ -80,6 +100,11 @@ class TileWriter:
             for i, parameter in enumerate(kernel.arguments)
             if parameter.is_position
         }
+
+    def finish(self, scratch_per_element: int = 0) -> TileModule:
+        self.f.give()
+        sizes = self.scratch_per_column, scratch_per_element, self.emitter.lanes
+        return TileModule(self.f.function.module, *sizes)
 
     def scratch_line(self, value: Value) -> Stream:
         """Reserve scratch memory for a value in every column."""
@@ -102,6 +127,12 @@ class TileWriter:
             if isinstance(parameter.declared, ArrayType):
                 ndim = parameter.declared.ndim
                 words = [cores[i].value for i in range(2 * ndim)]
+                motion = self._motions[parameter]
+                self.emitter.arrays[parameter] = ArrayAccess(
+                    Reach.ANY if motion else self._reaches.get(parameter, Reach.ANY),
+                    moves=motion is not Motion.PRIVATE,
+                    is_padded=motion is not Motion.CONTIGUOUS,
+                )
                 self.emitter.bound[parameter] = ArrayRef(start.pointer, words[:ndim], words[ndim:])
                 cores = cores.at(2 * ndim)
             elif parameter not in self._varying:
@@ -134,7 +165,7 @@ class TileWriter:
 
 
 def _vector_shape(
-    kernel: Kernel, plan: SweepPlan, varying: set[Op | Value], processor: Processor
+    kernel: Kernel, plan: SweepPlan, varying: set[Op | Value], processor: Processor, registers: int
 ) -> tuple[int, int]:
     """The number of lanes, and the bits in a lane of the type that does most of the work.
 
@@ -142,7 +173,8 @@ def _vector_shape(
     """
     work = Counter(value.type.part.bits for value in kernel.operands)
     pending = [op for sweep in plan.sweeps for op in (*sweep.ops, *sweep.reductions)]
-    registers = 4 if sum(OPCODES[op.opcode].cost for op in kernel.walk()) < _LONG_KERNEL else 1
+    if sum(OPCODES[op.opcode].cost for op in kernel.walk()) >= _LONG_KERNEL:
+        registers = 1
     if any(sum(len(op.results) for op in sweep.reductions) > 2 for sweep in plan.sweeps):
         registers = min(registers, 2)  # or the states would fill all the registers
     while pending:

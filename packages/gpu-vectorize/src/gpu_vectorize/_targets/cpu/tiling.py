@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpu_vectorize._ir import ArrayType, IndexType, Kernel
+from gpu_vectorize._ir import ArrayType, IndexType, Kernel, Value
+from gpu_vectorize._passes.dataflow import varying
 from gpu_vectorize._targets.cpu.jit import Code
 from gpu_vectorize._targets.cpu.plan import (
     WORK_PER_THREAD,
@@ -20,9 +21,11 @@ from gpu_vectorize._targets.cpu.plan import (
     round_up,
     tile_work,
 )
+from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.staging import copier
-from gpu_vectorize._targets.cpu.tile import MOST_LANES, Motion
-from gpu_vectorize._targets.layout import Axis, Layout
+from gpu_vectorize._targets.cpu.tables import Reach, reach_of
+from gpu_vectorize._targets.cpu.tile import MOST_LANES, Motion, Variant
+from gpu_vectorize._targets.layout import Axis, Core, Layout
 
 _SHORT_ROW = 32
 _BUFFERED_ELEMENTS = 4096  # buffers this long stay in the first-level cache
@@ -35,33 +38,46 @@ _FEW_ELEMENTS = 1 << 14
 _FEW_LANES = 12
 
 
-class Variant(NamedTuple):
-    """All that a tile function depends on. A vertical one has `descends`."""
-
-    motions: tuple[Motion, ...]
-    descends: tuple[bool, ...] | None = None
-
-
 class TileFunction(NamedTuple):
     code: Code
     scratch_per_column: int
     scratch_per_element: int
+    lanes: int
+
+
+class TableSizer:
+    """Finds the `Reach` of the arrays that a kernel indexes by its data."""
+
+    def __init__(self, kernel: Kernel, processor: Processor) -> None:
+        self._processor = processor
+        self._parameters = [x for x in kernel.arguments if x.has_core]
+        self._looked_up: set[Value] = set()
+        if loads := [op for op in kernel.walk() if op.opcode == "load"]:
+            own = (x for x in kernel.arguments if not getattr(x.declared, "shared", False))
+            varies = varying(kernel, own)
+            self._looked_up = {x.operands[0] for x in loads if varies.intersection(x.operands[1:])}
+
+    def reaches(self, cores: Sequence[Core]) -> tuple[Reach, ...]:
+        return tuple(
+            reach_of(core, x.type.itemsize, self._processor) if x in self._looked_up else Reach.ANY
+            for x, core in zip(self._parameters, cores, strict=True)
+        )
 
 
 class Tiler:
     """Plans the launches of one kernel."""
 
-    def __init__(self, kernel: Kernel, function: Callable[[Variant], TileFunction]) -> None:
+    def __init__(
+        self, kernel: Kernel, function: Callable[[Variant], TileFunction], processor: Processor
+    ) -> None:
+        self._tables = TableSizer(kernel, processor)
         self._function, self._operands = function, kernel.operands
         self._sizes = [operand.type.itemsize for operand in kernel.operands]
         self._parameters = len(kernel.arguments)
         self._cores = [isinstance(p.declared, ArrayType) for p in kernel.arguments if p.has_core]
-        arrays = [p.declared for p in kernel.arguments if isinstance(p.declared, ArrayType)]
-        # With an array of its own, each element is a row, and runs as scalar code.
-        self._scalar = any(not array.shared for array in arrays)
         self._in_memory = [i for i, x in enumerate(kernel.operands) if not x.is_position]
         self._has_rows = kernel.has_rows
-        self._may_flatten = not (self._has_rows or self._scalar) and not any(
+        self._may_flatten = not self._has_rows and not any(
             parameter.is_position for parameter in kernel.arguments
         )
         self._has_loops = any(op.opcode == "while" for op in kernel.walk())
@@ -69,7 +85,7 @@ class Tiler:
 
     def contiguous(self) -> Variant:
         """The variant for operands that are all contiguous."""
-        fixed = (self._scalar or isinstance(x.declared, ArrayType) for x in self._operands)
+        fixed = (isinstance(x.declared, ArrayType) for x in self._operands)
         return Variant(tuple(Motion.FIXED if stays else Motion.CONTIGUOUS for stays in fixed))
 
     def plan(self, layout: Layout) -> TilePlan:
@@ -81,13 +97,10 @@ class Tiler:
             rows, columns = self._take_horizontal_axes(axes)
         flat = self._may_flatten and columns.size < _SHORT_ROW <= rows.size // 2
         variant, staged = self._choose_access(rows, columns, flat=flat, vertical=vertical)
-        function = self._function(variant)
+        function = self._function(variant._replace(reaches=self._tables.reaches(layout.cores)))
 
-        cost = self.cost
-        if self._scalar:
-            cost *= max(1, *(math.prod(core.shape) for core in layout.cores))
-        work = cost * layout.size
-        elements = tile_work(work) // cost
+        work = self.cost * layout.size
+        elements = tile_work(work) // self.cost
         if staged:
             elements = min(elements, _BUFFERED_ELEMENTS)
         if vertical:
@@ -105,15 +118,16 @@ class Tiler:
         scratch = round_up(width, MOST_LANES) * per_column
         for i in staged:
             size, reads = self._sizes[i], i < self._parameters
-            strides = rows.strides[i], columns.strides[i]
-            code.append(copier(size, *strides, width, reads=reads))
-            copies = (code[-1]["copy"], 0) if reads else (0, code[-1]["copy"])
-            stages[i] = Stage(*copies, scratch, size, *strides)
             # An odd number of cache lines apart, the rows do not compete for one cache set.
-            row_strides[i] = width * size if flat else round_up(width * size, 64) | 64
-            scratch += round_up(height * row_strides[i], 64)
-            if vertical and not rows.strides[i]:
-                row_strides[i] = 0
+            line = width * size if flat else round_up(width * size, 64) | 64
+            row_strides[i] = 0 if vertical and not rows.strides[i] else line
+            memory, buffer = (rows.strides[i], columns.strides[i]), (row_strides[i], size)
+            code.append(
+                copier(size, *((buffer, memory) if reads else (memory, buffer)), height, width)
+            )
+            copies = (code[-1]["copy"], 0) if reads else (0, code[-1]["copy"])
+            stages[i] = Stage(*copies, scratch, size, *memory, row_strides[i])
+            scratch += round_up(height * line, 64)
 
         arrays = [
             core for core, is_array in zip(layout.cores, self._cores, strict=True) if is_array
@@ -155,7 +169,7 @@ class Tiler:
     def _take_horizontal_axes(self, axes: list[Axis]) -> tuple[Axis, Axis]:
         """Remove and return the two axes that a tile spans."""
         unit = Axis(1, (0,) * len(self._sizes))
-        columns = unit if self._scalar else axes.pop()
+        columns = axes.pop()
 
         def merit(index: int) -> tuple[bool, int, int]:
             is_transposed = any(
@@ -171,7 +185,7 @@ class Tiler:
         self, rows: Axis, columns: Axis, *, flat: bool, vertical: bool
     ) -> tuple[Variant, list[int]]:
         """How each operand moves between columns, and which ones need a buffer for that."""
-        if self._scalar or (columns.size == 1 and not (flat or vertical)):
+        if columns.size == 1 and not (flat or vertical):
             return self.contiguous(), []
         motions, staged = [], []
         for i, (operand, size) in enumerate(zip(self._operands, self._sizes, strict=True)):

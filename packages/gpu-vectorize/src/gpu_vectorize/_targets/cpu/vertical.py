@@ -22,34 +22,27 @@ from gpu_vectorize._passes.dataflow import varying_between_rows
 from gpu_vectorize._passes.sweeps import Sweep, plan_sweeps
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.sweep import Stream, emit_sweep
-from gpu_vectorize._targets.cpu.tile import KEEP_ABOVE, Motion, TileModule, TileWriter
+from gpu_vectorize._targets.cpu.tile import KEEP_ABOVE, TileModule, TileWriter, Variant
 from gpu_vectorize._targets.cpu.words import Word
 from gpu_vectorize._targets.llvm.reductions import combine, identity
 from gpu_vectorize._targets.llvm.values import freeze
 from graph_protocol import flatten
 
 
-def vertical_tile(
-    kernel: Kernel, motions: Sequence[Motion], descends: Sequence[bool], processor: Processor
-) -> TileModule:
-    """`descends` says for each operand whether it moves from row to row."""
-    return _VerticalWriter(kernel, motions, descends, processor).write()
+def vertical_tile(kernel: Kernel, variant: Variant, processor: Processor) -> TileModule:
+    """`variant.descends` says for each operand whether it moves from row to row."""
+    return _VerticalWriter(kernel, variant, processor).write()
 
 
 class _VerticalWriter(TileWriter):
-    def __init__(
-        self,
-        kernel: Kernel,
-        motions: Sequence[Motion],
-        descends: Sequence[bool],
-        processor: Processor,
-    ) -> None:
+    def __init__(self, kernel: Kernel, variant: Variant, processor: Processor) -> None:
+        motions, descends = variant.motions, variant.descends or ()
         plan = plan_sweeps(kernel, compress(kernel.arguments, descends), keep_above=KEEP_ABOVE)
         self._sweeps, self._graph = plan.sweeps, flatten(kernel)[kernel]
         self._kept = [value for sweep in plan.sweeps for value in sweep.kept]
         keepers = [op for op in kernel.ops if not set(self._kept).isdisjoint(op.results)]
         varying = varying_between_rows(kernel, [*compress(kernel.arguments, motions), *keepers])
-        super().__init__(kernel, motions, plan, varying, processor)
+        super().__init__(kernel, variant, plan, varying, processor)
         self._descends = descends[len(kernel.arguments) :]
 
         # What is the same all down a column has a line if a later loop reads it.
@@ -72,9 +65,7 @@ class _VerticalWriter(TileWriter):
             if sweep.reductions or sweep.ops or any(self._descends):
                 with self.f.for_(0, self.rows) as row:
                     self._write_row(sweep, row)
-        self.f.give()
-        per_element = sum(value.type.itemsize for value in self._kept)
-        return TileModule(self.f.function.module, self.scratch_per_column, per_element)
+        return self.finish(sum(value.type.itemsize for value in self._kept))
 
     def _write_prologue(self, sweep: Sweep) -> None:
         """Compute what is the same all down a column, and reset the sweep's states."""

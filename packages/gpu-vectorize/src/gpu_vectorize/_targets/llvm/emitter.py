@@ -163,10 +163,11 @@ class Emitter(ABC):
         return address
 
     def emit_lookup(self, op: Op) -> Sequence[ll.Value]:
-        return [self.table_entry(op, *self.operands(op))]
+        b, (index,), last = self.builder, self.operands(op), values.I64(len(op.attribute) - 1)
+        index = values.intrinsic(b, "umin", b.zext(index, values.I64), last)
+        return [b.load(b.gep(self.table_of(op), [values.I64(0), index]))]
 
-    def table_entry(self, lookup: Op, index: ll.Value) -> ll.Value:
-        """The entry at a scalar index."""
+    def table_of(self, lookup: Op) -> ll.GlobalVariable:
         b, entries = self.builder, lookup.attribute
         element = values.register_type(lookup.result.type)
         key = lookup.result.type, repr(entries)
@@ -175,5 +176,4 @@ class Emitter(ABC):
             table = ll.GlobalVariable(b.module, content.type, b.module.get_unique_name("table"))
             table.initializer, table.global_constant, table.linkage = content, True, "private"
             self._tables[key] = table
-        index = values.intrinsic(b, "umin", b.zext(index, values.I64), values.I64(len(entries) - 1))
-        return b.load(b.gep(self._tables[key], [values.I64(0), index]))
+        return self._tables[key]

@@ -94,6 +94,12 @@ def splat(builder: ll.IRBuilder, scalar: ll.Value, lanes: int) -> ll.Value:
     return builder.shuffle_vector(single, single, ll.Constant(ll.VectorType(I32, lanes), None))
 
 
+def first_lanes(builder: ll.IRBuilder, count: ll.Value, lanes: int) -> ll.Value:
+    """The mask of the first `count` lanes."""
+    numbers = ll.Constant(ll.VectorType(I32, lanes), list(range(lanes)))
+    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, I32), lanes))
+
+
 def gathered(builder: ll.IRBuilder, scalars: Sequence[ll.Value]) -> ll.Value:
     """The vector of these scalars."""
     vector = ll.Constant(ll.VectorType(scalars[0].type, len(scalars)), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from gpu_vectorize._vectorize.calls.geometry import (
     memory_order,
 )
 from gpu_vectorize._vectorize.calls.memo import Memo
+from gpu_vectorize._vectorize.calls.raised import Raiser
 from gpu_vectorize._vectorize.calls.signature import Dims, check_sizes
 from gpu_vectorize._vectorize.calls.transforms import cast_results, mask
 
@@ -61,7 +63,7 @@ class Routine:
     cache: CodeCache
     serial: int = field(default_factory=itertools.count().__next__, init=False)
     _derived: dict[Hashable, Routine] = field(default_factory=dict, init=False)
-    _programs: dict[int, tuple[Target, CompiledKernel]] = field(default_factory=dict, init=False)
+    _programs: dict[int, _Programs] = field(default_factory=dict, init=False)
     _plans: Memo[CallPlan] = field(default_factory=lambda: Memo(_MOST_PLANS), init=False)
 
     @property
@@ -176,11 +178,43 @@ class Routine:
             strides.append(broadcast_strides(*outer, len(loop)) if geometry else None)
             if isinstance(operand.declared, ArrayType):
                 cores.append(Core(*core))
+        operands = dict(zip(self.launch_order, itertools.count(len(arguments)), strict=False))
+        given = {position for position, out in enumerate(outs) if out}
+        spare = range(self.output_count, len(output_buffers))
+        layout = Layout(
+            loop,
+            tuple(strides),
+            tuple(cores),
+            undefined=tuple(operands[n] for n in range(self.output_count) if n not in given),
+            scratch=tuple(operands[n] for n in spare),
+        )
         if id(target) not in self._programs:
-            self._programs[id(target)] = target, target.compile(self.kernel, self.cache)
-        _, program = self._programs[id(target)]
-        launch = program.bind(Layout(loop, tuple(strides), tuple(cores)))
-        return CallPlan(launch, tuple(output_buffers))
+            self._programs[id(target)] = _Programs(self, target)
+        programs = self._programs[id(target)]
+        launch = None
+        # One launch may write an element over an argument's, and several may not.
+        elements = (g for g, x in zip(arguments, self.parameters, strict=True) if not x.has_core)
+        if any(self.dims) and not (given and any(elements)):
+            launch = programs.raiser.bind(layout)
+        if launch or not target.is_gpu:
+            output_buffers[self.output_count :] = [Geometry((0,), (0,))] * len(spare)
+        return CallPlan(launch or programs.direct.bind(layout), tuple(output_buffers))
+
+
+class _Programs:
+    """The two ways to run a routine on one target. Each is prepared when it is first needed."""
+
+    def __init__(self, routine: Routine, target: Target) -> None:
+        self._kernel, self._arity, self._cache = routine.kernel, len(routine.dims), routine.cache
+        self._target = target
+
+    @functools.cached_property
+    def direct(self) -> CompiledKernel:
+        return self._target.compile(self._kernel, self._cache)
+
+    @functools.cached_property
+    def raiser(self) -> Raiser:
+        return Raiser(self._kernel, self._arity, self._target, self._cache)
 
 
 def _split(operand: Value, geometry: Geometry | None) -> tuple[Geometry, Geometry]:

@@ -1,0 +1,111 @@
+"""What the shapes of a kernel's arrays decide: some integers, and how often loops turn."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from gpu_vectorize._ir import OPCODES, Block, Op, Value, boolean, i64
+
+Shapes: TypeAlias = Mapping[Value, Sequence[int]]
+
+# A loop that the data may end early is guessed to turn no more often than this.
+_FEW_TURNS = 16
+
+
+def _quotient(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1) if b else 0
+
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "and": operator.and_,
+    "or": operator.or_,
+    "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
+    "quot": _quotient,
+    "rem": lambda a, b: a - b * _quotient(a, b) if b else 0,
+    "minimum": min,
+    "maximum": max,
+    "select": lambda condition, a, b: a if condition else b,
+}
+
+
+def evaluate(op: Op, operands: Sequence[int]) -> int | None:
+    """The result of a plain op on known int64s and bools, or None if it is not one of those."""
+    if len(op.results) != 1 or op.result.type not in (i64, boolean):
+        return None
+    is_bool = op.result.type == boolean
+    if op.opcode == "const":
+        return int(op.attribute)
+    if op.opcode == "cast":
+        return int(bool(operands[0])) if is_bool else operands[0]
+    if op.opcode == "not":
+        return 1 - operands[0] if is_bool else ~operands[0]
+    if op.opcode not in _ARITHMETIC:
+        return None
+    return (int(_ARITHMETIC[op.opcode](*operands)) + 2**63) % 2**64 - 2**63
+
+
+class Counted(NamedTuple):
+    """A loop that runs while its state in `slot`, which goes up by one, is below `bound`."""
+
+    slot: int
+    bound: Value
+
+
+def counted(loop: Op) -> Counted | None:
+    test, body = loop.blocks
+    definitions = {op.results[0]: op for op in (*test.ops, *body.ops) if op.results}
+    comparison = definitions.get(test.results[0])
+    if test.effect or not comparison or comparison.opcode != "lt":
+        return None
+    counter, bound = comparison.operands
+    is_fixed = bound.constant is not None or not (bound in definitions or bound in test.arguments)
+    if counter not in test.arguments or counter.type != i64 or not is_fixed:
+        return None
+    slot = test.arguments.index(counter)
+    step = definitions.get(body.results[slot])
+    if not step or step.opcode != "add" or step.operands[0] is not body.arguments[slot]:
+        return None
+    return Counted(slot, bound) if step.operands[1].constant == 1 else None
+
+
+class Effort(NamedTuple):
+    """An estimate for one element: its cost, and how often it reads or writes each array."""
+
+    cost: int
+    accesses: Counter[Value]
+
+
+def estimate(kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = ()) -> Effort:
+    """A loop of unknown length is taken to go along the longest axis, unless it is `unruly`."""
+    known: dict[Value, int] = {}
+    accesses: Counter[Value] = Counter()
+    longest = max((size for shape in shapes.values() for size in shape), default=_FEW_TURNS)
+
+    def turns(loop: Op) -> int:
+        if (form := counted(loop)) and loop.operands[form.slot] in known:
+            bound = known.get(form.bound, form.bound.constant)
+            if bound is not None:
+                return max(int(bound) - known[loop.operands[form.slot]], 0)
+        return _FEW_TURNS if loop in unruly else max(longest, _FEW_TURNS)
+
+    def visit(block: Block, times: int) -> int:
+        cost = 0
+        for op in block.ops:
+            if op.opcode == "dim":
+                known[op.result] = shapes[op.operands[0]][op.attribute]
+            elif op.opcode in ("load", "store"):
+                accesses[op.operands[0]] += times
+            elif all(operand in known for operand in op.operands):
+                number = evaluate(op, [known[x] for x in op.operands])
+                known.update({} if number is None else {op.result: number})
+            repeats = turns(op) if op.opcode == "while" else 1
+            cost += OPCODES[op.opcode].cost * times
+            cost += sum(visit(inner, times * repeats) for inner in op.usual_blocks)
+        return cost
+
+    return Effort(visit(kernel, 1), accesses)

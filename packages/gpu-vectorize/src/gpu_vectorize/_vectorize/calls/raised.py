@@ -1,0 +1,76 @@
+"""Running a function of rows as a tensor program, where its loops allow that and it pays."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from gpu_vectorize._ir import Kernel
+from gpu_vectorize._passes.extents import estimate
+from gpu_vectorize._passes.simplify import simplify
+from gpu_vectorize._targets.layout import Ints, Layout
+from gpu_vectorize._targets.protocol import CodeCache, Launch, Target
+from gpu_vectorize._tensor import Compiler, FusedKernel, compile_plan, ops
+from gpu_vectorize._tensor.raising import raise_kernel
+from gpu_vectorize._tensor.strides import dense_strides, memory_order, same_layout
+
+# Scheduling takes about a millisecond for each new shape, which less work never repays.
+LEAST_WORK = 1 << 16
+# Shorter loops are better with one row in each lane, if there are enough rows.
+SHORTEST_LOOP, _ENOUGH_ROWS = 24, 8
+
+
+class Raiser:
+    """Plans one kernel's launches on one target. Its first `arity` parameters are only read."""
+
+    def __init__(self, kernel: Kernel, arity: int, target: Target, cache: CodeCache) -> None:
+        self._kernel, self._arity = simplify(kernel), arity
+        self._compiler = Compiler(target, cache)
+        self._kernels: set[FusedKernel] = set()  # which the compiler keeps only while someone does
+
+    def bind(self, layout: Layout) -> Launch | None:
+        """A launch like the kernel's own, if there is one. It ignores the scratch operands."""
+        kernel, is_gpu = self._kernel, self._compiler.target.is_gpu
+        positions = [n for n, x in enumerate(kernel.arguments) if x.has_core]
+        cores = dict(zip(positions, layout.cores, strict=True))
+        shapes = {n: core.shape for n, core in cores.items()}
+        cost = estimate(kernel, {kernel.arguments[n]: shapes[n] for n in positions}).cost
+        if cost * layout.size < LEAST_WORK or any(0 in shape for shape in shapes.values()):
+            return None
+        if is_gpu and None in layout.strides:  # a linked plan takes only device addresses
+            return None
+
+        views: dict[int, tuple[Ints, Ints]] = {}
+        for n, (operand, outer) in enumerate(zip(kernel.operands, layout.strides, strict=True)):
+            shape, strides = cores.get(n, ((), ()))
+            strides = (*(outer or (0,) * len(layout.shape)), *strides)
+            size = operand.type.itemsize
+            views[n] = (*layout.shape, *shape), tuple(stride // size for stride in strides)
+        wanted = [n for n in range(self._arity, len(views)) if n not in layout.scratch]
+        if not all(_is_dense(*views[n]) for n in wanted):
+            return None
+        inputs = [ops.placeholder(kernel.arguments[n].type, *views[n]) for n in range(self._arity)]
+        undefined = (*layout.undefined, *layout.scratch)
+        raised = raise_kernel(kernel, layout.shape, inputs, shapes, undefined, wanted)
+        if raised is None or (raised.longest_loop < SHORTEST_LOOP and layout.size >= _ENOUGH_ROWS):
+            return None
+
+        outputs = [(x, views[n][1]) for x, n in zip(raised.tensors, wanted, strict=True)]
+        plan = compile_plan(self._compiler, inputs, outputs)
+        if is_gpu and plan.arena_bytes:
+            return None
+        self._kernels.update(plan.kernels)
+        (run,), arena = plan.segments, plan.arena_bytes
+        pick = operator.itemgetter(*range(self._arity), *wanted)
+        assert callable(run)
+
+        def launch(*operands: Any) -> None:
+            run(*pick(operands), np.empty(arena, np.uint8) if arena else 0)
+
+        return launch
+
+
+def _is_dense(shape: Ints, strides: Ints) -> bool:
+    return same_layout(shape, strides, dense_strides(shape, memory_order(shape, strides)))
