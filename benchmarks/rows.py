@@ -57,7 +57,7 @@ def measure(case: Case, size: int, names: Sequence[str]) -> Result:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[16, 20, 24], help="powers of two")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[20, 24], help="powers of two")
     parser.add_argument("--only", default="", help="the kernels whose names contain this")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     arguments = parser.parse_args()

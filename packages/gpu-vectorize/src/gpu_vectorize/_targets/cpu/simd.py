@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import BRIEF, RARE, Block, Kernel, Op, Type, Value, boolean, f32
+from gpu_vectorize._ir import BRIEF, RARE, Block, Kernel, Op, Type, Value, boolean, f32, i64
 from gpu_vectorize._targets.cpu import tables
 from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
@@ -41,6 +41,7 @@ class ArrayAccess(NamedTuple):
     """
 
     reach: Reach
+    registers: ll.Value | None  # a table that is small enough to be held
     moves: bool
     is_padded: bool
 
@@ -81,6 +82,10 @@ class SimdEmitter(Emitter):
         # For each `scan` of the sweep at hand, a function from its operands to its results.
         self.scans: dict[Op, Callable[[Sequence[ll.Value]], list[ll.Value]]] = {}
         self.arrays: dict[Value, ArrayAccess] = {}
+        casts = (op for op in kernel.walk() if op.opcode == "cast" and op.result.type == i64)
+        self._unwidened = {
+            op.result: op.operands[0] for op in casts if op.operands[0].type.kind == "uint"
+        }
         self._edge: ll.Value = None  # whether the vector has spare lanes
         self._real_lanes: ll.Value = None
         flag = I1 if processor.has_mask_registers else ll.IntType(lane_bits)
@@ -275,8 +280,7 @@ class SimdEmitter(Emitter):
 
         def load(*mask: ll.Value) -> list[ll.Value]:
             if mask:
-                name, zeros = f"llvm.masked.load.{values.suffix(raw)}.p0", values.constant(raw, 0)
-                return [values.call(b, name, raw, address, I32(1), *mask, zeros)]
+                return [values.masked_load(b, address, raw, *mask)]
             return [b.load(address, typ=raw, align=1)]
 
         return [self._from_raw(self._within_edge(array, load)[0], type_)]
@@ -331,23 +335,25 @@ class SimdEmitter(Emitter):
 
     def _look_up(self, array: Value, indices: Sequence[Value]) -> ll.Value:
         """The bits of the element that each lane's indices name."""
-        b, (base, shape, strides), size = self.builder, self.bound[array], array.type.itemsize
-        reach = self.arrays[array].reach
-        if reach is Reach.REGISTERS:
-            table = ll.VectorType(ll.IntType(8 * size), tables.capacity(size, self.processor))
-            held = values.first_lanes(b, shape[0], table.count)
-            name, zeros = f"llvm.masked.load.{values.suffix(table)}.p0", values.constant(table, 0)
-            entries = values.call(b, name, table, base, I32(1), held, zeros)
-            return tables.permute(b, entries, self.vector(indices[0]), self.processor)
+        b, (base, _, strides), size = self.builder, self.bound[array], array.type.itemsize
+        reach, registers, *_ = self.arrays[array]
+        if registers:
+            return tables.permute(b, registers, self._index(indices[0]), self.processor)
         kind = ll.VectorType(I32 if reach is Reach.NEAR else I64, self.lanes)
         zero = values.constant(kind, 0)
         own = ll.Constant(kind, [lane * size for lane in range(self.lanes)])
         offsets = own if array in self._varying else zero
         for index, stride in zip(indices, strides, strict=True):
             step = values.splat(b, b.trunc(stride, kind.element), self.lanes)
-            offsets = b.add(offsets, b.mul(b.trunc(self.vector(index), kind), step))
+            offsets = b.add(offsets, b.mul(values.resize(b, self._index(index), kind), step))
         # The other lanes read the first element, which exists because some lane's index is valid.
         return self._gather(base, b.select(self.flags(self._mask), offsets, zero), size)
+
+    def _index(self, index: Value) -> ll.Value:
+        """An index as it was before it was widened. LLVM would widen it and narrow it again."""
+        narrow = self._unwidened.get(index, index)
+        is_at_hand = narrow in self._varying and lanes_of(self.bound[narrow]) == self.lanes
+        return self.vector(narrow if is_at_hand else index)
 
     def emit_gather(self, op: Op) -> Sequence[ll.Value]:
         """A pointer is held as an integer."""
@@ -380,15 +386,19 @@ class SimdEmitter(Emitter):
     def emit_lookup(self, op: Op) -> Sequence[ll.Value]:
         if op not in self._varying:
             return super().emit_lookup(op)
-        b, (index,), entries, type_ = self.builder, self.operands(op), op.attribute, op.result.type
+        b, index, entries, type_ = (
+            self.builder,
+            self._index(*op.operands),
+            op.attribute,
+            op.result.type,
+        )
         if len(entries) <= tables.capacity(type_.itemsize, self.processor):
             width = self.processor.vector_bits // type_.bits
             count = max(width, 1 << (len(entries) - 1).bit_length())
             table = ll.Constant(values.register_type(type_, count), (list(entries) * count)[:count])
             bits = b.bitcast(table, ll.VectorType(ll.IntType(type_.bits), count))
             return [self._from_raw(tables.permute(b, bits, index, self.processor), type_)]
-        words = ll.VectorType(I32, self.lanes)
-        index = (b.zext if index.type.element.width < 32 else b.trunc)(index, words)
+        index = values.resize(b, index, ll.VectorType(I32, self.lanes))
         index = values.intrinsic(b, "umin", index, like(index, len(entries) - 1))
         offsets, table = b.mul(index, like(index, type_.itemsize)), self.table_of(op)
         return [self._from_raw(tables.gather(b, table, offsets, type_.itemsize), type_)]

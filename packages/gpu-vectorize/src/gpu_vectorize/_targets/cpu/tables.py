@@ -10,6 +10,7 @@ from llvmlite import ir as ll
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.layout import Core
 from gpu_vectorize._targets.llvm import values
+from gpu_vectorize._targets.llvm.emitter import ArrayRef
 from gpu_vectorize._targets.llvm.values import I1, I8, I32, I64, POINTER, lanes_of, like
 
 _PERMUTES = {1: "qi", 2: "hi", 4: "d", 8: "q"}  # by the bytes in an entry
@@ -37,11 +38,18 @@ def capacity(itemsize: int, processor: Processor) -> int:
     return 32 // itemsize if processor.has("avx2") and itemsize in (4, 8) else 0
 
 
+def hold(b: ll.IRBuilder, table: ArrayRef, itemsize: int, processor: Processor) -> ll.Value:
+    """Load a table whose reach is `REGISTERS`."""
+    kind = ll.VectorType(ll.IntType(8 * itemsize), capacity(itemsize, processor))
+    return values.masked_load(
+        b, table.base, kind, values.first_lanes(b, table.shape[0], kind.count)
+    )
+
+
 def permute(b: ll.IRBuilder, table: ll.Value, index: ll.Value, processor: Processor) -> ll.Value:
     """The entries of a vector of integers that fills one, two or four registers."""
     entry, lanes = table.type.element, lanes_of(index)
-    wanted = ll.VectorType(entry, lanes)
-    index = (b.zext if index.type.element.width < entry.width else b.trunc)(index, wanted)
+    index = values.resize(b, index, ll.VectorType(entry, lanes))
     width = processor.vector_bits // entry.width
     registers, picks = _cut(b, table, width), _cut(b, index, width)
     look_up = _permute_512 if processor.has_mask_registers else _permute_256

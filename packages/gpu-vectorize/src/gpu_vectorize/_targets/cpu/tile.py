@@ -25,7 +25,7 @@ from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.simd import ArrayAccess, SimdEmitter
 from gpu_vectorize._targets.cpu.sweep import Stream
-from gpu_vectorize._targets.cpu.tables import Reach
+from gpu_vectorize._targets.cpu.tables import Reach, hold
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
@@ -127,18 +127,24 @@ class TileWriter:
             if isinstance(parameter.declared, ArrayType):
                 ndim = parameter.declared.ndim
                 words = [cores[i].value for i in range(2 * ndim)]
-                motion = self._motions[parameter]
-                self.emitter.arrays[parameter] = ArrayAccess(
-                    Reach.ANY if motion else self._reaches.get(parameter, Reach.ANY),
-                    moves=motion is not Motion.PRIVATE,
-                    is_padded=motion is not Motion.CONTIGUOUS,
-                )
-                self.emitter.bound[parameter] = ArrayRef(start.pointer, words[:ndim], words[ndim:])
+                self._bind_array(parameter, ArrayRef(start.pointer, words[:ndim], words[ndim:]))
                 cores = cores.at(2 * ndim)
             elif parameter not in self._varying:
                 self.emitter.bound[parameter] = self._fixed_value(parameter, start)
         parameters = {x.value: x._replace(step=self._steps.get(x.value)) for x in streams[:count]}
         return parameters, streams[count:]
+
+    def _bind_array(self, parameter: Value, array: ArrayRef) -> None:
+        emitter, motion, registers = self.emitter, self._motions[parameter], None
+        reach = self._reaches.get(parameter, Reach.ANY)
+        if motion:  # the reach is that of the array in memory, and not of its buffer
+            reach = Reach.ANY
+        elif reach is Reach.REGISTERS:
+            registers = hold(emitter.builder, array, parameter.type.itemsize, emitter.processor)
+        emitter.bound[parameter] = array
+        emitter.arrays[parameter] = ArrayAccess(
+            reach, registers, motion is not Motion.PRIVATE, motion is not Motion.CONTIGUOUS
+        )
 
     def _fixed_value(self, parameter: Value, start: Word) -> ll.Value:
         b = self.f.builder

@@ -53,6 +53,19 @@ def load(builder: ll.IRBuilder, address: ll.Value, type_: Type, lanes: int = 1) 
     return from_memory(builder, raw, type_)
 
 
+def masked_load(
+    builder: ll.IRBuilder, address: ll.Value, kind: ll.Type, mask: ll.Value
+) -> ll.Value:
+    """Read only the lanes in `mask`. The others are zero."""
+    name = f"llvm.masked.load.{suffix(kind)}.p0"
+    return call(builder, name, kind, address, I32(1), mask, constant(kind, 0))
+
+
+def resize(builder: ll.IRBuilder, x: ll.Value, kind: ll.Type) -> ll.Value:
+    """A vector of unsigned integers in another width."""
+    return (builder.zext if x.type.element.width < kind.element.width else builder.trunc)(x, kind)
+
+
 def store(builder: ll.IRBuilder, value: ll.Value, address: ll.Value, type_: Type) -> None:
     builder.store(to_memory(builder, value, type_), address, align=type_.part.itemsize)
 
