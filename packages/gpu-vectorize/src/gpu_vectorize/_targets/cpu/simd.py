@@ -82,7 +82,9 @@ class SimdEmitter(Emitter):
         # For each `scan` of the sweep at hand, a function from its operands to its results.
         self.scans: dict[Op, Callable[[Sequence[ll.Value]], list[ll.Value]]] = {}
         self.arrays: dict[Value, ArrayAccess] = {}
-        casts = (op for op in kernel.walk() if op.opcode == "cast" and op.result.type == i64)
+        # With several sweeps, a cast's result may be at hand where its operand is not.
+        ops = () if kernel.has_rows else kernel.walk()
+        casts = (op for op in ops if op.opcode == "cast" and op.result.type == i64)
         self._unwidened = {
             op.result: op.operands[0] for op in casts if op.operands[0].type.kind == "uint"
         }
