@@ -6,11 +6,15 @@ Each runs a few examples here, and forty times as many under `--hypothesis-profi
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import test_calls as calls
 import test_fuse_random_graphs as graphs
 import test_gradient_programs as gradients
 import test_language_arrays as arrays
+import test_language_differential as language
 from cuda_emulator import Emulator
+from gpu_vectorize import from_source
 from gpu_vectorize._vectorize.arrays.torch.library import real_tensors
 from gpu_vectorize._vectorize.calls.libraries import NUMPY
 from irloom._torch.regions import devices
@@ -54,3 +58,17 @@ def test_derivatives_of_functions(source):
 def test_index_checks(start, stop, index):
     test = arrays.test_no_check_is_left_out_that_an_index_needs.hypothesis.inner_test
     test(start, stop, "k or 1", index, "t")
+
+
+@few
+@given(language.array_cases())
+def test_array_expressions(case):
+    language.test_views_copies_and_writes_agree_with_python.hypothesis.inner_test(case)
+
+
+@few
+@given(calls.SHAPES, st.data())
+def test_calls_in_any_layout(monkeypatch, shapes, data):
+    monkeypatch.setattr(calls, "subtract", from_source("lambda a, b: a - b"))  # with no shortcuts
+    calls.test_any_layouts_give_a_ufuncs_values_and_memory_order.hypothesis.inner_test(shapes, data)
+    calls.test_out_and_where_in_any_layout.hypothesis.inner_test(shapes, data)
