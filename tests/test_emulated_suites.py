@@ -13,6 +13,8 @@ import test_fuse_random_graphs as graphs
 import test_gradient_programs as gradients
 import test_language_arrays as arrays
 import test_language_differential as language
+import test_rows as rows
+from array_programs import array_programs
 from cuda_emulator import Emulator
 from gpu_vectorize import from_source
 from gpu_vectorize._vectorize.arrays.torch.library import real_tensors
@@ -72,3 +74,9 @@ def test_calls_in_any_layout(monkeypatch, shapes, data):
     monkeypatch.setattr(calls, "subtract", from_source("lambda a, b: a - b"))  # with no shortcuts
     calls.test_any_layouts_give_a_ufuncs_values_and_memory_order.hypothesis.inner_test(shapes, data)
     calls.test_out_and_where_in_any_layout.hypothesis.inner_test(shapes, data)
+
+
+@few
+@given(array_programs("i"), st.data())
+def test_functions_of_rows(source, data):
+    rows.test_generated_programs.hypothesis.inner_test(source, "tensor", data)
