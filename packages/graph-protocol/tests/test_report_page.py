@@ -510,3 +510,20 @@ def test_unused_weights_share_one_box(show):
     assert (page.locator(".box.weight").count(), box(page, "90 unused weights").count()) == (0, 1)
     find(page, "norm70.count")
     assert selection_is_in_view(page)
+
+
+def test_formulas_stand_for_unknown_costs_and_add_up_by_operator(show):
+    report, texts = whole(), {"dense": "8*B*S", "step": "2*B*S", "big": "(H + 1)//2"}
+    nodes = tuple(
+        dataclasses.replace(node, macs=None, formulas={"macs": texts[node.name]})
+        if node.name in texts
+        else node
+        for node in report.nodes
+    )
+    report = dataclasses.replace(report, nodes=nodes, macs=None, formulas={"macs": "14*B*S + H"})
+    page = show(report.to_html())
+    assert page.inner_text("#totals div").split("\n") == ["MACs", "symbolic", "14*B*S + H"]
+    page.get_by_role("tab", name="Operators").click()
+    assert rows(page, "#costs")[:2] == ["Gemm and 1 not run 2 14*B*S", "Conv 1 ((H + 1)//2)"]
+    find(page, "step")
+    assert "2*B*S" in page.inner_text("#details")

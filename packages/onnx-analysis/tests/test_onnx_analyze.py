@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 import onnx_analysis as oa
@@ -328,3 +329,24 @@ def test_silero_has_every_capture_once():
     assert len(by_id) == len(defined)
     assert all(by_id[t.id] == t.name for row in report.nodes for t in row.inputs if t.name)
     assert sum(weight.nbytes for weight in report.weights) == report.parameter_bytes
+
+
+def test_costs_in_named_dimensions_are_formulas_in_every_form_of_the_report():
+    text = """<ir_version: 10, opset_import: ["": 18]>
+    g (float[B, S, 8] x, float[8, 8] w) => (float[B, S, S] y) {
+        ["/layer/project"] q = MatMul(x, w)
+        ["/layer/turn"] k = Transpose<perm=[0, 2, 1]>(q)
+        ["/layer/score"] y = MatMul(q, k)
+    }"""
+    model = oa.load(onnx.parser.parse_model(text))
+    report, sized = oa.analyze(model), oa.analyze(model, {"B": 3, "S": 50})
+    rows = zip(
+        (report, *report.scopes, *report.nodes), (sized, *sized.scopes, *sized.nodes), strict=True
+    )
+    for symbolic, known in rows:
+        assert eval(symbolic.formulas.get("macs", "0"), {"B": 3, "S": 50}) == known.macs
+        assert not known.formulas
+    assert eval(report.formulas["peak_bytes"], {"B": 3, "S": 50}) == sized.peak_bytes
+    assert report.macs is None
+    assert str(report).count("8*B*S**2 + 64*B*S") == 3
+    assert "64*B*S MACs" in report.to_dot()

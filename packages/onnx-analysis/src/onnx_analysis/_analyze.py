@@ -11,7 +11,7 @@ import onnx_ir as ir
 import graph_protocol as gp
 from onnx_analysis._checks import findings_of
 from onnx_analysis._collector import collector_paused
-from onnx_analysis._costs import Costs
+from onnx_analysis._costs import Amount, Costs
 from onnx_analysis._describe import attributes_of, tensor_row
 from onnx_analysis._files.load import TITLE
 from onnx_analysis._graph import node_label
@@ -61,6 +61,7 @@ def analyze_by_node(
         parameter_bytes=parameter_bytes,
         peak_bytes=peak.value,
         unknown={k: a.unknown for k, a in (("macs", macs), ("peak_bytes", peak)) if a.unknown},
+        formulas=_formulas(macs=macs, peak_bytes=peak),
         findings=findings,
         inputs=rows.tensors(main, (v for v in model.graph.inputs if v.const_value is None)),
         outputs=rows.tensors(main, program.main.outputs()),
@@ -73,6 +74,10 @@ def analyze_by_node(
         given=tuple(_given(run, pins, shapes or {}, values or {})),
     )
     return report, rows.sources
+
+
+def _formulas(**amounts: Amount) -> dict[str, str]:
+    return {name: text for name, amount in amounts.items() if (text := amount.formula)}
 
 
 def _given(run: Run, pins: Pins, shapes: Shapes, values: Values) -> Iterator[gp.TensorRow]:
@@ -158,6 +163,7 @@ class _Rows:
             parameter_bytes=self._weigh(frame.used),
             peak_bytes=peak.value,
             unknown=row.unknown or macs.unknown or peak.unknown,
+            formulas=_formulas(macs=macs, peak_bytes=peak),
         )
         return frame
 
@@ -182,7 +188,7 @@ class _Rows:
     def _add_nodes(self, frame: _Frame, *, nested: bool) -> None:
         """The rows of a graph's nodes, and of its layers with the totals of the nodes in them."""
         stacks = layers_of(list(frame.run.steps), nested=nested)
-        members: defaultdict[int, list[gp.NodeRow]] = defaultdict(list)
+        members: defaultdict[int, list[Step]] = defaultdict(list)
         weights: defaultdict[int, set[ir.Value]] = defaultdict(set)
         for node, step in frame.run.steps.items():
             path = [frame.scope]
@@ -190,13 +196,16 @@ class _Rows:
                 path.append(self._layer_scope(frame, path[-1], layer))
             used = self._add_node(step, frame, path[-1])
             for scope in path[1:]:
-                members[scope].append(self.nodes[frame.rows[node]])
+                members[scope].append(step)
                 weights[scope] |= used
-        for scope, nodes in members.items():
+        for scope, steps in members.items():
+            nodes = [self.nodes[frame.rows[step.node]] for step in steps]
+            macs = self._costs.total_macs(steps)
             live = [node.live_bytes for node in nodes]
             self.scopes[scope] = replace(
                 self.scopes[scope],
-                macs=total(node.macs for node in nodes),
+                macs=macs.value,
+                formulas=_formulas(macs=macs),
                 parameter_bytes=self._weigh(weights[scope]),
                 peak_bytes=None if None in live else max(size or 0 for size in live),
                 unknown=next(filter(None, (node.unknown for node in nodes)), None),
@@ -235,6 +244,7 @@ class _Rows:
                 live_bytes=live,
                 note=step.nested.note if step.nested else None,
                 unknown=unknown,
+                formulas=_formulas(macs=macs),
             )
         )
         if step.nested is not None:

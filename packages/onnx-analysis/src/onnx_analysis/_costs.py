@@ -146,8 +146,11 @@ class Costs:
             return _nbytes(run.fact(value)) or self._size(run, value)
         return None
 
+    def total_macs(self, steps: Iterable[Step]) -> Amount:
+        return _sum(map(self.step_macs, steps))
+
     def _macs(self, run: Run) -> Amount:
-        return _sum(map(self.step_macs, run.steps.values()))
+        return self.total_macs(run.steps.values())
 
     def _step_macs(self, step: Step) -> Amount:
         if step.nested is not None and step.nested.kind != "graph":

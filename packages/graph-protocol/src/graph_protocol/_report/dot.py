@@ -71,8 +71,8 @@ def _node_attributes(node: NodeRow, weights: list[TensorRow], region: str | None
     lines = [node.op, node.name, *map(tensor_type, node.outputs[:3])]
     lines += [f"{weight.name}: {tensor_type(weight)}" for weight in weights[:_MAX_WEIGHTS]]
     fill = ""
-    if node.macs:
-        lines.append(f"{format_count(node.macs)} MACs")
+    if node.macs or "macs" in node.formulas:
+        lines.append(f"{node.formulas.get('macs', format_count(node.macs))} MACs")
         fill = ', fillcolor="#dbeafe"'
     if region is not None:
         lines.append(region)

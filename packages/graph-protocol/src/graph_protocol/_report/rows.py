@@ -1,7 +1,8 @@
 """The result of analysing a model, the same for every format.
 
 Rows refer to each other by their positions in `Report.nodes` and `Report.scopes`. A quantity that
-is not known is None, never zero, and the `unknown` field beside it gives the reason.
+is not known is None, never zero, and the `unknown` field beside it gives the reason. If it follows
+from named dimensions, `formulas` has it under the field's name, as Python text such as `64*B*S**2`.
 """
 
 from __future__ import annotations
@@ -58,6 +59,7 @@ class NodeRow:
     attributes: Mapping[str, str] = field(default_factory=dict, hash=False)
     fallback: str | None = None
     seconds: float | None = None
+    formulas: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -85,6 +87,7 @@ class ScopeRow:
     outputs: tuple[TensorRow, ...] = ()
     captures: tuple[TensorRow, ...] = ()
     seconds: float | None = None
+    formulas: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -164,6 +167,7 @@ class Report:
     weights: tuple[TensorRow, ...] = ()
     given: tuple[TensorRow, ...] = ()
     compilation: Compilation | None = None
+    formulas: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         """A summary for a terminal: the totals, where the cost lies, and the findings."""

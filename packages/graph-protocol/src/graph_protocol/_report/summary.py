@@ -32,6 +32,8 @@ _MAX_SCOPES = 16
 _MAX_FINDINGS = 20
 _MAX_OPERATORS = 3
 _NAME_WIDTH = 44
+_FORMULA_WIDTH = 400
+_SYMBOLIC = "symbolic"
 
 
 def render_summary(report: Report) -> str:
@@ -58,10 +60,15 @@ def _totals(report: Report) -> str:
     if report.peak_node is not None:
         name = shorten(printable(report.nodes[report.peak_node].name), 3 * _NAME_WIDTH)
         remarks.setdefault("peak_bytes", f"at {name}")
+    remarks |= {key: f"= {shorten(text, _FORMULA_WIDTH)}" for key, text in report.formulas.items()}
+    figures = (
+        ("MACs", "macs", format_count(report.macs)),
+        ("Parameters", "parameter_bytes", format_bytes(report.parameter_bytes)),
+        ("Peak memory", "peak_bytes", format_bytes(report.peak_bytes)),
+    )
     rows = [
-        ("MACs", format_count(report.macs), remarks.get("macs", "")),
-        ("Parameters", format_bytes(report.parameter_bytes), remarks.get("parameter_bytes", "")),
-        ("Peak memory", format_bytes(report.peak_bytes), remarks.get("peak_bytes", "")),
+        (name, _SYMBOLIC if key in report.formulas else figure, remarks.get(key, ""))
+        for name, key, figure in figures
     ]
     return format_table([*rows, *_compiler_totals(report)], align="<>")
 
@@ -119,10 +126,12 @@ def _scopes(report: Report) -> str:
     rows = []
     for index, short in zip(shown, _short(scopes[i].name for i in shown), strict=True):
         scope = scopes[index]
-        sizes = format_bytes(scope.parameter_bytes), format_bytes(scope.peak_bytes)
+        macs = shorten(scope.formulas.get("macs", format_count(scope.macs)), 2 * _NAME_WIDTH)
+        peak = _SYMBOLIC if "peak_bytes" in scope.formulas else format_bytes(scope.peak_bytes)
+        sizes = format_bytes(scope.parameter_bytes), peak
         name = "  " * depths[index] + short
         time = [] if scopes[0].seconds is None else [_time(scope.seconds)]
-        rows.append((name, scope_kind(scope), format_count(scope.macs), *sizes, *time))
+        rows.append((name, scope_kind(scope), macs, *sizes, *time))
     header = ("Scope", "Kind", "MACs", "Parameters", "Peak", "Time")[: len(rows[0])]
     return _table(header, "<<>>>>"[: len(header)], rows, len(scopes))
 

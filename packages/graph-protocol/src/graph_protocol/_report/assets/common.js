@@ -39,7 +39,8 @@ const plural = (count, noun) => `${exact(count)} ${noun}${count === 1 ? "" : "s"
 const sum = (terms) => (terms.includes(null) ? null : terms.reduce((a, b) => a + b, 0));
 
 /** A sorted copy, largest first and unknown last. */
-const largestFirst = (rows, key) => [...rows].sort((a, b) => (key(b) ?? -1) - (key(a) ?? -1));
+const largestFirst = (rows, key) =>
+  [...rows].sort((a, b) => (key(b) ?? -1) - (key(a) ?? -1) || 0);
 
 function groupBy(rows, key) {
   const groups = new Map();
@@ -59,6 +60,17 @@ function scaled(count, base, units) {
 
 const formatBytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
 const formatCount = (count) => scaled(count, 1000, ["", "k", "M", "G", "T", "P"]);
+
+/** A cost in terms of named dimensions, which wraps between its factors. */
+function formulaText(text) {
+  const factors = shorten(text, 600).split(/(?<=[^*]\*)(?!\*)/);
+  const parts = factors.flatMap((factor) => [factor, html("wbr", {})]);
+  return html("code", { class: "formula", title: text }, parts);
+}
+
+/** The formula for a row's field if it has one, and otherwise what `show` makes of the number. */
+const amount = (row, key, show) =>
+  row.formulas[key] ? formulaText(row.formulas[key]) : show(row[key] ?? null);
 
 function shorten(text, limit) {
   const characters = [...text];

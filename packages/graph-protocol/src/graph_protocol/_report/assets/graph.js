@@ -74,8 +74,8 @@ function toneOf(box) {
   if (isNested(box)) return "nested";
   if (!box.children && box.kind !== "node") return "terminal";
   if (isLeftOut(box)) return "fallback";
-  if (box.kind === "node" && box.region !== null && !box.macs) return "fusible";
-  return box.macs && !box.open ? "compute" : null;
+  if (box.kind === "node" && box.region !== null && !hasMacs(box)) return "fusible";
+  return hasMacs(box) && !box.open ? "compute" : null;
 }
 
 function drawBox(box) {

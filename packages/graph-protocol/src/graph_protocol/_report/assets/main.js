@@ -3,8 +3,8 @@
 function showTotals() {
   const total = (name, key, format, unit) => [
     name,
-    format(report[key]),
-    report[key] === null ? report.unknown[key] : plural(report[key], unit),
+    report.formulas[key] ? "symbolic" : format(report[key]),
+    amount(report, key, (count) => (count === null ? report.unknown[key] : plural(count, unit))),
   ];
   const cards = [
     total("MACs", "macs", formatCount, "MAC"),
@@ -80,9 +80,9 @@ function scopeTable(opened = new Set([root, ...scopeBoxes.filter(isWrapper)]), m
           scope.scope?.idle ? idleMark(scope) : null,
         ),
       ),
-      macsCell(scope.macs, scope.idle),
+      amount(scope.row, "macs", (macs) => macsCell(macs, scope.idle)),
       formatBytes(scope.row.parameter_bytes ?? null),
-      formatBytes(scope.row.peak_bytes ?? null),
+      scope.row.formulas.peak_bytes ? "symbolic" : formatBytes(scope.row.peak_bytes ?? null),
       ...timed(timeCell(scope.row.seconds)),
     ],
     minRows,
@@ -102,23 +102,25 @@ function twist(scope, open, onclick) {
 
 function operatorTable() {
   const byCount = largestFirst(operatorTotals(), (row) => row.count);
-  const rows = largestFirst(byCount, (row) => (!row.count ? -2 : isProfiled ? row.seconds : row.macs));
+  const cost = (row) => (isProfiled ? row.seconds : row.formula ? Infinity : row.macs);
+  const rows = largestFirst(byCount, (row) => (row.count ? cost(row) : -2));
   const headings = ["Operator", "Nodes", "MACs", ...timed("Time")];
-  return table(headings, rows, ({ op, count, idle, macs, estimated, seconds }) => [
+  return table(headings, rows, ({ op, count, idle, macs, formula, estimated, seconds }) => [
     [wrapping(op), idle > 0 && aside(`and ${exact(idle)} not run`)],
     exact(count),
-    [estimated && "≈ ", macsCell(macs)],
+    formula ? formulaText(formula) : [estimated && "≈ ", macsCell(macs)],
     ...timed(timeCell(seconds)),
   ]);
 }
 
 function nodeTable() {
+  const cost = ({ row }) => (isProfiled ? row.seconds : row.formulas.macs ? Infinity : row.macs);
   return table(
     ["Node", "MACs", "Parameters", "Live", ...timed("Time")],
-    largestFirst(nodeBoxes, (node) => (isIdle(node) ? -2 : isProfiled ? node.row.seconds : node.macs)),
+    largestFirst(nodeBoxes, (node) => (isIdle(node) ? -2 : cost(node))),
     (node) => [
       [boxLink(node), aside(node.row.op), idleMark(node)],
-      macsCell(node.macs, isIdle(node)),
+      amount(node.row, "macs", (macs) => macsCell(macs, isIdle(node))),
       formatBytes(node.row.parameter_bytes),
       formatBytes(node.row.live_bytes),
       ...timed(timeCell(node.row.seconds)),

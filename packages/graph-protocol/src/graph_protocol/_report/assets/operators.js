@@ -2,6 +2,20 @@
 
 const product = (a, b) => (a === 0 || b === 0 ? 0 : a === null || b === null ? null : a * b);
 
+/** The sum of `[count, formula]` pairs, with like products collected, or null if one is unknown. */
+function sumOfFormulas(pairs) {
+  if (pairs.some(([count, text]) => count === null || !text)) return null;
+  const terms = pairs.map(([count, text]) => {
+    const [, factor = 1, names] = text.match(/^(?:(\d+)\*)?([\w*]+)$/) ?? [];
+    return { count: count * factor, product: names ?? `(${text})` };
+  });
+  const collected = [...groupBy(terms, (each) => each.product)].map(([text, like]) => {
+    const count = sum(like.map((each) => each.count));
+    return count && (text === "1" ? `${count}` : count === 1 ? text : `${count}*${text}`);
+  });
+  return collected.filter(Boolean).join(" + ");
+}
+
 /** How often each of one node's graphs runs. Of undecided branches, the costlier one counts. */
 function runCounts(graphs) {
   const possible = graphs.filter(({ row }) => row.kind === "branch" && row.taken !== false);
@@ -13,7 +27,7 @@ function runCounts(graphs) {
 }
 
 /**
- * `{op, count, idle, macs, estimated, seconds}` for each operator. The MACs add up to the report's.
+ * `{op, count, idle, macs, formula, estimated, seconds}` for each operator. The MACs add up to the report's.
  *
  * Where a loop's iterations differ, the report has the rows of only one. The loop's cost is then
  * split as in that iteration, which is an estimate if several operators share it.
@@ -35,6 +49,8 @@ function operatorTotals() {
   }
   const runOf = (node) => runs.get(node.scope.graph);
   const cost = (node) => product(own.get(node), runOf(node).times);
+  const term = (node) =>
+    cost(node) === null ? [runOf(node).times, node.row.formulas.macs] : [cost(node), "1"];
   const byLoop = groupBy(nodeBoxes.filter(cost), (node) => runOf(node).loop);
   byLoop.delete(null);
   const operators = [...byLoop.values()].map((nodes) => new Set(nodes.map((node) => node.row.op)));
@@ -44,6 +60,7 @@ function operatorTotals() {
     const count = nodes.length - idle;
     const seconds = sum(nodes.map(secondsOf));
     const rounded = macs && Math.round(macs);
-    return { op, count, idle, seconds, macs: rounded, estimated: estimated.has(op) };
+    const formula = macs === null ? sumOfFormulas(nodes.map(term)) : null;
+    return { op, count, idle, seconds, macs: rounded, formula, estimated: estimated.has(op) };
   });
 }

@@ -15,6 +15,7 @@ const MAIN_GRAPH = {
   owner: null,
   macs: report.macs,
   captures: [],
+  formulas: report.formulas,
 };
 
 const scopeBoxes = (report.scopes.length ? report.scopes : [MAIN_GRAPH]).map((row) => ({
@@ -69,6 +70,8 @@ const links = report.edges.map((edge) => ({
 }));
 
 const isNested = (box) => box.kind === "scope" && box !== root && box.row.kind !== "module";
+
+const hasMacs = (box) => Boolean(box.macs || box.row?.formulas?.macs);
 
 /** Whether a box is in a branch that is not taken, or a loop of no iterations. */
 const isIdle = (box) => Boolean(box.idle ?? box.scope?.idle ?? box.children?.every(isIdle));
