@@ -49,7 +49,10 @@ def compiled(
             return None
         return 2 * sum(_result_bytes(report.nodes[n]) for n in region if n in unstored)
 
-    nodes = [replace(node, fallback=fallbacks.get(n)) for n, node in enumerate(report.nodes)]
+    nodes = [
+        replace(node, kernel=homes.get(n), fallback=fallbacks.get(n))
+        for n, node in enumerate(report.nodes)
+    ]
     report = replace(
         report,
         nodes=tuple(nodes),
@@ -118,16 +121,18 @@ def _kernels(
         residents[home].append(node)
     for position, (row, _, _) in enumerate(launches):
         macs = _total(report.nodes[node].macs for node in residents[position])
-        yield replace(row, nodes=tuple(sorted({*row.nodes, *residents[position]})), macs=macs)
+        own = sorted(residents[position] or row.nodes, reverse=True)
+        # The costliest, or else the last that the compiler named.
+        main = max(own, key=lambda n: (report.nodes[n].macs or 0, n in row.nodes), default=None)
+        yield replace(row, nodes=tuple(sorted({*row.nodes, *own})), main_node=main, macs=macs)
 
 
 def _with_times(report: Report, kernels: Iterable[KernelRow]) -> Report:
-    """Each kernel's time goes to its node with most MACs, or its last, and to the scopes around."""
+    """Each kernel's time goes to its main node, and to the scopes around that."""
     nodes: defaultdict[int, float] = defaultdict(float)
     for kernel in kernels:
-        if kernel.nodes:
-            main = max(kernel.nodes, key=lambda node: (report.nodes[node].macs or 0, node))
-            nodes[main] += kernel.seconds or 0
+        if kernel.main_node is not None:
+            nodes[kernel.main_node] += kernel.seconds or 0
     scopes = [0.0] * len(report.scopes)
     for node, seconds in nodes.items():
         scopes[report.nodes[node].scope] += seconds

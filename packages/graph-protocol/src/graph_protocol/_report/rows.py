@@ -40,9 +40,9 @@ class NodeRow:
 
     A node that holds nested graphs includes their cost: every iteration of a loop, and the branch
     taken or else the costlier one. `live_bytes` is the memory in use while the node runs. `inputs`
-    are in the operator's order, and an omitted one has an empty name. `fallback` says why the
-    compiler leaves the node to another library, and `seconds` is the time of the kernels that are
-    mainly its own.
+    are in the operator's order, and an omitted one has an empty name. `kernel` is the step of the
+    compilation that does most of its work, and `fallback` says why that is another library's.
+    `seconds` is the time of the kernels whose main node it is.
     """
 
     name: str
@@ -57,6 +57,7 @@ class NodeRow:
     unknown: str | None = None
     inputs: tuple[TensorRow, ...] = ()
     attributes: Mapping[str, str] = field(default_factory=dict, hash=False)
+    kernel: int | None = None
     fallback: str | None = None
     seconds: float | None = None
     formulas: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -113,11 +114,13 @@ class KernelRow:
     """One step of the compiled model: a kernel of ours, or an operator of the library `runner`.
 
     `macs` and `nbytes`, which it reads and writes, are for one launch. A profile adds the number of
-    `launches` in one call of the model, and the `seconds` that they take together.
+    `launches` in one call of the model, and the `seconds` that they take together, which are
+    counted at `main_node`.
     """
 
     name: str
     nodes: tuple[int, ...]
+    main_node: int | None = None
     runner: str = "irloom"
     macs: int | None = None
     nbytes: int | None = None

@@ -167,8 +167,7 @@ def _slowest_kernels(report: Report) -> str:
     whole = sum(kernel.seconds or 0 for kernel in timed)
     rows = []
     for kernel in timed[:_MAX_SCOPES]:
-        nodes = [report.nodes[node] for node in kernel.nodes]
-        place = _place(report, max(nodes, key=lambda node: node.seconds or 0)) if nodes else ""
+        place = "" if kernel.main_node is None else _place(report, report.nodes[kernel.main_node])
         name = shorten(kernel.name, _NAME_WIDTH // 2 + 6)
         name += "" if kernel.runner == "irloom" else f" ({kernel.runner})"
         name += f" x {kernel.launches:,}" if (kernel.launches or 0) > 1 else ""

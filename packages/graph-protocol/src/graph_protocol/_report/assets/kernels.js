@@ -3,12 +3,13 @@
 const compilation = report.compilation;
 const isProfiled = (compilation?.seconds ?? null) !== null;
 
-/** The kernels in running order. Ours are tagged `K0`, `K1` and so on. */
-const kernels = (compilation?.kernels ?? []).map((row) => ({
+/** The kernels in running order. Ours are tagged with their positions, as in `K3`. */
+const kernels = (compilation?.kernels ?? []).map((row, index) => ({
   row,
+  tag: row.runner === "irloom" ? `K${index}` : null,
   boxes: row.nodes.map((node) => nodeBoxes[node]),
 }));
-const ownKernels = kernels.filter(({ row }) => row.runner === "irloom");
+const ownKernels = kernels.filter(({ tag }) => tag);
 const steppedSeconds = sum(kernels.map(({ row }) => row.seconds ?? 0));
 
 /** Whether a node stands out as one that is not compiled, when others are. */
@@ -16,11 +17,9 @@ const isLeftOut = ({ row }) => Boolean(row?.fallback && report.regions.length);
 
 /** Give each node its kernels, and a `tag` that the nodes which run as one have in common. */
 function assignKernels() {
-  ownKernels.forEach((kernel, index) => (kernel.tag = `K${index}`));
   for (const kernel of kernels) for (const box of kernel.boxes) box.kernels.push(kernel);
   for (const box of nodeBoxes.filter(({ region }) => region !== null)) {
-    const [main] = largestFirst(box.kernels, ({ row }) => row.macs);
-    box.tag = ownKernels.length ? (main?.tag ?? null) : `F${box.region}`;
+    box.tag = ownKernels.length ? (kernels[box.row.kernel]?.tag ?? null) : `F${box.region}`;
   }
 }
 
@@ -50,7 +49,7 @@ function compilerTotals() {
   const remarks = [
     ownKernels.length && plural(ownKernels.length, "kernel"),
     left && `${plural(left, "node")} left out`,
-    unknown,
+    unknown && `kernels unknown: ${unknown}`,
   ];
   return [
     ["Compiled regions", count, remarks.filter(Boolean).join("; ")],
@@ -66,7 +65,7 @@ function placeOf({ row, scope }) {
 
 /** A kernel's name. It leads to the node that its time is counted at. */
 function kernelLink({ tag, row, boxes }) {
-  const [main] = largestFirst(boxes, (box) => box.row.seconds ?? box.macs);
+  const main = nodeBoxes[row.main_node];
   const text = tag ? `${tag} ${row.name}` : row.name;
   const notes = [!tag && row.runner, row.launches > 1 && `× ${exact(row.launches)}`];
   return [

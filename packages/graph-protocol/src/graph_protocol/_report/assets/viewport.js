@@ -32,7 +32,7 @@ function fitView(minScale = MIN_SCALE) {
   const scale = clamp(Math.min(width / root.width, height / root.height), minScale, 1);
   const spare = width - root.width * scale;
   // The middle of a wide picture may be empty, so aim at the largest box of its top.
-  const onTop = picture.boxes.filter((box) => !box.open && box.y * scale < height / 2);
+  const onTop = picture.boxes.filter((box) => !box.open && box.y * scale < height);
   const [aim] = largestFirst(onTop, (box) => (isIdle(box) ? 0 : box.size));
   const x = spare < 0 && aim ? clamp(width / 2 - aim.rank.x * scale, spare, 0) : spare / 2;
   setView({ x, y: Math.max((height - root.height * scale) / 2, 0), scale });
