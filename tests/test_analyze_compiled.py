@@ -178,6 +178,16 @@ def test_only_a_profile_runs_a_loop_and_counts_its_launches(analyze, model):
     assert {k["name"]: k["launches"] for k in kernels(report, "onnxruntime")}["MatMul"] == 7
 
 
+def test_each_call_of_a_function_in_onnx_runtime_has_its_own_time(analyze, model):
+    path = model("""(float[4, 4] x) => (float[4, 4] y) { h = own.step(x)  y = own.step(h) }
+        <domain: "own", opset_import: ["": 18]> step (a) => (b) {
+            p = MatMul(a, a)  d = Det(p)  b = Mul(p, d) }""")
+    report = analyze(path, "--profile")
+    assert_accounts_for_everything(report)
+    products = [k for k in kernels(report, "onnxruntime") if k["name"] == "MatMul"]
+    assert [kernel["macs"] for kernel in products] == [64, 64]
+
+
 def test_a_huge_constant_is_not_folded(analyze, model):
     path = model("""(float[1] x) => (float[?] y) <int64[1] size = {1000000000000}> {
         big = ConstantOfShape(size)  y = Add(big, x) }""")

@@ -121,6 +121,8 @@ def _kernels(
         residents[home].append(node)
     for position, (row, _, _) in enumerate(launches):
         macs = _total(report.nodes[node].macs for node in residents[position])
+        if row.runner != "irloom" and not row.nodes:
+            macs = None
         own = sorted(residents[position] or row.nodes, reverse=True)
         # The costliest, or else the last that the compiler named.
         main = max(own, key=lambda n: (report.nodes[n].macs or 0, n in row.nodes), default=None)

@@ -80,6 +80,13 @@ def reference(model: ir.Model, inputs: Sequence[str]) -> RuntimeStage:
     return RuntimeStage(model, inputs, options, shares_cores=False)
 
 
+def silence() -> None:
+    """Turn off ONNX Runtime's log, for a command. It repeats the errors that are raised."""
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(4)
+
+
 def profile(
     model: ir.Model, inputs: Sequence[str], values: Sequence[Any]
 ) -> dict[tuple[str, str], tuple[int, float]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -134,6 +135,8 @@ class _Session(InferenceSession):
                 return compiled(report, *self._placement(executor), launches, unknown=unknown)
 
     def profiled(self, feed: Mapping[str, Array]) -> Report:
+        if self._has_fallback:
+            _fallback.silence()
         try:
             self.run(None, feed)
         except InputError:
@@ -179,11 +182,13 @@ class _Session(InferenceSession):
         names, results = ([str(x.name) for x in side] for side in (stage.inputs, stage.outputs))
         is_whole = len(stage.nodes) == len(self._model.graph)
         part = self._model if is_whole else extract(self._model, names, results)
+        # Each call of a function has its own copy of a node, and its own row.
+        copies = {node: itertools.cycle(rows) for node, rows in self._rows.of_node.items()}
         for (name, op), (launches, seconds) in _fallback.profile(part, names, given).items():
             if op in ("If", "Loop", "Scan", "SequenceMap"):
                 continue  # Their time is that of the nodes inside them.
             tag = _TAG.search(name)
-            rows = self._rows.of_node[nodes[int(tag[1])]] if tag else []
+            rows = [next(copies[nodes[int(tag[1])]])] if tag else []
             row = operator_launch(self._rows.report, rows, "onnxruntime")
             if not rows:  # a cast that ONNX Runtime added, or a part of an operator's definition
                 row = dataclasses.replace(row, name=op, nbytes=None)
