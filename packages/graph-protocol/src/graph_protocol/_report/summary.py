@@ -90,7 +90,7 @@ def _compiler_totals(report: Report) -> Iterator[tuple[str, str, str]]:
     yield "Compiled regions", count, remark if report.regions else ""
     kernels = sum(kernel.runner == "irloom" for kernel in compilation.kernels)
     if compilation.unknown:
-        yield "Kernels", f"over {kernels:,}" if kernels else "unknown", compilation.unknown
+        yield "Kernels", f"{kernels:,} or more" if kernels else "unknown", compilation.unknown
     else:
         yield "Kernels", f"{kernels:,}", ""
     if compilation.seconds is not None:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 import fx_analysis as fa
 from fx_analysis._internal import Shapes, Sizes, bind_sizes, first_line, quiet, size_at
@@ -56,6 +55,8 @@ def inspect(program: ExportedProgram, shapes: Shapes, *, profile: bool) -> Repor
     if profile:
         state = [operator.attrgetter(name)(unlifted) for name in weights]
         seconds, launches = _profile(report, fused, [*state, *_inputs(program, report, sizes)])
+        for planner, rows in zip(fusion.planners, regions, strict=True):
+            fallbacks |= {row: reason for reason in planner.fallbacks for row in rows}
         return compiled(report, regions, fallbacks, launches, seconds=seconds)
     launches, unknown = [], None
     for body in bodies:
@@ -137,8 +138,10 @@ def _inputs(program: ExportedProgram, report: Report, sizes: Sizes) -> list[Any]
 def _profile(
     report: Report, fused: fx.GraphModule, arguments: list[Any]
 ) -> tuple[float, list[Launch]]:
-    on_gpu = any(x.is_cuda for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor))
-    wait = torch.cuda.synchronize if on_gpu else tuple
+    places = {x.device.type for x in tensors_in(arguments)}
+    if "meta" in places:
+        raise InputError("the program is on the meta device, so it has no data to be profiled on")
+    wait = torch.cuda.synchronize if "cuda" in places else tuple
     with torch.no_grad():
         try:
             fused.forward(*arguments)
