@@ -2,8 +2,11 @@
 
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
+from cuda import pathfinder
+from cuda.pathfinder import BitcodeLibNotFoundError as NotFound
 
 import fake_cupy
 from irloom._cli import main
@@ -20,7 +23,10 @@ def doctor(capsys):
 
 def test_cuda_is_optional_and_the_remedy_is_given(capsys, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(_find, "_roots", lambda: [tmp_path])
+    monkeypatch.setattr(pathfinder, "find_bitcode_lib", Mock(side_effect=NotFound))
+    monkeypatch.setattr(_find, "_DEFAULT_TOOLKIT", str(tmp_path))
+    for name in ("CUDA_HOME", "CUDA_PATH", "PATH"):
+        monkeypatch.setenv(name, "")
     status, rows = doctor(capsys)
     statuses = [rows[name]["status"] for name in ("CPU kernel", "libdevice", "CuPy", "CUDA kernel")]
     assert (status, statuses) == (0, ["ok", "missing", "missing", "not tried"])

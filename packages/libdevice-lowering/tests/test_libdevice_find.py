@@ -1,43 +1,47 @@
 """Finding libdevice, on installations made of empty files."""
 
+import os
+import subprocess
 import sys
 
-import pytest
-
+# cuda-pathfinder remembers what it finds, so each search takes a process.
+SEARCH = """
+import site, sys
 import libdevice_lowering as ld
-from libdevice_lowering import _find
+site.getsitepackages, site.ENABLE_USER_SITE = lambda: [sys.argv[1] + "/site-packages"], False
+ld._find._DEFAULT_TOOLKIT = sys.argv[1] + "/cuda"
+print(ld.find_libdevice(), ld.find_ptxas(), sep="\\n")
+"""
 
 
-@pytest.fixture
-def bare(monkeypatch, tmp_path):
-    """A machine with no CUDA anywhere, on which everything lies under `tmp_path`."""
-    for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"):
-        monkeypatch.setenv(name, str(tmp_path / name))
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(sys, "path", [str(tmp_path / "site-packages")])
-    monkeypatch.setattr(sys, "prefix", str(tmp_path / "prefix"))
-    monkeypatch.setattr(_find, "_TOOLKITS", [tmp_path / "cuda"])
-    monkeypatch.setattr(_find, "_VERSIONED_TOOLKITS", {tmp_path: "cuda-*"})
-    return tmp_path
+def search(machine):
+    """As if all that the machine has lay under this folder."""
+    places = {"CUDA_HOME": "home", "CUDA_PATH": "home", "CONDA_PREFIX": "conda", "PATH": "path/bin"}
+    settings = os.environ | {name: str(machine / place) for name, place in places.items()}
+    command = [sys.executable, "-c", SEARCH, machine]
+    return subprocess.run(command, env=settings, capture_output=True, text=True)
 
 
 def install(root):
-    files = root / "nvvm/libdevice/libdevice.10.bc", root / "bin/ptxas"
+    files = root / "nvvm/libdevice/libdevice.10.bc", root / "bin/ptxas", root / "bin/nvcc"
     for file in files:
-        file.parent.mkdir(parents=True)
-        file.touch()
-    return files
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch(0o755)
+    return list(map(str, files[:2]))
 
 
-def test_each_place_is_found_and_beats_those_before_it(bare):
+def test_each_place_is_found_and_beats_those_before_it(tmp_path):
     wheels = "site-packages/nvidia/cuda_nvcc", "site-packages/nvidia/cu13"
-    toolkits = "site-packages/triton/backends/nvidia", "cuda-9.2", "cuda-12.9", "cuda"
-    for root in (*toolkits, "CONDA_PREFIX", *wheels, "CUDA_HOME"):
-        assert install(bare / root) == (ld.find_libdevice(), ld.find_ptxas())
+    for root in ("cuda", "path", "conda", *wheels, "home"):
+        libdevice, ptxas = install(tmp_path / root)
+        found = search(tmp_path).stdout.splitlines()
+        assert found[0] == libdevice
+        # For ptxas, cuda-pathfinder also asks the system's loader, which a test cannot hide.
+        assert found[1] == ptxas or root in ("cuda", "path")
 
 
-def test_the_error_says_where_it_looked_and_what_to_run(bare):
-    with pytest.raises(FileNotFoundError, match="pip install nvidia-nvvm") as error:
-        ld.find_libdevice()
-    for root in ("site-packages/nvidia/cu13", "CONDA_PREFIX", "CUDA_HOME", "cuda"):
-        assert str(bare / root) in str(error.value)
+def test_the_error_says_where_it_looked_and_what_to_run(tmp_path):
+    install(tmp_path / "site-packages/triton/backends/nvidia")  # whose copies are too old
+    error = search(tmp_path).stderr
+    for text in ("pip install nvidia-nvvm", str(tmp_path / "home"), str(tmp_path / "cuda")):
+        assert text in error

@@ -1,66 +1,56 @@
-"""Finding libdevice and ptxas in NVIDIA's wheels, conda or a CUDA toolkit."""
+"""Finding libdevice and ptxas.
+
+cuda-pathfinder knows NVIDIA's wheels and conda. A toolkit that the user names comes before those,
+and the machine's own toolkit, which it overlooks, after them.
+"""
 
 from __future__ import annotations
 
 import os
-import re
 import shutil
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-_WHEELS = ("nvidia/cu13", "nvidia/cuda_nvcc")  # below a folder of packages
-# Triton, which PyTorch's CUDA builds install, carries old copies. They are the last resort.
-_TRITON = "triton/backends/nvidia"
-_TOOLKITS = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr/lib/nvidia-cuda-toolkit")
-_VERSIONED_TOOLKITS = {
-    "/usr/local": "cuda-*",
-    "C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA": "v*",
-}
+_DEFAULT_TOOLKIT = "/usr/local/cuda"
 
 
 def find_libdevice() -> Path:
     """The path of libdevice. `FileNotFoundError` lists the places tried and what to install."""
-    return _find("libdevice.10.bc", ("nvvm/libdevice", "libdevice", "lib"), "nvidia-nvvm")
+    from cuda import pathfinder
+
+    def installed() -> str | None:
+        try:
+            return str(pathfinder.find_bitcode_lib("device"))
+        except pathfinder.BitcodeLibNotFoundError:
+            return None
+
+    return _find("nvvm/libdevice/libdevice.10.bc", installed, "nvidia-nvvm")
 
 
 def find_ptxas() -> Path:
     """The path of NVIDIA's assembler, which is looked for as libdevice is."""
-    return _find("ptxas.exe" if os.name == "nt" else "ptxas", ("bin",), "nvidia-cuda-nvcc")
+    from cuda import pathfinder
+
+    def installed() -> str | None:
+        # A bare checkout may meet the older release that CuPy brings.
+        is_known = "ptxas" in pathfinder.SUPPORTED_BINARY_UTILITIES
+        return pathfinder.find_nvidia_binary_utility("ptxas") if is_known else None
+
+    return _find("bin/ptxas.exe" if os.name == "nt" else "bin/ptxas", installed, "nvidia-cuda-nvcc")
 
 
-def _find(file: str, folders: tuple[str, ...], wheel: str) -> Path:
-    roots = list(dict.fromkeys(_roots()))
-    for root in roots:
-        for folder in folders:
-            if os.access(root / folder / file, os.R_OK):
-                return root / folder / file
-    places = "".join(f"\n  {root}" for root in roots)
+def _find(in_toolkit: str, installed: Callable[[], str | None], wheel: str) -> Path:
+    named = [root for name in ("CUDA_HOME", "CUDA_PATH") if (root := os.getenv(name))]
+    nvcc = shutil.which("nvcc")
+    usual = [str(Path(nvcc).resolve().parents[1]), _DEFAULT_TOOLKIT] if nvcc else [_DEFAULT_TOOLKIT]
+
+    def under(roots: list[str]) -> Path | None:
+        return next(filter(Path.is_file, (Path(root, in_toolkit) for root in roots)), None)
+
+    if found := under(named) or installed() or under(usual):
+        return Path(found)
     raise FileNotFoundError(
-        f"{file} was not found. Run `pip install {wheel}` (CUDA 13) or "
+        f"{Path(in_toolkit).name} was not found. Run `pip install {wheel}` (CUDA 13) or "
         f"`pip install nvidia-cuda-nvcc-cu12` (CUDA 12), or set CUDA_HOME to a CUDA toolkit.\n"
-        f"Looked in {', '.join(folders)} under:{places}"
+        f"Looked in NVIDIA's wheels, in CONDA_PREFIX and under {', '.join(named + usual)}"
     )
-
-
-def _roots() -> Iterator[Path]:
-    """Where CUDA may be installed: first what the user chose, then this environment's own."""
-    yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.getenv(name))
-    folders = [
-        folder
-        for folder in map(Path, sys.path)
-        if folder.name.endswith("-packages") or os.access(folder / "nvidia", os.R_OK)
-    ]
-    yield from (folder / wheel for wheel in _WHEELS for folder in folders)
-    for prefix in filter(None, (sys.prefix, os.getenv("CONDA_PREFIX"))):
-        yield Path(prefix, "Library") if os.name == "nt" else Path(prefix)
-    for program in filter(None, map(shutil.which, ("nvcc", "ptxas"))):
-        yield Path(program).resolve().parent.parent
-    yield from map(Path, _TOOLKITS)
-    for parent, pattern in _VERSIONED_TOOLKITS.items():
-        yield from sorted(Path(parent).glob(pattern), key=_version, reverse=True)
-    yield from (folder / _TRITON for folder in folders)
-
-
-def _version(toolkit: Path) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", toolkit.name)]
