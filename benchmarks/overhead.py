@@ -1,11 +1,14 @@
-"""What a vectorized function costs besides its work: the first call, each call, and memory."""
+"""What a vectorized function costs besides its work: import, the first call, each call, and memory."""
 
 from __future__ import annotations
 
 import functools
 import multiprocessing
+import os
 import resource
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
@@ -39,18 +42,41 @@ def square(x):
     return x * x
 
 
-def first_call_table() -> str:
+def import_time(statement: str) -> float:
+    """The least seconds in a new Python. It keeps bytecode, as an installed package has."""
+    script = f"import time; start = time.perf_counter(); {statement}; "
+    command = [sys.executable, "-c", script + "print(time.perf_counter() - start)"]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return min(float(subprocess.check_output(command, env=environment)) for _ in range(7))
+
+
+def import_table(numpy: float) -> str:
+    statements = (
+        "import numpy, llvmlite.binding",
+        "from gpu_vectorize import vectorize",
+        "from numba import vectorize",
+    )
+    seconds = {"import numpy": numpy} | {each: import_time(each) for each in statements}
+    rows = ([f"`{s}`", harness.duration(t), f"{t / numpy:.1f}x"] for s, t in seconds.items())
+    return harness.table(["in a new process", "time", "of NumPy's import"], rows)
+
+
+def first_call_table(numpy: float) -> str:
     def row(index: int) -> list[str]:
-        cells = [f"{FIRST_CALLS[index].name}, {FIRST_CALLS[index].dtype}"]
+        cold = harness.in_fresh_process(first_call, "gpu_vectorize", index, False)
+        cells = [f"{FIRST_CALLS[index].name}, {FIRST_CALLS[index].dtype}", harness.duration(cold)]
+        in_new_process(first_call, "gpu_vectorize", index, False)  # caches the shared runtime
         for warm in (False, True):
             own, peer = (
                 statistics.median(in_new_process(first_call, name, index, warm) for _ in range(3))
                 for name in ("gpu_vectorize", "numba")
             )
-            cells += [harness.duration(own), harness.duration(peer), f"{peer / own:.1f}x"]
+            cells += [harness.duration(own), *[f"{own / numpy:.2f}x"] * (not warm)]
+            cells.append(harness.duration(peer))
         return cells
 
-    header = ["first call", "new process", "numba", "ratio", "later function", "numba", "ratio"]
+    header = ["first call", "empty cache", "new process", "of NumPy's import", "numba"]
+    header += ["later function", "numba"]
     return harness.table(header, map(row, range(len(FIRST_CALLS))))
 
 
@@ -85,7 +111,8 @@ def main() -> None:
         "A call on 2^24 elements, with one input transposed and one reversed, raises peak memory "
         f"by {in_new_process(peak_growth):.2f}x the size of its output."
     )
-    text = "\n\n".join([first_call_table(), small_call_table(), memory])
+    numpy = import_time("import numpy")
+    text = "\n\n".join([import_table(numpy), first_call_table(numpy), small_call_table(), memory])
     harness.publish("overhead", text, write=arguments.write)
 
 
