@@ -11,6 +11,10 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent.name for path in Path().glob("packages/*/pyproject.toml"))
 PYTEST = "pytest", "--numprocesses=auto", "--dist=loadfile"
 TORCH_FREE = [f"packages/{name}" for name in PACKAGES if name not in ("fx-analysis", "irloom")]
+TORCH_FREE_NEEDS = [
+    *(line for line in PROJECT["project"]["dependencies"] if not line.startswith("torch")),
+    *nox.project.dependency_groups(PROJECT, "portable"),
+]
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -91,12 +95,18 @@ def numba_cuda(session: nox.Session) -> None:
 
 
 @nox.session
+def torch_free(session: nox.Session) -> None:
+    """Test the packages that need no torch, without it. This suits any platform."""
+    session.install("--quiet", *TORCH_FREE_NEEDS)
+    session.run("pytest", "-m", "not models", *(session.posargs or TORCH_FREE))
+
+
+@nox.session
 @nox.parametrize("emulator", ["wine", "qemu"], ids=["wine", "qemu"])
 def emulated(session: nox.Session, emulator: str) -> None:
-    """Test the torch-free packages on Windows or AArch64. Arguments after `--` pick the tests."""
+    """Run `torch_free` on Windows or AArch64. Arguments after `--` pick the tests."""
     python = "python", "tools/emulate.py", emulator, str(session.cache_dir / emulator)
-    needed = [line for line in PROJECT["project"]["dependencies"] if not line.startswith("torch")]
-    session.run_install(*python, "--install", *needed, *group("portable"))
+    session.run_install(*python, "--install", *TORCH_FREE_NEEDS)
     session.run(*python, "-m", "pytest", "-m", "not models", *(session.posargs or TORCH_FREE))
 
 

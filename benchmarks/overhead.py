@@ -1,4 +1,4 @@
-"""What a vectorized function costs besides its work: import, the first call, each call, and memory."""
+"""What a vectorized function costs besides its work: import, first call, each call, memory."""
 
 from __future__ import annotations
 

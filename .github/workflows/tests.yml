@@ -27,3 +27,17 @@ jobs:
       - run: pip install nox
       - run: sudo apt-get update && sudo apt-get install -y graphviz
       - run: nox -s ${{ matrix.session }}
+
+  platforms:
+    runs-on: ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest, ubuntu-24.04-arm]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install nox
+      - run: nox -s torch_free

@@ -1,7 +1,6 @@
 """Each IR op on the CPU target against NumPy, with three kinds of vector and mask."""
 
 import itertools
-import platform
 from dataclasses import astuple
 
 import numpy as np
@@ -40,7 +39,7 @@ class LikeAvx512(Processor):
 
 
 RUNNABLE = {"host": host(), "like-avx512": LikeAvx512(*astuple(host()))}
-if platform.machine() == "x86_64":
+if not host().is_arm:
     RUNNABLE["x86-64-v2"] = PROCESSORS["x86-64-v2"]
 
 

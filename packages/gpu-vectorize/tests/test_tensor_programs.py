@@ -165,6 +165,8 @@ def programs(draw):
 
 @functools.cache
 def compiler(name):
+    if name == "sse" and Cpu().processor.is_arm:
+        pytest.skip("needs an x86 CPU")
     targets = {"host": Cpu, "sse": lambda: Cpu(PROCESSORS["x86-64-v2"]), "emulator": Emulator}
     return Compiler(targets.get(name, Gpu)())
 

@@ -145,7 +145,7 @@ def _search(function: FunctionType) -> Syntax:
             linecache.checkcache(filename)
         lines = linecache.getlines(filename, function.__globals__)
         text = "".join(line.rstrip("\r\n") + "\n" for line in lines)
-        candidates = _functions(filename, text).get(code.co_name, [])
+        candidates = _functions(filename, text, code.co_name == "<lambda>").get(code.co_name, [])
         for syntax in sorted(candidates, key=lambda s: abs(s.first_line - code.co_firstlineno)):
             if _compiles_to(syntax, code):
                 return syntax
@@ -156,18 +156,27 @@ def _search(function: FunctionType) -> Syntax:
 
 
 @functools.lru_cache(maxsize=16)
-def _functions(filename: str, text: str) -> dict[str, list[Syntax]]:
+def _functions(filename: str, text: str, lambdas: bool) -> dict[str, list[Syntax]]:
     try:
         tree = parse_quietly(text)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return {}
     lines = split_lines(text)
     found: dict[str, list[Syntax]] = {}
-    for node in ast.walk(tree):
+    for node in ast.walk(tree) if lambdas else _statements(tree):
         if isinstance(node, FunctionNode):
             name = getattr(node, "name", "<lambda>")
             found.setdefault(name, []).append(Syntax.of(node, filename, lines))
     return found
+
+
+def _statements(tree: ast.AST) -> list[ast.AST]:
+    """All the nodes that could be a `def`, which are a small part of the tree."""
+    nodes = [tree]
+    for node in nodes:
+        for field in ("body", "orelse", "handlers", "finalbody", "cases"):
+            nodes += getattr(node, field, ())
+    return nodes
 
 
 def _compiles_to(syntax: Syntax, code: CodeType) -> bool:

@@ -67,7 +67,8 @@ def host() -> Processor:
     return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
-_X86 = "x86_64-unknown-linux-gnu"
+# On x86 this system's triple, so that their code has its calling convention and can run here.
+_X86 = "x86_64-unknown-linux-gnu" if host().is_arm else host().triple
 _AVX2 = "+avx,+avx2,+fma,+f16c"
 
 # Processors to generate code for by name. The first has neither AVX nor FMA.

@@ -90,10 +90,6 @@ def emit_sweep(
         total.finish()
 
 
-def _lane_numbers(type_: ll.Type, lanes: int) -> ll.Value:
-    return ll.Constant(ll.VectorType(type_, lanes), list(range(lanes)))
-
-
 class _Positions:
     """The indices or addresses of a position in one span."""
 
@@ -104,7 +100,7 @@ class _Positions:
         self._start = stream.start + first * step
         is_index = isinstance(stream.value.declared, IndexType)
         self._type = values.register_type(stream.value.type if is_index else i64)
-        b, numbers = emitter.builder, _lane_numbers(self._type, emitter.lanes)
+        b, numbers = emitter.builder, values.integers(self._type, range(emitter.lanes))
         self._ahead = b.mul(b.select(is_real, numbers, values.like(numbers, 0)), self._splat(step))
 
     def load(self, column: Word) -> None:

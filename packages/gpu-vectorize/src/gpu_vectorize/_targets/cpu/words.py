@@ -51,7 +51,7 @@ class Word:
 
     def at(self, index: Int) -> Word:
         """The address of `self[index]`."""
-        return self + index * 8
+        return self + index * 8 if index else self
 
     def __getitem__(self, index: Int) -> Word:
         return Word(self.builder, self.builder.load(self.at(index).pointer, typ=I64))

@@ -74,21 +74,31 @@ def offset(builder: ll.IRBuilder, address: ll.Value, nbytes: ll.Value) -> ll.Val
     return builder.gep(address, [nbytes], source_etype=I8)
 
 
-class _Splat(ll.Value):  # type: ignore[misc]
-    """A constant vector of equal elements. llvmlite's own spells out each one, which is slow."""
+class _Vector(ll.Value):  # type: ignore[misc]
+    """A constant vector, as text. llvmlite's own has an object for each element, which is slow."""
 
-    def __init__(self, scalar: ll.Constant, lanes: int) -> None:
-        self.type = ll.VectorType(scalar.type, lanes)
-        self._text = f"splat ({scalar.type} {scalar.get_reference()})"
+    def __init__(self, element: ll.Type, lanes: int, text: str) -> None:
+        self.type, self._text = ll.VectorType(element, lanes), text
 
     def get_reference(self) -> str:
         return self._text
 
 
+def _splat(scalar: ll.Constant, lanes: int) -> ll.Value:
+    return _Vector(scalar.type, lanes, f"splat ({scalar.type} {scalar.get_reference()})")
+
+
+def integers(element: ll.Type, numbers: Iterable[int]) -> ll.Value:
+    """A constant vector."""
+    prefix = f"{element} "
+    texts = [f"{prefix}{number}" for number in numbers]
+    return _Vector(element, len(texts), f"<{', '.join(texts)}>")
+
+
 def constant(type_: ll.Type, number: Number) -> ll.Value:
     """A scalar, or a vector with `number` in every lane."""
     if isinstance(type_, ll.VectorType):
-        return _Splat(ll.Constant(type_.element, number), type_.count)
+        return _splat(ll.Constant(type_.element, number), type_.count)
     return ll.Constant(type_, number)
 
 
@@ -99,17 +109,17 @@ def like(value: ll.Value, number: Number) -> ll.Value:
 def splat(builder: ll.IRBuilder, scalar: ll.Value, lanes: int) -> ll.Value:
     """A vector with `scalar` in every lane."""
     if isinstance(scalar, ll.Constant):
-        return _Splat(scalar, lanes)
+        return _splat(scalar, lanes)
     if isinstance(scalar.type, ll.LiteralStructType):
         pair = gathered(builder, [builder.extract_value(scalar, part) for part in (0, 1)])
         return shuffle(builder, pair, pair, [0, 1] * lanes)
     single = gathered(builder, [scalar])
-    return builder.shuffle_vector(single, single, ll.Constant(ll.VectorType(I32, lanes), None))
+    return shuffle(builder, single, single, [0] * lanes)
 
 
 def first_lanes(builder: ll.IRBuilder, count: ll.Value, lanes: int) -> ll.Value:
     """The mask of the first `count` lanes."""
-    numbers = ll.Constant(ll.VectorType(I32, lanes), list(range(lanes)))
+    numbers = integers(I32, range(lanes))
     return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, I32), lanes))
 
 
@@ -123,8 +133,9 @@ def gathered(builder: ll.IRBuilder, scalars: Sequence[ll.Value]) -> ll.Value:
 
 def shuffle(builder: ll.IRBuilder, x: ll.Value, y: ll.Value, picks: Iterable[int]) -> ll.Value:
     """The chosen lanes of `x` followed by `y`."""
-    mask = list(picks)
-    return builder.shuffle_vector(x, y, ll.Constant(ll.VectorType(I32, len(mask)), mask))
+    mask = integers(I32, picks)
+    type_ = ll.VectorType(x.type.element, lanes_of(mask))
+    return _instruction(builder, type_, "shufflevector", x, y, mask)
 
 
 def halves(builder: ll.IRBuilder, x: ll.Value) -> list[ll.Value]:
@@ -133,9 +144,21 @@ def halves(builder: ll.IRBuilder, x: ll.Value) -> list[ll.Value]:
 
 
 def freeze(builder: ll.IRBuilder, value: ll.Value) -> ll.Value:
-    frozen = ll.Instruction(builder.block, value.type, "freeze", [value])
-    builder._insert(frozen)  # llvmlite has no method for it
-    return frozen
+    return _instruction(builder, value.type, "freeze", value)
+
+
+class _Instruction(ll.Instruction):  # type: ignore[misc]
+    """One whose text is its name and its typed operands."""
+
+    def descr(self, buffer: list[str]) -> None:
+        operands = ", ".join(f"{x.type} {x.get_reference()}" for x in self.operands)
+        buffer.append(f"{self.opname} {operands}\n")
+
+
+def _instruction(builder: ll.IRBuilder, type_: ll.Type, name: str, *operands: ll.Value) -> ll.Value:
+    instruction = _Instruction(builder.block, type_, name, operands)
+    builder._insert(instruction)  # llvmlite has no public way to add one of ours
+    return instruction
 
 
 def interleave(builder: ll.IRBuilder, x: ll.Value, y: ll.Value, lanes: range) -> ll.Value:
