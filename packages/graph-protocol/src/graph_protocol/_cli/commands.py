@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -44,6 +45,8 @@ def run_commands(
     except InputError as error:
         message = str(error)
     except OSError as error:
+        if os.name == "nt" and error.errno == errno.EINVAL and not error.filename:
+            return 141  # how Windows reports a broken pipe
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     else:
         return status

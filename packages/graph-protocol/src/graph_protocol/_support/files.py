@@ -43,7 +43,7 @@ def check_outputs(
 def _identity(path: Path) -> object:
     """A key that two names of one file share, even through links."""
     if not path.exists():
-        return os.path.realpath(path)
+        return os.path.normcase(os.path.realpath(path))
     status = path.stat()
     return status.st_dev, status.st_ino
 

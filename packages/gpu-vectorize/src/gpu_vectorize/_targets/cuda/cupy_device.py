@@ -13,6 +13,7 @@ from llvmlite import ir as ll
 import libdevice_lowering
 from gpu_vectorize._targets.cuda.plan import GridPlan
 from gpu_vectorize._targets.cuda.target import Arguments, CudaTarget, Launcher
+from gpu_vectorize._targets.llvm.signals import off_main_thread
 from gpu_vectorize._targets.protocol import CodeCache, Target
 
 Library = Literal["cupy", "torch"]
@@ -74,7 +75,8 @@ class _CupyDevice:
             path = libdevice_lowering.find_libdevice()
             key += f"\n{path} {path.stat().st_mtime_ns}"
         if key not in self._functions:
-            ptx = cache(key, lambda: libdevice_lowering.compile_ptx(text, self.arch).encode())
+            compile_ptx = off_main_thread(libdevice_lowering.compile_ptx)
+            ptx = cache(key, lambda: compile_ptx(text, self.arch).encode())
             with self._cuda.Device(self._index):  # a module belongs to the current context
                 loaded = self._cuda.Module()
                 loaded.load(ptx)

@@ -23,6 +23,7 @@ from gpu_vectorize._targets.cuda.host_checks import HostChecks, split_checks
 from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan, Variant, plan
 from gpu_vectorize._targets.cuda.rows import RowEmitter
 from gpu_vectorize._targets.layout import Core, Layout
+from gpu_vectorize._targets.llvm.signals import off_main_thread
 from gpu_vectorize._targets.protocol import CodeCache, Command, Launch, Place, no_cache
 from graph_protocol import InputError
 
@@ -148,7 +149,7 @@ class _CudaKernel:
         module = emit(self.kernel, planned, self._target.asserts)
         if stage == "llvm":
             return str(module)
-        return libdevice_lowering.compile_ptx(module, self.device.arch)
+        return off_main_thread(libdevice_lowering.compile_ptx)(module, self.device.arch)
 
     def function(self, plan: GridPlan) -> Any:
         with self._lock:
