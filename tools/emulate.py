@@ -22,6 +22,14 @@ PLATFORMS = {
     "wine": ("wine", "win-64", ["win_amd64"]),
     "qemu": ("qemu-aarch64", "linux-aarch64", [f"manylinux_2_{n}_aarch64" for n in (28, 27, 17)]),
 }
+NEOVERSE_N1 = """\
+Features : fp asimd atomics fphp asimdhp asimdrdm asimddp
+CPU implementer : 0x41
+CPU architecture: 8
+CPU variant : 0x4
+CPU part : 0xd0c
+CPU revision : 1
+"""
 
 
 def install(name: str, folder: Path, requirements: list[str]) -> None:
@@ -61,11 +69,22 @@ def run_wine(folder: Path, arguments: list[str]) -> int:
 def run_qemu(folder: Path, arguments: list[str]) -> int:
     # Python takes this script for its own program, so its children go through QEMU too.
     script = folder / "python/bin/emulated-python"
-    qemu = "qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu"
+    qemu = f"qemu-aarch64 -cpu neoverse-n1 -L {shlex.quote(str(arm_root(folder)))}"
     python = shlex.quote(str(script.with_name(f"python{VERSION}")))
     script.write_text(f'#!/bin/sh\nexec {qemu} -0 "$0" {python} "$@"\n')
     script.chmod(0o755)
     return subprocess.run([script, *arguments], env=foreign_environment(folder, ":")).returncode
+
+
+def arm_root(folder: Path) -> Path:
+    """QEMU looks for each file here first. ONNX Runtime crashes on an x86 `/proc/cpuinfo`."""
+    root = folder / "root"
+    if not root.exists():
+        (root / "proc").mkdir(parents=True)
+        (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+    cores = (f"processor : {number}\n{NEOVERSE_N1}\n" for number in range(os.cpu_count() or 1))
+    (root / "proc/cpuinfo").write_text("".join(cores))
+    return root
 
 
 def foreign_environment(folder: Path, separator: str) -> dict[str, str]:

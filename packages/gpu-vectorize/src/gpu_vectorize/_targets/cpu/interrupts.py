@@ -27,24 +27,25 @@ def write_poll(module: ll.Module) -> ll.Function:
     f = NativeFunction(module, "poll_signals", 1)
     (job,), b, clock = f.arguments, f.builder, f.array(2)
     stop = job.at(Job.STOP)
-    with b.if_then(b.and_(stop.peek().eq(0), handles_signals(f, job))):
+    with b.if_then(b.and_(stop.peek().eq(0), is_main_thread(f))):
         now, due = system.milliseconds(f, clock), job[Job.NEXT_POLL]
         with b.if_then(now >= due):
             job[Job.NEXT_POLL] = now + _INTERVAL_MS
         with b.if_then(b.and_(now >= due, due.ne(0))):
-            f.extern("PyEval_RestoreThread")(job[Job.PYTHON_THREAD])
+            has_released = job[Job.PYTHON_THREAD].ne(0)
+            with b.if_then(has_released):
+                f.extern("PyEval_RestoreThread")(job[Job.PYTHON_THREAD])
             with b.if_then((f.extern("PyErr_CheckSignals")() & 0xFFFF_FFFF).ne(0)):
                 stop.atomic("xchg", Stop.RAISED)
-            f.extern("PyEval_SaveThread")()
+            with b.if_then(has_released):
+                f.extern("PyEval_SaveThread")()
     f.give(stop.peek())
     return f.function
 
 
-def handles_signals(f: NativeFunction, job: Word) -> ll.Value:
-    """Whether this is the main thread, and it has released the GIL for the job."""
+def is_main_thread(f: NativeFunction) -> ll.Value:
     thread = f.extern("PyThread_get_thread_ident")() & system.THREAD_ID_MASK
-    is_main = thread.eq(process_state(f)[Process.MAIN_THREAD])
-    return f.builder.and_(is_main, job[Job.PYTHON_THREAD].ne(0))
+    return thread.eq(process_state(f)[Process.MAIN_THREAD])
 
 
 def offer_poll(scratch: Word, poll: Word, job: Word) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.interrupts import handles_signals, offer_poll, write_poll
+from gpu_vectorize._targets.cpu.interrupts import is_main_thread, offer_poll, write_poll
 from gpu_vectorize._targets.cpu.plan import Field, Stage
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cpu.program import Header, StepField
@@ -136,7 +136,7 @@ def _write_run_steps(module: ll.Module) -> ll.Function:
         with when(finished.now > 0):
             job.at(Job.FINISHED).atomic("add", finished.now)
         earlier.now += plan[Field.TILES]
-    with when(job[Job.SHARES] > 1), when(handles_signals(f, job)):
+    with when(job[Job.SHARES] > 1), when(is_main_thread(f)):
         _wait(f, job, poll, earlier.now)  # a pool would wait for the others without polling
     f.give()
     return f.function
