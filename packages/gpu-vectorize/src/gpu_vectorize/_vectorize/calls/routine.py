@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, Value
 from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
@@ -21,9 +21,11 @@ from gpu_vectorize._vectorize.calls.geometry import (
     memory_order,
 )
 from gpu_vectorize._vectorize.calls.memo import Memo
-from gpu_vectorize._vectorize.calls.raised import Raiser
 from gpu_vectorize._vectorize.calls.signature import Dims, check_sizes
 from gpu_vectorize._vectorize.calls.transforms import cast_results, mask
+
+if TYPE_CHECKING:
+    from gpu_vectorize._vectorize.calls.raised import Raiser
 
 _MOST_PLANS = 256
 Geometries = tuple[Geometry | None, ...]
@@ -214,6 +216,9 @@ class _Programs:
 
     @functools.cached_property
     def raiser(self) -> Raiser:
+        # The tensor layer is slow to import, and most functions never need it.
+        from gpu_vectorize._vectorize.calls.raised import Raiser
+
         return Raiser(self._kernel, self._arity, self._target, self._cache)
 
 
