@@ -350,3 +350,14 @@ def test_costs_in_named_dimensions_are_formulas_in_every_form_of_the_report():
     assert report.macs is None
     assert str(report).count("8*B*S**2 + 64*B*S") == 3
     assert "64*B*S MACs" in report.to_dot()
+
+
+def test_a_scan_over_a_named_dimension_says_how_often_it_runs():
+    text = """<ir_version: 10, opset_import: ["": 18]>
+    g (float[T, 4] x, float[4, 4] w) => (float[T, 4] y) {
+        y = Scan(x) <num_scan_inputs = 1, body = step (float[4] row) => (float[4] out) {
+            out = MatMul(row, w) }>
+    }"""
+    report = oa.analyze(oa.load(onnx.parser.parse_model(text)))
+    assert (report.formulas["macs"], report.scopes[1].formulas) == ("16*T", {"iterations": "T"})
+    assert "loop, T iterations" in str(report)

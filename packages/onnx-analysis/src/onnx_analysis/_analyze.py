@@ -163,7 +163,7 @@ class _Rows:
             parameter_bytes=self._weigh(frame.used),
             peak_bytes=peak.value,
             unknown=row.unknown or macs.unknown or peak.unknown,
-            formulas=_formulas(macs=macs, peak_bytes=peak),
+            formulas={**row.formulas, **_formulas(macs=macs, peak_bytes=peak)},
         )
         return frame
 
@@ -270,6 +270,7 @@ class _Rows:
             frame.captured = run.facts.keys() - run.scope.values()
             for value in frame.captured:
                 frame.inherit(value, lexical, value)
+        trips = nested.symbolic_iterations
         row = gp.ScopeRow(
             name=run.scope.label,
             kind=nested.kind,
@@ -279,6 +280,7 @@ class _Rows:
             taken=None if nested.taken is None else nested.taken == key,
             note=note,
             unknown=nested.unknown,
+            formulas={"iterations": str(trips)} if isinstance(trips, str) else {},
         )
         return self.add_scope(run, row, frame)
 

@@ -41,6 +41,8 @@ def scope_kind(scope: ScopeRow) -> str:
         return f"branch, {_TAKEN[scope.taken]}"
     if scope.iterations is not None and scope.kind == "loop":
         return f"loop, {plural(scope.iterations, 'iteration')}"
+    if "iterations" in scope.formulas:
+        return f"loop, {scope.formulas['iterations']} iterations"
     return scope.kind
 
 

@@ -89,7 +89,8 @@ function tensorText(tensor) {
   return [type, tensor.contents && `= ${tensor.contents}`].filter(Boolean).join(" ");
 }
 
-function scopeKind({ kind, taken, iterations }) {
+function scopeKind({ kind, taken, iterations, formulas }) {
+  if (formulas.iterations) return `loop, ${shorten(formulas.iterations, 40)} iterations`;
   if (kind === "branch")
     return `branch, ${taken === null ? "undecided" : taken ? "taken" : "not taken"}`;
   return kind === "loop" && iterations !== null ? `loop, ${plural(iterations, "iteration")}` : kind;
