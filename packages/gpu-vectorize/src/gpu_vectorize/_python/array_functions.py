@@ -339,7 +339,8 @@ def matmul(context: Context, a: Any, b: Any, /) -> Any:
     def entry(at: Indices) -> Scalar:
         def step(k: Indices, total: Scalar) -> list[Numeric]:
             pair = a.get(context, [*at[:split], *k]), b.get(context, [*k, *at[split:]])
-            product = apply(context, "multiply", *(convert(context, x, total.kind) for x in pair))
+            kind = f32 if type_ == f32 else total.kind
+            product = apply(context, "multiply", *(convert(context, x, kind) for x in pair))
             return [_take_in(context, "add", total, product, type_)]
 
         zero = convert(context, 0, _widest(type_))

@@ -101,7 +101,7 @@ def _write_run_steps(module: ll.Module) -> ll.Function:
     f = NativeFunction(module, "run_steps", 2)
     (job, scratch), when, poll = f.arguments, f.builder.if_then, f.address(write_poll(module))
     program, failure = job[Job.PROGRAM], job.at(Job.FAILURE)
-    addresses, places = (f.array(program[Header.OPERANDS]) for _ in range(2))
+    addresses, places, held = (f.array(program[Header.OPERANDS] * n) for n in (1, 1, 3))
     own = job.at(Job.ARRIVED).atomic("add", 1)
     offer_poll(scratch, poll, job)
 
@@ -111,6 +111,8 @@ def _write_run_steps(module: ll.Module) -> ll.Function:
         step = program.at(number * len(StepField) + len(Header))
         plan, finished = program.at(step[StepField.PLAN]), f.variable(0)
         shares = f.least(job[Job.SHARES], plan[Field.THREADS])
+        with f.for_(0, plan[Field.STAGED]) as i:
+            held[i * 3 + 1] = 0
         with when(own < shares), f.for_(own, own + shares) as turn:
             share, tile = turn % shares, f.variable(0)
             first, end = (earlier.now + plan[Field.TILES] * n // shares for n in (share, share + 1))
@@ -128,7 +130,7 @@ def _write_run_steps(module: ll.Module) -> ll.Function:
                     with when(taken > 0), when(poll(job).ne(0)):
                         f.give()
                     rows, columns = _locate(f, job, step, taken - earlier.now, addresses)
-                    code = _run(f, plan, addresses, places, rows, columns, scratch)
+                    code = _run(f, plan, addresses, places, held, rows, columns, scratch)
                     with when(code.ne(0)):
                         record = taken * FAILURE_CODES + step[StepField.FIRST_FAILURE] + code
                         failure.atomic("umin", record)
@@ -182,12 +184,17 @@ def _run(
     plan: Word,
     addresses: Word,
     places: Word,
+    held: Word,
     rows: Word,
     columns: Word,
     scratch: Word,
 ) -> Word:
-    """Fill the buffers, run the tile function, and empty them. Return the failure's number."""
-    operands = plan[Field.STAGED]
+    """Fill the buffers, run the tile function, and empty them. Return the failure's number.
+
+    `held` has the address and the shape of what was last copied into each buffer. An operand that
+    is broadcast may be the same for many tiles.
+    """
+    b, operands = f.builder, plan[Field.STAGED]
     f.extern("memcpy")(places, addresses, plan[Field.OPERANDS] * 8)
     row_strides, stages = plan.at(plan[Field.STRIDES]), plan.at(plan[Field.STAGES])
 
@@ -199,8 +206,15 @@ def _run(
         buffer, operand = (scratch + offset, line, itemsize), (addresses[i], *strides)
         function, ends = (copy_in, buffer + operand) if reads else (copy_out, operand + buffer)
         places[i] = f.choose(itemsize.ne(0), buffer[0], operand[0])
-        with f.builder.if_then(function.ne(0)):
-            function(*ends, f.choose(height.ne(0), height, rows), columns)
+        shape, is_due = (f.choose(height.ne(0), height, rows), columns), function.ne(0)
+        if reads:
+            is_new = copy_out.ne(0)
+            for k, word in enumerate((addresses[i], *shape)):
+                is_new = b.or_(is_new, held[i * 3 + k].ne(word))
+                held[i * 3 + k] = word
+            is_due = b.and_(is_due, is_new)
+        with b.if_then(is_due):
+            function(*ends, *shape)
 
     with f.for_(0, operands) as i:
         copy(i, reads=True)

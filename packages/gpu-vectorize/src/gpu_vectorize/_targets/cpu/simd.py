@@ -7,10 +7,9 @@ while some lane counts, so its scalar ops need no mask.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
 
 from llvmlite import ir as ll
 
@@ -18,10 +17,9 @@ from gpu_vectorize._ir import BRIEF, RARE, Block, Kernel, Op, Type, Value, boole
 from gpu_vectorize._targets.cpu import tables
 from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._targets.cpu.tables import Reach
-from gpu_vectorize._targets.cpu.words import CACHE_LINE, NativeFunction, Word, prefetch
+from gpu_vectorize._targets.cpu.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._targets.llvm.emitter import SELDOM, ArrayRef, Emitter
+from gpu_vectorize._targets.llvm.emitter import SELDOM, Emitter
 from gpu_vectorize._targets.llvm.instructions import INSTRUCTIONS
 from gpu_vectorize._targets.llvm.values import I1, I32, I64, POINTER, lanes_of, like
 from graph_protocol import captures
@@ -29,21 +27,7 @@ from graph_protocol import captures
 # Up to this cost, running a side of a branch is cheaper than asking whether any lane needs it.
 _CHEAP_SIDE = 12
 _LONG_SIDE = 24
-_STEPS_AHEAD = 8  # how far to prefetch down an array
 _LOGIC = ("and", "or", "xor", "not")
-
-
-class ArrayAccess(NamedTuple):
-    """How to reach an array. Where each lane has its own, they lie side by side.
-
-    They then `move` on from vector to vector, or are used again. Memory that `is_padded` has room
-    for spare lanes.
-    """
-
-    reach: Reach
-    registers: ll.Value | None  # a table that is small enough to be held
-    moves: bool
-    is_padded: bool
 
 
 class _Spill:
@@ -81,15 +65,12 @@ class SimdEmitter(Emitter):
         self._varying = varying
         # For each `scan` of the sweep at hand, a function from its operands to its results.
         self.scans: dict[Op, Callable[[Sequence[ll.Value]], list[ll.Value]]] = {}
-        self.arrays: dict[Value, ArrayAccess] = {}
         # With several sweeps, a cast's result may be at hand where its operand is not.
         ops = () if kernel.has_rows else kernel.walk()
         casts = (op for op in ops if op.opcode == "cast" and op.result.type == i64)
         self._unwidened = {
             op.result: op.operands[0] for op in casts if op.operands[0].type.kind == "uint"
         }
-        self._edge: ll.Value = None  # whether the vector has spare lanes
-        self._real_lanes: ll.Value = None
         flag = I1 if processor.has_mask_registers else ll.IntType(lane_bits)
         self._mask = self._all_lanes = values.constant(ll.VectorType(flag, lanes), -1)
 
@@ -185,7 +166,8 @@ class SimdEmitter(Emitter):
         if rare:
             branch.set_weights(SELDOM)
         b.position_at_end(side)
-        is_long = rare and block.cost > _LONG_SIDE and self._varying.isdisjoint(self.arrays)
+        arrays = (x for inner in block.walk() for x in inner.operands if x.has_core)
+        is_long = rare and block.cost > _LONG_SIDE and self._varying.isdisjoint(arrays)
         run = self._blend_by_register if is_long else self._blend
         arrival = self.jump(end, run(op, block, mask, taken, *others))
         b.position_at_end(end)
@@ -256,100 +238,6 @@ class SimdEmitter(Emitter):
         b, holds = self.builder, self.get(op.operands[0], op)
         self.fail_if(self._any(b.and_(self._mask, b.xor(holds, like(holds, -1)))), op)
         return []
-
-    @contextmanager
-    def own_arrays(
-        self, firsts: Mapping[Value, ArrayRef], column: Word, is_edge: ll.Value, is_real: ll.Value
-    ) -> Iterator[None]:
-        """Emit one vector, whose lanes each have these arrays. `firsts` are the first column's."""
-        for array, first in firsts.items():
-            ahead = column * (array.type.itemsize * self.arrays[array].moves)
-            self.bound[array] = first._replace(
-                base=values.offset(self.builder, first.base, ahead.value)
-            )
-        with self._masked(self.held(is_real) if firsts else self._mask):
-            self._edge, self._real_lanes = is_edge, self._mask
-            yield
-        self.bound.update(firsts)
-
-    def emit_load(self, op: Op) -> Sequence[ll.Value]:
-        if op not in self._varying:
-            return super().emit_load(op)
-        (array, *indices), type_ = op.operands, op.result.type
-        if not self._varying.isdisjoint(indices):
-            return [self._from_raw(self._look_up(array, indices), type_)]
-        b, raw, address = self.builder, self._raw(type_), self._side_by_side(array, indices)
-
-        def load(*mask: ll.Value) -> list[ll.Value]:
-            if mask:
-                return [values.masked_load(b, address, raw, *mask)]
-            return [b.load(address, typ=raw, align=1)]
-
-        return [self._from_raw(self._within_edge(array, load)[0], type_)]
-
-    def emit_store(self, op: Op) -> Sequence[ll.Value]:
-        if op not in self._varying:
-            return super().emit_store(op)
-        b, (array, *indices, value) = self.builder, op.operands
-        raw, address = self._raw(value.type), self._side_by_side(array, indices)
-        new = b.bitcast(values.to_memory(b, self.vector(value), value.type), raw)
-
-        def store(*mask: ll.Value) -> list[ll.Value]:
-            if mask:
-                name = f"llvm.masked.store.{values.suffix(raw)}.p0"
-                values.call(b, name, ll.VoidType(), new, address, I32(1), *mask)
-            elif self._mask is self._real_lanes:
-                b.store(new, address, align=1)
-            else:
-                old = b.load(address, typ=raw, align=1)
-                b.store(b.select(self.flags(self._mask), new, old), address, align=1)
-            return []
-
-        return self._within_edge(array, store)
-
-    def _side_by_side(self, array: Value, indices: Sequence[Value]) -> ll.Value:
-        """The address of one element of the first lane's array. The other lanes' follow it."""
-        b, (address, _, strides) = self.builder, self.bound[array]
-        for index, stride in zip(indices, strides, strict=True):
-            address = values.offset(b, address, b.mul(self.bound[index], stride))
-        if not self.arrays[array].is_padded:
-            # No processor foresees a walk down such far-apart lines.
-            ahead = self._routine.address(address) + Word(b, strides[-1]) * _STEPS_AHEAD
-            for line in range(0, self.lanes * array.type.itemsize, CACHE_LINE):
-                prefetch(ahead + line)
-        return address
-
-    def _within_edge(self, array: Value, move: Callable[..., list[ll.Value]]) -> Sequence[ll.Value]:
-        """Emit `move()`, or `move(mask)` where a whole vector would reach past the array."""
-        if self.arrays[array].is_padded:
-            return move()
-        b = self.builder
-        edge, whole, end = map(b.append_basic_block, ("edge", "whole", "moved"))
-        b.cbranch(self._edge, edge, whole).set_weights(SELDOM)
-        b.position_at_end(edge)
-        masked = self.jump(end, move(self.flags(self._mask)))
-        b.position_at_end(whole)
-        plain = self.jump(end, move())
-        b.position_at_end(end)
-        phis = self.phis(*masked)
-        self.join(phis, *plain)
-        return phis
-
-    def _look_up(self, array: Value, indices: Sequence[Value]) -> ll.Value:
-        """The bits of the element that each lane's indices name."""
-        b, (base, _, strides), size = self.builder, self.bound[array], array.type.itemsize
-        reach, registers, *_ = self.arrays[array]
-        if registers:
-            return tables.permute(b, registers, self._index(indices[0]), self.processor)
-        kind = ll.VectorType(I32 if reach is Reach.NEAR else I64, self.lanes)
-        zero = values.constant(kind, 0)
-        own = ll.Constant(kind, [lane * size for lane in range(self.lanes)])
-        offsets = own if array in self._varying else zero
-        for index, stride in zip(indices, strides, strict=True):
-            step = values.splat(b, b.trunc(stride, kind.element), self.lanes)
-            offsets = b.add(offsets, b.mul(values.resize(b, self._index(index), kind), step))
-        # The other lanes read the first element, which exists because some lane's index is valid.
-        return self._gather(base, b.select(self.flags(self._mask), offsets, zero), size)
 
     def _index(self, index: Value) -> ll.Value:
         """An index as it was before it was widened. LLVM would widen it and narrow it again."""

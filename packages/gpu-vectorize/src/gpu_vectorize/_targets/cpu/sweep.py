@@ -14,6 +14,7 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._ir import IndexType, Op, Value, i64
+from gpu_vectorize._targets.cpu.array_access import ArrayEmitter
 from gpu_vectorize._targets.cpu.folds import Total
 from gpu_vectorize._targets.cpu.simd import SimdEmitter
 from gpu_vectorize._targets.cpu.words import CACHE_LINE, NativeFunction, Word, prefetch
@@ -40,7 +41,7 @@ class Stream(NamedTuple):
 
 def emit_sweep(
     f: NativeFunction,
-    emitter: SimdEmitter,
+    emitter: ArrayEmitter,
     columns: Word,
     reads: Sequence[Stream],
     body: Callable[[], None],

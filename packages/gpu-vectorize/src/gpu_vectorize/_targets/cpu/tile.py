@@ -21,9 +21,9 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._ir import OPCODES, ArrayType, IndexType, Kernel, Op, PointerType, Value, boolean
 from gpu_vectorize._passes.sweeps import SweepPlan
+from gpu_vectorize._targets.cpu.array_access import ArrayAccess, ArrayEmitter
 from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._targets.cpu.simd import ArrayAccess, SimdEmitter
 from gpu_vectorize._targets.cpu.sweep import Stream
 from gpu_vectorize._targets.cpu.tables import Reach, hold
 from gpu_vectorize._targets.cpu.words import NativeFunction, Word
@@ -35,6 +35,7 @@ MOST_LANES = 64
 KEEP_ABOVE = 5
 # From this cost on, overlapping several registers is not worth the compile time.
 _LONG_KERNEL = 2000
+_STEPS_AHEAD = 8  # how far to prefetch down an array
 
 
 class Motion(IntEnum):
@@ -83,11 +84,8 @@ class TileWriter:
         addresses, strides, self.rows, self.columns, self._cores, self._scratch = f.arguments
         shape = _vector_shape(kernel, plan, varying, processor, 1 if variant.is_narrow else 4)
         motions = variant.motions
-        self.emitter = SimdEmitter(
+        self.emitter = ArrayEmitter(
             f, kernel, processor, varying, *shape, Countdown(f, self._scratch)
-        )
-        self._reaches = dict(
-            zip((x for x in kernel.arguments if x.has_core), variant.reaches, strict=False)
         )
         self.scratch_per_column = 0
         self.padded_columns = self.columns + (MOST_LANES - 1) & -MOST_LANES
@@ -95,6 +93,8 @@ class TileWriter:
         self._motions = dict(zip(kernel.arguments, motions, strict=False))
         self._firsts = [(addresses[i], strides[i]) for i in range(len(motions))]
         self.row_strides = {p: x[1] for p, x in zip(kernel.arguments, self._firsts, strict=False)}
+        indexed = (parameter for parameter in kernel.arguments if parameter.has_core)
+        self._reaches = dict(zip(indexed, variant.reaches, strict=False))
         self._steps = {
             parameter: strides[len(motions) + i]
             for i, parameter in enumerate(kernel.arguments)
@@ -135,16 +135,21 @@ class TileWriter:
         return parameters, streams[count:]
 
     def _bind_array(self, parameter: Value, array: ArrayRef) -> None:
-        emitter, motion, registers = self.emitter, self._motions[parameter], None
-        reach = self._reaches.get(parameter, Reach.ANY)
-        if motion:  # the reach is that of the array in memory, and not of its buffer
-            reach = Reach.ANY
-        elif reach is Reach.REGISTERS:
-            registers = hold(emitter.builder, array, parameter.type.itemsize, emitter.processor)
-        emitter.bound[parameter] = array
-        emitter.arrays[parameter] = ArrayAccess(
-            reach, registers, motion is not Motion.PRIVATE, motion is not Motion.CONTIGUOUS
-        )
+        emitter, reach = self.emitter, self._reaches.get(parameter, Reach.ANY)
+        match self._motions[parameter]:
+            case Motion.FIXED if reach is Reach.REGISTERS:
+                table = hold(emitter.builder, array, parameter.type.itemsize, emitter.processor)
+                access = ArrayAccess(reach, table)
+            case Motion.FIXED:
+                access = ArrayAccess(reach)
+            case Motion.CONTIGUOUS:
+                # No processor foresees a long walk down lines that lie far apart.
+                size, stride = (Word(emitter.builder, x[-1]) for x in (array.shape, array.strides))
+                lead = self.f.choose(size > 2 * _STEPS_AHEAD, stride * _STEPS_AHEAD, 0)
+                access = ArrayAccess(is_padded=False, lead=lead)
+            case motion:
+                access = ArrayAccess(moves=motion is not Motion.PRIVATE)
+        emitter.bound[parameter], emitter.arrays[parameter] = array, access
 
     def _fixed_value(self, parameter: Value, start: Word) -> ll.Value:
         b = self.f.builder

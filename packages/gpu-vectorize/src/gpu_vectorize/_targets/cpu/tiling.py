@@ -111,6 +111,8 @@ class Tiler:
             )
         else:
             height, width = self._horizontal_tile(rows, columns, staged, elements)
+            if flat and MOST_LANES < height < rows.size:
+                height &= -MOST_LANES  # so that a tile is whole vectors
 
         code, stages = [function.code], [Stage()] * len(self._sizes)
         row_strides = list(rows.strides)

@@ -343,13 +343,10 @@ def _select(type_: Type, condition: Symbol, *sides: Symbol) -> Symbol:
 
 
 def _as_float32(term: Symbol) -> Symbol | None:
-    """A term without its conversion to float64, if it is a float32 or a product of two."""
+    """A term without its conversion to float64, if it is a float32."""
     if isinstance(term, Expression) and term.opcode == "cast":
         (x,) = term.operands
         return x if isinstance(x, Tensor | Expression) and x.type == f32 else None
-    if isinstance(term, Expression) and term.opcode == "mul":
-        a, b = map(_as_float32, term.operands)
-        return None if a is None or b is None else apply("mul", f32, a, b)
     return None
 
 
