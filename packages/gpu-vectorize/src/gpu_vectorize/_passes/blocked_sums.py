@@ -11,10 +11,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpu_vectorize._ir import FAST, LIKE_FLOAT32, Builder, Copier, Kernel, Op, Value, f32, f64
+from gpu_vectorize._ir import FAST, LIKE_FLOAT32, Builder, Copier, Kernel, Op, Value, f32, f64, i64
 from gpu_vectorize._passes.extents import counted
 
-_BLOCK = 16
+_BLOCK_BITS = 4
 
 
 def block_sums(kernel: Kernel) -> Kernel:
@@ -33,17 +33,23 @@ class _Blocker(Copier):
         bound = self.copies[form.bound] if known is None else b.const(known, form.bound.type)
         order = slice(None, None, -1 if form.slot else 1)  # from the counter and then the total
 
-        def add_block(first: Value, total: Value) -> list[Value]:
+        first = operands[form.slot]
+
+        def add_block(number: Value, total: Value) -> list[Value]:
             def add_term(index: Value, part: Value) -> list[Value]:
                 self.block(body, [index, total][order])  # its own sum is left unused
                 return [index + 1, *b.emit("add", [part, self.copies[term]], [f32], FAST)]
 
-            stop = b.op("minimum", first + _BLOCK, bound)
-            start = [first, b.const(0, f32)]
-            _, part = b.while_(start, lambda index, _: index < stop, add_term, brief=True)
-            return [stop, total + part.cast(f64)]
+            start = first + (number << _BLOCK_BITS)
+            stop = b.op("minimum", start + (1 << _BLOCK_BITS), bound)
+            state = [start, b.const(0, f32)]
+            _, part = b.while_(state, lambda index, _: index < stop, add_term, brief=True)
+            return [number + 1, total + part.cast(f64)]
 
-        return b.while_(operands[order], lambda index, _: index < bound, add_block)[order]
+        blocks = (bound - first - 1 >> _BLOCK_BITS) + 1
+        state = [b.const(0, i64), operands[1 - form.slot]]
+        _, total = b.while_(state, lambda number, _: number < blocks, add_block)
+        return [b.op("maximum", first, bound), total][order]
 
 
 def _term(loop: Op, slot: int) -> Value | None:

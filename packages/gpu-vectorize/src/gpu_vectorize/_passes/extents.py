@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from gpu_vectorize._ir import OPCODES, Block, Op, Value, boolean, i64
+from gpu_vectorize._ir import BRIEF, OPCODES, Block, Op, Value, boolean, i64
 
 Shapes: TypeAlias = Mapping[Value, Sequence[int]]
 
@@ -81,7 +81,7 @@ class Effort(NamedTuple):
 
 
 def estimate(kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = ()) -> Effort:
-    """A loop of unknown length is taken to go along the longest axis, unless it is `unruly`."""
+    """A loop of unknown length goes along the longest axis, unless it is `unruly` or brief."""
     known: dict[Value, int] = {}
     accesses: Counter[Value] = Counter()
     longest = max((size for shape in shapes.values() for size in shape), default=_FEW_TURNS)
@@ -91,7 +91,7 @@ def estimate(kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = ()) 
             bound = known.get(form.bound, form.bound.constant)
             if bound is not None:
                 return max(int(bound) - known[loop.operands[form.slot]], 0)
-        return _FEW_TURNS if loop in unruly else max(longest, _FEW_TURNS)
+        return _FEW_TURNS if loop in unruly or loop.attribute == BRIEF else max(longest, _FEW_TURNS)
 
     def visit(block: Block, times: int) -> int:
         cost = 0

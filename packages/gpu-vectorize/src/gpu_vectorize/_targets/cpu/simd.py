@@ -13,7 +13,8 @@ from functools import partial
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import BRIEF, RARE, Block, Kernel, Op, Type, Value, boolean, f32, i64
+from gpu_vectorize._ir import BRIEF, RARE, Block, Kernel, Op, Type, Value, boolean, f32
+from gpu_vectorize._passes.narrow_checks import widened_indices
 from gpu_vectorize._targets.cpu import tables
 from gpu_vectorize._targets.cpu.interrupts import Countdown
 from gpu_vectorize._targets.cpu.processor import Processor
@@ -66,11 +67,7 @@ class SimdEmitter(Emitter):
         # For each `scan` of the sweep at hand, a function from its operands to its results.
         self.scans: dict[Op, Callable[[Sequence[ll.Value]], list[ll.Value]]] = {}
         # With several sweeps, a cast's result may be at hand where its operand is not.
-        ops = () if kernel.has_rows else kernel.walk()
-        casts = (op for op in ops if op.opcode == "cast" and op.result.type == i64)
-        self._unwidened = {
-            op.result: op.operands[0] for op in casts if op.operands[0].type.kind == "uint"
-        }
+        self._unwidened = {} if kernel.has_rows else widened_indices(kernel)
         flag = I1 if processor.has_mask_registers else ll.IntType(lane_bits)
         self._mask = self._all_lanes = values.constant(ll.VectorType(flag, lanes), -1)
 

@@ -13,6 +13,7 @@ from gpu_vectorize._functions import expand
 from gpu_vectorize._ir import Combiner, Kernel, format_kernel
 from gpu_vectorize._passes.blocked_sums import block_sums
 from gpu_vectorize._passes.narrow import expand_narrow_casts
+from gpu_vectorize._passes.narrow_checks import narrow_checks
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._targets.cpu.horizontal import horizontal_tile
 from gpu_vectorize._targets.cpu.jit import Code, Recipe, assembly, optimized_llvm
@@ -47,7 +48,8 @@ class Cpu:
 
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CpuKernel:
         fma = self.processor.has_fma
-        kernel = expand(outline_math(simplify(block_sums(kernel)), fma=fma), fma=fma, calls=True)
+        kernel = simplify(narrow_checks(block_sums(kernel)))
+        kernel = expand(outline_math(kernel, fma=fma), fma=fma, calls=True)
         kernel = expand_narrow_casts(kernel, native_f16=self.processor.has_f16_casts)
         return CpuKernel(self, simplify(kernel), cache)
 

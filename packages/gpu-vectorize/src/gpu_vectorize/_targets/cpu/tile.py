@@ -20,6 +20,7 @@ from typing import NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._ir import OPCODES, ArrayType, IndexType, Kernel, Op, PointerType, Value, boolean
+from gpu_vectorize._passes.narrow_checks import widened_indices
 from gpu_vectorize._passes.sweeps import SweepPlan
 from gpu_vectorize._targets.cpu.array_access import ArrayAccess, ArrayEmitter
 from gpu_vectorize._targets.cpu.interrupts import Countdown
@@ -188,13 +189,16 @@ def _vector_shape(
         registers = 1
     if any(sum(len(op.results) for op in sweep.reductions) > 2 for sweep in plan.sweeps):
         registers = min(registers, 2)  # or the states would fill all the registers
+    indices = widened_indices(kernel)
     while pending:
         op = pending.pop()
         pending += (inner for block in op.usual_blocks for inner in block.ops)
         if op.opcode == "while" and op in varying:
             registers = min(registers, 2)  # every lane waits for the slowest
         elif not op.blocks and (op in varying or op.opcode == "reduce"):
-            typed = [v for v in (*op.operands, *op.results) if v.type != boolean]
+            typed = [
+                v for v in (*op.operands, *op.results) if v.type != boolean and v not in indices
+            ]
             for value in typed[-1:]:
                 work[value.type.part.bits] += op.cost if op.opcode == "call" else 1
     bits = max(work, key=lambda bits: (work[bits] * bits, bits), default=32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from gpu_vectorize._tensor.strides import dense_strides, memory_order, same_layo
 # Scheduling takes about a millisecond for each new shape, which less work never repays.
 LEAST_WORK = 1 << 16
 # Shorter loops are better with one row in each lane, if there are enough rows.
-SHORTEST_LOOP, _ENOUGH_ROWS = 24, 8
+SHORTEST_LOOP, _ENOUGH_ROWS = 48, 16
+# Rows that are broadcast, as for pairwise distances, are put in lanes once and then used often.
+_REUSE_FACTOR = 5
 
 
 class Raiser:
@@ -54,7 +57,7 @@ class Raiser:
         inputs = [ops.placeholder(kernel.arguments[n].type, *views[n]) for n in range(self._arity)]
         undefined = (*layout.undefined, *layout.scratch)
         raised = raise_kernel(kernel, layout.shape, inputs, shapes, undefined, wanted)
-        if raised is None or (raised.longest_loop < SHORTEST_LOOP and layout.size >= _ENOUGH_ROWS):
+        if raised is None or (not is_gpu and _suits_lanes(layout, cores, raised.longest_loop)):
             return None
 
         outputs = [(x, views[n][1]) for x, n in zip(raised.tensors, wanted, strict=True)]
@@ -70,6 +73,13 @@ class Raiser:
             run(*pick(operands), np.empty(arena, np.uint8) if arena else 0)
 
         return launch
+
+
+def _suits_lanes(layout: Layout, arrays: Iterable[int], longest_loop: int) -> bool:
+    axes = [axis for axis in layout.axes() if axis.size >= _ENOUGH_ROWS]
+    moves = ([bool(axis.strides[n]) for axis in axes] for n in arrays)
+    is_reused = any(any(along) and not all(along) for along in moves)
+    return bool(axes) and longest_loop < SHORTEST_LOOP * (_REUSE_FACTOR if is_reused else 1)
 
 
 def _is_dense(shape: Ints, strides: Ints) -> bool:
