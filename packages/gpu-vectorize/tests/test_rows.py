@@ -9,6 +9,7 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+import fake_cupy
 from array_programs import array_programs
 from gpu_vectorize import from_source, get_num_threads, set_num_threads, vectorize
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu, row_tiling, target
@@ -272,3 +273,33 @@ def test_generated_programs(source, way, data):
         got = from_source(source, signature="(n)->(n),(n),(2,n),()")(LAYOUTS[layout](x))
     for output, rows in zip(got, zip(*map(scope["g"], x.copy()), strict=True), strict=True):
         assert_array_equal(output, rows)
+
+
+def test_a_tensor_program_makes_its_checks_in_order(schedules):
+    schedules.force("tensor")
+    source = "def f(a, k):\n s = (a * k).sum()\n if s < 0: raise ValueError('minus')\n return s"
+    f, x = from_source(source, signature="(n),()->()"), np.ones((3, 50), "i2")
+    assert f(x, 2).tolist() == [100] * 3
+    x[2] = -1
+    with pytest.raises(ValueError, match="minus"):
+        f(x, 2)
+    with pytest.raises(OverflowError):
+        f(x, 2**20 + 2)
+    assert schedules.taken == {"tensor"}
+
+
+def test_short_float32_sums_in_lanes_are_as_accurate_as_numpys(schedules):
+    schedules.force("lanes")
+    x = RANDOM.random((500, 203), "f4")
+    got, exact = from_source("lambda a: a.sum()", signature="(n)->()")(x), x.sum(1, dtype="f8")
+    assert abs(got - exact).mean() <= abs(x.sum(1) - exact).mean()
+    assert schedules.taken == {"lanes"}
+
+
+def test_a_tensor_program_on_the_emulated_gpu(schedules):
+    schedules.force("tensor")
+    x = RANDOM.random((3, 70), "f4")
+    with fake_cupy.installed() as cupy:
+        got = vectorize(softmax, signature="(n)->(n)")(cupy.asarray(x)).get()
+    assert_allclose(got, by_python(softmax, x), rtol=2e-6)
+    assert schedules.taken == {"tensor"}

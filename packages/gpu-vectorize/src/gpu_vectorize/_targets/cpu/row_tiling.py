@@ -28,8 +28,10 @@ from gpu_vectorize._targets.layout import Axis, Core, Layout
 
 # With fewer rows the lanes stand idle, and less work is not worth a second tile function.
 FEWEST_ROWS, LEAST_WORK = 8, 1 << 14
-# The bytes of buffer that a tile aims for, that call for narrow vectors, and that are too many.
-_BUFFER_BYTES, _WIDE_VECTOR_BYTES, _MOST_BYTES = 1 << 15, 1 << 18, 1 << 22
+# A tile's buffers should fit the first-level cache, unless they serve many of its rows.
+_BUFFER_BYTES, _REUSED_BUFFER_BYTES = 1 << 14, 1 << 17
+# The bytes of buffer for one vector that call for a narrower one, and that are too many.
+_WIDE_VECTOR_BYTES, _MOST_BYTES = 1 << 18, 1 << 22
 # A row is not worth copying for a kernel that touches less than this part of it.
 _LEAST_SHARE = 1 / 4
 _FEWEST_VECTORS = 2
@@ -117,10 +119,11 @@ class RowTiler:
 
         lanes, cost = self._function(variant).lanes, effort.cost + 1
         elements = max(1, tile_work(cost * layout.size) // cost)
-        width = min(elements, _BUFFER_BYTES // buffered) if buffered else elements
-        width = min(columns.size, round_up(max(width, 1), lanes))
         # A buffer holds one row of the tile, so a taller one must not move down.
-        is_flat = any(rows.strides[i] for i in self._staged(motions, columns))
+        is_flat = rows.size == 1 or any(rows.strides[i] for i in self._staged(motions, columns))
+        room = _BUFFER_BYTES if is_flat else _REUSED_BUFFER_BYTES
+        width = min(elements, room // buffered) if buffered else elements
+        width = min(columns.size, round_up(max(width, 1), lanes))
         height = 1 if is_flat else min(rows.size, max(1, elements // width))
         return self._encode(
             layout, cores, variant, Tiling(axes, rows, columns, height, width), cost

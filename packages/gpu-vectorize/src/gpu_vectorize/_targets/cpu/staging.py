@@ -13,7 +13,7 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.jit import Code, Recipe, runtime_code
 from gpu_vectorize._targets.cpu.processor import host
-from gpu_vectorize._targets.cpu.words import Int, NativeFunction, Word
+from gpu_vectorize._targets.cpu.words import Int, NativeFunction, Word, prefetch
 from gpu_vectorize._targets.llvm.values import interleave, lanes_of, shuffle
 
 _REGISTER_BYTES = 16  # the widest vector that every processor interleaves in one instruction
@@ -224,6 +224,8 @@ def _transpose(
         with large, f.for_(0, columns, side) as column, f.for_(0, rows, side) as row:
             corner = f.least(row, rows - side), f.least(column, columns - side)
             ends = target.moved(*corner), source.moved(*corner)
+            for line in range(0 if reads else side):  # stores to so many lines at once would wait
+                prefetch(ends[0].at(0, side + line))
             _turn_block(f, itemsize, side, *(end if reads else end.flipped for end in ends))
 
 

@@ -17,6 +17,7 @@ from gpu_vectorize._ir import (
     Block,
     Builder,
     Copier,
+    Failure,
     Kernel,
     Op,
     Type,
@@ -53,9 +54,10 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class Raised(NamedTuple):
-    """The tensor of each wanted operand, and the most turns of any loop."""
+    """The tensor of each wanted operand, one that makes the checks, and a loop's most turns."""
 
     tensors: list[Tensor]
+    checks: Tensor | None
     longest_loop: int
 
 
@@ -95,9 +97,10 @@ def raise_kernel(
             else:
                 result = results[position - len(kernel.arguments)]
                 tensors.append(tensor_of(result, count).expand(outer))
+        checks = tensor_of(_checked(run.checks), count) if run.checks else None
     except NotRaisable:
         return None
-    return Raised(tensors, run.longest_loop)
+    return Raised(tensors, checks, run.longest_loop)
 
 
 class _Interpreter:
@@ -105,6 +108,7 @@ class _Interpreter:
         self.symbols: dict[Value, Symbol] = {}
         self.arrays: dict[Value, Contents] = {}
         self.longest_loop = 0
+        self.checks: list[tuple[Failure, Symbol]] = []
         self._outer, self._captures = outer, captures(kernel)
         self._loops: list[Loop] = []
         self._predicate: Symbol = True  # where the branches around the op at hand are taken
@@ -126,9 +130,7 @@ class _Interpreter:
             return self._access(op)
         operands = [self.symbols[value] for value in op.operands]
         if op.opcode == "check":
-            if operands[0] is not True:
-                raise NotRaisable("a check may fail")
-            return []
+            return self._check(op.attribute, operands[0])
         if op.opcode == "if" and isinstance(operands[0], bool):
             return self.block(op.blocks[0 if operands[0] else 1])
         if op.blocks and not self._is_arithmetic(op):
@@ -141,6 +143,18 @@ class _Interpreter:
             return [_combine(op.opcode, op.attribute, op.result.type, *operands)]
         return self._expressions(op)
 
+    def _check(self, failure: Failure, holds: Symbol) -> list[Symbol]:
+        """A check is put off to the end. What it guards can do no harm, as indices are proved."""
+        if holds is True:
+            return []
+        if self._loops:
+            raise NotRaisable("a check inside a loop may fail")
+        if self._predicate is not True:
+            holds = apply("or", boolean, holds, apply("not", boolean, self._predicate))
+
+        self.checks.append((failure, holds))
+        return []
+
     def _captured(self, op: Op) -> list[Value]:
         inner = (value for block in op.blocks for value in self._captures[block])
         return list(dict.fromkeys([*op.operands, *inner]))
@@ -150,7 +164,7 @@ class _Interpreter:
         inner = [op, *(each for block in op.blocks for each in block.walk())]
         may_hang = any(x.opcode == "while" and x.attribute != BRIEF for x in inner)
         return not (
-            (may_hang and self._predicate is not True)
+            (may_hang and (self._predicate is not True or self.checks))
             or any(x.opcode == "check" for x in inner)
             or any(x.has_core or isinstance(self.symbols[x], Running) for x in self._captured(op))
         )
@@ -254,6 +268,17 @@ class _Interpreter:
         if isinstance(first, Running):
             return _combine(end.opcode, end.attribute, slot.type, first, total)
         return apply(end.opcode, slot.type, first, total)
+
+
+def _checked(checks: Sequence[tuple[Failure, Symbol]]) -> Expression:
+    """A value that is computed by making the checks, in order."""
+
+    def emit(builder: Builder, *conditions: Value) -> Value:
+        for (failure, _), holds in zip(checks, conditions, strict=True):
+            builder.check(holds, failure.exception, failure.message)
+        return conditions[0]
+
+    return Expression(boolean, emit, [holds for _, holds in checks])
 
 
 def _affine(x: int | Affine) -> Affine:

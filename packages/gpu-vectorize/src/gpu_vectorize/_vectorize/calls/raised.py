@@ -15,7 +15,7 @@ from gpu_vectorize._targets.layout import Ints, Layout
 from gpu_vectorize._targets.protocol import CodeCache, Launch, Target
 from gpu_vectorize._tensor import Compiler, FusedKernel, compile_plan, ops
 from gpu_vectorize._tensor.raising import raise_kernel
-from gpu_vectorize._tensor.strides import dense_strides, memory_order, same_layout
+from gpu_vectorize._tensor.strides import dense_strides, memory_order, row_major, same_layout
 
 # Scheduling takes about a millisecond for each new shape, which less work never repays.
 LEAST_WORK = 1 << 16
@@ -61,16 +61,19 @@ class Raiser:
             return None
 
         outputs = [(x, views[n][1]) for x, n in zip(raised.tensors, wanted, strict=True)]
+        if raised.checks:
+            outputs.append((raised.checks, row_major(raised.checks.shape)))
         plan = compile_plan(self._compiler, inputs, outputs)
-        if is_gpu and plan.arena_bytes:
+        # The plan's other arguments: a byte for each row that is checked, and the arena.
+        sizes = [*(x.size for x, _ in outputs[len(wanted) :]), plan.arena_bytes]
+        if is_gpu and any(sizes):
             return None
         self._kernels.update(plan.kernels)
-        (run,), arena = plan.segments, plan.arena_bytes
-        pick = operator.itemgetter(*range(self._arity), *wanted)
+        (run,), pick = plan.segments, operator.itemgetter(*range(self._arity), *wanted)
         assert callable(run)
 
         def launch(*operands: Any) -> None:
-            run(*pick(operands), np.empty(arena, np.uint8) if arena else 0)
+            run(*pick(operands), *[np.empty(size, np.uint8) if size else 0 for size in sizes])
 
         return launch
 
