@@ -8,7 +8,7 @@ at an affine index is then a view, arithmetic is a map, and a running sum is a r
     for i in range(n): out[i] = a[i] / total    out = a / total[:, None]
 
 That reorders the turns of a loop. So it is done only if no turn reads what another wrote, if every
-running value may be folded in any order, and if the shapes alone prove each check inside a loop.
+running value may be folded in any order, and if no check could fail on only some turns.
 """
 
 from gpu_vectorize._tensor.raising.interpreter import Raised, raise_kernel

@@ -41,6 +41,7 @@ from gpu_vectorize._tensor.raising.symbols import (
     Symbol,
     apply,
     constant,
+    ndim_of,
     tensor_of,
 )
 from gpu_vectorize._tensor.tensor import Tensor
@@ -147,11 +148,11 @@ class _Interpreter:
         """A check is put off to the end. What it guards can do no harm, as indices are proved."""
         if holds is True:
             return []
-        if self._loops:
-            raise NotRaisable("a check inside a loop may fail")
         if self._predicate is not True:
             holds = apply("or", boolean, holds, apply("not", boolean, self._predicate))
 
+        if ndim_of(holds) > len(self._outer):
+            raise NotRaisable("a check may fail on some turn of a loop")
         self.checks.append((failure, holds))
         return []
 
