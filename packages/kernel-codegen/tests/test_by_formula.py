@@ -280,11 +280,65 @@ def test_inductor_with_dynamic_shapes(ops):
         assert_close(*(torch.autograd.grad(result.sum(), inputs) for result in results))
 
 
+class Mixed(torch.nn.Module):
+    def __init__(self, ops):
+        super().__init__()
+        self.ops = ops
+
+    def forward(self, x, gate, counts):
+        y = self.ops.swiglu(x * 2, gate, 0.5) + self.ops.wave(x)
+        self.ops.axpy_(y, self.ops.gated(x, gate), alpha=3)
+        return y.relu(), self.ops.mix(counts, counts + 1, 2), self.ops.above(0.5, y)
+
+    @staticmethod
+    def inputs(rows=3):
+        return torch.randn(rows, 4), torch.randn(4), torch.randint(99, (rows, 4))
+
+
+def test_a_formula_exports_to_onnx_with_dynamic_shapes(ops):
+    pytest.importorskip("onnxscript")
+    pytest.importorskip("onnxruntime")
+    model, rows = Mixed(ops).eval(), {0: torch.export.Dim("rows")}
+    shapes = (rows, None, rows)
+    program = torch.onnx.export(model, Mixed.inputs(), dynamic_shapes=shapes, verbose=False)
+    assert {node.domain for node in program.model.graph} == {""}
+    assert_close(program(*(inputs := Mixed.inputs(5))), list(model(*inputs)))
+
+
+def test_a_formula_fuses_and_costs_no_macs(ops):
+    irloom, fa = pytest.importorskip("irloom"), pytest.importorskip("fx_analysis")
+    model, inputs = Mixed(ops).eval(), Mixed.inputs()
+    fused = irloom.fuse(model, inputs)
+    with torch.no_grad():
+        assert_close(fused(*inputs), model(*inputs))
+    assert fused.kernels and not fused.unfused and not any(r.fallbacks for r in fused.regions)
+    assert fa.analyze(model, inputs).macs == 0
+
+
+def test_a_formula_with_a_loop_is_not_fused(ops):
+    irloom, module, x = pytest.importorskip("irloom"), torch.nn.Module(), torch.arange(4)
+    module.forward = lambda x: ops.power(x, x)
+    fused = irloom.fuse(module, (x,))
+    assert_close(fused(x), x**x)
+    assert "formulas::power" in fused.explain() and not fused.kernels
+
+
 def test_a_build_is_cached(ops, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert kc.build(FILE) is ops
     command = "import sys; from kernel_codegen._cli import main; sys.exit(main())"
     subprocess.run([sys.executable, "-c", command, "build", FILE], check=True)
+
+
+def test_a_damaged_library_in_the_cache_is_built_again(ops):
+    package = Path(ops.__file__).parent
+    library = ops._native.find_or_build(package)
+    damaged = library.read_bytes()[:20_000]
+    library.unlink()  # This process has it mapped, so the file itself must stay whole.
+    library.write_bytes(damaged)
+    command = "import sys; from kernel_codegen._cli import main; sys.exit(main())"
+    subprocess.run([sys.executable, "-c", command, "build", FILE], check=True)
+    assert library.stat().st_size > len(damaged)
 
 
 def test_a_changed_library_can_be_built_beside_the_old_one(ops, tmp_path):

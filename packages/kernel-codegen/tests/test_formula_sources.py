@@ -1,6 +1,8 @@
 """The C++ and CUDA of formulas on their own, which compile quickly without PyTorch's dispatcher."""
 
 import ctypes
+import re
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -111,6 +113,26 @@ def test_printed_formulas_agree_with_numpy(loops):
             np.testing.assert_allclose(result, expected, err_msg=formula, **tolerance)
         else:
             np.testing.assert_array_equal(result, expected, err_msg=formula)
+
+
+def test_decompositions_agree_with_numpy(tmp_path):
+    formulas = [f for f in FLOAT_FORMULAS + INTEGER_FORMULAS if not re.search("next|gcd|count", f)]
+    formulas += ["x ** 3 if x > y else x ** 2"]
+    entry = "- func: lib::f{}(Tensor x, Tensor y) -> Tensor\n  formula: {}\n"
+    (tmp_path / "ops.yaml").write_text("".join(entry.format(*pair) for pair in enumerate(formulas)))
+    kc.generate(tmp_path / "ops.yaml", tmp_path)
+    functions = runpy.run_path(str(tmp_path / "lib/_decompositions.py"))
+    formulas[-1] = "where(x > y, x ** 3, x ** 2)"
+    for number, formula in enumerate(formulas):
+        for dtype in ["int8", "int64"] if formula in INTEGER_FORMULAS else ["float32"]:
+            # PyTorch's fmod is NaN where the quotient overflows.
+            x, y = (np.where(a == np.float32(1e-42), 2, a) for a in inputs_of(dtype))
+            with np.errstate(all="ignore"):
+                expected = torch.tensor(eval(formula, vars(np) | {"x": x, "y": y}))
+            (result,) = functions[f"f{number}_{dtype}"](
+                lambda value, kind: torch.tensor(value, dtype=kind), *map(torch.tensor, (x, y))
+            )
+            torch.testing.assert_close(result, expected, equal_nan=True, msg=lambda m: formula + m)  # noqa: B023
 
 
 def test_the_cuda_source_compiles(package, tmp_path):

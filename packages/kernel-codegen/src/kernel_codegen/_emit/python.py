@@ -1,20 +1,24 @@
-"""A generated package's `__init__.py`, and its type stub."""
+"""A generated package's Python modules, and its type stub."""
 
 from __future__ import annotations
 
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from kernel_codegen._emit.structured import meta_name
 from kernel_codegen._schema.dispatcher import Variants, group_variants, registered
 from kernel_codegen._schema.entries import SYMBOLS
 from kernel_codegen._schema.groups import StructuredGroup
-from kernel_codegen._schema.model import Argument, Schema, Symbol, Type
+from kernel_codegen._schema.model import Argument, OperatorName, Schema, Symbol, Type
+from kernel_codegen._schema.names import Namer, python_name
 
 if TYPE_CHECKING:
     from kernel_codegen._formulas import Formula, Order
+
+# For each operator and dtype, the name of its function in `_decompositions.py`.
+_Decomposed: TypeAlias = dict[OperatorName, dict[str, str]]
 
 _ANNOTATIONS = {
     **dict.fromkeys(("int", "SymInt", "DeviceIndex"), "int"),
@@ -41,8 +45,11 @@ def python_sources(
         if variants.in_place:
             summary = f"The in-place variant of `{variants.functional.name.name}`."
             overloads[variants.in_place.name.name].append((variants.in_place, summary))
-    declarations = [*(_elementwise(f.orders) for f in formulas), *map(_structured, groups)]
-    kinds = ["_elementwise"] * bool(formulas) + ["_registration"] + ["_structured"] * bool(groups)
+    files, decomposed = _decompositions(formulas) if formulas else ({}, {})
+    declarations = [_elementwise(formula.orders, decomposed) for formula in formulas]
+    declarations += map(_structured, groups)
+    kinds = ["_decompositions", "_elementwise"] * bool(formulas) + ["_registration"]
+    kinds += ["_structured"] * bool(groups)
     exported = f"__all__ = {sorted(overloads)!r}"
     module = [
         f'"""The operators of `torch.ops.{namespace}`."""\n',
@@ -63,7 +70,20 @@ def python_sources(
             for schema, _ in versions
         ),
     ]
-    return {"__init__.py": "\n".join(module), "__init__.pyi": "\n".join(stub) + "\n"}
+    return files | {"__init__.py": "\n".join(module), "__init__.pyi": "\n".join(stub) + "\n"}
+
+
+def _decompositions(formulas: Sequence[Formula]) -> tuple[dict[str, str], _Decomposed]:
+    from kernel_codegen._formulas import decomposable, decomposition_source
+
+    name, functions = Namer(python_name), []
+    decomposed: _Decomposed = defaultdict(dict)
+    for order in (order for formula in formulas for order in formula.orders):
+        operator = order.variants.functional.name
+        for dtype, kernel in decomposable(order).items():
+            decomposed[operator][dtype] = name(f"{str(operator).replace('.', '_')}_{dtype}")
+            functions.append((decomposed[operator][dtype], order, kernel))
+    return {"_decompositions.py": decomposition_source(functions)}, decomposed
 
 
 def _function(name: str, versions: Sequence[tuple[Schema, str]]) -> Iterator[str]:
@@ -136,14 +156,18 @@ def _returned(schema: Schema) -> str:
     return f"tuple[{', '.join(tensors)}]" if len(tensors) > 1 else "torch.Tensor"
 
 
-def _elementwise(orders: Sequence[Order]) -> str:
+def _elementwise(orders: Sequence[Order], decomposed: _Decomposed) -> str:
     order, *higher = orders
     results = (f"    _torch.{d}: {r and f'_torch.{r}'},\n" for d, r in order.results.items())
     fields = {"results": f"{{\n{''.join(results)}}}"}
+    if names := decomposed.get(order.variants.functional.name):
+        rows = (f"    _torch.{dtype}: _decompositions.{name},\n" for dtype, name in names.items())
+        fields["decompositions"] = f"{{\n{''.join(rows)}}}"
+        fields["operands"] = repr([at for at, role in enumerate(order.roles) if role != "Unused"])
     if "Scalar" in order.roles:
         fields["scalars"] = repr([at for at, role in enumerate(order.roles) if role == "Scalar"])
     if higher:
-        fields["backward"] = _elementwise(higher)
+        fields["backward"] = _elementwise(higher, decomposed)
     return _declaration("_elementwise.Elementwise", order.variants, fields)
 
 

@@ -1,14 +1,16 @@
-"""The Python half of an operator by formula: its fake, vmap and derivative rules."""
+"""The Python half of a formula: its fake, vmap, decomposition and derivative rules."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
 import torch
+from torch._decomp import pre_autograd_decomposition_table
 from torch._prims_common import compute_elementwise_output_strides
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from ._autograd import Derivatives, Tensors, as_tuple, bind, call
 from ._registration import Operator, lookup
@@ -23,13 +25,17 @@ class Elementwise(Operator):
     `results` maps the common dtype of the inputs to the formula's, or to None if those inputs
     become the default float type. `scalars` are the positions of the `Scalar` arguments that take
     part in promotion. `backward` is the operator for the gradients, with its own in turn.
+    `decompositions` compute it in PyTorch's operators, from the arguments at `operands`.
     """
 
     results: Mapping[torch.dtype, torch.dtype | None]
     scalars: Sequence[int] = ()
     backward: Elementwise | None = None
+    decompositions: Mapping[torch.dtype, Callable[..., Any]] = field(default_factory=dict)
+    operands: Sequence[int] = ()
 
     casts = True
+    tags = (*Operator.tags, torch.Tag.pointwise)
 
     def schemas(self) -> list[str]:
         return [*super().schemas(), *(self.backward.schemas() if self.backward else ())]
@@ -52,19 +58,50 @@ class Elementwise(Operator):
         # `register_vmap` refuses keyword-only tensors. For those PyTorch loops over the batch.
         if not any(a.kwarg_only and str(a.type) == "Tensor" for a in op._schema.arguments):
             torch.library.register_vmap(op, partial(self._vmap, op), lib=library)
+        if self.decompositions:
+            # In the usual table, a decomposition would also replace the fake rule, and make
+            # Inductor refuse the operator wherever the variable CI is set.
+            pre_autograd_decomposition_table[op] = partial(self._decompose, op)
+            _export_as(library, op, partial(self._decompose, op))
+            for writer in (lookup(library, s) for s in (self.in_place, self.out) if s):
+                _export_as(library, writer, partial(self._write, writer, op, True))
 
-    def _fake(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = bind(op, args, kwargs)
+    def _types(
+        self, op: Any, arguments: list[Any]
+    ) -> tuple[torch.device, torch.dtype, torch.dtype]:
+        """The device, the dtype to which the inputs are converted, and that of the results."""
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
         devices = {x.device for x in tensors if x.ndim or x.device.type != "cpu"}
         if len(devices) > 1:
             raise RuntimeError(f"{op.name()}: expected all tensors on one device, not {devices}")
         device = devices.pop() if devices else tensors[0].device
         common = self._common_dtype(op, arguments, [x.ndim for x in tensors])
-        dtype = self.results[torch.float32 if common in _NARROW else common]
+        dtype = self.results[_computed(common)]
         assert dtype is not None
         if dtype.is_floating_point:
             dtype = common if common.is_floating_point else torch.get_default_dtype()
+        return device, common, dtype
+
+    def _decompose(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = bind(op, args, kwargs)
+        device, common, dtype = self._types(op, arguments)
+        if (function := self.decompositions.get(_computed(common))) is None:
+            return NotImplemented
+        operands = [arguments[at] for at in self.operands]
+        positions = _tensor_positions(operands)
+        shape = torch.broadcast_shapes(*(operands[at].shape for at in positions))
+        for at in positions:
+            operands[at] = operands[at].to(device, common).to(_computed(common))
+        found = function(
+            lambda x, kind: torch.scalar_tensor(x, dtype=kind, device=device), *operands
+        )
+        results = [_new(x.to(dtype), shape, [*arguments, *found[:n]]) for n, x in enumerate(found)]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _fake(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = bind(op, args, kwargs)
+        device, common, dtype = self._types(op, arguments)
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
         tensors = torch.broadcast_tensors(*(x.to(device, common) for x in tensors))
         shape, strides = tensors[0].shape, compute_elementwise_output_strides(*tensors)
         results = [
@@ -96,7 +133,7 @@ class Elementwise(Operator):
             [_scalar_dtype(arguments[at]) for at in self.scalars],
         )
         common = max((reduce(torch.promote_types, tier) for tier in tiers if tier), key=_category)
-        computed = torch.float32 if common in _NARROW else common
+        computed = _computed(common)
         if computed not in self.results:
             raise NotImplementedError(f"{op.name()} is not implemented for {common}")
         return common if self.results[computed] else torch.get_default_dtype()
@@ -138,6 +175,37 @@ class _SecondOrder(_FirstOrder):
             # The Hessian is symmetric, so it too is its own transpose.
             parts.append(self._backward(*_filled(of_inputs), *arguments)[1:])
         return [reduce(torch.add, terms) for terms in zip(*parts, strict=True)]
+
+
+def _export_as(library: torch.library.Library, op: Any, definition: Callable[..., Any]) -> None:
+    """Replace `op` where the ONNX exporter functionalises a graph. Other tracers keep it."""
+
+    def rule(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        with mode:
+            found = (
+                definition(*args, **kwargs) if torch.onnx.is_in_onnx_export() else NotImplemented
+            )
+        return (
+            mode.__torch_dispatch__(op, types, args, kwargs) if found is NotImplemented else found
+        )
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
+
+
+def _computed(common: torch.dtype) -> torch.dtype:
+    return torch.float32 if common in _NARROW else common
+
+
+def _new(result: torch.Tensor, shape: torch.Size, others: Sequence[Any]) -> torch.Tensor:
+    """A formula may ignore an input, or just pass one on. Its result is still whole and its own."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    is_whole = statically_known_true(sym_eq(result.shape, shape))
+    return (
+        result
+        if is_whole and not any(result is x for x in others)
+        else result.expand(shape).clone()
+    )
 
 
 def _tensor_positions(arguments: list[Any]) -> list[int]:

@@ -65,7 +65,7 @@ def build(package: Path, folder: Path, objects: Path) -> Path:
         return str(_make(objects / name, compile_command(package, source, nvcc)))
 
     library = folder / f"native-{fingerprint(package)}-{devices}.so"
-    if library.exists():
+    if _is_whole(library):
         return library
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
         parts = list(pool.map(compiled, (s for s in sources if nvcc or s.suffix == ".cpp")))
@@ -150,8 +150,8 @@ def _link_command(objects: list[str], nvcc: Path | None) -> list[str]:
 
 
 def _make(output: Path, command: list[str]) -> Path:
-    """Run a compiler, unless its output exists. That appears whole or not at all."""
-    if output.exists():
+    """Run a compiler, unless its output is there. That appears whole or not at all."""
+    if _is_whole(output):
         return output
     if not shutil.which(command[0]):
         raise BuildError(f"there is no C++ compiler named {command[0]!r}; install one, or set CXX")
@@ -161,5 +161,20 @@ def _make(output: Path, command: list[str]) -> Path:
         done = subprocess.run(command, capture_output=True, errors="replace", check=False)
         if done.returncode:
             raise BuildError(f"{command[0]} failed:\n{(done.stdout + done.stderr).rstrip()}")
+        _checksum_file(output).write_bytes(_checksum(Path(scratch, output.name)))
         Path(scratch, output.name).replace(output)
     return output
+
+
+def _is_whole(path: Path) -> bool:
+    """Whether a file is as the compiler wrote it. Loading a truncated library kills the process."""
+    recorded = _checksum_file(path)
+    return path.is_file() and recorded.is_file() and recorded.read_bytes() == _checksum(path)
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")

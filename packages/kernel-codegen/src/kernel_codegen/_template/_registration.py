@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils import _pytree as pytree
@@ -32,6 +32,7 @@ class Operator:
 
     # Whether a result may be stored in a tensor of another dtype.
     casts = False
+    tags: ClassVar[Sequence[torch.Tag]] = (torch.Tag.pt2_compliant_tag,)
 
     def schemas(self) -> list[str]:
         return [schema for schema in (self.functional, self.in_place, self.out) if schema]
@@ -91,8 +92,9 @@ def register(namespace: str, operators: Sequence[Operator]) -> tuple[Any, dict[s
     schemas = [schema for operator in operators for schema in operator.schemas()]
     library = torch.library.Library(_free_namespace(namespace, schemas, package), "FRAGMENT")
     _LIBRARIES.append(library)
-    for schema in schemas:
-        library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    for operator in operators:
+        for schema in operator.schemas():
+            library.define(schema, tags=list(operator.tags))
     native.register_kernels.restype = ctypes.c_char_p
     if failure := native.register_kernels(library.ns.encode()):
         raise _native.BuildError(failure.decode(errors="replace"))

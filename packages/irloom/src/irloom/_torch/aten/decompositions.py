@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
+from torch._decomp import decomposition_table, pre_autograd_decomposition_table
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -48,8 +48,11 @@ def is_composite(op: OpOverload) -> bool:
 def definition_of(op: OpOverload) -> Callable[..., Any] | None:
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
+    if op.namespace != "aten":
+        # An elementwise operator of another library, such as a formula, may offer its definition.
+        return pre_autograd_decomposition_table.get(op) if torch.Tag.pointwise in op.tags else None
     is_random = torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op)
-    if op.namespace != "aten" or is_random or _DECLINED.fullmatch(op.overloadpacket.__name__):
+    if is_random or _DECLINED.fullmatch(op.overloadpacket.__name__):
         return None
     if is_composite(op):
         return functools.partial(op._op_dk, _COMPOSITE)

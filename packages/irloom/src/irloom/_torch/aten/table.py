@@ -102,7 +102,7 @@ def functional(op: OpOverload) -> OpOverload:
     overload = {"pow.Scalar": "Tensor_Scalar", "pow.Tensor": "Tensor_Tensor"}.get(
         f"{name}.{overload}", overload
     )
-    twin: OpOverload = getattr(getattr(torch.ops.aten, name, None), overload, op)
+    twin: OpOverload = getattr(getattr(getattr(torch.ops, op.namespace), name, None), overload, op)
     return twin
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 import fx_analysis as fa
-from irloom._torch.aten import bind, rule_for
+from irloom._torch.aten import bind, definition_of, functional, rule_for
 from irloom._torch.regions.examples import example
-from irloom._torch.regions.support import is_library_call, may_alias_first
+from irloom._torch.regions.support import is_library_call, may_alias_first, writes
 
 aten = torch.ops.aten
 
@@ -64,10 +64,30 @@ def drop_idle_nodes(graph: fx.Graph) -> None:
             if result is not None and applies(bind(op, node.args, node.kwargs), result):
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)
+    _split_updates(graph)
     _merge_repeats(graph)
     for node in reversed(fa.dead_nodes(graph)):
         if node.graph is graph and not node.users:
             graph.erase_node(node)
+
+
+def _split_updates(graph: fx.Graph) -> None:
+    """Write a formula's `f_(x)`, which returns nothing, as `x.copy_(f(x))`, which can be fused."""
+    for node in list(graph.nodes):
+        twin = functional(node.target) if writes(node) else None
+        if twin in (None, node.target) or twin.namespace == "aten" or not definition_of(twin):
+            continue
+        if any(example(x) is None for x in node.all_input_nodes) or node.users:
+            continue
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
+        with graph.inserting_before(node):
+            result = graph.call_function(twin, node.args, node.kwargs)
+            update = graph.call_function(aten.copy_.default, (node.args[0], result))
+        result.meta, update.meta = (
+            node.meta | {"val": twin(*args, **kwargs)},
+            node.meta | {"val": args[0]},
+        )
+        graph.erase_node(node)
 
 
 def _merge_repeats(graph: fx.Graph) -> None:
