@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graph_protocol._cli import Commands, run_commands
-from irloom._commands import analyze, check, compile, demo, doctor, fuse
+from irloom._commands import analyze, check, compare, compile, demo, doctor, fuse
 from kernel_codegen import _cli as ops_cli
 from onnx_analysis import _cli as onnx_cli
 
@@ -13,7 +13,7 @@ _DESCRIPTION = "Analyse PyTorch and ONNX models, and compile tensor programs to 
 
 
 def add_commands(commands: Commands) -> None:
-    for module in (demo, fuse, analyze, check):
+    for module in (demo, fuse, analyze, check, compare):
         module.add_command(commands)
     onnx_cli.add_commands(commands, ["extract", "specialize"])
     compile.add_command(commands)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 _TIMING_SECONDS = 1.5
 _FEWEST_ROUNDS = 3
 # By a float's size in bytes: the error that rounding explains, against a tensor's largest value.
-_TOLERANCES = {1: 0.25, 2: 0.05, 4: 1e-3, 8: 1e-9}
+TOLERANCES = {1: 0.25, 2: 0.05, 4: 1e-3, 8: 1e-9}
 
 
 class Figures(NamedTuple):
@@ -41,7 +41,7 @@ class Figures(NamedTuple):
 
 def is_rounding(error: float, scale: float, itemsize: int) -> bool:
     """Whether rounding explains an error in floats whose largest is `scale`."""
-    return error <= _TOLERANCES[itemsize] * max(scale, 1e-3)
+    return error <= TOLERANCES[itemsize] * max(scale, 1e-3)
 
 
 def race(

@@ -61,12 +61,13 @@ def _quotient(a, b):
 def decomposable(order: Order) -> dict[str, ir.Kernel]:
     """The kernels that PyTorch's operators can express, by dtype. They have no loop or check."""
     kernels = {dtype: simplify(kernel) for dtype, kernel in order.kernels.items() if kernel}
-    return {
-        dtype: kernel
-        for dtype, kernel in kernels.items()
-        if all(op.opcode in {*_EXPRESSIONS, "const", "if"} for op in kernel.walk())
-        and all(result.type in _TYPES for op in kernel.walk() for result in op.results)
-    }
+    return {dtype: k for dtype, k in kernels.items() if all(map(_is_expressible, k.walk()))}
+
+
+def _is_expressible(op: ir.Op) -> bool:
+    """PyTorch has the wider unsigned types, but can do little more than convert them."""
+    is_typed = op.opcode == "cast" or all(x.type in _TYPES for x in (*op.operands, *op.results))
+    return is_typed and (op.opcode in _EXPRESSIONS or op.opcode in ("const", "if"))
 
 
 def decomposition_source(functions: Sequence[tuple[str, Order, ir.Kernel]]) -> str:

@@ -71,12 +71,14 @@ def _resolve_links(model: ir.Model, proto: onnx.ModelProto) -> str | None:
     return folder
 
 
-def reference(model: ir.Model, inputs: Sequence[str]) -> RuntimeStage:
+def reference(model: ir.Model, inputs: Sequence[str], *, optimize: bool = True) -> RuntimeStage:
     """The whole model in ONNX Runtime, with its default settings and without its log."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return RuntimeStage(model, inputs, options, shares_cores=False)
 
 

@@ -3,5 +3,6 @@
 from onnx_analysis.runtime._examples import example_feed
 from onnx_analysis.runtime._fallback import reference
 from onnx_analysis.runtime._inspection import inspect, profile
+from onnx_analysis.runtime._recording import OnnxRecorder
 
-__all__ = ["example_feed", "inspect", "profile", "reference"]
+__all__ = ["OnnxRecorder", "example_feed", "inspect", "profile", "reference"]
