@@ -18,6 +18,7 @@ nav:
       - onnx-runtime.md
       - fx-analysis.md
       - onnx-analysis.md
+      - compare.md
       - reports.md
   - Operators:
       - kernel-codegen.md

@@ -16,8 +16,9 @@ from irloom._commands.racing import TOLERANCES
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 Feed: TypeAlias = dict[str, Array]
-# The outputs, and in running order each computed tensor with the node that gives it.
-Recording: TypeAlias = tuple[dict[str, Array], dict[str, tuple[Array, str]]]
+# The outputs, and in running order each computed tensor with the node that gives it. A tensor may
+# have a second reading: its value after an activation that a rewrite may have merged into it.
+Recording: TypeAlias = tuple[dict[str, Array], dict[str, tuple[list[Array], str]]]
 
 
 class Recorder(Protocol):
@@ -89,8 +90,8 @@ def compare(
     # Names mean nothing from one format to the other.
     is_one_format = type(models[0].recorder) is type(models[1].recorder)
     tensors = [
-        _difference(name, array, their_tensors[name][0], tolerance)._replace(node=node)
-        for name, (array, node) in our_tensors.items()
+        _closest(name, readings, their_tensors[name][0], tolerance)._replace(node=node)
+        for name, (readings, node) in our_tensors.items()
         if is_one_format and name in their_tensors
     ]
     return Comparison(feeds, outputs, tensors)
@@ -152,6 +153,15 @@ def _require_known(names: Iterable[str], known: set[str]) -> None:
     for name in names:
         if name not in known:
             raise InputError(f"neither model has an input {name!r}{did_you_mean(name, known)}")
+
+
+def _closest(
+    name: str, first: Sequence[Array], second: Sequence[Array], tolerance: float | None
+) -> Difference:
+    """At most one of the two is read in its second way."""
+    pairs = [*((x, second[0]) for x in first), *((first[0], x) for x in second[1:])]
+    found = (_difference(name, *pair, tolerance) for pair in pairs)
+    return min(found, key=lambda each: math.inf if each.reason else each.relative_error or 0)
 
 
 def _difference(name: str, first: Array, second: Array, tolerance: float | None) -> Difference:

@@ -60,14 +60,14 @@ class _Interpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self.tensors: dict[str, tuple[Array, str]] = {}
+        self.tensors: dict[str, tuple[list[Array], str]] = {}
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
         if node.op == "call_function" and isinstance(result, torch.Tensor):
             layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
             operator = getattr(node.target, "__name__", str(node.target))
-            self.tensors[node.name] = _as_array(result), " in ".join([operator, *layers[-1:]])
+            self.tensors[node.name] = [_as_array(result)], " in ".join([operator, *layers[-1:]])
         return result
 
 

@@ -58,8 +58,8 @@ class OnnxRecorder:
 
     def record(
         self, feed: Mapping[str, Array]
-    ) -> tuple[dict[str, Array], dict[str, tuple[Array, str]]]:
-        """The outputs, and in running order each computed tensor with the node that gives it.
+    ) -> tuple[dict[str, Array], dict[str, tuple[list[Array], str]]]:
+        """The outputs, and in running order each tensor's readings with the node that gives it.
 
         Calls and the branches that are taken are inlined, so their tensors are there too.
         """
@@ -121,11 +121,12 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:
         yield name, np.float32(list(value.values())) if isinstance(value, dict) else value
 
 
-def _tensors(run: Run, arrays: Mapping[str, Array]) -> dict[str, tuple[Array, str]]:
+def _tensors(run: Run, arrays: Mapping[str, Array]) -> dict[str, tuple[list[Array], str]]:
     """A quantised tensor is given as the floats that it stands for, under their name.
 
     ONNX Runtime's quantiser turns `x` into `x_quantized`, or passes it through a QuantizeLinear.
-    In the second form it may drop a Relu, which only the QuantizeLinear then makes up for.
+    It drops a Relu or Clip that quantising makes up for, and may keep the name from either side.
+    So the input of such a node has the result as a second reading.
     """
     found = {}
     for node, step in run.steps.items():
@@ -137,11 +138,16 @@ def _tensors(run: Run, arrays: Mapping[str, Array]) -> dict[str, tuple[Array, st
                 name, array = name.removesuffix("_quantized"), real
                 if node.op_type == "QuantizeLinear" and (original := node.inputs[0]) is not None:
                     name, source = str(original.name), original.producer() or node
-            found[name] = (
-                array,
-                f"{source.op_type} {source.name}" if source.name else node_label(source),
-            )
+            label = f"{source.op_type} {source.name}" if source.name else node_label(source)
+            found[name] = [array, *_rectified(value, arrays)], label
     return found
+
+
+def _rectified(value: ir.Value, arrays: Mapping[str, Array]) -> list[Array]:
+    readers = value.consumers()
+    is_clamped = len(readers) == 1 and readers[0].op_type in ("Clip", "Relu")
+    name = readers[0].outputs[0].name if is_clamped else None
+    return [arrays[name]] if name in arrays else []
 
 
 def _dequantized(run: Run, value: ir.Value, arrays: Mapping[str, Array]) -> Array | None:
