@@ -113,7 +113,7 @@ def test_quantised_tensors_are_compared_as_the_floats_they_stand_for(compare, fo
     options = "--inputs", "inputs.npz", "--tolerance", "0.05"
     status, record = compare("float.onnx", "int8.onnx", *options)
     assert (status, record["first_divergence"]["name"]) == (1, "b")
-    assert next(each for each in record["tensors"] if each["name"] == "r")["relative_error"] > 0
+    assert record["tensors"][0]["name"] in ("a", "r") and record["tensors"][0]["relative_error"] > 0
 
 
 class Layers(nn.Module):

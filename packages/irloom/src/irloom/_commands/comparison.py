@@ -20,6 +20,8 @@ Feed: TypeAlias = dict[str, Array]
 # have a second reading: its value after an activation that a rewrite may have merged into it.
 Recording: TypeAlias = tuple[dict[str, Array], dict[str, tuple[list[Array], str]]]
 
+_REMEDY = "Choose other inputs with --shape, --value or --inputs."
+
 
 class Recorder(Protocol):
     """A model. `inputs` need values, and `names` are all that the user may give something for."""
@@ -109,7 +111,9 @@ def blaming(path: Path, feed: Feed | None = None) -> Iterator[None]:
             raise
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         shapes = ", ".join(f"{name!r} {list(array.shape)}" for name, array in feed.items())
-        raise InputError(f"{path}: the model fails on the inputs {shapes}: {cause}") from error
+        raise InputError(
+            f"{path}: the model fails on the inputs {shapes}: {cause}\n{_REMEDY}"
+        ) from error
 
 
 def _pairs(first: Collection[str], second: Collection[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Result shapes of the `ai.onnx.ml` operators for which ONNX infers none."""
+"""Result shapes of the `ai.onnx.ml` operators for which ONNX infers none, or not in every opset."""
 
 from __future__ import annotations
 
@@ -19,14 +19,20 @@ def samples(step: Step) -> Size:
     return shape[0] if len(shape) > 1 else 1
 
 
-def _support_vector_classifier(step: Step) -> list[Fact]:
+def _classifier(step: Step, *, is_pairwise: bool = False) -> list[Fact]:
     names = step.attribute("classlabels_strings")
-    classes = len(names or step.attribute("classlabels_ints"))
-    # Without probabilities, there is a score for each pair of classes.
-    is_pairwise = step.attribute("support_vectors") and not step.attribute("prob_a")
+    classes = len(
+        names or step.attribute("classlabels_ints") or step.attribute("classlabels_int64s")
+    )
     scores = classes * (classes - 1) // 2 if is_pairwise and classes > 2 else classes
     labels = shaped([samples(step)], ir.DataType.STRING if names else ir.DataType.INT64)
-    return [labels, shaped((samples(step), scores), _FLOAT)]
+    return [labels, *_table(step, scores)]
+
+
+def _support_vector_classifier(step: Step) -> list[Fact]:
+    """Without probabilities, there is a score for each pair of classes."""
+    is_pairwise = step.attribute("support_vectors") and not step.attribute("prob_a")
+    return _classifier(step, is_pairwise=bool(is_pairwise))
 
 
 def _table(step: Step, columns: int) -> list[Fact]:
@@ -46,5 +52,7 @@ _RULES: dict[str, ShapeRule] = {
     "Scaler": lambda step: [shaped(step.shape(0), _FLOAT)],
     "SVMClassifier": _support_vector_classifier,
     "SVMRegressor": lambda step: _table(step, 1),
+    "TreeEnsembleClassifier": _classifier,
+    "TreeEnsembleRegressor": lambda step: _table(step, step.attribute("n_targets")),
 }
 RULES = {f"ai.onnx.ml.{name}": rule for name, rule in _RULES.items()}
