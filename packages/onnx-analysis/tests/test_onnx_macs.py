@@ -150,3 +150,19 @@ def test_multi_head_attention_with_packed_operands(inputs, operands, keys):
     text = f"g ({inputs}) => (y) {{ y = {MS}MultiHeadAttention<num_heads=4>({operands}) }}"
     report = oa.analyze(samples.model(text))
     assert (report.macs, report.outputs[0].shape) == (2 * 4 * 5 * keys * 16, (2, 5, 32))
+
+
+def test_a_forest_has_its_trees_as_parameters():
+    integers = {"treeids": [0, 0, 0], "nodeids": [0, 1, 2], "featureids": [1, 0, 0]}
+    integers |= {"truenodeids": [1, 0, 0], "falsenodeids": [2, 0, 0]}
+    tree = ", ".join(f"nodes_{name}={numbers}" for name, numbers in integers.items())
+    call = f"""{ML}TreeEnsembleRegressor<n_targets=1, {tree}, nodes_values=[0.5, 0., 0.],
+        nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF"], target_treeids=[0, 0], target_nodeids=[1, 2],
+        target_ids=[0, 0], target_weights=[1., 2.]>(x)"""
+    report, _ = analyze_and_run("float[4,2] x", call, constants="")
+    stored = 8 * (15 + 6) + 4 * (3 + 2) + len("BRANCH_LEQLEAFLEAF")
+    assert (report.macs, report.parameter_bytes, report.nodes[0].parameter_bytes) == (
+        0,
+        stored,
+        stored,
+    )

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import graph_protocol as gp
 from onnx_analysis._checks import findings_of
 from onnx_analysis._collector import collector_paused
-from onnx_analysis._costs import Amount, Costs
+from onnx_analysis._costs import Amount, Costs, Weight
 from onnx_analysis._describe import attributes_of, tensor_row
 from onnx_analysis._files.load import TITLE
 from onnx_analysis._graph import node_label
@@ -106,7 +106,7 @@ class _Frame:
     sources: dict[ir.Value, int] = field(default_factory=dict)
     captured: set[ir.Value] = field(default_factory=set)
     weights: dict[ir.Value, ir.Value] = field(default_factory=dict)
-    used: set[ir.Value] = field(default_factory=set)
+    used: set[Weight] = field(default_factory=set)
     ids: dict[ir.Value, int] = field(default_factory=dict)
     layers: dict[tuple[int, Layer], int] = field(default_factory=dict)
 
@@ -189,7 +189,7 @@ class _Rows:
         """The rows of a graph's nodes, and of its layers with the totals of the nodes in them."""
         stacks = layers_of(list(frame.run.steps), nested=nested)
         members: defaultdict[int, list[Step]] = defaultdict(list)
-        weights: defaultdict[int, set[ir.Value]] = defaultdict(set)
+        weights: defaultdict[int, set[Weight]] = defaultdict(set)
         for node, step in frame.run.steps.items():
             path = [frame.scope]
             for layer in stacks.get(node, ()):
@@ -218,14 +218,15 @@ class _Rows:
             self.scopes.append(row)
         return frame.layers[parent, layer]
 
-    def _add_node(self, step: Step, frame: _Frame, scope: int) -> set[ir.Value]:
+    def _add_node(self, step: Step, frame: _Frame, scope: int) -> set[Weight]:
         """Add the rows of a node and of the graphs that it runs. Return the weights they use."""
         run, node = frame.run, step.node
         index = frame.rows[node] = len(self.nodes)
         self.sources.append(node)
         reads, results = run.scope.reads(node), run.scope.defines(node)
         self._add_edges(reads, frame, index)
-        used = {frame.weights[value] for value in reads if value in frame.weights}
+        used: set[Weight] = {frame.weights[value] for value in reads if value in frame.weights}
+        used |= {node} & self._costs.parameters.keys()
         macs = self._costs.step_macs(step)
         live = None if frame.idle else total([frame.base, self._costs.profile(run).timeline[node]])
         unknown = macs.unknown or frame.idle
@@ -310,5 +311,5 @@ class _Rows:
             if value in frame.sources
         ]
 
-    def _weigh(self, weights: Iterable[ir.Value]) -> int:
+    def _weigh(self, weights: Iterable[Weight]) -> int:
         return sum(self._costs.parameters[value] for value in weights)

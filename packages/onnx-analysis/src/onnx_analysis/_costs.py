@@ -6,7 +6,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -24,6 +24,9 @@ from onnx_analysis._propagation.control import carried_count
 from onnx_analysis._propagation.facts import SMALL, Fact, total
 from onnx_analysis._propagation.run import Nested, Run, Step, Unknown
 from onnx_analysis._sizes import Size
+
+# A stored tensor, or a node of `ai.onnx.ml`, which holds its weights in its attributes.
+Weight: TypeAlias = ir.Value | ir.Node
 
 # A peak that is the largest of more sums than this gets no formula.
 _MOST_CANDIDATES = 64
@@ -49,18 +52,17 @@ class Amount(NamedTuple):
 class Costs:
     """The costs of the runs of one program.
 
-    `parameters` has the size of each stored weight, and `attribute_bytes` that of the weights which
-    a node of `ai.onnx.ml` holds in its attributes.
+    `parameters` has the size of each stored weight.
     """
 
     def __init__(self, program: ModelIndex) -> None:
         self._program = program
-        self.parameters = {
+        self.parameters: dict[Weight, int] = {
             value: stored_bytes(tensor)
             for _, value, tensor in stored_tensors(program.scopes)
             if value is not None and (value.producer() is None or not _is_literal(tensor))
         }
-        self.attribute_bytes = {
+        self.parameters |= {
             node: sum(map(_stored_in, node.attributes.values()))
             for _, node in program.nodes()
             if node.domain == "ai.onnx.ml" and node.op_type != "ZipMap"
