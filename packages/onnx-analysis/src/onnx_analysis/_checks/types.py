@@ -43,10 +43,12 @@ def control_flow(run: Run, is_certain: bool) -> Iterator[Finding]:
             if _differ_in_type(ours, theirs):
                 message = f"{first} is {ours.type_name}, but {second} is {theirs.type_name}"
                 yield Finding("error", "type-mismatch", message, location, "Cast one to the other.")
-        sizes = step.operand(0).sizes if step.op == "If" and step.has(0) else None
-        if is_certain and sizes is not None and math.prod(sizes) != 1:
-            message = f"the condition has the shape {show_shape(sizes)}"
-            yield Finding("error", "shape-mismatch", message, location, "Reduce it to one element.")
+        roles = {"If": ["condition"], "Loop": ["trip count", "condition"]}.get(step.op, [])
+        for role, fact in zip(roles, step.operands, strict=False):
+            if is_certain and fact and math.prod(fact.sizes or ()) != 1:
+                message = f"the {role} has the shape {show_shape(fact.sizes)}"
+                remedy = "Reduce it to one element."
+                yield Finding("error", "shape-mismatch", message, location, remedy)
 
 
 def _must_agree(step: Step) -> Iterator[tuple[str, Fact, str, Fact]]:

@@ -276,6 +276,9 @@ def _settle(
             return one_pass([fact.type_only().doubted(doubt) for fact in carried]), True
         run = one_pass(carried)
         joined = [f.doubted(doubt) for f in map(facts.join, carried, run.results()[first:])]
+        # No iteration follows a first one that fails.
+        if round_ == 0 and run.fails():
+            return run, False
         if all(old.key() == new.key() for old, new in zip(carried, joined, strict=True)):
             return run, round_ > 0
         carried = joined

@@ -178,8 +178,9 @@ def _attention(step: Step) -> list[Fact]:
     if number(kv_heads) and differ(heads % kv_heads, 0):
         raise Mismatch(f"{heads} heads of queries cannot share {kv_heads} of keys")
     step.require(4, "past key", (batch, kv_heads, None, depth))
-    step.require(5, "past value", (batch, kv_heads, None, width))
-    keys += step.shape(4, 4)[2] if step.has(4) else 0
+    past = step.shape(4, 4)[2] if step.has(4) else 0
+    step.require(5, "past value", (batch, kv_heads, past, width))
+    keys += past
     if step.has(3) and (mask := step.shape(3, 1)):
         broadcast(mask[:-1], (batch, heads, queries))
         if number(keys) and differ(mask[-1], 1) and below(keys, mask[-1]):
@@ -237,6 +238,8 @@ RULES: dict[str, ShapeRule] = {
     "Conv": convolution,
     "ConvInteger": partial(convolution, bias=None),
     "QLinearConv": partial(convolution, weight=3, bias=8),
+    "DeformConv": partial(convolution, bias=3),
+    **dict.fromkeys(["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"], global_pooling),
     "ConvTranspose": _transposed_convolution,
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], pooling),
     **dict.fromkeys(["Resize", "Upsample"], resize),

@@ -163,8 +163,7 @@ class _Operator:
                 step.results = _merge(attempt(_OWN_SHAPES[step.op], step), step.results)
             elif step.op in symbolic.SHAPES and not all(fact.is_static for fact in step.results):
                 step.results = _merge(step.results, attempt(symbolic.SHAPES[step.op], step))
-            if step.op in requirements.RULES:
-                attempt(requirements.RULES[step.op], step)
+            attempt(requirements.verify, step)
         except Mismatch as error:
             return [fact.type_only() for fact in step.results], step.mismatch(error)
         step.results = step.results[: len(self._nothing)]

@@ -1,4 +1,4 @@
-"""What runtimes demand of operands, and ONNX's inference does not check. Each raises `Mismatch`."""
+"""What runtimes demand of operands, and ONNX's inference does not check."""
 
 from __future__ import annotations
 
@@ -6,12 +6,35 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 
-from onnx_analysis._propagation import contrib
+from onnx_analysis import _geometry
+from onnx_analysis._propagation import contrib, geometry
 from onnx_analysis._propagation.facts import Array, show_shape
 from onnx_analysis._propagation.run import Step
+from onnx_analysis._propagation.symbolic import REDUCTIONS
 from onnx_analysis._sizes import Mismatch, Size, below, differ, dim, number
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+# By operator, the operands that must hold a single number, and those that must be vectors.
+_SINGLE = {
+    **dict.fromkeys(["CumProd", "CumSum", "Trilu"], (1,)),
+    **dict.fromkeys(["ConvInteger", "Pad"], (2,)),
+    **dict.fromkeys(["QLinearConv", "QLinearMatMul"], (1, 2, 6, 7)),
+    "Clip": (1, 2),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
+    "Range": (0, 1, 2),
+}
+_VECTORS = {**dict.fromkeys([*REDUCTIONS, "Squeeze"], (1,)), "ConstantOfShape": (0,), "Pad": (3,)}
+
+
+def verify(step: Step) -> None:
+    """Raise `Mismatch` if a runtime would refuse the operands, and `Unknown` if it is too open."""
+    for index in _SINGLE.get(step.op, ()):
+        if step.has(index) and prod(step.operand(index).sizes or ()) != 1:
+            raise Mismatch(f"operand {index} is not a single number")
+    for index in _VECTORS.get(step.op, ()):
+        step.require(index, f"operand {index}", [None])
+    if step.op in _RULES:
+        _RULES[step.op](step)
 
 
 def _require_broadcast(step: Step, index: int, name: str, target: Sequence[Size]) -> None:
@@ -101,15 +124,56 @@ def _transpose(step: Step) -> None:
     step.require(0, "input", [None] * len(step.attribute("perm") or step.shape(0)))
 
 
-def _clip(step: Step) -> None:
-    if any(step.has(index) and differ(prod(step.shape(index)), 1) for index in (1, 2)):
-        raise Mismatch("a bound is not a single number")
-
-
 def _cumulative(step: Step) -> None:
-    (axis,), rank = step.integers(1), len(step.shape(0))
-    if not -rank <= axis < rank:
+    _require_axis(step, *step.integers(1))
+
+
+def _require_axis(step: Step, axis: int) -> None:
+    if not -len(step.shape(0)) <= axis < len(step.shape(0)):
         raise Mismatch(f"there is no axis {axis}")
+
+
+def _per_filter(step: Step) -> None:
+    """A quantised weight has one scale and zero point, or one for each filter or column."""
+    count = step.shape(3)[0 if step.op == "QLinearConv" else -1]
+    for index, name in (4, "weight's scale"), (5, "weight's zero point"):
+        if len(shape := step.shape(index)) == 1 and differ(shape[0], 1):
+            step.require(index, name, [count])
+
+
+def _deformable(step: Step) -> None:
+    (batch, _, *lengths), groups = step.result_shape(), step.attribute("offset_group", 1)
+    taps = groups * prod(step.shape(1)[2:])
+    step.require(2, "offset", (batch, taps * len(lengths), *lengths))
+    step.require(4, "mask", (batch, taps, *lengths))
+
+
+def _columns(step: Step) -> None:
+    placement = {name: step.attribute(name, ()) for name in ("strides", "dilations", "pads")}
+    windows = _geometry.sliding(step.integers(1), step.integers(2), **placement)
+    step.require(0, "input", (None, None, prod(window.count for window in windows)))
+
+
+def _rotary(step: Step) -> None:
+    batch, _, positions, _ = geometry.by_head(step, 0, step.attribute("num_heads"))
+    step.require(2, "table of sines", step.shape(1))
+    step.require(3, "tensor of positions", (batch, positions))
+
+
+def _suppression(step: Step) -> None:
+    step.require(0, "tensor of boxes", (None, None, 4))
+    step.require(1, "tensor of scores", (step.shape(0)[0], None, step.shape(0)[1]))
+
+
+def _affine_grid(step: Step) -> None:
+    batch, _, *lengths = step.elements(1)
+    step.require(0, "matrix", (batch, len(lengths), len(lengths) + 1))
+
+
+def _labels(step: Step) -> None:
+    batch, classes, *others = step.shape(0)
+    step.require(1, "tensor of labels", (batch, *others))
+    step.require(2, "list of weights", [classes])
 
 
 def _quantization(step: Step) -> None:
@@ -124,16 +188,27 @@ def _division(step: Step) -> None:
         raise Mismatch("an integer is divided by zero")
 
 
-RULES: dict[str, Callable[[Step], None]] = {
+_RULES: dict[str, Callable[[Step], None]] = {
     **dict.fromkeys(["BatchNormalization", "InstanceNormalization"], _per_channel),
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], _layer_normalization),
     **dict.fromkeys(_GATES, _recurrent),
-    **dict.fromkeys(["GatherElements", "ScatterElements"], _by_element),
+    **dict.fromkeys(["GatherElements", "Scatter", "ScatterElements"], _by_element),
     **dict.fromkeys(["GatherND", "ScatterND"], _by_tuple),
     **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], _quantization),
     **dict.fromkeys(["Div", "Mod"], _division),
-    "Clip": _clip,
-    "CumSum": _cumulative,
+    **dict.fromkeys(["CumProd", "CumSum"], _cumulative),
+    **dict.fromkeys(["QLinearConv", "QLinearMatMul"], _per_filter),
+    **dict.fromkeys(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"], _labels),
+    "AffineGrid": _affine_grid,
+    "Col2Im": _columns,
+    "DeformConv": _deformable,
+    "LpNormalization": lambda step: _require_axis(step, step.attribute("axis", -1)),
+    "MaxUnpool": lambda step: step.require(1, "tensor of indices", step.shape(0)),
+    "NonMaxSuppression": _suppression,
+    "ReverseSequence": lambda step: step.require(
+        1, "list of lengths", [step.shape(0)[step.attribute("batch_axis", 1)]]
+    ),
+    "RotaryEmbedding": _rotary,
     "DepthToSpace": partial(_whole_blocks, axes=[1], power=2),
     "Gather": _gather,
     "Gemm": _gemm,

@@ -110,11 +110,12 @@ _BROADCASTING = [
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "And", "Or", "Xor"),
     *("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 ]
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+_FOLDS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+REDUCTIONS = [f"Reduce{name}" for name in _FOLDS.split()]
 
 SHAPES: dict[str, ShapeRule] = {
     **dict.fromkeys(_BROADCASTING, _broadcast),
-    **{f"Reduce{name}": _reduce for name in _REDUCTIONS.split()},
+    **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(["MatMul", "MatMulInteger"], _matmul),
     "Concat": _concat,
     "ConstantOfShape": lambda step: [shaped(step.elements(0))],
