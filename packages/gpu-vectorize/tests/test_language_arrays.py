@@ -271,7 +271,7 @@ def test_rows_in_a_tuple_are_assigned_one_by_one():
 def test_an_expression_that_no_write_can_change_takes_no_memory():
     source = "def f(x):\n out = x.copy()\n out[0] = np.sum(out * 2 + x)\n out[1] = 0\n return out"
     kinds = [ArrayType(f64, 1, shared=False)]
-    assert len(translate(parse_source(source), kinds, core_ndims=[1]).buffers) == 1
+    assert len(translate(parse_source(source), kinds, output_dims=["n"]).buffers) == 1
 
 
 def test_a_list_is_one_array_where_the_signature_says_so():

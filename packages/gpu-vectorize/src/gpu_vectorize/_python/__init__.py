@@ -1,13 +1,21 @@
 """The front end: from a Python function to a kernel."""
 
-from gpu_vectorize._python.buffers import Buffer
-from gpu_vectorize._python.errors import CompileError
+from gpu_vectorize._python.buffers import Buffer, Outgrown
+from gpu_vectorize._python.errors import CompileError, ShapeError
 from gpu_vectorize._python.functions import Function, Vectorized, parse
 from gpu_vectorize._python.text import FORMULA_NAMES, parse_formula, parse_source
-from gpu_vectorize._python.translate import Constant, Kind, Translation, translate
+from gpu_vectorize._python.translate import (
+    Constant,
+    Kind,
+    Translation,
+    translate,
+    written_arguments,
+)
 from gpu_vectorize._python.ufuncs import Weak
 
 __all__ = [
-    "FORMULA_NAMES", "Buffer", "CompileError", "Constant", "Function", "Kind", "Translation",
+    "FORMULA_NAMES", "Buffer", "CompileError", "Constant", "Function", "Kind", "Outgrown",
+    "ShapeError", "Translation",
     "Vectorized", "Weak", "parse", "parse_formula", "parse_source", "translate",
+    "written_arguments",
 ]  # fmt: skip

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,18 +26,19 @@ from gpu_vectorize._python.arrays import (
     Indices,
     allocate,
     as_array,
+    as_operand,
     assign,
-    derived,
     elementwise,
     equal,
     index_values,
-    stored_copy,
+    size_of,
     sweep,
     ufunc,
     view,
 )
 from gpu_vectorize._python.context import Context
-from gpu_vectorize._python.sequences import Slice, integer, less, range_items, subscript
+from gpu_vectorize._python.indexing import subscript
+from gpu_vectorize._python.sequences import Slice, integer, less
 from gpu_vectorize._python.ufuncs import (
     ELEMENTWISE,
     Numeric,
@@ -78,17 +78,14 @@ def shape_of(context: Context, a: Any) -> tuple[Numeric, ...]:
     return a.shape if isinstance(a, Array) else ()
 
 
-def size_of(context: Context, a: Any) -> Numeric:
-    multiply = functools.partial(operate, context, "multiply")
-    return functools.reduce(multiply, shape_of(context, a) or [1])
-
-
 def astype(context: Context, x: Any, dtype: Any, /) -> Any:
     type_ = type_from(dtype)
-    return elementwise(context, lambda c, number: construct(c, type_, number), as_array(context, x))
+    return elementwise(
+        context, lambda c, number: construct(c, type_, number), as_operand(context, x)
+    )
 
 
-def _copy(context: Context, a: Any, dtype: Any = None) -> Any:
+def _copy(context: Context, a: Any, dtype: Any = None, *, order: Any = None) -> Any:
     return astype(context, a, type_of(as_array(context, a)) if dtype is None else dtype)
 
 
@@ -106,48 +103,40 @@ def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> A
         return astype(context, 0 if fill_value is None else fill_value, type_)
     array = allocate(context, type_, sizes)
     if fill_value is not None:
-        assign(context, array, as_array(context, fill_value))
+        assign(context, array, as_operand(context, fill_value))
     return array
 
 
-def _full_like(context: Context, a: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _full_like(
+    context: Context, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None
+) -> Any:
     a = as_array(context, a)
-    return _full(context, shape_of(context, a), fill_value, type_of(a) if dtype is None else dtype)
+    shape = shape_of(context, a) if shape is None else shape
+    return _full(context, shape, fill_value, type_of(a) if dtype is None else dtype)
 
 
 def _filled(value: int | None) -> Callable[..., Any]:
-    return lambda context, shape, dtype=None: _full(context, shape, value, dtype or f64)
+    return lambda context, shape, dtype=None, order=None: _full(
+        context, shape, value, f64 if dtype is None else dtype
+    )
 
 
 def _filled_like(value: int | None) -> Callable[..., Any]:
-    return lambda context, a, dtype=None: _full_like(context, a, value, dtype)
+    return lambda c, a, dtype=None, *, shape=None: _full_like(c, a, value, dtype, shape=shape)
 
 
-def _arange(context: Context, *arguments: Any, dtype: Any = None) -> Any:
-    items = range_items(context, *arguments)
-    numbers = derived(
-        [], i64, [items.length], items, lambda c, held, at: construct(c, i64, held.get(c, at[0]))
-    )
-    return asarray(context, numbers, dtype)
-
-
-def transpose(context: Context, a: Any) -> Any:
-    a = as_array(context, a)
-    return view(a, a.shape[::-1], (), lambda c, _, at: at[::-1]) if isinstance(a, Array) else a
-
-
-def _array(context: Context, a: Any) -> Array:
-    array: Array = as_array(context, a if isinstance(a, Array | tuple) else (a,))
+def at_least_vector(context: Context, a: Any) -> Array:
+    array: Array = as_array(context, (a,) if is_numeric(a) else a)
     return array
 
 
 def _vector(context: Context, a: Any) -> Array:
-    if (array := _array(context, a)).ndim != 1:
+    if (array := at_least_vector(context, a)).ndim != 1:
         raise Unsupported("this needs an array of one dimension", "Loop over the rows.")
     return array
 
 
-def _axis(axis: Any, ndim: int) -> int:
+def constant_axis(axis: Any, ndim: int) -> int:
     if not isinstance(axis, int | np.integer) or not -ndim <= axis < ndim:
         raise Unsupported(f"`axis` must be a constant from {-ndim} to {ndim - 1}")
     return int(axis) % ndim
@@ -185,18 +174,22 @@ def _reduction(whole: Callable[..., Numeric], *allowed: str) -> Callable[..., An
     ) -> Any:
         if unknown := named.keys() - allowed:
             raise Unsupported(f"`{min(unknown)}=` is not supported here")
-        array = _array(context, a)
+        array = at_least_vector(context, a)
         if axis is None:
             result = whole(context, array, **named)
             kept: Any = (None,) * (array.ndim - 1)
         else:
-            n = _axis(axis, array.ndim)
+            n = constant_axis(axis, array.ndim)
             shape = array.shape[:n] + array.shape[n + 1 :]
             result = _tabulate(
                 context, shape, lambda at: whole(context, _lane(array, n, at), **named)
             )
             kept = (Slice(None, None, None),) * n + (None,) * (array.ndim > 1)
-        return subscript(context, _array(context, result), kept) if keepdims is True else result
+        return (
+            subscript(context, at_least_vector(context, result), kept)
+            if keepdims is True
+            else result
+        )
 
     return function
 
@@ -256,8 +249,8 @@ def _average(context: Context, array: Array, count: Numeric) -> Scalar:
     )
 
 
-def _mean(context: Context, array: Array) -> Scalar:
-    return _average(context, array, size_of(context, array))
+def _mean(context: Context, array: Array, dtype: Any = None) -> Scalar:
+    return _average(context, asarray(context, array, dtype), size_of(context, array))
 
 
 def _squares(context: Context, array: Array) -> Array:
@@ -303,32 +296,6 @@ def _logical(name: str, start: bool) -> Callable[..., Any]:
     return _reduction(lambda c, array: _fold(c, array, name, convert(c, start, boolean)))
 
 
-def _norm(context: Context, x: Any, *, axis: Any = None, keepdims: Any = False) -> Any:
-    squares = _squares(context, _array(context, x))
-    return ufunc(context, "sqrt", _reduction(_sum)(context, squares, axis, keepdims=keepdims))
-
-
-def _accumulate(name: str) -> Callable[..., Any]:
-    def function(context: Context, a: Any) -> Array:
-        vector = _vector(context, a)
-        out = stored_copy(context, vector, _total_type(vector.type))
-        rest = subscript(context, out, Slice(1, None, None))
-
-        def step(at: Indices) -> None:
-            rest.set(context, at, apply(context, name, out.get(context, at), rest.get(context, at)))
-
-        sweep(context, rest.shape, [], step)
-        return out
-
-    return function
-
-
-def _diff(context: Context, x: Any, /) -> Any:
-    array = _array(context, x)
-    ends = (subscript(context, array, (..., Slice(a, b, None))) for a, b in ((1, None), (None, -1)))
-    return ufunc(context, "not_equal" if array.type == boolean else "subtract", *ends)
-
-
 def matmul(context: Context, a: Any, b: Any, /) -> Any:
     a, b = as_array(context, a), as_array(context, b)
     if not all(isinstance(x, Array) and x.ndim <= 2 for x in (a, b)):
@@ -361,11 +328,6 @@ def _vdot(context: Context, a: Any, b: Any, /) -> Any:
     return matmul(context, a, _vector(context, b))
 
 
-def _outer(context: Context, a: Any, b: Any) -> Any:
-    column = subscript(context, _vector(context, a), (..., None))
-    return ufunc(context, "multiply", column, _vector(context, b))
-
-
 def _searchsorted(context: Context, a: Any, v: Any, side: Any = "left") -> Any:
     if side not in ("left", "right"):
         raise Unsupported("`side` must be 'left' or 'right'")
@@ -390,7 +352,7 @@ def _searchsorted(context: Context, a: Any, v: Any, side: Any = "left") -> Any:
 _REDUCTIONS = {
     "sum": _reduction(_sum, "dtype"),
     "prod": _reduction(_prod, "dtype"),
-    "mean": _reduction(_mean),
+    "mean": _reduction(_mean, "dtype"),
     "var": _reduction(_var, "ddof"),
     "std": _reduction(lambda c, array, ddof=0: apply(c, "sqrt", _var(c, array, ddof)), "ddof"),
     "min": _extreme("minimum"),
@@ -401,36 +363,24 @@ _REDUCTIONS = {
     "all": _logical("logical_and", True),
 }
 
-# These are both functions of NumPy's and methods of an array.
-METHODS: dict[str, Callable[..., Any]] = {
-    **_REDUCTIONS,
-    "cumsum": _accumulate("add"),
-    "cumprod": _accumulate("multiply"),
-    "dot": _dot,
-    "searchsorted": _searchsorted,
-    "transpose": transpose,
-    "copy": lambda context, a: _copy(context, a),
-    "astype": astype,
-}
-
 ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): function for name, function in METHODS.items()},
+    **{getattr(np, name): function for name, function in _REDUCTIONS.items()},
+    np.dot: _dot,
+    np.searchsorted: _searchsorted,
+    np.copy: lambda context, a, order=None: _copy(context, a),
+    np.astype: astype,
     np.amin: _REDUCTIONS["min"],
     np.amax: _REDUCTIONS["max"],
     np.count_nonzero: _reduction(lambda c, array: _sum(c, astype(c, array, boolean))),
-    np.linalg.norm: _norm,
-    np.diff: _diff,
     np.matmul: matmul,
-    np.inner: lambda context, a, b, /: _dot(context, a, transpose(context, b)),
     np.vdot: _vdot,
     np.vecdot: _vdot,
-    np.outer: _outer,
     np.shape: shape_of,
     np.size: size_of,
     np.ndim: lambda context, a: len(shape_of(context, a)),
     np.array: _copy,
     np.asarray: asarray,
-    np.arange: _arange,
+    np.asanyarray: asarray,
     np.full: _full,
     np.empty: _filled(None),
     np.zeros: _filled(0),

@@ -16,7 +16,7 @@ import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Type, Value, boolean, f32, i64, type_named, u8
 from gpu_vectorize._python.branches import choose
-from gpu_vectorize._python.buffers import Buffer, new_buffer
+from gpu_vectorize._python.buffers import Buffer, make_room, output_buffer, scratch_buffer
 from gpu_vectorize._python.context import Context, Flag, Unreachable
 from gpu_vectorize._python.guards import same
 from gpu_vectorize._python.hazards import Temporary
@@ -63,8 +63,10 @@ class Array(Composite):
     buffer: Buffer | None = None  # set if this is the whole of one
     weight: int = 0
     can_fail: bool = False  # whether computing an element can make the call raise
+    is_contiguous: bool = False  # whether NumPy's would be known to be, in row-major order
     is_new: bool = False
     temporary: Temporary | None = None
+    unrounded: Array | None = None  # this expression before it is converted to `type`
 
     @property
     def ndim(self) -> int:
@@ -136,6 +138,11 @@ def index_values(context: Context, indices: Indices) -> list[Value]:
     return [convert(context, index, i64).value for index in indices]
 
 
+def as_operand(context: Context, x: Any) -> Any:
+    """A number or an array as the user's code hands it to a cast, a function or an array."""
+    return context.rules.operand(context, x) if is_numeric(x) else as_array(context, x)
+
+
 def _read_only(*_: Any) -> None:
     reason = "a kernel cannot change an argument or a global array"
     raise Unsupported(reason, "Fill a new array instead, such as `out = x.copy()`.")
@@ -151,9 +158,8 @@ def _in_memory(parameter: Value, shape: Sequence[Numeric], buffer: Buffer | None
         context.hazards.write(buffer)
 
     sources = frozenset([buffer] if buffer else [])
-    return Array(
-        parameter.type, tuple(shape), (), read, write if buffer else _read_only, sources, buffer
-    )
+    array = Array(parameter.type, tuple(shape), (), read, write if buffer else _read_only, sources)
+    return replace(array, buffer=buffer, is_contiguous=bool(buffer))
 
 
 def from_parameter(context: Context, parameter: Value, declared: ArrayType) -> Any:
@@ -164,17 +170,47 @@ def from_parameter(context: Context, parameter: Value, declared: ArrayType) -> A
 
 def allocate(context: Context, type_: Type, shape: Sequence[Numeric]) -> Array:
     sizes = index_values(context, shape)
-    buffer = new_buffer(context, type_, sizes, exact=False)
+    buffer = scratch_buffer(context, type_, sizes)
+    make_room(context, buffer, sizes)
     array = _in_memory(buffer.parameter, shape, buffer)
     return array if buffer.sizes == tuple([size] for size in sizes) else replace(array, buffer=None)
 
 
-def as_output(context: Context, array: Array) -> Array:
-    """A copy that is the whole of a buffer."""
-    buffer = new_buffer(context, array.type, index_values(context, array.shape), exact=True)
+def growing_like(context: Context, type_: Type, ndim: int) -> Array:
+    """An empty array, which `resized` can give any shape."""
+    buffer = scratch_buffer(context, type_, [None] * ndim)
+    return replace(_in_memory(buffer.parameter, [0] * ndim, buffer), buffer=None)
+
+
+def resized(context: Context, array: Array, shape: Sequence[Numeric]) -> Array:
+    (buffer,) = array.sources
+    make_room(context, buffer, index_values(context, shape))
+    return replace(array, shape=tuple(shape))
+
+
+def growing(context: Context, type_: Type) -> Array:
+    """A vector that grows to hold whichever element is written."""
+    empty = growing_like(context, type_, 1)
+
+    def write(context: Context, _: Any, at: Indices, x: Numeric) -> None:
+        resized(context, empty, [operate(context, "add", at[0], 1)]).set(context, at, x)
+
+    return replace(empty, write=write)
+
+
+def as_output(context: Context, array: Array, declared: Sequence[Numeric | None]) -> Array:
+    """A copy that is the whole of a buffer. `declared` has the sizes that the signature knows."""
+    named = [None if size is None else convert(context, size, i64).value for size in declared]
+    buffer = output_buffer(context, array.type, index_values(context, array.shape), named)
     output = _in_memory(buffer.parameter, array.shape, buffer)
     assign(context, output, array)
     return output
+
+
+def size_of(context: Context, a: Any) -> Numeric:
+    a = as_array(context, a)
+    multiply = functools.partial(operate, context, "multiply")
+    return functools.reduce(multiply, a.shape) if isinstance(a, Array) else 1
 
 
 def from_table(table: np.ndarray[Any, Any]) -> Array:
@@ -210,6 +246,8 @@ def view(array: Array, shape: Sequence[Numeric], held: Any, locate: Callable[...
         read=lambda c, both, at: both[0].get(c, locate(c, both[1], at)),
         write=lambda c, both, at, x: both[0].set(c, locate(c, both[1], at), x),
         buffer=None,
+        is_contiguous=False,
+        unrounded=None,
     )
 
 
@@ -224,7 +262,8 @@ def component(array: Array, index: int) -> Array:
         parts[index] = convert(context, x, whole.type.part).value
         whole.set(context, indices, Scalar(whole.type, tuple(parts)))
 
-    return replace(array, type=array.type.part, held=array, read=read, write=write, buffer=None)
+    whole = replace(array, buffer=None, is_contiguous=False, unrounded=None)
+    return replace(whole, type=array.type.part, held=array, read=read, write=write)
 
 
 def sweep(
@@ -270,7 +309,15 @@ def assign(context: Context, target: Array, x: Any, *, in_step: bool = False) ->
     elif not is_numeric(x):
         raise Unsupported(f"an array cannot hold {noun(x)}")
     shape = target.shape
-    sweep(context, shape, [], lambda at: target.set(context, at, _element(context, x, shape, at)))
+    if shape:
+        sweep(
+            context,
+            shape,
+            [],
+            lambda at: target.set(context, at, element_at(context, x, shape, at)),
+        )
+    else:
+        target.set(context, [], x)
 
 
 def stored_copy(context: Context, array: Array, type_: Type | None = None) -> Array:
@@ -310,7 +357,7 @@ def _giving(x: Any) -> Callable[[], Any]:
     return lambda: x
 
 
-def _element(context: Context, x: Any, shape: Sequence[Numeric], indices: Indices) -> Any:
+def element_at(context: Context, x: Any, shape: Sequence[Numeric], indices: Indices) -> Any:
     """The element of `x` that these indices reach once it is broadcast to `shape`."""
     if not isinstance(x, Array):
         return x
@@ -342,7 +389,7 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
 
     def part(sample: Numeric, pick: Callable[[Any], Numeric]) -> Array:
         def read(context: Context, held: Any, indices: Indices) -> Numeric:
-            elements = (_element(context, x, held[0], indices) for x in held[1])
+            elements = (element_at(context, x, held[0], indices) for x in held[1])
             return convert(context, pick(function(context, *elements)), storage(kind_of(sample)))
 
         made = derived(arrays + whole, storage(kind_of(sample)), shape, (shape, operands), read)
@@ -380,7 +427,11 @@ def as_array(context: Context, x: Any) -> Any:
     """A number or an array as it is, and nested tuples as an array."""
     if isinstance(x, Array) or is_numeric(x):
         return x
-    if not isinstance(x, tuple) or not x:
+    if isinstance(x, Composite) and (elements := x.elements(context)):
+        return elementwise(context, lambda c, item: convert(c, item, elements.type), elements)
+    if isinstance(x, tuple) and not x:
+        return from_table(np.empty(0))
+    if not isinstance(x, tuple):
         raise Unsupported(f"expected a number or an array, not {noun(x)}")
     rows = [as_array(context, item) for item in x]
     arrays = [row for row in rows if isinstance(row, Array)]

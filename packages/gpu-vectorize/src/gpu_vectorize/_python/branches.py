@@ -16,12 +16,14 @@ from gpu_vectorize._python.context import Context, Flag, Unreachable
 from gpu_vectorize._python.guards import same
 from gpu_vectorize._python.ufuncs import convert, is_numeric, kind_of
 from gpu_vectorize._python.values import (
+    ListDisplay,
     Missing,
     choice,
     combine,
     map_values,
     merge_key,
     options_of,
+    rebuilt,
 )
 
 Variables: TypeAlias = dict[str, Any]
@@ -171,8 +173,10 @@ class _Join:
         return choice(options)
 
     def _merge_alike(self, a: Any, b: Any) -> Any:
+        if isinstance(a, ListDisplay):
+            return ListDisplay(map(self._merge, a, b), a.sites | b.sites)
         if isinstance(a, tuple):
-            return tuple(map(self._merge, a, b))
+            return rebuilt(a, map(self._merge, a, b))
         if not is_numeric(a) or same(a, b):
             return a
         left, right = (convert(self._context, x, kind_of(a)) for x in (a, b))

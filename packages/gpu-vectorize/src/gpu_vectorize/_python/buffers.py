@@ -16,6 +16,8 @@ Shapes: TypeAlias = Sequence[Sequence[int]]
 # Computes one value before the launch, from the shapes and the values computed so far.
 HostOp: TypeAlias = Callable[[Shapes, dict[Value, Any]], Any]
 
+_FIRST_CAPACITY = 16
+
 _ON_HOST: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs", "xor"]},
     **{name: getattr(operator, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
@@ -31,16 +33,26 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
 }
 
 
+class UnknownShape(Unsupported):
+    """The shape of a result depends on the values of the arguments."""
+
+
+class Outgrown(MemoryError):
+    """A kernel needs more room along an axis of a buffer. The message is the axis's label."""
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """An array of which each element of a launch has its own: an output, or scratch space.
 
-    Its length along an axis is the greatest of that axis's `sizes`.
+    Its length along an axis is the greatest of that axis's `sizes`. An axis with none *grows*:
+    the caller guesses a capacity, and launches again with a greater one on `Outgrown`.
     """
 
     parameter: Value
     sizes: tuple[Sequence[Value], ...]
     steps: dict[Value, HostOp]
+    serial: int
 
     @property
     def type(self) -> Type:
@@ -50,35 +62,71 @@ class Buffer:
     def ndim(self) -> int:
         return len(self.sizes)
 
-    def shape(self, shapes: Shapes) -> tuple[int, ...]:
-        """Its shape, given the core shape of each argument that the kernel takes."""
+    @property
+    def growing_axes(self) -> dict[int, str]:
+        """The label of each axis that grows."""
+        return {n: f"buffer {self.serial}, axis {n}" for n, by in enumerate(self.sizes) if not by}
+
+    def shape(self, shapes: Shapes, outgrown: Sequence[str] = ()) -> tuple[int, ...]:
+        """Its shape, given each argument's core shape. An axis doubles each time it is outgrown."""
         known: dict[Value, Any] = {}
         for value, step in self.steps.items():
             known[value] = step(shapes, known)
-        return tuple(max(0, *(known[size] for size in axis)) for axis in self.sizes)
+        sizes = [max([0, *(known[size] for size in axis)]) for axis in self.sizes]
+        # A vector is most often no longer than some argument.
+        guess = max([_FIRST_CAPACITY, *(n for shape in shapes for n in shape if self.ndim == 1)])
+        for axis, label in self.growing_axes.items():
+            sizes[axis] = guess << outgrown.count(label)
+        return tuple(sizes)
 
 
-def new_buffer(context: Context, type_: Type, sizes: Sequence[Value], *, exact: bool) -> Buffer:
-    """Add a buffer to the kernel.
+def scratch_buffer(context: Context, type_: Type, sizes: Sequence[Value | None]) -> Buffer:
+    """Add a buffer with room for these sizes, or perhaps more. None is a size that will vary."""
+    steps: dict[Value, HostOp] = {}
+    axes = [(size is not None and _plan_ceilings(context, size, steps)) or () for size in sizes]
+    return _add(context, type_, axes, steps)
 
-    If it must be `exact`, the call raises when an element needs another shape. Otherwise it may be
-    larger, so that there is room for a slice whose ends are known only at run time.
+
+def make_room(context: Context, buffer: Buffer, sizes: Sequence[Value]) -> None:
+    """Make the call raise unless a scratch buffer can hold an array of these sizes."""
+    for size in sizes:
+        op = context.definitions.get(size)
+        if not (op and op.opcode == "dim") and (size.constant is None or size.constant < 0):
+            context.require(size >= 0, ValueError, "the size of a new array is negative")
+    for axis, label in buffer.growing_axes.items():
+        context.check(sizes[axis] <= context.dim(buffer.parameter, axis), Outgrown, label)
+
+
+def output_buffer(
+    context: Context, type_: Type, sizes: Sequence[Value], declared: Sequence[Value | None]
+) -> Buffer:
+    """Add a buffer of just these sizes. The call raises if an element needs another shape.
+
+    A size that only the run decides is taken to be the `declared` one, from the signature.
     """
-    parameter = Value(context, ArrayType(type_, len(sizes), shared=False))
     steps: dict[Value, HostOp] = {}
     axes = []
+    for size, named in zip(sizes, declared, strict=True):
+        chosen = size if named is None or _plan(context, size, {}, guess=False) else named
+        if not _plan(context, chosen, steps, guess=True):
+            raise UnknownShape(
+                "the size of a result must follow from the arguments' shapes and Python ints",
+                "Name its dimension after an argument's in the signature, or give a fixed size.",
+            )
+        axes.append([chosen])
+    buffer = _add(context, type_, axes, steps)
     for axis, size in enumerate(sizes):
-        ceilings = None if exact else _plan_ceilings(context, size, steps)
-        if not (ceilings or _plan(context, size, steps, guess=True)):
-            reason = "the size of a new array must follow from the shapes of the arguments"
-            raise Unsupported(reason, "Loop over the elements instead of making an array of them.")
-        axes.append(ceilings or [size])
-        op = context.definitions.get(size)
-        if not (op and op.opcode == "dim") and (size.constant or -1) < 0:
-            fits = size >= 0 if ceilings else context.dim(parameter, axis).eq(size)
-            message = "the size of a new array is negative, or differs between elements"
-            context.require(fits, ValueError, message)
-    context.buffers.append(Buffer(parameter, tuple(axes), steps))
+        if not ((op := context.definitions.get(size)) and op.opcode == "dim"):
+            message = "the size of a result is negative, or not what the signature says"
+            context.require(context.dim(buffer.parameter, axis).eq(size), ValueError, message)
+    return buffer
+
+
+def _add(
+    context: Context, type_: Type, axes: Sequence[Sequence[Value]], steps: dict[Value, HostOp]
+) -> Buffer:
+    parameter = Value(context, ArrayType(type_, len(axes), shared=False))
+    context.buffers.append(Buffer(parameter, tuple(axes), steps, len(context.buffers)))
     return context.buffers[-1]
 
 

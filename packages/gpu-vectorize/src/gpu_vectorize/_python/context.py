@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from gpu_vectorize._ir import OPCODES, Block, Builder, Op, Type, Value, boolean
+from gpu_vectorize._python.facts import Facts
 from gpu_vectorize._python.guards import Guards
 from gpu_vectorize._python.hazards import Hazards
 from gpu_vectorize._python.syntax import FLATTEN, TOO_DEEP
-from gpu_vectorize._python.ufuncs import Unsupported
+from gpu_vectorize._python.ufuncs import NUMPY_RULES, TypeRules, Unsupported
 
 if TYPE_CHECKING:
     from gpu_vectorize._python.buffers import Buffer
@@ -29,11 +30,12 @@ class Unreachable(Exception):
 
 
 class Context(Builder):
-    """`stored_sites` are those of the array expressions that earlier attempts found hazards in."""
+    """One attempt at a translation. `facts` outlive it."""
 
-    def __init__(self, name: str, stored_sites: Set[Hashable], *, fastmath: bool = False) -> None:
+    def __init__(self, name: str, facts: Facts, *, fastmath: bool = False) -> None:
         super().__init__(name, fastmath=fastmath)
-        self.stored_sites = stored_sites
+        self.facts = facts
+        self.rules = NUMPY_RULES  # those of the function in progress
         self.hazards = Hazards()
         self.guards = Guards()
         self.buffers: list[Buffer] = []
@@ -41,10 +43,11 @@ class Context(Builder):
         self.ceilings: dict[Value, Sequence[Value]] = {}  # a key is at most the greatest of these
         self.adopted: dict[int, tuple[Any, Any]] = {}
         self.loop_forms: dict[Hashable, dict[str, Any]] = {}
-        self.active: list[Hashable] = []  # the calls in progress
+        self.active: list[tuple[Hashable, int]] = []  # the calls in progress, with their depths
         self.site: tuple[Hashable, ...] = ()
         self.line = ""  # the file and line of the statement in progress
-        self._depth = self._work = 0
+        self.depth = 0  # of the blocks around the code in progress
+        self._work = 0
 
     @property
     def arguments(self) -> list[Value]:
@@ -78,14 +81,14 @@ class Context(Builder):
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
-        if self._depth == MAX_DEPTH:
+        if self.depth == MAX_DEPTH:
             raise Unsupported(TOO_DEEP, FLATTEN)
-        self._depth += 1
+        self.depth += 1
         try:
             with super().inside(block):
                 yield block
         finally:
-            self._depth -= 1
+            self.depth -= 1
 
     @contextmanager
     def probe(self) -> Iterator[Block]:
@@ -104,6 +107,16 @@ class Context(Builder):
             yield
         finally:
             self.site = outer
+
+    @contextmanager
+    def using(self, rules: TypeRules, *, fastmath: bool = False) -> Iterator[None]:
+        """Translate a function that has type rules of its own, and may allow `fastmath`."""
+        outer = self.rules, self.fastmath
+        self.rules, self.fastmath = rules, self.fastmath or fastmath
+        try:
+            yield
+        finally:
+            self.rules, self.fastmath = outer
 
     def fail(self, exception: type[Exception], message: str) -> NoReturn:
         """Make the call raise if it gets here."""

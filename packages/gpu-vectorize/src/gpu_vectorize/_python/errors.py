@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import functools
+import sysconfig
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from graph_protocol import InputError
 
 # A longer source line is cut down to the part around the caret.
 _WIDTH = 100
+
+_OWN = Path(__file__).parent.parent
+_INSTALLED = ("site-packages", "dist-packages")
+_REWRITE = "Write that part yourself, with `math`, NumPy and `scipy.special`."
+
+
+@functools.lru_cache(1024)
+def library_of(filename: str) -> str | None:
+    """The installed package or standard module that a file belongs to. The user's has none."""
+    path = Path(filename)
+    for root in path.parents:
+        if root == _OWN:
+            return root.name
+        if root.name in _INSTALLED or root == Path(sysconfig.get_path("stdlib")):
+            return path.relative_to(root).parts[0].removesuffix(".py")
+    return None
 
 
 @dataclass(frozen=True)
@@ -43,5 +62,16 @@ class CompileError(InputError, TypeError):
         self.reason, self.remedy, self.place = reason, remedy, place
         self.filename, self.line, self.column = place.filename, place.line, place.column
 
+    def seen_from(self, place: Place) -> CompileError:
+        """This error, which is in a library, at the place that calls the library."""
+        library = library_of(self.place.filename)
+        reason = self.reason if library == _OWN.name else f"in code from {library}: {self.reason}"
+        remedy = self.remedy if library == _OWN.name else _REWRITE
+        return CompileError(reason, remedy, place)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.reason, self.remedy, self.place)
+
+
+class ShapeError(CompileError):
+    """The shape of a result depends on values. It may compile once those are constants."""

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
+from gpu_vectorize._ir import Type
 from gpu_vectorize._python import library
 from gpu_vectorize._python.array_functions import matmul
+from gpu_vectorize._python.attributes import attribute
 from gpu_vectorize._python.branches import (
     RESULT,
     ExitKind,
@@ -22,14 +25,16 @@ from gpu_vectorize._python.branches import (
     resume,
     variables_after,
 )
+from gpu_vectorize._python.carried import Uncarried
 from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.errors import CompileError
 from gpu_vectorize._python.guards import ABSENT, same
-from gpu_vectorize._python.loops import Uncarried
-from gpu_vectorize._python.sequences import Slice, subscript, unpacked
+from gpu_vectorize._python.indexing import subscript
+from gpu_vectorize._python.lists import is_list, new_list
+from gpu_vectorize._python.sequences import Slice, unpacked
 from gpu_vectorize._python.syntax import Syntax
 from gpu_vectorize._python.temporaries import made_at, settled
-from gpu_vectorize._python.ufuncs import Scalar, Unsupported, Weak, kind_of
+from gpu_vectorize._python.ufuncs import Scalar, Unsupported, Weak, is_numeric, kind_of
 from gpu_vectorize._python.values import (
     Missing,
     definite,
@@ -95,6 +100,7 @@ class Scope:
     namespace: Mapping[str, Any]
     cells: Mapping[str, Any] = field(default_factory=dict)
     parent: Expressions | None = None
+    declared: Mapping[str, Type] = field(default_factory=dict)  # numba's `locals`
 
 
 class Expressions(ABC):
@@ -213,9 +219,9 @@ class Expressions(ABC):
             if self.finished:
                 reason = f"`{name}` belongs to a call that has already returned"
                 raise Unsupported(reason, "Make the closure outside the kernel.")
-            if any(option is Uncarried for _, option in options_of(value)):
-                reason = f"`{name}` changes in a loop, and is not a number or a tuple of numbers"
-                raise Unsupported(reason, f"Update an array in place, as in `{name}[:] = ...`.")
+            for _, option in options_of(value):
+                if isinstance(option, Uncarried):
+                    raise option.refuse(context, name)
             return present(context, value)
         if scope.parent:
             return scope.parent.lookup(name)
@@ -243,16 +249,33 @@ class Expressions(ABC):
             return matmul(self.context, left, right)
         return library.operator(self.context, OPERATORS[type(op)], left, right)
 
+    def arithmetic(self, node: ast.BinOp | ast.AugAssign, left: Any, right: Any) -> Any:
+        """`binary`, or the joining or repeating of lists."""
+        is_joined = isinstance(node.op, ast.Add) and is_list(left) and is_list(right)
+        if is_joined or (isinstance(node.op, ast.Mult) and is_list(left) != is_list(right)):
+            items, other = (left, right) if is_list(left) else (right, left)
+            with self.context.within(node):
+                if is_joined:
+                    return new_list(self.context, left, right)
+                if is_numeric(other):
+                    return new_list(self.context, items, copies=other)
+        return self.binary(node.op, left, right)
+
     def visit_Constant(self, node: ast.Constant) -> Any:
         return node.value
 
     def visit_Name(self, node: ast.Name) -> Any:
         return self.lookup(node.id)
 
-    def visit_Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Any:
+    def visit_Tuple(self, node: ast.Tuple | ast.Set) -> Any:
         return tuple(self.spread(node.elts))
 
-    visit_List = visit_Set = visit_Tuple
+    visit_Set = visit_Tuple
+
+    def visit_List(self, node: ast.List) -> Any:
+        items = tuple(self.spread(node.elts))
+        with self.context.within(node):
+            return new_list(self.context, items)
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
         value = settled(self.context, self.evaluate(node.value))
@@ -260,13 +283,15 @@ class Expressions(ABC):
         return value
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        return library.attribute(self.context, self.operand(node.value), node.attr)
+        return attribute(self.context, self.operand(node.value), node.attr)
 
     def visit_Slice(self, node: ast.Slice) -> Any:
         return Slice(*(end and self.operand(end) for end in (node.lower, node.upper, node.step)))
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        return self.item(self.operand(node.value), self.operand(node.slice))
+        owner, key = self.operand(node.value), self.operand(node.slice)
+        with self.context.within(node) if is_list(owner) else contextlib.nullcontext():
+            return self.item(owner, key)
 
     def item(self, owner: Any, key: Any) -> Any:
         if not isinstance(owner, Mapping):
@@ -289,7 +314,7 @@ class Expressions(ABC):
         value = self.operand(spine[-1].left)
         for step in reversed(spine):
             right = self.operand(step.right)
-            value = self.placed(step, lambda _, *both: self.binary(*both), step.op, value, right)
+            value = self.placed(step, lambda _, *both: self.arithmetic(*both), step, value, right)
             value = self.made_by(step, value)
         return value
 

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Type
+from gpu_vectorize._ir import Type, f64
 from gpu_vectorize._python import library
-from gpu_vectorize._python.array_functions import astype, type_from, type_of
+from gpu_vectorize._python.array_functions import asarray, astype, type_from, type_of
 from gpu_vectorize._python.arrays import as_array
+from gpu_vectorize._python.attributes import (
+    Method,
+    is_named_tuple_class,
+    named_tuple,
+    replace_fields,
+)
 from gpu_vectorize._python.branches import (
     RESULT,
     ExitKind,
@@ -25,6 +32,7 @@ from gpu_vectorize._python.branches import (
     resume,
 )
 from gpu_vectorize._python.context import Context, Unreachable
+from gpu_vectorize._python.errors import CompileError, library_of
 from gpu_vectorize._python.expressions import Scope
 from gpu_vectorize._python.functions import (
     Definition,
@@ -35,11 +43,16 @@ from gpu_vectorize._python.functions import (
     unwrap,
 )
 from gpu_vectorize._python.guards import ABSENT, Keywords
-from gpu_vectorize._python.sequences import Generator, items_of, iterate, unpacked
+from gpu_vectorize._python.jitted import Gufunc, Jitted
+from gpu_vectorize._python.jitted_calls import call_jitted
+from gpu_vectorize._python.lists import new_list
+from gpu_vectorize._python.prelude import PRELUDE
+from gpu_vectorize._python.recursion import check_depth
+from gpu_vectorize._python.sequences import Generator, items_of, iterate
 from gpu_vectorize._python.statements import Statements
 from gpu_vectorize._python.syntax import FunctionNode, bound_names, syntax_of
 from gpu_vectorize._python.temporaries import settled
-from gpu_vectorize._python.ufuncs import Unsupported, is_numeric
+from gpu_vectorize._python.ufuncs import NUMPY_RULES, Unsupported, is_numeric, promote
 from gpu_vectorize._python.values import (
     Choice,
     Composite,
@@ -51,14 +64,10 @@ from gpu_vectorize._python.values import (
     without_none,
 )
 
-MAX_CALL_DEPTH = 48
 _CALL_WORK = 20
 
 _INSTEAD = {
     "print": "Remove it, or return the value.",
-    "isinstance": "Compare `x.dtype` instead.",
-    "type": "Use `x.dtype.type` instead.",
-    "sorted": "Use `min` and `max`.",
     "map": "Use a generator expression.",
     "filter": "Use a generator expression.",
 }
@@ -87,8 +96,13 @@ class Frame(Statements):
             for name in [keyword.arg] if keyword.arg else self.context.guards.contents(value):
                 kwargs[name] = value if keyword.arg else self.item(value, name)
         line = self.context.line
-        with self.context.within(node):
-            result = call(self.context, callee, args, kwargs)
+        try:
+            with self.context.within(node):
+                result = call(self.context, callee, args, kwargs)
+        except CompileError as error:
+            if library_of(error.filename) in (None, library_of(self.scope.syntax.filename)):
+                raise
+            raise error.seen_from(self.scope.syntax.place(node)) from None
         self.context.line = line
         return result
 
@@ -125,11 +139,12 @@ class Frame(Statements):
         if bound_names([node.elt, *(test for clause in node.generators for test in clause.ifs)]):
             raise Unsupported("kernels do not support `:=` in a comprehension", "Use a `for` loop.")
         items = self.placed(first.iter, items_of, self.operand(first.iter))
-        return Generator(items, functools.partial(visit, 0))
+        is_filtered = bool(first.ifs or node.generators[1:])
+        return Generator(items, functools.partial(visit, 0), is_filtered)
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         with self.context.within(node):
-            return unpacked(self.context, self.visit_GeneratorExp(node))
+            return new_list(self.context, self.visit_GeneratorExp(node))
 
     def _inner_scope(self) -> Scope:
         return Scope(self.scope.syntax, self.scope.namespace, parent=self)
@@ -152,17 +167,24 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
     """Translate a call of anything."""
     if (constant := library.call_on_constants(callee, args, kwargs)) is not ABSENT:
         return constant
-    function = library.find(callee)
-    if isinstance(callee, library.Method):
-        function, args = callee.function, [callee.owner, *args]
-    if function:
-        named = {name: definite(context, x) for name, x in kwargs.items()}
-        return library.call_library(context, function, [definite(context, x) for x in args], named)
+    if isinstance(callee, Method):
+        return call(context, callee.function, [callee.owner, *args], kwargs)
+    if (function := library.find(context, callee)) or id(callee) in PRELUDE:
+        return _call_library(context, callee, function, args, kwargs)
+    if is_named_tuple_class(callee):
+        return library.adopt(context, named_tuple(callee, args, kwargs))
+    if callee is replace_fields:
+        return replace_fields(*args, **kwargs)
     if isinstance(callee, Closure | Definition) or is_users(callee):
         return _inline(context, callee, args, kwargs)
+    if isinstance(callee, Jitted):
+        inline = functools.partial(_inline, context, callee.function, declared=callee.locals)
+        return call_jitted(context, callee, args, kwargs, inline)
     if isinstance(callee, Vectorized):
-        result = call(context, callee.function.target, args, kwargs)
-        return as_results(context, result, callee.result_types)
+        with context.using(NUMPY_RULES):
+            result = call(context, callee.function.target, args, kwargs)
+            is_filled = isinstance(callee.function.target, Gufunc)
+            return result if is_filled else as_results(context, result, callee.result_types)
     if callable(callee) and (partial := unwrap(callee)) is not None:
         result = _call_partial(context, partial, args, kwargs)
         if isinstance(callee, np.vectorize):
@@ -175,13 +197,30 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
     raise Unsupported(f"kernels do not have `{name}`", _INSTEAD.get(name, remedy))
 
 
+def _call_library(
+    context: Context, callee: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Call a function that the front end translates itself, or else the prelude's."""
+    args = [definite(context, x) for x in args]
+    kwargs = {name: definite(context, x) for name, x in kwargs.items()}
+    if args and not isinstance(callee, Type) and callee in context.rules.widening:
+        args[0] = asarray(context, args[0], promote([type_of(as_array(context, args[0])), f64]))
+    if function:
+        return library.call_library(context, function, args, kwargs)
+    with context.using(NUMPY_RULES):
+        return _inline(context, PRELUDE[id(callee)], args, kwargs)
+
+
 def _call_partial(
     context: Context, partial: functools.partial[Any], args: list[Any], kwargs: dict[str, Any]
 ) -> Any:
     guards, given = context.guards, partial.keywords
     named = {key: library.adopt(context, guards.item(given, key)) for key in given}
     return call(
-        context, partial.func, [*library.adopt(context, partial.args), *args], named | kwargs
+        context,
+        library.adopt(context, partial.func),
+        [*library.adopt(context, partial.args), *args],
+        named | kwargs,
     )
 
 
@@ -201,32 +240,37 @@ def _closure(context: Context, callee: Any) -> Closure:
     return Closure(scope.syntax.node, scope, defaults, tuple(named.items()))
 
 
-def _inline(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _inline(
+    context: Context,
+    callee: Any,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    declared: Mapping[str, Type] = MappingProxyType({}),
+) -> Any:
     closure = _closure(context, callee)
     node, name = closure.node, getattr(closure.node, "name", "<lambda>")
     # A function that is given another function to call is not recursive for being called by it.
     key = id(callee), *(id(x) for x in args if isinstance(x, Closure) or is_users(x))
-    if key in context.active:
-        raise Unsupported(f"`{name}` calls itself, and kernels cannot recurse", "Use a loop.")
-    if len(context.active) == MAX_CALL_DEPTH:
-        raise Unsupported(f"calls are nested over {MAX_CALL_DEPTH} deep", "Use a loop.")
+    check_depth(context, key, node)
     context.spend(_CALL_WORK)
     signature = signature_of(node, closure.defaults, dict(closure.keyword_defaults))
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise Unsupported(f"{name}(): {error}") from None
+        raise Unsupported(f"{name.lstrip('_')}(): {error}") from None
     given = set(bound.arguments)
     bound.apply_defaults()
     body = node.body if isinstance(node.body, list) else [node.body]
-    frame = Frame(context, closure.scope, {*bound.arguments, *bound_names(body)})
+    scope = replace(closure.scope, declared=declared)
+    frame = Frame(context, scope, {*bound.arguments, *bound_names(body)})
     for parameter, x in bound.arguments.items():
         if node.args.kwarg and parameter == node.args.kwarg.arg:
             x = Keywords(x)
-        frame.variables[parameter] = settled(
-            context, x if parameter in given else library.adopt(context, x)
+        x = settled(context, x if parameter in given else library.adopt(context, x))
+        frame.variables[parameter] = (
+            astype(context, x, declared[parameter]) if parameter in declared else x
         )
-    context.active.append(key)
+    context.active.append((key, context.depth))
     try:
         return frame.run(node)
     finally:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from gpu_vectorize._ir import Type
 from gpu_vectorize._python.errors import CompileError
+from gpu_vectorize._python.jitted import Jitted, from_numba
 from gpu_vectorize._python.syntax import FunctionNode, Syntax, syntax_of
 
 _WRAPPERS = (functools.partial, MethodType, np.vectorize, functools._lru_cache_wrapper)
@@ -66,10 +67,11 @@ def parse(target: Any) -> Function:
         raise TypeError(f"expected a function, not {type(target).__name__}")
     if isinstance(target, Vectorized):
         return Function(target, target.function.name, target.function.doc)
+    described, target = target, from_numba(target)
     inner = innermost(target)
     if is_users(inner):
         syntax_of(inner)
-    described = inner if isinstance(target, functools.partial) else target
+    described = inner if isinstance(described, functools.partial | Jitted) else described
     name = getattr(described, "__name__", None) or getattr(inner, "__name__", "kernel")
     return Function(target, name, described.__doc__)
 
@@ -78,6 +80,8 @@ def innermost(target: Any) -> Any:
     """The function that a callable comes down to."""
     if isinstance(target, Vectorized):
         return innermost(target.function.target)
+    if isinstance(jitted := from_numba(target), Jitted):
+        return innermost(jitted.function)
     partial = unwrap(target)
     return innermost(partial.func) if partial else target
 
@@ -98,7 +102,7 @@ def unwrap(target: Any) -> functools.partial[Any] | None:
     if isinstance(target, functools._lru_cache_wrapper):
         return functools.partial(target.__wrapped__)
     method = type(target).__call__
-    if is_users(method) and not isinstance(target, Vectorized | Definition):
+    if is_users(method) and not isinstance(target, Vectorized | Definition | Jitted):
         return functools.partial(method, target)
     return None
 
@@ -163,6 +167,8 @@ class _Detacher:
             return type(value)(map(self.detach, value))
         if type(value) is dict:
             return {key: self.detach(item) for key, item in value.items()}
+        if isinstance(jitted := from_numba(value), Jitted):
+            return replace(jitted, function=self.detach(jitted.function))
         if isinstance(value, Definition):
             return self._define(value, value)
         if is_users(value):

@@ -28,7 +28,8 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, np.generic):
         return bool(a.tobytes() == b.tobytes())
     if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(same, a, b))
+        alike = getattr(a, "sites", None) == getattr(b, "sites", None)  # two lists are distinct
+        return alike and len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, MethodType):
         return a.__func__ is b.__func__ and a.__self__ is b.__self__
     return isinstance(a, int | str | range) and a == b

@@ -8,6 +8,7 @@ first time when an outer one is translated again, and nesting costs no exponenti
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,18 +22,24 @@ from gpu_vectorize._python.branches import (
     Variables,
     attempt,
     choose,
+    leave,
     redirect,
+    resume,
 )
+from gpu_vectorize._python.carried import Carrier, Uncarried
 from gpu_vectorize._python.context import Context, Flag, Unreachable
-from gpu_vectorize._python.ufuncs import Kind, Scalar, is_numeric, kind_of, promote, storage
+from gpu_vectorize._python.ufuncs import Kind, Scalar, is_numeric, kind_of, storage
 from gpu_vectorize._python.values import (
     Missing,
+    Token,
     choice,
     flag_of,
+    keep_in_memory,
     map_values,
     merge_key,
     options_of,
     python_bool,
+    rebuilt,
     unify,
 )
 
@@ -41,10 +48,6 @@ Form: TypeAlias = dict[Hashable, Any]
 _NUMBER = "number"
 _MAX_TUPLE_DEPTH = 8
 _BRIEF_TURNS = 1024
-
-
-class Uncarried:
-    """In place of a value that changes from turn to turn, but is not made of numbers."""
 
 
 def loop(
@@ -61,14 +64,33 @@ def loop(
 
     `turns` are the least and most times that the test holds. The flow ends by `NEXT` if it fails.
     """
-    forms = context.loop_forms.setdefault((context.site, key), {})
+    site = context.site, key
+    forms = context.loop_forms.setdefault(site, {})
+    carrier = Carrier(context, site, variables, assigned)
+    variables = carrier.encode(variables)
     entry = {name: variables.get(name, Missing.unbound(name)) for name in assigned}
     buffers = len(context.buffers)
+
+    def encoded_body(known: Variables, turns: Value) -> Flow:
+        flow = body(carrier.decode(known), turns)
+        for way in [way for way in flow if way is not ExitKind.RETURN and carrier.names]:
+            flow = resume(context, flow, way, functools.partial(encoded, way))
+        return flow
+
+    def encoded(way: ExitKind, known: Variables) -> Flow:
+        return leave(way, carrier.encode(known))
+
+    def decoded_test(known: Variables, turns: Value) -> Flag:
+        return test(carrier.decode(known), turns)
+
     with context.hazards.loop():
         while True:
-            turn = _Loop(context, variables, entry, forms)
-            if turn.translate(body):
-                return turn.close(test, entered=turns[0] > 0, brief=turns[1] <= _BRIEF_TURNS)
+            turn = _Loop(context, variables, entry, forms, Uncarried(site))
+            if turn.translate(encoded_body):
+                flow = turn.close(decoded_test, entered=turns[0] > 0, brief=turns[1] <= _BRIEF_TURNS)
+                return {
+                    way: Exit(flag, carrier.decode(known)) for way, (flag, known) in flow.items()
+                }
             del context.buffers[buffers:]
 
 
@@ -86,7 +108,12 @@ class _Loop:
     """One attempt at a loop. `forms` has None for a variable that cannot be carried."""
 
     def __init__(
-        self, context: Context, outer: Variables, entry: Variables, forms: dict[str, Form | None]
+        self,
+        context: Context,
+        outer: Variables,
+        entry: Variables,
+        forms: dict[str, Form | None],
+        uncarried: Uncarried,
     ) -> None:
         self._context, self._outer, self._forms = context, outer, forms
         self._slots: list[_Slot] = []
@@ -101,7 +128,7 @@ class _Loop:
             if not _is_plain(x) and name not in forms:
                 self._header[name] = x  # an array that is updated in place stays the same array
             elif (conformed := self._conform(name, x)) is Uncarried:
-                self._header[name] = Uncarried
+                self._header[name] = uncarried
             else:
                 self._carried[name] = [*map(self._slot, self._flatten(conformed, forms[name]))]
                 nows = (slot.now for slot in self._carried[name])
@@ -214,19 +241,24 @@ class _Loop:
     def _conform(self, name: str, x: Any) -> Any:
         """Widen a variable's form to admit `x`, and convert the numbers in `x` to it."""
         form = self._forms.get(name, {})
+        keep_in_memory(self._context, [y for _, y in options_of(x)], if_mixed=True)
         if form is None or not _is_plain(x):
             self._forms[name] = None
             return Uncarried
-        form = _widen(form, x)
+        form = _widen(self._context, form, x)
         x = self._convert(x, form)
-        self._forms[name] = _widen(form, x)  # a number that may not fit adds a `Missing`
+        self._forms[name] = _widen(
+            self._context, form, x
+        )  # a number that may not fit adds a `Missing`
         return x
 
     def _convert(self, x: Any, form: Form) -> Any:
         context = self._context
         numbers = [(flag, y) for flag, y in options_of(x) if is_numeric(y)]
         options = [
-            (flag, tuple(map(self._convert, y, form[merge_key(y)])) if isinstance(y, tuple) else y)
+            (flag, rebuilt(y, map(self._convert, y, form[merge_key(y)])))
+            if isinstance(y, tuple)
+            else (flag, y)
             for flag, y in options_of(x)
             if not is_numeric(y)
         ]
@@ -259,7 +291,7 @@ def _is_plain(x: Any, depth: int = 0) -> bool:
     return depth < _MAX_TUPLE_DEPTH and all(
         all(_is_plain(item, depth + 1) for item in y)
         if isinstance(y, tuple)
-        else y is None or is_numeric(y) or isinstance(y, Missing)
+        else y is None or is_numeric(y) or isinstance(y, Missing | Token)
         for _, y in options_of(x)
     )
 
@@ -268,14 +300,15 @@ def _form_key(x: Any) -> Hashable:
     return _NUMBER if is_numeric(x) else merge_key(x)
 
 
-def _widen(form: Form, x: Any) -> Form:
+def _widen(context: Context, form: Form, x: Any) -> Form:
     wider = dict(form)
     options = [y for _, y in options_of(x)]
     if kinds := [kind_of(y) for y in options if is_numeric(y)]:
-        wider[_NUMBER] = promote([*kinds, form.get(_NUMBER, kinds[0])])
+        wider[_NUMBER] = context.rules.unify([*kinds, form.get(_NUMBER, kinds[0])])
     for y in options:
         if isinstance(y, tuple):
-            wider[merge_key(y)] = tuple(map(_widen, form.get(merge_key(y), [{}] * len(y)), y))
+            items = zip(form.get(merge_key(y), [{}] * len(y)), y, strict=True)
+            wider[merge_key(y)] = rebuilt(y, [_widen(context, *pair) for pair in items])
         elif not is_numeric(y):
             wider[merge_key(y)] = y
     return wider
@@ -293,6 +326,6 @@ def _assemble(form: Any, values: Iterator[Value]) -> Any:
         if key == _NUMBER:
             detail = Scalar(detail, tuple(next(values) for _ in _part_types(detail)))
         elif isinstance(detail, tuple):
-            detail = tuple(_assemble(item, values) for item in detail)
+            detail = rebuilt(detail, [_assemble(item, values) for item in detail])
         options.append((flag, detail))
     return choice(options)

@@ -1,8 +1,9 @@
-"""Indexing, slicing and iterating: arrays, tuples, ranges, and what is zipped from them."""
+"""Iterating: arrays, lists, tuples, ranges, and what is zipped from them."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +13,8 @@ from gpu_vectorize._python.arrays import (
     INT,
     Array,
     Indices,
-    as_array,
-    assign,
     checked,
-    elementwise,
-    equal,
-    index_values,
+    derived,
     pick,
     view,
 )
@@ -48,7 +45,7 @@ from gpu_vectorize._python.ufuncs import (
     operate,
     storage,
 )
-from gpu_vectorize._python.values import Composite, flag_of, noun
+from gpu_vectorize._python.values import Composite, definite, flag_of, leaves, noun
 
 # A loop over a tuple of up to this many items is unrolled, so that they stay constants.
 MAX_UNROLLED = 64
@@ -69,6 +66,17 @@ class Items(Composite):
     def get(self, context: Context, index: Numeric) -> Any:
         return self.at(context, self.held, index)
 
+    def elements(self, context: Context) -> Array | None:
+        def read(context: Context, items: Items, at: Indices) -> Any:
+            return definite(context, items.get(context, at[0]))
+
+        with context.probe():
+            sample = read(context, self, [Scalar(INT, (context.const(0, i64),))])
+        if not is_numeric(sample):
+            return None
+        parts = [part for part in leaves(self.held) if isinstance(part, Array)]
+        return derived(parts, storage(kind_of(sample)), [self.length], self, read)
+
 
 @dataclass(frozen=True, eq=False)
 class Slice(Composite):
@@ -87,6 +95,11 @@ class Generator(Composite):
 
     items: Items
     visit: Callable[[Any, Variables, Callable[[Any, Variables], Flow]], Flow]
+    is_filtered: bool  # whether it may yield more or less than once for each item
+
+
+class UnknownLength(Unsupported):
+    """A comprehension's filter leaves a number of items that only the run decides."""
 
 
 def integer(context: Context, x: Any, what: str) -> Numeric:
@@ -121,13 +134,13 @@ def extreme(context: Context, function: Callable[..., int], a: Numeric, b: Numer
     return Scalar(INT, (value,), (ends[0], ends[1]))
 
 
-def _progress(context: Context, start: Numeric, step: Numeric, index: Numeric) -> Numeric:
+def progress(context: Context, start: Numeric, step: Numeric, index: Numeric) -> Numeric:
     return add(
         context, start, index if same(step, 1) else operate(context, "multiply", index, step)
     )
 
 
-def _count(context: Context, start: Numeric, stop: Numeric, step: Numeric) -> Numeric:
+def count_of(context: Context, start: Numeric, stop: Numeric, step: Numeric) -> Numeric:
     """The length of a range."""
     if not any(isinstance(x, Scalar) for x in (start, stop, step)):
         return min(max(-((start - stop) // step), 0), _LARGEST)
@@ -165,17 +178,19 @@ def range_items(context: Context, *arguments: Any) -> Items:
     )
 
     def at(context: Context, held: Any, index: Numeric) -> Numeric:
-        item = _progress(context, held[0], held[1], index)
+        item = progress(context, held[0], held[1], index)
         return replace(item, bounds=bounds) if isinstance(item, Scalar) else item
 
-    return Items(_count(context, start, stop, step), (start, step), at)
+    return Items(count_of(context, start, stop, step), (start, step), at)
 
 
 def items_of(context: Context, x: Any) -> Items:
     if isinstance(x, Items):
         return x
+    if isinstance(x, Composite) and x.is_list:
+        x = x.elements(context)
     if isinstance(x, Array):
-        return Items(x.shape[0], checked(context, x), lambda c, array, i: _select(c, array, [i]))
+        return Items(x.shape[0], checked(context, x), lambda c, array, i: select(c, array, [i]))
     if isinstance(x, tuple):
         unrolled = len(x) <= MAX_UNROLLED or not all(map(is_numeric, x))
         return Items(len(x), x, pick, unrolled)
@@ -208,7 +223,7 @@ def enumerated(context: Context, iterable: Any, start: Any = 0) -> Items:
 def backwards(context: Context, sequence: Any, /) -> Items:
     def at(context: Context, source: Items, index: Numeric) -> Any:
         mirrored = operate(context, "subtract", add(context, source.length, -1), index)
-        return source.get(context, _in_range(mirrored, source.length))
+        return source.get(context, in_range(mirrored, source.length))
 
     source = items_of(context, sequence)
     return replace(source, held=source, at=at)
@@ -243,7 +258,7 @@ def _listed(context: Context, generator: Generator) -> tuple[Any, ...]:
 
 def _decided(x: Any) -> tuple[Any, ...]:
     if not isinstance(x, tuple):
-        raise Unsupported("the length of this list is known only at run time", "Use a `for` loop.")
+        raise UnknownLength("the length of this is known only at run time", "Use a list.")
     return x
 
 
@@ -271,7 +286,7 @@ def iterate(
         return redirect(context, flow, ExitKind.BREAK, ExitKind.BROKEN)
 
     def run(known: Variables, turns: Value) -> Flow:
-        return body(items.get(context, _in_range(Scalar(INT, (turns,)), items.length)), known)
+        return body(items.get(context, in_range(Scalar(INT, (turns,)), items.length)), known)
 
     length = convert(context, items.length, i64).value
     turns = bounds_of(items.length)
@@ -301,54 +316,17 @@ def fold(
     return variables_after(redirect(context, flow, ExitKind.BROKEN, ExitKind.NEXT))[RESULT]
 
 
-def _in_range(index: Numeric, length: Numeric) -> Numeric:
+def in_range(index: Numeric, length: Numeric) -> Numeric:
     """An index that is known to be in range, with bounds that say so."""
     if not isinstance(index, Scalar):
         return index
     return replace(index, bounds=(0, max(bounds_of(length)[1] - 1, 0)))
 
 
-def checked_index(context: Context, index: Any, length: Numeric) -> Numeric:
-    """An index from the start. The call raises unless it is in range."""
-    given = integer(context, index, "an index")
-    index = choose(
-        context, less(context, given, 0), lambda: add(context, given, length), lambda: given
-    )
-    valid = context.both(context.negate(less(context, index, 0)), less(context, index, length))
-    context.require(valid, IndexError, "index out of range")
-    return _in_range(index, length)
-
-
-def _slice_range(
-    context: Context, part: Slice, length: Numeric
-) -> tuple[Numeric, Numeric, Numeric]:
-    """The start, the step and the count of `slice.indices`."""
-    step = 1 if part.step is None else integer(context, part.step, "the step of a slice")
-    if isinstance(step, Scalar):
-        raise Unsupported("the step of a slice must be a constant", "Loop over a `range` instead.")
-    context.require(step != 0, ValueError, "slice step cannot be zero")
-    first, last = (0, length) if step > 0 else (-1, add(context, length, -1))
-
-    def clamped(end: Any, default: Numeric) -> Numeric:
-        if end is None:
-            return default
-        at = integer(context, end, "the end of a slice")
-        at = choose(context, less(context, at, 0), lambda: add(context, at, length), lambda: at)
-        return extreme(context, min, extreme(context, max, at, first), last)
-
-    start = clamped(part.start, first if step > 0 else last)
-    stop = clamped(part.stop, last if step > 0 else first)
-    whole = part.start is None and part.stop is None and abs(step) == 1
-    count = length if whole else _count(context, start, stop, step)
-    if isinstance(count, Scalar) and not whole:
-        context.ceilings[count.value] = index_values(context, [length])
-    return start, step, count
-
-
-def _select(context: Context, array: Array, parts: Sequence[Any]) -> Any:
+def select(context: Context, array: Array, parts: Sequence[Any]) -> Any:
     """Index by None for a new axis, an index in range, or a start, a step and a count."""
-    taken = sum(part is not None for part in parts)
-    parts = (*parts, *((0, 1, size) for size in array.shape[taken:]))
+    count = sum(part is not None for part in parts)
+    parts = (*parts, *((0, 1, size) for size in array.shape[count:]))
     shape = [1 if part is None else part[2] for part in parts if not is_numeric(part)]
     if not shape:
         return array.get(context, parts)
@@ -357,73 +335,17 @@ def _select(context: Context, array: Array, parts: Sequence[Any]) -> Any:
         remaining = iter(indices)
         pairs = [(part, None if is_numeric(part) else next(remaining)) for part in parts]
         return [
-            part if index is None else _progress(context, part[0], part[1], index)
+            part if index is None else progress(context, part[0], part[1], index)
             for part, index in pairs
             if part is not None
         ]
 
-    return view(array, shape, parts, locate)
-
-
-def locate(context: Context, array: Array, key: Any) -> list[Any]:
-    """The parts of a subscript, checked against an array's shape."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    if any(is_numeric(each) and storage(kind_of(each)).kind == "bool" for each in keys):
-        raise Unsupported("to NumPy, a boolean index is a mask", "Use `int(flag)`.")
-    spare = array.ndim - sum(each is not None and each is not ... for each in keys)
-    if spare < 0:
-        raise Unsupported(f"too many indices for an array of {array.ndim} dimensions")
-    at = next((n for n, each in enumerate(keys) if each is ...), len(keys))
-    keys[at : at + 1] = [Slice(None, None, None)] * spare
-    sizes = iter(array.shape)
-    return [
-        None
-        if each is None
-        else (_slice_range if isinstance(each, Slice) else checked_index)(
-            context, each, next(sizes)
-        )
-        for each in keys
-    ]
-
-
-def subscript(context: Context, x: Any, key: Any) -> Any:
-    """`x[key]`."""
-    if isinstance(x, Array):
-        x = checked(context, x)
-        if not isinstance(key, Array):
-            return _select(context, x, locate(context, x, key))
-        if x.ndim > 1 or not key.type.is_integer:
-            remedy = "Use `np.where(mask, x, 0)`, or a loop."
-            raise Unsupported("only a vector can be indexed by an array, of integers", remedy)
-        return elementwise(context, lambda c, index, held: subscript(c, held[0], index), key, (x,))
-    if isinstance(x, tuple) and isinstance(key, Slice):
-        ends = [key.start, key.stop, key.step]
-        ends = [end if end is None else integer(context, end, "the end of a slice") for end in ends]
-        if any(isinstance(end, Scalar) for end in ends) or ends[2] == 0:
-            raise Unsupported("a tuple can be sliced only by constants", "Use `np.array(items)`.")
-        return x[slice(*ends)]
-    items = items_of(context, x)
-    return items.get(context, checked_index(context, key, items.length))
-
-
-def store(context: Context, x: Any, key: Any, value: Any) -> None:
-    """`x[key] = value`."""
-    if not isinstance(x, Array) or isinstance(key, Array):
-        what = "elements chosen by an array" if isinstance(x, Array) else f"an item of {noun(x)}"
-        remedy = "Fill an array from `np.empty(n)` by index, or use `np.where`."
-        raise Unsupported(f"a kernel cannot assign to {what}", remedy)
-    parts = locate(context, x, key)
-    if not all(map(is_numeric, parts)):
-        target, source = _select(context, x, parts), as_array(context, value)
-        if isinstance(value, tuple) and len(value) > 1 and source.ndim == target.ndim > 1:
-            # NumPy assigns such rows one by one, so each sees the writes of those before it.
-            fitting = equal(context, target.shape[0], len(value))
-            context.require(fitting, ValueError, "could not broadcast an array into another")
-            for index, row in enumerate(value):
-                store(context, target, index, row)
-        else:
-            assign(context, target, source)
-    elif is_numeric(value):
-        x.set(context, parts, value)
-    else:
-        raise Unsupported(f"an element of an array cannot hold {noun(value)}")
+    # Of the axes that remain, only the first may be cut, and none may be strided or reversed.
+    cuts = zip((part for part in parts if part is not None), array.shape, strict=True)
+    inner = [*itertools.dropwhile(lambda cut: is_numeric(cut[0]), cuts)]
+    is_contiguous = all(
+        isinstance(part, tuple) and same(part[1], 1) and (n == 0 or same(part[2], size))
+        for n, (part, size) in enumerate(inner)
+    )
+    selected = view(array, shape, parts, locate)
+    return replace(selected, is_contiguous=array.is_contiguous and is_contiguous)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._ir import Value
-from gpu_vectorize._python import library
+from gpu_vectorize._python.array_functions import astype
 from gpu_vectorize._python.arrays import Array, as_array, assign, checked
+from gpu_vectorize._python.attributes import attribute
 from gpu_vectorize._python.branches import (
     RESULT,
     ExitKind,
@@ -23,13 +24,16 @@ from gpu_vectorize._python.branches import (
     resume,
 )
 from gpu_vectorize._python.context import Flag, Unreachable
+from gpu_vectorize._python.errors import library_of
 from gpu_vectorize._python.expressions import Arm, Expressions
+from gpu_vectorize._python.indexing import store
+from gpu_vectorize._python.lists import List, append, is_list
 from gpu_vectorize._python.loops import loop
-from gpu_vectorize._python.sequences import items_of, iterate, store, unpacked
+from gpu_vectorize._python.sequences import fold, items_of, iterate, unpacked
 from gpu_vectorize._python.syntax import bound_names
 from gpu_vectorize._python.temporaries import settled
-from gpu_vectorize._python.ufuncs import Unsupported, describe
-from gpu_vectorize._python.values import Choice, definite
+from gpu_vectorize._python.ufuncs import NUMBA_RULES, Unsupported, describe, is_numeric
+from gpu_vectorize._python.values import Choice, ListDisplay, definite
 
 
 class Statements(Expressions):
@@ -57,10 +61,13 @@ class Statements(Expressions):
 
     def note_line(self, node: ast.stmt | ast.expr) -> None:
         syntax = self.scope.syntax
-        self.context.line = f"{syntax.filename}:{syntax.first_line + node.lineno - 2}"
+        if library_of(syntax.filename) != "gpu_vectorize":
+            self.context.line = f"{syntax.filename}:{syntax.first_line + node.lineno - 2}"
 
     def bind(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
+            if type_ := self.scope.declared.get(target.id):
+                value = self.placed(target, astype, self.placed(target, definite, value), type_)
             self.variables[target.id] = value
         elif isinstance(target, ast.Subscript):
             owner, key = self.operand(target.value), self.operand(target.slice)
@@ -80,7 +87,7 @@ class Statements(Expressions):
         items = list(unpacked(self.context, value, len(targets) if star is None else None))
         if star is not None and len(items) >= len(targets) - 1:
             end = star + len(items) - len(targets) + 1
-            items[star:end] = [tuple(items[star:end])]
+            items[star:end] = [ListDisplay(items[star:end])]
         if len(items) != len(targets):
             raise self.error(target, f"cannot unpack {len(items)} values into {len(targets)}")
         for each, item in zip(targets, items, strict=True):
@@ -119,16 +126,23 @@ class Statements(Expressions):
         else:
             old = self.operand(target)
         right = self.operand(node.value)
-        new = self.binary(node.op, old, right)
+        if is_list(old) and isinstance(node.op, ast.Add) and _has_numbers(right):
+            with context.within(node):
+                fold(context, right, None, lambda _, item: append(context, old, item))
+            return
+        new = self.arithmetic(node, old, right)
         if isinstance(old, Array):
-            if (
-                not np.can_cast(new.type.dtype, old.type.dtype, "same_kind")
-                and new.type.kind != old.type.kind
-            ):
+            # By numba's rules `bytes += 1` adds an int64, and the sum wraps.
+            wraps = context.rules is NUMBA_RULES and new.type.is_integer and old.type.is_integer
+            fits = np.can_cast(new.type.dtype, old.type.dtype, "same_kind")
+            if not (wraps or fits or new.type.kind == old.type.kind):
                 reason = f"cannot put {describe(new.type)} into an array of {describe(old.type)}"
                 raise Unsupported(reason, "Assign to a new name, as in `y = x / 2`.")
             apart = not (isinstance(right, Array) and right.sources & old.sources)
-            assign(context, old, new, in_step=apart)
+            if old.is_new:  # an advanced subscript gave a copy
+                store(context, owner, key, new)
+            else:
+                assign(context, old, new, in_step=apart)
         elif isinstance(target, ast.Subscript):
             store(context, owner, key, new)
         else:
@@ -242,8 +256,12 @@ class Statements(Expressions):
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         module = loaded_module("." * node.level + (node.module or ""))
         for alias in node.names:
-            value = library.attribute(self.context, module, alias.name)
+            value = attribute(self.context, module, alias.name)
             self.variables[alias.asname or alias.name] = value
+
+
+def _has_numbers(x: Any) -> bool:
+    return isinstance(x, List) or (isinstance(x, tuple) and all(map(is_numeric, x)))
 
 
 def _is_component(node: ast.expr) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from gpu_vectorize._python.arrays import Array, Indices, checked, stored_copy
 from gpu_vectorize._python.context import Context
 from gpu_vectorize._python.ufuncs import Numeric
-from gpu_vectorize._python.values import definite, options_of, weigh
+from gpu_vectorize._python.values import definite, options_of, rebuilt, weigh
 
 # An expression of more operations than this is stored when it gets a name, not computed again.
 _HEAVY = 24
@@ -21,7 +21,7 @@ def made_at(context: Context, x: Any, site: Hashable) -> Any:
         return tuple(made_at(context, item, (site, n)) for n, item in enumerate(x))
     if not (isinstance(x, Array) and x.is_new):
         return x
-    if site in context.stored_sites:
+    if site in context.facts.stored:
         return stored_copy(context, x)
     temporary, compute = context.hazards.evaluate(site, x.sources), x.read
 
@@ -42,8 +42,10 @@ def settled(context: Context, x: Any) -> Any:
 
 
 def _settled(context: Context, x: Any) -> Any:
-    if type(x) is tuple:
-        return tuple(_settled(context, item) for item in x)
+    if isinstance(x, tuple):
+        return rebuilt(x, [_settled(context, item) for item in x])
+    if isinstance(x, Array) and x.unrounded:
+        x = replace(x, unrounded=None)
     options = [y for _, y in options_of(x)]
     if not all(isinstance(y, Array) and y.temporary for y in options):
         return x

@@ -13,6 +13,7 @@ import numpy as np
 from gpu_vectorize._python.context import Context, Unreachable
 from gpu_vectorize._python.errors import CompileError, Place
 from gpu_vectorize._python.expressions import Scope
+from gpu_vectorize._python.facts import Facts
 from gpu_vectorize._python.frame import Frame
 from gpu_vectorize._python.functions import Definition, Function
 from gpu_vectorize._python.library import is_constant
@@ -115,7 +116,7 @@ class _TopLevel:
         self._filename, self._lines, self._namespace = filename, lines, namespace
         # A `Syntax` expects nodes to count lines from 2, so line 1 is at its index -1.
         whole = Syntax(filename, 2, (*lines[1:], lines[0]), 0, 0, is_lambda=False)
-        self.frame = _ConstantFrame(Context("", set()), Scope(whole, namespace), ())
+        self.frame = _ConstantFrame(Context("", Facts()), Scope(whole, namespace), ())
 
     def execute(self, statement: ast.stmt) -> Function | None:
         value = getattr(statement, "value", None)

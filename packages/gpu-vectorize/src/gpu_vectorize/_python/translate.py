@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, f64
 from gpu_vectorize._python.arrays import Array, allocate, as_output, from_parameter
-from gpu_vectorize._python.buffers import Buffer
+from gpu_vectorize._python.buffers import Buffer, UnknownShape
 from gpu_vectorize._python.context import Context, Unreachable
-from gpu_vectorize._python.errors import CompileError, Place
+from gpu_vectorize._python.errors import CompileError, Place, ShapeError
+from gpu_vectorize._python.facts import Facts
 from gpu_vectorize._python.frame import as_results, call
 from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
 from gpu_vectorize._python.library import adopt
@@ -29,6 +31,8 @@ class Constant:
 
 
 Kind: TypeAlias = Type | Weak | ArrayType | Constant
+Dims: TypeAlias = Sequence[str]
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -52,22 +56,60 @@ def translate(
     kwargs: Mapping[str, Kind] = MappingProxyType({}),
     *,
     otypes: Sequence[Type] | None = None,
-    core_ndims: Sequence[int] | None = None,
+    input_dims: Sequence[Dims] = (),
+    output_dims: Sequence[Dims] | None = None,
     fastmath: bool = False,
 ) -> Translation:
-    """Translate one call. `core_ndims` has the number of core dimensions of each output."""
-    stored_sites: set[Hashable] = set()
+    """Translate one call. A signature names the core dimensions of each argument and output."""
+
+    def attempt(context: Context) -> Translation:
+        return _attempt(context, function, args, kwargs, otypes, input_dims, output_dims)
+
+    return _until_stable(function, attempt, fastmath=fastmath)
+
+
+def written_arguments(function: Function, args: Sequence[Kind]) -> set[int]:
+    """The positions of the arrays that a call assigns into."""
+    written: set[int] = set()
+
+    def watched(context: Context, position: int, kind: Kind) -> Any:
+        x = _argument(context, kind, "")
+        return replace(x, write=lambda *_: written.add(position)) if isinstance(x, Array) else x
+
+    def attempt(context: Context) -> None:
+        with contextlib.suppress(Unreachable):
+            call(
+                context, function.target, [watched(context, *each) for each in enumerate(args)], {}
+            )
+
+    _until_stable(function, attempt, fastmath=False)
+    return written
+
+
+def _until_stable(function: Function, attempt: Callable[[Context], _T], *, fastmath: bool) -> _T:
+    """Repeat an attempt at translation for as long as it learns something that it needed sooner."""
+    facts = Facts()
     while True:
-        context = Context(function.name, stored_sites, fastmath=fastmath)
+        known = facts.copy()
+        context = Context(function.name, facts, fastmath=fastmath)
         try:
-            translation = _attempt(context, function, args, kwargs, otypes, core_ndims)
-        except Unsupported as error:
-            raise CompileError(error.reason, error.remedy, _place(function)) from None
-        except RecursionError:
-            raise CompileError(TOO_DEEP, FLATTEN, _place(function)) from None
-        if context.hazards.sites <= stored_sites:
-            return translation
-        stored_sites |= context.hazards.sites
+            outcome = attempt(context)
+        except (CompileError, Unsupported, RecursionError) as error:
+            if facts == known:
+                raise _placed(error, function) from None
+        else:
+            facts.stored |= context.hazards.sites
+            if facts == known:
+                return outcome
+
+
+def _placed(error: Exception, function: Function) -> CompileError:
+    if isinstance(error, CompileError):
+        return error
+    if isinstance(error, Unsupported):
+        kind = ShapeError if isinstance(error, UnknownShape) else CompileError
+        return kind(error.reason, error.remedy, _place(function))
+    return CompileError(TOO_DEEP, FLATTEN, _place(function))
 
 
 def _attempt(
@@ -76,8 +118,10 @@ def _attempt(
     args: Sequence[Kind],
     kwargs: Mapping[str, Kind],
     otypes: Sequence[Type] | None,
-    core_ndims: Sequence[int] | None,
+    input_dims: Sequence[Dims],
+    output_dims: Sequence[Dims] | None,
 ) -> Translation:
+    core_ndims = None if output_dims is None else [*map(len, output_dims)]
     parameters = function.signature.parameters.values()
     names = iter([p.name for p in parameters if p.kind < inspect.Parameter.VAR_POSITIONAL])
     positional = [_argument(context, kind, next(names, "")) for kind in args]
@@ -98,9 +142,15 @@ def _attempt(
     _check_dimensions([x.ndim if isinstance(x, Array) else 0 for x in items], core_ndims)
     outputs: list[Type | Buffer] = []
     results = []
-    for x in items:
+    sizes = {
+        name: size
+        for x, dims in zip([*positional, *named.values()], input_dims, strict=False)
+        for name, size in zip(dims, getattr(x, "shape", ()), strict=False)
+    }
+    for x, dims in zip(items, output_dims or [()] * len(items), strict=True):
         if isinstance(x, Array):
-            whole = x if x.buffer and x.buffer not in outputs else as_output(context, x)
+            declared = [int(name) if name.isdecimal() else sizes.get(name) for name in dims]
+            whole = x if x.buffer and x.buffer not in outputs else as_output(context, x, declared)
             assert whole.buffer
             outputs.append(whole.buffer)
         else:

@@ -8,9 +8,9 @@ once, to the type that it ends as.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Self
 
 from gpu_vectorize._ir import Value
 from gpu_vectorize._python.context import Context, Flag
@@ -19,13 +19,13 @@ from gpu_vectorize._python.ufuncs import (
     Numeric,
     Scalar,
     Unsupported,
+    Weak,
     convert,
     describe,
     fits,
     is_numeric,
     kind_of,
     overflow_message,
-    promote,
     storage,
     truth,
 )
@@ -36,6 +36,10 @@ class Composite:
     """An object whose fields may hold run-time values."""
 
     noun = "this"
+    is_list = False
+
+    def elements(self, context: Context) -> Any:
+        """The array that NumPy would take this for, or None."""
 
     @classmethod
     def one_of(cls, context: Context, options: list[tuple[Flag, Any]]) -> Any:
@@ -62,6 +66,28 @@ class Missing:
         return cls(UnboundLocalError, f"the local variable {name!r} is read before it is assigned")
 
 
+class ListDisplay(tuple[Any, ...]):
+    """A list that nothing has changed so far. `sites` are those that may have made it."""
+
+    sites: frozenset[Hashable]
+
+    def __new__(cls, items: Iterable[Any], sites: frozenset[Hashable] = frozenset()) -> Self:
+        display = super().__new__(cls, items)
+        display.sites = sites
+        return display
+
+
+class Token(str):
+    """Stands for an object in a loop's state; see `carried`."""
+
+
+def keep_in_memory(context: Context, values: Sequence[Any], *, if_mixed: bool = False) -> None:
+    """Have the next attempt put the lists among these in memory, perhaps only if one is already."""
+    if not if_mixed or any(isinstance(x, Composite) and x.is_list for x in values):
+        for site in (site for x in values if isinstance(x, ListDisplay) for site in x.sites):
+            context.facts.lists.setdefault(site, Weak(bool))
+
+
 def options_of(x: Any) -> list[tuple[Flag, Any]]:
     return list(x.options) if isinstance(x, Choice) else [(True, x)]
 
@@ -78,8 +104,22 @@ def merge_key(x: Any) -> Hashable:
         kind = kind_of(x)
         return kind if fits(x, storage(kind)) is True else ("large", x)
     if isinstance(x, tuple):
-        return "tuple", len(x)
+        return tuple_class(x), len(x)
     return x if isinstance(x, Missing | str) else ("object", id(x))
+
+
+def tuple_class(x: tuple[Any, ...]) -> Any:
+    """The class of a named tuple or a list, and `tuple` for any other."""
+    return type(x) if hasattr(x, "_fields") or isinstance(x, ListDisplay) else tuple
+
+
+def rebuilt(x: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    """A tuple like `x` with these items. It is `x` itself if they are its own."""
+    items = tuple(items)
+    is_same = all(new is old for new, old in zip(items, x, strict=True))
+    if isinstance(x, ListDisplay) and not is_same:
+        return ListDisplay(items, x.sites)
+    return x if is_same else tuple.__new__(tuple_class(x), items)
 
 
 def map_values(x: Any, change: Callable[[Value], Value]) -> Any:
@@ -87,14 +127,20 @@ def map_values(x: Any, change: Callable[[Value], Value]) -> Any:
     if isinstance(x, Value):
         return change(x)
     if isinstance(x, tuple):
-        items = [map_values(item, change) for item in x]
-        return x if all(new is old for new, old in zip(items, x, strict=True)) else tuple(items)
+        return rebuilt(x, [map_values(item, change) for item in x])
     if isinstance(x, Scalar | Composite):
         names = ["parts"] if isinstance(x, Scalar) else [each.name for each in fields(x)]
         old = tuple(getattr(x, name) for name in names)
         new = map_values(old, change)
         return x if new is old else replace(x, **dict(zip(names, new, strict=True)))
     return x
+
+
+def leaves(x: Any) -> Iterator[Any]:
+    """A value, and all that is in its tuples and fields."""
+    yield x
+    for part in vars(x).values() if isinstance(x, Composite) else x if isinstance(x, tuple) else ():
+        yield from leaves(part)
 
 
 def weigh(context: Context, x: Any) -> None:
@@ -116,7 +162,7 @@ def noun(x: Any) -> str:
     if isinstance(x, Composite):
         return x.noun
     if isinstance(x, tuple):
-        return f"a tuple of {len(x)}"
+        return f"a {'list' if isinstance(x, ListDisplay) else 'tuple'} of {len(x)}"
     return "None" if x is None else f"a `{type(x).__name__}` object"
 
 
@@ -133,8 +179,7 @@ def present(context: Context, x: Any) -> Any:
 def definite(context: Context, x: Any) -> Any:
     """A value with no `Choice` in it. Numbers of several kinds take their `result_type`."""
     if isinstance(x, tuple):
-        items = [definite(context, item) for item in x]
-        return x if all(new is old for new, old in zip(items, x, strict=True)) else tuple(items)
+        return rebuilt(x, [definite(context, item) for item in x])
     if not isinstance(x, Choice):
         return x
     options = options_of(without_none(context, present(context, x), "a value is None"))
@@ -142,9 +187,10 @@ def definite(context: Context, x: Any) -> Any:
         return definite(context, options[0][1])
     first = options[0][1]
     if all(is_numeric(option) for _, option in options):
-        return converted(context, options, promote(kind_of(y) for _, y in options))
+        return converted(context, options, context.rules.unify(kind_of(y) for _, y in options))
     if isinstance(first, Composite) and all(type(option) is type(first) for _, option in options):
         return first.one_of(context, options)
+    keep_in_memory(context, [option for _, option in options])
     nouns = " or ".join(dict.fromkeys(noun(option) for _, option in options))
     remedy = "Give it the same form on every path, or use it inside each branch."
     raise Unsupported(f"only the run decides what this is: {nouns}", remedy)
@@ -198,6 +244,8 @@ def flag_of(context: Context, x: Any) -> Flag:
         return value if value.constant is None else bool(value.constant)
     if isinstance(x, Choice):
         return context.either(*(context.both(f, flag_of(context, y)) for f, y in x.options))
+    if isinstance(x, Composite) and x.is_list:
+        return flag_of(context, x.elements(context).shape[0])
     if isinstance(x, Composite):
         remedy = "Test its `len`, or use `np.any` or `np.all`."
         raise Unsupported(f"{x.noun} is neither true nor false", remedy)

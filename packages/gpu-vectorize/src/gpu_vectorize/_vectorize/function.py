@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from gpu_vectorize._python import Function, parse, parse_source
+from gpu_vectorize._python import CompileError, Function, parse, parse_source
 from gpu_vectorize._vectorize.axes import call_along
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES
@@ -30,6 +30,7 @@ from gpu_vectorize._vectorize.dispatch import dispatch
 from gpu_vectorize._vectorize.inspection import inspect_stage
 from gpu_vectorize._vectorize.methods import UfuncMethods
 from gpu_vectorize._vectorize.shortcut import Shortcut, dialect_of, make_shortcut
+from gpu_vectorize._vectorize.tracebacks import for_the_user, short_traceback
 
 _MOST_SHORTCUTS = 512
 _MOST_UNPICKLED = 32
@@ -70,7 +71,7 @@ class vectorize(UfuncMethods):
         if isinstance(pyfunc, Function):
             self.function, self.pyfunc = pyfunc, None
         elif callable(pyfunc):
-            self.function, self.pyfunc = parse(pyfunc), pyfunc
+            self.function, self.pyfunc = short_traceback(parse)(pyfunc), pyfunc
             functools.update_wrapper(self, pyfunc, updated=())
         else:
             raise TypeError(
@@ -142,8 +143,13 @@ class vectorize(UfuncMethods):
 
         call = self._bundle(args, kwargs, out, where)
         proceed = functools.partial(self._learn, key) if is_plain else self._dispatch
-        return _run(self._specializer, call, proceed)
+        try:
+            return _run(self._specializer, call, proceed)
+        except CompileError as error:
+            __tracebackhide__ = True
+            raise for_the_user(error) from None
 
+    @short_traceback
     def _call_with_keywords(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, where: Any
     ) -> Any:
@@ -183,6 +189,7 @@ class vectorize(UfuncMethods):
                 )
         return Call((*args, *kwargs.values()), tuple(kwargs), out, where)
 
+    @short_traceback
     def inspect(self, *dtypes: Any, stage: str = "ir", arch: str = "sm_90") -> str:
         """The code for contiguous arguments of these dtypes, as text. It needs no GPU.
 
@@ -213,6 +220,7 @@ class vectorize(UfuncMethods):
         return f"<vectorized {self.__name__}{self.__signature__}>"
 
 
+@short_traceback
 def from_source(
     source: str,
     otypes: str | Iterable[Any] | None = None,

@@ -15,6 +15,7 @@ from gpu_vectorize._vectorize import folds
 from gpu_vectorize._vectorize.axes import as_array
 from gpu_vectorize._vectorize.calls.options import parse_type
 from gpu_vectorize._vectorize.calls.specializer import Specializer, describe
+from gpu_vectorize._vectorize.tracebacks import short_traceback
 
 
 class UfuncMethods(Vectorized):
@@ -31,6 +32,7 @@ class UfuncMethods(Vectorized):
     def _sibling(self, pyfunc: Callable[..., Any], signature: str) -> Callable[..., Any]:
         """Another function, vectorized with this one's options."""
 
+    @short_traceback
     def reduce(
         self,
         array: Any,
@@ -59,6 +61,7 @@ class UfuncMethods(Vectorized):
         folder = self._folder("reduce", fold, array, dtype)
         return folder(*arguments, axis=axis, keepdims=keepdims, out=out)
 
+    @short_traceback
     def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
         """The running results of a function of two arguments along `axis`."""
         array = as_array(array)

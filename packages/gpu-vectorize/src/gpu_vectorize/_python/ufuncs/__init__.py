@@ -2,7 +2,7 @@
 
 from gpu_vectorize._python.ufuncs.apply import UFUNCS, apply, call, exact
 from gpu_vectorize._python.ufuncs.functions import ELEMENTWISE, as_float
-from gpu_vectorize._python.ufuncs.operators import construct, operate
+from gpu_vectorize._python.ufuncs.operators import OPERATORS, construct, operate
 from gpu_vectorize._python.ufuncs.rules import Kind, Unsupported, Weak, describe, promote, storage
 from gpu_vectorize._python.ufuncs.scalars import (
     Numeric,
@@ -16,10 +16,11 @@ from gpu_vectorize._python.ufuncs.scalars import (
     truth,
 )
 from gpu_vectorize._python.ufuncs.special import special_function
+from gpu_vectorize._python.ufuncs.type_rules import NUMBA_RULES, NUMPY_RULES, TypeRules
 
 __all__ = [
-    "ELEMENTWISE", "UFUNCS", "Kind", "Numeric", "Scalar", "Unsupported", "Weak", "apply",
-    "as_float", "bounds_of", "call", "construct", "convert", "describe", "exact", "fits",
-    "is_numeric", "kind_of", "operate", "overflow_message", "promote", "special_function",
-    "storage", "truth",
+    "ELEMENTWISE", "NUMBA_RULES", "NUMPY_RULES", "OPERATORS", "UFUNCS", "Kind", "Numeric", "Scalar",
+    "TypeRules", "Unsupported", "Weak", "apply", "as_float", "bounds_of", "call", "construct",
+    "convert", "describe", "exact", "fits", "is_numeric", "kind_of", "operate", "overflow_message",
+    "promote", "special_function", "storage", "truth",
 ]  # fmt: skip

@@ -1,0 +1,156 @@
+"""Arrays and lists that pass from one turn of a loop to the next.
+
+A loop carries only numbers and flags. So each such variable is encoded at the end of a turn, and
+decoded at the start of the next:
+
+    old, new = new, old    An array from outside the loop becomes a token. Only flags change.
+    y = y * 2              One that a turn made is copied to the variable's own buffer, and
+                           becomes its shape.
+
+This is done only for a variable that is read with a value from an earlier turn, which is a fact.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from gpu_vectorize._ir import Type
+from gpu_vectorize._python.arrays import Array, assign, growing_like, resized, stored_copy
+from gpu_vectorize._python.branches import Variables, choose
+from gpu_vectorize._python.context import Context, Flag
+from gpu_vectorize._python.ufuncs import Unsupported, promote, storage
+from gpu_vectorize._python.values import Composite, Token, choice, keep_in_memory, options_of
+
+
+@dataclass(frozen=True)
+class Uncarried:
+    """In place of a value that changes from turn to turn, but is not made of numbers."""
+
+    site: Hashable
+
+    def refuse(self, context: Context, name: str) -> Unsupported:
+        """The error for reading it. The next attempt will try to carry it."""
+        context.facts.carried.setdefault((self.site, name), None)
+        reason = f"`{name}` changes in a loop, and is not a number, an array or a tuple of them"
+        return Unsupported(reason, "Make it once, before the loop, and update it in place.")
+
+
+class _Copied(NamedTuple):
+    """An array that is in its variable's own buffer."""
+
+    shape: tuple[Any, ...]
+
+
+class Carrier:
+    """The encoding for one loop. `variables` are those before it."""
+
+    def __init__(
+        self, context: Context, site: Hashable, variables: Variables, assigned: Sequence[str]
+    ) -> None:
+        self._context, self._site = context, site
+        self.names = [name for name in assigned if (site, name) in context.facts.carried]
+        self._outer: dict[Token, Composite] = {}
+        self._older = set(context.buffers)
+        self._own: dict[str, Array] = {}
+        self._decoded: dict[int, tuple[str, Array]] = {}
+        for name, x in variables.items() if self.names else ():
+            for n, (_, option) in enumerate(options_of(x)):
+                if isinstance(option, Composite) and not self._token(option):
+                    self._outer[Token(f"{name} {n}")] = option
+        for name in self.names:
+            if form := context.facts.carried[site, name]:
+                self._own[name] = growing_like(context, *form)
+
+    def _token(self, x: Any) -> Token | None:
+        return next((token for token, outer in self._outer.items() if outer is x), None)
+
+    def decode(self, variables: Variables) -> Variables:
+        def decoded(name: str, x: Any) -> Any:
+            if not isinstance(x, _Copied):
+                return self._outer[x] if isinstance(x, Token) else x
+            array = replace(self._own[name], shape=x.shape)
+            if (self._site, name) in self._context.facts.shared:
+                array = replace(array, write=functools.partial(_refuse_write, name))
+            self._decoded[id(array)] = name, array
+            return array
+
+        return variables | {
+            name: choice((flag, decoded(name, x)) for flag, x in options_of(variables[name]))
+            for name in self.names
+            if name in variables
+        }
+
+    def encode(self, variables: Variables) -> Variables:
+        context = self._context
+        options = {name: options_of(variables[name]) for name in self.names if name in variables}
+        keep_in_memory(context, [x for each in options.values() for _, x in each], if_mixed=True)
+        made = {
+            name: [(flag, x) for flag, x in each if isinstance(x, Array) and not self._token(x)]
+            for name, each in options.items()
+        }
+        self._note_sharing(made)
+        # All are read before any is written, since one may lie in the buffer of another.
+        copies = [*self._copies(made)]
+        for name, flag, array in copies:
+            choose(context, flag, functools.partial(self._copy, name, array), lambda: None)
+        return variables | {
+            name: choice((flag, self._encoded(x)) for flag, x in each)
+            for name, each in options.items()
+        }
+
+    def _encoded(self, x: Any) -> Any:
+        return self._token(x) or (_Copied(x.shape) if isinstance(x, Array) else x)
+
+    def _note_sharing(self, made: dict[str, list[tuple[Flag, Array]]]) -> None:
+        """A copy is as good as the original only while nothing writes to one of the two."""
+        arrays = [(name, array) for name, each in made.items() for _, array in each]
+        for name, array in arrays:
+            if array.sources & self._older and not array.temporary:
+                reason = f"`{name}` passes a view of a changeable array to the next turn of a loop"
+                raise Unsupported(reason, "Keep its index instead, or take a `.copy()`.")
+            if not (array.sources or array.temporary):  # it is part of an argument
+                self._context.facts.shared.add((self._site, name))
+        for (name, a), (other, b) in itertools.permutations(arrays, 2):
+            is_alias = (a.temporary is b.temporary) if a.temporary else a.sources & b.sources
+            was_shared = (self._site, other) in self._context.facts.shared and (
+                other in self._own and a.sources & self._own[other].sources
+            )
+            if (name != other and is_alias) or was_shared:
+                self._context.facts.shared.add((self._site, name))
+
+    def _copies(
+        self, made: dict[str, list[tuple[Flag, Array]]]
+    ) -> Iterator[tuple[str, Flag, Array]]:
+        context = self._context
+        owned = frozenset().union(*(array.sources for array in self._own.values()))
+        for name, each in made.items():
+            for flag, array in each:
+                self._widen(name, array)
+                if self._decoded.get(id(array), ("",))[0] == name:
+                    continue
+                if array.sources & owned:
+                    staged = functools.partial(stored_copy, context, array)
+                    array = options_of(choose(context, flag, staged, lambda: None))[0][1]
+                yield name, flag, array
+
+    def _widen(self, name: str, array: Array) -> None:
+        known = self._context.facts.carried
+        type_, ndim = known[self._site, name] or (array.type, array.ndim)
+        if ndim != array.ndim:
+            raise Unsupported(f"`{name}` has a different number of dimensions on each turn")
+        form: tuple[Type, int] = storage(promote([type_, array.type])), ndim
+        if form != known[self._site, name]:
+            known[self._site, name] = form
+            raise Unsupported(f"`{name}` needs a buffer of its own")  # the next attempt has one
+
+    def _copy(self, name: str, array: Array) -> None:
+        assign(self._context, resized(self._context, self._own[name], array.shape), array)
+
+
+def _refuse_write(name: str, *_: Any) -> None:
+    reason = f"`{name}` may share memory with another array, from an earlier turn of the loop"
+    raise Unsupported(reason, f"Give it a `.copy()` where the loop assigns `{name}`.")

@@ -1,0 +1,50 @@
+"""The table of the prelude, and what its modules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# By the `id` of the callable that each function stands in for.
+PRELUDE: dict[int, Callable[..., Any]] = {}
+
+
+def implements(*callees: Any) -> Callable[[_F], _F]:
+    def enter(function: _F) -> _F:
+        PRELUDE.update(dict.fromkeys(map(id, callees), function))
+        return function
+
+    return enter
+
+
+def drop_last(items: Any) -> None:
+    """Shorten a list by one item. The front end translates a call of this itself."""
+
+
+def copy_of(a: Any, dtype: Any = None) -> Any:
+    """A copy that is in memory from the start, which spares an attempt at translation."""
+    copy = np.empty_like(a, dtype)
+    copy[...] = a
+    return copy
+
+
+def inexact(a: Any) -> Any:
+    """An array of floats or complex numbers. Integers become float64."""
+    array = np.asarray(a)
+    return np.asarray(array, np.result_type(array, 1.0))
+
+
+def along(function: Any, a: Any, axis: Any, keepdims: bool, *more: Any) -> Any:
+    """Reduce with a function of one vector."""
+    array = np.asarray(a)
+    if axis is None or array.ndim == 1:
+        result = function(array.flat, *more)
+        return np.reshape(result, (1,) * array.ndim) if keepdims else result
+    lanes = np.moveaxis(array, axis, -1)
+    results = [function(lanes[index], *more) for index in np.ndindex(lanes.shape[:-1])]
+    result = np.reshape(results, lanes.shape[:-1])
+    return np.expand_dims(result, axis) if keepdims else result

@@ -1,0 +1,46 @@
+"""The two tables of type rules: NumPy's, and numba's for code that was written for numba."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_vectorize._ir import Builder, Type
+from gpu_vectorize._python.ufuncs import numba_types
+from gpu_vectorize._python.ufuncs.apply import apply
+from gpu_vectorize._python.ufuncs.operators import operate
+from gpu_vectorize._python.ufuncs.rules import Kind, promote
+from gpu_vectorize._python.ufuncs.scalars import Numeric
+
+
+@dataclass(frozen=True)
+class TypeRules:
+    """The types of what the user writes. The front end's own arithmetic always has NumPy's."""
+
+    # A number as a library function, a cast or an array gets it.
+    operand: Callable[[Builder, Numeric], Numeric]
+    # The kind of a value that has these kinds on different paths.
+    unify: Callable[[Iterable[Kind]], Kind]
+    # A Python operator and a NumPy ufunc on numbers. Each takes the builder and the ufunc's name.
+    operator: Callable[..., Any]
+    ufunc: Callable[..., Any]
+    # If set, an array expression is computed by the rules for numbers, and converted once, at its
+    # root, to the type that this gives for the ufunc's name and the types of its operands.
+    array_type: Callable[[str, tuple[Type, ...]], Type] | None
+    # The functions of numbers that differ from those in `ELEMENTWISE`.
+    functions: Mapping[Any, Callable[..., Any]]
+    # The functions of arrays that give float64 for float32.
+    widening: frozenset[Any]
+
+
+NUMPY_RULES = TypeRules(lambda builder, x: x, promote, operate, apply, None, {}, frozenset())
+NUMBA_RULES = TypeRules(
+    numba_types.strengthened,
+    numba_types.unify,
+    numba_types.operator,
+    numba_types.ufunc,
+    numba_types.array_type,
+    numba_types.FUNCTIONS,
+    numba_types.WIDENING,
+)
