@@ -87,7 +87,9 @@ def loop(
         while True:
             turn = _Loop(context, variables, entry, forms, Uncarried(site))
             if turn.translate(encoded_body):
-                flow = turn.close(decoded_test, entered=turns[0] > 0, brief=turns[1] <= _BRIEF_TURNS)
+                flow = turn.close(
+                    decoded_test, entered=turns[0] > 0, brief=turns[1] <= _BRIEF_TURNS
+                )
                 return {
                     way: Exit(flag, carrier.decode(known)) for way, (flag, known) in flow.items()
                 }

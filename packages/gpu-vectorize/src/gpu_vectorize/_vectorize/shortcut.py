@@ -69,7 +69,7 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
     outs = {f"r{i}": out for i, out in enumerate(call.outs)}
     arrays = {name: x for name, x in (arguments | outs).items() if library.owns(x)}
     is_converted = any(library.adopt(array) is not array for array in arrays.values())
-    if outcome.copied or is_converted or len(arguments) != len(routine.dims):
+    if outcome.copied or routine.can_outgrow or is_converted or len(arguments) != len(routine.dims):
         return None
 
     scope: dict[str, Any] = {**_NAMES, "is_current": routine.is_current, "guard": dialect.guard}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_vectorize._ir import ArrayType
+from gpu_vectorize._python import Outgrown
 from gpu_vectorize._python.ufuncs import describe
 from gpu_vectorize._vectorize.calls.geometry import Span, coincide, dense, may_overlap
 from gpu_vectorize._vectorize.calls.libraries import Library
@@ -60,7 +61,22 @@ def launch(
     routine: Routine, library: Library, operands: Sequence[Any], outs: Sequence[Any] = ()
 ) -> tuple[list[Any], CallPlan]:
     """Allocate the outputs that `outs` lacks, and run. The outs must overlap nothing."""
-    plan = routine.plan(library.target, geometries(library, operands), geometries(library, outs))
+    layouts = library.target, geometries(library, operands), geometries(library, outs)
+    plan = routine.plan(*layouts)
+    # A launch that is cut short may have written to an out that the next one will read.
+    saved = [(out, library.copy(out)) for out in outs if routine.can_outgrow and out is not None]
+    while True:
+        try:
+            return _launch(routine, plan, library, operands, outs), plan
+        except Outgrown as axis:
+            plan = routine.replan(*layouts, (*plan.outgrown, str(axis)))
+        for out, before in saved:
+            out[...] = before
+
+
+def _launch(
+    routine: Routine, plan: CallPlan, library: Library, operands: Sequence[Any], outs: Sequence[Any]
+) -> list[Any]:
     arrays = [*outs, *[None] * (len(plan.output_buffers) - len(outs))]
     for position, geometry in enumerate(plan.output_buffers):
         if arrays[position] is None:
@@ -69,7 +85,7 @@ def launch(
         *[x if isinstance(x, np.generic) else library.address(x) for x in operands],
         *[library.address(arrays[position]) for position in routine.launch_order],
     )
-    return arrays[: routine.output_count], plan
+    return arrays[: routine.output_count]
 
 
 def geometries(library: Library, arrays: Sequence[Any]) -> Geometries:

@@ -44,6 +44,7 @@ class CallPlan(NamedTuple):
 
     launch: Launch
     output_buffers: tuple[Geometry, ...]
+    outgrown: tuple[str, ...]  # an axis of a buffer, for each time that it has proved too short
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,11 @@ class Routine:
     @property
     def outputs(self) -> tuple[OutputBuffer, ...]:
         return self.output_buffers[: self.output_count]
+
+    @property
+    def can_outgrow(self) -> bool:
+        """Whether a launch may raise `Outgrown`, and have to be repeated with more memory."""
+        return any(each.buffer and each.buffer.growing_axes for each in self.output_buffers)
 
     def casting(self, types: tuple[Type, ...]) -> Routine:
         """This routine with outputs of other types. Those with core dimensions stay as they are."""
@@ -111,14 +117,23 @@ class Routine:
     def plan(self, target: Target, arguments: Geometries, outs: Geometries) -> CallPlan:
         """Plan a call. None stands for an argument passed by value, or an output to allocate."""
         key = id(target), arguments, outs  # a target is slow to hash, and `_programs` holds it
-        return self._plans.get(key) or self._plans.keep(key, self._plan(target, arguments, outs))
+        return self._plans.get(key) or self.replan(target, arguments, outs, ())
 
-    def shapes(self, arguments: Geometries, outs: Geometries = ()) -> tuple[Ints, list[Ints]]:
+    def replan(
+        self, target: Target, arguments: Geometries, outs: Geometries, outgrown: tuple[str, ...]
+    ) -> CallPlan:
+        """Plan a call anew, with more room along the axes that it has `outgrown`."""
+        key = id(target), arguments, outs
+        return self._plans.keep(key, self._plan(target, arguments, outs, outgrown))
+
+    def shapes(
+        self, arguments: Geometries, outs: Geometries = (), outgrown: Sequence[str] = ()
+    ) -> tuple[Ints, list[Ints]]:
         """The shape that a call runs over, and the shape of each output buffer."""
         split = list(map(_split, self.parameters, arguments))
         cores = [core.shape for _, core in split]
         own = [
-            output_buffer.buffer.shape(cores) if output_buffer.buffer else ()
+            output_buffer.buffer.shape(cores, outgrown) if output_buffer.buffer else ()
             for output_buffer in self.output_buffers
         ]
         labelled = [
@@ -161,8 +176,10 @@ class Routine:
         """A routine that is made from this one once, and then lives as long as it."""
         return self._derived.get(key) or self._derived.setdefault(key, make())
 
-    def _plan(self, target: Target, arguments: Geometries, outs: Geometries) -> CallPlan:
-        loop, shapes = self.shapes(arguments, outs)
+    def _plan(
+        self, target: Target, arguments: Geometries, outs: Geometries, outgrown: tuple[str, ...]
+    ) -> CallPlan:
+        loop, shapes = self.shapes(arguments, outs, outgrown)
         order = self.order(arguments, outs, len(loop))
         output_buffers = [
             dense(shape, order, output_buffer.type.itemsize)
@@ -200,7 +217,7 @@ class Routine:
             launch = programs.raiser.bind(layout)
         if launch or not target.is_gpu:
             output_buffers[self.output_count :] = [Geometry((0,), (0,))] * len(spare)
-        return CallPlan(launch or programs.direct.bind(layout), tuple(output_buffers))
+        return CallPlan(launch or programs.direct.bind(layout), tuple(output_buffers), outgrown)
 
 
 class _Programs:

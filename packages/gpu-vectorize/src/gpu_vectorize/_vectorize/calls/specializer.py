@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,16 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gpu_vectorize._ir import TYPES, ArrayType, Type
-from gpu_vectorize._python import Buffer, Constant, Function, Kind, Translation, Weak, translate
+from gpu_vectorize._python import (
+    Buffer,
+    Constant,
+    Function,
+    Kind,
+    ShapeError,
+    Translation,
+    Weak,
+    translate,
+)
 from gpu_vectorize._python.ufuncs import describe as describe_kind
 from gpu_vectorize._targets.disk_cache import disk_cache
 from gpu_vectorize._targets.protocol import no_cache
@@ -61,6 +71,7 @@ class Specializer:
         self.tensor_steps: Memo[Any] = Memo(_MOST_STEPS)
         self._routines: Memo[tuple[Routine, Sequence[Kind]]] = Memo(_MOST_ROUTINES)
         self._converting: dict[Type, Specializer] = {}
+        self._is_sized_by_integers = False
 
     def converting(self, dtype: Type) -> Specializer:
         """The specializer for calls with this `dtype=`."""
@@ -76,17 +87,28 @@ class Specializer:
         self, library: Library, values: Sequence[Any], names: tuple[str, ...]
     ) -> tuple[Routine, list[Any]]:
         """The routine for these values, and those of them that it takes, as the library's own."""
-        arguments, operands = [], []
-        for value, excluded in zip(values, self.excludes(len(values), names), strict=True):
-            argument, operand = classify(library, value, excluded)
-            arguments.append(argument)
-            if operand is not None:
-                operands.append(operand)
-        return self.routine(arguments, names), operands
+        excludes = self.excludes(len(values), names)
+        classified = [classify(library, *each) for each in zip(values, excludes, strict=True)]
+        routine, arguments = self._routine_for(values, [each[0] for each in classified], names)
+        taken = zip(arguments, classified, strict=True)
+        return routine, [x for argument, (_, x) in taken if not isinstance(argument, Constant)]
 
     def preview(self, values: Sequence[Any], names: tuple[str, ...]) -> Routine:
         """The routine for these values, without touching the data of any that has a dtype."""
-        return self.routine(list(map(describe, values, self.excludes(len(values), names))), names)
+        arguments = list(map(describe, values, self.excludes(len(values), names)))
+        return self._routine_for(values, arguments, names)[0]
+
+    def _routine_for(
+        self, values: Sequence[Any], arguments: list[Argument], names: tuple[str, ...]
+    ) -> tuple[Routine, list[Argument]]:
+        """The routine and its arguments. Integers are constants if a result's shape needs them."""
+        if not self._is_sized_by_integers:
+            with contextlib.suppress(ShapeError):
+                return self.routine(arguments, names), arguments
+        pairs = zip(values, arguments, strict=True)
+        fixed = [Constant(x) if isinstance(x, int | np.integer) else other for x, other in pairs]
+        routine, self._is_sized_by_integers = self.routine(fixed, names), True
+        return routine, fixed
 
     def routine(self, arguments: Sequence[Argument], names: tuple[str, ...]) -> Routine:
         dims = self.core_dims([isinstance(argument, Constant) for argument in arguments], names)
@@ -154,7 +176,8 @@ class Specializer:
             kinds[:count],
             dict(zip(names, kinds[count:], strict=True)),
             otypes=otypes,
-            core_ndims=[len(own) for own in signature.outputs] if signature else None,
+            input_dims=dims,
+            output_dims=signature.outputs if signature else None,
             fastmath=options.fastmath,
         )
         output_buffers, launch_order = _products(

@@ -64,6 +64,8 @@ def bind(specializer: Specializer, call: Call) -> tuple[Bound, list[Any]] | None
     if launcher is None or not launcher.routine.is_current():
         library = real_tensors(device_of(call.values))
         routine, operands = specializer.prepare(library, call.values, call.names)
+        if routine.can_outgrow or len(operands) != len(call.values):
+            return None
         if any(library.owns(x) and x is not y for x, y in zip(call.values, operands, strict=True)):
             return None
         plan = routine.plan(library.target, geometries(library, operands), ())

@@ -1,0 +1,137 @@
+"""NumPy's functions on whole arrays, and advanced indexing, against NumPy itself.
+
+Each expression is run on rows `x` and `y` and a small count `k`. The length of a result may differ
+from row to row, so it is padded.
+"""
+
+import warnings
+
+import numpy as np
+import pytest
+
+from gpu_vectorize import CompileError, from_source
+
+TEMPLATE = """
+def f(x, y, k):
+    m, gaps, whole = x.reshape(2, -1), np.where(y > 0, x, np.nan), (x * 3).astype(np.int16)
+    square = np.array([x[:3], y[:3], x[3:] * y[3:]])
+    value = np.asarray({})
+    out = np.zeros(40, value.dtype)
+    out[: value.size] = value.ravel()
+    return out, value.ndim, value.shape[0] if value.ndim else 0
+"""
+
+EXPRESSIONS = {
+    "views": [
+        "m.T.ravel()", "m.T.flat[k]", "m.flatten()[::-1]", "m.reshape(3, 1, 2).transpose(2, 0, 1)",
+        "np.moveaxis(np.expand_dims(m, 0), 0, -1) + np.flip(m, 1)[..., None]",
+        "np.broadcast_to(x[:k], (2, k))", "[v * i * j for (i, j), v in np.ndenumerate(m)]",
+        "x.view(f'i{x.itemsize}' if False else np.int64 if x.itemsize == 8 else np.int32) >> 9",
+    ],
+    "slices": ["x[k:-k]", "x[:: k + 1]", "x[k :: 2 * k - 3]", "(1, 2, 3, 4)[k:]", "x[slice(k)]"],
+    "advanced indexing": [
+        "x[x > y]", "x[[0, k, -1]]", "m[m > 0]", "m[:, y[:3] > 0]", "m[[1, 0], [k - 1, 1]]",
+        "m[np.array([[0], [1]]), np.arange(k)]", "m[None][[0, 0], :, [2, 1]]", "np.where(x > 0)[0]",
+        "np.argwhere(m > 0)", "np.take(m, [2, 0], 1)",
+    ],
+    "NaN": [
+        "[np.nansum(gaps), np.nanprod(gaps), np.nanmean(gaps), np.nanstd(gaps, ddof=1)]",
+        "[np.nanmin(gaps), np.nanmax(gaps), np.nanmedian(gaps), np.nanpercentile(gaps, 30)]",
+        "np.nanargmax(np.append(gaps, -1)) + np.nancumsum(gaps)", "np.nanmean(whole)",
+        "np.nanvar(gaps.reshape(2, 3), 1, keepdims=True)",
+    ],
+    "order": [
+        "np.sort(gaps)", "np.sort(m, 0)", "np.argsort(whole, kind='stable')", "np.unique(whole)",
+        "[np.median(x[: k + 1]), np.median(gaps)]", "np.median(whole.reshape(2, 3), axis=1)",
+        "np.quantile(x, [0, 0.4, 1])", "np.partition(x, k)[k]", "np.digitize(x, [1, 0, -1])",
+        "np.bincount(abs(whole), x)",
+    ],
+    "assembling": [
+        "np.arange(0.5, k, 0.3)", "np.linspace(-1, 2, k + 1)", "np.eye(k, 3, 1)",
+        "np.concatenate((x[:k], whole, [1]))", "np.hstack((m, m[:, :k]))", "np.vstack((x, y))",
+        "np.stack((x, y), -1)", "np.column_stack((m.T, x[:3]))", "np.roll(m, k - 2)",
+        "np.repeat(x, k)", "np.repeat(m, [k, 0, 2], 1)", "np.tile(m, k)", "np.delete(x, k)",
+        "np.diag(x[:k]) + np.trace(m)", "np.triu(m, 1)", "whole.reshape(2, 3).cumsum(0)",
+    ],
+    "numerics": [
+        "np.interp(gaps, np.sort(y), x, right=9)", "np.interp(k, [0, 1, 3], (2, np.inf, 5))",
+        "np.diff(m, 2) + np.diff(m, axis=0)", "np.trapezoid(x, y)", "np.polyval(x[:k], y)",
+        "np.convolve(x, y[: k + 1], 'same')", "np.correlate(x[: k + 1], y, 'same')",
+        "[np.allclose(x, x + 1e-9), np.array_equal(x[:k], x[:2]), np.isin(k, whole)]",
+        "np.average(m, 1, abs(y[:3])) + np.ptp(x)", "np.add(whole, whole, dtype=np.int64)",
+    ],
+    "linear algebra": [
+        "np.cross(m, y[:3])", "np.outer(m, y[:2])", "[np.linalg.norm(x, p) for p in (1, 3, np.inf)]",
+        "np.linalg.det(square)", "np.linalg.solve(square + 9 * np.eye(3, dtype=x.dtype), m.T)",
+        "np.linalg.inv(np.linalg.cholesky(square @ square.T + np.eye(3)))",
+    ],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("expression", "dtype"),
+    [
+        (expression, "float32" if n % 2 else "float64")
+        for group in EXPRESSIONS.values()
+        for n, expression in enumerate(group)
+    ],
+)
+def test_an_expression_agrees_with_numpy(expression, dtype):
+    source = TEMPLATE.format(expression)
+    x, y = np.random.default_rng(0).normal(size=(2, 12, 6)).astype(dtype)
+    y[0], k = -abs(y[0]), np.arange(12) % 4
+    exec(source, scope := {"np": np})
+    with warnings.catch_warnings(action="ignore"):
+        expected = [*map(np.array, zip(*map(scope["f"], x, y, k), strict=True))]
+    results = from_source(source, signature="(n),(n),()->(40),(),()")(x, y, k)
+    tolerance = 50 * np.finfo(dtype).eps
+    for result, column in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, column, tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "z[z > 0] = -z[z > 0] * k",
+        "z[[0, k, k]] += 1",
+        "z.reshape(2, 3)[:, [2, 0]] = z[:2]",
+        "z[1:].sort(); z.ravel()[k] = 7; z.reshape(2, 3).T.flat[k + 1] = 8",
+        "z.reshape(2, 3).T.ravel()[k] = 7; z.flatten().fill(0)",
+        "i = np.argsort(z); i[i] = np.arange(6); z[:] = i",
+        "np.multiply(z, z[::-1], z); np.fill_diagonal(z.reshape(2, 3), k)",
+    ],
+)
+def test_an_assignment_agrees_with_numpy(statement):
+    source = f"def f(x, k):\n z = x.copy()\n {statement}\n return z".replace("i[i]", "i[i + 0]")
+    x, k = np.random.default_rng(0).normal(size=(8, 6)), np.arange(8) % 4
+    exec(source, scope := {"np": np})
+    expected = [*map(scope["f"], x, k)]
+    np.testing.assert_array_equal(from_source(source, signature="(n),()->(n)")(x, k), expected)
+
+
+def test_sorting_and_selecting_long_rows_with_ties():
+    x = np.random.default_rng(0).integers(0, 50, (40, 301)).astype("f4")
+    x[::3, ::7] = np.nan
+    source = "lambda x: (np.sort(x), np.argsort(x), np.nanmedian(x))"
+    ordered, order, middle = from_source(source, signature="(n)->(n),(n),()")(x)
+    np.testing.assert_array_equal(ordered, np.sort(x))
+    np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
+    np.testing.assert_array_equal(middle, np.nanmedian(x, 1))
+
+
+@pytest.mark.parametrize(
+    ("expression", "error"),
+    [
+        ("x[np.array([0, 9])][0]", IndexError),
+        ("x[x[1:] > 0].sum()", IndexError),
+        ("x.reshape(3, -1)[0, 0]", ValueError),
+        ("np.nanargmin(x * np.nan)", ValueError),
+        ("np.cross(x, x)[0]", ValueError),
+        ("np.linalg.inv(np.outer(x, x))[0, 0]", np.linalg.LinAlgError),
+        ("np.zeros(int(x[0]) - 2).sum()", ValueError),
+    ],
+)
+def test_the_call_raises_what_numpy_raises(expression, error):
+    with pytest.raises(error) as raised:
+        from_source(f"lambda x: {expression}", signature="(n)->()")(np.ones(4))
+    assert not isinstance(raised.value, CompileError)
