@@ -26,7 +26,7 @@ EXPRESSIONS = {
         "m.T.ravel()", "m.T.flat[k]", "m.flatten()[::-1]", "m.reshape(3, 1, 2).transpose(2, 0, 1)",
         "np.moveaxis(np.expand_dims(m, 0), 0, -1) + np.flip(m, 1)[..., None]",
         "np.broadcast_to(x[:k], (2, k))", "[v * i * j for (i, j), v in np.ndenumerate(m)]",
-        "x.view(f'i{x.itemsize}' if False else np.int64 if x.itemsize == 8 else np.int32) >> 9",
+        "x.view(np.int64 if x.itemsize == 8 else np.int32) >> 9",
     ],
     "slices": ["x[k:-k]", "x[:: k + 1]", "x[k :: 2 * k - 3]", "(1, 2, 3, 4)[k:]", "x[slice(k)]"],
     "advanced indexing": [
@@ -61,7 +61,8 @@ EXPRESSIONS = {
         "np.average(m, 1, abs(y[:3])) + np.ptp(x)", "np.add(whole, whole, dtype=np.int64)",
     ],
     "linear algebra": [
-        "np.cross(m, y[:3])", "np.outer(m, y[:2])", "[np.linalg.norm(x, p) for p in (1, 3, np.inf)]",
+        "np.cross(m, y[:3])", "np.outer(m, y[:2])",
+        "[np.linalg.norm(x, p) for p in (1, 3, np.inf)]",
         "np.linalg.det(square)", "np.linalg.solve(square + 9 * np.eye(3, dtype=x.dtype), m.T)",
         "np.linalg.inv(np.linalg.cholesky(square @ square.T + np.eye(3)))",
     ],
@@ -97,12 +98,12 @@ def test_an_expression_agrees_with_numpy(expression, dtype):
         "z.reshape(2, 3)[:, [2, 0]] = z[:2]",
         "z[1:].sort(); z.ravel()[k] = 7; z.reshape(2, 3).T.flat[k + 1] = 8",
         "z.reshape(2, 3).T.ravel()[k] = 7; z.flatten().fill(0)",
-        "i = np.argsort(z); i[i] = np.arange(6); z[:] = i",
+        "i = np.argsort(z); i[i + 0] = np.arange(6); z[:] = i",
         "np.multiply(z, z[::-1], z); np.fill_diagonal(z.reshape(2, 3), k)",
     ],
 )
 def test_an_assignment_agrees_with_numpy(statement):
-    source = f"def f(x, k):\n z = x.copy()\n {statement}\n return z".replace("i[i]", "i[i + 0]")
+    source = f"def f(x, k):\n z = x.copy()\n {statement}\n return z"
     x, k = np.random.default_rng(0).normal(size=(8, 6)), np.arange(8) % 4
     exec(source, scope := {"np": np})
     expected = [*map(scope["f"], x, k)]

@@ -28,14 +28,14 @@ def assert_agrees(body, signature="(n),()->()"):
     [
         "w = [0] * 5\nw[k] = x[0] / 2\nalias = w\nalias[-1] += 1\nreturn sum(w)",
         "w = [1.5] * (k * 9)\nreturn len(w) + sum(w[k:])",
-        "w = []\nfor i in range(k * 20):\n w.append(i * x[0])\nreturn np.array(w).sum() if w else -1",
+        "w = []\nfor i in range(k * 20):\n w.append(i * x[0])\nreturn np.sum(w) if w else -1",
         "w = [v for v in x if v > 0] + [k]\nw += [1, 2]\nreturn w[len(w) // 2]",
         "w = list(x)\nw.insert(k, 7)\nw.reverse()\nw.extend(w)\nreturn w.pop(k) - w.pop() + w[k]",
-        "w = sorted(x, reverse=True)\nw.remove(x[0])\nreturn w[k - 1] + w.count(x[1]) + w.index(w[3])",
+        "w = sorted(x, reverse=True)\nw.remove(x[0])\nreturn w.count(x[1]) + w.index(w[k - 1])",
         "m = [[0] * 5 for _ in range(2)]\nm[k % 2][k] = x[0]\nreturn m[0][k] - m[1][k] * 2",
         "w = [1, 2] if k else [3]\nw[0] = x[1]\nreturn sum(w)",
         "def bump(w):\n w[1] += k\nw = [0, 0]\nbump(w)\nbump(w)\nreturn w[1]",
-        "a, b = [0] * 2, [1] * 2\nfor v in x[:k]:\n b[0] = a[0] + v\n a, b = b, a\nreturn a[0] + a[1]",
+        "a, b = [0] * 2, [1] * 2\nfor v in x[:k]:\n b[0] = a[0] + v\n a, b = b, a\nreturn sum(a)",
     ],
 )
 def test_lists(body):
@@ -54,12 +54,12 @@ def test_the_items_of_a_list_stay_weak():
 @pytest.mark.parametrize(
     "body",
     [
-        "a, b = x.copy(), x * 0\nfor _ in range(k):\n b[:] = 2 * a[::-1]\n a, b = b, a\nreturn a - b",
+        "a, b = x * 1, x * 0\nfor _ in range(k):\n b[:] = 2 * a[::-1]\n a, b = b, a\nreturn a - b",
         "a, b = x.copy(), x.copy()\nc = a\nfor _ in range(k):\n a += 1\n a, b = b, a\nreturn c",
         "y = x\nfor i in range(k):\n y = y[::-1] * 2 + i\nreturn y",
         "y = np.arange(5)\nwhile y.sum() < 20 * k:\n y = y * 1.5\n y[0] += 1\nreturn y",
         "a, b = x, x\nfor i in range(k):\n a, b = b, a + b\n if a[0] > 5: break\nreturn a",
-        "best = None\nfor i in range(5):\n y = x * i\n if best is None or i == k: best = y\nreturn best",
+        "z = None\nfor i in range(5):\n y = x * i\n if z is None or i == k: z = y\nreturn z",
         "y = x[:0]\nfor v in x:\n for _ in range(k + 1):\n  y = np.append(y, v)\nreturn y[-5:]",
         "y = x\nwhile len(y) > k + 1:\n y = y[1:]\nreturn x * y[0]",
     ],

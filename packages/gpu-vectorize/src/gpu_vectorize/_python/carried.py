@@ -87,6 +87,9 @@ class Carrier:
     def encode(self, variables: Variables) -> Variables:
         context = self._context
         options = {name: options_of(variables[name]) for name in self.names if name in variables}
+        for name, each in options.items():
+            for outer in (x for _, x in each if isinstance(x, Uncarried)):
+                raise outer.refuse(context, name)  # another loop must carry it too
         keep_in_memory(context, [x for each in options.values() for _, x in each], if_mixed=True)
         made = {
             name: [(flag, x) for flag, x in each if isinstance(x, Array) and not self._token(x)]

@@ -65,9 +65,9 @@ class CompileError(InputError, TypeError):
     def seen_from(self, place: Place) -> CompileError:
         """This error, which is in a library, at the place that calls the library."""
         library = library_of(self.place.filename)
-        reason = self.reason if library == _OWN.name else f"in code from {library}: {self.reason}"
-        remedy = self.remedy if library == _OWN.name else _REWRITE
-        return CompileError(reason, remedy, place)
+        if library in (None, _OWN.name):
+            return CompileError(self.reason, self.remedy, place)
+        return CompileError(f"in code from {library}: {self.reason}", _REWRITE, place)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.reason, self.remedy, self.place)

@@ -100,7 +100,9 @@ class Frame(Statements):
             with self.context.within(node):
                 result = call(self.context, callee, args, kwargs)
         except CompileError as error:
-            if library_of(error.filename) in (None, library_of(self.scope.syntax.filename)):
+            caller, callee = library_of(self.scope.syntax.filename), library_of(error.filename)
+            is_generated = caller and error.filename.startswith("<")  # as by a library's `exec`
+            if callee in (None, caller) and not is_generated:
                 raise
             raise error.seen_from(self.scope.syntax.place(node)) from None
         self.context.line = line

@@ -79,6 +79,8 @@ class List(Composite):
         lists = [each for _, each in options]
         sites = frozenset().union(*(each.sites for each in lists))
         kind = _admit(context, sites, [each.kind for each in lists])
+        if any(each.kind != kind for each in lists):
+            raise Unsupported("these lists hold different types")  # not so in the next attempt
         cells = Array.one_of(context, [(flag, each.cells) for flag, each in options])
         if not any(isinstance(each.length, Array) for each in lists):
             return List(sites, kind, cells, cells.shape[0])

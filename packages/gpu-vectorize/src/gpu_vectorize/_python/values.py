@@ -84,8 +84,10 @@ class Token(str):
 def keep_in_memory(context: Context, values: Sequence[Any], *, if_mixed: bool = False) -> None:
     """Have the next attempt put the lists among these in memory, perhaps only if one is already."""
     if not if_mixed or any(isinstance(x, Composite) and x.is_list for x in values):
-        for site in (site for x in values if isinstance(x, ListDisplay) for site in x.sites):
-            context.facts.lists.setdefault(site, Weak(bool))
+        for display in (x for x in values if isinstance(x, ListDisplay)):
+            kind = context.rules.unify([Weak(bool), *map(kind_of, filter(is_numeric, display))])
+            for site in display.sites:
+                context.facts.lists.setdefault(site, kind)
 
 
 def options_of(x: Any) -> list[tuple[Flag, Any]]:
