@@ -73,7 +73,7 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
         return None
 
     scope: dict[str, Any] = {**_NAMES, "is_current": routine.is_current, "guard": dialect.guard}
-    scope["launch"], geometries = outcome.plan
+    scope["launch"], geometries, _ = outcome.plan
     buffers = [f"r{i}" for i in range(len(geometries))]
     for name, buffer, geometry in zip(buffers, routine.output_buffers, geometries, strict=True):
         scope[f"allocate_{name}"] = dialect.allocator(buffer.type, geometry)
