@@ -87,6 +87,13 @@ def opinfo(session: nox.Session) -> None:
 
 
 @nox.session
+def numba_corpus(session: nox.Session) -> None:
+    """Try the numba functions of public packages unchanged. Arguments after `--` pick packages."""
+    install(session, *group("corpus"))
+    session.run("python", "tests/numba_corpus.py", *session.posargs)
+
+
+@nox.session
 def numba_cuda(session: nox.Session) -> None:
     """Test libdevice's numba functions on numba-cuda, which replaces numba's own CUDA target."""
     parts = "./packages/graph-protocol", "./packages/libdevice-lowering[cuda13]"

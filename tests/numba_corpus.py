@@ -40,7 +40,11 @@ MODULES = {
     "choclo": ["dipole", "point", "prism", "distance", "legendre"],
     "dspeed": [
         f"processors.{name}"
-        for name in ["get_multi_local_extrema", "kernels", "moving_windows", "linear_slope_fit", "trap_filters", "min_max", "fixed_time_pickoff", "pole_zero", "pulse_injector", "histogram", "time_point_thresh", "upsampler", "presum"]
+        for name in (
+            *("get_multi_local_extrema", "kernels", "moving_windows", "linear_slope_fit"),
+            *("trap_filters", "min_max", "fixed_time_pickoff", "pole_zero", "pulse_injector"),
+            *("histogram", "time_point_thresh", "upsampler", "presum"),
+        )
     ],
     "fastdist": ["fastdist"],
     "fastjmd95": ["jmd95numba"],

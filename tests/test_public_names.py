@@ -18,6 +18,7 @@ MODULES = [
     "irloom",
     "fx_analysis",
     "gpu_vectorize",
+    "gpu_vectorize.numba_compat",
     "graph_protocol",
     "graph_protocol.testing",
     "kernel_codegen",

@@ -293,5 +293,5 @@ def test_empty_and_mismatched_cores():
     with pytest.raises(ValueError, match="broadcast"):
         dot(np.ones(3), np.ones(2))
     uneven = from_source("lambda x: x if x[0] else x[1:]", signature="(n)->(m)")
-    with pytest.raises(ValueError, match="differs between elements"):
+    with pytest.raises(ValueError, match="size of a result"):
         uneven(np.eye(3))
