@@ -9,6 +9,7 @@ nav:
   - Kernels:
       - vectorize.md
       - language.md
+      - numba.md
       - math.md
       - cuda.md
       - libdevice-lowering.md

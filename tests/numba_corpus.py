@@ -87,7 +87,9 @@ def gather(package):
                 return decorator(**options)(args[0])
 
             def decorate(function):
-                decorated = original(*args, **options)(function)
+                # Without its signatures, a gufunc is not compiled while its package is imported.
+                given = args[-1:] if name == "guvectorize" else args
+                decorated = original(*given, **options)(function)
                 records.append(Record(name, function, args, options, decorated))
                 return decorated
 

@@ -4,12 +4,14 @@ import importlib.util
 import linecache
 import math
 import pickle
+import statistics
+import traceback
 import types
 
 import numpy as np
 import pytest
 
-from gpu_vectorize import from_source, vectorize
+from gpu_vectorize import from_source, numba_compat, vectorize
 from gpu_vectorize._ir import ArrayType, f32, f64, format_kernel, i64
 from gpu_vectorize._python import CompileError, parse, parse_formula, parse_source, translate
 from graph_protocol import InputError
@@ -299,3 +301,30 @@ def test_oversized_code_is_refused(source):
     with pytest.raises(CompileError, match=r"too (large|long|deeply)") as caught:
         translate(parse_source(source), [f64])
     assert len(str(caught.value)) < 500
+
+
+def error_of(call):
+    with pytest.raises(CompileError) as caught:
+        call()
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: vectorize(lambda x: np.fft.fft(x))(1.0),
+        lambda: vectorize(lambda x: x[0.5], signature="(n)->()")([1.0], axis=0),
+        lambda: vectorize(lambda x, y: x[y]).reduce([1, 2]),
+        lambda: vectorize(lambda x: print(x)).inspect("f8"),
+        lambda: numba_compat.vectorize(lambda x: print(x))(1.0),
+        lambda: vectorize(lambda x: np.median(x, axis=0.5) + np.sort(x, x))(1.0),
+        lambda: vectorize(lambda x: statistics.NormalDist().cdf(x))(1.0),
+        lambda: vectorize(lambda x: statistics.fmean((x, x)))(1.0),
+        lambda: vectorize(statistics.fmean, signature="(n)->()")([1.0]),
+    ],
+)
+def test_an_error_is_at_the_users_line_with_a_short_traceback(call):
+    error = error_of(call)
+    assert (error.filename, error.line) == (__file__, call.__code__.co_firstlineno)
+    assert len(traceback.extract_tb(error.__traceback__)) <= 3
+    assert error.__suppress_context__

@@ -11,7 +11,7 @@ __all__ = ["guvectorize", "vectorize"]
 
 
 @overload
-def vectorize(ftylist_or_function: Callable[..., Any], /, **options: Any) -> PortedUfunc: ...
+def vectorize(ftylist_or_function: Callable[..., Any], **options: Any) -> PortedUfunc: ...
 @overload
 def vectorize(
     ftylist_or_function: str | Iterable[Any] = (), **options: Any

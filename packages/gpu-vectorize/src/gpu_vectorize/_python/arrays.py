@@ -237,7 +237,9 @@ def from_table(table: np.ndarray[Any, Any]) -> Array:
     return Array(type_, table.shape, (), read, _read_only)
 
 
-def view(array: Array, shape: Sequence[Numeric], held: Any, locate: Callable[..., Indices]) -> Any:
+def view(
+    array: Array, shape: Sequence[Numeric], held: Any, locate: Callable[..., Indices]
+) -> Array:
     """Part of an array. `locate(context, held, indices)` gives the indices in the whole."""
     return replace(
         array,

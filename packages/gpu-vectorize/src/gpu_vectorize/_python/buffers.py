@@ -117,7 +117,7 @@ def output_buffer(
     buffer = _add(context, type_, axes, steps)
     for axis, size in enumerate(sizes):
         if not ((op := context.definitions.get(size)) and op.opcode == "dim"):
-            message = "the size of a result is negative, differs between elements, or from the signature's"
+            message = "the size of a result differs between elements, or from the signature's"
             context.require(context.dim(buffer.parameter, axis).eq(size), ValueError, message)
     return buffer
 

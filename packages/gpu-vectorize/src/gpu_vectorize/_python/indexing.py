@@ -154,7 +154,8 @@ def _advanced(context: Context, array: Array, keys: list[Any]) -> Array:
     """
     is_index = [n for n, each in enumerate(keys) if isinstance(each, Array) or is_numeric(each)]
     are_neighbours = is_index[-1] - is_index[0] == len(is_index) - 1
-    basic, picks = [], {}  # `picks` has the indices for some axes of the basic view
+    basic: list[Any] = []
+    picks: dict[int, Any] = {}  # the indices for some axes of the view that `basic` selects
     sizes = iter(array.shape)
     for key in _expanded(array, keys):
         own = [next(sizes) for _ in range(_axes_taken(key))]

@@ -150,7 +150,7 @@ def _broadcast_to(context: Context, array: Any, shape: Any) -> Array:
     return replace(
         view(source, sizes, (), lambda *_: ()),
         held=(source, sizes),
-        read=lambda c, held, at: element_at(c, *held, at),
+        read=lambda c, held, at: element_at(c, held[0], held[1], at),
         write=None,
     )
 

@@ -7,7 +7,7 @@ import pickle
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import MethodType
-from typing import Any
+from typing import Any, overload
 
 from numpy import ndarray
 
@@ -101,6 +101,11 @@ class vectorize(UfuncMethods):
         self._shortcuts: Memo[Shortcut] = Memo(_MOST_SHORTCUTS)
         self._folds = {}
 
+    # To a type checker `vectorize(fastmath=True)` is an instance, and decorating is a call of it.
+    @overload
+    def __call__(self, pyfunc: Callable[..., Any], /) -> vectorize: ...
+    @overload
+    def __call__(self, /, *args: Any, out: Any = None, where: Any = True, **kwargs: Any) -> Any: ...
     def __call__(self, /, *args: Any, out: Any = None, where: Any = True, **kwargs: Any) -> Any:
         """Apply the function to each element of the broadcast arguments.
 

@@ -70,6 +70,7 @@ class _Ported(Vectorized):
     """The attributes of a ufunc. `nin` and `nout` count the inputs and the outputs."""
 
     result_types = None
+    __call__: Callable[..., Any]
     nin: int
     nout: int
 
