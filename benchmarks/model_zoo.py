@@ -80,7 +80,7 @@ def engines(model, inputs, path: Path):
 
 def peak_macs_per_second():
     """What torch's threads could do together, each with nothing but independent FMAs."""
-    chains, steps, lanes = 12, 20_000_000, host().vector_bits // 32
+    chains, steps, lanes = 12, 20_000_000, host().float_lanes
     f, vector = NativeFunction(ll.Module(), "peak", 1), ll.VectorType(ll.FloatType(), lanes)
     (memory,) = f.arguments
     factor, *starts = (

@@ -108,7 +108,7 @@ def _write_microkernel(
     """It returns how far it has prefetched."""
     f = NativeFunction(module, f"microkernel{rows}x{width}", 7)
     out, out_stride, pointers, first_line, words, first_ahead, pace = f.arguments
-    b, lanes = f.builder, processor.vector_bits // 32
+    b, lanes = f.builder, processor.float_lanes
     vector, columns = (
         ll.VectorType(_FLOAT, lanes),
         range(0, width * FLOAT_BYTES, lanes * FLOAT_BYTES),

@@ -36,11 +36,11 @@ def plan_packing(layout: Layout, processor: Processor) -> TilePlan:
 
 @functools.cache
 def _tile_function(width: int, processor: Processor) -> int:
-    recipe = Recipe(f"pack {width}", functools.partial(_write_tile, width))
+    recipe = Recipe(f"pack {width}", functools.partial(_write_tile, width, processor))
     return runtime_code(recipe, processor)["tile"]
 
 
-def _write_tile(width: int) -> ll.Module:
+def _write_tile(width: int, processor: Processor) -> ll.Module:
     f = NativeFunction(ll.Module(), "tile", 6)
     (addresses, strides, rows, columns, _, _), b = f.arguments, f.builder
     line = ll.VectorType(ll.FloatType(), width)
@@ -59,14 +59,8 @@ def _write_tile(width: int) -> ll.Module:
             b.store(whole, panel.at(row, 0).pointer, align=FLOAT_BYTES)
         with b.if_then(b.not_(has_lines)), b.if_else(is_transposed) as (turning, otherwise):
             with turning:
-                emit_transpose(
-                    f,
-                    FLOAT_BYTES,
-                    panel,
-                    part._replace(row_stride=f.word(FLOAT_BYTES)),
-                    rows,
-                    count,
-                )
+                turned = part._replace(row_stride=f.word(FLOAT_BYTES))
+                emit_transpose(f, FLOAT_BYTES, panel, turned, rows, count, processor.float_lanes)
             with otherwise:
                 emit_copy(f, FLOAT_BYTES, panel, part, rows, count)
     f.give()

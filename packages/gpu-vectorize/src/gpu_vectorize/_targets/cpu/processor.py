@@ -30,9 +30,13 @@ class Processor:
         return 512 if self.has("avx512bw") else 256 if self.has("avx") else 128
 
     @property
+    def float_lanes(self) -> int:
+        return self.vector_bits // 32
+
+    @property
     def register_tiles(self) -> dict[int, int]:
         """For each width of a float32 microkernel, the most rows whose sums fit the registers."""
-        lanes = self.vector_bits // 32
+        lanes = self.float_lanes
         if self.is_arm or self.has_mask_registers:  # 32 registers, of which Arm needs more spare
             return {4 * lanes: 5 if self.is_arm else 6, 2 * lanes: 8, lanes: 8}
         return {2 * lanes: 6, lanes: 8}

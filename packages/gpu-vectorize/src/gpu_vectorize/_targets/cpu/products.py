@@ -153,7 +153,9 @@ def _plan(
     buffered = [product.parameter, *[count - 1] * any(fields[1:])]
     for operand in buffered:
         row_strides[operand], column_strides[operand] = line, FLOAT_BYTES
-    kernel = tiler.direct(Axis(height, tuple(row_strides)), Axis(width, tuple(column_strides)))
+    kernel = tiler.direct(
+        Axis(height, tuple(row_strides)), Axis(width, tuple(column_strides)), columns.size, work
+    )
     buffer = round_up(width, MOST_LANES) * kernel.scratch_per_column
     second_buffer = buffer + height * line
     head = [kernel.code["tile"], count, product.parameter, buffer, second_buffer, second[1]]
@@ -171,8 +173,8 @@ def _plan(
 class _TileWriter:
     """What the tile functions of products and of attention have in common."""
 
-    def __init__(self) -> None:
-        self.f = NativeFunction(ll.Module(), "tile", 6)
+    def __init__(self, processor: Processor) -> None:
+        self.f, self.processor = NativeFunction(ll.Module(), "tile", 6), processor
         self.places, self.strides, self.rows, self.columns, self.words, self.scratch = (
             self.f.arguments
         )
@@ -193,7 +195,7 @@ class _TileWriter:
 @functools.cache
 def _tile_function(write: Callable[[_TileWriter], None], processor: Processor) -> int:
     def module() -> ll.Module:
-        write(writer := _TileWriter())
+        write(writer := _TileWriter(processor))
         return writer.f.function.module
 
     return runtime_code(Recipe(write.__name__, module), processor)["tile"]
@@ -209,7 +211,7 @@ def _write_transposed(t: _TileWriter) -> None:
     size = t.f.word(FLOAT_BYTES)
     target = MatrixView(t.buffer, t.stride, size)
     source = MatrixView(t.second, size, t.second_stride)
-    emit_transpose(t.f, FLOAT_BYTES, target, source, t.rows, t.columns)
+    emit_transpose(t.f, FLOAT_BYTES, target, source, t.rows, t.columns, t.processor.float_lanes)
     t.f.give(t.run_kernel())
 
 

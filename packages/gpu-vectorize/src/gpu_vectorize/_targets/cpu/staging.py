@@ -6,7 +6,7 @@ copy(target, row_stride, column_stride, source, row_stride, column_stride, rows,
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir as ll
@@ -14,11 +14,12 @@ from llvmlite import ir as ll
 from gpu_vectorize._targets.cpu.jit import Code, Recipe, runtime_code
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cpu.words import Int, NativeFunction, Word, prefetch
-from gpu_vectorize._targets.llvm.values import interleave, lanes_of, shuffle
+from gpu_vectorize._targets.llvm.values import lanes_of, shuffle
 
-_REGISTER_BYTES = 16  # the widest vector that every processor interleaves in one instruction
 _MOST_CHANNELS, _LONGEST_STEP = 8, 4
-_LARGEST_SIDE = 16  # of a block that is turned over; twice as many registers are needed
+_CHEAP_SHUFFLE_BYTES = 16
+# Of the blocks that are turned over. Twice as many registers are needed.
+_SMALL_SIDE, _LARGEST_SIDE = 4, 16
 
 
 class MatrixView(NamedTuple):
@@ -68,9 +69,9 @@ def _choose(
         return _pick_channel, step
     side = min(lanes, _LARGEST_SIDE, 1 << min(rows, columns).bit_length() - 1)
     if side >= 2 and target[1] == source[0] == size and source[1]:
-        return _transpose, side, True
+        return emit_transpose, side, True
     if side >= 2 and source[1] == target[0] == size:
-        return _transpose, side, False
+        return emit_transpose, side, False
     return (_copy_columns if columns < 8 else emit_copy,)
 
 
@@ -207,7 +208,7 @@ def _pick_channel(
     emit_copy(f, itemsize, target.moved(0, whole), source.moved(0, whole), rows, columns - whole)
 
 
-def _transpose(
+def emit_transpose(
     f: NativeFunction,
     itemsize: int,
     target: MatrixView,
@@ -215,12 +216,15 @@ def _transpose(
     rows: Word,
     columns: Word,
     side: int,
-    reads: bool,
+    reads: bool = True,
 ) -> None:
     """For a source, or else a target, whose columns are contiguous. The last blocks overlap."""
     with f.builder.if_else(f.least(rows, columns) < side) as (small, large):
         with small:
-            _copy_columns(f, itemsize, target, source, rows, columns)
+            if side > _SMALL_SIDE:
+                emit_transpose(f, itemsize, target, source, rows, columns, _SMALL_SIDE, reads)
+            else:
+                _copy_columns(f, itemsize, target, source, rows, columns)
         with large, f.for_(0, columns, side) as column, f.for_(0, rows, side) as row:
             corner = f.least(row, rows - side), f.least(column, columns - side)
             ends = target.moved(*corner), source.moved(*corner)
@@ -233,37 +237,31 @@ def _turn_block(
     f: NativeFunction, itemsize: int, side: int, target: MatrixView, source: MatrixView
 ) -> None:
     """Copy a square from a source with contiguous columns to a target with contiguous rows."""
-    b, halves = f.builder, (range(side // 2), range(side // 2, side))
-    vector = _vector(itemsize, side)
+    b, vector = f.builder, _vector(itemsize, side)
     lines = [b.load(source.at(0, i).pointer, typ=vector, align=1) for i in range(side)]
-    # Each perfect shuffle rotates the bits of an element's (line, lane) index by one place.
-    for _ in range(side.bit_length() - 1):
-        pairs = zip(lines, lines[side // 2 :], strict=False)
-        lines = [interleave(b, x, y, half) for x, y in pairs for half in halves]
-    for i, line in enumerate(lines):
-        b.store(line, target.at(i, 0).pointer, align=1)
+    # Shuffles within 16 bytes are the cheapest. So small squares are turned over where they lie,
+    # and then change places.
+    small = min(side, max(_CHEAP_SHUFFLE_BYTES // itemsize, 1))
+    groups = [_turned(b, lines[i : i + small], 1) for i in range(0, side, small)]
+    for first, alike in enumerate(zip(*groups, strict=True)):
+        for number, line in enumerate(_turned(b, alike, small)):
+            b.store(line, target.at(first + number * small, 0).pointer, align=1)
 
 
-def emit_transpose(
-    f: NativeFunction,
-    itemsize: int,
-    target: MatrixView,
-    source: MatrixView,
-    rows: Word,
-    columns: Word,
-) -> None:
-    """For a source whose columns are contiguous: turn square blocks over in registers."""
-    side = _REGISTER_BYTES // itemsize
-    whole_rows, whole_columns = rows & -side, columns & -side
-    with f.for_(0, whole_columns, side) as column, f.for_(0, whole_rows, side) as row:
-        _turn_block(f, itemsize, side, target.moved(row, column), source.moved(row, column))
-    below, beside = (whole_rows, 0), (0, whole_columns)
-    emit_copy(f, itemsize, target.moved(*below), source.moved(*below), rows - whole_rows, columns)
-    _copy_columns(
-        f,
-        itemsize,
-        target.moved(*beside),
-        source.moved(*beside),
-        whole_rows,
-        columns - whole_columns,
-    )
+def _turned(b: ll.IRBuilder, lines: Sequence[ll.Value], unit: int) -> Sequence[ll.Value]:
+    """Transpose each square that the lines hold side by side. Its items are `unit` lanes wide.
+
+    Each perfect shuffle rotates the bits of an item's (line, place) index by one position.
+    """
+    lanes, span = lanes_of(lines[0]), len(lines) * unit
+
+    def interleaved(x: ll.Value, y: ll.Value, start: int) -> ll.Value:
+        items = (at for at in range(0, lanes, unit) if start <= at % span < start + span // 2)
+        return shuffle(
+            b, x, y, (at + of + n for at in items for of in (0, lanes) for n in range(unit))
+        )
+
+    for _ in range(len(lines).bit_length() - 1):
+        pairs = zip(lines, lines[len(lines) // 2 :], strict=False)
+        lines = [interleaved(x, y, start) for x, y in pairs for start in (0, span // 2)]
+    return lines

@@ -36,6 +36,7 @@ _ENOUGH_TILES = 16
 # Below this, no layout is slow enough to be worth a tile function of its own.
 _FEW_ELEMENTS = 1 << 14
 _FEW_LANES = 12
+_NARROW_ROW, _NARROW_WORK = 512, 1 << 20
 
 
 class TileFunction(NamedTuple):
@@ -70,7 +71,7 @@ class Tiler:
     def __init__(
         self, kernel: Kernel, function: Callable[[Variant], TileFunction], processor: Processor
     ) -> None:
-        self._tables = TableSizer(kernel, processor)
+        self._tables, self._lanes = TableSizer(kernel, processor), processor.float_lanes
         self._function, self._operands = function, kernel.operands
         self._sizes = [operand.type.itemsize for operand in kernel.operands]
         self._parameters = len(kernel.arguments)
@@ -97,9 +98,11 @@ class Tiler:
             rows, columns = self._take_horizontal_axes(axes)
         flat = self._may_flatten and columns.size < _SHORT_ROW <= rows.size // 2
         variant, staged = self._choose_access(rows, columns, flat=flat, vertical=vertical)
-        function = self._function(variant._replace(reaches=self._tables.reaches(layout.cores)))
-
         work = self.cost * layout.size
+        is_narrow = not flat and self._suits_one_register(columns.size, work)
+        reaches = self._tables.reaches(layout.cores)
+        function = self._function(variant._replace(is_narrow=is_narrow, reaches=reaches))
+
         elements = tile_work(work) // self.cost
         if staged:
             elements = min(elements, _BUFFERED_ELEMENTS)
@@ -145,11 +148,20 @@ class Tiler:
         )
         return TilePlan(words, scratch, work > WORK_PER_THREAD or self._has_loops, code)
 
-    def direct(self, rows: Axis, columns: Axis) -> TileFunction:
-        """The horizontal tile function for these axes, along which no operand needs a buffer."""
+    def direct(self, rows: Axis, columns: Axis, length: int, work: int) -> TileFunction:
+        """The horizontal tile function for these axes, along which no operand needs a buffer.
+
+        The tiles are cut from rows of this `length`, in a launch of this much `work`.
+        """
         variant, staged = self._choose_access(rows, columns, flat=False, vertical=False)
         assert not staged
-        return self._function(variant)
+        return self._function(variant._replace(is_narrow=self._suits_one_register(length, work)))
+
+    def _suits_one_register(self, columns: int, work: int) -> bool:
+        """Whether rows are short and end on a register's edge, as an image's channels often do."""
+        ends_on_register = not columns % self._lanes and columns % (4 * self._lanes) != 0
+        is_short = columns < _NARROW_ROW and work >= _NARROW_WORK
+        return ends_on_register and is_short and not self._has_rows
 
     def _strided(self, axis: Axis) -> int:
         """How many operands would need a buffer, if the lanes went along this axis."""

@@ -135,7 +135,7 @@ def _part(index: int, b: ll.IRBuilder, op: Op, z: ll.Value) -> ll.Value:
 
 def make_complex(b: ll.IRBuilder, op: Op, real: ll.Value, imag: ll.Value) -> ll.Value:
     if lanes_of(real) > 1:
-        return interleave(b, real, imag, range(lanes_of(real)))
+        return interleave(b, real, imag)
     empty = ll.Constant(register_type(op.result.type), None)
     return b.insert_value(b.insert_value(empty, real, 0), imag, 1)
 

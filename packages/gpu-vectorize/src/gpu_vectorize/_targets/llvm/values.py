@@ -161,9 +161,10 @@ def _instruction(builder: ll.IRBuilder, type_: ll.Type, name: str, *operands: ll
     return instruction
 
 
-def interleave(builder: ll.IRBuilder, x: ll.Value, y: ll.Value, lanes: range) -> ll.Value:
-    """These lanes of `x` and `y` in turn."""
-    return shuffle(builder, x, y, (lane + side for lane in lanes for side in (0, lanes_of(x))))
+def interleave(builder: ll.IRBuilder, x: ll.Value, y: ll.Value) -> ll.Value:
+    """The lanes of `x` and `y` in turn."""
+    lanes = lanes_of(x)
+    return shuffle(builder, x, y, (lane + side for lane in range(lanes) for side in (0, lanes)))
 
 
 def call(builder: ll.IRBuilder, name: str, result: ll.Type, *arguments: ll.Value) -> ll.Value:
