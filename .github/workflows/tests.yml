@@ -20,8 +20,8 @@ jobs:
           - { python: "3.11", session: lowest }
           - { python: "3.12", session: numba_cuda }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: pip install nox
@@ -35,8 +35,8 @@ jobs:
       matrix:
         os: [windows-latest, macos-latest, ubuntu-24.04-arm]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: pip install nox

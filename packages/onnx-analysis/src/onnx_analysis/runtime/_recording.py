@@ -118,7 +118,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:
         for index, item in enumerate(value):
             yield from _leaves(f"{name}[{index}]", item)
     elif value is not None:
-        yield name, np.float32(list(value.values())) if isinstance(value, dict) else value
+        yield name, np.array([*value.values()], np.float32) if isinstance(value, dict) else value
 
 
 def _tensors(run: Run, arrays: Mapping[str, Array]) -> dict[str, tuple[list[Array], str]]:
@@ -147,7 +147,7 @@ def _rectified(value: ir.Value, arrays: Mapping[str, Array]) -> list[Array]:
     readers = value.consumers()
     is_clamped = len(readers) == 1 and readers[0].op_type in ("Clip", "Relu")
     name = readers[0].outputs[0].name if is_clamped else None
-    return [arrays[name]] if name in arrays else []
+    return [arrays[name]] if name and name in arrays else []
 
 
 def _dequantized(run: Run, value: ir.Value, arrays: Mapping[str, Array]) -> Array | None:

@@ -95,7 +95,7 @@ class Tracer:
             if not _instructions.is_defined_by_function(instruction):
                 raise
         if instruction not in self._context.definitions:
-            types = [term and (DTYPES[term.tensor.type], len(term.shape)) for term in operands]
+            types = [(DTYPES[x.tensor.type], len(x.shape)) if x else None for x in operands]
             body = _instructions.definition(self._context.program, instruction, types)
             self._context.definitions[instruction] = body
         self.pending += reversed(self._context.definitions[instruction])

@@ -150,7 +150,7 @@ def optimized_llvm(module: ll.Module, processor: Processor) -> str:
 
 
 def assembly(module: ll.Module, processor: Processor) -> str:
-    return _compile(str(module), processor, True, binding.TargetMachine.emit_assembly)
+    return str(_compile(str(module), processor, True, binding.TargetMachine.emit_assembly))
 
 
 @off_main_thread

@@ -46,7 +46,7 @@ def torch_symbols() -> tuple[int, int]:
 
 
 def _address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0
 
 
 def yield_core(f: NativeFunction) -> None:
