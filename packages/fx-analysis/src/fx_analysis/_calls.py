@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._ops import OpOverload, OpOverloadPacket
 
 from fx_analysis._nodes import attribute, example, nodes_in, op_name
+from fx_analysis._private import OpOverload, OpOverloadPacket
 from fx_analysis._schemas import arguments, bind, is_torch_function, overloads
 
 

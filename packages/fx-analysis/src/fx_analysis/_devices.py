@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
 
 import graph_protocol as gp
 from fx_analysis._calls import PLAIN_ATTRIBUTES
 from fx_analysis._graph import FxGraph
 from fx_analysis._nodes import GraphLike, attribute, example, graph_of, op_name, tensors_in
+from fx_analysis._private import pytree
 from fx_analysis._schemas import overloads
 
 CPU = torch.device("cpu")

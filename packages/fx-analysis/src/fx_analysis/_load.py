@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from torch.export import ExportedProgram
 
+from fx_analysis._private import load_archive
 from graph_protocol import InputError
 
 _HOW_TO_SAVE = "save one with torch.export.save(torch.export.export(model, inputs), path)"
@@ -95,11 +96,8 @@ def _check_archive(path: Path) -> None:
 
 
 def _read(path: Path) -> ExportedProgram:
-    from torch.export.pt2_archive._package import load_pt2
-
     with quiet(), path.open("rb") as file:
         with zipfile.ZipFile(file) as archive:
             legacy = "serialized_exported_program.json" in archive.namelist()
         file.seek(0)
-        # torch.export.load logs why a current archive failed, and raises a message without it.
-        return torch.export.load(file) if legacy else load_pt2(file).exported_programs["model"]
+        return torch.export.load(file) if legacy else load_archive(file)

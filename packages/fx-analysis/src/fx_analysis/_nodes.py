@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
+
+from fx_analysis._private import HigherOrderOperator, pytree
 
 ExtraDeps: TypeAlias = Mapping[fx.Node, Iterable[fx.Node]]
 GraphLike: TypeAlias = fx.Graph | fx.GraphModule | ExportedProgram
@@ -69,7 +70,7 @@ def bodies(node: fx.Node) -> dict[str, fx.Graph]:
     """The graphs that a node runs, by attribute name: an operator's bodies, or a called module."""
     if node.op == "call_module":
         holders = [node]
-    elif isinstance(node.target, torch._ops.HigherOrderOperator):
+    elif isinstance(node.target, HigherOrderOperator):
         holders = [operand for operand in node.all_input_nodes if operand.op == "get_attr"]
     else:
         return {}

@@ -9,17 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload, OpOverloadPacket
 
-_NAMESPACES = (
-    torch,
-    torch.Tensor,
-    torch.nn.functional,
-    torch._C._nn,
-    torch._C._fft,  # type: ignore[attr-defined]
-    torch._C._linalg,  # type: ignore[attr-defined]
-    torch._C._special,  # type: ignore[attr-defined]
-)
+from fx_analysis._private import NATIVE_NAMESPACES, OpOverload, OpOverloadPacket, has_kernel
+
+_NAMESPACES = torch, torch.Tensor, torch.nn.functional, *NATIVE_NAMESPACES
 
 
 def is_torch_function(target: Any) -> bool:
@@ -86,6 +79,6 @@ def _eager_overloads(packet: OpOverloadPacket) -> tuple[OpOverload, ...]:
     return tuple(
         operator
         for operator in (getattr(packet, name) for name in packet.overloads())
-        if torch._C._dispatch_has_kernel(operator.name())
+        if has_kernel(operator)
         and not any(parameter.is_out for parameter in operator._schema.arguments)
     )

@@ -14,7 +14,10 @@ from kernel_codegen._library import Library
 _NOTICE = "Written by kernel-codegen. Edit the YAML file, and generate again."
 _COMMENTS = {"py": "#", "pyi": "#", "toml": "#", "h": "//", "cpp": "//", "cu": "//", "cuh": "//"}
 
-_SHARED = ("_autograd.py", "_native.py", "_registration.py", "csrc/dispatch.h", "csrc/stream.h")
+_SHARED = (
+    *("_autograd.py", "_native.py", "_private.py", "_registration.py"),
+    *("csrc/dispatch.h", "csrc/stream.h"),
+)
 _FOR_GROUPS = ("_structured.py", "csrc/structured.h")
 _FOR_FORMULAS = (
     "_elementwise.py",

@@ -8,14 +8,13 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 import graph_protocol as gp
 from fx_analysis._analyze.amounts import Amount, Unknown, amount, excess, known
 from fx_analysis._effects import effects
 from fx_analysis._graph import FxGraph
 from fx_analysis._nodes import attribute, bodies, example, nodes_in, op_name, tensors_in
+from fx_analysis._private import disable_current_modes, pytree
 
 Values: TypeAlias = dict[fx.Node, Any]
 
@@ -63,7 +62,7 @@ def _while_loop(node: fx.Node, values: Values) -> list[Body]:
     test, step, carried, extra = list[Any](node.args[:4])
     operands = [*carried, *extra]
     start = [fx.map_arg(operand, values.__getitem__) for operand in operands]
-    with _disable_current_modes():
+    with disable_current_modes():
         count = _count_iterations(attribute(test).graph, attribute(step).graph, start)
     tests = count if isinstance(count, Unknown) else count + 1
     return [

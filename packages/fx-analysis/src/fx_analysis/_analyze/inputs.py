@@ -10,11 +10,11 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from fx_analysis._analyze.kernels import Fakes
 from fx_analysis._load import first_line, quiet
 from fx_analysis._nodes import example, tensors_in
+from fx_analysis._private import pytree
 from graph_protocol import InputError
 
 _EXPORTABLE = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)

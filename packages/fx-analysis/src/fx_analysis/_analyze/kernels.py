@@ -8,10 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import graph_protocol as gp
 from fx_analysis._analyze.amounts import (
@@ -25,6 +21,14 @@ from fx_analysis._analyze.amounts import (
 )
 from fx_analysis._analyze.macs import kernel_macs
 from fx_analysis._analyze.storage import Block, BlockGraph, block_bytes, block_of, blocks_of
+from fx_analysis._private import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    disable_current_modes,
+    pytree,
+)
 from fx_analysis._shapes import Sizes, size_at
 
 aten = torch.ops.aten
@@ -69,7 +73,7 @@ class Fakes:
             if isinstance(fake, Tensor):
                 self.names[fake] = name
             if constant and type(tensor) is Tensor and tensor.numel() == 1 and tensor.is_cpu:
-                with _disable_current_modes():
+                with disable_current_modes():
                     fake.constant = tensor.detach().clone()
         return self._by_identity[tensor]
 
@@ -93,7 +97,7 @@ class Fakes:
     def _unpacked(self, packed: Any) -> list[Tensor]:
         """A quantized layer keeps its weights in an object, which gives new copies each time."""
         if id(packed) not in self._packed:
-            with _disable_current_modes():
+            with disable_current_modes():
                 state = packed.__getstate__() if packed._has_method("__getstate__") else ()
             leaves = pytree.tree_leaves(state)
             inner = (self._unpacked(x) for x in leaves if isinstance(x, torch.ScriptObject))
@@ -110,7 +114,7 @@ class Fakes:
         shape, strides = self.like((tuple(value.shape), value.stride()))
         if DATA_DEPENDENT in shape or DATA_DEPENDENT in strides:
             return DATA_DEPENDENT
-        with _disable_current_modes():
+        with disable_current_modes():
             meta = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
             return FakeTensor(self.mode, meta, value.device)
 
@@ -147,7 +151,7 @@ class Recorder(TorchDispatchMode):
             args[0].new_empty(args[0].shape) if func in _SHAPE_KEEPING else func(*args, **kwargs)
         )
         if func in _FILLS and result.is_cpu and known(amount(result.numel())) == 1:
-            with _disable_current_modes():
+            with disable_current_modes():
                 result.constant = func(*args, **kwargs)
         self.kernels.append(func)
         self.macs = total([self.macs, kernel_macs(func, args, kwargs, result)])

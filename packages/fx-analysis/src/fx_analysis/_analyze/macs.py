@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.utils.flop_counter import flop_registry
 
 from fx_analysis._analyze.amounts import Amount, Unknown, amount
 from fx_analysis._nodes import tensors_in
+from fx_analysis._private import OpOverload
 from fx_analysis._schemas import bind
 
 Arguments: TypeAlias = Mapping[str, Any]

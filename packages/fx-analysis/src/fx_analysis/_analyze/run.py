@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
 
 import graph_protocol as gp
 from fx_analysis._analyze.amounts import (
@@ -29,6 +28,7 @@ from fx_analysis._analyze.storage import Block, BlockGraph, block_bytes, blocks_
 from fx_analysis._graph import FxGraph, ordered
 from fx_analysis._load import first_line
 from fx_analysis._nodes import CALLS, attribute, example, op_name, tensors_in
+from fx_analysis._private import HigherOrderOperator, OpOverload
 
 
 @dataclass

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils import _pytree as pytree
 
 import graph_protocol as gp
 from fx_analysis._analyze.amounts import Amount, Unknown, amount
+from fx_analysis._private import pytree
 
 # Views of one tensor share one storage object.
 Block: TypeAlias = torch.UntypedStorage | Unknown

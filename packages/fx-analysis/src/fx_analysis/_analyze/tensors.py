@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._ops import OpOverload
 
 from fx_analysis._analyze.amounts import amount, known
 from fx_analysis._analyze.kernels import Fakes
 from fx_analysis._analyze.run import Run
 from fx_analysis._analyze.storage import block_bytes, block_of, tensor_bytes
 from fx_analysis._nodes import attribute, bodies, flat_args, tensors_in
+from fx_analysis._private import OpOverload
 from fx_analysis._schemas import arguments
 from graph_protocol import TensorRow
 from graph_protocol._internal import list_text

@@ -11,10 +11,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
 from irloom._commands.comparison import Array, Recording
+from irloom._torch.private import pytree
 
 
 class TorchRecorder:

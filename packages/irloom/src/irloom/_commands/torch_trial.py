@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
 from irloom._commands.racing import Figures, is_rounding, race
 from irloom._torch.capture.module import FusedModule, fuse
+from irloom._torch.private import pytree
 
 # Each tensor that a call changes, with its value beforehand.
 _Written: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]

@@ -8,10 +8,8 @@ from functools import partial
 from typing import Any
 
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
 
+from irloom._torch.private import aot_backend, forward_metadata
 from irloom._torch.regions.explain import explain
 from irloom._torch.regions.rewrite import FROZEN, Fusion
 
@@ -27,14 +25,10 @@ def backend(
     """Lower a captured graph to ATen, split off its backward pass, and fuse both."""
     unknown = dict(options or {})
     freeze = bool(unknown.pop("freeze", False))
-    return aot_autograd(
+    return aot_backend(
         fw_compiler=_fuse,
         bw_compiler=partial(_fuse, frees_early=True),
         inference_compiler=partial(_fuse, freeze=freeze),
-        # Saves fewer tensors for the backward pass, by recomputing what is cheap once fused.
-        partition_fn=min_cut_rematerialization_partition,
-        # Writes to inputs stay in the graph, where a kernel makes them in place.
-        keep_inference_input_mutations=True,
     )(module, example_inputs, **others, **{"options": unknown} if unknown else {})
 
 
@@ -45,8 +39,10 @@ def _fuse(
     freeze: bool = False,
     frees_early: bool = False,
 ) -> Callable[[list[Any]], Any]:
-    _decline_donations()
-    if freeze and (metadata := TracingContext.get().fw_metadata):
+    if metadata := forward_metadata():
+        # Unless told that no saved tensor is overwritten, torch refuses `retain_graph`.
+        metadata.bw_donated_idxs = []
+    if freeze and metadata:
         inputs = module.graph.find_nodes(op="placeholder")
         for number in metadata.static_input_indices:
             inputs[number].meta[FROZEN] = True
@@ -70,10 +66,3 @@ def _boxed(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
     run = partial(module.forward)
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
-
-
-def _decline_donations() -> None:
-    """Say that the backward pass overwrites no saved tensor, or torch refuses `retain_graph`."""
-    context = TracingContext.try_get()
-    if context and context.fw_metadata:
-        context.fw_metadata.bw_donated_idxs = []

@@ -12,9 +12,9 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+
+from . import _private
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -77,8 +77,8 @@ def autograd_kernel(rules: Derivatives) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         arguments = bind(rules.op, args, kwargs)
         lengths = [len(x) if isinstance(x, list) else None for x in arguments]
-        site = _Site(rules, lengths, torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
-        with enable_single_level_autograd_function():
+        site = _Site(rules, lengths, torch.is_grad_enabled(), _private.is_forward_mode_enabled())
+        with _private.enable_single_level_autograd_function():
             return function.apply(site, *site.flat(arguments))
 
     return kernel
@@ -105,7 +105,7 @@ class _Site:
         return [next(rest) if n is None else list(islice(rest, n)) for n in self.lengths]
 
 
-class _Record(_SingleLevelFunction):
+class _Record(_private.SingleLevelFunction):
     """Acts on one level of differentiation, as the autograd kernels of ATen do.
 
     `apply` turns both modes off around `forward` and `jvp`. They are turned back on, or the outer
@@ -115,9 +115,8 @@ class _Record(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, site: _Site, *leaves: Any) -> Any:
         # `apply` restores both modes.
-        torch._C._set_grad_enabled(site.reverse_mode)
-        torch._C._set_fwd_grad_enabled(site.forward_mode)
-        with torch._C._AutoDispatchBelowAutograd():
+        _private.set_modes(reverse=site.reverse_mode, forward=site.forward_mode)
+        with _private.below_autograd():
             results = call(site.rules.op, site.nested(leaves))
         saved = [*leaves, *(as_tuple(results) if site.rules.saves_results else ())]
         tensors = [item if isinstance(item, torch.Tensor) else None for item in saved]
@@ -141,7 +140,7 @@ class _Record(_SingleLevelFunction):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> Any:
-        with forward_ad._set_fwd_grad_enabled(True):
+        with _private.forward_mode(True):
             primals = [t if t is None else _primal(t) for t in ctx.saved_tensors]
             found = ctx.site.rules.jvp(ctx.site.nested(tangents), *_restored(ctx, primals))
         return found[0] if len(found) == 1 else tuple(found)

@@ -8,11 +8,13 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch._decomp import pre_autograd_decomposition_table
-from torch._prims_common import compute_elementwise_output_strides
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from ._autograd import Derivatives, Tensors, as_tuple, bind, call
+from ._private import (
+    FunctionalTensorMode,
+    compute_elementwise_output_strides,
+    pre_autograd_decomposition_table,
+)
 from ._registration import Operator, lookup
 
 _NARROW = (torch.float16, torch.bfloat16)

@@ -20,7 +20,6 @@ from pathlib import Path
 
 import torch
 
-_TORCH = Path(torch.__file__).parent
 _LINUX = sys.platform == "linux"
 # The loops of formulas must be vectorised, and must round as the formula is written.
 _LOOP_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
@@ -74,7 +73,10 @@ def build(package: Path, folder: Path, objects: Path) -> Path:
 
 def find_nvcc() -> Path | None:
     """nvcc from `CUDA_HOME`, the search path, NVIDIA's wheel or the toolkit's usual folder."""
-    homes = [os.environ.get("CUDA_HOME"), *sorted(_TORCH.parent.glob("nvidia/cu*"))]
+    homes = [
+        os.environ.get("CUDA_HOME"),
+        *sorted(Path(torch.__file__).parents[1].glob("nvidia/cu*")),
+    ]
     chosen, *wheels = (home and shutil.which("nvcc", path=Path(home, "bin")) for home in homes)
     places = [chosen, shutil.which("nvcc"), *wheels, shutil.which("/usr/local/cuda/bin/nvcc")]
     return next((Path(place).resolve() for place in places if place), None)
@@ -82,13 +84,14 @@ def find_nvcc() -> Path | None:
 
 def compile_command(package: Path, source: Path, nvcc: Path | None) -> list[str]:
     """The command that compiles one source, without the name of its output."""
+    from torch.utils import cpp_extension  # which imports setuptools, and so is slow to load
+
     common = [
         "-std=c++20",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(["-DWITH_CUDA"] if nvcc else []),
         f"-I{package / 'csrc'}",
-        *("-isystem", str(_TORCH / "include")),
-        *("-isystem", str(_TORCH / "include/torch/csrc/api/include")),
+        *(word for path in cpp_extension.include_paths() for word in ("-isystem", path)),
         *("-c", str(source)),
     ]
     if source.suffix == ".cpp":
@@ -139,7 +142,10 @@ def _compiler() -> list[str]:
 
 
 def _link_command(objects: list[str], nvcc: Path | None) -> list[str]:
-    flags = ["-shared", *objects, f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+    from torch.utils import cpp_extension
+
+    folders = [f"-L{path}" for path in cpp_extension.library_paths()]
+    flags = ["-shared", *objects, *folders, "-lc10", "-ltorch_cpu"]
     if _LINUX:
         # The linker names a body that was left out more clearly than the loader does.
         flags += ["-lgomp", "-Xlinker", "--no-undefined"]

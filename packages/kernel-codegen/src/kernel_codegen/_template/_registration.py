@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch.utils import _pytree as pytree
 
 from . import _native
 from ._autograd import Derivatives, as_tuple, autograd_kernel, bind, call
+from ._private import pytree, schemas_named
 
 # A registration lasts only as long as its library object.
 _LIBRARIES: list[torch.library.Library] = []
@@ -125,7 +125,7 @@ def _free_namespace(wanted: str, schemas: Sequence[str], package: Path) -> str:
     names = {schema.partition("(")[0].partition(".")[0] for schema in schemas}
 
     def is_free(namespace: str) -> bool:
-        return not any(torch._C._jit_get_schemas_for_operator(f"{namespace}::{n}") for n in names)
+        return not any(schemas_named(f"{namespace}::{n}") for n in names)
 
     if is_free(wanted):
         return wanted

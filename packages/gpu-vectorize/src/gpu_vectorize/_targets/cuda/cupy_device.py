@@ -129,4 +129,4 @@ def _torch_stream(cuda: Any, index: int) -> Callable[[], Any]:
         lambda n: cuda.Stream.from_external(_ForeignStream(n))
     )
     # As in Inductor's launches: `torch.cuda.current_stream` takes longer than a launch.
-    return lambda: wrap(torch._C._cuda_getCurrentRawStream(index))
+    return lambda: wrap(torch._C._cuda_getCurrentRawStream(index))  # noqa: TID251

@@ -12,10 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table, pre_autograd_decomposition_table
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpu_vectorize._internal import tensor
 from irloom._torch.aten.aliases import Alias
@@ -27,8 +23,16 @@ from irloom._torch.aten.dtypes import (
     number,
     type_of,
 )
+from irloom._torch.private import (
+    COMPOSITE,
+    OpOverload,
+    TorchDispatchMode,
+    decomposition_table,
+    no_torch_function,
+    pre_autograd_decomposition_table,
+    pytree,
+)
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Definitions that are slower than torch's kernel, or whose results or strides differ from its.
 _DECLINED = re.compile(
     r"(lstm|gru|rnn_\w+|grid_sampler\w*|affine_grid\w*|im2col|col2im|upsample\w+|_upsample\w+"
@@ -41,7 +45,7 @@ _FIXED_NUMBERS = (0, 1, -1, 2, 3, -2, 0.5, -0.5)
 
 def is_composite(op: OpOverload) -> bool:
     """Whether eager itself runs the op as other ops."""
-    return op.namespace == "aten" and op.has_kernel_for_dispatch_key(_COMPOSITE)
+    return op.namespace == "aten" and op.has_kernel_for_dispatch_key(COMPOSITE)
 
 
 @functools.cache
@@ -55,13 +59,13 @@ def definition_of(op: OpOverload) -> Callable[..., Any] | None:
     if is_random or _DECLINED.fullmatch(op.overloadpacket.__name__):
         return None
     if is_composite(op):
-        return functools.partial(op._op_dk, _COMPOSITE)
+        return functools.partial(op._op_dk, COMPOSITE)
     return decomposition_table.get(op)
 
 
 class _StandIn(torch.Tensor):
     alias: Alias
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, *arguments: Any, **named: Any) -> Any:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload
 
 from gpu_vectorize._internal import Ints, tensor
 from irloom._torch.aten.dtypes import Unsupported
+from irloom._torch.private import OpOverload
 
 Arguments: TypeAlias = Mapping[str, Any]
 Layout: TypeAlias = Callable[[Ints, Arguments], Ints]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from gpu_vectorize._internal import Tensor, arranging, ir, ops, statistics, tensor
 from irloom._torch.aten import dtypes, layouts
@@ -16,6 +15,7 @@ from irloom._torch.aten.dtypes import Unsupported, number, type_of
 from irloom._torch.aten.layouts import Arguments, Layout
 from irloom._torch.aten.table import Rule, by_name, lowers, register
 from irloom._torch.aten.views import axes_of
+from irloom._torch.private import OpOverload
 
 # Each part of a concatenation is a launch of its own.
 _MOST_PARTS = 64

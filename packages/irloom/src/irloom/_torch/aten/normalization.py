@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
-from torch._ops import OpOverload
 
 from gpu_vectorize._internal import (
     Ints,
@@ -22,6 +21,7 @@ from irloom._torch.aten.dtypes import type_of, widened
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Rule, by_name, lowers, register
 from irloom._torch.aten.views import axes_of
+from irloom._torch.private import OpOverload
 
 
 def _softmaxes(names: str, compute: Callable[[Tensor, Sequence[int]], Tensor]) -> None:

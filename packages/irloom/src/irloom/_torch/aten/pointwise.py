@@ -7,13 +7,13 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 
 from gpu_vectorize._internal import ir, tensor
 from irloom._torch.aten import dtypes, layouts
 from irloom._torch.aten.dtypes import DynamicFloat, DynamicInt, opmath
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Lowering, Rule, parameters, register
+from irloom._torch.private import OpOverload
 
 Promotion = Literal["common", "float", "compare", "logical", "first"]
 

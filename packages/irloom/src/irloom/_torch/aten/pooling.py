@@ -6,8 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from torch._ops import OpOverload
-
 from gpu_vectorize._internal import (
     Tensor,
     Value,
@@ -23,6 +21,7 @@ from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported, widened
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Lowering, Rule, by_name, register
+from irloom._torch.private import OpOverload
 
 # Uneven windows are masks over the whole axis, so the work grows with their number.
 _MOST_UNEVEN_WINDOWS = 16

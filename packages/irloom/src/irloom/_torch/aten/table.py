@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
 from irloom._torch.aten import layouts
 from irloom._torch.aten.layouts import Arguments, Layout
+from irloom._torch.private import OpOverload
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 

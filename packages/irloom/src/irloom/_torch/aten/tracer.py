@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.fx.node import map_arg
 
 from gpu_vectorize._internal import tensor
@@ -18,6 +17,7 @@ from irloom._torch.aten.decompositions import Expansion, definition_of, is_compo
 from irloom._torch.aten.dtypes import Unsupported, dynamic
 from irloom._torch.aten.products import LIBRARY_IS_BEST
 from irloom._torch.aten.table import Rule, bind, functional, rule_for
+from irloom._torch.private import OpOverload
 
 aten = torch.ops.aten
 _TAKE_EMPTY = (

@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from torch._ops import OpOverload
-
 from gpu_vectorize._internal import Ints, ShapeError, Tensor, tensor
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Rule, by_name, register, view
+from irloom._torch.private import OpOverload
 
 
 def axes_of(x: Tensor, dim: int | Sequence[int]) -> list[int]:

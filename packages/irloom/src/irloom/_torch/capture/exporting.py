@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
 from irloom._torch.aten import Unsupported
 from irloom._torch.capture.structure import Flattener, unflatten
+from irloom._torch.private import assume, pytree
 
 _TRAINING = attrgetter("training")
 _OWN_ATTRIBUTES = frozenset({*vars(nn.Module()), "_output_capturing_hooks_installed"})
@@ -82,7 +82,7 @@ def _equate_cache_sizes(pairs: Sequence[tuple[Any, Any]]) -> None:
             for size, same in zip(
                 traced.shape, firsts.setdefault(example.shape, traced).shape, strict=True
             ):
-                torch._check(size == same)
+                assume(size == same)
 
 
 def export(

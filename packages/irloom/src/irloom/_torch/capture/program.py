@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
 
+from irloom._torch.private import pytree
 from irloom._torch.regions import guards
 from irloom._torch.regions.examples import example, hint
 from irloom._torch.regions.rewrite import FROZEN, Fuser, Fusion

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import Dim
-from torch.utils import _pytree as pytree
 
 from graph_protocol import InputError
 from irloom._torch.capture.structure import Flattener
+from irloom._torch.private import pytree
 
 
 class ShapeHistory:

@@ -7,16 +7,14 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._dynamo import guards
 from torch.autograd import profiler
 
 from gpu_vectorize._internal import tensor
 from irloom._torch.aten import Alias, Spec, Storage, Trace
+from irloom._torch.private import is_profiling, reinterpret
 from irloom._torch.regions import devices
 from irloom._torch.regions.kernels import Kernel
 
-# A tensor on another's memory that autograd does not take for a view of it.
-_reinterpret = guards._reinterpret_tensor  # type: ignore[attr-defined]
 _address = torch.Tensor.data_ptr
 _current_stopwatch = tensor.profiling.Stopwatch.current.get
 
@@ -122,11 +120,11 @@ class BoundPlan:
             if donor is None:
                 tensors.append(self._allocate(shape, strides, dtype))
             else:
-                tensors.append(_reinterpret(tensors[donor], shape, strides, 0))
+                tensors.append(reinterpret(tensors[donor], shape, strides, 0))
         addresses = [*map(_address, tensors), *self._no_arena]
         if self._frozen:
             addresses[len(self._bytes) : len(self._bytes)] = self._panels(tensors, addresses)
-        if profiler._is_profiler_enabled:
+        if is_profiling():
             for name, step in self.plan.steps:
                 with profiler.record_function(f"irloom::{name}"):
                     step.run(addresses, tensors)

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 
 import torch
-from torch._C._dynamo import guards
 
 import libdevice_lowering
 from gpu_vectorize._internal import Cpu, Ints, Target, cuda_target, disk_cache, ir, tensor
 from graph_protocol import InputError
 from irloom._torch.aten.arithmetic import DIVISION_BY_ZERO
+from irloom._torch.private import empty_strided_cpu
 
 Allocate = Callable[[Ints, Ints, torch.dtype], torch.Tensor]
 
@@ -58,8 +58,7 @@ def compiler_for(device: torch.device) -> tensor.Compiler:
 def allocator(device: torch.device) -> Allocate:
     """A function from a shape, strides and a dtype to a new tensor."""
     if device.type == "cpu":
-        # Half the cost of `torch.empty_strided`, since it goes around the dispatcher.
-        return guards._empty_strided_cpu  # type: ignore[attr-defined, no-any-return]
+        return empty_strided_cpu
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )

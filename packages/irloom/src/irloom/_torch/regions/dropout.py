@@ -17,6 +17,7 @@ from torch import fx
 
 from gpu_vectorize._internal import twister
 from irloom._torch.aten import bind
+from irloom._torch.private import OpOverload
 from irloom._torch.regions.examples import example
 
 aten = torch.ops.aten
@@ -55,7 +56,7 @@ def _is_unpacked(node: fx.Node) -> bool:
 def _masked(
     graph: fx.Graph, x: fx.Node, kept: float, result: torch.Tensor, flags: torch.Tensor
 ) -> tuple[fx.Node, fx.Node]:
-    def call(target: torch._ops.OpOverload, value: object, *args: object) -> fx.Node:
+    def call(target: OpOverload, value: object, *args: object) -> fx.Node:
         node = graph.call_function(target, args)  # type: ignore[arg-type]
         node.meta["val"] = value
         return node

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
+
+from irloom._torch import private
 
 Guard: TypeAlias = Callable[[Sequence[Any]], bool]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 
 def never(arguments: Sequence[Any]) -> bool:
@@ -22,9 +21,9 @@ def never(arguments: Sequence[Any]) -> bool:
 def obstacle(arguments: Sequence[Any]) -> str | None:
     """Why a call must go through torch's own ops, which do more here than compute values."""
     tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
-    if _is_tracing():
+    if private.is_tracing():
         return "the call is being traced"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if private.is_transformed():
         return "a function transform or forward-mode differentiation is active"
     if any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):
         return "an input is a tensor subclass"
@@ -37,34 +36,20 @@ def obstacle(arguments: Sequence[Any]) -> str | None:
     return None
 
 
-def _is_tracing() -> bool:
-    return (
-        torch._C._is_tracing()
-        or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-    )
-
-
 def _is_plain_memory(tensor: torch.Tensor) -> bool:
     return (
         tensor.layout == torch.strided
-        and torch._C._has_storage(tensor)
+        and private.has_storage(tensor)
         and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
     )
 
 
 def guard(arguments: Sequence[Any]) -> Guard:
-    """A test that a later call has this one's types, layouts and numbers, and no obstacle.
-
-    `TensorGuards` compares types, layouts and dispatch keys in C++. The keys include the thread's
-    own, so it also notices autocast and function transforms. It overlooks tracing modes.
-    """
+    """A test that a later call has this one's types, layouts and numbers, and no obstacle."""
     tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
     others = [(i, repr(a)) for i, a in enumerate(arguments) if not isinstance(a, torch.Tensor)]
-    check = TensorGuards(
-        *(arguments[i] for i in tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
-    is_grad_enabled, count_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
+    check = private.likeness(*(arguments[i] for i in tensors))
+    is_grad_enabled, count_modes = torch.is_grad_enabled, private.count_dispatch_modes
     grad, default = is_grad_enabled(), torch.get_default_dtype()
 
     def same_tensors(now: Sequence[Any]) -> bool:
@@ -73,7 +58,7 @@ def guard(arguments: Sequence[Any]) -> Guard:
             and is_grad_enabled() is grad
             and torch.get_default_dtype() is default
             and not count_modes()
-            and forward_ad._current_level < 0
+            and not private.is_forward_mode()
         )
 
     def same_arguments(now: Sequence[Any]) -> bool:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
 import fx_analysis as fa
 from gpu_vectorize._internal import tensor
 from irloom._torch import aten
+from irloom._torch.private import OpOverload
 from irloom._torch.regions import devices
 from irloom._torch.regions.examples import described, example, hint, is_number, tensors_in
 

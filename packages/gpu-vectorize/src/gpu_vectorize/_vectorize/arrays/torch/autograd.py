@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch._C._functorch import TransformType, get_interpreter_stack
 
 from gpu_vectorize._ir import ArrayType
 from gpu_vectorize._passes.autodiff import GradientError, is_continuous
+from gpu_vectorize._vectorize.arrays.torch.private import count_forward_modes, is_transformed
 from gpu_vectorize._vectorize.calls.routine import Routine
 
 
@@ -25,13 +25,6 @@ class Launcher(Protocol):
     def run(
         self, version: torch.Tensor | None, operands: Sequence[Any]
     ) -> Sequence[torch.Tensor]: ...
-
-
-def is_transformed() -> bool:
-    """Whether tensors may carry a tangent or a batch dimension beside their memory."""
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 def needs_gradient(values: Sequence[Any]) -> bool:
@@ -93,7 +86,7 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         routine = ctx.launcher.routine
-        if sum(level.key() == TransformType.Jvp for level in get_interpreter_stack() or ()) > 1:
+        if count_forward_modes() > 1:
             # torch hides the outer level from this method, which would silently give zeros.
             reason = "forward mode cannot be nested; use reverse mode for one of the two levels"
             raise GradientError(routine.kernel.name, reason)

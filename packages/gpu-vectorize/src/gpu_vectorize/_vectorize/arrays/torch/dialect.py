@@ -7,19 +7,19 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch._C import _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 
 from gpu_vectorize._ir import Type
-from gpu_vectorize._vectorize.arrays.torch.autograd import is_transformed
 from gpu_vectorize._vectorize.arrays.torch.library import DTYPES, device_of, real_tensors
+from gpu_vectorize._vectorize.arrays.torch.private import (
+    has_storage,
+    has_tracer,
+    is_transformed,
+    is_unwatched,
+    likeness,
+)
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.dialect import ArrayClass, Dialect
 from gpu_vectorize._vectorize.calls.geometry import Geometry
-
-
-def has_tracer() -> bool:
-    return bool(_len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def _key(x: torch.Tensor) -> tuple[Hashable, ...] | None:
@@ -41,19 +41,13 @@ def _dialect(call: Call) -> Dialect | None:
         "{0}.data_ptr()",
         functools.partial(_allocator, device),
         conditions=("(address := {0}.data_ptr()) and not address % {0}.itemsize",),
-        guard=lambda: not _len_torch_dispatch_stack() and forward_ad._current_level < 0,
-        likeness=_likeness,
+        guard=is_unwatched,
+        likeness=likeness,
     )
 
 
-def _likeness(x: torch.Tensor) -> Any:
-    """This compares dispatch keys, the thread's too, and so notices lazy views and transforms."""
-    guards: Any = torch._C._dynamo.guards  # whose stubs are wrong
-    return guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
 def _is_real(x: torch.Tensor) -> bool:
-    return x.layout == torch.strided and torch._C._has_storage(x) and not x.is_meta
+    return x.layout == torch.strided and has_storage(x) and not x.is_meta
 
 
 def _allocator(device: torch.device, type_: Type, geometry: Geometry) -> Callable[[], Any]:

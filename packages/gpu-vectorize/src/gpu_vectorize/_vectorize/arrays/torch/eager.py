@@ -10,6 +10,7 @@ import torch
 
 from gpu_vectorize._targets.protocol import Launch
 from gpu_vectorize._vectorize.arrays.torch.library import DTYPES, device_of, real_tensors
+from gpu_vectorize._vectorize.arrays.torch.private import dispatch_keys
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.execute import geometries, launch
 from gpu_vectorize._vectorize.calls.routine import Routine
@@ -94,8 +95,7 @@ def _describe(call: Call) -> Hashable | None:
                 address, strides = x.data_ptr(), x.stride()
             except RuntimeError:  # it is sparse, nested or batched
                 return None
-            flags = torch._C._dispatch_keys(x).raw_repr()
-            key += x.dtype, x.shape, strides, x.device, flags, address % x.itemsize
+            key += x.dtype, x.shape, strides, x.device, dispatch_keys(x), address % x.itemsize
             if not address:
                 return None
         elif type(x) in SCALARS and (type(x) is not int or is_int64(x)):
