@@ -33,7 +33,7 @@ def reach_of(core: Core, itemsize: int, processor: Processor) -> Reach:
 
 def capacity(itemsize: int, processor: Processor) -> int:
     """The most entries of a table that is faster to permute than to gather from."""
-    if processor.has_mask_registers and itemsize in _PERMUTES:
+    if processor.has("avx512bw") and itemsize in _PERMUTES:
         return 256 // itemsize if itemsize > 1 or processor.has("avx512vbmi") else 0
     return 32 // itemsize if processor.has("avx2") and itemsize in (4, 8) else 0
 
@@ -50,9 +50,8 @@ def permute(b: ll.IRBuilder, table: ll.Value, index: ll.Value, processor: Proces
     """The entries of a vector of integers that fills one, two or four registers."""
     entry, lanes = table.type.element, lanes_of(index)
     index = values.resize(b, index, ll.VectorType(entry, lanes))
-    width = processor.vector_bits // entry.width
-    registers, picks = _cut(b, table, width), _cut(b, index, width)
-    look_up = _permute_512 if processor.has_mask_registers else _permute_256
+    look_up, bits = (_permute_512, 512) if processor.has("avx512bw") else (_permute_256, 256)
+    registers, picks = (_cut(b, vector, bits // entry.width) for vector in (table, index))
     parts = [look_up(b, registers, pick) for pick in picks]
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=True)
