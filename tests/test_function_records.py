@@ -56,8 +56,11 @@ def test_aten_names_and_derivatives(name, function):
     leaves = [torch.tensor(x, requires_grad=True) for x in given]
     expected = aten(name)(*leaves)
     np.testing.assert_allclose(run(kernel(function), *given), expected.detach(), atol=1e-15)
-    (slope,) = torch.autograd.grad(expected.sum(), leaves[0])
-    actual = run(vjp(kernel(function), [0]), *given, np.ones(len(POINTS)))
+    if not expected.requires_grad:
+        return  # torch has no derivative, so test_special_functions.py compares ours with mpmath's
+    along = 1 if function.name.startswith("gammainc") else 0  # torch has only that one
+    (slope,) = torch.autograd.grad(expected.sum(), leaves[along])
+    actual = run(vjp(kernel(function), [along]), *given, np.ones(len(POINTS)))
     defined = expected.isfinite().numpy()
     # torch's hardsigmoid has the slope 1/6 rounded to float32.
     np.testing.assert_allclose(actual[defined], slope[defined], rtol=1e-7, atol=1e-15)

@@ -38,7 +38,7 @@ for function, harmless, endless in [
         print(np.array_equal(function(harmless), before))
 
 # A handler that does not raise runs in the middle of the kernel, which then goes on.
-flag = np.ones(1)
+flag = np.ones(1000)  # too long a table to be held in registers
 wait = from_source("def f(x, t):\\n while t[x]: pass\\n return 7", excluded="t")
 wait(0, flag * 0)
 signal.signal(signal.SIGINT, lambda *_: flag.fill(0))

@@ -62,16 +62,17 @@ class CompileError(InputError, TypeError):
         self.reason, self.remedy, self.place = reason, remedy, place
         self.filename, self.line, self.column = place.filename, place.line, place.column
 
-    def seen_from(self, place: Place) -> CompileError:
-        """This error, which is in a library, at the place that calls the library."""
-        library = library_of(self.place.filename)
-        if library in (None, _OWN.name):
-            return CompileError(self.reason, self.remedy, place)
-        return CompileError(f"in code from {library}: {self.reason}", _REWRITE, place)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.reason, self.remedy, self.place)
 
 
 class ShapeError(CompileError):
     """The shape of a result depends on values. It may compile once those are constants."""
+
+
+def seen_from(place: Place, error: CompileError) -> CompileError:
+    """An error that is in a library, at the place that calls the library."""
+    library = library_of(error.place.filename)
+    if library in (None, _OWN.name):
+        return CompileError(error.reason, error.remedy, place)
+    return CompileError(f"in code from {library}: {error.reason}", _REWRITE, place)

@@ -32,7 +32,7 @@ from gpu_vectorize._python.branches import (
     resume,
 )
 from gpu_vectorize._python.context import Context, Unreachable
-from gpu_vectorize._python.errors import CompileError, library_of
+from gpu_vectorize._python.errors import CompileError, library_of, seen_from
 from gpu_vectorize._python.expressions import Scope
 from gpu_vectorize._python.functions import (
     Definition,
@@ -104,7 +104,7 @@ class Frame(Statements):
             is_generated = caller and error.filename.startswith("<")  # as by a library's `exec`
             if callee in (None, caller) and not is_generated:
                 raise
-            raise error.seen_from(self.scope.syntax.place(node)) from None
+            raise seen_from(self.scope.syntax.place(node), error) from None
         self.context.line = line
         return result
 

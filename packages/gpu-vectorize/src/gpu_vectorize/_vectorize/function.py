@@ -116,10 +116,9 @@ class vectorize(UfuncMethods):
         """
         # This is most of the cost of a small call, so it is written out in one piece.
         key: tuple[Any, ...] = ()
-        operands, is_plain = args, where is True
+        operands, is_plain, has_keywords = args, where is True, False
         if kwargs:
-            if any(name in self._keywords for name in kwargs):
-                return self._call_with_keywords(args, kwargs, out, where)
+            has_keywords = any(name in self._keywords for name in kwargs)
             key, operands = tuple(kwargs), (*args, *kwargs.values())
         if out is not None:
             key += (len(operands),)
@@ -141,20 +140,21 @@ class vectorize(UfuncMethods):
             else:
                 is_plain = False
                 break
-        if is_plain:
+        if is_plain and not has_keywords:
             shortcut = self._shortcuts.get(key)
             if shortcut is not None and (result := shortcut(*operands)) is not None:
                 return result
 
-        call = self._bundle(args, kwargs, out, where)
-        proceed = functools.partial(self._learn, key) if is_plain else self._dispatch
         try:
+            if has_keywords:
+                return self._call_with_keywords(args, kwargs, out, where)
+            call = self._bundle(args, kwargs, out, where)
+            proceed = functools.partial(self._learn, key) if is_plain else self._dispatch
             return _run(self._specializer, call, proceed)
         except CompileError as error:
             __tracebackhide__ = True
             raise for_the_user(error) from None
 
-    @short_traceback
     def _call_with_keywords(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, where: Any
     ) -> Any:

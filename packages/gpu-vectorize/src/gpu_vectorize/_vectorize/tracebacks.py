@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from gpu_vectorize._python import CompileError
-from gpu_vectorize._python.errors import Place, library_of
+from gpu_vectorize._python.errors import Place, library_of, seen_from
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -44,5 +44,5 @@ def for_the_user(error: CompileError) -> CompileError:
         if owner is None:
             text = linecache.getline(filename, line).rstrip()
             start = len(text) - len(text.lstrip())
-            return error.seen_from(Place(filename, line, text, start + 1, len(text) - start))
+            return seen_from(Place(filename, line, text, start + 1, len(text) - start), error)
     return error.with_traceback(None)
