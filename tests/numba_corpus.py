@@ -102,7 +102,7 @@ def gather(package):
     with mock.patch.multiple(numba, **{d: recording(d, getattr(numba, d)) for d in decorators}):
         modules = [*map(importlib.import_module, names)]
     for lazy in (x for module in modules for x in vars(module).values() if package == "numbagg"):
-        if hasattr(lazy, "func") and isinstance(getattr(lazy, "layout", None), str):
+        if hasattr(lazy, "signature") and isinstance(getattr(lazy, "layout", None), str):
             records.append(Record("guvectorize", lazy.func, (lazy.signature, lazy.layout), {}))
     own = {each.name: each for each in records if each.function.__module__.startswith((*names,))}
     return sorted(own.values(), key=lambda each: zlib.crc32(each.name.encode()))
@@ -196,7 +196,8 @@ def trials_of(record):
                 ]
                 parameters = [(t, rank) for (t, _), rank in zip(parameters, ranks, strict=True)]
             compiled = compile_once(numba)
-            for is_wild in (False, True):
+            # numba's fastmath leaves NaNs and infinities undefined.
+            for is_wild in (False,) if options.get("fastmath") else (False, True):
                 with contextlib.suppress(Exception):
                     random = np.random.default_rng(0)
                     arguments = [sample(*each, is_wild, random) for each in parameters]

@@ -156,3 +156,42 @@ def array_programs(draw, kind):
     body = writer.block(2, False, (1, 2, 3))
     lines = [HELPERS, "def f(x, k):", *(f"    {line}" for line in start), *body]
     return "\n".join([*lines, "    return a, b, m, s", ""])
+
+
+# Each gives a name a vector of some new length. A is `y` or `z`, and B is the other one.
+_RESIZINGS = [
+    "A = A[1:].copy()", "A = np.append(A, i)", "A = np.concatenate((A, B))[:6].copy()", "A = x * i",
+    "A = np.ones(len(A) + k, x.dtype)", "A = B[::2] + 1", "A, B = B, A", "A = A[A % 2 == 0]",
+    "A[:1] += i", "s += (A * np.arange(len(A))).sum()", "A = first", "A = -A",
+]  # fmt: skip
+_CONDITIONS = ["k > i", "len(A) < 4", "len(A) > len(B)", "A.sum() % 3", "(i + k) % 2"]
+
+
+@st.composite
+def resizing_programs(draw):
+    """`f(x, k)` on integers. Its vectors change length on some paths through its loops."""
+
+    def filled(forms):
+        a, b = draw(st.permutations("yz"))
+        return draw(st.sampled_from(forms)).replace("A", a).replace("B", b)
+
+    def statement(depth):
+        kind = draw(st.sampled_from(["plain", "plain", "exit", *["if", "else", "for"] * depth]))
+        if kind == "plain":
+            return [filled(_RESIZINGS)]
+        if kind == "exit":
+            return [f"if {filled(_CONDITIONS)}: {filled(['break', 'continue'])}"]
+        head = "for i in range(k):" if kind == "for" else f"if {filled(_CONDITIONS)}:"
+        return [head, *block(depth - 1), *(["else:", *block(depth - 1)] if kind == "else" else [])]
+
+    def block(depth):
+        return [f"    {x}" for _ in range(draw(st.integers(1, 2))) for x in statement(depth)]
+
+    body = [
+        "first = x[:2].copy()",
+        "y, z, s = first, x + 1, 0",
+        "for i in range(k + 2):",
+        *block(2),
+    ]
+    body.append("return s + (y * y[::-1].cumsum()).sum() + z.sum(), 100 * len(y) + len(z)")
+    return "\n    ".join(["def f(x, k):", *body])

@@ -149,6 +149,7 @@ CLOSE = together(*[mixed((1, 1.5), (0, 10), powers(-100, 100))] * 2)
 CASES = [
     Case("gammaln", "x > 0", log_gamma, POSITIVE, 4),
     Case("gammaln", "x < 0", log_gamma, NEGATIVE, 4, at_least_1),
+    Case("loggamma", "all", log_gamma, POSITIVE, 4),
     Case("gamma", "all", mp.gamma, mixed((-6, 6), (-180, 172), TINY), 6),
     Case("digamma", "x > 0", mp.digamma, POSITIVE, 4),
     Case("digamma", "x < 0", mp.digamma, NEGATIVE, 8,
@@ -175,6 +176,7 @@ CASES = [
     Case("rel_entr", "all", lambda x, y: x * mp.log(x / y), CLOSE, 5),
     Case("kl_div", "all", lambda x, y: x * mp.log(x / y) - x + y, CLOSE, 5,
          lambda y, a, b: max(y, abs(a - b))),
+    Case("huber", "all", lambda d, r: r * r / 2 if r <= d else d * (r - d / 2), TWO_SIZES, 2),
     Case("i0", "all", functools.partial(mp.besseli, 0), SIGNED, 8),
     Case("i1", "all", functools.partial(mp.besseli, 1), SIGNED, 8),
     Case("i0e", "all", lambda x: mp.besseli(0, x) * mp.exp(-abs(x)), SIGNED, 8),

@@ -7,11 +7,11 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, note, settings
+from hypothesis import assume, example, given, note, settings
 from hypothesis import strategies as st
 
-from array_programs import array_programs
-from gpu_vectorize import from_source
+from array_programs import array_programs, resizing_programs
+from gpu_vectorize import CompileError, from_source
 from gpu_vectorize._python import Weak
 from ir_kernels import layout_of
 from language_programs import programs
@@ -98,6 +98,27 @@ def test_views_copies_and_writes_agree_with_python(case):
     results = from_source(source, signature="(n),()->(p),(q),(r,s),()")(x, k)
     for result, column in zip(results, columns, strict=True):
         np.testing.assert_array_equal(result, column, strict=True)
+
+
+@settings(max_examples=settings.default.max_examples // 3)
+@given(resizing_programs())
+@example("""def f(x, k):
+    kept = np.zeros(1, x.dtype)
+    for i in range(k + 1):
+        if i == len(kept):
+            kept = np.concatenate((kept, kept))
+        kept[i] = x[i]
+    return kept.sum(), len(kept)""")
+def test_arrays_that_change_length_in_a_loop_agree_with_python(source):
+    note(source)
+    x, k = np.random.default_rng(0).integers(-20, 20, (8, 4)), np.arange(8) % 4
+    exec(source, scope := {"np": np})
+    try:
+        results = from_source(source, signature="(n),()->(),()")(x, k)
+    except CompileError as error:
+        assume("may share memory" not in error.reason)
+        raise
+    np.testing.assert_array_equal(np.transpose(results), [*map(scope["f"], x, k)])
 
 
 @pytest.mark.parametrize("target", TARGETS)

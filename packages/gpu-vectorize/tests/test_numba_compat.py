@@ -212,3 +212,16 @@ def test_bad_arguments_are_refused_by_the_decorator(decorate, error, message):
 def test_a_call_that_fits_no_signature_lists_them():
     with pytest.raises(CompileError, match=r"takes \(float64\)(.|\n)*\(float32\)"):
         numba_compat.vectorize(["f4(f4)"])(lambda x: x)(X)
+
+
+@pytest.mark.parametrize(("target", "expected"), [("cpu", "f8"), ("parallel", "f4")])
+def test_only_some_targets_prefer_an_exact_signature_to_an_earlier_one(jit, target, expected):
+    same = jit.vectorize(["f8(f8)", "f4(f4)"], target=target)(lambda a: a)
+    assert same(np.float32([1])).dtype == expected
+
+
+@pytest.mark.parametrize("signatures", [[], ["f4(f4, b1)", "f8(f8, b1)"], [(numba.f8, numba.b1)]])
+def test_numbas_own_code_calls_a_ported_ufunc(signatures):
+    halve = numba_compat.vectorize(signatures)(lambda x, keep: x if keep else x / 2)
+    caller = numba.njit(lambda row: halve(row, False) + halve(row[0], True))
+    assert caller(X).tolist() == [0.375, 0.625]

@@ -141,6 +141,16 @@ def test_arrays_fastmath_and_pickle():
     assert (vectorize(special.ndtr, fastmath=True)(x) == ours("ndtr")(x)).all()
 
 
+@pytest.mark.parametrize("function", [special.logsumexp, special.softmax, special.log_softmax])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_functions_of_whole_arrays(function, axis, dtype):
+    x = np.array([[1, 900, 899], [-3, 2, 0]], dtype)
+    want = function(x, axis=axis)
+    got = vectorize(lambda a: function(a, axis=axis), signature=f"(2,3)->{want.shape}")(x)
+    np.testing.assert_allclose(got, want, rtol=1e-6, atol=1e-30, strict=True)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

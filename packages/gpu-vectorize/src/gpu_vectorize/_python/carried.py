@@ -78,8 +78,12 @@ class Carrier:
             self._decoded[id(array)] = name, array
             return array
 
+        def possible(x: Any) -> Iterator[tuple[Flag, Any]]:
+            """A form may keep a token from an earlier attempt at an outer loop. It never occurs."""
+            return (y for y in options_of(x) if not isinstance(y[1], Token) or y[1] in self._outer)
+
         return variables | {
-            name: choice((flag, decoded(name, x)) for flag, x in options_of(variables[name]))
+            name: choice((flag, decoded(name, x)) for flag, x in possible(variables[name]))
             for name in self.names
             if name in variables
         }
@@ -100,13 +104,17 @@ class Carrier:
         copies = [*self._copies(made)]
         for name, flag, array in copies:
             choose(context, flag, functools.partial(self._copy, name, array), lambda: None)
-        return variables | {
-            name: choice((flag, self._encoded(x)) for flag, x in each)
-            for name, each in options.items()
-        }
+        return variables | {name: self._encoded(each, made[name]) for name, each in options.items()}
 
-    def _encoded(self, x: Any) -> Any:
-        return self._token(x) or (_Copied(x.shape) if isinstance(x, Array) else x)
+    def _encoded(self, options: list[tuple[Flag, Any]], made: list[tuple[Flag, Array]]) -> Any:
+        """Whichever of the arrays was `made` is now in the one buffer, so they are one option."""
+        context = self._context
+        encoded = [(flag, self._token(x) or x) for flag, x in options]
+        encoded = [(flag, x) for flag, x in encoded if not isinstance(x, Array)]
+        if made:
+            is_made = context.either(*(flag for flag, _ in made))
+            encoded.append((is_made, _Copied(Array.one_of(context, made).shape)))
+        return choice(encoded)
 
     def _note_sharing(self, made: dict[str, list[tuple[Flag, Array]]]) -> None:
         """A copy is as good as the original only while nothing writes to one of the two."""

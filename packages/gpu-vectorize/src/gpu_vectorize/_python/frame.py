@@ -46,7 +46,7 @@ from gpu_vectorize._python.guards import ABSENT, Keywords
 from gpu_vectorize._python.jitted import Gufunc, Jitted
 from gpu_vectorize._python.jitted_calls import call_jitted
 from gpu_vectorize._python.lists import new_list
-from gpu_vectorize._python.prelude import PRELUDE
+from gpu_vectorize._python.prelude import stand_in
 from gpu_vectorize._python.recursion import check_depth
 from gpu_vectorize._python.sequences import Generator, items_of, iterate
 from gpu_vectorize._python.statements import Statements
@@ -171,7 +171,7 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         return constant
     if isinstance(callee, Method):
         return call(context, callee.function, [callee.owner, *args], kwargs)
-    if (function := library.find(context, callee)) or id(callee) in PRELUDE:
+    if (function := library.find(context, callee)) or stand_in(callee):
         return _call_library(context, callee, function, args, kwargs)
     if is_named_tuple_class(callee):
         return library.adopt(context, named_tuple(callee, args, kwargs))
@@ -210,7 +210,7 @@ def _call_library(
     if function:
         return library.call_library(context, function, args, kwargs)
     with context.using(NUMPY_RULES):
-        return _inline(context, PRELUDE[id(callee)], args, kwargs)
+        return _inline(context, stand_in(callee), args, kwargs)
 
 
 def _call_partial(

@@ -39,7 +39,12 @@ class Jitted:
 
 @dataclass(frozen=True, eq=False)
 class Ufunc(Jitted):
-    """A function of numbers that takes arrays too, as `numba.vectorize` makes one."""
+    """A function of numbers that takes arrays too, as `numba.vectorize` makes one.
+
+    With numba's default target it takes the first safe signature, even if a later one is exact.
+    """
+
+    prefers_exact: bool = False
 
 
 @dataclass(frozen=True, eq=False)

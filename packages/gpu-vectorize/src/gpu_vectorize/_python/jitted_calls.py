@@ -110,7 +110,9 @@ def _choose(jitted: Jitted, args: Sequence[Any], is_nested: bool) -> Loop:
             return level <= _CATEGORIES[to.kind]
         return can_cast(storage(kind), to, [])
 
-    tests: list[Callable[[Kind, Type], bool]] = [lambda kind, to: storage(kind) == to, is_safe]
+    tests: list[Callable[[Kind, Type], bool]] = [is_safe]
+    if not isinstance(jitted, Ufunc) or jitted.prefers_exact:
+        tests.insert(0, lambda kind, to: storage(kind) == to)
     if type(jitted) is Jitted:
         tests.append(lambda kind, to: to.kind == "complex" or storage(kind).kind != "complex")
     for test in tests:

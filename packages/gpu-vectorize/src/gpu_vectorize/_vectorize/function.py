@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sized
 from types import MethodType
-from typing import Any, overload
+from typing import Any, Protocol, TypeAlias, overload
 
 from numpy import ndarray
 
@@ -34,6 +34,14 @@ from gpu_vectorize._vectorize.tracebacks import for_the_user, short_traceback
 
 _MOST_SHORTCUTS = 512
 _MOST_UNPICKLED = 32
+
+
+class _Arithmetic(Protocol):
+    def __mul__(self, other: Any, /) -> Any: ...
+
+
+# What no function is. If a function matched both overloads of a call, its result would be `Any`.
+_Operand: TypeAlias = _Arithmetic | Sized
 
 
 class vectorize(UfuncMethods):
@@ -105,7 +113,9 @@ class vectorize(UfuncMethods):
     @overload
     def __call__(self, pyfunc: Callable[..., Any], /) -> vectorize: ...
     @overload
-    def __call__(self, /, *args: Any, out: Any = None, where: Any = True, **kwargs: Any) -> Any: ...
+    def __call__(self, operand: _Operand = ..., /, **keywords: Any) -> Any: ...
+    @overload
+    def __call__(self, first: Any, second: Any, /, *more: Any, **keywords: Any) -> Any: ...
     def __call__(self, /, *args: Any, out: Any = None, where: Any = True, **kwargs: Any) -> Any:
         """Apply the function to each element of the broadcast arguments.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -43,6 +45,7 @@ class PortOptions(NamedTuple):
     cache: bool
     identity: Any
     writable: tuple[int | str, ...]
+    target: str
 
 
 def parse_options(signatures: Any, options: Mapping[str, Any]) -> PortOptions:
@@ -63,6 +66,7 @@ def parse_options(signatures: Any, options: Mapping[str, Any]) -> PortOptions:
         bool(options.get("cache")),
         None if identity == "reorderable" else identity,
         tuple(options.get("writable_args", ())),
+        target,
     )
 
 
@@ -151,7 +155,19 @@ class PortedUfunc(_Ported):
     @classmethod
     @short_traceback
     def of(cls, pyfunc: Any, options: PortOptions) -> PortedUfunc:
-        return cls._around(pyfunc, Ufunc, options)
+        make = functools.partial(Ufunc, prefers_exact=options.target != "cpu")
+        return cls._around(pyfunc, make, options)
+
+    @functools.cached_property
+    def _numba_type_(self) -> Any:
+        """numba asks for this when its own code calls the function, and gets its own ufunc."""
+        numba, ufunc = sys.modules.get("numba"), self.function.target
+        if numba is None or not inspect.isfunction(ufunc.function):
+            raise AttributeError("_numba_type_")
+        listed = [f"{loop.result.dtype if loop.result else ''}{loop}" for loop in ufunc.loops]
+        theirs = numba.vectorize(listed, fastmath=ufunc.fastmath)(ufunc.function)
+        self._numbas = numba.njit(lambda *args: theirs(*args))  # which its type holds only weakly
+        return numba.typeof(self._numbas)
 
     def __call__(self, /, *args: Any, out: Any = None, **keywords: Any) -> Any:
         __tracebackhide__ = True

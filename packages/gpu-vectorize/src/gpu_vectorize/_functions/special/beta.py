@@ -37,6 +37,11 @@ def gammasgn(x: Value) -> Value:
     return undefined.select(math.nan, x.eq(0).select(op("copysign", 1, x), sign))
 
 
+@composite(digamma, scipy="loggamma")
+def loggamma(x: Value) -> Value:
+    return (x < 0).select(math.nan, lgamma(x))
+
+
 def _arranged(a: Value, b: Value) -> tuple[Value, Value, Value]:
     """The lesser operand and the greater, and whether their beta has the opposite sign.
 

@@ -77,3 +77,9 @@ def rel_entr(x: Value, y: Value) -> Value:
 @composite(_log_quotient, lambda x, y: 1 + _along_y(x, y), scipy="kl_div")
 def kl_div(x: Value, y: Value) -> Value:
     return _divergence(x, y, op("fma", x, _log_quotient(x, y), y - x), y)
+
+
+@composite(scipy="huber")
+def huber(delta: Value, r: Value) -> Value:
+    loss = (abs(r) <= delta).select(0.5 * r * r, delta * (abs(r) - 0.5 * delta))
+    return (delta < 0).select(math.inf, loss)

@@ -3,9 +3,18 @@
 Python never runs them. They have NumPy's type rules, whoever calls them.
 """
 
-from gpu_vectorize._python.prelude import assembling, linalg, lists, numerics, ordering, statistics
-from gpu_vectorize._python.prelude.table import PRELUDE, drop_last
+from gpu_vectorize._python.prelude import (
+    assembling,
+    linalg,
+    lists,
+    numerics,
+    ordering,
+    softmax,
+    statistics,
+)
+from gpu_vectorize._python.prelude.table import drop_last, stand_in
 
 __all__ = [
-    "PRELUDE", "assembling", "drop_last", "linalg", "lists", "numerics", "ordering", "statistics",
+    "assembling", "drop_last", "linalg", "lists", "numerics", "ordering", "softmax", "stand_in",
+    "statistics",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,15 +11,32 @@ import numpy as np
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # By the `id` of the callable that each function stands in for.
-PRELUDE: dict[int, Callable[..., Any]] = {}
+_BY_ID: dict[int, Callable[..., Any]] = {}
+# By name in `scipy.special`, which is never imported here.
+_SPECIAL: dict[str, Callable[..., Any]] = {}
 
 
 def implements(*callees: Any) -> Callable[[_F], _F]:
     def enter(function: _F) -> _F:
-        PRELUDE.update(dict.fromkeys(map(id, callees), function))
+        _BY_ID.update(dict.fromkeys(map(id, callees), function))
         return function
 
     return enter
+
+
+def implements_special(name: str) -> Callable[[_F], _F]:
+    def enter(function: _F) -> _F:
+        _SPECIAL[name] = function
+        return function
+
+    return enter
+
+
+def stand_in(callee: Any) -> Callable[..., Any] | None:
+    """The prelude's function for a library's, if it has one."""
+    special = sys.modules.get("scipy.special")
+    matches = (x for name, x in _SPECIAL.items() if special and getattr(special, name) is callee)
+    return _BY_ID.get(id(callee)) or next(matches, None)
 
 
 def drop_last(items: Any) -> None:
