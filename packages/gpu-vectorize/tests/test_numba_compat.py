@@ -225,3 +225,28 @@ def test_numbas_own_code_calls_a_ported_ufunc(signatures):
     halve = numba_compat.vectorize(signatures)(lambda x, keep: x if keep else x / 2)
     caller = numba.njit(lambda row: halve(row, False) + halve(row[0], True))
     assert caller(X).tolist() == [0.375, 0.625]
+
+
+def window_mean(a, weights):
+    return np.mean(a[-1:2]) + weights[0] * a[0] + weights[1] * a[1]
+
+
+@pytest.mark.parametrize(
+    ("stencil", "shapes"),
+    [
+        (numba.stencil(lambda a: (a[0] > a[-1]) & (a[0] >= a[2])), [(9,)]),
+        (numba.stencil(lambda a: a[-3] - a[3]), [(4,)]),
+        (numba.stencil(cval=7.0)(lambda a, b: 0.5 * (a[0, 1] - b[1, -1])), [(4, 5), (4, 5)]),
+        (
+            numba.stencil(neighborhood=((-1, 1),), standard_indexing=("weights",))(window_mean),
+            [(9,), (2,)],
+        ),
+    ],
+)
+def test_a_stencil(stencil, shapes):
+    arrays = [np.random.default_rng(0).random(shape) for shape in shapes]
+    signature = f"{','.join(map(str, shapes))}->{shapes[0]}"
+    ported = vectorize(lambda *given: stencil(*given), signature=signature)
+    expected = stencil(*arrays)
+    for each in (ported, pickle.loads(pickle.dumps(ported))):
+        np.testing.assert_allclose(each(*arrays), expected, rtol=1e-14, strict=True)

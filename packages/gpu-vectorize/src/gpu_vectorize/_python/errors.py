@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from graph_protocol import InputError
 _WIDTH = 100
 
 _OWN = Path(__file__).parent.parent
+_STANDARD = Path(functools.__file__).parent
 _INSTALLED = ("site-packages", "dist-packages")
 _REWRITE = "Write that part yourself, with `math`, NumPy and `scipy.special`."
 
@@ -25,7 +25,7 @@ def library_of(filename: str) -> str | None:
     for root in path.parents:
         if root == _OWN:
             return root.name
-        if root.name in _INSTALLED or root == Path(sysconfig.get_path("stdlib")):
+        if root.name in _INSTALLED or root == _STANDARD:
             return path.relative_to(root).parts[0].removesuffix(".py")
     return None
 

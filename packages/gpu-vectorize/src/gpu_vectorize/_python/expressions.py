@@ -32,6 +32,7 @@ from gpu_vectorize._python.guards import ABSENT, same
 from gpu_vectorize._python.indexing import subscript
 from gpu_vectorize._python.lists import is_list, new_list
 from gpu_vectorize._python.sequences import Slice, unpacked
+from gpu_vectorize._python.stencils import Window
 from gpu_vectorize._python.syntax import Syntax
 from gpu_vectorize._python.temporaries import made_at, settled
 from gpu_vectorize._python.ufuncs import Scalar, Unsupported, Weak, is_numeric, kind_of
@@ -294,6 +295,8 @@ class Expressions(ABC):
             return self.item(owner, key)
 
     def item(self, owner: Any, key: Any) -> Any:
+        if isinstance(owner, Window):
+            return owner.item(self.context, key)
         if not isinstance(owner, Mapping):
             return subscript(self.context, owner, key)
         if not library.is_constant(key):

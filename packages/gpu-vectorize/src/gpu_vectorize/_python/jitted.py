@@ -65,6 +65,15 @@ class Gufunc(Jitted):
         return inspect.Signature(parameters[: len(self.inputs)] if self.returns else parameters)
 
 
+@dataclass(frozen=True, eq=False)
+class Stencil(Jitted):
+    """A function of an element's neighbours, with the options of `numba.stencil`."""
+
+    neighborhood: tuple[tuple[int, int], ...] = ()
+    cval: complex = 0
+    standard_indexing: tuple[str, ...] = ()
+
+
 def settings_of(options: Mapping[str, Any], locals_: Mapping[str, Any]) -> dict[str, Any]:
     """The `locals` and `fastmath` that numba's options stand for."""
     types = {name: declared_by(type_) for name, type_ in locals_.items()}
@@ -96,6 +105,8 @@ def from_numba(x: Any) -> Any:
             return Ufunc(inner.py_func, loops, **settings)
         inputs, outputs = tuple(x.gufunc_builder.sin), tuple(x.gufunc_builder.sout)
         return Gufunc(inner.py_func, loops, **settings, inputs=inputs, outputs=outputs)
+    if "StencilFunc" in kinds:
+        return Stencil(x.kernel_ir.func_id.func, **x.options)
     if kinds & {"Number", "Boolean"} and (type_ := declared_by(x).type):
         return type_.dtype.type
     return _COUNTERPARTS.get(getattr(x, "__name__", ""), x)

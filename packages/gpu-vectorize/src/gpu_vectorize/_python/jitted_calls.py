@@ -18,8 +18,9 @@ from gpu_vectorize._python.arrays import (
     view,
 )
 from gpu_vectorize._python.context import Context
-from gpu_vectorize._python.jitted import Gufunc, Jitted, Ufunc
+from gpu_vectorize._python.jitted import Gufunc, Jitted, Stencil, Ufunc
 from gpu_vectorize._python.signatures import Declared, Loop
+from gpu_vectorize._python.stencils import call_stencil
 from gpu_vectorize._python.ufuncs import (
     NUMBA_RULES,
     Kind,
@@ -64,6 +65,8 @@ def call_jitted(
 
     if isinstance(jitted, Gufunc):
         return _call_gufunc(context, jitted, loop, args, run)
+    if isinstance(jitted, Stencil):
+        return call_stencil(context, jitted, args, run)
     return elementwise(context, run, *args) if isinstance(jitted, Ufunc) else run(context, *args)
 
 
