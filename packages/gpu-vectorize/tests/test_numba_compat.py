@@ -250,3 +250,12 @@ def test_a_stencil(stencil, shapes):
     expected = stencil(*arrays)
     for each in (ported, pickle.loads(pickle.dumps(ported))):
         np.testing.assert_allclose(each(*arrays), expected, rtol=1e-14, strict=True)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda a: np.clip(a, 0.0, 0.5), lambda a: np.linspace(a[0], a[1], 2)]
+)
+def test_the_types_of_library_functions(function):
+    jitted, x = numba.njit(function), X.astype("float32")
+    ported = vectorize(jitted, signature="(n)->(n)")
+    np.testing.assert_array_equal(ported(x), jitted(x), strict=True)

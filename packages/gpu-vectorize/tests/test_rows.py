@@ -250,7 +250,7 @@ def test_short_rows_and_channels(dtype, schedules):
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
 def test_tables(dtype, processor):
     take = from_source("lambda i, t: t[i]", excluded=["t"])
-    for size, step in (3, 1), (256 // np.dtype(dtype).itemsize, 1), (301, -2):
+    for size, step in (3, 1), (70, 1), (256 // np.dtype(dtype).itemsize, 1), (301, -2):
         table = RANDOM.integers(0, 250, size * 2 + 1).astype(dtype)[1:][::step][:size]
         index = RANDOM.integers(-size, size, 150, dtype="i2")
         assert_array_equal(take(index, table), table[index])

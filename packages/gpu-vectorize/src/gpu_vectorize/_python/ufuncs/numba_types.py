@@ -215,10 +215,15 @@ def _complex(builder: Builder, /, *parts: Numeric) -> Numeric:
     return construct(builder, c64, number) if {*map(type_of, parts)} == {f32} else number
 
 
+def _clip(builder: Builder, a: Numeric, *bounds: Any, **named: Any) -> Numeric:
+    return construct(builder, type_of(a), ELEMENTWISE[np.clip](builder, a, *bounds, **named))
+
+
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     int: _keeping(int, lambda type_: type_.is_integer),
     float: _keeping(float, lambda type_: type_ == f32),
     complex: _complex,
+    np.clip: _clip,
     math.atan2: _converting(math.atan2, _float_type),
     math.hypot: _converting(math.hypot, _float_type),
     math.pow: _converting(math.pow, _pow_type),
@@ -231,5 +236,5 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 WIDENING = frozenset(
     {np.var, np.std, np.nanmean, np.nanvar, np.nanstd, np.median, np.nanmedian}
-    | {np.percentile, np.nanpercentile, np.quantile, np.nanquantile}
+    | {np.percentile, np.nanpercentile, np.quantile, np.nanquantile, np.linspace}
 )

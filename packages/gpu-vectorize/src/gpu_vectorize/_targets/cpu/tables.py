@@ -8,6 +8,7 @@ from enum import IntEnum
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.processor import Processor
+from gpu_vectorize._targets.cpu.words import NativeFunction
 from gpu_vectorize._targets.layout import Core
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
@@ -33,24 +34,34 @@ def reach_of(core: Core, itemsize: int, processor: Processor) -> Reach:
 
 def capacity(itemsize: int, processor: Processor) -> int:
     """The most entries of a table that is faster to permute than to gather from."""
-    if processor.has("avx512bw") and itemsize in _PERMUTES:
-        return 256 // itemsize if itemsize > 1 or processor.has("avx512vbmi") else 0
-    return 32 // itemsize if processor.has("avx2") and itemsize in (4, 8) else 0
+    if _has_wide_permutes(itemsize, processor):
+        return 256 // itemsize
+    return {1: 256, 4: 8, 8: 4}.get(itemsize, 0) if processor.has("avx2") else 0
 
 
-def hold(b: ll.IRBuilder, table: ArrayRef, itemsize: int, processor: Processor) -> ll.Value:
+def _has_wide_permutes(itemsize: int, processor: Processor) -> bool:
+    return itemsize in _PERMUTES and processor.has("avx512vbmi" if itemsize == 1 else "avx512bw")
+
+
+def hold(f: NativeFunction, table: ArrayRef, itemsize: int, processor: Processor) -> ll.Value:
     """Load a table whose reach is `REGISTERS`."""
-    kind = ll.VectorType(ll.IntType(8 * itemsize), capacity(itemsize, processor))
-    return values.masked_load(
-        b, table.base, kind, values.first_lanes(b, table.shape[0], kind.count)
-    )
+    b, kind = f.builder, ll.VectorType(ll.IntType(8 * itemsize), capacity(itemsize, processor))
+    if processor.has("avx512bw") or itemsize > 1:
+        return values.masked_load(
+            b, table.base, kind, values.first_lanes(b, table.shape[0], kind.count)
+        )
+    padded = f.slot(kind)  # AVX2 has no masked load of bytes
+    values.call(b, "memcpy", I64, *(b.ptrtoint(x, I64) for x in (padded, table.base)), *table.shape)
+    return b.load(padded)
 
 
 def permute(b: ll.IRBuilder, table: ll.Value, index: ll.Value, processor: Processor) -> ll.Value:
-    """The entries of a vector of integers that fills one, two or four registers."""
+    """The entries of a vector of integers that fills a power of two of registers."""
     entry, lanes = table.type.element, lanes_of(index)
     index = values.resize(b, index, ll.VectorType(entry, lanes))
-    look_up, bits = (_permute_512, 512) if processor.has("avx512bw") else (_permute_256, 256)
+    look_up, bits = _shuffle_bytes if entry == I8 else _permute_256, 256
+    if _has_wide_permutes(entry.width // 8, processor):
+        look_up, bits = _permute_512, 512
     registers, picks = (_cut(b, vector, bits // entry.width) for vector in (table, index))
     parts = [look_up(b, registers, pick) for pick in picks]
     while len(parts) > 1:
@@ -89,6 +100,18 @@ def _permute_256(b: ll.IRBuilder, registers: Sequence[ll.Value], pick: ll.Value)
         pick = b.or_(b.or_(low, b.shl(low, like(low, 32))), like(low, 1 << 32))
     operands = b.bitcast(registers[0], words), b.bitcast(pick, words)
     return b.bitcast(values.call(b, "llvm.x86.avx2.permd", words, *operands), kind)
+
+
+def _shuffle_bytes(b: ll.IRBuilder, registers: Sequence[ll.Value], pick: ll.Value) -> ll.Value:
+    """One instruction picks from 16 bytes, or gives 0 if the index has its top bit set."""
+    found = like(pick, 0)
+    for number, register in enumerate(registers):
+        for half in (0, 16):
+            piece = values.shuffle(b, register, register, [*range(half, half + 16)] * 2)
+            within = b.xor(pick, like(pick, 32 * number + half))
+            within = values.intrinsic(b, "uadd.sat", within, like(pick, 128 - 16))
+            found = b.or_(found, values.call(b, "llvm.x86.avx2.pshuf.b", pick.type, piece, within))
+    return found
 
 
 def gather(b: ll.IRBuilder, base: ll.Value, offsets: ll.Value, itemsize: int) -> ll.Value:

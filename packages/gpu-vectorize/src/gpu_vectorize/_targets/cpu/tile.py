@@ -139,7 +139,7 @@ class TileWriter:
         emitter, reach = self.emitter, self._reaches.get(parameter, Reach.ANY)
         match self._motions[parameter]:
             case Motion.FIXED if reach is Reach.REGISTERS:
-                table = hold(emitter.builder, array, parameter.type.itemsize, emitter.processor)
+                table = hold(self.f, array, parameter.type.itemsize, emitter.processor)
                 access = ArrayAccess(reach, table)
             case Motion.FIXED:
                 access = ArrayAccess(reach)
@@ -195,6 +195,8 @@ def _vector_shape(
         pending += (inner for block in op.usual_blocks for inner in block.ops)
         if op.opcode == "while" and op in varying:
             registers = min(registers, 2)  # every lane waits for the slowest
+        elif op.opcode == "while" and len(varying.intersection(op.results)) > 2:
+            registers = min(registers, 2)  # as for the states of reductions
         elif not op.blocks and (op in varying or op.opcode == "reduce"):
             typed = [
                 v for v in (*op.operands, *op.results) if v.type != boolean and v not in indices
