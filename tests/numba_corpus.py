@@ -57,6 +57,7 @@ MODULES = {
     "stumpy": ["core"],
     "xgcm": ["transform"],
 }
+NEEDS_ORDER = {"xgcm.transform._interp_1d_linear"}  # `np.interp` is undefined on unsorted points
 LENGTH, ROWS, SECONDS = 8, 3, 120
 
 
@@ -187,6 +188,8 @@ def trials_of(record):
     """Arguments that numba takes, each with what it gives."""
     options = {key: x for key, x in record.options.items() if key not in ("target", "parallel")}
     compile_once = functools.cache(record._replace(options=options | {"cache": False}).apply)
+    # numba's fastmath leaves NaNs and infinities undefined.
+    is_delicate = options.get("fastmath") or record.name in NEEDS_ORDER
     trials = []
     for parameters in candidates(record):
         with contextlib.suppress(Exception):
@@ -196,8 +199,7 @@ def trials_of(record):
                 ]
                 parameters = [(t, rank) for (t, _), rank in zip(parameters, ranks, strict=True)]
             compiled = compile_once(numba)
-            # numba's fastmath leaves NaNs and infinities undefined.
-            for is_wild in (False,) if options.get("fastmath") else (False, True):
+            for is_wild in (False,) if is_delicate else (False, True):
                 with contextlib.suppress(Exception):
                     random = np.random.default_rng(0)
                     arguments = [sample(*each, is_wild, random) for each in parameters]
