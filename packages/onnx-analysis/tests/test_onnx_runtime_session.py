@@ -292,3 +292,16 @@ def test_pipers_encoder_is_compiled_and_its_decoder_handed_over():
     session = agreeing(downloaded("piper"), feed, tolerance=2e-3, fallback=True)
     assert "its shapes depend on the data" in session.explain()
     assert kernels(session)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete a mapped file")
+def test_the_files_may_be_deleted_before_the_first_call(tmp_path):
+    text = "g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
+    w = np.arange(1024, dtype=np.float32).reshape(32, 32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    session = InferenceSession(tmp_path / "m.onnx", fallback=False)
+    for name in ("m.onnx", "m.data"):
+        (tmp_path / name).unlink()
+    np.testing.assert_array_equal(session.run(None, {"x": np.eye(32, dtype=np.float32)})[0], w)

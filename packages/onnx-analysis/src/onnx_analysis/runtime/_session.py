@@ -69,6 +69,8 @@ class InferenceSession:
         if self._model is not source:
             _weights.detach_weights(self._model)
         _screening.require_valid(program)
+        if self._model is not source:
+            _weights.map_weights(self._model)
         with collector_paused():
             self._bodies: dict[ir.Node | None, _instructions.Body] = {
                 None: _instructions.weights(self._model.graph),

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_analysis._files.convert import scopes
+from onnx_analysis._files.convert import all_tensors, scopes
 from onnx_analysis.runtime._values import Array, has_kernels
 
 _MAPPINGS: WeakValueDictionary[tuple[int, ...], Array] = WeakValueDictionary()
+_VIEW = "onnx_analysis.view"
 _LITERALS = {
     ir.AttributeType.FLOAT: np.float32,
     ir.AttributeType.FLOATS: np.float32,
@@ -30,11 +31,19 @@ def constant_value(attribute: ir.Attr) -> Array:
 
 
 def _elements(tensor: ir.TensorProtocol) -> Array:
-    # onnx-ir would not follow the links of a Hugging Face cache, which `load` has vetted.
-    if isinstance(tensor, ir.ExternalTensor) and has_kernels(tensor.dtype) and tensor.size:
-        dtype, shape = tensor.dtype.numpy(), tensor.shape.numpy()
-        return np.ndarray(shape, dtype, _mapped(Path(tensor.path)), tensor.offset or 0)
+    if _is_mappable(tensor):
+        return tensor.meta[_VIEW] if _VIEW in tensor.meta else _view(tensor)
     return np.asarray(tensor.numpy())
+
+
+def _is_mappable(tensor: object) -> TypeGuard[ir.ExternalTensor]:
+    return isinstance(tensor, ir.ExternalTensor) and has_kernels(tensor.dtype) and tensor.size > 0
+
+
+def _view(tensor: ir.ExternalTensor) -> Array:
+    # onnx-ir would not follow the links of a Hugging Face cache, which `load` has vetted.
+    dtype, shape = tensor.dtype.numpy(), tensor.shape.numpy()
+    return np.ndarray(shape, dtype, _mapped(Path(tensor.path)), tensor.offset or 0)
 
 
 def _mapped(path: Path) -> Array:
@@ -63,6 +72,12 @@ def detach_weights(model: ir.Model) -> None:
             for name, attribute in list(node.attributes.items()):
                 if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
                     node.attributes[name] = ir.AttrTensor(name, detached(attribute.value))
+
+
+def map_weights(model: ir.Model) -> None:
+    """Map the weights in other files now, so that those may be deleted before the first call."""
+    for tensor in filter(_is_mappable, all_tensors(model)):
+        tensor.meta[_VIEW] = _view(tensor)
 
 
 def plain(attribute: ir.Attr) -> Any:
