@@ -259,3 +259,13 @@ def test_the_types_of_library_functions(function):
     jitted, x = numba.njit(function), X.astype("float32")
     ported = vectorize(jitted, signature="(n)->(n)")
     np.testing.assert_array_equal(ported(x), jitted(x), strict=True)
+
+
+def test_a_float_bounds_a_range_or_a_slice(jit):
+    @jit.guvectorize(["void(f8[:], f8, f8[:])"], "(n),()->()")
+    def head(row, count, out):
+        out[0] = row[:count].sum()
+        for i in range(count):
+            out[0] += i
+
+    assert head(np.ones(5), 3.7) == 6

@@ -34,11 +34,13 @@ from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.guards import same
 from gpu_vectorize._python.loops import loop
 from gpu_vectorize._python.ufuncs import (
+    NUMBA_RULES,
     Numeric,
     Scalar,
     Unsupported,
     apply,
     bounds_of,
+    construct,
     convert,
     is_numeric,
     kind_of,
@@ -103,7 +105,9 @@ class UnknownLength(Unsupported):
 
 
 def integer(context: Context, x: Any, what: str) -> Numeric:
-    """`operator.index(x)`: a Python int."""
+    """`operator.index(x)`: a Python int. numba takes a float too, and truncates it."""
+    if context.rules is NUMBA_RULES and is_numeric(x) and storage(kind_of(x)).kind == "float":
+        x = construct(context, i64, x)
     if not is_numeric(x) or storage(kind_of(x)).kind in ("float", "complex"):
         remedy = "Use `int(x)`, or `//` to divide." if is_numeric(x) else None
         raise Unsupported(f"{what} must be an integer, not {noun(x)}", remedy)
