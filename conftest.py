@@ -1,5 +1,6 @@
 """Settings that every test folder shares."""
 
+import contextlib
 import functools
 import os
 import tempfile
@@ -53,6 +54,16 @@ def _stand_in_gpu(pytestconfig):
             yield
     else:
         yield
+
+
+@pytest.fixture(scope="session")
+def symlinks(tmp_path_factory):
+    """Skips a test that makes symbolic links, where Windows forbids them or Wine ignores them."""
+    link = tmp_path_factory.mktemp("links") / "link"
+    with contextlib.suppress(OSError):
+        link.symlink_to(__file__)
+    if not link.is_symlink():
+        pytest.skip("needs symbolic links")
 
 
 @pytest.fixture(scope="session")

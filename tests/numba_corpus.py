@@ -149,7 +149,10 @@ def guessed(function, dtype, other_ndim):
 
 def signatures_of(record):
     listed = record.args[0] if len(record.args) > (record.decorator == "guvectorize") else []
-    return [*listed] if isinstance(listed, list | tuple) else [listed] if listed else []
+    is_one = isinstance(listed, tuple) and record.decorator.endswith("jit")
+    return (
+        [*listed] if isinstance(listed, list | tuple) and not is_one else [listed] if listed else []
+    )
 
 
 def candidates(record):
@@ -174,7 +177,10 @@ def run(record, module, compiled, arguments, expected=None):
     if module is numba:
         rows = [compiled(*row) for row in zip(*arguments, strict=True)]
         rows = [row if isinstance(row, tuple) else (row,) for row in rows]
-        types = compiled.nopython_signatures[-1].return_type
+        first = numba.np.numpy_support.from_dtype(arguments[0].dtype)
+        known = compiled.nopython_signatures
+        used = [each for each in known if getattr(each.args[0], "dtype", each.args[0]) == first]
+        types = (used or known)[-1].return_type
         types = [*types] if isinstance(types, numba.types.BaseTuple) else [types]
         dtypes = [numba.types.unliteral(getattr(each, "dtype", each)) for each in types]
         dtypes = map(numba.np.numpy_support.as_dtype, dtypes)

@@ -47,7 +47,7 @@ def install(name: str, folder: Path, requirements: list[str]) -> None:
 
 
 def run_wine(folder: Path, arguments: list[str]) -> int:
-    environment = foreign_environment(folder, ";") | {
+    environment = foreign_environment(folder, ";", drive="Z:") | {
         "WINEPREFIX": str(folder / "wine"),
         "WINEDEBUG": "-all",
         "WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n",  # Wine's C library lacks NumPy's needs
@@ -87,11 +87,11 @@ def arm_root(folder: Path) -> Path:
     return root
 
 
-def foreign_environment(folder: Path, separator: str) -> dict[str, str]:
+def foreign_environment(folder: Path, separator: str, drive: str = "") -> dict[str, str]:
     """This one, less the settings that suit only this processor."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS")}
     paths = [folder / "site", *sorted(Path(__file__).resolve().parents[1].glob("packages/*/src"))]
-    return kept | {"PYTHONPATH": separator.join(map(str, paths))}
+    return kept | {"PYTHONPATH": separator.join(f"{drive}{path}" for path in paths)}
 
 
 def main() -> int:

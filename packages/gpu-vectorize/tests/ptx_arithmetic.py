@@ -19,6 +19,7 @@ _LIBM = ctypes.CDLL(ctypes.util.find_library("m") or "ucrtbase")
 def host_math(name, dtype, arity):
     """The C library's function of this name, on arrays."""
     scalar = np.ctypeslib.as_ctypes_type(dtype)
+    name = name if hasattr(_LIBM, name) else f"_{name}"  # Windows has `_hypotf`
     function = np.frompyfunc(ctypes.CFUNCTYPE(scalar, *[scalar] * arity)((name, _LIBM)), arity, 1)
     return lambda *operands: function(*operands).astype(dtype)
 

@@ -207,6 +207,7 @@ def test_a_changed_global_is_seen(monkeypatch):
     assert_same(f(x), np.array([3.0]))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_threads_and_then_fork():
     double, x = from_source("lambda x: x * 2"), np.arange(1e5)

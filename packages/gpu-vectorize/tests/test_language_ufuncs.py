@@ -4,6 +4,7 @@ import builtins
 import cmath
 import itertools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +32,10 @@ from language_runs import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
+# There NumPy takes from the C library an exponent of -1 for infinity, a `powf` that gives 0 for the
+# least subnormal, and a `csqrt` that is wrong for the largest numbers.
+ON_WINDOWS = sys.platform == "win32"
+
 CIRCULAR = ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
 CIRCULAR += [f"arc{name}" for name in CIRCULAR]
 ROUNDED = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "hypot", *CIRCULAR}
@@ -51,7 +56,7 @@ def assert_close(actual, expected, inputs, note, ulps):
     near = (
         error <= ulps * (size * float(info.eps) + float(info.smallest_subnormal))
     ) & np.isfinite(size)
-    signed = (size == 0) & (expected.dtype.kind == "f")
+    signed = (size == 0) & (expected.dtype.kind == "f") & ((actual == 0) | (not ON_WINDOWS))
     assert_none(differing(actual, expected) & (~near | signed), actual, expected, inputs, note)
 
 
@@ -86,6 +91,7 @@ def compare_ufuncs(ufuncs, arrays, target):
             assert_close(actual, expected, arrays, name, 8 if target is Gpu else 4)
         else:
             kept = arrays[0] != 0 if name == "reciprocal" and expected.dtype.kind in "iu" else ...
+            kept = finite if name == "frexp" and ON_WINDOWS else kept
             assert_same_bits(actual[kept], expected[kept], [x[kept] for x in arrays], name)
 
 
@@ -220,6 +226,7 @@ def test_rounded_functions_that_are_not_ufuncs():
 
 
 @pytest.mark.parametrize("dtype", COMPLEX)
+@pytest.mark.skipif(ON_WINDOWS, reason="NumPy is wrong there")
 def test_complex_functions_over_many_magnitudes_and_on_their_branch_cuts(dtype):
     largest = float(np.finfo(dtype).max)
     sizes = [0.0, 1 / largest, 1e-20, 1e-5, 0.3, 0.999, 1.0, 1.001, 4.0, 30.0, 1e10, largest / 2]

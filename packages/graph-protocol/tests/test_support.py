@@ -104,12 +104,14 @@ def test_printable_changes_only_what_is_not(text):
         (["--html", "missing/page.html"], "there is no folder missing"),
     ],
 )
-def test_bad_outputs_are_refused_before_the_work(options, cause, tmp_path, model, capsys):
+def test_bad_outputs_are_refused_before_the_work(options, cause, tmp_path, model, capsys, request):
+    if options[1] in ("symlink", "dangling"):
+        request.getfixturevalue("symlinks")
+        (tmp_path / "symlink").symlink_to(model)
+        (tmp_path / "dangling").symlink_to("nowhere")
     (tmp_path / "folder").mkdir()
     (tmp_path / "old").write_text("old")
-    (tmp_path / "symlink").symlink_to(model)
     (tmp_path / "hardlink").hardlink_to(model)
-    (tmp_path / "dangling").symlink_to("nowhere")
     assert analyze(lambda: pytest.fail("the work started"), *options) == 2
     assert cause in capsys.readouterr().err
     assert (model.read_text(), (tmp_path / "old").read_text()) == ("weights", "old")

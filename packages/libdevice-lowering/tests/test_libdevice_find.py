@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 # cuda-pathfinder remembers what it finds, so each search takes a process.
 SEARCH = """
-import site, sys
+import os, site, sys
 import libdevice_lowering as ld
 site.getsitepackages, site.ENABLE_USER_SITE = lambda: [sys.argv[1] + "/site-packages"], False
-ld._find._DEFAULT_TOOLKIT = sys.argv[1] + "/cuda"
+ld._find._DEFAULT_TOOLKIT = os.path.join(sys.argv[1], "cuda")
 print(ld.find_libdevice(), ld.find_ptxas(), sep="\\n")
 """
 
@@ -30,6 +32,7 @@ def install(root):
     return list(map(str, files[:2]))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="these are the layouts on Linux")
 def test_each_place_is_found_and_beats_those_before_it(tmp_path):
     wheels = "site-packages/nvidia/cuda_nvcc", "site-packages/nvidia/cu13"
     for root in ("cuda", "path", "conda", *wheels, "home"):

@@ -314,6 +314,7 @@ def test_layers_from_the_exporters_metadata():
     )
 
 
+@pytest.mark.models
 def test_silero_has_every_capture_once():
     try:
         model = oa.load(onnx_downloads.silero())

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -77,8 +78,8 @@ def test_specialize(command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("analyze absent.onnx", "absent.onnx: No such file"),
-        ("check .", "directory"),
+        ("analyze absent.onnx", "absent.onnx: " + ("" if os.name == "nt" else "No such file")),
+        ("check .", "denied" if os.name == "nt" else "directory"),
         ("analyze by_batch.onnxtxt --shape 3,4", "write it like input=1,576"),
         ("analyze by_batch.onnxtxt --shape x=a,b", "cannot read --shape"),
         ("analyze by_batch.onnxtxt --shape x=3,4 --shape x=2,4", "twice"),

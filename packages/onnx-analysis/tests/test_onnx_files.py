@@ -90,6 +90,7 @@ def test_every_truncation_is_refused_or_found(tmp_path):
             continue
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_weights_outside_the_folder_are_refused(tmp_path):
     (tmp_path / "other.bin").write_bytes(WEIGHTS)
     folder = tmp_path / "model"
@@ -100,6 +101,7 @@ def test_weights_outside_the_folder_are_refused(tmp_path):
             oa.load(write_external_model(folder, location))
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_a_model_and_its_weights_may_be_links_into_one_folder(tmp_path):
     blobs = write_external_model(tmp_path / "blobs").parent
     for name in ("model.onnx", "weights.bin"):
@@ -163,6 +165,7 @@ def test_an_attribute_that_is_stored_externally_is_no_error(tmp_path):
     assert oa.check(oa.load(path)) == []
 
 
+@pytest.mark.usefixtures("symlinks")
 def test_inputs_are_never_overwritten(tmp_path):
     path = write_external_model(tmp_path, "out.onnx.data")
     (tmp_path / "weights.bin").rename(tmp_path / "out.onnx.data")

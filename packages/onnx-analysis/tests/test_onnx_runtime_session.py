@@ -219,6 +219,7 @@ def test_without_fallback_the_error_lists_the_operators(monkeypatch):
 
 
 @pytest.mark.parametrize("middle", ["h = Relu(a)", "h = com.microsoft.QuickGelu(a)"])
+@pytest.mark.usefixtures("symlinks")
 def test_external_weights_behind_links_as_in_a_hub_cache(middle, tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     blobs.mkdir(), snapshot.mkdir()
