@@ -25,7 +25,7 @@ COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 _guards: Any = guards  # whose stubs are wrong
 
-assume = torch._check
+assume: Callable[..., None] = torch._check
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 has_storage = torch._C._has_storage
 no_torch_function: Any = torch._C._disabled_torch_function_impl

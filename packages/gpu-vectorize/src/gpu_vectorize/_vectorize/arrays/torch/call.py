@@ -8,16 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpu_vectorize._vectorize.arrays.torch.autograd import (
-    Launcher,
-    apply,
-    is_transformed,
-    needs_gradient,
-)
+from gpu_vectorize._vectorize.arrays.torch.autograd import Launcher, apply, needs_gradient
 from gpu_vectorize._vectorize.arrays.torch.dialect import CLASSES
 from gpu_vectorize._vectorize.arrays.torch.eager import Eager, bind
 from gpu_vectorize._vectorize.arrays.torch.library import Tensors, device_of, real_tensors
-from gpu_vectorize._vectorize.arrays.torch.private import has_tracer
+from gpu_vectorize._vectorize.arrays.torch.private import has_tracer, is_transformed
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES
 from gpu_vectorize._vectorize.calls.execute import adopt_mask, cast_for, list_outs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._C._dynamo import guards
@@ -32,7 +33,9 @@ def dispatch_keys(x: torch.Tensor) -> int:
 
 def likeness(x: torch.Tensor) -> Callable[..., bool]:
     """This compares dispatch keys, the thread's too, and so notices lazy views and transforms."""
-    return guards.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    make: Any = guards.TensorGuards  # whose stubs are wrong
+    check: Callable[..., bool] = make(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
 
 
 def is_unwatched() -> bool:
