@@ -39,7 +39,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Type-check the sources."""
-    install(session, *group("types"))
+    install(session, "--no-compile", *group("types"))
     session.run("mypy")
 
 

@@ -68,7 +68,10 @@ def test_the_type_of_a_ufunc(name):
     assert_types_agree(function, compute, function.nin)
 
 
-@pytest.mark.parametrize("function", NUMBA_RULES.functions, ids=lambda f: f.__qualname__)
+# numba's `clip` takes only arrays, so test_numba_compat.py has it.
+@pytest.mark.parametrize(
+    "function", [f for f in NUMBA_RULES.functions if f is not np.clip], ids=lambda f: f.__qualname__
+)
 def test_the_type_of_each_function_that_differs(function):
     arity = 2 if function in (complex, math.atan2, math.hypot, math.pow, math.copysign) else 1
     assert_types_agree(function, NUMBA_RULES.functions[function], arity, DTYPES[:-2])
