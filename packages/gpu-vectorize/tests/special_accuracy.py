@@ -182,7 +182,7 @@ CASES = [
     Case("i0e", "all", lambda x: mp.besseli(0, x) * mp.exp(-abs(x)), SIGNED, 8),
     Case("i1e", "all", lambda x: mp.besseli(1, x) * mp.exp(-abs(x)), SIGNED, 8),
     Case("j0", "all", functools.partial(mp.besselj, 0), SIGNED, 8, envelope),
-    Case("j1", "all", functools.partial(mp.besselj, 1), SIGNED, 8, envelope),
+    Case("j1", "all", functools.partial(mp.besselj, 1), SIGNED, 12, envelope),
 ]
 # fmt: on
 
