@@ -121,3 +121,10 @@ def test_a_whole_exponent_that_varies(dtype):
     x, n = np.array([1, 2, 3, 255]).astype(dtype)[:, None], np.array([0, 1, 5, 7, -1, -2])
     expected = [[theirs(a, b) for b in n] for a in x[:, 0]]
     assert vectorize(ours)(x, n).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32"])
+def test_a_unary_operator_wraps_before_it_widens(dtype):
+    theirs, ours = both("def f(x): return -x + 1, ~x << 3")
+    x = np.array([0, 2, 128]).astype(dtype)
+    assert np.transpose(vectorize(ours)(x)).tolist() == [[*theirs(each)] for each in x]

@@ -116,6 +116,9 @@ def operator(builder: Builder, name: str, *operands: Numeric) -> Any:
     type_ = operator_type(name, [*map(type_of, operands)])
     if name == "power" and type_.kind != "complex" and not _is_inexact(type_of(operands[1])):
         return _whole_power(builder, convert(builder, operands[0], type_).value, operands[1])
+    own = type_of(operands[0])
+    if name in ("negative", "invert") and own.is_integer and own.bits < 64:
+        return construct(builder, type_, apply(builder, name, *operands))  # it wraps, then widens
     operands = tuple(construct(builder, type_, x) for x in operands)
     if type_ == i64 and not is_constant(*operands):
         # As Python ints they give the same bits, and their bounds spare checks of indices.
