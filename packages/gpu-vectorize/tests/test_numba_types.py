@@ -112,7 +112,10 @@ def test_array_expressions_agree_with_numba(source, x_dtype, y_dtype):
     theirs, ours = both(source)
     x, y = sample(x_dtype, 0), sample(y_dtype, 1)
     result = vectorize(ours, signature="(n),(n)->(n)")(x, y)
-    np.testing.assert_array_equal(result, theirs(x, y), strict=True)
+    expected = theirs(x, y)
+    if "imum" in source:  # which of two zeros `np.maximum` gives is open, and shows in a quotient
+        result, expected = (np.where(np.isinf(z), abs(z), z) for z in (result, expected))
+    np.testing.assert_array_equal(result, expected, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "uint8"])
@@ -128,3 +131,8 @@ def test_a_unary_operator_wraps_before_it_widens(dtype):
     theirs, ours = both("def f(x): return -x + 1, ~x << 3")
     x = np.array([0, 2, 128]).astype(dtype)
     assert np.transpose(vectorize(ours)(x)).tolist() == [[*theirs(each)] for each in x]
+
+
+def test_the_greater_of_two_constants_has_their_common_type():
+    _, ours = both("def f(x): return max(np.abs(0.0), True)")
+    assert vectorize(ours)(1).dtype == np.float64

@@ -170,6 +170,11 @@ def _extreme(better: str, name: str) -> Callable[..., Any]:
     """Python's `min` or `max`: the first of equals wins, and NaN never replaces anything."""
 
     def function(context: Context, *operands: Any) -> Any:
+        kinds = [kind_of(x) for x in operands if is_numeric(x)]
+        is_mixed = len(kinds) == len(operands) and len({*map(storage, kinds)}) > 1
+        if is_mixed and context.rules is NUMBA_RULES:  # also where constants decide the winner
+            operands = tuple(convert(context, x, context.rules.unify(kinds)) for x in operands)
+
         def step(best: Any, item: Any) -> Any:
             def contest() -> Any:
                 old = without_none(context, best, "an operand is None")
