@@ -31,3 +31,10 @@ def test_a_step_that_fails_or_overruns_does_not_stop_the_others(main, capfd):
     text = capfd.readouterr().out
     for line in ("kernels | failed", "doctor\nfound", "doctor | passed", "it ran out of time"):
         assert line in text
+
+
+def test_a_step_is_skipped_without_a_module_that_it_needs(repository, capsys):
+    script = runpy.run_path(str(repository / "tools/check_gpu.py"))
+    script["NEEDS"]["doctor"] = ["a_module_that_is_not_there"]
+    assert script["main"](["--rehearse", "doctor"]) == 0
+    assert "doctor | skipped: it needs a_module_that_is_not_there" in capsys.readouterr().out

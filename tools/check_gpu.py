@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import os
 import signal
 import subprocess
@@ -32,6 +33,8 @@ RACES = {
     "axis-blocks": ["benchmarks/gpu_blocks.py", "--only=axes"],
 }
 STEPS = ("doctor", *TESTS, *SANITIZERS, *RACES)
+# What a machine that is set up for GPU work may lack.
+NEEDS = {"doctor": ("yaml", "onnx_ir"), "operators": ("yaml",)}
 FIND_GPU = "import cupy, torch; cupy.cuda.Device().synchronize(); torch.cuda.init()"
 
 
@@ -103,14 +106,17 @@ def main(argv: list[str] | None = None) -> int:
     for step in arguments.steps or STEPS:
         print(f"== {step}", flush=True)
         start = time.monotonic()
-        outcome = run(command(step, rehearse=arguments.rehearse, write=arguments.write))
+        if missing := [x for x in NEEDS.get(step, ()) if not importlib.util.find_spec(x)]:
+            outcome = f"skipped: it needs {' and '.join(missing)}"
+        else:
+            outcome = run(command(step, rehearse=arguments.rehearse, write=arguments.write))
         outcomes.append((step, outcome, round(time.monotonic() - start)))
         print("== {}: {}, in {} s\n".format(*outcomes[-1]), flush=True)
     print("| step | outcome | seconds |\n| --- | --- | --- |")
     print(*("| {} | {} | {} |".format(*outcome) for outcome in outcomes), sep="\n")
     if arguments.rehearse:
         print("\nThis was a rehearsal: nothing ran on a GPU, or under compute-sanitizer.")
-    return int(any(outcome != "passed" for _, outcome, _ in outcomes))
+    return int(any(outcome.startswith("failed") for _, outcome, _ in outcomes))
 
 
 if __name__ == "__main__":
