@@ -71,15 +71,19 @@ def _resolve_links(model: ir.Model, proto: onnx.ModelProto) -> str | None:
     return folder
 
 
-def reference(model: ir.Model, inputs: Sequence[str], *, optimize: bool = True) -> RuntimeStage:
-    """The whole model in ONNX Runtime, with its default settings and without its log."""
+def _quiet_options(*, optimize: bool) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return RuntimeStage(model, inputs, options, shares_cores=False)
+    return options
+
+
+def reference(model: ir.Model, inputs: Sequence[str], *, optimize: bool = True) -> RuntimeStage:
+    """The whole model in ONNX Runtime, with its default settings and without its log."""
+    return RuntimeStage(model, inputs, _quiet_options(optimize=optimize), shares_cores=False)
 
 
 def silence() -> None:
@@ -96,11 +100,8 @@ def profile(
 
     The graph is not optimised, since that would replace the nodes.
     """
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.enable_profiling = 4, True
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = _quiet_options(optimize=False)
+    options.enable_profiling = True
     with tempfile.TemporaryDirectory() as folder:
         options.profile_file_prefix = str(Path(folder, "profile"))
         stage = RuntimeStage(model, inputs, options, shares_cores=False)
