@@ -249,9 +249,8 @@ class _Loop:
             return Uncarried
         form = _widen(self._context, form, x)
         x = self._convert(x, form)
-        self._forms[name] = _widen(
-            self._context, form, x
-        )  # a number that may not fit adds a `Missing`
+        # A number that may not fit adds a `Missing`.
+        self._forms[name] = _widen(self._context, form, x)
         return x
 
     def _convert(self, x: Any, form: Form) -> Any:
