@@ -123,7 +123,7 @@ class ArrayEmitter(SimdEmitter):
             return tables.permute(b, registers, self._index(indices[0]), self.processor)
         kind = ll.VectorType(I32 if reach is Reach.NEAR else I64, self.lanes)
         zero = values.constant(kind, 0)
-        own = ll.Constant(kind, [lane * size for lane in range(self.lanes)])
+        own = values.integers(kind.element, (lane * size for lane in range(self.lanes)))
         offsets = own if array in self._varying else zero
         for index, stride in zip(indices, strides, strict=True):
             step = values.splat(b, b.trunc(stride, kind.element), self.lanes)
