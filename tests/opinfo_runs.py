@@ -30,7 +30,9 @@ SLACK = {"nn.functional.multi_head_attention_forward": 10}
 
 def stored_as(x, order):
     """The same values, with the axes in this order in memory."""
-    return torch.empty_permuted(x.shape, list(order), dtype=x.dtype).copy_(x) if x.ndim > 1 else x
+    if x.ndim < 2:
+        return x
+    return torch.empty_permuted(x.shape, list(order), dtype=x.dtype, device=x.device).copy_(x)
 
 
 ORDERS = {
@@ -59,18 +61,18 @@ def with_gradients(function):
         leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
         with torch.enable_grad():
             results = [y for y in pytree.tree_leaves(function(*leaves)) if y.requires_grad]
-            seeds = [torch.arange(y.numel()).sin().view(y.shape).to(y.dtype) for y in results]
+            seeds = [torch.arange(y.numel(), device=y.device).sin().view(y.shape).to(y.dtype) for y in results]
             wanted = [x for x in leaves if x.requires_grad]
             return torch.autograd.grad(results, wanted, seeds, allow_unused=True)
 
     return both
 
 
-def run_op(op, dtype, *, backward=False, order="given", most_samples=None):
+def run_op(op, dtype, *, backward=False, order="given", most_samples=None, device="cpu"):
     """Fuse each sample's graph, even where a lone op would be left to torch."""
     fused_samples, reasons, errors = 0, set(), []
     torch.manual_seed(0)
-    for number, sample in enumerate(op.sample_inputs("cpu", dtype)):
+    for number, sample in enumerate(op.sample_inputs(device, dtype)):
         if fused_samples == most_samples:
             break
         leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
@@ -144,8 +146,8 @@ def assert_right(actual, expected, exact, slack):
             )
 
 
-def supported(op, dtype, *, backward=False):
-    dtypes = op.supported_backward_dtypes("cpu") if backward else op.supported_dtypes("cpu")
+def supported(op, dtype, *, backward=False, device="cpu"):
+    dtypes = op.supported_backward_dtypes(device) if backward else op.supported_dtypes(device)
     return (
         dtype in dtypes
         and not op.name.startswith(UNDEFINED)
@@ -159,12 +161,15 @@ def main():
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--backward", action="store_true", help="fuse the gradients too")
     parser.add_argument("--order", choices=ORDERS, default="given", help="of the axes in memory")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--most-samples", type=int, help="to fuse, of each op")
     arguments = parser.parse_args()
+    where = {"backward": arguments.backward, "device": arguments.device}
     dtype, tally = getattr(torch, arguments.dtype), Counter()
     warnings.simplefilter("ignore")
     for name in arguments.names:
-        if supported(OPS[name], dtype, backward=arguments.backward):
-            outcome = run_op(OPS[name], dtype, backward=arguments.backward, order=arguments.order)
+        if supported(OPS[name], dtype, **where):
+            outcome = run_op(OPS[name], dtype, order=arguments.order, most_samples=arguments.most_samples, **where)
             verdict = "WRONG" if outcome.errors else "fused" if outcome.is_wholly_fused else "other"
             tally[verdict] += 1
             print(
@@ -181,6 +186,7 @@ def main():
         and dtype == torch.float32
         and not arguments.backward
         and arguments.order == "given"
+        and arguments.device == "cpu"
     )
     sys.exit(tally["WRONG"] > 0 or (is_census and tally["fused"] < WHOLLY_FUSED_TARGET))
 
