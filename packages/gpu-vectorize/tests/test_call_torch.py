@@ -1,6 +1,7 @@
 """Calls on tensors, and their gradients, against eager torch and finite differences."""
 
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -69,6 +70,19 @@ def test_a_repeated_call_skips_the_general_path(device, monkeypatch):
     f(x, x, 1), f(x, x, 1)
     monkeypatch.setattr(f, "_bundle", None)
     assert_close(f(x, x + 1, 5), x * (x + 1) - 5, check_stride=True)
+
+
+def test_a_repeated_call_records_its_gradient_without_the_general_path(device, monkeypatch):
+    f, x = from_source("lambda a, n: (a * a * n, a > 0)"), random(4, 3, grad=False).to(device)
+    x.requires_grad_()
+    f(x, 1), f(x, 1)
+    monkeypatch.setattr(f, "_bundle", None)
+    y, is_positive = f(x, 5)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], 10 * x)
+    assert not is_positive.requires_grad
+    gone = weakref.ref(y)
+    del y
+    assert gone() is None  # without the collector, so the node does not hold its output
 
 
 def test_a_repeated_call_still_notices_what_torch_adds_to_a_tensor():

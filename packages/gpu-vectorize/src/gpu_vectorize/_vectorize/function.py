@@ -193,6 +193,8 @@ class vectorize(UfuncMethods):
         outcome = call.execute(self._specializer, dialect.library)
         if shortcut := make_shortcut(call, outcome, dialect):
             self._shortcuts.keep(key, shortcut)
+        if dialect.record:
+            return dialect.record(outcome.routine, outcome.operands, outcome.outputs)
         return call.result(outcome)
 
     def _bundle(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, where: Any) -> Call:

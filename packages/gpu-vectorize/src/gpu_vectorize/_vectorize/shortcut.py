@@ -78,11 +78,13 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
     for name, buffer, geometry in zip(buffers, routine.output_buffers, geometries, strict=True):
         scope[f"allocate_{name}"] = dialect.allocator(buffer.type, geometry)
 
-    def launched(name: str) -> str:
+    def strong(name: str) -> str:
         kind = type(arguments.get(name))
-        if kind in WEAK_SCALARS:
-            return f"from_{kind.__name__}({name})"
-        return name if kind in SCALARS else dialect.operand.format(name)
+        return f"from_{kind.__name__}({name})" if kind in WEAK_SCALARS else name
+
+    def launched(name: str) -> str:
+        is_scalar = type(arguments.get(name)) in SCALARS
+        return strong(name) if is_scalar else dialect.operand.format(name)
 
     def apart(name: str, out: str) -> str:
         if dialect is _NUMPY:
@@ -114,10 +116,15 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
                     yield f"({may_be_same}{apart(name, out)})"
 
     # NumPy gives a scalar in the place of a new array with no axes.
-    returned = [
+    returned = ", ".join(
         f"{name}[()]" if dialect is _NUMPY and not (outs or geometry.shape) else name
         for name, geometry in zip(buffers[: routine.output_count], geometries, strict=False)
-    ]
+    )
+    if dialect.record:
+        scope["record"] = functools.partial(dialect.record, routine)
+        returned = f"record([{', '.join(map(strong, arguments))}], [{returned}])"
+    elif routine.is_tuple:
+        returned += ","
     source = _TEMPLATE.format(
         operands=", ".join([*arguments, *outs]),
         conditions=" and ".join(conditions()),
@@ -125,7 +132,7 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
         launched=", ".join(
             map(launched, [*arguments, *(buffers[n] for n in routine.launch_order)])
         ),
-        returned=", ".join(returned) + "," * routine.is_tuple,
+        returned=returned,
     )
     exec(_compile(source), scope)
     shortcut: Shortcut = scope["shortcut"]

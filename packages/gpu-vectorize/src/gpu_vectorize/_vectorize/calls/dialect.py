@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from gpu_vectorize._ir import Type
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.geometry import Geometry
 from gpu_vectorize._vectorize.calls.libraries import Library
+from gpu_vectorize._vectorize.calls.routine import Routine
 
 
 class Dialect(NamedTuple):
@@ -16,6 +17,7 @@ class Dialect(NamedTuple):
 
     `conditions` hold for any array that needs no copy, and `out_conditions` for one that may be
     written. `guard` tests the thread's state, and `likeness(x)` whatever of `x` its key lacks.
+    `record` takes the routine, the operands and the outputs after a launch, and gives the result.
     """
 
     library: Library
@@ -25,6 +27,7 @@ class Dialect(NamedTuple):
     out_conditions: tuple[str, ...] = ()
     guard: Callable[[], bool] | None = None
     likeness: Callable[[Any], Callable[[Any], bool]] | None = None
+    record: Callable[[Routine, Sequence[Any], Sequence[Any]], Any] | None = None
 
 
 class ArrayClass(NamedTuple):

@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
 
     outputs: list[Any]
     routine: Routine
+    operands: Sequence[Any]
     plan: CallPlan
     copied: bool
 
@@ -54,7 +55,7 @@ def execute(
             if library.address(given) != library.address(outputs[position]):
                 given[...], copied = outputs[position], True
             outputs[position] = given
-    return Outcome(outputs, routine, plan, copied)
+    return Outcome(outputs, routine, operands, plan, copied)
 
 
 def launch(

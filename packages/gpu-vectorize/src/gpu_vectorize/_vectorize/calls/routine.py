@@ -77,7 +77,7 @@ class Routine:
     def outputs(self) -> tuple[OutputBuffer, ...]:
         return self.output_buffers[: self.output_count]
 
-    @property
+    @functools.cached_property
     def can_outgrow(self) -> bool:
         """Whether a launch may raise `Outgrown`, and have to be repeated with more memory."""
         return any(each.buffer and each.buffer.growing_axes for each in self.output_buffers)

@@ -36,7 +36,6 @@ from gpu_vectorize._vectorize.calls.transforms import cast_arguments, is_same_ki
 from graph_protocol._support import plural
 
 _MOST_ROUTINES = 128
-_MOST_STEPS = 512
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__cuda_array_interface__")
 WEAK_SCALARS: dict[type, type] = {
     bool: np.bool_,
@@ -68,7 +67,6 @@ class Specializer:
         self.function, self.options = function, options
         self.name = f"{function.name}#{next(_serial)}"
         SPECIALIZERS[self.name] = self
-        self.tensor_steps: Memo[Any] = Memo(_MOST_STEPS)
         self._routines: Memo[tuple[Routine, Sequence[Kind]]] = Memo(_MOST_ROUTINES)
         self._converting: dict[Type, Specializer] = {}
         self._is_sized_by_integers = False
@@ -180,7 +178,7 @@ class Specializer:
             output_dims=signature.outputs if signature else None,
             fastmath=options.fastmath,
         )
-        output_buffers, launch_order = _products(
+        output_buffers, launch_order = _output_buffers(
             translation, signature.outputs if signature else ()
         )
         return Routine(
@@ -216,7 +214,7 @@ def classify(library: Library, value: Any, excluded: bool) -> tuple[Argument, An
     if isinstance(value, np.generic) and not isinstance(value, str):
         return Elements(type_of_dtype(value.dtype), 0), value
     for python_type, numpy_type in WEAK_SCALARS.items():
-        if isinstance(value, python_type) and (python_type is not int or is_int64(value)):
+        if isinstance(value, python_type) and (python_type is not int or _is_int64(value)):
             return Weak(python_type), numpy_type(value)
     return Constant(value), None
 
@@ -228,7 +226,7 @@ def describe(value: Any, excluded: bool) -> Argument:
     return classify(NUMPY, value, excluded)[0]
 
 
-def is_int64(number: Any) -> bool:
+def _is_int64(number: Any) -> bool:
     return bool(-(1 << 63) <= number < 1 << 63)
 
 
@@ -253,7 +251,7 @@ def _as_type(kind: Kind, dtype: Type) -> Kind:
     return dtype if isinstance(kind, Type) and is_same_kind(kind, dtype) else kind
 
 
-def _products(
+def _output_buffers(
     translation: Translation, output_dims: Sequence[Dims]
 ) -> tuple[tuple[OutputBuffer, ...], tuple[int, ...]]:
     returned = [id(output) for output in translation.outputs]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from gpu_vectorize._ir import ArrayType
 from gpu_vectorize._passes.autodiff import GradientError, is_continuous
+from gpu_vectorize._vectorize.arrays.torch.library import device_of, real_tensors
 from gpu_vectorize._vectorize.arrays.torch.private import count_forward_modes, is_transformed
+from gpu_vectorize._vectorize.calls.execute import launch
 from gpu_vectorize._vectorize.calls.routine import Routine
 
 
@@ -25,6 +28,20 @@ class Launcher(Protocol):
     def run(
         self, version: torch.Tensor | None, operands: Sequence[Any]
     ) -> Sequence[torch.Tensor]: ...
+
+
+class Eager(NamedTuple):
+    """A launcher that runs at once, on tensors that have memory."""
+
+    routine: Routine
+
+    def derive(self, method: Any, *arguments: Any) -> Eager:
+        return Eager(method(self.routine, *arguments))
+
+    def run(self, version: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
+        library = real_tensors(device_of(operands))
+        adopted = [x if isinstance(x, np.generic) else library.adopt(x) for x in operands]
+        return launch(self.routine, library, adopted)[0]
 
 
 def needs_gradient(values: Sequence[Any]) -> bool:
@@ -43,6 +60,13 @@ def apply(
     function: Any = Transformable if is_wrapped else Vectorized
     outputs: Sequence[torch.Tensor] = function.apply(launcher, version, *operands)
     return outputs
+
+
+def record(routine: Routine, operands: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Any:
+    """Tell autograd of a launch that has been made, and give the call's result."""
+    function: Any = Launched
+    results = function.apply(Eager(routine), outputs, *operands)
+    return results if routine.is_tuple else results[0]
 
 
 class Transformable(torch.autograd.Function):
@@ -129,6 +153,16 @@ class Vectorized(Transformable):
         outputs = Transformable.forward(*inputs)
         Transformable.setup_context(ctx, inputs, outputs)
         return outputs
+
+
+class Launched(Vectorized):
+    """For a launch that has been made. Its outputs come in the place of the version."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        launcher, outputs, *operands = inputs
+        Transformable.setup_context(ctx, (launcher, None, *operands), outputs)
+        return tuple(outputs)
 
 
 def _saved(ctx: Any) -> list[Any]:

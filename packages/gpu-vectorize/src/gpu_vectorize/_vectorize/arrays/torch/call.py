@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpu_vectorize._vectorize.arrays.torch.autograd import Launcher, apply, needs_gradient
+from gpu_vectorize._vectorize.arrays.torch.autograd import Eager, Launcher, apply, needs_gradient
 from gpu_vectorize._vectorize.arrays.torch.dialect import CLASSES
-from gpu_vectorize._vectorize.arrays.torch.eager import Eager, bind
 from gpu_vectorize._vectorize.arrays.torch.library import Tensors, device_of, real_tensors
 from gpu_vectorize._vectorize.arrays.torch.private import has_tracer, is_transformed
 from gpu_vectorize._vectorize.calls.call import Call
@@ -26,13 +25,9 @@ ARRAY_CLASSES.update(CLASSES)
 
 
 def handle(function: object, specializer: Specializer, call: Call) -> Any:
-    is_recorded, is_wrapped = has_tracer(), is_transformed()
-    if not (is_recorded or is_wrapped) and (bound := bind(specializer, call)):
-        launcher, operands = bound
-        return _pack(launcher.routine, apply(launcher, None, operands))
     everything = call.operands
-    device, is_recorded = device_of(everything), is_recorded or any(map(_is_abstract, everything))
-    if is_recorded or is_wrapped or needs_gradient(everything):
+    device, is_recorded = device_of(everything), has_tracer() or any(map(_is_abstract, everything))
+    if is_recorded or is_transformed() or needs_gradient(everything):
         return _call_visibly(specializer, call, Tensors(device), is_recorded)
     outcome = call.execute(specializer, real_tensors(device))
     return _pack(outcome.routine, outcome.outputs)

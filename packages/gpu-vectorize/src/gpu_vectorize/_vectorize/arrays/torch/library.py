@@ -63,9 +63,7 @@ class Tensors:
 
     def geometry(self, array: Any) -> Geometry:
         itemsize = array.itemsize
-        return Geometry(
-            tuple(array.shape), tuple([launcher * itemsize for launcher in array.stride()])
-        )
+        return Geometry(tuple(array.shape), tuple([stride * itemsize for stride in array.stride()]))
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())

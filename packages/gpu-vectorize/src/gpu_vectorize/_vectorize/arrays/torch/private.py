@@ -27,10 +27,6 @@ def count_forward_modes() -> int:
     return sum(level.key() == TransformType.Jvp for level in get_interpreter_stack() or ())
 
 
-def dispatch_keys(x: torch.Tensor) -> int:
-    return torch._C._dispatch_keys(x).raw_repr()
-
-
 def likeness(x: torch.Tensor) -> Callable[..., bool]:
     """This compares dispatch keys, the thread's too, and so notices lazy views and transforms."""
     make: Any = guards.TensorGuards  # whose stubs are wrong
