@@ -16,6 +16,7 @@ import irloom
 from fuser_checks import Function, assert_like_eager, assert_same, fuse
 from gpu_vectorize._targets.cpu import target
 from graph_protocol import InputError
+from irloom._torch.regions import guards
 
 
 class Block(nn.Module):
@@ -319,3 +320,13 @@ def test_a_forward_that_changes_python_objects_runs_unfused(change, name):
 def test_a_layer_that_caches_its_weights_still_fuses(block):
     model = nn.Sequential(block, nn.LSTM(8, 8))
     assert irloom.fuse(model, (randn(4, 8),)).kernels
+
+
+def test_a_tensor_that_is_given_twice_keeps_the_quick_check(monkeypatch):
+    x, y = torch.randn(4, 4), torch.randn(4, 4)
+    fused = irloom.fuse(Function(lambda a, b: (a - 2 * b).tanh()), (x, y))
+    fused(x, x)
+    with monkeypatch.context() as patch:
+        patch.setattr(guards, "obstacle", None)
+        assert_same(fused(y, y), (-y).tanh())
+    assert_same(fused(x, y.T), (x - 2 * y.T).tanh())

@@ -39,7 +39,7 @@ def likeness(*tensors: torch.Tensor) -> Callable[..., bool]:
     """A test, in C++, that other tensors have these types, layouts and dispatch keys.
 
     The keys include the thread's own, so it also notices autocast and function transforms. It
-    overlooks tracing modes.
+    overlooks tracing modes, and fails if a tensor is given twice.
     """
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

@@ -46,8 +46,14 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
 
 def guard(arguments: Sequence[Any]) -> Guard:
     """A test that a later call has this one's types, layouts and numbers, and no obstacle."""
-    tensors = [i for i, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
-    others = [(i, repr(a)) for i, a in enumerate(arguments) if not isinstance(a, torch.Tensor)]
+    firsts: dict[int, int] = {}  # where each tensor first stands, since the check takes it once
+    repeats, others = [], []
+    for i, argument in enumerate(arguments):
+        if not isinstance(argument, torch.Tensor):
+            others.append((i, repr(argument)))
+        elif (first := firsts.setdefault(id(argument), i)) != i:
+            repeats.append((i, first))
+    tensors = list(firsts.values())
     check = private.likeness(*(arguments[i] for i in tensors))
     is_grad_enabled, count_modes = torch.is_grad_enabled, private.count_dispatch_modes
     grad, default = is_grad_enabled(), torch.get_default_dtype()
@@ -62,7 +68,10 @@ def guard(arguments: Sequence[Any]) -> Guard:
         )
 
     def same_arguments(now: Sequence[Any]) -> bool:
-        same_others = all(repr(now[i]) == text for i, text in others)
-        return same_others and same_tensors([now[i] for i in tensors])
+        return (
+            all(repr(now[i]) == text for i, text in others)
+            and all(now[i] is now[first] for i, first in repeats)
+            and same_tensors([now[i] for i in tensors])
+        )
 
-    return same_arguments if others else same_tensors
+    return same_arguments if others or repeats else same_tensors
