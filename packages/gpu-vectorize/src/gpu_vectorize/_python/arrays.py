@@ -253,6 +253,16 @@ def view(
     )
 
 
+def retyped(array: Array, type_: Type, recast: Callable[[Context, Any, Type], Numeric]) -> Array:
+    """A view with another type. `recast(context, x, to)` changes an element's, either way."""
+    return replace(
+        view(array, array.shape, (), lambda c, _, at: at),
+        type=type_,
+        read=lambda c, held, at: recast(c, held[0].get(c, at), type_),
+        write=lambda c, held, at, x: held[0].set(c, at, recast(c, x, array.type)),
+    )
+
+
 def component(array: Array, index: int) -> Array:
     """The view of a complex array's real parts, at index 0, or of its imaginary parts."""
 

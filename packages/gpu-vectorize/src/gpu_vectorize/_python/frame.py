@@ -171,8 +171,13 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         return constant
     if isinstance(callee, Method):
         return call(context, callee.function, [callee.owner, *args], kwargs)
-    if (function := library.find(context, callee)) or stand_in(callee):
-        return _call_library(context, callee, function, args, kwargs)
+    if function := library.find(context, callee):
+        given = _library_arguments(context, callee, args, kwargs)
+        return library.call_library(context, function, *given)
+    if function := stand_in(callee):
+        given = _library_arguments(context, callee, args, kwargs)
+        with context.using(NUMPY_RULES):
+            return _inline(context, function, *given)
     if is_named_tuple_class(callee):
         return library.adopt(context, named_tuple(callee, args, kwargs))
     if callee is replace_fields:
@@ -199,18 +204,15 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
     raise Unsupported(f"kernels do not have `{name}`", _INSTEAD.get(name, remedy))
 
 
-def _call_library(
-    context: Context, callee: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
-) -> Any:
-    """Call a function that the front end translates itself, or else the prelude's."""
+def _library_arguments(
+    context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of a library's function, each with the one type that the rules give it."""
     args = [definite(context, x) for x in args]
     kwargs = {name: definite(context, x) for name, x in kwargs.items()}
     if args and not isinstance(callee, Type) and callee in context.rules.widening:
         args[0] = asarray(context, args[0], promote([type_of(as_array(context, args[0])), f64]))
-    if function:
-        return library.call_library(context, function, args, kwargs)
-    with context.using(NUMPY_RULES):
-        return _inline(context, stand_in(callee), args, kwargs)
+    return args, kwargs
 
 
 def _call_partial(

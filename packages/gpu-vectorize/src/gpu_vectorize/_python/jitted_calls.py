@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from gpu_vectorize._ir import Type
@@ -14,6 +13,7 @@ from gpu_vectorize._python.arrays import (
     allocate,
     elementwise,
     equal,
+    retyped,
     stored_copy,
     view,
 )
@@ -137,12 +137,7 @@ def _as_declared(context: Context, x: Any, declared: Declared) -> Any:
         return x
     if is_numeric(x):
         return construct(context, declared.type, strengthened(context, x))
-    return x if x.type == declared.type else _converting_view(x, declared.type)
-
-
-def _converting_view(array: Array, type_: Type) -> Array:
-    whole = view(array, array.shape, (), lambda c, _, at: at)
-    return replace(whole, type=type_, read=lambda c, *at: convert(c, whole.read(c, *at), type_))
+    return x if x.type == declared.type else retyped(x, declared.type, convert)
 
 
 def _as_result(context: Context, x: Any, declared: Any) -> Any:

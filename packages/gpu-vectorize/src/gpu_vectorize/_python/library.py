@@ -28,7 +28,7 @@ from gpu_vectorize._python.arrays import (
     component,
     elementwise,
     from_table,
-    view,
+    retyped,
 )
 from gpu_vectorize._python.branches import choose
 from gpu_vectorize._python.context import Context, Flag
@@ -49,7 +49,6 @@ from gpu_vectorize._python.sequences import (
 from gpu_vectorize._python.temporaries import made_at
 from gpu_vectorize._python.ufuncs import (
     ELEMENTWISE,
-    NUMBA_RULES,
     OPERATORS,
     UFUNCS,
     Scalar,
@@ -172,7 +171,7 @@ def _extreme(better: str, name: str) -> Callable[..., Any]:
     def function(context: Context, *operands: Any) -> Any:
         kinds = [kind_of(x) for x in operands if is_numeric(x)]
         is_mixed = len(kinds) == len(operands) and len({*map(storage, kinds)}) > 1
-        if is_mixed and context.rules is NUMBA_RULES:  # also where constants decide the winner
+        if is_mixed and context.rules.unifies_extremes:
             operands = tuple(convert(context, x, context.rules.unify(kinds)) for x in operands)
 
         def step(best: Any, item: Any) -> Any:
@@ -363,14 +362,7 @@ def _view(context: Context, x: Any, /, dtype: Any) -> Any:
             convert(context, number, type_ if to == source else source).value.bitcast(to)
         )
 
-    if not isinstance(x, Array):
-        return cast(context, x, type_)
-    return replace(
-        view(x, x.shape, (), lambda c, _, at: at),
-        type=type_,
-        read=lambda c, held, at: cast(c, held[0].get(c, at), type_),
-        write=lambda c, held, at, y: held[0].set(c, at, cast(c, y, source)),
-    )
+    return retyped(x, type_, cast) if isinstance(x, Array) else cast(context, x, type_)
 
 
 def dtype_for(type_: Type) -> Any:
@@ -396,9 +388,8 @@ def _class_of(context: Context, x: Any, /) -> Any:
 
 
 def _isinstance(context: Context, x: Any, classes: Any, /) -> bool:
-    """To numba, a number of any width is also a Python number of its kind."""
     own = [np.float16 if (cls := _class_of(context, x)) is bf16 else cls]
-    if is_numeric(x) and context.rules is NUMBA_RULES:
+    if is_numeric(x) and context.rules.has_python_numbers:
         own.append(type(own[0]().item()))
     try:
         return any(issubclass(each, classes) for each in own)

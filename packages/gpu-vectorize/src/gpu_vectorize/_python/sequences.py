@@ -34,7 +34,6 @@ from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.guards import same
 from gpu_vectorize._python.loops import loop
 from gpu_vectorize._python.ufuncs import (
-    NUMBA_RULES,
     Numeric,
     Scalar,
     Unsupported,
@@ -105,8 +104,8 @@ class UnknownLength(Unsupported):
 
 
 def integer(context: Context, x: Any, what: str) -> Numeric:
-    """`operator.index(x)`: a Python int. numba takes a float too, and truncates it."""
-    if context.rules is NUMBA_RULES and is_numeric(x) and storage(kind_of(x)).kind == "float":
+    """`operator.index(x)`: a Python int."""
+    if context.rules.truncates_indices and is_numeric(x) and storage(kind_of(x)).kind == "float":
         x = construct(context, i64, x)
     if not is_numeric(x) or storage(kind_of(x)).kind in ("float", "complex"):
         remedy = "Use `int(x)`, or `//` to divide." if is_numeric(x) else None

@@ -32,7 +32,7 @@ from gpu_vectorize._python.loops import loop
 from gpu_vectorize._python.sequences import fold, items_of, iterate, unpacked
 from gpu_vectorize._python.syntax import bound_names
 from gpu_vectorize._python.temporaries import settled
-from gpu_vectorize._python.ufuncs import NUMBA_RULES, Unsupported, describe, is_numeric
+from gpu_vectorize._python.ufuncs import Unsupported, describe, is_numeric
 from gpu_vectorize._python.values import Choice, ListDisplay, definite
 
 
@@ -132,8 +132,7 @@ class Statements(Expressions):
             return
         new = self.arithmetic(node, old, right)
         if isinstance(old, Array):
-            # By numba's rules `bytes += 1` adds an int64, and the sum wraps.
-            wraps = context.rules is NUMBA_RULES and new.type.is_integer and old.type.is_integer
+            wraps = context.rules.wraps_in_place and new.type.is_integer and old.type.is_integer
             fits = np.can_cast(new.type.dtype, old.type.dtype, "same_kind")
             if not (wraps or fits or new.type.kind == old.type.kind):
                 reason = f"cannot put {describe(new.type)} into an array of {describe(old.type)}"

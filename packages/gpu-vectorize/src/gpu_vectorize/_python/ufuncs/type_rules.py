@@ -32,6 +32,14 @@ class TypeRules:
     functions: Mapping[Any, Callable[..., Any]]
     # The functions of arrays that give float64 for float32.
     widening: frozenset[Any]
+    # Whether an index or an argument of `range` may be a float.
+    truncates_indices: bool = False
+    # Whether `min` and `max` give the common type, even where constants decide the winner.
+    unifies_extremes: bool = False
+    # Whether `a += b` puts any integer into an array of any other, as in `bytes += 1`.
+    wraps_in_place: bool = False
+    # Whether, to `isinstance`, a number of any width is also a Python number of its kind.
+    has_python_numbers: bool = False
 
 
 NUMPY_RULES = TypeRules(lambda builder, x: x, promote, operate, apply, None, {}, frozenset())
@@ -43,4 +51,8 @@ NUMBA_RULES = TypeRules(
     numba_types.array_type,
     numba_types.FUNCTIONS,
     numba_types.WIDENING,
+    truncates_indices=True,
+    unifies_extremes=True,
+    wraps_in_place=True,
+    has_python_numbers=True,
 )

@@ -72,7 +72,8 @@ def host() -> Processor:
 
 
 # On x86 this system's triple, so that their code has its calling convention and can run here.
-_X86 = "x86_64-unknown-linux-gnu" if host().is_arm else host().triple
+_TRIPLE = binding.get_process_triple()
+_X86 = _TRIPLE if _TRIPLE.startswith("x86_64") else "x86_64-unknown-linux-gnu"
 _AVX2 = "+avx,+avx2,+fma,+f16c"
 
 # Processors to generate code for by name. The first has neither AVX nor FMA.
