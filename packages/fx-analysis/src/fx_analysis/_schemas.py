@@ -41,15 +41,17 @@ def overloads(node: fx.Node) -> tuple[OpOverload, ...]:
 
 def bind(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every parameter of the schema with its argument, its default, or None."""
-    bound = {}
-    for position, parameter in enumerate(operator._schema.arguments):
-        if position < len(args) and not parameter.kwarg_only:
-            bound[parameter.name] = args[position]
-        elif parameter.name == "self":
-            bound["self"] = kwargs.get("self", kwargs.get("input"))
-        else:
-            bound[parameter.name] = kwargs.get(parameter.name, parameter.default_value)
-    return bound
+    if "input" in kwargs:  # Python's name for what a schema calls `self`
+        kwargs = {"self": kwargs["input"], **kwargs}
+    return {
+        name: args[n] if is_positional and n < len(args) else kwargs.get(name, default)
+        for n, (name, default, is_positional) in enumerate(_parameters(operator))
+    }
+
+
+@functools.cache
+def _parameters(operator: OpOverload) -> list[tuple[str, Any, bool]]:
+    return [(x.name, x.default_value, not x.kwarg_only) for x in operator._schema.arguments]
 
 
 def arguments(node: fx.Node, operator: OpOverload | None) -> dict[str, Any]:

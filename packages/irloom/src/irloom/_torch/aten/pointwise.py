@@ -60,7 +60,7 @@ def pointwise(
             taken = [(p, arguments[p.name]) for p in parameters(op) if p.name not in ignored]
             operands = [
                 given
-                for (name, _, kind), given in taken
+                for (name, kind), given in taken
                 if given is not None and name not in _CONDITIONS
                 if kind == "Tensor" or (kind == "number" and name in _OPERANDS)
             ]
@@ -68,7 +68,7 @@ def pointwise(
                 promotion(arguments) if callable(promotion) else promotion, operands
             )
             conversions, inputs = [], []
-            for (name, _, kind), given in taken:
+            for (name, kind), given in taken:
                 conversion = None
                 if name in _CONDITIONS:
                     conversion = _Conversion(ir.boolean, ir.boolean)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,7 +41,6 @@ class Rule:
 
 class Parameter(NamedTuple):
     name: str
-    default: Any
     kind: str  # `Tensor` or `number` for one that may hold a value, optional or not
 
 
@@ -106,17 +105,9 @@ def functional(op: OpOverload) -> OpOverload:
     return twin
 
 
-def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's arguments by their names in its schema, in its order, with defaults filled in."""
-    return {
-        name: args[position] if position < len(args) else kwargs.get(name, default)
-        for position, (name, default, _) in enumerate(parameters(op))
-    }
-
-
 @functools.cache
 def parameters(op: OpOverload) -> list[Parameter]:
     return [
-        Parameter(p.name, p.default_value, str(p.type).removeprefix("Optional[").removesuffix("]"))
+        Parameter(p.name, str(p.type).removeprefix("Optional[").removesuffix("]"))
         for p in op._schema.arguments
     ]

@@ -10,13 +10,14 @@ import torch
 from torch import fx
 from torch.fx.node import map_arg
 
+from fx_analysis._internal import bind
 from gpu_vectorize._internal import tensor
 from irloom._torch.aten import layouts
 from irloom._torch.aten.aliases import Alias, Spec
 from irloom._torch.aten.decompositions import Expansion, definition_of, is_composite
 from irloom._torch.aten.dtypes import Unsupported, dynamic
 from irloom._torch.aten.products import LIBRARY_IS_BEST
-from irloom._torch.aten.table import Rule, bind, functional, rule_for
+from irloom._torch.aten.table import Rule, functional, rule_for
 from irloom._torch.private import OpOverload
 
 aten = torch.ops.aten

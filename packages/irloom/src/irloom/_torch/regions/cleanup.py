@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 import fx_analysis as fa
-from irloom._torch.aten import bind, definition_of, functional, rule_for
+from fx_analysis._internal import bind
+from irloom._torch.aten import definition_of, functional, rule_for
 from irloom._torch.regions.examples import example
 from irloom._torch.regions.support import is_library_call, may_alias_first, writes
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import fx
 
+from fx_analysis._internal import bind
 from gpu_vectorize._internal import twister
-from irloom._torch.aten import bind
 from irloom._torch.private import OpOverload
 from irloom._torch.regions.examples import example
 
