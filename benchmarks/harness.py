@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from llvmlite import binding
+
 from graph_protocol._support import write_text
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
@@ -103,4 +105,5 @@ def _machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = model[1] if model else platform.machine()
+    name += f" ({binding.get_host_cpu_name()})"  # a virtual machine may give only the brand
     return f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}"
