@@ -5,8 +5,8 @@ from gpu_vectorize._python.errors import CompileError, ShapeError
 from gpu_vectorize._python.functions import Function, Vectorized, parse
 from gpu_vectorize._python.text import FORMULA_NAMES, parse_formula, parse_source
 from gpu_vectorize._python.translate import (
+    ArgumentKind,
     Constant,
-    Kind,
     Translation,
     translate,
     written_arguments,
@@ -14,8 +14,20 @@ from gpu_vectorize._python.translate import (
 from gpu_vectorize._python.ufuncs import Weak
 
 __all__ = [
-    "FORMULA_NAMES", "Buffer", "CompileError", "Constant", "Function", "Kind", "Outgrown",
-    "ShapeError", "Translation",
-    "Vectorized", "Weak", "parse", "parse_formula", "parse_source", "translate",
+    "FORMULA_NAMES",
+    "ArgumentKind",
+    "Buffer",
+    "CompileError",
+    "Constant",
+    "Function",
+    "Outgrown",
+    "ShapeError",
+    "Translation",
+    "Vectorized",
+    "Weak",
+    "parse",
+    "parse_formula",
+    "parse_source",
+    "translate",
     "written_arguments",
 ]  # fmt: skip

@@ -40,7 +40,7 @@ Indices: TypeAlias = Sequence[Numeric]
 INT = Weak(int)
 MAX_TABLE = 1 << 16
 # No array is this long, so sums and differences of a few lengths cannot overflow.
-_MAX_LENGTH = 1 << 56
+MAX_LENGTH = 1 << 56
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +164,7 @@ def _in_memory(parameter: Value, shape: Sequence[Numeric], buffer: Buffer | None
 
 def from_parameter(context: Context, parameter: Value, declared: ArrayType) -> Any:
     dims = (context.dim(parameter, axis) for axis in range(declared.ndim))
-    array = _in_memory(parameter, [Scalar(INT, (dim,), (0, _MAX_LENGTH)) for dim in dims], None)
+    array = _in_memory(parameter, [Scalar(INT, (dim,), (0, MAX_LENGTH)) for dim in dims], None)
     return array if array.ndim else array.get(context, [])
 
 
@@ -209,8 +209,11 @@ def as_output(context: Context, array: Array, declared: Sequence[Numeric | None]
 
 def size_of(context: Context, a: Any) -> Numeric:
     a = as_array(context, a)
-    multiply = functools.partial(operate, context, "multiply")
-    return functools.reduce(multiply, a.shape) if isinstance(a, Array) else 1
+    return product(context, a.shape if isinstance(a, Array) else ())
+
+
+def product(context: Context, sizes: Sequence[Numeric]) -> Numeric:
+    return functools.reduce(functools.partial(operate, context, "multiply"), sizes or [1])
 
 
 def from_table(table: np.ndarray[Any, Any]) -> Array:
@@ -292,7 +295,7 @@ def sweep(
         return [Scalar(x.kind, tuple(next(parts) for _ in x.parts)) for x in state]
 
     def body(counter: Value, *values: Value) -> list[Value]:
-        indices = [*outer, Scalar(INT, (counter,), (0, _MAX_LENGTH))]
+        indices = [*outer, Scalar(INT, (counter,), (0, MAX_LENGTH))]
         if len(shape) > 1:
             after: Sequence[Numeric] = sweep(context, shape[1:], unpack(values), step, indices)
         else:
@@ -311,13 +314,9 @@ def sweep(
 def assign(context: Context, target: Array, x: Any, *, in_step: bool = False) -> None:
     """`target[...] = x`. With `in_step`, `x` reads the target only at the index being written."""
     if isinstance(x, Array):
-        if x.ndim > target.ndim:
-            raise Unsupported(f"an array of {x.ndim} dimensions does not fit into {target.ndim}")
+        require_broadcast(context, x, target.shape, "could not broadcast an array into another")
         if x.sources & target.sources and not in_step:
             x = stored_copy(context, x)
-        for size, wanted in zip(reversed(x.shape), reversed(target.shape), strict=False):
-            fitting = context.either(equal(context, size, wanted), equal(context, size, 1))
-            context.require(fitting, ValueError, "could not broadcast an array into another")
     elif not is_numeric(x):
         raise Unsupported(f"an array cannot hold {noun(x)}")
     shape = target.shape
@@ -330,6 +329,15 @@ def assign(context: Context, target: Array, x: Any, *, in_step: bool = False) ->
         )
     else:
         target.set(context, [], x)
+
+
+def require_broadcast(context: Context, x: Array, shape: Sequence[Numeric], message: str) -> None:
+    """Make the call raise unless an array can be broadcast to a shape."""
+    if x.ndim > len(shape):
+        raise Unsupported(f"an array of {x.ndim} dimensions does not fit into {len(shape)}")
+    for size, wanted in zip(reversed(x.shape), reversed(shape), strict=False):
+        fitting = context.either(equal(context, size, wanted), equal(context, size, 1))
+        context.require(fitting, ValueError, message)
 
 
 def stored_copy(context: Context, array: Array, type_: Type | None = None) -> Array:

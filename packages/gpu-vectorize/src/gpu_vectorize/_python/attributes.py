@@ -15,8 +15,9 @@ from gpu_vectorize._python.array_functions import shape_of, type_of
 from gpu_vectorize._python.arrays import Array, size_of
 from gpu_vectorize._python.context import Context
 from gpu_vectorize._python.guards import ABSENT
-from gpu_vectorize._python.library import LIBRARY, adopt, dtype_for, is_constant
+from gpu_vectorize._python.library import LIBRARY, adopt, dtype_for
 from gpu_vectorize._python.lists import is_list
+from gpu_vectorize._python.operations import is_constant
 from gpu_vectorize._python.ufuncs import Unsupported, is_numeric
 from gpu_vectorize._python.values import Composite, noun
 from gpu_vectorize._python.views import flat, transpose

@@ -52,8 +52,8 @@ class Exit(NamedTuple):
 Flow: TypeAlias = dict[ExitKind, Exit]
 
 
-def leave(way: ExitKind, variables: Variables) -> Flow:
-    return {way: Exit(True, variables)}
+def leave(kind: ExitKind, variables: Variables) -> Flow:
+    return {kind: Exit(True, variables)}
 
 
 def attempt(run: Callable[..., Flow], *arguments: Any) -> Flow:
@@ -76,19 +76,19 @@ def branch(
     return _Join(context, condition, blocks).close(*flows)
 
 
-def resume(context: Context, flow: Flow, way: ExitKind, run: Callable[[Variables], Flow]) -> Flow:
+def resume(context: Context, flow: Flow, kind: ExitKind, run: Callable[[Variables], Flow]) -> Flow:
     """Go on from one of the exits of a flow."""
-    if way not in flow:
+    if kind not in flow:
         return flow
-    flag, variables = flow[way]
-    others = _normal({other: exit_ for other, exit_ in flow.items() if other is not way})
+    flag, variables = flow[kind]
+    others = _normal({other: exit_ for other, exit_ in flow.items() if other is not kind})
     return branch(context, flag, lambda: run(dict(variables)), lambda: others)
 
 
-def redirect(context: Context, flow: Flow, way: ExitKind, to: ExitKind) -> Flow:
-    if way in flow and to not in flow:
-        return {to if other is way else other: exit_ for other, exit_ in flow.items()}
-    return resume(context, flow, way, lambda variables: leave(to, variables))
+def redirect(context: Context, flow: Flow, kind: ExitKind, to: ExitKind) -> Flow:
+    if kind in flow and to not in flow:
+        return {to if other is kind else other: exit_ for other, exit_ in flow.items()}
+    return resume(context, flow, kind, lambda variables: leave(to, variables))
 
 
 def choose(
@@ -107,9 +107,9 @@ def variables_after(flow: Flow) -> Variables:
 
 
 def _normal(flow: Flow) -> Flow:
-    possible = {way: exit_ for way, exit_ in flow.items() if exit_.flag is not False}
+    possible = {kind: exit_ for kind, exit_ in flow.items() if exit_.flag is not False}
     if len(possible) == 1:
-        return {way: Exit(True, exit_.variables) for way, exit_ in possible.items()}
+        return {kind: Exit(True, exit_.variables) for kind, exit_ in possible.items()}
     return possible
 
 
@@ -128,16 +128,16 @@ class _Join:
 
     def close(self, then: Flow, otherwise: Flow) -> Flow:
         flow: Flow = {}
-        ways = then | otherwise
-        for way in ways:
-            a, b = then.get(way), otherwise.get(way)
-            flag = len(ways) == 1 or self._flag(a.flag if a else False, b.flag if b else False)
+        kinds = then | otherwise
+        for kind in kinds:
+            a, b = then.get(kind), otherwise.get(kind)
+            flag = len(kinds) == 1 or self._flag(a.flag if a else False, b.flag if b else False)
             if a and b:
                 variables = self._variables(a.variables, b.variables)
             else:
-                only = ways[way].variables
+                only = kinds[kind].variables
                 variables = {name: self._export(x, bool(a)) for name, x in only.items()}
-            flow[way] = Exit(flag, variables)
+            flow[kind] = Exit(flag, variables)
         self._emit()
         return _normal(flow)
 

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
 from gpu_vectorize._ir import Type
-from gpu_vectorize._python import library
-from gpu_vectorize._python.array_functions import matmul
+from gpu_vectorize._python import library, operations
 from gpu_vectorize._python.attributes import attribute
 from gpu_vectorize._python.branches import (
     RESULT,
@@ -31,6 +30,7 @@ from gpu_vectorize._python.errors import CompileError
 from gpu_vectorize._python.guards import ABSENT, same
 from gpu_vectorize._python.indexing import subscript
 from gpu_vectorize._python.lists import is_list, new_list
+from gpu_vectorize._python.reductions import matmul
 from gpu_vectorize._python.sequences import Slice, unpacked
 from gpu_vectorize._python.stencils import Window
 from gpu_vectorize._python.syntax import Syntax
@@ -248,7 +248,7 @@ class Expressions(ABC):
     def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
         if isinstance(op, ast.MatMult):
             return matmul(self.context, left, right)
-        return library.operator(self.context, OPERATORS[type(op)], left, right)
+        return operations.operator(self.context, OPERATORS[type(op)], left, right)
 
     def arithmetic(self, node: ast.BinOp | ast.AugAssign, left: Any, right: Any) -> Any:
         """`binary`, or the joining or repeating of lists."""
@@ -299,7 +299,7 @@ class Expressions(ABC):
             return owner.item(self.context, key)
         if not isinstance(owner, Mapping):
             return subscript(self.context, owner, key)
-        if not library.is_constant(key):
+        if not operations.is_constant(key):
             raise Unsupported("a dictionary's key must be a constant", "Use a tuple or an array.")
         value = self.context.guards.item(owner, key)
         self.context.require(value is not ABSENT, KeyError, repr(key))
@@ -308,7 +308,9 @@ class Expressions(ABC):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return python_bool(self.context.negate(self.test(node.operand)))
-        return library.operator(self.context, OPERATORS[type(node.op)], self.operand(node.operand))
+        return operations.operator(
+            self.context, OPERATORS[type(node.op)], self.operand(node.operand)
+        )
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         spine = [node]  # a long sum leans left, and would overflow the stack
@@ -355,7 +357,7 @@ class Expressions(ABC):
         if isinstance(op, ast.Is | ast.IsNot):
             flag = self._identical(left, right)
         elif isinstance(op, ast.In | ast.NotIn):
-            flag = library.contains(context, *definite(context, (right, left)))
+            flag = operations.contains(context, *definite(context, (right, left)))
         else:
             return self.binary(op, *definite(context, (left, right)))
         return python_bool(context.negate(flag) if isinstance(op, ast.IsNot | ast.NotIn) else flag)
@@ -363,7 +365,7 @@ class Expressions(ABC):
     def _identical(self, left: Any, right: Any) -> Flag:
         if left is None or right is None:
             return is_none(self.context, right if left is None else left)
-        if library.is_constant(left) and library.is_constant(right):
+        if operations.is_constant(left) and operations.is_constant(right):
             return same(left, right)
         if isinstance(left, Scalar) and kind_of(left) == Weak(bool) and isinstance(right, bool):
             return left.value if right else ~left.value

@@ -1,23 +1,20 @@
-"""The callables, operators and attributes that kernels know, on any kind of value."""
+"""The table of the callables that the front end translates itself, on any kind of value."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import math
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
-from types import UnionType
+import operator as python_operators
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Type, bf16, f64, type_named
+from gpu_vectorize._ir import Type, bf16, type_named
 from gpu_vectorize._python import prelude
 from gpu_vectorize._python.array_functions import (
     ARRAY_FUNCTIONS,
     asarray,
-    astype,
     type_from,
     type_of,
 )
@@ -30,23 +27,23 @@ from gpu_vectorize._python.arrays import (
     from_table,
     retyped,
 )
-from gpu_vectorize._python.branches import choose
-from gpu_vectorize._python.context import Context, Flag
+from gpu_vectorize._python.context import Context
 from gpu_vectorize._python.guards import ABSENT
 from gpu_vectorize._python.indexing import nonzero
+from gpu_vectorize._python.iterables import ITERABLE_FUNCTIONS
 from gpu_vectorize._python.jitted import from_numba
 from gpu_vectorize._python.lists import List, append, drop_last, is_list, new_list
+from gpu_vectorize._python.operations import broadcast, operator
+from gpu_vectorize._python.reductions import REDUCTIONS
 from gpu_vectorize._python.sequences import (
     Slice,
     backwards,
     enumerated,
-    fold,
     items_of,
     range_items,
     unpacked,
     zipped,
 )
-from gpu_vectorize._python.temporaries import made_at
 from gpu_vectorize._python.ufuncs import (
     ELEMENTWISE,
     OPERATORS,
@@ -54,10 +51,8 @@ from gpu_vectorize._python.ufuncs import (
     Scalar,
     Unsupported,
     Weak,
-    as_float,
     convert,
     describe,
-    exact,
     is_numeric,
     kind_of,
     special_function,
@@ -66,13 +61,10 @@ from gpu_vectorize._python.ufuncs import (
 from gpu_vectorize._python.values import (
     Composite,
     ListDisplay,
-    definite,
     flag_of,
-    is_none,
     noun,
     python_bool,
     rebuilt,
-    without_none,
 )
 from gpu_vectorize._python.views import VIEWS
 from graph_protocol._support import plural
@@ -95,157 +87,6 @@ def adopt(context: Context, x: Any) -> Any:
     return context.adopted[id(x)][1]
 
 
-def is_constant(x: Any) -> bool:
-    """Whether nothing in a value waits for the run."""
-    if isinstance(x, tuple):
-        return all(map(is_constant, x))
-    return not isinstance(x, Scalar | Composite)
-
-
-def operator(context: Context, name: str, *operands: Any) -> Any:
-    """The Python operator that stands for the ufunc `name`."""
-    if all(map(is_numeric, operands)):
-        return context.rules.operator(context, name, *operands)
-    if any(isinstance(x, Array) for x in operands):
-        return _broadcast(context, context.rules.operator, name, operands)
-    if name in ("equal", "not_equal"):
-        alike = _equal(context, *operands)
-        return python_bool(alike if name == "equal" else context.negate(alike))
-    if name == "add" and all(isinstance(x, tuple) for x in operands):
-        context.spend(sum(map(len, operands)))
-        return operands[0] + operands[1]
-    if name == "multiply" and {type(x) for x in operands} == {tuple, int}:
-        context.spend(math.prod(len(x) if isinstance(x, tuple) else max(x, 0) for x in operands))
-        return operands[0] * operands[1]
-    if name == "bitwise_or" and all(isinstance(x, type | UnionType) for x in operands):
-        return operands[0] | operands[1]
-    context.require(all(x is not None for x in operands), TypeError, "an operand is None")
-    odd = next(x for x in operands if not is_numeric(x))
-    remedy = "Use an array, as from `np.array` or `np.zeros`." if isinstance(odd, tuple) else None
-    raise Unsupported(f"this operator needs numbers or arrays, not {noun(odd)}", remedy)
-
-
-def _broadcast(context: Context, compute: Callable[..., Any], name: str, given: Any) -> Any:
-    """An operator or a ufunc on each element, with the types that the rules in force give it."""
-    operands, array_type = [as_operand(context, x) for x in given], context.rules.array_type
-
-    def on_numbers(context: Context, *numbers: Any) -> Any:
-        return compute(context, name, *numbers)
-
-    is_single = getattr(np, name).nout == 1
-    if not (array_type and is_single and any(isinstance(x, Array) for x in operands)):
-        return elementwise(context, on_numbers, *operands)
-    type_ = array_type(name, tuple(map(type_of, operands)))
-    unrounded = elementwise(
-        context, on_numbers, *(getattr(x, "unrounded", 0) or x for x in operands)
-    )
-    return replace(astype(context, unrounded, type_), unrounded=unrounded)
-
-
-def _equal(context: Context, a: Any, b: Any) -> Flag:
-    if is_list(a) and is_list(b) and List in (type(a), type(b)):
-        raise Unsupported("lists that change cannot be compared", "Use `np.array_equal`.")
-    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        pairs = (operator(context, "equal", *pair) for pair in zip(a, b, strict=True))
-        return context.negate(context.either(*(context.negate(flag_of(context, x)) for x in pairs)))
-    if not (isinstance(a, Hashable) and isinstance(b, Hashable)):
-        raise Unsupported("objects that can change cannot be compared", "Compare their numbers.")
-    return is_constant(a) and is_constant(b) and bool(a == b)
-
-
-def contains(context: Context, sequence: Any, x: Any) -> Flag:
-    def step(found: Any, item: Any) -> Any:
-        alike = flag_of(context, operator(context, "equal", definite(context, item), x))
-        return python_bool(context.either(flag_of(context, found), alike))
-
-    if isinstance(sequence, str) and isinstance(x, str):
-        return x in sequence
-    if isinstance(sequence, Mapping) and is_constant(x):
-        return context.guards.item(sequence, x) is not ABSENT
-    return flag_of(context, fold(context, sequence, False, step))
-
-
-def _extreme(better: str, name: str) -> Callable[..., Any]:
-    """Python's `min` or `max`: the first of equals wins, and NaN never replaces anything."""
-
-    def function(context: Context, *operands: Any) -> Any:
-        kinds = [kind_of(x) for x in operands if is_numeric(x)]
-        is_mixed = len(kinds) == len(operands) and len({*map(storage, kinds)}) > 1
-        if is_mixed and context.rules.unifies_extremes:
-            operands = tuple(convert(context, x, context.rules.unify(kinds)) for x in operands)
-
-        def step(best: Any, item: Any) -> Any:
-            def contest() -> Any:
-                old = without_none(context, best, "an operand is None")
-                wins = operator(context, better, definite(context, item), definite(context, old))
-                return choose(context, flag_of(context, wins), lambda: item, lambda: old)
-
-            return choose(context, is_none(context, best), lambda: item, contest)
-
-        best = fold(context, operands[0] if len(operands) == 1 else operands, None, step)
-        filled = context.negate(is_none(context, best))
-        context.require(filled, ValueError, f"{name}() arg is an empty sequence")
-        return without_none(context, best, "an operand is None")
-
-    return function
-
-
-def _total(name: str, empty: int) -> Callable[..., Any]:
-    def function(context: Context, iterable: Any, /, start: Any = empty) -> Any:
-        def step(total: Any, item: Any) -> Any:
-            total = operator(context, name, *definite(context, (total, item)))
-            return made_at(context, total, context.site)
-
-        return fold(context, iterable, start, step)
-
-    return function
-
-
-def _quantifier(goal: bool) -> Callable[..., Any]:
-    def function(context: Context, iterable: Any, /) -> Any:
-        def reached(x: Any) -> Flag:
-            return flag_of(context, x) if goal else context.negate(flag_of(context, x))
-
-        return fold(
-            context, iterable, not goal, lambda _, x: python_bool(flag_of(context, x)), reached
-        )
-
-    return function
-
-
-def _sumprod(context: Context, p: Any, q: Any, /) -> Any:
-    def step(total: Any, pair: Any) -> Any:
-        product = operator(context, "multiply", *definite(context, pair))
-        return operator(context, "add", definite(context, total), product)
-
-    return fold(context, zipped(context, p, q, strict=True), 0, step)
-
-
-def _dist(context: Context, p: Any, q: Any, /) -> Any:
-    def step(length: Any, pair: Any) -> Any:
-        gap = operator(
-            context, "subtract", *(as_float(context, x) for x in definite(context, pair))
-        )
-        return ELEMENTWISE[math.hypot](context, definite(context, length), gap)
-
-    return fold(context, zipped(context, p, q, strict=True), 0.0, step)
-
-
-def _fsum(context: Context, iterable: Any, /) -> Any:
-    """A sum that carries its rounding error, and so has twice the precision of float64."""
-
-    def step(state: Any, item: Any) -> Any:
-        total, error, x = (
-            convert(context, y, f64).value for y in definite(context, (*state, item))
-        )
-        with exact(context):
-            new = total + x
-            lost = (abs(total) >= abs(x)).select(total - new + x, x - new + total)
-            return Scalar.of(new), Scalar.of((abs(new) < math.inf).select(error + lost, 0))
-
-    return operator(context, "add", *definite(context, fold(context, iterable, (0.0, 0.0), step)))
-
-
 def _numpy_ufunc(function: np.ufunc) -> Callable[..., Any]:
     def call(context: Context, *operands: Any, out: Any = None, dtype: Any = None) -> Any:
         if len(operands) == function.nin + 1 and out is None:
@@ -254,7 +95,7 @@ def _numpy_ufunc(function: np.ufunc) -> Callable[..., Any]:
             raise Unsupported(f"`{function.__name__}` takes {plural(function.nin, 'operand')} here")
         if dtype is not None:
             operands = _converted_for(context, function, operands, type_from(dtype))
-        result = _broadcast(context, context.rules.ufunc, UFUNCS[function], operands)
+        result = broadcast(context, context.rules.ufunc, UFUNCS[function], operands)
         if out is None:
             return result
         if not isinstance(out, Array) or function.nout != 1:
@@ -402,9 +243,12 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
     **{python: _lifted(function) for python, function in ELEMENTWISE.items()},
     **{cls: _cast(t) for cls in np.sctypeDict.values() if (t := type_named(np.dtype(cls).name))},
     **{python: _operator_function(name) for name, python in OPERATORS.items()},
+    python_operators.abs: _operator_function("absolute"),
     pow: _pow,
     **ARRAY_FUNCTIONS,
+    **REDUCTIONS,
     **VIEWS,
+    **ITERABLE_FUNCTIONS,
     np.real: _real,
     np.imag: _imag,
     np.where: _where,
@@ -426,15 +270,6 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
     zip: zipped,
     enumerate: enumerated,
     reversed: backwards,
-    min: _extreme("less", "min"),
-    max: _extreme("greater", "max"),
-    sum: _total("add", 0),
-    any: _quantifier(True),
-    all: _quantifier(False),
-    math.prod: _total("multiply", 1),
-    math.fsum: _fsum,
-    math.dist: _dist,
-    **({math.sumprod: _sumprod} if hasattr(math, "sumprod") else {}),
 }
 
 _BY_ID = {id(callee): function for callee, function in LIBRARY.items()}

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_vectorize._ir import i64
-from gpu_vectorize._python.arrays import Array, Indices, allocate, growing
+from gpu_vectorize._python.arrays import MAX_LENGTH, Array, Indices, allocate, growing
 from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.sequences import (
     Generator,
@@ -43,7 +43,6 @@ from gpu_vectorize._python.ufuncs import (
 )
 from gpu_vectorize._python.values import Composite, ListDisplay, definite, keep_in_memory, noun
 
-_LONGEST = 1 << 56
 # A longer list of one repeated number is kept in memory, where filling it takes a loop.
 _LONGEST_DISPLAY = 1024
 
@@ -63,7 +62,7 @@ class List(Composite):
     def elements(self, context: Context) -> Array:
         length = self.length
         if isinstance(length, Array):
-            length = Scalar(Weak(int), length.get(context, [0]).parts, (0, _LONGEST))
+            length = Scalar(Weak(int), length.get(context, [0]).parts, (0, MAX_LENGTH))
 
         def read(context: Context, whole: List, at: Indices) -> Numeric:
             return Scalar(whole.kind, whole.cells.get(context, at).parts)

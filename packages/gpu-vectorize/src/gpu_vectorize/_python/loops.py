@@ -73,12 +73,12 @@ def loop(
 
     def encoded_body(known: Variables, turns: Value) -> Flow:
         flow = body(carrier.decode(known), turns)
-        for way in [way for way in flow if way is not ExitKind.RETURN and carrier.names]:
-            flow = resume(context, flow, way, functools.partial(encoded, way))
+        for kind in [kind for kind in flow if kind is not ExitKind.RETURN and carrier.names]:
+            flow = resume(context, flow, kind, functools.partial(encoded, kind))
         return flow
 
-    def encoded(way: ExitKind, known: Variables) -> Flow:
-        return leave(way, carrier.encode(known))
+    def encoded(kind: ExitKind, known: Variables) -> Flow:
+        return leave(kind, carrier.encode(known))
 
     def decoded_test(known: Variables, turns: Value) -> Flag:
         return test(carrier.decode(known), turns)
@@ -91,7 +91,7 @@ def loop(
                     decoded_test, entered=turns[0] > 0, brief=turns[1] <= _BRIEF_TURNS
                 )
                 return {
-                    way: Exit(flag, carrier.decode(known)) for way, (flag, known) in flow.items()
+                    kind: Exit(flag, carrier.decode(known)) for kind, (flag, known) in flow.items()
                 }
             del context.buffers[buffers:]
 
@@ -143,12 +143,12 @@ class _Loop:
             self._turns.next = self._turns.now + 1
             flow = attempt(body, self._outer | self._header, self._turns.now)
             stops = {
-                way: context.value(flow[way].flag)
-                for way in (ExitKind.BREAK, ExitKind.UNMATCHED, ExitKind.RETURN)
-                if way in flow
+                kind: context.value(flow[kind].flag)
+                for kind in (ExitKind.BREAK, ExitKind.UNMATCHED, ExitKind.RETURN)
+                if kind in flow
             }
-            for way in (ExitKind.CONTINUE, ExitKind.BREAK, ExitKind.UNMATCHED):
-                flow = redirect(context, flow, way, ExitKind.NEXT)
+            for kind in (ExitKind.CONTINUE, ExitKind.BREAK, ExitKind.UNMATCHED):
+                flow = redirect(context, flow, kind, ExitKind.NEXT)
             for name, header in self._header.items():
                 end = (
                     flow[ExitKind.NEXT].variables.get(name, Missing.unbound(name))
@@ -165,7 +165,7 @@ class _Loop:
                 values = self._flatten(self._ends[name], self._forms[name])
                 for slot, value in zip(slots, values, strict=True):
                     slot.next = value
-        self._stops = {way: self._output(flag) for way, flag in stops.items()}
+        self._stops = {kind: self._output(flag) for kind, flag in stops.items()}
         if ExitKind.RETURN in flow:
             local = {value for op in self._body.ops for value in op.results}
             local.update(slot.now for slot in self._slots)
@@ -211,7 +211,7 @@ class _Loop:
             if not any(isinstance(x, Missing) for _, x in options_of(end)):
                 options = options_of(after[name])
                 after[name] = choice(each for each in options if not isinstance(each[1], Missing))
-        flags: dict[ExitKind, Flag] = {way: slot.last for way, slot in self._stops.items()}
+        flags: dict[ExitKind, Flag] = {kind: slot.last for kind, slot in self._stops.items()}
         exhausted = False if endless else context.negate(context.either(*flags.values()))
         flow = {
             ExitKind.NEXT: Exit(
@@ -220,8 +220,8 @@ class _Loop:
             ExitKind.BROKEN: Exit(flags.get(ExitKind.BREAK, False), after),
             ExitKind.RETURN: Exit(flags.get(ExitKind.RETURN, False), self._returned),
         }
-        flow = {way: exit_ for way, exit_ in flow.items() if exit_.flag is not False}
-        return {way: Exit(len(flow) == 1 or flag, known) for way, (flag, known) in flow.items()}
+        flow = {kind: exit_ for kind, exit_ in flow.items() if exit_.flag is not False}
+        return {kind: Exit(len(flow) == 1 or flag, known) for kind, (flag, known) in flow.items()}
 
     def _variables(self, stand_ins: dict[Value, Value]) -> Variables:
         carried = {

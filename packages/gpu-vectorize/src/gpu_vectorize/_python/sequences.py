@@ -309,7 +309,7 @@ def fold(
         after = variables | {RESULT: step(variables[RESULT], item)}
         done = until(after[RESULT])
         flow = {ExitKind.BREAK: (done, after), ExitKind.NEXT: (context.negate(done), after)}
-        return {way: Exit(*exit_) for way, exit_ in flow.items() if exit_[0] is not False}
+        return {kind: Exit(*exit_) for kind, exit_ in flow.items() if exit_[0] is not False}
 
     if isinstance(sequence, Generator):
         items, body = sequence.items, lambda item, known: sequence.visit(item, known, use)

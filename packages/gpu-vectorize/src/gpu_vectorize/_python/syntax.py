@@ -6,6 +6,7 @@ import __future__
 import ast
 import dis
 import functools
+import inspect
 import linecache
 import re
 import warnings
@@ -138,7 +139,7 @@ def syntax_of(function: FunctionType) -> Syntax:
 def _search(function: FunctionType) -> Syntax:
     code, filename = function.__code__, function.__code__.co_filename
     place = Place(filename, code.co_firstlineno)
-    if code.co_flags & (0x80 | 0x200):  # CO_COROUTINE and CO_ASYNC_GENERATOR
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise CompileError("a kernel cannot be `async`", "Use a plain `def`.", place)
     for attempt in range(2):
         if attempt:

@@ -16,7 +16,7 @@ from gpu_vectorize._python.expressions import Scope
 from gpu_vectorize._python.facts import Facts
 from gpu_vectorize._python.frame import Frame
 from gpu_vectorize._python.functions import Definition, Function
-from gpu_vectorize._python.library import is_constant
+from gpu_vectorize._python.operations import is_constant
 from gpu_vectorize._python.syntax import (
     FLATTEN,
     TOO_DEEP,

@@ -30,7 +30,7 @@ class Constant:
     value: Any
 
 
-Kind: TypeAlias = Type | Weak | ArrayType | Constant
+ArgumentKind: TypeAlias = Type | Weak | ArrayType | Constant
 Dims: TypeAlias = Sequence[str]
 _T = TypeVar("_T")
 
@@ -52,8 +52,8 @@ class Translation:
 
 def translate(
     function: Function,
-    args: Sequence[Kind],
-    kwargs: Mapping[str, Kind] = MappingProxyType({}),
+    args: Sequence[ArgumentKind],
+    kwargs: Mapping[str, ArgumentKind] = MappingProxyType({}),
     *,
     otypes: Sequence[Type] | None = None,
     input_dims: Sequence[Dims] = (),
@@ -68,11 +68,11 @@ def translate(
     return _until_stable(function, attempt, fastmath=fastmath)
 
 
-def written_arguments(function: Function, args: Sequence[Kind]) -> set[int]:
+def written_arguments(function: Function, args: Sequence[ArgumentKind]) -> set[int]:
     """The positions of the arrays that a call assigns into."""
     written: set[int] = set()
 
-    def watched(context: Context, position: int, kind: Kind) -> Any:
+    def watched(context: Context, position: int, kind: ArgumentKind) -> Any:
         x = _argument(context, kind, "")
         return replace(x, write=lambda *_: written.add(position)) if isinstance(x, Array) else x
 
@@ -115,8 +115,8 @@ def _placed(error: Exception, function: Function) -> CompileError:
 def _attempt(
     context: Context,
     function: Function,
-    args: Sequence[Kind],
-    kwargs: Mapping[str, Kind],
+    args: Sequence[ArgumentKind],
+    kwargs: Mapping[str, ArgumentKind],
     otypes: Sequence[Type] | None,
     input_dims: Sequence[Dims],
     output_dims: Sequence[Dims] | None,
@@ -162,7 +162,7 @@ def _attempt(
     return Translation(kernel, is_tuple, tuple(outputs), buffers, context.guards.compile())
 
 
-def _argument(context: Context, kind: Kind, name: str) -> Any:
+def _argument(context: Context, kind: ArgumentKind, name: str) -> Any:
     if isinstance(kind, Constant):
         return adopt(context, kind.value)
     if isinstance(kind, ArrayType):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,8 @@ from gpu_vectorize._python.arrays import (
     derived,
     element_at,
     equal,
+    product,
+    require_broadcast,
     size_of,
     stored_copy,
     view,
@@ -36,8 +37,12 @@ def _sizes(context: Context, shape: Sequence[Any]) -> list[Numeric]:
     return [integer(context, size, "a size") for size in listed]
 
 
-def _product(context: Context, sizes: Sequence[Numeric]) -> Numeric:
-    return functools.reduce(functools.partial(operate, context, "multiply"), sizes or [1])
+def _shape(context: Context, shape: Sequence[Any]) -> tuple[Numeric, ...]:
+    """`_sizes`, of which none may be negative."""
+    sizes = _sizes(context, shape)
+    for size in sizes:
+        context.require(context.negate(less(context, size, 0)), ValueError, "a size is negative")
+    return tuple(sizes)
 
 
 def _unravel(context: Context, position: Numeric, shape: Sequence[Numeric]) -> tuple[Numeric, ...]:
@@ -82,14 +87,12 @@ def _reshape(context: Context, a: Any, /, *given: Any, shape: Any = None) -> Any
     array = at_least_vector(context, a)
     sizes, total = _sizes(context, given if shape is None else [shape]), size_of(context, array)
     if unknown := [n for n, size in enumerate(sizes) if same(size, -1)]:
-        rest = _product(context, sizes[: unknown[0]] + sizes[unknown[0] + 1 :])
+        rest = product(context, sizes[: unknown[0]] + sizes[unknown[0] + 1 :])
         sizes[unknown[0]] = (
             total if same(rest, 1) else operate(context, "floor_divide", total, rest)
         )
     negative = context.either(*(less(context, size, 0) for size in sizes))
-    fitting = context.both(
-        equal(context, _product(context, sizes), total), context.negate(negative)
-    )
+    fitting = context.both(equal(context, product(context, sizes), total), context.negate(negative))
     context.require(fitting, ValueError, "cannot reshape an array into this shape")
     if not sizes:
         return flat(context, array).get(context, [0])
@@ -139,14 +142,8 @@ def _expand_dims(context: Context, a: Any, axis: Any) -> Any:
 
 
 def _broadcast_to(context: Context, array: Any, shape: Any) -> Array:
-    source, sizes = at_least_vector(context, array), tuple(_sizes(context, [shape]))
-    if source.ndim > len(sizes):
-        raise Unsupported(f"an array of {source.ndim} dimensions does not fit into {len(sizes)}")
-    for size, wanted in zip(reversed(source.shape), reversed(sizes), strict=False):
-        fitting = context.either(equal(context, size, wanted), equal(context, size, 1))
-        context.require(fitting, ValueError, "could not broadcast an array to this shape")
-    for size in sizes:
-        context.require(context.negate(less(context, size, 0)), ValueError, "a size is negative")
+    source, sizes = at_least_vector(context, array), _shape(context, [shape])
+    require_broadcast(context, source, sizes, "could not broadcast an array to this shape")
     return replace(
         view(source, sizes, (), lambda *_: ()),
         held=(source, sizes),
@@ -156,12 +153,8 @@ def _broadcast_to(context: Context, array: Any, shape: Any) -> Array:
 
 
 def _ndindex(context: Context, *shape: Any) -> Items:
-    sizes = tuple(_sizes(context, shape))
-    for size in sizes:
-        context.require(context.negate(less(context, size, 0)), ValueError, "a size is negative")
-    return Items(
-        _product(context, sizes), sizes, lambda c, held, n: _unravel(c, n, held), not sizes
-    )
+    sizes = _shape(context, shape)
+    return Items(product(context, sizes), sizes, lambda c, held, n: _unravel(c, n, held), not sizes)
 
 
 def _ndenumerate(context: Context, arr: Any) -> Items:

@@ -11,7 +11,6 @@ import contextlib
 import functools
 import inspect
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -25,7 +24,6 @@ from gpu_vectorize._python.ufuncs.counting import COUNTING, modular_power
 from gpu_vectorize._python.ufuncs.floats import fma
 from gpu_vectorize._python.ufuncs.operators import (
     MAX_BITS,
-    OPERATORS,
     construct,
     counted,
     is_constant,
@@ -316,6 +314,13 @@ def _ldexp(builder: Builder, x: Numeric, i: Numeric, /) -> Numeric:
     return apply(builder, "ldexp", x, i)
 
 
+def _ulp(builder: Builder, x: Numeric, /) -> Numeric:
+    size = apply(builder, "fabs", x)
+    above = apply(builder, "spacing", size)
+    below = apply(builder, "subtract", size, apply(builder, "nextafter", size, 0))
+    return _where(builder, apply(builder, "isfinite", above), above, below)
+
+
 def _pow(builder: Builder, base: Numeric, exp: Numeric, mod: Numeric = None) -> Numeric:
     if mod is None:
         return operate(builder, "power", base, exp)
@@ -344,7 +349,7 @@ _OF_FLOATS: dict[str, Elementwise] = {
     **{name: _recorded(function) for name, function in named_in("math").items()},
     **{name: _ufunc(name) for name in _REAL.split()},
     "pow": _ufunc("power"),
-    "ulp": lambda builder, x, /: _ulp(builder, apply(builder, "fabs", x)),
+    "ulp": _ulp,
     "fma": _fma,
     "log": _log,
     "hypot": _folded("hypot", 0),
@@ -358,12 +363,6 @@ _MATH: dict[str, Elementwise] = {
     "gcd": _taking(_as_int, _folded("gcd", 0)),
     "lcm": _taking(_as_int, _folded("lcm", 1)),
 }
-
-
-def _ulp(builder: Builder, size: Numeric) -> Numeric:
-    above = apply(builder, "spacing", size)
-    below = apply(builder, "subtract", size, apply(builder, "nextafter", size, 0))
-    return _where(builder, apply(builder, "isfinite", above), above, below)
 
 
 _CMATH: dict[str, Elementwise] = {
@@ -387,19 +386,11 @@ _PYTHON: dict[Any, Elementwise] = {
 }
 
 
-def _operator(name: str) -> Elementwise:
-    if getattr(np, name).nin == 1:
-        return lambda builder, x, /: operate(builder, name, x)
-    return lambda builder, x, y, /: operate(builder, name, x, y)
-
-
 # Each callable that works number by number, other than the ufuncs.
 ELEMENTWISE: dict[Any, Elementwise] = {
     **{python: _python(function, python) for python, function in _PYTHON.items()},
-    **{python: _operator(name) for name, python in OPERATORS.items()},
     **{function: _python(_recorded(function)) for function in named_in("formula").values()},
     pow: _pow,
-    operator.abs: _operator("absolute"),
     **{python: _python(function, _if_small(python)) for python, function in COUNTING.items()},
     np.where: _where,
     np.clip: _clip,

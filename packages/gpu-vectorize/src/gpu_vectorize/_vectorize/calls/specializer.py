@@ -15,10 +15,10 @@ import numpy as np
 
 from gpu_vectorize._ir import TYPES, ArrayType, Type
 from gpu_vectorize._python import (
+    ArgumentKind,
     Buffer,
     Constant,
     Function,
-    Kind,
     ShapeError,
     Translation,
     Weak,
@@ -67,7 +67,7 @@ class Specializer:
         self.function, self.options = function, options
         self.name = f"{function.name}#{next(_serial)}"
         SPECIALIZERS[self.name] = self
-        self._routines: Memo[tuple[Routine, Sequence[Kind]]] = Memo(_MOST_ROUTINES)
+        self._routines: Memo[tuple[Routine, Sequence[ArgumentKind]]] = Memo(_MOST_ROUTINES)
         self._converting: dict[Type, Specializer] = {}
         self._is_sized_by_integers = False
 
@@ -141,7 +141,9 @@ class Specializer:
             )
         return listed
 
-    def _specialize(self, kinds: list[Kind], names: tuple[str, ...], dims: list[Dims]) -> Routine:
+    def _specialize(
+        self, kinds: list[ArgumentKind], names: tuple[str, ...], dims: list[Dims]
+    ) -> Routine:
         otypes, dtype = self.options.otypes, self.options.dtype
         if dtype is None:
             return self._translate(kinds, names, dims, otypes)
@@ -162,7 +164,7 @@ class Specializer:
 
     def _translate(
         self,
-        kinds: list[Kind],
+        kinds: list[ArgumentKind],
         names: tuple[str, ...],
         dims: list[Dims],
         otypes: Sequence[Type] | None,
@@ -230,7 +232,7 @@ def _is_int64(number: Any) -> bool:
     return bool(-(1 << 63) <= number < 1 << 63)
 
 
-def _kind(argument: Argument, excluded: bool, dims: Dims, label: int | str) -> Kind:
+def _kind(argument: Argument, excluded: bool, dims: Dims, label: int | str) -> ArgumentKind:
     ndim = argument.ndim if isinstance(argument, Elements) else 0
     if ndim < len(dims):
         raise ValueError(
@@ -244,7 +246,7 @@ def _kind(argument: Argument, excluded: bool, dims: Dims, label: int | str) -> K
     return ArrayType(argument.type, len(dims), shared=False) if dims else argument.type
 
 
-def _as_type(kind: Kind, dtype: Type) -> Kind:
+def _as_type(kind: ArgumentKind, dtype: Type) -> ArgumentKind:
     """An array's kind under `dtype=`. One that would lose its kind of number stays as it is."""
     if isinstance(kind, ArrayType) and is_same_kind(kind.element, dtype):
         return replace(kind, element=dtype)
