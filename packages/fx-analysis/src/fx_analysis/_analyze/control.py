@@ -1,4 +1,4 @@
-"""How each operator that holds graphs runs them. To add one, add a row to `_PLANS`."""
+"""How each operator that holds graphs runs them. To add one, add a row to `_OPERATORS`."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ class Body:
     taken: bool | None = True
 
 
-def plan(node: fx.Node, values: Values) -> list[Body]:
+def bodies_run_by(node: fx.Node, values: Values) -> list[Body]:
     """The graphs that `node` runs, given its operands' values. Empty if that is not understood."""
     held = bodies(node)
     if node.op == "call_module":
         return [Body(name, graph, "function", node.args) for name, graph in held.items()]
-    return _PLANS[op_name(node)](node, values) if held and op_name(node) in _PLANS else []
+    return _OPERATORS[op_name(node)](node, values) if held and op_name(node) in _OPERATORS else []
 
 
 def _body(holder: Any, kind: Any, operands: Sequence[Any], **details: Any) -> Body:
@@ -96,7 +96,7 @@ def _call(position: int, settings: int = 0) -> Callable[[fx.Node, Values], list[
     return lambda node, values: [_body(node.args[position], "function", node.args[first:])]
 
 
-_PLANS = {
+_OPERATORS = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,

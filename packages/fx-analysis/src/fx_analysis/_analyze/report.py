@@ -9,10 +9,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from fx_analysis._analyze.amounts import (
-    known,
-    reason,
-)
+from fx_analysis._analyze.amounts import known, reason
 from fx_analysis._analyze.inputs import prepare
 from fx_analysis._analyze.kernels import Fakes
 from fx_analysis._analyze.rows import Context, Rows, class_name
@@ -21,11 +18,7 @@ from fx_analysis._analyze.storage import blocks_of
 from fx_analysis._check import check
 from fx_analysis._load import quiet
 from fx_analysis._shapes import Shapes, bind_sizes
-from graph_protocol import (
-    InputError,
-    Report,
-    ScopeRow,
-)
+from graph_protocol import InputError, Report, ScopeRow
 
 
 def analyze(

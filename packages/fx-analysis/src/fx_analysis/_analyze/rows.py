@@ -8,26 +8,13 @@ from typing import Any
 
 from torch import fx
 
-from fx_analysis._analyze.amounts import (
-    Amount,
-    excess,
-    known,
-    largest,
-    reason,
-    total,
-)
+from fx_analysis._analyze.amounts import Amount, excess, known, largest, reason, total
 from fx_analysis._analyze.fusion import regions
 from fx_analysis._analyze.kernels import Fakes
 from fx_analysis._analyze.run import NodeRun, Run
 from fx_analysis._analyze.tensors import Tensors, attributes_of
 from fx_analysis._nodes import bodies, nodes_in, op_name, tensors_in
-from graph_protocol import (
-    EdgeRow,
-    Finding,
-    NodeRow,
-    RegionRow,
-    ScopeRow,
-)
+from graph_protocol import EdgeRow, Finding, NodeRow, RegionRow, ScopeRow
 
 # The root, and what export records for the nodes that its own passes add.
 _NO_MODULE = ("", "_empty_nn_module_stack_from_metadata_hook")

@@ -21,7 +21,7 @@ from fx_analysis._analyze.amounts import (
     times,
     total,
 )
-from fx_analysis._analyze.control import Body, Values, call, plan
+from fx_analysis._analyze.control import Body, Values, bodies_run_by, call
 from fx_analysis._analyze.kernels import Fakes, Recorder
 from fx_analysis._analyze.macs import attention_macs
 from fx_analysis._analyze.storage import Block, BlockGraph, block_bytes, blocks_of
@@ -100,8 +100,8 @@ class Run:
         for operand in node.all_input_nodes:
             if isinstance(self.values[operand], Unknown):
                 return self._guess(step, self.values[operand])
-        if planned := plan(node, self.values):
-            return self._run_bodies(step, planned)
+        if bodies := bodies_run_by(node, self.values):
+            return self._run_bodies(step, bodies)
         if isinstance(node.target, HigherOrderOperator):
             step.macs = self._opaque_macs(node)
             return call(node, self.values)
@@ -126,12 +126,12 @@ class Run:
             return amount(attention_macs(query, key, value))
         return Unknown(f"there is no cost rule for {op_name(node)}")
 
-    def _run_bodies(self, step: NodeRun, planned: list[Body]) -> Any:
+    def _run_bodies(self, step: NodeRun, bodies: list[Body]) -> Any:
         node = step.node
         settings: Any = node.args[:4]
         casts = op_name(node) == "wrap_with_autocast"
         with torch.autocast(*settings) if casts else contextlib.nullcontext():
-            for body in planned:
+            for body in bodies:
                 arguments = list[Any](fx.map_arg(tuple(body.operands), self.values.__getitem__))
                 for position in body.sliced:
                     arguments[position] = _row_of(arguments[position])
