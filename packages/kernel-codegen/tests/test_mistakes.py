@@ -75,6 +75,7 @@ def places(findings):
         (FORMULA, "1.0", "1.0, Tensor last", 1, "missing-star", "`*, `"),
         (FORMULA, "lib::g", "g", 1, "reserved-name", "mylib::g"),
         (FORMULA, "lib::g", "lib::lambda", 1, "reserved-name", "lambda_op"),
+        (FORMULA, "lib::g", "lib::_decompositions", 1, "reserved-name", "decompositions_op"),
         (FORMULA, "lib::g", "lib::g_", 1, "bad-variant", "functional"),
         (FORMULA, "-> Tensor", "-> (Tensor, Tensor)", 1, "bad-variant", "-> Tensor"),
         (FORMULA, "float beta=1.0", "float? beta=None", 2, "unsupported-type", "Tensor, Scalar"),

@@ -68,9 +68,8 @@ class MathFunction:
             return slope(*operands)
         builder, x = Builder(self.name), operands[position]
         forward = builder.finish([self.definition(*(builder.parameter(x.type) for _ in operands))])
-        return inline(x.builder, jvp(forward, [position]), [*operands, x.builder.const(1, x.type)])[
-            0
-        ]
+        one = x.builder.const(1, x.type)
+        return inline(x.builder, jvp(forward, [position]), [*operands, one])[0]
 
 
 FUNCTIONS: dict[str, MathFunction] = {}

@@ -32,19 +32,8 @@ MAX_TENSORS = MAX_NUMBERS = 16
 
 _SCOPE = {**FORMULA_NAMES, **ACTIVATIONS}
 _FUNCTIONS = f"The functions are those of `math`, NumPy's ufuncs, and {', '.join(ACTIVATIONS)}."
-_EXPRESSION_KEYWORDS = {
-    "and",
-    "else",
-    "False",
-    "for",
-    "if",
-    "in",
-    "is",
-    "None",
-    "not",
-    "or",
-    "True",
-}
+_EXPRESSION_KEYWORDS = {"and", "or", "not", "if", "else", "for", "in", "is"}
+_EXPRESSION_KEYWORDS |= {"False", "None", "True"}
 
 
 def read_formula(entry: Entry, problems: Problems) -> Function | None:

@@ -20,7 +20,8 @@ from kernel_codegen._schema.problems import Problems
 # Attributes of `torch.ops`, of a namespace in it, and of an operator, that hide a user's name.
 _TAKEN_NAMESPACES = {"prim", "prims", "torch", "higher_order", "load_library", "import_module"}
 # The globals of a generated module are here too.
-_MODULES = {"_autograd", "_elementwise", "_native", "_registration", "_structured"}
+_MODULES = {"_autograd", "_native", "_private", "_registration"}
+_MODULES |= {"_decompositions", "_elementwise", "_structured"}
 _GLOBALS = _MODULES | {"_direct", "_is_traced", "_ops", "_torch"}
 _TAKEN_NAMES = _GLOBALS | {"name", "_dir", "kernels"}
 _TAKEN_OVERLOADS = {"default", "op", "overloads", "_op", "_dir"}

@@ -61,9 +61,8 @@ def call(op: Any, arguments: Sequence[Any]) -> Any:
 def _signature(op: Any) -> tuple[list[tuple[str, Any]], list[str]]:
     """Each argument's name and default, and the names that are keyword-only."""
     arguments = op._schema.arguments
-    return [(a.name, a.default_value) for a in arguments], [
-        a.name for a in arguments if a.kwarg_only
-    ]
+    defaults = [(a.name, a.default_value) for a in arguments]
+    return defaults, [a.name for a in arguments if a.kwarg_only]
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
