@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 import kernel_codegen as kc
-from kernel_codegen._template._native import compile_command
+from gpu_vectorize._internal import ir
+from kernel_codegen._template import _native
 from operator_builds import COMPILER, needs_compiler, nvcc
 
 pytestmark = needs_compiler
@@ -69,7 +70,7 @@ def loops(tmp_path_factory):
     functions = "".join(HARNESS.format(name=f"f{n}_{dtype}") for n, dtype in cases)
     text = '#include "cpu_loops.h"\n#include "formulas.h"\n#pragma GCC visibility push(default)\n'
     source.write_text(text + functions)
-    library = shared(compile_command(folder / "lib", source, None), folder)
+    library = shared(_native.compile_command(folder / "lib", source, None), folder)
     return {(formulas[n], dtype): library[f"run_f{n}_{dtype}"] for n, dtype in cases}
 
 
@@ -136,9 +137,9 @@ def test_decompositions_agree_with_numpy(tmp_path):
 
 
 def test_the_cuda_source_compiles(package, tmp_path):
-    command = compile_command(package, package / "csrc/formulas_cuda.cu", nvcc())
+    command = _native.compile_command(package, package / "csrc/formulas_cuda.cu", nvcc())
     subprocess.run([*command, "-o", tmp_path / "formulas.o"], check=True)
-    command = compile_command(package, package / "csrc/library.cpp", nvcc())
+    command = _native.compile_command(package, package / "csrc/library.cpp", nvcc())
     subprocess.run([*command, "-fsyntax-only"], check=True)
 
 
@@ -168,3 +169,8 @@ def test_the_cuda_kernel_indexes_rightly_on_the_host(package, tmp_path):
             grads = torch.autograd.grad(a * b * torch.sigmoid(0.5 * b), (a, b), grad.double())
             expected = [*(g.to(dtype) for g in grads), torch.full(shape, 9, dtype=dtype)]
             torch.testing.assert_close(list(results), expected)
+
+
+def test_the_platform_has_every_math_opcode():
+    header = Path(_native.__file__).parent / "csrc" / "scalars.h"
+    assert set(re.findall(r"FROM_PLATFORM\((\w+)\)", header.read_text())) >= ir.MATH.keys()
