@@ -174,7 +174,8 @@ def compiler(name):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Small tensors then take every path that large ones do."""
-    for name, size in {"_ROW_CHUNK": 8, "_COLUMN_CHUNK": 2, "_ENOUGH_COLUMNS": 16}.items():
+    sizes = {"_ROW_CHUNK": 8, "_GPU_ROW_CHUNK": 4, "_COLUMN_CHUNK": 2, "_ENOUGH_COLUMNS": 16}
+    for name, size in sizes.items():
         monkeypatch.setattr(splitting, name, size)
     monkeypatch.setattr(tiling, "_FEW_ELEMENTS", 64)
     monkeypatch.setattr(plan, "_SMALL_TILE", 2000)

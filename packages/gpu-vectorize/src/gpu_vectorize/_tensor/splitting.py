@@ -32,6 +32,7 @@ _COLUMN_CHUNK = 64
 _ENOUGH_COLUMNS = 256
 _LONG_RUN = 32
 _ENOUGH_BLOCKS = 512  # for a large GPU
+_GPU_ROW_CHUNK = 1 << 12  # what a block of threads loads at once
 _CHUNKS_PER_BLOCK = 8  # fewer are not worth more launches, or the loss of fusion
 _GPU_COLUMN_CHUNKS = 4  # on a GPU several threads share a column, so its chunks can be longer
 
@@ -146,18 +147,30 @@ def _chunks(
     Interleaving turns a few columns into enough to fill the vectors.
     """
     length, columns = parts[0].shape[axis], _columns(parts, axis)
+    rows = parts[0].size // length
     if columns > 1:
         chunk = _COLUMN_CHUNK * (_GPU_COLUMN_CHUNKS if on_gpu else 1)
-        is_needed = always or length > 2 * chunk
-        ways = _ENOUGH_COLUMNS // columns
+        is_long, ways = length > 2 * chunk, _ENOUGH_COLUMNS // columns
         if ways >= 4 and length >= 4 * chunk * ways:
             return chunk, ways
+    elif on_gpu:
+        chunk = _ROW_CHUNK if parts[0].size >= _ENOUGH_BLOCKS * _ROW_CHUNK else _GPU_ROW_CHUNK
+        is_long = length > _CHUNKS_PER_BLOCK * _GPU_ROW_CHUNK and rows < _ENOUGH_BLOCKS // 2
     else:
-        rows = parts[0].size // length
-        is_long = length > 2 * _ROW_CHUNK and rows < _ENOUGH_ROWS
-        is_long |= on_gpu and length > _CHUNKS_PER_BLOCK * _ROW_CHUNK and rows < _ENOUGH_BLOCKS
-        chunk, is_needed = _ROW_CHUNK, is_long or (always and is_total)
-    return (min(chunk, length // 2), 1) if is_needed and length >= 4 else None
+        chunk, is_long = _ROW_CHUNK, length > 2 * _ROW_CHUNK and rows < _ENOUGH_ROWS
+    if length < 4 or not (is_long or (always and (is_total or columns > 1))):
+        return None
+    chunk = min(chunk, length // 2)
+    return _even_chunk(length, chunk) if on_gpu else chunk, 1
+
+
+def _even_chunk(length: int, longest: int) -> int:
+    """A chunk that leaves no rest, which would cost more launches, if one is nearly as long.
+
+    After a chunk of a multiple of 8 elements, the next is aligned for wide accesses too.
+    """
+    divisors = (n for n in range(longest // 2 + 1, longest + 1) if length % n == 0)
+    return max(divisors, key=lambda n: (n % 8 == 0, n), default=longest)
 
 
 def _cut(parts: Sequence[Tensor], axis: int, step: int) -> tuple[list[Tensor], list[Tensor]]:
