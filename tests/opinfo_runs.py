@@ -61,7 +61,10 @@ def with_gradients(function):
         leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
         with torch.enable_grad():
             results = [y for y in pytree.tree_leaves(function(*leaves)) if y.requires_grad]
-            seeds = [torch.arange(y.numel(), device=y.device).sin().view(y.shape).to(y.dtype) for y in results]
+            seeds = [
+                torch.arange(y.numel(), device=y.device).sin().view(y.shape).to(y.dtype)
+                for y in results
+            ]
             wanted = [x for x in leaves if x.requires_grad]
             return torch.autograd.grad(results, wanted, seeds, allow_unused=True)
 
@@ -169,7 +172,13 @@ def main():
     warnings.simplefilter("ignore")
     for name in arguments.names:
         if supported(OPS[name], dtype, **where):
-            outcome = run_op(OPS[name], dtype, order=arguments.order, most_samples=arguments.most_samples, **where)
+            outcome = run_op(
+                OPS[name],
+                dtype,
+                order=arguments.order,
+                most_samples=arguments.most_samples,
+                **where,
+            )
             verdict = "WRONG" if outcome.errors else "fused" if outcome.is_wholly_fused else "other"
             tally[verdict] += 1
             print(

@@ -14,7 +14,8 @@ from cuda_machine import compile_for_emulator
 from cuda_memory import READ, WRITE_ONCE, EmulatorFault
 from gpu_vectorize._ir import f32, u8
 from gpu_vectorize._targets.cuda import emitter, target, threads
-from gpu_vectorize._targets.cuda.plan import BLOCK, plan
+from gpu_vectorize._targets.cuda.plan import plan
+from gpu_vectorize._targets.cuda.sharing import BLOCK
 from gpu_vectorize._targets.layout import Layout
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import Emitter

@@ -95,7 +95,7 @@ def test_shapes_share_code_and_the_cache_holds_ptx(cupy):
         return entries[-1][1]
 
     program = cuda_target("cupy", 0).compile(build(lambda b, x: fold("add", x), i32), cache)
-    for shape in ((1, 4), (7, 64), (3, 4096)):
+    for shape in ((1, 4000), (7, 3600), (3, 4096)):
         x = cupy.asarray(np.ones(shape, np.int32))
         program.bind(Layout(shape, (x.strides,) * 2))(x.data.ptr, x.data.ptr)
         np.testing.assert_array_equal(x.get(), shape[1])

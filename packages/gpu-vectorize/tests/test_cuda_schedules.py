@@ -5,8 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cuda_emulator import Emulator, Gpu
-from gpu_vectorize._ir import TYPES, Failure, combiner, f64, i32
-from gpu_vectorize._targets.cuda.plan import BLOCK, Access
+from gpu_vectorize._ir import TYPES, Failure, combiner, f32, f64, i32
+from gpu_vectorize._targets.cuda import sharing
+from gpu_vectorize._targets.cuda.plan import Access
+from gpu_vectorize._targets.layout import Layout
 from gpu_vectorize._tensor import Compiler, indexing, ops, splitting, statistics
 from ir_kernels import build, fold, run
 from tensor_runs import evaluate
@@ -25,7 +27,7 @@ def numbers(*shape, dtype=np.int32, past=0):
 
 
 def group_size(plan):
-    return 1 << int(plan.numbers["group_bits"])
+    return plan.variant.sharing.group
 
 
 @pytest.mark.parametrize("name", ["i8", "f32", "c128"])
@@ -60,7 +62,7 @@ def test_a_broadcast_over_odd_rows_keeps_wide_accesses(target):
 
 @pytest.mark.parametrize(
     ("shape", "axis", "threads"),
-    [((70, 3), 1, 4), ((9, 131), 1, 32), ((2, 9001), 1, BLOCK), ((700, 12), 0, 32)],
+    [((70, 3), 1, 4), ((9, 131), 1, 32), ((2, 9001), 1, 512), ((700, 12), 0, 64)],
 )
 def test_threads_share_a_scan(target, shape, axis, threads):
     x = numbers(*shape)
@@ -91,9 +93,10 @@ def test_threads_share_a_reduction_over_any_axes(target, axes):
 )
 def test_a_few_long_rows_are_spread_over_many_blocks(target, monkeypatch, function, reference):
     monkeypatch.setattr(splitting, "_ROW_CHUNK", 128)
+    monkeypatch.setattr(splitting, "_GPU_ROW_CHUNK", 128)
     x = numbers(40, 1300)  # the CPU would leave this many rows whole
     assert_array_equal(evaluate(function, x, compiler=Compiler(target)), reference(x))
-    assert max(plan.numbers["count"] for plan in target.plans if "group_bits" in plan.numbers) > 300
+    assert max(plan.numbers["count"] for plan in target.plans if group_size(plan) > 1) > 300
 
 
 @pytest.mark.parametrize(("width", "past"), [(64, 0), (64, 1), (66, 0), (7, 0)])
@@ -106,3 +109,57 @@ def test_a_look_up_reads_rows_of_any_width_and_alignment(target, width, past):
     assert_array_equal(evaluate(look_up, table, words, compiler=Compiler(target)), table[words])
     if width == 64:
         assert target.plans[-1].variant.lanes == 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "expected"),
+    [
+        (100_000, 16, (4, 1, 1, True)),
+        (100_000, 768, (64, 1, 3, True)),
+        (8, 768, (256, 1, 1, True)),
+        (100, 50_000, (512, 1, 4, False)),
+    ],
+)
+def test_how_rows_are_shared(rows, length, expected):
+    kernel = build(lambda b, x: x - fold("add", x), f32)
+    assert sharing.share_rows(kernel, rows, length // 4, 4, are_columns=False) == expected
+
+
+def test_a_resident_row_is_read_once_and_each_exponential_is_taken_once():
+    def softmax(b, x):
+        terms = b.op("exp", x - fold("maximum", x))
+        return terms / fold("add", terms)
+
+    program = Emulator().compile(build(softmax, f32))
+    code = program.inspect("llvm", Layout((100_000, 768), ((3072, 4),) * 2))
+    assert code.count("load <4 x float>") == 3
+    assert code.count('call float @"__nv_expf"') == 3 * 4
+
+
+@pytest.mark.parametrize("is_scan", [False, True], ids=["fold", "scan"])
+@pytest.mark.parametrize("axis", [0, 1], ids=["columns", "rows"])
+@pytest.mark.parametrize("length", [5, 37, 100, 260, 1000, 1030])
+def test_a_batch_that_ends_outside_its_row(target, monkeypatch, length, axis, is_scan):
+    """In place and with a check, so that a pack that is read again or run twice would show."""
+
+    def centre(b, x):
+        total = b.scan(combiner("add", i32), x)[0] if is_scan else fold("add", x)
+        b.check(x > 0, ValueError, "not positive")
+        return x - total
+
+    monkeypatch.setattr(sharing, "_ENOUGH_THREADS", 64)
+    monkeypatch.setattr(sharing, "_LARGEST_BLOCK", 64 if axis else 256)
+    for resident in (32, 4):
+        monkeypatch.setattr(sharing, "_RESIDENT_ELEMENTS", resident)
+        x = numbers(9, length) if axis else numbers(length, 9).T
+        x[...] = abs(x) + 1
+        expected = x - (x.cumsum(1) if is_scan else x.sum(1, keepdims=True))
+        run(build(centre, i32), x, target=target, out=[x])
+        assert_array_equal(x, expected)
+
+
+def test_a_total_takes_two_launches_where_its_chunks_can_be_even(target):
+    x = numbers(150, 1000)
+    total = evaluate(lambda x: statistics.fold("add", x, [0, 1]), x, compiler=Compiler(target))
+    assert total == x.sum()
+    assert [plan.numbers["count"] for plan in target.plans] == [50, 1]

@@ -95,9 +95,9 @@ _WORD = re.compile(rf'[%@!#]{NAME}|^{NAME}:|"[^"]*"|;.*|\d\w*|(addrspace\(\d+\)|
 _UNUSUAL = re.compile(
     r" = alloca .*, (i\d+ |addrspace)"  # of no fixed size, or not on the stack
     r"| = atomicrmw (?!.*, (i32 \S+ monotonic, align 4|i64 \S+ monotonic, align 8)\b)"
-    r"|\{\}|\[0 x "  # an empty type
+    r"|(?<!!)\{\}|\[0 x "  # an empty type
     r"|^@.*(@|<|half|addrspace\(3\)(?!.* (undef|poison)\b))"  # awkward initial values
-    r'|^attributes .*("|ssp)',
+    r'|^attributes (?!\S+ = \{ "nvvm\.maxntid"="\d+" \}$).*("|ssp)',  # but for a launch bound
     re.MULTILINE,
 )
 

@@ -9,7 +9,8 @@ from llvmlite import ir as ll
 from gpu_vectorize._ir import Value
 from gpu_vectorize._targets.cuda import threads
 from gpu_vectorize._targets.cuda.emitter import DeviceEmitter
-from gpu_vectorize._targets.cuda.plan import BLOCK, TILE, Access
+from gpu_vectorize._targets.cuda.plan import TILE, Access
+from gpu_vectorize._targets.cuda.sharing import BLOCK
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
 
@@ -37,7 +38,7 @@ class ElementEmitter(DeviceEmitter):
         (sweep,) = self._sweeps
         self._enter(turn, outer)
         self.ops(sweep.before)
-        pack = self._new_pack(lanes)
+        pack = [dict(self.bound) for _ in range(lanes)]
         self._load(pack, sweep, index)
         self._compute(pack, sweep.ops)
         self._store(pack, index)

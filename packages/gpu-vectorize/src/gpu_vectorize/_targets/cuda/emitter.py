@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
+from math import inf
 from typing import TypeAlias
 
 from llvmlite import ir as ll
@@ -20,7 +21,7 @@ from gpu_vectorize._targets.cuda import memory, threads
 from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef, Emitter
-from gpu_vectorize._targets.llvm.values import I64
+from gpu_vectorize._targets.llvm.values import I32, I64
 from graph_protocol import InputError
 
 # For each element of a pack, what the kernel's values are bound to.
@@ -68,6 +69,8 @@ def _declare(kernel: Kernel, plan: GridPlan, has_status: bool) -> ll.Function:
     signature = ll.FunctionType(ll.VoidType(), parameters.values())
     function = ll.Function(module, signature, symbol(kernel))
     function.calling_convention = "ptx_kernel"
+    # The launch bound, without which a thread may get more registers than its block leaves it.
+    module.add_named_metadata("nvvm.annotations", [function, "maxntidx", I32(plan.threads)])
     for argument, name in zip(function.args, parameters, strict=True):
         argument.name = name
     return function
@@ -110,11 +113,12 @@ class DeviceEmitter(Emitter):
         self._positions = {value: position for position, value in enumerate(kernel.arguments)}
         self._results = list(enumerate(kernel.results, len(kernel.arguments)))
         moving = [value for value, position in self._positions.items() if self._moves(position)]
-        planned = plan_sweeps(kernel, moving)
+        sharing = plan.variant.sharing
+        planned = plan_sweeps(kernel, moving, keep_above=-1 if sharing.is_resident else inf)
         self._sweeps, self._varying = planned.sweeps, planned.varying
         self._starts: dict[int, ll.Value] = {}  # each operand's address where the inner axis starts
         bulky = sum(op.opcode in _BULKY for op in kernel.walk())
-        self._shares_bulky = bulky * plan.variant.lanes > _MOST_BULKY_COPIES
+        self._shares_bulky = bulky * plan.variant.lanes * sharing.batch > _MOST_BULKY_COPIES
         self._turn = self._index(0)  # the number of the pack or row at hand
 
     @abstractmethod
@@ -208,12 +212,9 @@ class DeviceEmitter(Emitter):
             return memory.load_pack(self.builder, self._address(position, index), value.type, lanes)
         return [self._parameter_at(value, self._address(position, index, n)) for n in range(lanes)]
 
-    def _new_pack(self, lanes: int) -> Pack:
-        return [dict(self.bound) for _ in range(lanes)]
-
     def _load(self, pack: Pack, sweep: Sweep, index: ll.Value) -> None:
         """All loads come first: they are in flight together, and a result may replace an input."""
-        for value in sweep.inputs:
+        for value in [x for x in sweep.inputs if x not in pack[0]]:
             for lane, element in zip(pack, self._fetch(value, index, len(pack)), strict=True):
                 lane[value] = element
 

@@ -11,14 +11,12 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._ir import FAST, Builder, Combiner, Op, Value, rewrite
 from gpu_vectorize._targets.cuda import threads
-from gpu_vectorize._targets.cuda.plan import BLOCK, WARP
+from gpu_vectorize._targets.cuda.sharing import WARP
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.reductions import combine, identity
 from gpu_vectorize._targets.llvm.values import I32
 
 Parts: TypeAlias = Sequence[ll.Value]
-
-_WARP_BITS = I32(WARP.bit_length() - 1)
 
 
 @functools.lru_cache(256)
@@ -60,75 +58,62 @@ class State:
 
 
 class Group(NamedTuple):
-    """The threads whose numbers differ only in the `bits` bits from bit `low` up.
+    """The threads that share a row."""
 
-    Along a contiguous row `low` is 0, and a group is part of a warp or a whole block. Down a column
-    it is the highest bits, so that neighbouring threads read neighbouring columns.
-    """
-
-    low: ll.Value
-    bits: ll.Value
-
-    def size(self, b: ll.IRBuilder) -> ll.Value:
-        return b.shl(I32(1), self.bits)
+    size: int
+    spacing: int
+    block: int
 
     def member(self, b: ll.IRBuilder) -> ll.Value:
         """This thread's number in its group."""
-        return _lowest(b, b.lshr(threads.special(b, "tid"), self.low), self.bits)
+        return b.urem(b.udiv(threads.special(b, "tid"), I32(self.spacing)), I32(self.size))
 
     def place_in_grid(self, b: ll.IRBuilder, type_: ll.IntType) -> tuple[ll.Value, ll.Value]:
         """The number of this thread's group, and how many groups the grid has."""
-        thread = threads.special(b, "tid")
-        above = b.shl(b.lshr(thread, b.add(self.low, self.bits)), self.low)
-        in_block = b.zext(b.or_(above, _lowest(b, thread, self.low)), type_)
-        per_block = b.zext(b.lshr(threads.special(b, "ntid"), self.bits), type_)
-        block, blocks = (threads.special(b, name, type_) for name in ("ctaid", "nctaid"))
+        thread, block, blocks = (threads.special(b, x, type_) for x in ("tid", "ctaid", "nctaid"))
+        is_spread, per_block = self.spacing > 1, type_(self.block // self.size)
+        in_block = b.urem(thread, per_block) if is_spread else b.udiv(thread, type_(self.size))
         return b.add(b.mul(block, per_block), in_block), b.mul(blocks, per_block)
 
     def fold(self, b: ll.IRBuilder, combiner: Combiner, own: Parts) -> tuple[Parts, Parts]:
         """The fold of the members before this one, and of all. All get the same bits of that."""
         earlier, total = State(b, combiner), State(b, combiner)
         total.set(own)
-        top = b.add(self.low, self.bits)
-        _across_lanes(b, earlier, total, self.low, values.intrinsic(b, "umin", top, _WARP_BITS))
-        low = values.intrinsic(b, "umax", self.low, _WARP_BITS)
-        with b.if_then(b.icmp_unsigned(">", top, low)):
-            _across_warps(b, earlier, total, low)
+        distance, reach = self.spacing, self.size * self.spacing
+        while distance < min(reach, WARP):
+            _across_lanes(b, earlier, total, distance)
+            distance *= 2
+        if distance < reach:
+            _across_warps(b, earlier, total, distance, reach)
         return earlier.get(), total.get()
 
 
-def _lowest(b: ll.IRBuilder, number: ll.Value, bits: ll.Value) -> ll.Value:
-    return b.and_(number, b.sub(b.shl(I32(1), bits), I32(1)))
+def _across_lanes(b: ll.IRBuilder, earlier: State, total: State, distance: int) -> None:
+    """One step of a butterfly of shuffles, which joins two runs of members into one."""
+    own = total.get()
+    other = [threads.exchange(b, part, I32(distance)) for part in own]
+    # Both partners fold in the same order, which decides the sign of a minimum's zero.
+    is_first = b.icmp_unsigned("==", b.and_(threads.special(b, "tid"), I32(distance)), I32(0))
+    total.set(total.combine(select(b, is_first, own, other), select(b, is_first, other, own)))
+    earlier.set(select(b, is_first, earlier.get(), earlier.combine(other, earlier.get())))
 
 
-def _across_lanes(
-    b: ll.IRBuilder, earlier: State, total: State, low: ll.Value, top: ll.Value
-) -> None:
-    """A butterfly of shuffles. Each step joins two runs of members into one."""
-    with threads.loop(b, low, top, I32(1)) as bit:
-        distance, own = b.shl(I32(1), bit), total.get()
-        other = [threads.exchange(b, part, distance) for part in own]
-        # Both partners fold in the same order, which decides the sign of a minimum's zero.
-        is_first = b.icmp_unsigned("==", b.and_(threads.special(b, "tid"), distance), I32(0))
-        total.set(total.combine(select(b, is_first, own, other), select(b, is_first, other, own)))
-        earlier.set(select(b, is_first, earlier.get(), earlier.combine(other, earlier.get())))
-
-
-def _across_warps(b: ll.IRBuilder, earlier: State, total: State, low: ll.Value) -> None:
+def _across_warps(b: ll.IRBuilder, earlier: State, total: State, distance: int, reach: int) -> None:
     """Through shared memory, where each thread reads the totals of its group's warps in order."""
     types, thread = total.combiner.types, threads.special(b, "tid")
 
     def slots(owner: ll.Value) -> list[ll.Value]:
         return [
-            threads.shared_slot(b, f"part{n}_{t}", BLOCK, t, owner) for n, t in enumerate(types)
+            threads.shared_slot(b, f"part{n}_{t}", reach, t, owner) for n, t in enumerate(types)
         ]
 
     for stored in zip(total.get(), slots(thread), types, strict=True):
         values.store(b, *stored)
     threads.barrier(b)
     total.set(identity(total.combiner))
-    in_warp, step = earlier.get(), b.shl(I32(1), low)
-    with threads.loop(b, _lowest(b, thread, low), threads.special(b, "ntid"), step) as owner:
+    in_warp = earlier.get()
+    for start in range(0, reach, distance):
+        owner = b.add(b.urem(thread, I32(distance)), I32(start))
         is_own = b.icmp_unsigned("==", owner, thread)
         earlier.set(select(b, is_own, earlier.combine(total.get(), in_warp), earlier.get()))
         total.fold([values.load(b, *pair) for pair in zip(slots(owner), types, strict=True)])

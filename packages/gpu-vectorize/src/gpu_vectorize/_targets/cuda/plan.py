@@ -8,8 +8,9 @@ A thread works on a *pack*: a few neighbours along the innermost axis, moved by 
   colours of an image.
 - **Tiles**, where an input is transposed. A block copies a square of it to shared memory, along the
   input's own contiguous axis, and then computes the square along the result's.
-- **Rows**, for reductions and scans. Each row goes to a *group* of threads. Where rows do not start
-  or end on a pack's boundary, the elements before and after the whole packs are *peeled* off.
+- **Rows**, for reductions and scans. Each row goes to a *group* of threads, which `sharing` sizes.
+  Where rows do not start or end on a pack's boundary, the elements before and after the whole packs
+  are *peeled* off.
 """
 
 from __future__ import annotations
@@ -24,22 +25,18 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, Value
+from gpu_vectorize._targets.cuda.sharing import BLOCK, UNSHARED, Sharing, share_rows
 from gpu_vectorize._targets.layout import Axis, Layout
 
-WARP = 32
-BLOCK = 256  # the most threads that fit a multiprocessor whatever registers they use
 WIDEST_ACCESS = 16
 TILE = 32
 
 # A pack repeats the kernel's code. Past this cost, memory is not what a kernel waits for.
 _PACK_COST = 512
-_PACKS_PER_THREAD = 8
 # How many times wider a pack must get, to pay for finding coordinates element by element.
 _GATHER_GAIN = 4
 _FEWEST_PACKS_TO_PEEL = 8
 _TILED_BYTES = 32  # per element, of all tiled inputs together: a block has 48 KiB of shared memory
-_ENOUGH_THREADS = 1 << 16  # to keep a large GPU's memory busy
-_SECTOR = 8  # threads that read side by side, to use all 32 bytes of a memory transaction
 
 
 class Access(Enum):
@@ -63,6 +60,7 @@ class Variant:
     is_flat: bool
     index_bits: int
     peeled_by: int | None = None  # the operand whose address says where a row's packs start
+    sharing: Sharing = UNSHARED
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,10 @@ class GridPlan:
     variant: Variant
     numbers: dict[str, np.integer[Any]]
     blocks: int
-    threads: int
+
+    @property
+    def threads(self) -> int:
+        return self.variant.sharing.block
 
 
 def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_blocks: int) -> GridPlan:
@@ -81,16 +82,13 @@ def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_block
     tiled, axes = _transposed_inputs(kernel, axes)
     variant = _variant(kernel, layout, axes, misalignments, tiled)
     sizes = [axis.size for axis in axes]  # of what the grid counts: rows, tiles or packs
-    team, threads, numbers = 1, BLOCK, {"length": layout.size if variant.is_flat else sizes[-1]}
+    team, numbers = 1, {"length": layout.size if variant.is_flat else sizes[-1]}
     if kernel.has_rows:
-        length, spacing = sizes.pop(), 1
-        if _reads_columns(kernel, axes, variant):
-            team = _column_group(math.prod(sizes), length)
-            spacing = BLOCK // team
-        else:
-            team = _row_group(math.prod(sizes), length // variant.lanes)
-            threads = team if team > WARP else BLOCK
-        numbers |= {"group_bits": team.bit_length() - 1, "spacing_bits": spacing.bit_length() - 1}
+        packs, are_columns = sizes.pop() // variant.lanes, _reads_columns(kernel, axes, variant)
+        sharing = share_rows(
+            kernel, math.prod(sizes), packs, variant.lanes, are_columns=are_columns
+        )
+        variant, team = replace(variant, sharing=sharing), sharing.group
     elif tiled:
         team, numbers["height"] = BLOCK, sizes[-2]
         sizes[-2:] = (-(-size // TILE) for size in sizes[-2:])
@@ -107,8 +105,8 @@ def plan(kernel: Kernel, layout: Layout, misalignments: Sequence[int], max_block
         if access in (Access.STRIDED, Access.TILED):
             numbers[f"step{position}"] = axes[-1].strides[position]
     typed = {name: _unsigned(number, variant.index_bits) for name, number in numbers.items()}
-    blocks = min(max(1, -(-numbers["count"] * team // threads)), max_blocks)
-    return GridPlan(variant, typed | _core_numbers(kernel, layout), blocks, threads)
+    blocks = min(max(1, -(-numbers["count"] * team // variant.sharing.block)), max_blocks)
+    return GridPlan(variant, typed | _core_numbers(kernel, layout), blocks)
 
 
 def reciprocal(divisor: int, bits: int) -> tuple[int, int]:
@@ -251,23 +249,6 @@ def _reads_columns(kernel: Kernel, axes: list[Axis], variant: Variant) -> bool:
             variant.accesses, axes[-2].strides, kernel.operands, strict=True
         )
     )
-
-
-def _column_group(columns: int, length: int) -> int:
-    """The threads for one column: one if there are enough columns, since a group costs barriers."""
-    wanted = max(1, min(_ENOUGH_THREADS // columns, length // _PACKS_PER_THREAD))
-    return min(_power_of_two(wanted), BLOCK // min(_power_of_two(columns), _SECTOR))
-
-
-def _row_group(rows: int, packs: int) -> int:
-    """The threads for one row: part of a warp, a warp, or a block if rows are long or few."""
-    to_fill_the_gpu = min(_ENOUGH_THREADS // rows, packs // 2)
-    wanted = packs if packs <= WARP else max(WARP, packs // _PACKS_PER_THREAD, to_fill_the_gpu)
-    return min(_power_of_two(wanted), BLOCK)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _core_numbers(kernel: Kernel, layout: Layout) -> dict[str, np.integer[Any]]:

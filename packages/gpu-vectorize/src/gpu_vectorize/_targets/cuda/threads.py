@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from llvmlite import ir as ll
 
 from gpu_vectorize._ir import Type
-from gpu_vectorize._targets.cuda.plan import WARP
+from gpu_vectorize._targets.cuda.sharing import WARP
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.values import I8, I32, I64
 
