@@ -32,7 +32,7 @@ _LONGEST_LIST = 1024
 BASE_TYPES = (
     "Tensor", "int", "float", "bool", "str", "Scalar", "SymInt", "SymBool", "ScalarType", "Layout",
     "Device", "DeviceIndex", "MemoryFormat", "Generator", "DimVector", "QScheme", "Storage",
-    "Stream", "GraphModule",
+    "Stream", "GraphModule", "Dimname",
 )  # fmt: skip
 _OTHER_LANGUAGES = {
     "double": "float",

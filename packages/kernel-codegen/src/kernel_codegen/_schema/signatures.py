@@ -30,7 +30,8 @@ _CPP_TYPES = {
     "str": "c10::string_view",
     **{name: f"at::{name}" for name in ("ScalarType", "Layout", "Device", "DeviceIndex")},
     **{name: f"at::{name}" for name in ("MemoryFormat", "Generator", "DimVector", "QScheme")},
-    **{name: f"at::{name}" for name in ("Storage", "Stream")},
+    **{name: f"at::{name}" for name in ("Storage", "Stream", "Dimname")},
+    "Dimname[]": "at::DimnameList",
 }
 _REMEDIES = {
     "Scalar[]": "Use `float[]` or `int[]`.",
