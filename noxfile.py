@@ -10,6 +10,10 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent.name for path in Path().glob("packages/*/pyproject.toml"))
 PYTEST = "pytest", "--numprocesses=auto", "--dist=loadfile"
+CALLS_THE_RUNTIME = [
+    "packages/onnx-analysis/tests/test_onnx_runtime_session.py",
+    *(f"tests/test_{name}.py" for name in ("compare_command", "fuse_commands")),
+]
 TORCH_FREE = [f"packages/{name}" for name in PACKAGES if name not in ("fx-analysis", "irloom")]
 TORCH_FREE_NEEDS = [
     *(line for line in PROJECT["project"]["dependencies"] if not line.startswith("torch")),
@@ -59,9 +63,25 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(python="3.11")
 def lowest(session: nox.Session) -> None:
-    """Run the tests on the oldest versions that the packages accept."""
+    """Run the tests on the oldest versions that the packages accept.
+
+    ONNX Runtime is also the judge of many tests, and its old releases have faults of their own. So
+    its oldest comes last, for the tests of what calls it.
+    """
     oldest = [line.replace(">=", "==") for line in PROJECT["project"]["dependencies"]]
+    (runtime,) = (line for line in oldest if line.startswith("onnxruntime"))
+    oldest.remove(runtime)
     session.install("--quiet", "-e", ".", *oldest, *group("test"))
+    session.install("--quiet", "--upgrade", "onnxruntime", *oldest)
+    session.run(*PYTEST, *session.posargs)
+    session.install("--quiet", runtime)
+    session.run(*PYTEST, *CALLS_THE_RUNTIME)
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """Run the tests on the newest torch, where the other sessions take the pinned one."""
+    session.install("--quiet", "--upgrade", "torch", "-e", ".", *group("test"))
     session.run(*PYTEST, *session.posargs)
 
 

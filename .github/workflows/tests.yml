@@ -18,6 +18,7 @@ jobs:
           - { python: "3.11", session: tests }
           - { python: "3.13", session: tests }
           - { python: "3.11", session: lowest }
+          - { python: "3.13", session: newest }
           - { python: "3.12", session: numba_cuda }
     steps:
       - uses: actions/checkout@v7

@@ -102,7 +102,9 @@ def test_specialize_keeps_the_branch_that_a_resize_leads_to():
       r = Resize(x, "", s)  width = Shape<start=3>(r)  fits = Equal(width, seven)
       y = If(fits) <then_branch = t () => (a) { a = Neg(r) },
                     else_branch = e () => (b) { b = Abs(r) }> }"""
-    assert specialized(text, x=np.ones((1, 1, 1, 10), np.float32)) == ["Resize", "Reshape", "Neg"]
+    kept = specialized(text, x=np.ones((1, 1, 1, 10), np.float32))
+    # The Reshape states the width for those versions of onnx that infer 6.
+    assert kept in (["Resize", "Neg"], ["Resize", "Reshape", "Neg"])
 
 
 def test_static_shapes_load_where_onnx_infers_them_wrongly():

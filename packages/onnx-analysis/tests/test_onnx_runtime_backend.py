@@ -18,6 +18,7 @@ UNDER_WINE = "WINEPREFIX" in os.environ
 
 @pytest.fixture(scope="module")
 def cases():
+    pytest.importorskip("onnx", "1.24")  # older cases predate corrections to the standard
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
