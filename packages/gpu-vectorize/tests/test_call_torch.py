@@ -65,6 +65,21 @@ def test_inductor_keeps_the_operators_out_of_cuda_graphs(compile_):
         assert torch.Tag.cudagraph_unsafe in operator.default.tags
 
 
+def test_dynamo_never_walks_the_table_of_modules(compile_):
+    """It would fail whenever the collector unloaded one meanwhile."""
+
+    def backend(graph, inputs):
+        sources.extend(
+            guard.name for guard in torch._guards.TracingContext.get().guards_context.dynamo_guards
+        )
+        return graph
+
+    sources, f = [], from_source("lambda a: a + 1")
+    assert_close(compile_(lambda x: f(x), backend=backend)(torch.ones(2)), torch.full((2,), 2.0))
+    assert sources
+    assert not [name for name in sources if "sys.modules" in name]
+
+
 def test_a_repeated_call_skips_the_general_path(device, monkeypatch):
     f, x = from_source("lambda a, b, n: a * b - n"), random(4, 3, grad=False).to(device).T
     f(x, x, 1), f(x, x, 1)

@@ -30,6 +30,25 @@ _HANDLERS = (
 )
 
 
+class _Modules:
+    """`sys.modules` as attributes, which Dynamo reads one by one.
+
+    It reads a dictionary whole, and fails if the collector unloads a module meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self.__dict__ = sys.modules
+
+
+_MODULES = _Modules()
+
+
+def is_under_dynamo() -> bool:
+    """Whether `torch.compile` is tracing the caller. Another thread may be importing torch."""
+    compiler = getattr(getattr(_MODULES, "torch", None), "compiler", None)
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
 def dispatch(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
     return _handler(*map(type, call.operands))(function, specializer, call)
 

@@ -26,7 +26,7 @@ from gpu_vectorize._vectorize.calls.options import (
 )
 from gpu_vectorize._vectorize.calls.signature import parse_signature
 from gpu_vectorize._vectorize.calls.specializer import SCALARS, Specializer
-from gpu_vectorize._vectorize.dispatch import dispatch
+from gpu_vectorize._vectorize.dispatch import dispatch, is_under_dynamo
 from gpu_vectorize._vectorize.inspection import inspect_stage
 from gpu_vectorize._vectorize.methods import UfuncMethods
 from gpu_vectorize._vectorize.shortcut import Shortcut, dialect_of, make_shortcut
@@ -139,10 +139,7 @@ class vectorize(UfuncMethods):
             elif type(operand) in SCALARS:
                 key += (SCALARS[type(operand)],)
             elif (
-                not (
-                    "torch._dynamo" in sys.modules
-                    and sys.modules["torch"].compiler.is_dynamo_compiling()
-                )
+                not is_under_dynamo()
                 and (known := ARRAY_CLASSES.get(type(operand)))
                 and (layout := known.key(operand))
             ):
@@ -259,7 +256,7 @@ def from_source(
 
 
 def _run(specializer: Specializer, call: Call, proceed: Callable[[Call], Any]) -> Any:
-    if "torch._dynamo" not in sys.modules:
+    if not (is_under_dynamo() or "torch._dynamo" in sys.modules):
         return proceed(call)
     import gpu_vectorize._vectorize.arrays.torch.dynamo as dynamo
 
