@@ -1,4 +1,10 @@
-"""Effects across a graph: which nodes share memory, and which must keep their order."""
+"""Effects across a graph: which nodes share memory, and which must keep their order.
+
+v = x.view(-1)      `v` and `x` are one place
+a = x + 1
+v.zero_()           follows `a`, which reads the place, though it does not use `a`
+b = x * 2           follows the write
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,12 @@
 A `reduce` must see the whole row before anything can use its result, so a kernel runs as one sweep
 per level of reduction and a last one for the results. A kernel without reductions is the case of a
 single sweep. Either way, what is the same along the row is computed once, ahead of the sweep.
+
+Softmax takes three. The exponentials are `kept` for the last, or computed again if that is cheaper:
+
+    sweep 0    peak = reduce(maximum, x)
+    sweep 1    e = exp(x - peak); total = reduce(add, e)
+    sweep 2    result = e / total
 """
 
 from __future__ import annotations

@@ -3,6 +3,10 @@
 Translating some code gives a `Flow`: each way in which the code can end, with a flag and the
 variables as they are then. What follows a possible jump runs under that flag, beside and not
 inside what came before, so a long run of early returns stays flat.
+
+    if x < 0: return 0      RETURN: flag `x < 0`, result 0.   NEXT: flag `not x < 0`
+    y = sqrt(x)             runs in an `if` on NEXT's flag
+    return y                the two RETURN exits join, and the result is 0 or y
 """
 
 from __future__ import annotations

@@ -4,6 +4,10 @@ An expression such as `a * 2` is computed where its elements are read, and not w
 That is wrong if `a` is written in between (a write-after-read hazard), or if the expression itself
 is assigned into. Either shows only later in the program. So an attempt at translation notes the
 sites of such expressions, and the next attempt stores them where they stand.
+
+    b = a * 2       a temporary that reads `a`
+    a[0] = 0        a later write to `a`
+    return b[0]     a read of `b` after that write, so its site is noted
 """
 
 from __future__ import annotations

@@ -4,6 +4,10 @@ A variable that a loop assigns has one *form* on every turn: the kind of number 
 the forms of its items if it can be a tuple, and whether it can be None or unassigned. The body is
 translated again until no form widens. Forms are remembered by site, so an inner loop is right the
 first time when an outer one is translated again, and nesting costs no exponential time.
+
+    total = 0               first attempt: a Python int, but the turn ends with a float32
+    for x in row:           second attempt: a float32 before and after, so the form holds
+        total += x
 """
 
 from __future__ import annotations

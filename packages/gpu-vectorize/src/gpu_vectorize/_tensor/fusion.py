@@ -3,6 +3,10 @@
 Nests are taken in order. Each joins an earlier launch that stores what it loads, or that streams
 the same memory, if one set of loops suits both. An element that the launch computes is then used
 from a register, and is no longer stored once nothing else loads it.
+
+    t = x + y
+    s = t.sum(-1, keepdims=True)    joins the launch of `t`, whose inner loop becomes its row
+    z = t / s                       joins too, and then neither `t` nor `s` is stored
 """
 
 from __future__ import annotations

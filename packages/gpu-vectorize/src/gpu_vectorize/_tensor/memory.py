@@ -1,4 +1,13 @@
-"""Giving each stored node its memory: an argument of the plan, or a stretch of the arena."""
+"""Giving each stored node its memory: an argument of the plan, or a stretch of the arena.
+
+A stretch is free after its last reader, or already to that reader if it reads each element only as
+it stores the new one. For arrays of one size, and a `w` that is packed already:
+
+    a = x @ w      arena at 0
+    b = a @ w      arena at 1, since a product reads `a` all along
+    c = b @ w      arena at 0, which `a` has given back
+    y = c @ w      the output
+"""
 
 from __future__ import annotations
 

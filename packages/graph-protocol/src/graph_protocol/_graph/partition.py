@@ -3,6 +3,11 @@
 Nodes join a contracted graph in topological order, and each merges with the regions of its
 operands unless a second path connects them. That path is sought from both ends at once, so the
 cheaper end sets the cost, and only among regions whose rank lies between the two.
+
+    a = neg(x)      With `sort` unsupported, `a` and `b` merge. `d` merges with neither, since the
+    b = exp(a)      region would both feed `c` and wait for it: b -> c -> d is the second path.
+    c = sort(b)
+    d = add(b, c)
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""Running a model on facts in place of tensors."""
+"""Running a model on facts in place of tensors.
+
+A fact is a type and a shape, and for a small tensor its elements. Sizes may be symbols:
+
+    x                          float[N, 6]
+    s = Shape(x)               int64[2], with the elements N and 6
+    n = Slice(s, [0], [1])     int64[1], with the element N
+    k = Concat(n, [2, 3])      int64[3], with the elements N, 2 and 3
+    y = Reshape(x, k)          float[N, 2, 3]
+"""
 
 from __future__ import annotations
 

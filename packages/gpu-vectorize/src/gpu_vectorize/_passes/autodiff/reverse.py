@@ -1,4 +1,11 @@
-"""Reverse mode. A kernel has no memory for a tape, so what the way back needs is recomputed."""
+"""Reverse mode. A kernel has no memory for a tape, so what the way back needs is recomputed.
+
+For `y = x * sin(x)` and the adjoint `dy`, the forward ops are copied and then taken last first:
+
+    s = sin(x); y = x * s
+    dx = dy * s; ds = dy * x
+    dx = dx + ds * cos(x)
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,10 @@
 A value that is the same in every lane stays a scalar. Where lanes disagree about a branch or a
 loop, all of them go through it and a mask says which ones count. A block with effects runs only
 while some lane counts, so its scalar ops need no mask.
+
+    while n > 1:                 mask = n > 1
+        n = step(n)              while any(mask):
+                                     n = select(mask, step(n), n); mask &= n > 1
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""Folding one state per thread across the threads that share a row."""
+"""Folding one state per thread across the threads that share a row.
+
+Within a warp it is a butterfly: each thread exchanges its total with the one 1, 2, 4... away.
+
+    member         0      1      2      3
+    own            a      b      c      d
+    distance 1     ab     ab     cd     cd
+    distance 2     abcd   abcd   abcd   abcd
+    earlier               a      ab     abc       which a scan needs
+"""
 
 from __future__ import annotations
 
