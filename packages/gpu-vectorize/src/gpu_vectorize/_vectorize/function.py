@@ -190,8 +190,8 @@ class vectorize(UfuncMethods):
         outcome = call.execute(self._specializer, dialect.library)
         if shortcut := make_shortcut(call, outcome, dialect):
             self._shortcuts.keep(key, shortcut)
-        if dialect.record:
-            return dialect.record(outcome.routine, outcome.operands, outcome.outputs)
+        if dialect.attach:
+            return dialect.attach(outcome.routine, outcome.operands, outcome.outputs)
         return call.result(outcome)
 
     def _bundle(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, where: Any) -> Call:

@@ -120,9 +120,9 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
         f"{name}[()]" if dialect is _NUMPY and not (outs or geometry.shape) else name
         for name, geometry in zip(buffers[: routine.output_count], geometries, strict=False)
     )
-    if dialect.record:
-        scope["record"] = functools.partial(dialect.record, routine)
-        returned = f"record([{', '.join(map(strong, arguments))}], [{returned}])"
+    if dialect.attach:
+        scope["attach"] = functools.partial(dialect.attach, routine)
+        returned = f"attach([{', '.join(map(strong, arguments))}], [{returned}])"
     elif routine.is_tuple:
         returned += ","
     source = _TEMPLATE.format(

@@ -17,7 +17,7 @@ class Dialect(NamedTuple):
 
     `conditions` hold for any array that needs no copy, and `out_conditions` for one that may be
     written. `guard` tests the thread's state, and `likeness(x)` whatever of `x` its key lacks.
-    `record` takes the routine, the operands and the outputs after a launch, and gives the result.
+    `attach` takes the routine, the operands and the outputs after a launch, and gives the result.
     """
 
     library: Library
@@ -27,7 +27,7 @@ class Dialect(NamedTuple):
     out_conditions: tuple[str, ...] = ()
     guard: Callable[[], bool] | None = None
     likeness: Callable[[Any], Callable[[Any], bool]] | None = None
-    record: Callable[[Routine, Sequence[Any], Sequence[Any]], Any] | None = None
+    attach: Callable[[Routine, Sequence[Any], Sequence[Any]], Any] | None = None
 
 
 class ArrayClass(NamedTuple):

@@ -62,7 +62,7 @@ def apply(
     return outputs
 
 
-def record(routine: Routine, operands: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Any:
+def attach(routine: Routine, operands: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Any:
     """Tell autograd of a launch that has been made, and give the call's result."""
     function: Any = Launched
     results = function.apply(Eager(routine), outputs, *operands)

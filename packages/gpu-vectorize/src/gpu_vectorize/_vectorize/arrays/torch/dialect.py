@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gpu_vectorize._ir import Type
-from gpu_vectorize._vectorize.arrays.torch.autograd import needs_gradient, record
+from gpu_vectorize._vectorize.arrays.torch.autograd import attach, needs_gradient
 from gpu_vectorize._vectorize.arrays.torch.library import DTYPES, device_of, real_tensors
 from gpu_vectorize._vectorize.arrays.torch.private import (
     has_storage,
@@ -24,9 +24,9 @@ from gpu_vectorize._vectorize.calls.geometry import Geometry
 
 
 def _key(x: torch.Tensor) -> tuple[Hashable, ...] | None:
-    is_recorded = x.requires_grad and torch.is_grad_enabled()
+    is_differentiated = x.requires_grad and torch.is_grad_enabled()
     try:
-        return x.dtype, x.shape, x.stride(), x.get_device(), type(x), is_recorded
+        return x.dtype, x.shape, x.stride(), x.get_device(), type(x), is_differentiated
     except RuntimeError:  # it is sparse or nested
         return None
 
@@ -43,7 +43,7 @@ def _dialect(call: Call) -> Dialect | None:
         conditions=("(address := {0}.data_ptr()) and not address % {0}.itemsize",),
         guard=is_unwatched,
         likeness=likeness,
-        record=record if needs_gradient(tensors) else None,
+        attach=attach if needs_gradient(tensors) else None,
     )
 
 
