@@ -36,6 +36,8 @@ class _Modules:
     It reads a dictionary whole, and fails if the collector unloads a module meanwhile.
     """
 
+    torch: Any = None  # until it is imported; a look-up that fails would slow every call
+
     def __init__(self) -> None:
         self.__dict__ = sys.modules
 
@@ -45,8 +47,8 @@ _MODULES = _Modules()
 
 def is_under_dynamo() -> bool:
     """Whether `torch.compile` is tracing the caller. Another thread may be importing torch."""
-    compiler = getattr(getattr(_MODULES, "torch", None), "compiler", None)
-    return compiler is not None and compiler.is_dynamo_compiling()
+    torch = _MODULES.torch
+    return torch is not None and hasattr(torch, "compiler") and torch.compiler.is_dynamo_compiling()
 
 
 def dispatch(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
