@@ -1,5 +1,6 @@
 """`cache=True`."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -27,7 +28,7 @@ def unreachable():
 
 
 def inodes(folder):
-    return {path.stat().st_ino for path in folder.iterdir()}
+    return {path.stat().st_ino for path in folder.glob("*.code")}
 
 
 def triple(**options):
@@ -76,13 +77,14 @@ def test_the_runtime_needs_no_cache(folder):
     assert output_of(USE_THE_RUNTIME.format(name="sin")) == ["5"]
 
 
-def test_the_runtime_is_rebuilt_when_the_source_changes(tmp_path, monkeypatch):
-    source = tmp_path / "package" / "targets" / "disk_cache.py"
-    source.parent.mkdir(parents=True)
-    monkeypatch.setattr(_disk_cache, "__file__", str(source))
+@pytest.mark.parametrize("package", ["gpu_vectorize", "graph_protocol", "libdevice_lowering"])
+def test_code_is_rebuilt_when_the_compilers_source_changes(package, tmp_path, monkeypatch):
+    spec = importlib.import_module(package).__spec__
+    monkeypatch.setattr(spec, "submodule_search_locations", [str(tmp_path)])
+    (tmp_path / "targets").mkdir()
     versions = set()
     for text in ("old", "newer"):
-        (source.parents[1] / "launcher.py").write_text(text)
+        (tmp_path / "targets" / "launcher.py").write_text(text)
         versions |= {_disk_cache._source_version(), _disk_cache._source_version()}
     assert len(versions) == 2
 
@@ -91,7 +93,7 @@ def test_a_changed_global_is_another_entry(folder, monkeypatch):
     for value in (1, 2, 1):
         monkeypatch.setitem(globals(), "K", value)
         assert vectorize(lambda x: x + K, cache=True)([1]) == 1 + value
-    assert len(list(folder.iterdir())) == 2
+    assert len(list(folder.glob("*.code"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -106,9 +108,9 @@ def test_a_changed_global_is_another_entry(folder, monkeypatch):
 )
 def test_a_damaged_or_foreign_entry_is_rebuilt(folder, damage):
     triple(cache=True)
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob("*.code")
     from_source("lambda x: x * 4", cache=True)(np.arange(3))
-    (other,) = set(folder.iterdir()) - {entry}
+    (other,) = set(folder.glob("*.code")) - {entry}
     sound = entry.read_bytes()
     entry.write_bytes(damage(sound, other.read_bytes()))
     assert triple(cache=True) == [0, 3, 6]
@@ -120,13 +122,44 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(folder, monkeyp
     for key in "ab":
         disk_cache(key, lambda: bytes(10_000))
     (folder / "notes.txt").write_bytes(bytes(50_000))
-    for path in folder.iterdir():
+    for path in folder.glob("*.code"):
         os.utime(path, (0, 0))
     disk_cache("a", unreachable)
     disk_cache("c", lambda: bytes(10_000))
-    assert len(list(folder.iterdir())) == 3
+    assert (folder / "notes.txt").exists()
     assert disk_cache("a", unreachable) == disk_cache("c", unreachable) == bytes(10_000)
     assert disk_cache("b", lambda: b"rebuilt") == b"rebuilt"
+
+
+def test_writes_rarely_list_a_full_cache_and_keep_it_within_its_limit(folder, monkeypatch):
+    monkeypatch.setattr(_disk_cache, "MOST_BYTES", 160 * 4096)
+    folder.mkdir(mode=0o700)
+    for number in range(200):  # entries that no tally has counted
+        (folder / f"{number:064}.code").touch()
+    listings, evict = [], _disk_cache._evict
+    monkeypatch.setattr(_disk_cache, "_evict", lambda *given: listings.append(evict(*given)))
+    for number in range(100):
+        disk_cache(str(number), lambda: b"code")
+        assert 140 <= len(inodes(folder)) <= 160
+    assert len(listings) == 5
+
+
+FILL = """
+import sys
+from gpu_vectorize._targets import disk_cache
+disk_cache.MOST_BYTES = 400 * 4096
+for number in range(45):
+    disk_cache.disk_cache(f"{sys.argv[1]} {number}", lambda: b"code")
+"""
+
+
+def test_the_limit_holds_for_processes_that_each_write_little(folder, monkeypatch):
+    monkeypatch.setattr(_disk_cache, "MOST_BYTES", 400 * 4096)
+    for number in range(350):
+        disk_cache(str(number), lambda: b"code")
+    writers = [subprocess.Popen([sys.executable, "-c", FILL, name]) for name in "ab"]
+    assert [writer.wait() for writer in writers] == [0, 0]
+    assert 350 <= len(inodes(folder)) <= 400
 
 
 def test_an_unusable_folder_only_warns(folder):

@@ -3,11 +3,16 @@
 An entry is named after a hash of everything that determines the code, and begins with a hash of
 that name and the code. So a file that is damaged, or that belongs under another name, is never
 loaded. Files appear atomically, so there is nothing to lock.
+
+Eviction lists the whole folder, so it must be rare. It leaves an eighth of the limit free, and runs
+again only when the writes of all processes together have used that up.
 """
 
 from __future__ import annotations
 
 import hashlib
+import importlib.util
+import math
 import os
 import re
 import sys
@@ -17,18 +22,23 @@ from contextlib import suppress
 from pathlib import Path
 
 import llvmlite
+import numpy as np
 
 from graph_protocol._support import atomic_path
 
 MOST_BYTES = 256 << 20
-_FORMAT = f"gpu-vectorize 2, llvmlite {llvmlite.__version__}"
+_FORMAT = "gpu-vectorize 2"
+# The packages whose code runs between a key and its entry.
+_GENERATORS = ("gpu_vectorize", "graph_protocol", "libdevice_lowering")
+# A file that grows by a byte for each block written since the last eviction. Appends are atomic.
+_TALLY = "tally"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096  # the least that a file takes
 # Entries, and what a killed writer left behind. Nothing else in the folder is ours to delete.
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.code|\.[0-9a-f]{16}\.part")
 
 
-def _source_files(folder: str | Path) -> Iterator[str]:
+def _source_files(folder: str) -> Iterator[str]:
     with suppress(OSError), os.scandir(folder) as entries:  # a frozen application has no folder
         for entry in entries:
             if entry.name.endswith(".py"):
@@ -38,16 +48,21 @@ def _source_files(folder: str | Path) -> Iterator[str]:
 
 
 def _source_version() -> str:
-    """Changes with Python or this package. As for bytecode, a file's size and time stand for it."""
-    stamps = [sys.version]
-    for path in (sys.executable, *sorted(_source_files(Path(__file__).parents[1]))):
+    """Changes with the compiler. As for bytecode, a file's size and time stand for its text."""
+    stamps = [sys.version, llvmlite.__version__, np.__version__]
+    paths = [sys.executable]
+    for package in _GENERATORS:
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.submodule_search_locations
+        paths += sorted(_source_files(spec.submodule_search_locations[0]))
+    for path in paths:
         with suppress(OSError):
             status = os.stat(path)  # noqa: PTH116
             stamps.append(f"{path!a} {status.st_size} {status.st_mtime_ns}")
     return hashlib.sha256("\n".join(stamps).encode()).hexdigest()
 
 
-# For keys that name what generates the code, and not what it generates.
+# Part of every key, which otherwise names only the compiler's input.
 SOURCE_VERSION = _source_version()
 
 
@@ -80,7 +95,7 @@ def _fetch(key: str, build: Callable[[], bytes], report: Callable[[Exception], N
         try:
             with atomic_path(path) as scratch:
                 scratch.write_bytes(_seal(name, code) + code)
-            _evict(path.parent)
+            _count_write(path.parent, _DIGEST_BYTES + len(code))
         except OSError as error:
             # Windows does not replace an entry that another process has just written, and reads.
             if _read(path) is None:
@@ -115,7 +130,20 @@ def _seal(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest()
 
 
-def _evict(folder: Path) -> None:
+def _count_write(folder: Path, size: int) -> None:
+    """Tally an entry that is already in place, and evict if the free space is used up."""
+    tally, headroom = folder / _TALLY, MOST_BYTES // 8
+    is_tallied = tally.exists()
+    with tally.open("ab", buffering=0) as file:
+        file.write(bytes(math.ceil(size / _BLOCK_BYTES)))
+        if is_tallied and file.tell() * _BLOCK_BYTES <= headroom:
+            return
+        # First, so that another process's entry is in the listing or in the new tally, or in both.
+        file.truncate(0)
+    _evict(folder, MOST_BYTES - headroom)
+
+
+def _evict(folder: Path, most_bytes: int) -> None:
     """Delete the entries that have gone unused the longest, until the rest fit."""
     entries = []
     for entry in os.scandir(folder):
@@ -126,7 +154,7 @@ def _evict(folder: Path) -> None:
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total > MOST_BYTES:
+        if total > most_bytes:
             Path(path).unlink(missing_ok=True)
 
 
