@@ -7,7 +7,8 @@ It is strict where a GPU would fail or misbehave silently: a function runs only 
 loaded it, on a stream of that device, with arguments of the sizes that its PTX declares, and may
 touch only live memory of that device. While a stream is being captured nothing may wait for it, and
 a graph cannot be replayed once one of its modules has been unloaded. `cupy.launches` lists each
-launch's device and stream, and `cupy.waits` the stream of each wait.
+launch's device and stream, `cupy.waits` the stream of each wait, and `cupy.contexts` the devices
+that have been selected, which since CUDA 12 creates a context.
 """
 
 import contextlib
@@ -32,7 +33,11 @@ class _State:
         self.entered = {0: [Stream.null], 1: [Stream.null]}  # by `with`
         self.captures = {}
         self.memory = weakref.WeakSet()
-        self.launches, self.waits = [], []
+        self.launches, self.waits, self.contexts = [], [], set()
+
+    def select(self, device):
+        self.device = device
+        self.contexts.add(device)
 
 
 class Device:
@@ -51,14 +56,24 @@ class Device:
 
     def __enter__(self):
         self._before.append(_state.device)
-        _state.device = self.id
+        _state.select(self.id)
         return self
 
     def __exit__(self, *_):
-        _state.device = self._before.pop()
+        _state.select(self._before.pop())
 
     def synchronize(self):
         pass
+
+
+@contextlib.contextmanager
+def torch_device(index):
+    """`torch.cuda.device`, which does not go back to a device that has no context."""
+    before = _state.device
+    _state.select(index)
+    yield
+    if before in _state.contexts:
+        _state.select(before)
 
 
 class Stream:
@@ -255,6 +270,7 @@ def _cupy():
         asnumpy=ndarray.get,
         launches=_state.launches,
         waits=_state.waits,
+        contexts=_state.contexts,
     )
 
 

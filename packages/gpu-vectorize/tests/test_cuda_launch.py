@@ -9,7 +9,7 @@ import fake_cupy
 from cuda_emulator import Gpu
 from gpu_vectorize import vectorize
 from gpu_vectorize._ir import TYPES, i32
-from gpu_vectorize._targets.cuda import cuda_target
+from gpu_vectorize._targets.cuda import cuda_target, cupy_device
 from gpu_vectorize._targets.layout import Layout
 from ir_kernels import build, fold, layout_of, run
 
@@ -59,6 +59,24 @@ def test_a_launch_for_torch_uses_torchs_stream(cupy, monkeypatch, function):
     assert cupy.launches == [(0, 77), (0, 0)]
 
 
+@pytest.mark.parametrize("function", [decrement, lambda b, x: x - 1])
+@pytest.mark.parametrize("in_use", [{1}, {0, 1}])
+def test_a_launch_for_torch_makes_no_context_on_another_gpu(cupy, monkeypatch, function, in_use):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(torch.cuda, "device", fake_cupy.torch_device)
+    with cupy.cuda.Device(1):
+        x = cupy.asarray(np.full(9, 5, np.int32))
+    launch = bound("torch", 1, function, x)
+    for _ in range(2):  # the first call also loads the code
+        with cupy.cuda.Device(0):  # which is current in every new thread
+            cupy.contexts.intersection_update(in_use)
+            launch()
+            assert cupy.contexts == in_use
+    assert cupy.launches == [(1, 0), (1, 0)]
+    np.testing.assert_array_equal(x.get(), 3)
+
+
 def test_a_failure_is_raised_and_then_forgotten(cupy):
     x = cupy.asarray(np.arange(9, dtype=np.int32))
     launch = bound("cupy", 0, decrement, x)
@@ -104,6 +122,21 @@ def test_shapes_share_code_and_the_cache_holds_ptx(cupy):
     assert b".target sm_90" in ptx
 
 
+def test_ptx_is_compiled_again_when_the_compiler_changes(cupy, monkeypatch):
+    keys, x = [], cupy.asarray(np.ones(9, np.int32))
+
+    def cache(key, compile_):
+        keys.append(key)
+        return compile_()
+
+    for version in ("old", "old", "new"):
+        monkeypatch.setattr(cupy_device, "SOURCE_VERSION", version)
+        cuda_target.cache_clear()
+        program = cuda_target("cupy", 0).compile(build(lambda b, x: x - 1, i32), cache)
+        program.bind(layout_of(x.shape, [x, x]))(x.data.ptr, x.data.ptr)
+    assert keys[0] == keys[1] != keys[2]
+
+
 def test_a_repeated_call_sees_new_values_addresses_and_globals(cupy):
     scale = 2
 
@@ -125,3 +158,9 @@ def test_without_cupy_the_error_says_what_to_install(cupy, monkeypatch):
     with pytest.raises(ImportError, match="pip install cupy-cuda13x"):
         cuda_target("cupy", 0)
     monkeypatch.undo()
+
+
+def test_an_old_cupy_is_refused(cupy):
+    cupy.__version__ = "13.6.0"
+    with pytest.raises(ImportError, match=r"CuPy 13\.6\.0 is too old.*CuPy 14 or later"):
+        vectorize(lambda x: x + 1)(cupy.asarray([1, 2]))

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from llvmlite import binding
 from llvmlite import ir as ll
 
 import libdevice_lowering
 from gpu_vectorize._targets.cuda.plan import GridPlan
 from gpu_vectorize._targets.cuda.target import Arguments, CudaTarget, Launcher
+from gpu_vectorize._targets.disk_cache import SOURCE_VERSION
 from gpu_vectorize._targets.llvm.signals import off_main_thread
 from gpu_vectorize._targets.protocol import CodeCache, Target
 
@@ -22,6 +25,11 @@ Library = Literal["cupy", "torch"]
 _BLOCKS_PER_MULTIPROCESSOR = 256
 _OLDEST = 70  # before this, shuffles and barriers could not be used in divergent code
 _MOST_STREAMS = 256
+_OLDEST_CUPY = 14
+_NEEDS_CUPY = (
+    f"CUDA kernels are launched through CuPy {_OLDEST_CUPY} or later: "
+    "run `pip install cupy-cuda13x[ctk] --upgrade`, or for CUDA 12 `cupy-cuda12x[ctk]`"
+)
 
 
 @functools.cache
@@ -38,6 +46,17 @@ def architecture(capability: int) -> str:
     return f"sm_{max(int(n) for n in numbers if n.isdigit() and int(n) <= capability)}"
 
 
+def _import_cupy() -> Any:
+    """The `cupy` module. If it is missing or too old, `ImportError` says what to install."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise ImportError(_NEEDS_CUPY) from error
+    if int(cupy.__version__.partition(".")[0]) < _OLDEST_CUPY:
+        raise ImportError(f"CuPy {cupy.__version__} is too old. {_NEEDS_CUPY}")
+    return cupy
+
+
 class _ForeignStream(NamedTuple):
     """Another library's stream, in the CUDA stream protocol."""
 
@@ -49,35 +68,36 @@ class _ForeignStream(NamedTuple):
 
 class _CupyDevice:
     def __init__(self, library: Library, index: int) -> None:
-        try:
-            import cupy
-        except ImportError as error:
-            raise ImportError(
-                "CUDA kernels are launched through CuPy 14 or later: "
-                "run `pip install cupy-cuda13x[ctk]`, or for CUDA 12 `cupy-cuda12x[ctk]`"
-            ) from error
+        cupy = _import_cupy()
         self._cuda, self._index = cupy.cuda, index
         device = cupy.cuda.Device(index)
         self.arch = architecture(int(device.compute_capability))
         multiprocessors: int = device.attributes["MultiProcessorCount"]
         self.max_blocks = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
-        self._current_stream: Callable[[], Any] = (
-            cupy.cuda.get_current_stream if library == "cupy" else _torch_stream(cupy.cuda, index)
-        )
+        self._current_stream: Callable[[], Any] = cupy.cuda.get_current_stream
+        self._device_guard: Callable[[int], AbstractContextManager[Any]] = cupy.cuda.Device
+        if library == "torch":
+            import torch
+
+            self._current_stream = _torch_stream(cupy.cuda, index)
+            # On its way out CuPy's guard selects the previous device, by default GPU 0, and that
+            # creates a context there. torch's puts it off until the device is used.
+            self._device_guard = torch.cuda.device
         # A module is never unloaded: a CUDA graph may still launch it, and unloading waits.
         self._functions: dict[str, Any] = {}
         self._per_thread = threading.local()
 
     def load(self, module: ll.Module, name: str, cache: CodeCache) -> Any:
         text = str(module)
-        key = f"{self.arch}\n{text}"
+        key = f"{SOURCE_VERSION} {binding.llvm_version_info} {self.arch}\n{text}"
         if "__nv_" in text:
             path = libdevice_lowering.find_libdevice()
-            key += f"\n{path} {path.stat().st_mtime_ns}"
+            status = path.stat()
+            key += f"\n{path!a} {status.st_size} {status.st_mtime_ns}"
         if key not in self._functions:
             compile_ptx = off_main_thread(libdevice_lowering.compile_ptx)
             ptx = cache(key, lambda: compile_ptx(text, self.arch).encode())
-            with self._cuda.Device(self._index):  # a module belongs to the current context
+            with self._selected():  # a module belongs to the current context
                 loaded = self._cuda.Module()
                 loaded.load(ptx)
                 self._functions.setdefault(key, loaded.get_function(name))
@@ -90,7 +110,7 @@ class _CupyDevice:
 
         def launch(operands: Arguments) -> int:
             if current_device() != index:
-                with self._cuda.Device(index):
+                with self._device_guard(index):
                     return launch(operands)
             if can_fail:
                 return self._launch_and_wait(
@@ -100,6 +120,11 @@ class _CupyDevice:
             return 0
 
         return launch
+
+    def _selected(self) -> AbstractContextManager[Any]:
+        """A context in which this is the current device."""
+        is_current = self._cuda.runtime.getDevice() == self._index
+        return nullcontext() if is_current else self._device_guard(self._index)
 
     def _launch_and_wait(
         self, start: Callable[..., None], operands: Arguments, numbers: Arguments
