@@ -143,6 +143,8 @@ class TileWriter:
                 access = ArrayAccess(reach, table)
             case Motion.FIXED:
                 access = ArrayAccess(reach)
+            case Motion.CONTIGUOUS if not array.shape:
+                access = ArrayAccess(is_padded=False)
             case Motion.CONTIGUOUS:
                 # No processor foresees a long walk down lines that lie far apart.
                 size, stride = (Word(emitter.builder, x[-1]) for x in (array.shape, array.strides))

@@ -40,7 +40,7 @@ class Contents:
     def store(self, indices: Sequence[Affine], loops: Sequence[Loop], x: Tensor) -> None:
         """`x` has the axes of the loops around the store. Each steps along an axis of its own."""
         steps = [pair for index in indices for pair in index.steps]
-        if max(len(index.steps) for index in indices) > 1 or sorted(
+        if any(len(index.steps) > 1 for index in indices) or sorted(
             (loop.axis, abs(step)) for loop, step in steps
         ) != [(loop.axis, 1) for loop in loops]:
             raise NotRaisable("a store does not fill a box once")
