@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fake_cupy
 from array_programs import array_programs
-from gpu_vectorize import from_source, get_num_threads, set_num_threads, vectorize
+from gpu_vectorize import from_source, get_num_threads, numba_compat, set_num_threads, vectorize
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu, row_tiling, target
 from gpu_vectorize._vectorize.calls import raised
 from gpu_vectorize._vectorize.calls.libraries import NUMPY
@@ -303,3 +303,35 @@ def test_a_tensor_program_on_the_emulated_gpu(schedules):
         got = vectorize(softmax, signature="(n)->(n)")(cupy.asarray(x)).get()
     assert_allclose(got, by_python(softmax, x), rtol=2e-6)
     assert schedules.taken == {"tensor"}
+
+
+@pytest.mark.parametrize("way", ["scalar", "lanes", "tensor"])
+def test_a_gufunc_fills_scalar_outputs(way, schedules):
+    @numba_compat.guvectorize(["void(f8[:], f8[:], i2[:])"], "(n)->(),()")
+    def totals(row, total, count):
+        total[0] = row.sum()
+        count[0] = 0
+        count[0] += (row > 4).sum()
+
+    schedules.force(way)
+    x = RANDOM.integers(0, 9, (100, 10)).astype("f8")
+    assert_array_equal(totals(x), [x.sum(1), (x > 4).sum(1)])
+    assert schedules.taken == {way}
+
+
+@pytest.mark.parametrize(("way", "dtype"), [("lanes", "f8"), ("lanes", "f2"), ("scalar", "c16")])
+def test_an_out_of_another_type_keeps_what_is_not_written(way, dtype, schedules):
+    @numba_compat.guvectorize(["void(f4[:], f4[:], f4[:])"], "(n)->(n),(n)")
+    def mark(row, written, updated):
+        for i in range(0, len(row), 2):
+            written[i] = row[i]
+            updated[i] += row[i]
+            updated[i] -= row[i] / 2
+
+    schedules.force(way)
+    x, outs = RANDOM.random((30, 6), "f4"), RANDOM.random((2, 30, 6)).astype(dtype)
+    expected, used = outs.copy(), x[:, ::2]
+    expected[:, :, ::2] = used, outs[1, :, ::2].real.astype("f4") + used - used / 2
+    mark(x, *outs)
+    assert_array_equal(outs, expected)
+    assert schedules.taken == {way}

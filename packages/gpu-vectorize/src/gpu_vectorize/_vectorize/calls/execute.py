@@ -12,7 +12,7 @@ import numpy as np
 from gpu_vectorize._ir import ArrayType
 from gpu_vectorize._python import Outgrown
 from gpu_vectorize._python.ufuncs import describe
-from gpu_vectorize._vectorize.calls.geometry import Span, coincide, dense, may_overlap
+from gpu_vectorize._vectorize.calls.geometry import Span, coincide, may_overlap
 from gpu_vectorize._vectorize.calls.libraries import Library
 from gpu_vectorize._vectorize.calls.routine import CallPlan, Geometries, Routine
 from gpu_vectorize._vectorize.calls.transforms import is_same_kind
@@ -45,7 +45,7 @@ def execute(
         operands = [*operands, adopt_mask(library, where), *kept]
     safe = operands
     if out is not None:
-        stand_ins = _writable_directly(routine, library, stand_ins)
+        _require_disjoint(library, stand_ins)
         safe = _apart_from(stand_ins, routine, library, operands)
 
     outputs, plan = launch(routine, library, safe, stand_ins)
@@ -132,18 +132,10 @@ def adopt_mask(library: Library, where: Any) -> Any:
     return mask
 
 
-def _writable_directly(routine: Routine, library: Library, outs: Sequence[Any]) -> list[Any]:
-    """The outs, with a temporary for each that has core dimensions and another type."""
+def _require_disjoint(library: Library, outs: Sequence[Any]) -> None:
     spans = [_span(library, out) for out in outs if out is not None]
     if any(may_overlap(*pair) for pair in combinations(spans, 2)):
         raise ValueError("the arrays of out share memory")
-    direct = list(outs)
-    for position, (output, out) in enumerate(zip(routine.outputs, outs, strict=True)):
-        if out is not None and output.type != library.type_of(out):
-            shape = library.geometry(out).shape
-            geometry = dense(shape, (), output.type.itemsize)
-            direct[position] = library.empty(output.type, geometry)
-    return direct
 
 
 def _apart_from(

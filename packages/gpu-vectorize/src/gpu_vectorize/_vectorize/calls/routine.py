@@ -22,7 +22,7 @@ from gpu_vectorize._vectorize.calls.geometry import (
 )
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.signature import Dims, check_sizes
-from gpu_vectorize._vectorize.calls.transforms import cast_results, mask
+from gpu_vectorize._vectorize.calls.transforms import cast_results, cast_stores, mask
 
 if TYPE_CHECKING:
     from gpu_vectorize._vectorize.calls.raised import Raiser
@@ -52,14 +52,12 @@ class Routine:
     """A function compiled for one set of argument types.
 
     The kernel takes the arguments and then the buffers. `dims` has an entry per argument.
-    `output_buffers` are the outputs and then the scratch buffers, and `launch_order` lists their
-    positions as a launch takes them: the buffers, then the kernel's results.
+    `output_buffers` are the outputs and then the scratch buffers.
     """
 
     kernel: Kernel
     dims: tuple[Dims, ...]
     output_buffers: tuple[OutputBuffer, ...]
-    launch_order: Ints
     output_count: int
     is_tuple: bool
     is_current: Callable[[], bool]
@@ -78,20 +76,31 @@ class Routine:
         return self.output_buffers[: self.output_count]
 
     @functools.cached_property
+    def launch_order(self) -> Ints:
+        """The positions of `output_buffers` as a launch takes them: buffers, then results."""
+        buffers = self.output_buffers
+        return tuple(sorted(range(len(buffers)), key=lambda n: buffers[n].buffer is None))
+
+    @functools.cached_property
     def can_outgrow(self) -> bool:
         """Whether a launch may raise `Outgrown`, and have to be repeated with more memory."""
         return any(each.buffer and each.buffer.growing_axes for each in self.output_buffers)
 
     def casting(self, types: tuple[Type, ...]) -> Routine:
-        """This routine with outputs of other types. Those with core dimensions stay as they are."""
+        """This routine with outputs of other types."""
 
         def make() -> Routine:
             pairs = list(zip(self.outputs, types, strict=True))
-            outputs = [output if output.buffer else OutputBuffer(to) for output, to in pairs]
             kernel = cast_results(self.kernel, [to for output, to in pairs if not output.buffer])
-            return replace(
-                self, kernel=kernel, output_buffers=(*outputs, *self.output_buffers[len(types) :])
-            )
+            outputs = [output._replace(type=to) for output, to in pairs]
+            scratch = list(self.output_buffers[len(types) :])
+            filled = [(output, to) for output, to in pairs if output.buffer]
+            for position, (output, to) in enumerate(filled, len(self.dims)):
+                if output.type != to:
+                    count, kernel = len(kernel.arguments), cast_stores(kernel, position, to)
+                    if len(kernel.arguments) > count:
+                        scratch.append(output._replace(dims=()))
+            return replace(self, kernel=kernel, output_buffers=(*outputs, *scratch))
 
         return self._derive(("casting", types), make)
 
@@ -165,10 +174,8 @@ class Routine:
             kernel = mode(self.kernel, *choices)
             dims = self.dims + ((),) * (len(kernel.arguments) - len(self.dims))
             output_buffers = tuple(OutputBuffer(result.type) for result in kernel.results)
-            order, count = tuple(range(len(output_buffers))), len(output_buffers)
-            return Routine(
-                kernel, dims, output_buffers, order, count, True, self.is_current, self.cache
-            )
+            count = len(output_buffers)
+            return Routine(kernel, dims, output_buffers, count, True, self.is_current, self.cache)
 
         return self._derive((mode, choices), make)
 

@@ -180,14 +180,10 @@ class Specializer:
             output_dims=signature.outputs if signature else None,
             fastmath=options.fastmath,
         )
-        output_buffers, launch_order = _output_buffers(
-            translation, signature.outputs if signature else ()
-        )
         return Routine(
             translation.kernel,
             tuple(own for own, k in zip(dims, kinds, strict=True) if not isinstance(k, Constant)),
-            output_buffers,
-            launch_order,
+            _output_buffers(translation, signature.outputs if signature else ()),
             len(translation.outputs),
             translation.is_tuple,
             translation.is_current,
@@ -255,19 +251,15 @@ def _as_type(kind: ArgumentKind, dtype: Type) -> ArgumentKind:
 
 def _output_buffers(
     translation: Translation, output_dims: Sequence[Dims]
-) -> tuple[tuple[OutputBuffer, ...], tuple[int, ...]]:
+) -> tuple[OutputBuffer, ...]:
     returned = [id(output) for output in translation.outputs]
     made = [*translation.outputs, *(b for b in translation.buffers if id(b) not in returned)]
     dims: Mapping[int, Dims] = dict(enumerate(output_dims))
-    output_buffers = tuple(
+    return tuple(
         OutputBuffer(each.type, each, dims.get(i, ()))
         if isinstance(each, Buffer)
         else OutputBuffer(each)
         for i, each in enumerate(made)
-    )
-    # The kernel takes its buffers in this same order, and its results follow them.
-    return output_buffers, tuple(
-        sorted(range(len(made)), key=lambda i: output_buffers[i].buffer is None)
     )
 
 

@@ -3,8 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from gpu_vectorize._ir import Builder, Copier, Declared, Kernel, Op, Type, Value, boolean, inline
+from gpu_vectorize._ir import (
+    ArrayType,
+    Builder,
+    Copier,
+    Declared,
+    Kernel,
+    Op,
+    Type,
+    Value,
+    boolean,
+    i64,
+    inline,
+)
 from gpu_vectorize._ir.parts import join_parts, split_parts
 
 # NumPy's `same_kind` rule allows a cast that does not go down this ladder.
@@ -39,6 +52,45 @@ def cast_results(kernel: Kernel, types: Sequence[Type]) -> Kernel:
     return builder.finish(_cast(value, to) for value, to in zip(results, types, strict=True))
 
 
+def cast_stores(kernel: Kernel, position: int, to: Type) -> Kernel:
+    """The kernel with another type for an array that it fills. Only what it stores is converted.
+
+    A kernel that also reads the array must get back what it stored, and not a rounded value. So it
+    takes one more parameter: scratch of the old type, which starts as a copy and gets each store.
+    """
+    old, builder = kernel.arguments[position], Builder(kernel.name)
+    assert isinstance(old.declared, ArrayType)
+    arguments = _declare(builder, kernel.arguments[:position])
+    out = builder.parameter(replace(old.declared, element=to), old.name)
+    arguments += [out, *_declare(builder, kernel.arguments[position + 1 :])]
+    is_read = any(op.opcode == "load" and op.operands[0] is old for op in kernel.walk())
+    if is_read:
+        arguments[position] = builder.parameter(old.declared, old.name)
+        _copy_array(arguments[position], out, old.declared.ndim)
+
+    def store(builder: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
+        if op.opcode != "store" or op.operands[0] is not old:
+            return None
+        builder.store(out, operands[1:-1], _cast(operands[-1], to))
+        return None if is_read else []
+
+    return builder.finish(Copier(builder, store).block(kernel, arguments))
+
+
+def _copy_array(target: Value, source: Value, ndim: int, outer: Sequence[Value] = ()) -> None:
+    builder = target.builder
+    if len(outer) == ndim:
+        builder.store(target, outer, _cast(builder.load(source, outer), target.type))
+        return
+
+    def body(index: Value) -> list[Value]:
+        _copy_array(target, source, ndim, [*outer, index])
+        return [index + 1]
+
+    length = builder.dim(source, len(outer))
+    builder.while_([builder.const(0, i64)], lambda index: index < length, body)
+
+
 def mask(kernel: Kernel, arity: int, keeps: Sequence[bool]) -> Kernel:
     """The kernel, run only where a mask holds, so that no other element can fail or loop.
 
@@ -65,7 +117,9 @@ def _declare(builder: Builder, parameters: Iterable[Value]) -> list[Value]:
 
 
 def _cast(value: Value, to: Type) -> Value:
-    if value.type == to or to.kind != "complex":
-        return value.cast(to)
+    if value.type == to:
+        return value
+    if to.kind != "complex":
+        return split_parts([value])[0].cast(to)
     real, imag, *_ = *split_parts([value]), value.builder.const(0, to.part)
     return value.builder.op("complex", real.cast(to.part), imag.cast(to.part))
