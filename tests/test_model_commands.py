@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import onnx
@@ -124,9 +125,36 @@ def test_the_content_decides_the_format(irloom, model, form, name):
     "name", ["a.onnx", "A.ONNX", ".onnx", "a.onnx.bak", "a.onnxtxt", "a.textproto", "a.pb", "a.ort"]
 )
 def test_a_file_that_is_called_onnx_never_reaches_torch(irloom, monkeypatch, command, name):
-    monkeypatch.setattr("fx_analysis.load", lambda path: pytest.fail(f"torch loaded {path}"))
+    monkeypatch.setattr("fx_analysis.load", lambda path, trust: pytest.fail(f"torch loaded {path}"))
     Path("model.pt2").rename(name)
     assert "not an ONNX model" in refusal(irloom, f"{command} {name}")
+
+
+OPERATOR = """
+import torch
+
+@torch.library.custom_op("{0}::twice", mutates_args=(), tags=[torch.Tag.pointwise])
+def twice(self: torch.Tensor) -> torch.Tensor:
+    return self * 2
+
+twice.register_fake(lambda self: torch.empty_like(self))
+"""
+
+
+@pytest.mark.parametrize("command", ["analyze", "check", "fuse", "compare custom.pt2"])
+def test_only_trust_imports_an_operators_package(irloom, monkeypatch, command):
+    namespace = f"trusted_{command.split()[0]}"
+    package = f"{namespace}_ops" if command == "check" else namespace  # kernel-codegen has both
+    Path(f"{package}.py").write_text(OPERATOR.format(namespace))
+    monkeypatch.syspath_prepend(Path.cwd())
+    with zipfile.ZipFile("model.pt2") as old, zipfile.ZipFile("custom.pt2", "w") as new:
+        for name in old.namelist():
+            data = old.read(name).replace(b"ops.aten.relu.", f"ops.{namespace}.twice.".encode())
+            new.writestr(name, data)
+    status, out, err = irloom(f"{command} custom.pt2")
+    assert (status, out, package in sys.modules) == (2, "", False)
+    assert f"custom operator 'torch.ops.{namespace}.twice.default'" in err and "--trust" in err
+    assert (irloom(f"{command} custom.pt2 --trust")[0], package in sys.modules) == (0, True)
 
 
 def _oversized(path, valid):

@@ -5,54 +5,45 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import pkgutil
-import re
 import warnings
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from torch.export import ExportedProgram
 
-from fx_analysis._private import load_archive
+from fx_analysis._archive.container import Archive, NotAProgram
+from fx_analysis._archive.errors import ArchiveError, NeedsTrust
+from fx_analysis._archive.screened import load_screened
+from fx_analysis._archive.trusted import load_trusted
 from graph_protocol import InputError
 
-_HOW_TO_SAVE = "save one with torch.export.save(torch.export.export(model, inputs), path)"
-# Why a file is no readable archive, by its first bytes.
-_CAUSES = {
-    b"PK": "the archive is truncated or damaged",
-    b"version https://git-lfs": "a Git LFS pointer, not the model; fetch it with `git lfs pull`",
-    b"": f"not an exported program; {_HOW_TO_SAVE}",
-}
-_PROGRAM = re.compile(r"(.*/)?models/model\.json|serialized_exported_program\.json")
-_UNREGISTERED_TYPE = re.compile(r"Deserializing ([\w.]+) in pytree is not registered")
+_HOW_TO_TRUST = "if you trust the file's author to run code, pass trust=True or --trust"
 
 
-def load(path: str | os.PathLike[str]) -> ExportedProgram:
+def load(path: str | os.PathLike[str], trust: bool = False) -> ExportedProgram:
     """Read a program that `torch.export.save` wrote. Raises `InputError` for any other file.
 
-    Loading trusts the file's author: torch may unpickle its contents, and the modules that define
-    its input and output types are imported.
+    The file can run no code of its own, now or when the program is used. One with a pickled object,
+    a custom operator or anything else that is not known to be harmless is refused. With `trust`,
+    torch's own loader reads it, after the packages of its operators and types are imported.
     """
     path = Path(path)
-    _check_archive(path)
-    tried = set()
-    while True:
-        try:
-            return _read(path)
-        except Exception as error:  # A damaged archive can fail anywhere in torch's deserializer.
-            missing = _UNREGISTERED_TYPE.search(str(error))
-            if not missing:
-                raise InputError(f"{path}: cannot load the program: {first_line(error)}") from error
-            if missing[1] in tried:
-                raise InputError(
-                    f"{path}: the program takes or returns a {missing[1]}, which cannot be found; "
-                    "install the package that defines it, or export a model that uses plain tuples"
-                ) from error
-            tried.add(missing[1])
-            with contextlib.suppress(ImportError, AttributeError, ValueError):
-                pkgutil.resolve_name(missing[1])
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from error
+    try:
+        with file, quiet():
+            archive = Archive(file)
+            return load_trusted(archive, file) if trust else load_screened(archive)
+    except NotAProgram as error:
+        raise InputError(f"{path}: {error}") from error
+    except NeedsTrust as error:
+        raise InputError(f"{path}: {error}; {_HOW_TO_TRUST}") from error
+    except ArchiveError as error:
+        raise InputError(f"{path}: cannot load the program: {error}") from error
+    except Exception as error:  # A damaged archive can fail anywhere in torch's deserializer.
+        raise InputError(f"{path}: cannot load the program: {first_line(error)}") from error
 
 
 def first_line(error: BaseException) -> str:
@@ -73,31 +64,3 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-
-
-def _check_archive(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(32)
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-            # In a file that was cut short, zipfile may find one of the archives stored inside it.
-            if all(entry.header_offset for entry in archive.infolist()) and names:
-                raise zipfile.BadZipFile
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-        cause = next(cause for prefix, cause in _CAUSES.items() if start.startswith(prefix))
-        raise InputError(f"{path}: {cause if start else 'the file is empty'}") from error
-    if not any(map(_PROGRAM.fullmatch, names)):
-        pickled = any(name.endswith("/data.pkl") for name in names)
-        kind = "a torch.save or TorchScript file" if pickled else "an archive"
-        raise InputError(f"{path}: {kind} with no exported program in it; {_HOW_TO_SAVE}")
-
-
-def _read(path: Path) -> ExportedProgram:
-    with quiet(), path.open("rb") as file:
-        with zipfile.ZipFile(file) as archive:
-            legacy = "serialized_exported_program.json" in archive.namelist()
-        file.seek(0)
-        return torch.export.load(file) if legacy else load_archive(file)

@@ -32,6 +32,18 @@ def has_kernel(operator: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(operator.name())
 
 
+def dispatcher_operators() -> list[str]:
+    """Names such as `aten::add.Tensor`."""
+    return torch._C._dispatch_get_all_op_names()
+
+
+def serde() -> Any:
+    """The deserializer's module, with `schema` in it. Importing it takes a second."""
+    from torch._export.serde import serialize
+
+    return serialize
+
+
 def load_archive(file: IO[bytes]) -> ExportedProgram:
     """`torch.export.load` logs why a current archive failed, and raises a message without it."""
     from torch.export.pt2_archive._package import load_pt2

@@ -45,7 +45,7 @@ def _torch_report(arguments: argparse.Namespace) -> Report:
     check_report_outputs(arguments, [arguments.model])
     import fx_analysis as fa
 
-    program = fa.load(arguments.model)
+    program = fa.load(arguments.model, arguments.trust)
     from irloom._torch.inspection import inspect
 
     report = inspect(program, shapes, profile=arguments.profile)

@@ -22,5 +22,5 @@ def _run(arguments: argparse.Namespace) -> int:
     with progress(f"Checking {arguments.model}"):
         import fx_analysis as fa
 
-        findings = fa.check(fa.load(arguments.model))
+        findings = fa.check(fa.load(arguments.model, arguments.trust))
     return emit_findings(findings, arguments.json, strict=arguments.strict)

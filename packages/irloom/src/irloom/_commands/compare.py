@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from graph_protocol import InputError
 from graph_protocol._cli import Commands, progress
 from graph_protocol._support import format_table, plural, printable
-from irloom._commands.formats import is_torch_file, read_arrays
+from irloom._commands.formats import add_trust_option, is_torch_file, read_arrays
 from onnx_analysis import _cli as onnx_cli
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 _DESCRIPTION = """
 Run two models on the same inputs, and name the first tensor at which they diverge. Models of one
 format are compared at every tensor whose name they share, and a .pt2 file and an ONNX model at
-their outputs. Exits with 1 if an output differs. Loading a .pt2 file can run code, so use only
-files that you trust.
+their outputs. Exits with 1 if an output differs.
 """
 
 
@@ -34,6 +33,7 @@ def add_command(commands: Commands) -> None:
     )
     parser.add_argument("first", type=Path, metavar="A", help="a .pt2, .onnx or ONNX text file")
     parser.add_argument("second", type=Path, metavar="B", help="the model to compare it with")
+    add_trust_option(parser)
     onnx_cli.add_pin_options(parser)
     parser.add_argument("--inputs", type=Path, metavar="FILE", help="an .npz file of named inputs")
     parser.add_argument(
@@ -55,19 +55,20 @@ def _run(arguments: argparse.Namespace) -> int:
     paths, pins = (arguments.first, arguments.second), onnx_cli.read_pins(arguments)
     with progress(f"Comparing {paths[0]} with {paths[1]}"):
         arrays = read_arrays(arguments.inputs) if arguments.inputs else {}
-        found = compare(list(map(_load, paths)), arrays, pins, arguments.tolerance)
+        models = [_load(path, arguments.trust) for path in paths]
+        found = compare(models, arrays, pins, arguments.tolerance)
     print(_json(found) if arguments.json else _text(found, paths, in_full=arguments.all))
     return 0 if found.matches else 1
 
 
-def _load(path: Path) -> Model:
+def _load(path: Path, trust: bool) -> Model:
     from irloom._commands.comparison import Model, blaming
 
     if is_torch_file(path):
         import fx_analysis as fa
         from irloom._commands.torch_recording import TorchRecorder
 
-        program = fa.load(path)
+        program = fa.load(path, trust)
         with blaming(path):
             return Model(path, TorchRecorder(program))
     import onnx_analysis as oa

@@ -11,18 +11,25 @@ from graph_protocol import InputError
 from graph_protocol._cli import Commands
 from onnx_analysis._cli import has_onnx_name
 
-_TRUST = "Loading a .pt2 file can run code, so use only files that you trust."
-
 
 def add_model_parser(commands: Commands, name: str, summary: str) -> argparse.ArgumentParser:
-    description = f"{summary[0].upper()}{summary[1:]}. {_TRUST}"
+    description = f"{summary[0].upper()}{summary[1:]}."
     parser = commands.add_parser(name, help=summary, description=description)
     parser.add_argument("model", type=Path, metavar="MODEL", help="a .pt2, .onnx or ONNX text file")
+    add_trust_option(parser)
     return parser
 
 
+def add_trust_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust",
+        action="store_true",
+        help="let a .pt2 file run code, as its custom operators and pickled objects need to",
+    )
+
+
 def is_torch_file(path: Path) -> bool:
-    """Whether a file goes to torch's loader, which can run code in it.
+    """Whether a file is read as a .pt2 archive, which `--trust` allows to run code.
 
     The name decides where it can, so a file that is called ONNX is only ever parsed. Otherwise the
     content does: all of torch's formats are zip archives.

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from graph_protocol._cli import Commands
-from irloom._commands.formats import is_torch_file, refuse_onnx_options
+from irloom._commands.formats import add_trust_option, is_torch_file, refuse_onnx_options
 from onnx_analysis import _cli as onnx_cli
 
 _DESCRIPTION = """
@@ -14,7 +14,7 @@ Compile a model and run it beside its reference: eager torch for a program that 
 wrote, and ONNX Runtime for an ONNX model. Prints what was compiled, the compile time, both times
 and the largest error, and exits with 1 if the results differ by more than rounding. A .pt2 file
 runs on its example inputs. An ONNX input that is not given is random if it holds floats, and
-otherwise all ones. Loading a .pt2 file can run code, so use only files that you trust.
+otherwise all ones.
 """
 
 
@@ -23,6 +23,7 @@ def add_command(commands: Commands) -> None:
         "fuse", help="compile a model and race it against its reference", description=_DESCRIPTION
     )
     parser.add_argument("model", type=Path, metavar="MODEL", help="a .pt2, .onnx or ONNX text file")
+    add_trust_option(parser)
     onnx_cli.add_pin_options(parser)
     parser.add_argument("--inputs", type=Path, metavar="FILE", help="an .npz file of named inputs")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -41,4 +42,4 @@ def _run(arguments: argparse.Namespace) -> int:
     import fx_analysis as fa
     from irloom._commands import torch_trial
 
-    return torch_trial.report(fa.load(path), str(path), as_json=as_json)
+    return torch_trial.report(fa.load(path, arguments.trust), str(path), as_json=as_json)
