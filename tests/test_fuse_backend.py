@@ -1,7 +1,9 @@
 """The backend of torch.compile: inference, training and dynamic shapes."""
 
 import copy
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -181,7 +183,9 @@ def test_gradients_that_torch_writes_with_in_place_ops_fuse_wholly(fusions, func
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_dropout_draws_eagers_masks_and_leaves_its_generator_alike(fusions, dynamic):
+def test_dropout_draws_eagers_masks_and_leaves_its_generator_alike(fusions, dynamic, monkeypatch):
+    monkeypatch.setattr(sys, "_current_frames", lambda: {0: None})  # the test runner has threads
+
     def function(x):
         return F.dropout(F.dropout(x.exp(), 0.1) + 1, 0.75)
 
@@ -196,3 +200,45 @@ def test_dropout_draws_eagers_masks_and_leaves_its_generator_alike(fusions, dyna
         assert_same(*outcomes)
     assert "mul" in {op for kernel in kernels(fusions[0]) for op in kernel.ops}
     assert {each.op for each in fusions[0].unfused} == {"irloom::dropout_mask"}
+
+
+def test_dropout_takes_no_numbers_that_another_thread_draws():
+    def draw(mask):
+        size = [1 << 16]
+        if mask:
+            return torch.ops.irloom.dropout_mask(size, 0.5)
+        return torch.empty(size, dtype=torch.bool).bernoulli_(0.5)
+
+    def contents(masks):
+        return sorted(x.numpy().tobytes() for x in masks)
+
+    torch.manual_seed(0)
+    expected = contents(draw(False) for _ in range(100))
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(2) as pool:
+        assert contents(pool.map(draw, [True, False] * 50)) == expected
+
+
+@pytest.mark.parametrize("fill", ["masked_fill", "index_fill"])
+def test_a_fill_value_that_overflows_raises_on_a_later_call(fusions, fill):
+    def function(x, value):
+        where = (x == 0,) if fill == "masked_fill" else (0, torch.arange(1))
+        return getattr(x + 1, fill)(*where, value) * 2 + 1
+
+    compiled, x = torch.compile(function, backend="irloom"), torch.zeros(2, 5, dtype=torch.int8)
+    assert compiled(x, torch.tensor(3)).equal(function(x, torch.tensor(3)))
+    with pytest.raises(RuntimeError, match="without overflow"):
+        compiled(x, torch.tensor(1000))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 6, 1), (2, 3, 1, 6), (1, 2, 7, 7)])
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+@pytest.mark.parametrize("window", [2, 1280])
+def test_the_gradient_of_a_window_that_overhangs_the_image(fusions, shape, pool, window):
+    def function(x):
+        return pool(x * 2, window, ceil_mode=True).square().sum()
+
+    x = torch.randn(shape, requires_grad=True)
+    results = [run(x) for run in (torch.compile(function, backend="irloom"), function)]
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x)) for y in results))
+    assert all(fusion.regions for fusion in fusions)

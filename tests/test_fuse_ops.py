@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import fx
 
-from fuser_checks import assert_same, twins
+from fuser_checks import assert_fuses, assert_like_eager, assert_same, fuse, twins
 from irloom._torch import aten as table
 from irloom._torch.regions.region import FusedRegion, Planner
 
@@ -284,3 +284,23 @@ def test_a_fill_value_that_overflows_raises():
     x = torch.ones(8).half()
     with pytest.raises(RuntimeError, match="overflow"):
         run_fused(aten.masked_fill.Tensor, x, x > 0, torch.tensor(-1e9))
+
+
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda x, y: torch.slice_scatter(x, y[:2].sin(), 0, 2, 4),
+        lambda x, y: torch.select_scatter(x, y[0].sin(), 0, 2),
+        lambda x, y: torch.diagonal_scatter(x, y[0].sin()),
+    ],
+)
+def test_a_scatter_into_a_tensor_with_gaps_keeps_them(scatter):
+    inputs = torch.randn(4, 8)[:, ::2], torch.randn(3, 4)
+    assert_like_eager(fuse(scatter, *inputs), scatter, *inputs)
+
+
+def test_a_window_larger_than_the_image_costs_what_the_image_does():
+    fused = assert_fuses(torch.nn.AvgPool2d(1280, ceil_mode=True), torch.randn(1, 16, 7, 7))
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        fused(torch.randn(1, 16, 7, 7))
+    assert max(event.cpu_memory_usage for event in profile.events()) < 1 << 16

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import irloom
-from fuser_checks import assert_like_eager, assert_same_layouts, fuse
+from fuser_checks import assert_fuses, assert_like_eager, assert_same_layouts, fuse
 from gpu_vectorize._internal import Cpu, host, tensor
 from gpu_vectorize._targets.cpu import PROCESSORS, jit, microkernel
 from gpu_vectorize._targets.cpu.processor import Processor
@@ -264,3 +264,8 @@ def test_the_microkernel_keeps_its_sums_in_registers(name, instruction):
     assert loop.count(instruction) == 4 * rows * 4
     assert "zmm" in loop or processor.is_arm
     assert not re.search(r"\[sp|%rsp", loop)
+
+
+def test_a_product_with_no_share_in_the_result_is_ignored():
+    operands = torch.ones(8), torch.full((8, 8), torch.nan), torch.ones(8, 8)
+    assert_fuses(lambda c, a, b: torch.addmm(c, a, b, alpha=0).exp(), *operands)

@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser_checks import assert_like_eager, assert_same, twins
 from irloom._torch.regions.rewrite import Fusion
+from thresholds import SETTINGS, thresholds
 
 
 def axis(x, k):
@@ -63,6 +64,10 @@ PURE = {
     "total": lambda x, y, k: y + x.mean(),
     "cumsum": lambda x, y, k: x.tanh().cumsum(axis(x, k)),
     "index": lambda x, y, k: x[(torch.arange(3) * k) % x.shape[0]],
+    "pool": lambda x, y, k: torch.max_pool2d(x[None], 2 + k % 2, 1 + k % 3, 1, ceil_mode=k > 5),
+    "wide pool": lambda x, y, k: torch.nn.functional.avg_pool2d(
+        x[None], 9 + k, 9, k % 5, True, k > 5
+    ),
     "opaque": lambda x, y, k: torch.special.spherical_bessel_j0(x.detach()) + x,
     "product": lambda x, y, k: x.tanh() @ torch.eye(x.shape[-1]),
 }
@@ -138,16 +143,16 @@ def assert_kernels_ran(fusion):
         )
 
 
-@settings(max_examples=settings().max_examples * 2)
 @given(programs(STEPS))
 def test_inference(case):
     inputs, program, outputs = case
     function = as_function(program, outputs)
-    traced = make_fx(function, tracing_mode="fake")(*twins(inputs))
     reference = make_fx(function, tracing_mode="fake")(*twins(inputs))
-    fusion = Fusion()
-    assert_like_eager(fusion.fuse(traced), reference, *inputs, slack=5)
-    assert_kernels_ran(fusion)
+    for name in SETTINGS:
+        traced, fusion = make_fx(function, tracing_mode="fake")(*twins(inputs)), Fusion()
+        with thresholds(name):
+            assert_like_eager(fusion.fuse(traced), reference, *inputs, slack=5)
+        assert_kernels_ran(fusion)
 
 
 @settings(max_examples=settings().max_examples // 2)

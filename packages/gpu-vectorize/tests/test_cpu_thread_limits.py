@@ -1,5 +1,6 @@
 """Kernels keep to the limits that the system, the environment and other libraries set."""
 
+import subprocess
 import sys
 
 import pytest
@@ -74,3 +75,19 @@ threading.Thread(target=serve).start()
 def test_a_new_thread_keeps_to_the_count_of_torch():
     pytest.importorskip("torch")
     assert output_of(IN_A_NEW_THREAD) == ["0"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, and is about libgomp")
+def test_a_lower_limit_than_torchs_does_not_end_torchs_threads():
+    pytest.importorskip("torch")
+    code = """if True:
+        import os, torch, gpu_vectorize
+        f, x, seen = gpu_vectorize.from_source("lambda x: x * x + 1"), torch.randn(1 << 18), set()
+        torch.set_num_threads(8)
+        gpu_vectorize.set_num_threads(2)
+        for _ in range(30):
+            x.exp()
+            seen.update(os.listdir("/proc/self/task"))
+            f(x)
+        assert len(seen) < 60, len(seen)"""
+    subprocess.run([sys.executable, "-c", code], check=True)

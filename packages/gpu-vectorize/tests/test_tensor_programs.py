@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from cuda_emulator import Emulator, Gpu
 from gpu_vectorize._ir import Failure, combiner, i32
-from gpu_vectorize._targets.cpu import PROCESSORS, Cpu, plan, tiling
-from gpu_vectorize._tensor import Compiler, indexing, ops, pooling, splitting, statistics
+from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
+from gpu_vectorize._tensor import Compiler, indexing, ops, pooling, statistics
 from tensor_runs import evaluate
+from thresholds import thresholds
 
 OUTSIDE = Failure(IndexError, "outside")
 LARGEST = 6000
@@ -72,6 +73,10 @@ STEPS = {
     "index": (
         lambda x, y, k: ops.map(lambda a, i: a - i, x, ops.index_along(k % x.ndim, x.shape, i32)),
         lambda x, y, k: x - np.indices(x.shape, np.int32)[k % x.ndim],
+    ),
+    "iota": (
+        lambda x, y, k: ops.index_along(k % x.ndim, x.shape, i32),
+        lambda x, y, k: np.indices(x.shape, np.int32)[k % x.ndim],
     ),
     "transpose": (
         lambda x, y, k: x.transpose(k % x.ndim, k // 3 % x.ndim),
@@ -172,14 +177,9 @@ def compiler(name):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    """Small tensors then take every path that large ones do."""
-    sizes = {"_ROW_CHUNK": 8, "_GPU_ROW_CHUNK": 4, "_COLUMN_CHUNK": 2, "_ENOUGH_COLUMNS": 16}
-    for name, size in sizes.items():
-        monkeypatch.setattr(splitting, name, size)
-    monkeypatch.setattr(tiling, "_FEW_ELEMENTS", 64)
-    monkeypatch.setattr(plan, "_SMALL_TILE", 2000)
-    monkeypatch.setattr(plan, "WORK_PER_THREAD", 1000)
+def small_chunks():
+    with thresholds("large"):
+        yield
 
 
 def check(case, name):
@@ -198,7 +198,9 @@ def check(case, name):
 
 @given(programs())
 def test_programs(case):
-    check(case, "host")
+    for name in "usual", "long":
+        with thresholds(name):
+            check(case, "host")
 
 
 @settings(max_examples=settings().max_examples // 2)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op, Subroutine
 from gpu_vectorize._ir.opcodes import BRIEF, FAST, MAY_BE_FAST, OPCODES, RARE
-from gpu_vectorize._ir.types import Declared, Type, f32, f64, i64
+from gpu_vectorize._ir.types import Declared, IndexType, Type, f32, f64, i64
 from gpu_vectorize._ir.values import Number, Operand, Value
 from gpu_vectorize._ir.verifier import verify
 
@@ -33,8 +33,10 @@ class Builder:
         return self._kernel.arguments[-1]
 
     def finish(self, results: Iterable[Value], *, verified: bool = True) -> Kernel:
-        """Return the kernel."""
-        self._kernel.results = tuple(results)
+        """Return the kernel. An index has no memory and a result has, so no value is both."""
+        self._kernel.results = tuple(
+            x + 0 if isinstance(x.declared, IndexType) else x for x in results
+        )
         if verified:
             verify(self._kernel)
         return self._kernel

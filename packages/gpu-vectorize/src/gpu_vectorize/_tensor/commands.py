@@ -76,15 +76,18 @@ class CommandWriter:
             x._replace(strides=tuple([x.strides[loop] for loop in order]))
             for x in (*loads, *nest.stores)
         ]
-        product = None
+        shape, product = tuple(nest.loops[loop] for loop in order), None
         if node := nest.product:
-            parameter = [x.node for x in loads].index(node)
-            elements[parameter] = _in_buffer(len(order))
             batch = [axis for axis, size in enumerate(node.shape[:-2]) if size > 1]
-            elements += (_by_batch(x, batch, len(order)) for x in node.operands)
-            product = _product(parameter, node, len(order) - len(batch) - 1)
+            for size, at in (node.shape[-1], len(shape)), (node.shape[-2], len(batch)):
+                if size == 1:  # a nest has no loop of one step, and a product needs both
+                    shape = (*shape[:at], 1, *shape[at:])
+                    elements = [_with_idle_loop(x, at) for x in elements]
+            parameter = [x.node for x in loads].index(node)
+            elements[parameter] = _in_buffer(len(shape))
+            elements += (_by_batch(x, batch, len(shape)) for x in node.operands)
+            product = _product(parameter, node, len(shape) - len(batch) - 1)
         cores = tuple(x.node.reach for x in loads if isinstance(x.node, Address))
-        shape = tuple(nest.loops[loop] for loop in order)
         return self._launch(kernel, elements, Layout(shape, _strides(elements), cores, product))
 
     def _scatter(self, node: Scatter) -> Command:
@@ -137,6 +140,10 @@ class CommandWriter:
     def _place(self, node: Node, offset: int) -> Place:
         argument, start = self._places[node]
         return Place(argument, start + offset * node.type.itemsize)
+
+
+def _with_idle_loop(x: Element, at: int) -> Element:
+    return x._replace(strides=(*x.strides[:at], 0, *x.strides[at:]))
 
 
 def _in_buffer(loops: int) -> Element:

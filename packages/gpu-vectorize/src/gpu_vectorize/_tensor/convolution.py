@@ -39,15 +39,20 @@ def convolve(
 
     spread = _channels_last_windows(ops.cast(x, f32), windows)
     pixels = (batch, *(each.count for each in windows))
-    if channels == groups == filters:
-        return _depthwise(spread, weight, rank)
+    if channels == groups > 1 and filters <= FEW_ROWS * groups:
+        by_channel = weight.split_axis(0, groups, filters // groups)
+        parts = [
+            _depthwise(spread, by_channel.select(1, n), rank).move_axis(1, -1).unsqueeze(-1)
+            for n in range(filters // groups)
+        ]
+        return ops.reshape(ops.concat(parts, rank + 2), (*pixels, filters)).move_axis(rank + 1, 1)
 
     # The axes (groups, pixels..., taps..., channels) against (groups, taps x channels, filters).
     grouped = spread.split_axis(1, groups, channels // groups).move_axis(2, -1).transpose(0, 1)
     matrix = weight.split_axis(0, groups, filters // groups).move_axis(2, -1)
     depth, count = math.prod(taps) * channels // groups, math.prod(pixels)
     matrix = ops.reshape(matrix, (groups, filters // groups, depth)).transpose(1, 2)
-    if grouped.view((groups, count, depth)) or min(count, filters // groups) <= FEW_ROWS:
+    if grouped.view((groups, count, depth)) or count <= FEW_ROWS:
         result = matmul(ops.reshape(grouped, (groups, count, depth)), matrix, processor)
     else:
         panels = packed(ops.cast(matrix, f32), processor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,10 @@ def fold(x: Tensor) -> NDArray[Any] | None:
 
     def read(y: Tensor) -> NDArray[Any]:
         node = y.node
+        if isinstance(node, Iota):  # a view of one may reach beyond its ends
+            grids = np.indices(y.shape, sparse=True)
+            places = y.offset + sum(map(operator.mul, grids, y.strides))
+            return np.asarray(places, node.type.dtype)
         memory = node.memory if isinstance(node, Input) else memories[node]
         assert memory is not None
         strides = [stride * memory.itemsize for stride in y.strides]
@@ -46,6 +51,8 @@ def fold(x: Tensor) -> NDArray[Any] | None:
     for node in () if isinstance(x.node, Input) else TensorGraph([x.node]).nodes():
         if not _is_simple(node):
             return None
+        if isinstance(node, Iota):
+            continue
         memories[node] = np.empty(extent(node.shape, node.strides), node.type.dtype)
         read(node.whole)[...] = _computed(node, list(map(read, node.operands)))
     return read(x)
@@ -70,9 +77,8 @@ def _computed(node: Node, operands: list[NDArray[Any]]) -> Any:
             return value
         case Concat(axis=axis):
             return np.concatenate(operands, axis)
-        case Map(kernel=kernel):
-            return _interpreted(kernel, operands)
-    return np.arange(node.size)
+    assert isinstance(node, Map)
+    return _interpreted(node.kernel, operands)
 
 
 @np.errstate(all="ignore")

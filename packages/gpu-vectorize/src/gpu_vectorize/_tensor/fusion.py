@@ -144,6 +144,8 @@ def _splits_rows(nest: Nest, product: Nest) -> bool:
     A tile then ends with each line of the image, and reads the weights again, so they must be few.
     """
     assert product.product
+    if 1 in product.product.shape[-2:]:
+        return False
     *batch, _, columns = product.loops
     return (
         not product.product.transposed

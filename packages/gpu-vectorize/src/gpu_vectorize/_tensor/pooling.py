@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -15,6 +16,7 @@ from gpu_vectorize._tensor.tensor import Tensor, replaced
 
 # A window of up to this many elements is unrolled, so that the lanes go across windows.
 _MOST_UNROLLED = 16
+_MOST_UNROLLED_TAPS = 4  # along one axis
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,21 @@ class Window:
     def reach(self) -> int:
         """The length of the padded axis that the windows cover."""
         return (self.count - 1) * self.step + (self.size - 1) * self.dilation + 1
+
+
+def clipped(window: Window, length: int) -> Window:
+    """The window without the taps that only ever see padding, as most do if it is very large."""
+    size, step, dilation, before, count = dataclasses.astuple(window)
+    if size <= _MOST_UNROLLED_TAPS:
+        return window
+    first = min(max(-(((count - 1) * step - before) // dilation), 0), size - 1)
+    last = max(min((length - 1 + before) // dilation, size - 1), first)
+    size = last - first + 1
+    return Window(size, size if count == 1 else step, dilation, before - first * dilation, count)
+
+
+def _clipped_to(x: Tensor, windows: Sequence[Window]) -> list[Window]:
+    return list(map(clipped, windows, x.shape[x.ndim - len(windows) :]))
 
 
 def windowed(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
@@ -62,7 +79,10 @@ def taps(spread: Tensor, rank: int) -> list[Tensor]:
 
 def pool(opcode: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
     """Fold each window with `add`, `minimum` or `maximum`. Padding takes no part."""
-    spread = windowed(x, windows, *combiner(opcode, x.type).identity)
+    if any(not each.count for each in windows):
+        counts = (each.count for each in windows)
+        return ops.full((*x.shape[: x.ndim - len(windows)], *counts), 0, x.type)
+    spread = windowed(x, _clipped_to(x, windows), *combiner(opcode, x.type).identity)
     axes = range(x.ndim, spread.ndim)
     if statistics.count(spread, axes) > _MOST_UNROLLED:
         return statistics.fold(opcode, spread, axes).squeeze(*axes)
@@ -78,7 +98,9 @@ def arg_pool(x: Tensor, windows: Sequence[Window], pooled: Tensor) -> Tensor:
 
     Of equal elements it is the first, and of NaNs the last.
     """
-    shape = x.shape[x.ndim - len(windows) :]
+    if not pooled.size:
+        return ops.full(pooled.shape, 0, i64)
+    shape, windows = x.shape[x.ndim - len(windows) :], _clipped_to(x, windows)
     numbers = ops.iota(math.prod(shape), i32 if math.prod(shape) < 1 << 30 else i64)
     places = windowed(ops.reshape(numbers, shape), windows, -1)
     spread, axes = windowed(x, windows, 0), range(x.ndim, x.ndim + len(windows))
@@ -116,6 +138,7 @@ def _times_overlap(so_far: Value, start: Value, size: Value, low: Value, high: V
 
 def unpool(x: Tensor, windows: Sequence[Window], sizes: Sequence[int]) -> Tensor:
     """The transpose of pooling with `add`: an element gets the sum of the windows that hold it."""
+    windows = list(map(clipped, windows, sizes))
     for axis, (each, size) in enumerate(zip(windows, sizes, strict=True), x.ndim - len(windows)):
         shape, spaced = replaced(x.shape, axis, each.count * each.step), x.unsqueeze(axis + 1)
         if each.size == each.step:

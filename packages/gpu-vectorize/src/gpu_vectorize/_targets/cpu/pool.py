@@ -67,8 +67,8 @@ def _write_torch_pool(*, has_openmp: bool) -> ll.Module:
     f = NativeFunction(ll.Module(), "run", 1)
     (job,), pool = f.arguments, process_state(f)
     # Ask torch and not OpenMP, which in a new thread has torch's count only once torch is asked.
-    # The team keeps that size even for a small job, since OpenMP ends the threads left out.
-    team = f.least(f.extern("torch.threads")() & 0xFFFF_FFFF, pool[Process.THREADS])
+    # The team keeps that size whatever the job's limit, since OpenMP ends the threads left out.
+    team = f.extern("torch.threads")() & 0xFFFF_FFFF
     job[Job.SHARES] = f.least(job[Job.SHARES], team)
     if has_openmp:
         with f.builder.if_then(pool[Process.FORKED].eq(0)):

@@ -104,6 +104,12 @@ def number(value: Any, type_: ir.Type) -> tensor.Tensor:
     return tensor.ops.full((), value, type_)
 
 
+def require_room(value: tensor.Tensor, type_: ir.Type) -> None:
+    """torch refuses a 0-d tensor whose value overflows `type_`, which a cast would not notice."""
+    if type_ != ir.boolean and promote(value.type, type_) != type_:
+        raise Unsupported(f"its value may overflow {DTYPES[type_]}")
+
+
 def require_fit(value: Any, type_: ir.Type) -> None:
     number_type(value)
     if type_.kind == "float":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from gpu_vectorize._internal import Ints, Tensor, indexing, ir, ops, tensor
 from irloom._torch.aten import layouts
-from irloom._torch.aten.dtypes import Unsupported, number
+from irloom._torch.aten.dtypes import Unsupported, number, require_room
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import lowers
 
@@ -133,6 +133,8 @@ def _scatter_reduce(
 
 @lowers("index_fill.int_Scalar index_fill.int_Tensor", layout=layouts.preserved, in_place=False)
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | ir.Number) -> Tensor:
+    if isinstance(value, Tensor):
+        require_room(value, x.type)
     filler = value if isinstance(value, Tensor) else number(value, x.type)
     subscripts = [*[None] * x.axis(dim), _at_least_1d(index)]
     return ops.reshape(_index_put(_at_least_1d(x), subscripts, filler, False), x.shape)

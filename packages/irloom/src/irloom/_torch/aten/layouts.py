@@ -67,6 +67,14 @@ def preserved(shape: Ints, arguments: Arguments) -> Ints:
     return _strides.dense_strides(shape, _strides.memory_order(x.shape, x.strides))
 
 
+def scattered_into(shape: Ints, arguments: Arguments) -> Ints:
+    """That of `slice_scatter` and its kin, which copy even the gaps between the elements."""
+    x = arguments["self"]
+    if not (_strides.is_dense(shape, x.strides) or 0 in x.strides):
+        raise Unsupported("its result keeps the gaps of its input")
+    return preserved(shape, arguments)
+
+
 def looks_channels_last(x: tensor.Tensor) -> bool:
     """`suggest_memory_format`: strides grow from the channels through the pixels to the batch."""
     if x.ndim not in (4, 5) or not x.strides[1]:

@@ -192,7 +192,7 @@ _edge_pads("reflection", "reflect")
 _edge_pads("replication", "edge")
 
 
-@lowers("slice_scatter", layout=layouts.preserved)
+@lowers("slice_scatter", layout=layouts.scattered_into)
 def _slice_scatter(
     x: Tensor, src: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
@@ -210,14 +210,14 @@ def _slice_scatter(
     return ops.concat(parts, axis)
 
 
-@lowers("select_scatter", layout=layouts.preserved)
+@lowers("select_scatter", layout=layouts.scattered_into)
 def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     axis = x.axis(dim)
     start = index % x.shape[axis]
     return _slice_scatter(x, src.unsqueeze(axis), axis, start, start + 1, 1)
 
 
-@lowers("diagonal_scatter", layout=layouts.preserved)
+@lowers("diagonal_scatter", layout=layouts.scattered_into)
 def _diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     rows, columns = x.axis(dim1), x.axis(dim2)
     # The diagonal is padded to the length of the rows' axis, and stands in every column.

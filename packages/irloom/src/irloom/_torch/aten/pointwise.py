@@ -76,7 +76,9 @@ def pointwise(
                     is_scalar = not isinstance(given, tensor.Tensor) or given.size == 1
                     is_exact = name in exact and is_scalar and type_.kind == "float"
                     conversion = _Conversion(opmath(type_) if is_exact else type_, opmath(type_))
-                    if not isinstance(given, tensor.Tensor):
+                    if isinstance(given, tensor.Tensor) and name == "value":
+                        dtypes.require_room(given, conversion.rounded)
+                    elif not isinstance(given, tensor.Tensor):
                         given = _number(given, conversion, wraps=name in ("self", "other"))
                 conversions.append(conversion)
                 inputs.append(given)

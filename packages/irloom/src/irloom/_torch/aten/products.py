@@ -66,7 +66,9 @@ def _addmm(
     batch2: Tensor | None = None,
 ) -> Tensor:
     product = _product(*filter(None, (mat1, mat2, batch1, batch2)))
-    if alpha != 1:
+    if alpha == 0:  # even a NaN in the product is ignored
+        product = ops.full(product.shape, 0, ir.f32)
+    elif alpha != 1:
         product = ops.map(lambda a, n: a * n, product, ops.scalar(alpha, ir.f32))
     if beta in (0, 1):  # with 0, even a NaN is ignored
         return _biased(product, x if beta else None, x.type)

@@ -2,13 +2,14 @@
 
 torch draws a mask one element at a time, which is a quarter of a small transformer's training step.
 The draw here gives the same mask from the same generator, and leaves that in the same state.
+Only torch can lock its generator, so torch draws the mask wherever another thread might draw too.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-import threading
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,7 +28,6 @@ _STATE = np.dtype(
     [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", 624)]
 )
 _FEWEST_ELEMENTS = 1 << 12
-_lock = threading.Lock()
 
 
 def split_dropouts(graph: fx.Graph) -> None:
@@ -75,10 +75,10 @@ def _masked(
 )
 def _dropout_mask(size: Sequence[int], kept: float) -> torch.Tensor:
     mask = torch.empty(size, dtype=torch.bool, device="cpu")
-    if mask.numel() < _FEWEST_ELEMENTS or not _draws_as_torch_does():
-        return mask.bernoulli_(kept)
-    with _lock:
+    is_alone = len(sys._current_frames()) == 1
+    if is_alone and mask.numel() >= _FEWEST_ELEMENTS and _draws_as_torch_does():
         return _draw(mask, kept, torch.default_generator)
+    return mask.bernoulli_(kept)
 
 
 @_dropout_mask.register_fake
