@@ -120,9 +120,9 @@ CUT = """(float[N, N] x, float[1, 2, 2] m) => (float[N, N] y) {
 
 
 def test_a_model_is_cut_as_a_session_cuts_it(analyze, model):
-    path = model(CUT)
     for size, compiled in [(8, []), (400, [["MatMul", "Relu", "Mul"]])]:
-        report, session = analyze(path, f"--shape N={size}"), InferenceSession(path)
+        path = model(CUT.replace("N, N", f"{size}, {size}"))
+        report, session = analyze(path), InferenceSession(path)
         session.run(None, {"x": np.ones((size, size), "f"), "m": np.ones((1, 2, 2), "f")})
         inside = [op for region in report["regions"] for op in ops(report, region)]
         assert sorted(inside) == sorted(op for region in compiled for op in region)
@@ -130,11 +130,11 @@ def test_a_model_is_cut_as_a_session_cuts_it(analyze, model):
         assert explanation.startswith(f"Compiled: {len(inside)} nodes.")
         assert explanation.count(", compiled:") == len(report["regions"])
         assert all(node["fallback"] in explanation for node in report["nodes"] if node["fallback"])
-    assert "--shape" in analyze(path)["compilation"]["unknown"]
+    assert "--shape" in analyze(model(CUT))["compilation"]["unknown"]
 
 
 def test_a_profile_times_both_sides_of_a_cut(analyze, model):
-    report = analyze(model(CUT), "--shape N=400 --profile")
+    report = analyze(model(CUT.replace("N, N", "400, 400")), "--profile")
     assert_accounts_for_everything(report)
     assert [ops(report, step) for step in kernels(report, "onnxruntime")] == [["Det"]]
     (product,) = (kernel for kernel in kernels(report) if kernel["macs"])

@@ -151,7 +151,7 @@ def test_programs_against_each_other_and_against_their_export(compare):
         (CHAIN, ["--shape", "xx=1,4"], "neither model has an input 'xx'"),
         (CHAIN, ["--tolerance", "nan"], "--tolerance must be"),
         (CHAIN.replace("N,4", "2,5"), [], "a.onnx: 'x' has the shape [N, 4]"),
-        (CHAIN.replace("Sin(b)", "l.Unknown(b)"), [], "b.onnx: the model fails on the inputs 'x'"),
+        (CHAIN.replace("Sin(b)", "l.Unknown(b)"), [], "b.onnx: ONNX Runtime cannot load the model"),
         (CHAIN.replace("Sin(b)", "Sin(nope)"), [], "b.onnx: g/Sin(c): 'nope'"),
     ],
 )

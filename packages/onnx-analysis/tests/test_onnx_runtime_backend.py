@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +15,8 @@ from onnx_runtime_checks import reference
 
 # There ONNX Runtime crashes on some of the cases, as it loads them.
 UNDER_WINE = "WINEPREFIX" in os.environ
+# Running the tests with UPDATE_COMPILED_CASES=1 writes it again.
+LIST = Path(__file__).with_name("compiled_cases.txt")
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +40,13 @@ def difference(case, results):
     return None
 
 
-def test_most_cases_compile_none_is_wrong_and_the_rest_run_as_in_the_runtime(cases):
-    compiled, handed, wrong = 0, 0, []
+def test_the_listed_cases_compile_none_is_wrong_and_the_rest_run_as_in_the_runtime(cases):
+    compiled, handed, wrong = set(), 0, []
     for case in cases:
         inputs = arrays(case.data_sets[0][0])
         try:
             results = Backend.prepare(case.model, fallback=False).run(inputs)
-            compiled += 1
+            compiled.add(case.name)
         except InputError as error:
             assert "cannot be compiled" in str(error), case.name
             if UNDER_WINE or not runs_in_the_runtime(case, inputs):
@@ -52,8 +55,29 @@ def test_most_cases_compile_none_is_wrong_and_the_rest_run_as_in_the_runtime(cas
             handed += 1
         wrong.append(difference(case, results))
     assert not any(wrong), "\n".join(filter(None, wrong))
-    assert compiled > 0.6 * len(cases)
+    if os.environ.get("UPDATE_COMPILED_CASES"):
+        LIST.write_text("\n".join(sorted(compiled)) + "\n")
+    assert not listed(cases) - compiled
     assert handed > 100 or UNDER_WINE
+
+
+def test_the_listed_cases_with_their_inputs_as_weights(cases):
+    names, wrong = listed(cases), []
+    for case in cases:
+        if case.name in names and "_expanded" not in case.name:
+            model = onnx.ModelProto.FromString(case.model.SerializeToString())
+            for value, array in zip(model.graph.input, arrays(case.data_sets[0][0]), strict=True):
+                weight = onnx.numpy_helper.from_array(np.asarray(array), value.name)
+                model.graph.initializer.append(weight)
+            del model.graph.input[:]
+            wrong.append(difference(case, Backend.prepare(model, fallback=False).run([])))
+    assert len(wrong) > 500
+    assert not any(wrong), "\n".join(filter(None, wrong))
+
+
+def listed(cases):
+    """Those of this version's cases that are known to compile."""
+    return set(LIST.read_text().split()) & {case.name for case in cases}
 
 
 def runs_in_the_runtime(case, inputs):

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from graph_protocol import InputError
 from onnx_analysis.runtime import InferenceSession
 from onnx_runtime_checks import agreeing, normal, reference
+from thresholds import SETTINGS, thresholds
 
 sizes = st.sampled_from([1, 2, 3, 4, 5, 8, 17])
 
@@ -26,13 +27,24 @@ class Graph:
         return [self.draw(st.integers(low, high)) for _ in range(count)]
 
     def operand(self, array, *, fed=None):
-        """A weight or an input. A fed shape or axis makes the trace wait for its value."""
+        """An input, a weight, or a constant that depends on the shape of an input.
+
+        A fed shape or axis makes the trace wait for its value.
+        """
         name, array = f"v{len(self.values)}", np.asarray(array)
         self.values[name] = array
-        if self.pick(False, False, True) if fed is None else fed:
+        kind = "input" if fed else self.pick("weight", "input", "weight", "shaped")
+        if kind == "input":
             self.feed[name] = array
-        else:
+        elif kind == "weight":
             self.weights.append(numpy_helper.from_array(array, name))
+        else:
+            self.feed[f"{name}_like"] = np.zeros(array.shape, "f")
+            self.weights.append(numpy_helper.from_array(array.ravel(), f"{name}_flat"))
+            self.nodes += [
+                helper.make_node("Shape", [f"{name}_like"], [f"{name}_shape"]),
+                helper.make_node("Reshape", [f"{name}_flat", f"{name}_shape"], [name]),
+            ]
         return name
 
     def floats(self, *shape, fed=None):
@@ -71,7 +83,9 @@ class Graph:
 
     def check(self):
         outputs = dict.fromkeys([self.results[-1], self.pick(*self.results)])
-        agreeing(self.model(outputs), self.feed, self.feed, tolerance=3e-5)
+        for name in SETTINGS:
+            with thresholds(name):
+                agreeing(self.model(outputs), self.feed, self.feed, tolerance=3e-5)
 
 
 def unary(g, x, shape):
@@ -157,6 +171,12 @@ def by_coordinates(g, x, shape):
     return g.add("ScatterND", x, places, g.add("Neg", picked))
 
 
+def triangle(g, x, shape):
+    if g.opset < 14 or len(shape) < 2:
+        return x
+    return g.add("Trilu", x, g.operand(g.pick(-20, -1, 0, 2)), upper=g.pick(0, 1))
+
+
 def product(g, x, shape):
     return g.add("MatMul", x, g.floats(shape[-1], g.draw(sizes)))
 
@@ -168,14 +188,14 @@ def einsum(g, x, shape):
 
 STEPS = [
     *(unary, binary, where, reduction, softmax, cumulative, transpose, reshape, unsqueeze, slice_),
-    *(concat, pad, tile, gather, elements, by_coordinates, product, einsum),
+    *(concat, pad, tile, gather, elements, by_coordinates, triangle, product, einsum),
 ]
 
 
 @given(st.data())
 def test_chains_of_operators(data):
     g = Graph(data.draw)
-    x = g.floats(*data.draw(st.lists(sizes, min_size=1, max_size=3)), fed=True)
+    x = g.floats(*data.draw(st.lists(sizes, min_size=1, max_size=3)))
     for step in data.draw(st.lists(st.sampled_from(STEPS), min_size=2, max_size=6)):
         if g.values[x].size and g.values[x].ndim < 6:
             x = step(g, x, g.values[x].shape)
@@ -197,7 +217,8 @@ def placement(g, rank, *, dilates):
 
 
 def image(g, channels, rank):
-    return g.floats(g.pick(1, 2), channels, *g.integers(7, 12 if rank < 3 else 8, rank), fed=True)
+    lengths = [g.pick(7, 8, 1, 2, *[11, 12] * (rank < 3)) for _ in range(rank)]
+    return g.floats(g.pick(1, 2), channels, *lengths, fed=g.pick(True, True, None))
 
 
 @given(st.data())
@@ -207,9 +228,11 @@ def test_convolutions(data):
         g.pick(1, 2, 2, 3),
         g.pick(1, 1, 3),
         g.pick(1, 2, 5),
-        g.pick(1, 4, 9),
+        g.pick(1, 2, 4, 9),
     )
     kernel, options = placement(g, rank, dilates=True)
+    if rank == 2 and g.pick(False, False, True):  # what Winograd's algorithm takes
+        kernel, options = [3, 3], {"strides": [1, 1], "pads": g.integers(0, 2, 4)}
     x, bias = image(g, groups * inner, rank), [g.floats(groups * outer)] * g.pick(0, 1)
     if g.pick(True, False):
         y = g.add(
@@ -230,7 +253,9 @@ def test_pooling(data):
     kernel, options = placement(g, rank, dilates=op == "MaxPool")
     options |= {"count_include_pad": g.pick(0, 1)} if op == "AveragePool" else {}
     options |= {"ceil_mode": g.pick(0, 1)} if options["auto_pad"] == "NOTSET" else {}
-    g.add(op, image(g, g.pick(1, 3), rank), kernel_shape=kernel, **options)
+    y = g.add(op, image(g, g.pick(1, 3), rank), kernel_shape=kernel, **options)
+    # For a window that sees only padding, the standard gives no value.
+    assume((abs(g.values[y]) < 1e30).all())
     g.check()
 
 

@@ -15,8 +15,8 @@ import onnx_analysis as oa
 import onnx_downloads
 import onnx_samples as samples
 from graph_protocol import InputError
-from onnx_analysis.runtime import InferenceSession, _compiled, _fallback, _weights
-from onnx_runtime_checks import agreeing, assert_same, kernels, normal, reference
+from onnx_analysis.runtime import InferenceSession, _compiled, _fallback
+from onnx_runtime_checks import agreeing, assert_same, counting_launches, kernels, normal, reference
 
 
 def layers(middle="h = Relu(a)", width=8):
@@ -176,7 +176,9 @@ def test_hard_models(name):
         x.name: np.ones([n or 1 for n in x.shape], bool if "bool" in x.type else "f")
         for x in reference(model).get_inputs()
     }
-    agreeing(model, made, fallback=True)
+    with counting_launches() as launches:
+        agreeing(model, made)
+    assert launches.called
 
 
 def test_a_small_model_with_an_unknown_operator_is_handed_over_whole():
@@ -232,7 +234,7 @@ def test_external_weights_behind_links_as_in_a_hub_cache(middle, tmp_path):
     )
     assert_same(session.run(None, feed), reference(layers(middle, 32)).run(None, feed))
     if "Relu" in middle:
-        assert any(Path(x.filename).name == "blobm.data" for x in _weights._MAPPINGS.values())
+        assert [Path(x.filename).name for x in session._weights._files.values()] == ["blobm.data"]
 
 
 def test_options_and_providers():

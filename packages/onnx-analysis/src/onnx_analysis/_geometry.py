@@ -19,7 +19,7 @@ from onnx_analysis._sizes import Mismatch, Size, below, ceil_divide, floor_divid
 Ints = Sequence[int]
 
 # Exporters write "to the end" as the largest int32 or int64.
-_ENDLESS = (2**31 - 1, 2**63 - 1)
+ENDLESS = (2**31 - 1, 2**63 - 1)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def transposed(
 def _axes(
     lengths: Ints, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
 ) -> list[tuple[int, ...]]:
-    rank = len(lengths)
+    rank, auto_pad = len(lengths), auto_pad or "NOTSET"
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad == "NOTSET" else [0] * (2 * rank)
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
@@ -164,13 +164,13 @@ def sliced(length: Size, start: Size, end: Size, step: Size) -> Size:
         first, last = _position(start, length, 0, length), _position(end, length, 0, length)
         return maximum(ceil_divide(last - first, step), 0)
     first = _position(start, length, 0, length - 1)
-    last = -1 if end in _ENDLESS else _position(end, length, -1, length - 1)
+    last = -1 if end in ENDLESS else _position(end, length, -1, length - 1)
     return maximum(ceil_divide(first - last, -step), 0)
 
 
 def _position(index: Size, length: Size, low: int, high: Size) -> Size:
     """An index counted from the start of its axis, and clamped."""
-    if number(length) is None and number(index) is not None and abs(index) >= _ENDLESS[0]:
+    if number(length) is None and number(index) is not None and abs(index) >= ENDLESS[0]:
         return high if index > 0 else _sizes.minimum(low, high)
     if _sizes.at_least(index, 0):
         return _sizes.minimum(index, high)

@@ -1,26 +1,31 @@
-"""A stage that runs in ONNX Runtime. No other module imports it, and this one only when needed."""
+"""A stage that runs in ONNX Runtime, which is imported only when one is needed."""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
 import json
-import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from graph_protocol import InputError
 from onnx_analysis._files.convert import all_tensors, tensor_protos
 from onnx_analysis._files.save import to_proto
+from onnx_analysis.runtime._options import Settings
+from onnx_analysis.runtime._weights import Weights, is_external
 
 _STOPS_SPINNING = "session.force_spinning_stop"
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _PROFILED_RUNS = 5
+
+
+class RuntimeRefusal(InputError):
+    """ONNX Runtime cannot load a model."""
 
 
 def is_available() -> bool:
@@ -28,47 +33,73 @@ def is_available() -> bool:
 
 
 class RuntimeStage:
-    """Runs a model on values for `inputs`. With `shares_cores`, its threads rest between calls.
-
-    The caller's own `options` gain only the folder of any external weights.
-    """
+    """Runs a session of ONNX Runtime on values for `inputs`. `load` makes it when it is needed."""
 
     kernels = ()
 
-    def __init__(
-        self, model: ir.Model, inputs: Sequence[str], options: Any, *, shares_cores: bool
-    ) -> None:
-        self._model, self._inputs = model, inputs
-        self._options, self._shares_cores = options, shares_cores
-
-    @functools.cached_property
-    def session(self) -> Any:
-        """Made when first needed, since that reads and rewrites the whole model."""
-        import onnxruntime
-
-        if (options := self._options) is None:
-            options = onnxruntime.SessionOptions()
-            options.add_session_config_entry(_STOPS_SPINNING, str(int(self._shares_cores)))
-        proto, providers = to_proto(self._model), ["CPUExecutionProvider"]
-        if folder := _resolve_links(self._model, proto):
-            options.add_session_config_entry(_WEIGHTS_FOLDER, folder)
-        return onnxruntime.InferenceSession(proto.SerializeToString(), options, providers)
+    def __init__(self, load: Callable[[], Any], inputs: Sequence[str]) -> None:
+        self.session, self._inputs = functools.cache(load), inputs
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
-        results: list[Any] = self.session.run(None, dict(zip(self._inputs, values, strict=True)))
+        results: list[Any] = self.session().run(None, dict(zip(self._inputs, values, strict=True)))
         return results
 
 
-def _resolve_links(model: ir.Model, proto: onnx.ModelProto) -> str | None:
-    """Locate the external weights from a folder that really holds them, as the runtime demands."""
-    files = [Path(x.path).resolve() for x in all_tensors(model) if isinstance(x, ir.ExternalTensor)]
-    if not files:
-        return None
-    folder = os.path.commonpath({file.parent for file in files})
-    fields = (field for x in tensor_protos(proto) for field in x.external_data)
-    for field, file in zip((x for x in fields if x.key == "location"), files, strict=True):
-        field.value = str(file.relative_to(folder))
-    return folder
+def session_options(settings: Settings, *, shares_cores: bool, is_parallel: bool = True) -> Any:
+    """New options. With `shares_cores` the threads rest between calls."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    for name, value in settings.attributes.items():
+        setattr(options, name, type(getattr(options, name))(value))
+    for key, text in {**settings.entries, _STOPS_SPINNING: str(int(shares_cores))}.items():
+        options.add_session_config_entry(key, text)
+    if not is_parallel:
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return options
+
+
+def open_session(source: Path | bytes, options: Any) -> Any:
+    import onnxruntime
+
+    try:
+        return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
+        cause = str(error).strip().partition("\n")[0]
+        raise RuntimeRefusal(f"ONNX Runtime cannot load the model: {cause}") from error
+
+
+def load_session(model: ir.Model, weights: Weights, options: Any) -> Any:
+    """External weights come from `weights`, not from their files, and are added to `options`."""
+    import onnxruntime
+
+    # Options can supply only the main graph's initializers, and only in NumPy's own types.
+    supplied = {
+        name: tensor
+        for name, value in model.graph.initializers.items()
+        if (tensor := value.const_value) is not None and is_external(tensor)
+        if tensor.dtype.numpy().isbuiltin == 1
+    }
+    values = [
+        onnxruntime.OrtValue.ortvalue_from_numpy(weights.elements(x)) for x in supplied.values()
+    ]
+    if supplied:
+        options.add_external_initializers(list(supplied), values)
+    proto = self_contained(model, weights, but=supplied.values())
+    return open_session(proto.SerializeToString(), options)
+
+
+def self_contained(
+    model: ir.Model, weights: Weights, but: Iterable[ir.TensorProtocol] = ()
+) -> onnx.ModelProto:
+    """The model with its external weights inside it."""
+    proto, excepted = to_proto(model), set(map(id, but))
+    for tensor, written in zip(all_tensors(model), tensor_protos(proto), strict=True):
+        if isinstance(tensor, ir.ExternalTensor) and id(tensor) not in excepted:
+            written.raw_data = weights.external_bytes(tensor).tobytes()
+            written.data_location = onnx.TensorProto.DEFAULT
+            del written.external_data[:]
+    return proto
 
 
 def _quiet_options(*, optimize: bool) -> Any:
@@ -83,7 +114,8 @@ def _quiet_options(*, optimize: bool) -> Any:
 
 def reference(model: ir.Model, inputs: Sequence[str], *, optimize: bool = True) -> RuntimeStage:
     """The whole model in ONNX Runtime, with its default settings and without its log."""
-    return RuntimeStage(model, inputs, _quiet_options(optimize=optimize), shares_cores=False)
+    options = _quiet_options(optimize=optimize)
+    return RuntimeStage(lambda: load_session(model, Weights(model), options), inputs)
 
 
 def silence() -> None:
@@ -104,10 +136,10 @@ def profile(
     options.enable_profiling = True
     with tempfile.TemporaryDirectory() as folder:
         options.profile_file_prefix = str(Path(folder, "profile"))
-        stage = RuntimeStage(model, inputs, options, shares_cores=False)
+        stage = RuntimeStage(lambda: load_session(model, Weights(model), options), inputs)
         for _ in range(_PROFILED_RUNS):
             stage(values)
-        events = json.loads(Path(stage.session.end_profiling()).read_text(encoding="utf-8"))
+        events = json.loads(Path(stage.session().end_profiling()).read_text(encoding="utf-8"))
     best: dict[tuple[str, str], tuple[int, float]] = {}
     laps: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     for event in events:

@@ -109,6 +109,8 @@ class _PlanOnly(Resources):
 
 
 class _Session(InferenceSession):
+    _will_run = False
+
     def __init__(self, model: ir.Model, rows: _Rows) -> None:
         super().__init__(model)
         self._rows = rows

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from graph_protocol._support import plural
 from onnx_analysis._graph import OnnxGraph, operator_name
 from onnx_analysis._program import MAX_DEPTH, ModelIndex, too_deep
 from onnx_analysis._propagation.operators import schema_of
@@ -35,6 +36,7 @@ class Instruction:
     source: ir.Node | None
     branches: Mapping[str, Body] = field(default_factory=dict)
     path: tuple[ir.Node, ...] = ()
+    is_join: bool = False  # it passes a result of a branch on
 
     @property
     def schema(self) -> Any:
@@ -112,6 +114,9 @@ def _flatten(program: ModelIndex, node: ir.Node, frame: _Frame) -> Body:
             )
             for name, (attribute, home) in given.items()
         }
+        for branch in instruction.branches.values():
+            for step in branch:
+                step.is_join = step.op == "Identity" and step.outputs[0] in outputs
     return [instruction]
 
 
@@ -151,6 +156,25 @@ def _body(
     for value, result in zip(scope.outputs(), results, strict=False):
         body.append(Instruction("Identity", 1, [frame.slot(value)], [result], {}, frame.source))
     return body
+
+
+def require_well_formed(instruction: Instruction) -> None:
+    """Raise `ValueError` unless the operands and the attributes are those that the schema names."""
+    schema, count = instruction.schema, len(instruction.inputs)
+    if not schema.min_input <= count <= schema.max_input:
+        raise ValueError(f"it has {plural(count, 'operand')}")
+    for position, slot in enumerate(instruction.inputs):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if slot is None and formal.option != formal.option.Optional:
+            raise ValueError(f"its operand {position} is missing")
+    for name, formal in schema.attributes.items():
+        given = instruction.attributes.get(name)
+        if given is None and formal.required:
+            raise ValueError(f"its attribute {name!r} is missing")
+        if given is not None and given.type != int(formal.type):
+            raise ValueError(f"its attribute {name!r} is {given.type.name}, not {formal.type.name}")
+    if unknown := instruction.attributes.keys() - schema.attributes.keys():
+        raise Unsupported(f"there is no kernel for its attribute {min(unknown)!r}")
 
 
 def is_defined_by_function(instruction: Instruction) -> bool:

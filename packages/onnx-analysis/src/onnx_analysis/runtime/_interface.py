@@ -84,6 +84,7 @@ class Parameter:
         self.is_optional = fact.wrappers[:1] == ("optional",)
         is_numeric = not fact.wrappers and fact.dtype not in (facts.UNDEFINED, ir.DataType.STRING)
         self._dtype = fact.dtype.numpy() if is_numeric else None
+        self.is_tensor = is_numeric
         self._last_shape: object = None
 
     def checked(self, given: Any) -> Any:

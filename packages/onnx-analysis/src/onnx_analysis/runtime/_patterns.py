@@ -182,7 +182,7 @@ def fused_attention(call: Call) -> Tensor | None:
     weights, value = filter(None, call.operands)
     zeroed: attention.Zeroed = "none"
     if (choice := _made_by(weights, "Where")) and choice[1].number == 0:
-        if _made_by(choice[0], "IsNaN") != [choice[2]]:
+        if _made_by(choice[0], "IsNaN") != [choice[2]] or choice[2].shape != weights.shape:
             return None
         weights, zeroed = choice[2], "all"
     if not (_is_row_softmax(weights) and has_microkernels(value.tensor) and len(value.shape) > 1):
@@ -190,16 +190,10 @@ def fused_attention(call: Call) -> Tensor | None:
     found = _scores(_made_by(weights, "Softmax")[0], _MOST_STEPS)
     if not found or any(0 in x.shape or len(x.shape) < 2 for x in (value, *found[0])):
         return None
-    factors, scale, edits = found
-    (a, query), (b, keys) = map(_unscaled, factors)
-    operands, scale = (query.tensor, keys.tensor.transpose(-1, -2), value.tensor), scale * a * b
+    (query, keys), scale, edits = found
+    operands = query.tensor, keys.tensor.transpose(-1, -2), value.tensor
     result = attention.attend(*operands, [attention.scaled(scale), *edits], host(), zeroed)
     return ops.cast(result, value.tensor.type)
-
-
-def _unscaled(term: Term) -> tuple[float, Term]:
-    factor, (unscaled, *others) = _term_factors(term)
-    return (1, term) if others else (factor, unscaled)
 
 
 def _is_row_softmax(term: Term) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -21,12 +21,12 @@ from onnx_analysis._files.convert import all_tensors
 from onnx_analysis._files.load import load
 from onnx_analysis._files.save import to_proto
 from onnx_analysis._program import ModelIndex
-from onnx_analysis._propagation.pins import Pins
 from onnx_analysis.runtime import (
     _explain,
     _fallback,
     _instructions,
     _interface,
+    _options,
     _placement,
     _screening,
     _weights,
@@ -34,12 +34,17 @@ from onnx_analysis.runtime import (
 from onnx_analysis.runtime._binding import Resources
 from onnx_analysis.runtime._executor import Executor
 from onnx_analysis.runtime._interface import ModelMetadata, NodeArg, Parameter
+from onnx_analysis.runtime._options import NeedsRuntime, Settings, SuppliedByOptions
+from onnx_analysis.runtime._placement import Placement
 from onnx_analysis.runtime._tracer import Context
 from onnx_analysis.runtime._values import Unsupported
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
 _CPU = "CPUExecutionProvider"
 # After this many nodes have turned out to have no kernel, ONNX Runtime gets the whole model.
 _MOST_SURPRISES = 4
+_PICKLE_FORMAT = 2  # format 1 calls the class itself
 
 
 class InferenceSession:
@@ -50,9 +55,11 @@ class InferenceSession:
     first call with new input shapes compiles. Threads may share a session, and it can be pickled.
     """
 
+    _will_run = True  # a report's session only plans
+
     def __init__(
         self,
-        path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model,
+        path_or_bytes: Source,
         sess_options: Any = None,
         providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
@@ -60,17 +67,30 @@ class InferenceSession:
         fallback: bool = True,
     ) -> None:
         _warn_of_other_providers(providers or ())
-        source = path_or_bytes
+        settings = _options.read_settings(sess_options)
+        self._load(path_or_bytes, settings, fallback, sess_options)
+
+    def _load(self, source: Source, settings: Settings, fallback: bool, options: Any) -> None:
+        """`options` are the caller's own, for what `settings` cannot copy from them."""
         self._path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
         self._model = source if isinstance(source, ir.Model) else load(source)
-        self._options, self._fallback = sess_options, fallback
-        self._has_fallback = fallback and _fallback.is_available()
+        self._fallback, self._has_fallback = fallback, fallback and _fallback.is_available()
+        self._whole: tuple[NeedsRuntime, Any] | None = None  # with its session of ONNX Runtime
+        try:
+            names = {str(value.name): None for value in _weights.initializers(self._model)}
+            if added := _options.added_initializers(options, names):
+                settings = dataclasses.replace(settings, initializers=added)
+        except NeedsRuntime as reason:
+            self._leave_to_runtime(reason, options)
+        self._settings = settings
+        if settings.initializers:
+            self._model = self._model.clone() if self._model is source else self._model
+            _weights.replace_initializers(self._model, settings.initializers)
         self._program = program = ModelIndex(self._model)
         if self._model is not source:
             _weights.detach_weights(self._model)
         _screening.require_valid(program)
-        if self._model is not source:
-            _weights.map_weights(self._model)
+        self._weights = _weights.Weights(self._model)
         with collector_paused():
             self._bodies: dict[ir.Node | None, _instructions.Body] = {
                 None: _instructions.weights(self._model.graph),
@@ -78,13 +98,27 @@ class InferenceSession:
             }
         self._refused = _screening.refusals(program, self._bodies)
         self._require_fallback()
-        self._resources = Resources(getattr(sess_options, "intra_op_num_threads", 0))
+        self._resources = Resources(settings.threads)
         self._parameters = {value: Parameter(value) for value in self._model.graph.inputs}
         self._positions = {str(value.name): n for n, value in enumerate(program.main.outputs())}
         self._calls: dict[tuple[str, ...], tuple[list[Parameter], Executor]] = {}
-        self._executors: dict[frozenset[str], Executor] = {}
+        self._executors: dict[frozenset[ir.Value], Executor] = {}
         self._surprises = 0
         self._lock = threading.Lock()
+        required = [value for value in self._parameters if value.const_value is None]
+        try:
+            self._executor(required)
+        except _fallback.RuntimeRefusal:
+            if not hasattr(options, "register_custom_ops_library"):
+                raise
+            self._leave_to_runtime(SuppliedByOptions("the options supply operators"), options)
+            self._executor(required)
+
+    def _leave_to_runtime(self, reason: NeedsRuntime, options: Any) -> None:
+        if not self._fallback:
+            raise InputError(f"{reason}, which needs ONNX Runtime; pass fallback=True")
+        source = self._path or to_proto(self._model).SerializeToString()
+        self._whole = reason, _fallback.open_session(source, options)
 
     def run(
         self,
@@ -135,19 +169,22 @@ class InferenceSession:
         return [_CPU]
 
     def explain(self) -> str:
-        """What runs where, and why. The first call decides where the model is cut."""
-        if executors := list(self._executors.values()):
-            return _explain.explain(executors[-1].stages, executors[-1].handed)
-        outlook = "These go to ONNX Runtime:" if self._refused else "Every operator has a kernel."
-        return "\n".join([f"Nothing has run yet. {outlook}", *_explain.by_reason(self._refused)])
+        """What runs where, and why."""
+        executor = list(self._executors.values())[-1]
+        return _explain.explain(executor.stages, executor.handed)
 
     def __reduce__(self) -> tuple[Callable[..., InferenceSession], tuple[Any, ...]]:
-        """A pickle holds the model, or its path if it has weights in other files."""
-        is_external = any(isinstance(x, ir.ExternalTensor) for x in all_tensors(self._model))
-        source = (
-            self._path if is_external and self._path else to_proto(self._model).SerializeToString()
-        )
-        return functools.partial(InferenceSession, fallback=self._fallback), (source,)
+        """A pickle holds the options, and the model or, if it has other files, its path."""
+        if self._whole and isinstance(self._whole[0], SuppliedByOptions):
+            raise TypeError(f"this session cannot be pickled, since {self._whole[0]}")
+        is_external = any(map(_weights.is_external, all_tensors(self._model)))
+        source: str | bytes
+        if is_external and self._path:
+            source, settings = str(self._path), self._settings
+        else:
+            source = _fallback.self_contained(self._model, self._weights).SerializeToString()
+            settings = dataclasses.replace(self._settings, initializers={})
+        return load_session, (_PICKLE_FORMAT, source, vars(settings), self._fallback)
 
     def _position(self, name: str) -> int:
         if name not in self._positions:
@@ -168,42 +205,64 @@ class InferenceSession:
         for value, each in self._parameters.items():
             if value not in fed and value.const_value is None and not each.is_optional:
                 raise InputError(f"the input {each.name!r} is missing")
-        given = {each.name: each.checked(feed[each.name]) for each in fed.values()}
         with self._lock:
-            if (key := frozenset(feed)) not in self._executors:
-                context = Context(self._program, self._resources, self._has_fallback)
-                handed = self._placed(given)
-                self._executors[key] = Executor(
-                    context, self._bodies, [*fed], handed, self._options
-                )
-            self._calls[tuple(feed)] = found = [*fed.values()], self._executors[key]
+            self._calls[tuple(feed)] = found = [*fed.values()], self._executor([*fed])
         return found
 
-    def _placed(self, given: Mapping[str, Any]) -> Mapping[ir.Node, str]:
+    def _executor(self, inputs: Sequence[ir.Value]) -> Executor:
+        if (key := frozenset(inputs)) not in self._executors:
+            context = Context(self._program, self._weights, self._resources, self._has_fallback)
+            whole = self._whole and self._whole[1]
+            executor = Executor(
+                context, self._bodies, inputs, self._placed(), self._settings, whole
+            )
+            if self._will_run:
+                executor.load_fallback()
+            self._executors[key] = executor
+        return self._executors[key]
+
+    def _placed(self) -> Placement:
+        if self._whole:
+            return _placement.whole(self._program, str(self._whole[0]), {})
         if not self._refused:
-            return {}
+            return Placement({})
         if self._surprises > _MOST_SURPRISES or not all(
-            isinstance(x, np.ndarray) for x in given.values()
+            each.is_tensor for each in self._parameters.values()
         ):
-            nodes = (node for node in self._model.graph if node.op_type != "Constant")
-            return dict.fromkeys(nodes, "the whole model was handed over") | self._refused
-        pins = Pins(self._program, {name: x.shape for name, x in given.items()}, assume=True)
-        return _placement.hand_over(self._program, self._refused, pins)
+            return _placement.whole(self._program, "the whole model was handed over", self._refused)
+        return _placement.place(self._program, self._refused)
 
     def _hand_over(self, error: Unsupported, executor: Executor) -> None:
         """Place the nodes again, now that a trace has met one that has no kernel."""
         with self._lock:
             if executor in self._executors.values():
-                self._refused |= _screening.blamed(self._program, error)
-                self._require_fallback()
-                self._surprises += 1
-                self._calls, self._executors = {}, {}
+                before = self._refused, self._surprises, self._executors
+                self._refused = self._refused | _screening.blamed(self._program, error)
+                self._surprises, self._executors = self._surprises + 1, {}
+                try:
+                    self._require_fallback()
+                    self._executor(executor.inputs)
+                except InputError:  # this call fails, and those that worked still do
+                    self._refused, self._surprises, self._executors = before
+                    raise
+                self._calls = {}
 
     def _require_fallback(self) -> None:
         if self._refused and not self._has_fallback:
             remedy = "install onnxruntime" if self._fallback else "pass fallback=True"
             heading = f"these operators cannot be compiled; {remedy} to run them in ONNX Runtime:"
             raise InputError("\n".join([heading, *_explain.by_reason(self._refused)]))
+
+
+def load_session(
+    version: int, source: str | bytes, settings: Mapping[str, Any], fallback: bool
+) -> InferenceSession:
+    """What a pickle calls. Neither this function nor this module may be renamed."""
+    if version > _PICKLE_FORMAT:
+        raise InputError(f"this session was pickled in format {version}; upgrade onnx-analysis")
+    session = object.__new__(InferenceSession)
+    session._load(source, Settings(**settings), fallback, None)
+    return session
 
 
 def _warn_of_other_providers(providers: Sequence[str | tuple[str, Any]]) -> None:

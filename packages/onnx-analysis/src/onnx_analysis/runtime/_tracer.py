@@ -22,8 +22,9 @@ from onnx_analysis.runtime._ops import RULES
 from onnx_analysis.runtime._ops.table import NEWEST_OPSET
 from onnx_analysis.runtime._values import DTYPES, Array, Call, Term, Unsupported
 
-# What a rule raises for operands or attributes of the wrong number, kind or size.
-_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, ir.VerificationError)
+# What a rule raises for operands or attributes of the wrong size or value. Their number and their
+# types are checked against the schema first, so any other error is a fault of the rule's.
+_MALFORMED = (ValueError, LookupError, ArithmeticError, ir.VerificationError)
 
 
 def refusal(instruction: Instruction) -> str | None:
@@ -48,6 +49,7 @@ class Context:
     """What all the traces of a model share. `invariants` are the values that no input affects."""
 
     program: ModelIndex
+    weights: _weights.Weights
     resources: Resources
     has_fallback: bool
     invariants: dict[Instruction, list[Array | None]] = field(default_factory=dict)
@@ -81,12 +83,15 @@ class Tracer:
     def _step(self, instruction: Instruction) -> list[Slot]:
         if instruction.op == "Constant" and instruction not in self._context.invariants:
             self._context.invariants[instruction] = [
-                _weights.constant_value(*instruction.attributes.values())
+                self._context.weights.constant(*instruction.attributes.values())
             ]
         if arrays := self._context.invariants.get(instruction):
             self._define(instruction, [Term(array, is_invariant=True) for array in arrays])
             return []
         operands = [None if slot is None else self.terms[slot] for slot in instruction.inputs]
+        if instruction.is_join and (term := operands[0]) and term.is_invariant:
+            self._define(instruction, [Term(term.array)])  # another call may take the other branch
+            return []
         if instruction.op == "If":
             return self._branch(instruction, self.terms[instruction.inputs[0]])
         try:
@@ -111,7 +116,10 @@ class Tracer:
     def _apply(self, instruction: Instruction, operands: Sequence[Term | None]) -> list[Slot]:
         if reason := _rule_refusal(instruction):
             raise Unsupported(reason)
-        attributes = {name: _weights.plain(x) for name, x in instruction.attributes.items()}
+        _instructions.require_well_formed(instruction)
+        attributes = {
+            name: self._context.weights.plain(x) for name, x in instruction.attributes.items()
+        }
         named = [slot is not None for slot in instruction.outputs]
         call = Call(instruction.op, operands, attributes, instruction.opset, named)
         if needed := RULES[call.op].needs(call):
@@ -143,17 +151,13 @@ class Tracer:
         return terms
 
     def _folded(self, call: Call, is_invariant: bool) -> list[Term]:
-        arrays = []
-        for result in RULES[call.op](call, has_fallback=False)[: len(call.outputs)]:
-            term = _term(result)
-            arrays.append(self._evaluated(term.tensor) if term.array is None else term.array)
+        terms = list(map(_term, RULES[call.op](call, has_fallback=False)[: len(call.outputs)]))
+        arrays = [tensor.fold(x.tensor) if x.array is None else x.array for x in terms]
+        wanted = [x.tensor if y is None else y for x, y in zip(terms, arrays, strict=True)]
+        if any(array is None for array in arrays):
+            # Their weights are used this once, so the panels are not kept.
+            arrays = [*BoundPlan([], wanted, Resources())([])]
         return [Term(array, is_invariant=is_invariant) for array in arrays]
-
-    def _evaluated(self, x: Tensor) -> Array:
-        if (array := tensor.fold(x)) is None:
-            # Its weights are used this once, so their panels are not kept.
-            (array,) = BoundPlan([], [x], Resources())([])
-        return array
 
     def _define(self, instruction: Instruction, terms: Sequence[Term]) -> None:
         if any(instruction.outputs[len(terms) :]):

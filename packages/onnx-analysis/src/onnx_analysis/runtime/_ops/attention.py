@@ -32,6 +32,7 @@ def _attention(
     softmax_precision: int = 1,
     qk_matmul_output_mode: int = 0,
     outputs: Sequence[bool],
+    opset: int,
 ) -> list[Tensor]:
     require_alike(query, key)
     is_plain = has_microkernels(query) and softmax_precision != 11 and query.size and value.size
@@ -55,9 +56,10 @@ def _attention(
     if softcap > 0:
         edits.append(attention.capped(softcap))
     if mask:
-        excluded = False if mask.type == ir.boolean else -math.inf
-        mask = ops.pad(mask, mask.ndim - 1, 0, max(keys - mask.shape[-1], 0), excluded)
-        edits.append(attention.masked(grouped(mask)))
+        if opset >= 24 and mask.shape:  # a short mask is padded, where it used to broadcast
+            excluded = False if mask.type == ir.boolean else -math.inf
+            mask = ops.pad(mask, mask.ndim - 1, 0, max(keys - mask.shape[-1], 0), excluded)
+        edits.append(attention.masked(grouped(mask.expand((*mask.shape[:-1], keys)))))
     past, reach = past_key.shape[2] if past_key else 0, 0 if is_causal else right_window_size
     if key_counts or left_window_size >= 0:
         visible = _visible(queries, keys, past, key_counts, left_window_size, reach)

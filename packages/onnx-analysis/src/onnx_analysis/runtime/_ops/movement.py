@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from gpu_vectorize._internal import Ints, ShapeError, Tensor, arranging, ops, tensor
+from onnx_analysis import _geometry
 from onnx_analysis.runtime._ops.table import axes_of, lowers
 from onnx_analysis.runtime._values import Array, Term, constant, element_type
 
@@ -109,7 +110,8 @@ def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = (
         size = x.shape[axis]
         # Unlike Python, ONNX moves a start that lies before the axis to its first element.
         start = max(start, -size)
-        x = x.slice(axis, start, end, max(-size - 1, min(step, size + 1)))
+        stop = None if end in _geometry.ENDLESS else end  # backwards too
+        x = x.slice(axis, start, stop, max(-size - 1, min(step, size + 1)))
     return x
 
 
@@ -137,12 +139,12 @@ def _pad(
     x: Tensor,
     pads: Ints,
     constant_value: Tensor | None = None,
-    axes: Ints = (),
+    axes: Ints | None = None,
     *,
     mode: str = "constant",
     value: float = 0,
 ) -> Tensor:
-    padded = axes_of(x, axes or range(x.ndim))
+    padded = axes_of(x, range(x.ndim) if axes is None else axes)
     has_filler = constant_value and constant_value.size
     filler = ops.reshape(constant_value, ()) if constant_value and has_filler else value
     for axis, before, after in zip(padded, pads[: len(padded)], pads[len(padded) :], strict=True):

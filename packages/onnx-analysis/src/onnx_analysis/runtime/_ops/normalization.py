@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gpu_vectorize._internal import Tensor, normalization, op, ops, pooling
-from onnx_analysis.runtime._ops.table import lowers
+from gpu_vectorize._internal import Ints, Tensor, normalization, op, ops, pooling, statistics
+from onnx_analysis.runtime._ops.table import axes_of, lowers
 from onnx_analysis.runtime._values import Unsupported, element_type
 
 
@@ -72,6 +72,15 @@ def _batch_norm(
     scale, bias, mean, variance = (normalization.per_channel(batch, each) for each in parameters)
     rstd = normalization.inverse_root(ops.widened(variance), epsilon)
     return ops.reshape(normalization.standardized(batch, mean, rstd, scale, bias), x.shape)
+
+
+@lowers("MeanVarianceNormalization")
+def _mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3)) -> Tensor:
+    """ONNX's own definition subtracts the square of the mean, which cancels where that is large."""
+    wide = ops.widened(x)
+    mean, variance = statistics.two_pass_moments(wide, axes_of(x, axes))
+    result = ops.map(lambda a, m, v: (a - m) / (op("sqrt", v) + 1e-9), wide, mean, variance)
+    return ops.cast(result, x.type)
 
 
 @lowers("LRN")

@@ -83,7 +83,8 @@ def _cumulative(
     (axis,), terms = axes_of(x, [axis]), ops.widened(x)
     combiner = ir.combiner(opcode, terms.type)
     terms = terms.flip(axis) if reverse else terms
-    terms = ops.pad(terms, axis, 1, -1, *combiner.identity) if exclusive else terms
+    if exclusive:
+        terms = ops.pad(terms, axis, 1, 0, *combiner.identity).slice(axis, 0, -1)
     (running,) = ops.scan(combiner, [terms], axis)
     return ops.cast(running.flip(axis) if reverse else running, x.type)
 

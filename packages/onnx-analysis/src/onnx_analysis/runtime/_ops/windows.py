@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,10 @@ _PLACEMENT = "strides dilations pads auto_pad"
 
 def _windows(axes: Sequence[Sliding]) -> list[pooling.Window]:
     return [pooling.Window(x.size, x.step, x.dilation, x.before, x.count) for x in axes]
+
+
+def _pooling_windows(x: Tensor, placement: Mapping[str, Any]) -> list[Sliding]:
+    return _geometry.sliding(x.shape[2:], **placement, is_pooling=True)
 
 
 def _require_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, kernel_shape: Ints) -> None:
@@ -91,7 +95,7 @@ def _transposed_convolution(
 def _max_pool(
     x: Tensor, *, storage_order: int = 0, outputs: Sequence[bool], **placement: Any
 ) -> list[Tensor]:
-    windows, wide = _windows(_geometry.sliding(x.shape[2:], **placement)), ops.widened(x)
+    windows, wide = _windows(_pooling_windows(x, placement)), ops.widened(x)
     pooled = pooling.pool("maximum", wide, windows)
     if not any(outputs[1:]):
         return [ops.cast(pooled, x.type)]
@@ -107,12 +111,12 @@ def _max_pool(
 
 @lowers("AveragePool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
 def _average_pool(x: Tensor, *, count_include_pad: int = 0, **placement: Any) -> Tensor:
-    axes, wide = _geometry.sliding(x.shape[2:], **placement), ops.widened(x)
+    axes, wide = _pooling_windows(x, placement), ops.widened(x)
     counts = []
     for length, axis in zip(x.shape[2:], axes, strict=True):
         size, step, dilation, before, after, count = dataclasses.astuple(axis)
         places = np.add.outer(np.arange(count) * step - before, np.arange(size) * dilation)
-        if count_include_pad and dilation > 1 and places.max() >= length + after:
+        if count_include_pad and dilation > 1 and count and places.max() >= length + after:
             raise Unsupported("ONNX and its runtime disagree on a dilated window past the padding")
         low, high = (-before, length + after) if count_include_pad else (0, length)
         counts.append(((places >= low) & (places < high)).sum(1))
@@ -131,7 +135,7 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 
 @lowers("LpPool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
 def _lp_pool(x: Tensor, *, p: int = 2, **placement: Any) -> Tensor:
-    windows = _windows(_geometry.sliding(x.shape[2:], **placement))
+    windows = _windows(_pooling_windows(x, placement))
     return ops.cast(_power(pooling.pool("add", _power(ops.widened(x), p), windows), 1 / p), x.type)
 
 
