@@ -47,6 +47,16 @@ FUNCTIONS = [
     (lambda a, b: torch.cdist(a, b, p=1), [(2, 3, 8), (2, 5, 8)], 2 * 3 * 5 * 8),
     (F.pdist, [(5, 8)], 10 * 8),
     (torch.addr, [(1,), (3,), (4,)], 12),
+    (torch.linalg.cross, [(5, 3), (1, 3)], 5 * 6),
+    (torch.dist, [(5, 3), (3,)], 15),
+    (lambda t, w: F.embedding_bag(w.long(), t, None, mode="sum"), [(9, 4), (2, 3)], 0),
+    (
+        lambda t, w: F.embedding_bag(w.long(), t, None, mode="sum", per_sample_weights=w),
+        [(9, 4), (2, 3)],
+        2 * 3 * 4,
+    ),
+    (torch.vmap(torch.outer), [(5, 2), (5, 3)], 30),
+    (lambda a, b: torch.linalg.vecdot(a * a, b) * 2, [(6, 7), (7,)], 42),
     (lambda t: F.affine_grid(t, [2, 1, 4, 5], False), [(2, 2, 3)], 2 * 4 * 5 * 2 * 3),
     (lambda x: F.interpolate(x, 8, mode="linear").cummax(0)[0].lgamma(), [(1, 1, 4)], 0),
     (lambda x: (x * x).softmax(0).sum(), [(3, 3)], 0),
@@ -56,6 +66,37 @@ FUNCTIONS = [
 @pytest.mark.parametrize(("function", "shapes", "expected"), FUNCTIONS)
 def test_macs_of_functions(function, shapes, expected):
     assert macs_of(Function(function), *shapes) == expected
+
+
+# torch computes these with elementwise kernels and reductions.
+COMPOSITES = [
+    (torch.linalg.vecdot, [(6, 7), (6, 7)], 42),
+    (torch.linalg.vecdot, [(7,), (7,)], 7),
+    (lambda a, b: a.outer(b), [(3,), (4,)], 12),
+    (torch.ger, [(3,), (4,)], 12),
+    (torch.inner, [(3,), ()], 3),
+    (torch.kron, [(2, 3), (4, 5)], 120),
+    (lambda a, b: torch.einsum("i,j->ij", a, b), [(3,), (4,)], 12),
+    (lambda a, b: torch.einsum("ik,kj->ij", a, b), [(3, 1), (1, 4)], 12),
+    (lambda a, b: torch.tensordot(a.T, b, 2), [(4, 3), (3, 4)], 12),
+    (nn.CosineSimilarity(), [(6, 7), (1, 7)], 42),
+    (nn.PairwiseDistance(), [(6, 7), (6, 7)], 42),
+    (F.triplet_margin_loss, [(6, 7)] * 3, 2 * 42),
+]
+
+
+@pytest.mark.parametrize(("function", "shapes", "expected"), COMPOSITES)
+def test_macs_of_products_that_call_no_matmul(function, shapes, expected):
+    assert macs_of(Function(function), *shapes) == expected
+    layer = nn.Module()
+    layer.function = function
+    graph = fx.Graph()
+    inputs = tuple(graph.placeholder(f"x{n}") for n in range(len(shapes)))
+    is_layer = isinstance(function, nn.Module)
+    graph.output(
+        graph.call_module("function", inputs) if is_layer else graph.call_function(function, inputs)
+    )
+    assert macs_of(fx.GraphModule(layer, graph), *shapes) == expected
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import graph_protocol as gp
 from fx_analysis._analyze.amounts import (
@@ -19,7 +20,7 @@ from fx_analysis._analyze.amounts import (
     known,
     total,
 )
-from fx_analysis._analyze.macs import kernel_macs
+from fx_analysis._analyze.macs import COMPOSITES, kernel_macs
 from fx_analysis._analyze.storage import Block, BlockGraph, block_bytes, block_of, blocks_of
 from fx_analysis._private import (
     FakeTensor,
@@ -119,6 +120,23 @@ class Fakes:
             return FakeTensor(self.mode, meta, value.device)
 
 
+class CompositeTracker(TorchFunctionMode):
+    """Knows which of `COMPOSITES` is running. A dispatch mode sees only its kernels."""
+
+    current: str | None = None
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(getattr(func, "overloadpacket", func), "__name__", None)
+        self.current = name if name in COMPOSITES else None
+        return func(*args, **(kwargs or {}))
+
+
 class Recorder(TorchDispatchMode):
     """Records the kernels of one call: their MACs, and the memory that they pass to each other."""
 
@@ -126,6 +144,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.kernels: list[OpOverload] = []
         self.macs: Amount = 0
+        self.composites = CompositeTracker()
         self._fakes = fakes
         self._memory = BlockGraph()
 
@@ -154,7 +173,8 @@ class Recorder(TorchDispatchMode):
             with disable_current_modes():
                 result.constant = func(*args, **kwargs)
         self.kernels.append(func)
-        self.macs = total([self.macs, kernel_macs(func, args, kwargs, result)])
+        macs = kernel_macs(func, args, kwargs, result, self.composites.current)
+        self.macs = total([self.macs, macs])
         self._memory.append(blocks_of((args, kwargs)), blocks_of(result))
         return result
 

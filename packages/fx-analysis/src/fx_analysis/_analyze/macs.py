@@ -2,6 +2,7 @@
 
 A rule takes the arguments by their schema's names, and the first result. Composite operators such
 as `linear`, `einsum` and `conv2d` need none, since they are counted by the kernels that they call.
+Those that multiply elementwise and then reduce, such as `linalg_vecdot`, are in `COMPOSITES`.
 """
 
 from __future__ import annotations
@@ -37,10 +38,16 @@ _PRODUCT = re.compile(
 
 
 def kernel_macs(
-    kernel: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+    kernel: OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    result: Any,
+    composite: str | None,
 ) -> Amount:
+    """`composite` is the key in `COMPOSITES` of the operator that called the kernel, if any."""
     packet = kernel.overloadpacket
-    if kernel.namespace == "aten" and (rule := _RULES.get(packet.__name__.removesuffix("_"))):
+    name, rules = packet.__name__.removesuffix("_"), COMPOSITES[composite] if composite else {}
+    if kernel.namespace == "aten" and (rule := rules.get(name) or _RULES.get(name)):
         first = result[0] if isinstance(result, tuple) else result
         return amount(rule(bind(kernel, args, kwargs), first))
     if packet in flop_registry:
@@ -78,6 +85,11 @@ def _attention(a: Arguments, out: Tensor) -> Any:
 def _attention_backward(a: Arguments, out: Tensor) -> Any:
     # Two gradients for each of the two products, and the scores once more.
     return 2 * _attention(a, out) + a["query"].numel() * a["key"].shape[-2]
+
+
+def _weighted_bags(a: Arguments, out: Tensor) -> Any:
+    """With weights, the bags are a sparse matrix times the table. Without, they are only sums."""
+    return 0 if a["per_sample_weights"] is None else a["indices"].numel() * out.shape[-1]
 
 
 def _rows(x: Tensor) -> Any:
@@ -123,6 +135,10 @@ _RULES: dict[str, Rule] = {
     "_weight_int4pack_mm_for_cpu": _product("self"),
     "_weight_int8pack_mm": _product("self"),
     "addr": lambda a, out: out.numel(),
+    "linalg_cross": lambda a, out: 2 * out.numel(),
+    "_embedding_bag": _weighted_bags,
+    "_embedding_bag_forward_only": _weighted_bags,
+    "dist": lambda a, out: math.prod(torch.broadcast_shapes(a["self"].shape, a["other"].shape)),
     "_cdist_forward": _product("x1"),
     "_euclidean_dist": _product("x1"),
     "_pdist_forward": _product("self"),
@@ -148,4 +164,23 @@ _RULES: dict[str, Rule] = {
     # These get their products ready-made, and only apply the gates.
     "_thnn_fused_gru_cell": lambda a, out: 0,
     "_thnn_fused_lstm_cell": lambda a, out: 0,
+}
+
+_MULTIPLIES: dict[str, Rule] = {"mul": lambda a, out: out.numel()}
+_MEASURES: dict[str, Rule] = {
+    name: lambda a, out: a["self"].numel() for name in ("norm", "linalg_vector_norm")
+}
+# The rules that hold only inside a composite operator. Elsewhere these kernels count as zero.
+COMPOSITES: dict[str, dict[str, Rule]] = {
+    "linalg_vecdot": _MULTIPLIES,
+    "inner": _MULTIPLIES,
+    "outer": _MULTIPLIES,
+    "ger": _MULTIPLIES,
+    "kron": _MULTIPLIES,
+    "einsum": _MULTIPLIES,
+    "tensordot": _MULTIPLIES,
+    "cosine_similarity": _MULTIPLIES,
+    "cosine_embedding_loss": _MULTIPLIES,
+    "pairwise_distance": _MEASURES,
+    "triplet_margin_loss": _MEASURES,
 }

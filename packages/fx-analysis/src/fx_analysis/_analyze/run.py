@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 import graph_protocol as gp
 from fx_analysis._analyze.amounts import (
@@ -105,7 +105,8 @@ class Run:
         if isinstance(node.target, HigherOrderOperator):
             step.macs = self._opaque_macs(node)
             return call(node, self.values)
-        with Recorder(self.fakes) as recorder:
+        recorder = Recorder(self.fakes)
+        with recorder, contextlib.nullcontext() if _has_fast_path(node) else recorder.composites:
             value = call(node, self.values)
         step.macs, step.kernels = recorder.macs, recorder.kernels
         step.scratch = recorder.scratch(value)
@@ -179,3 +180,10 @@ def _is_assertion(target: Any) -> bool:
 def _row_of(tensor: torch.Tensor) -> torch.Tensor:
     """A view like `tensor[0]`, which exists even if there are no rows."""
     return tensor.as_strided(tensor.shape[1:], tensor.stride()[1:])
+
+
+def _has_fast_path(node: fx.Node) -> bool:
+    """torch's attention layers leave their fused kernels if any function mode is active."""
+    if node.op != "call_module":
+        return False
+    return any(isinstance(layer, nn.MultiheadAttention) for layer in attribute(node).modules())
