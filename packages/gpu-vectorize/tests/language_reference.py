@@ -17,6 +17,14 @@ class Unspecified(Exception):
     """NumPy's answer for this element depends on the processor."""
 
 
+class Undecided(Exception):
+    """A Python int meets a narrow integer, and its range decides the type. None is kept here."""
+
+
+class Sized(int):
+    """The kind of a Python int that may not fit. A plain `int` is an argument or is small."""
+
+
 class _Repaired(Exception):
     """An operation that NumPy refuses, or does not round exactly, has been replaced."""
 
@@ -27,7 +35,7 @@ _OPERATORS = {
     "LShift": "lshift", "RShift": "rshift", "USub": "neg", "UAdd": "pos", "Invert": "invert",
     "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge", "Eq": "eq", "NotEq": "ne",
 }  # fmt: skip
-_TO_INT64 = {"int": np.trunc, "round": np.rint, "math.floor": np.floor, "math.ceil": np.ceil}
+_TO_PYTHON = {name: eval(name) for name in ("int", "float", "round", "math.floor", "math.ceil")}
 
 
 def _is_weak(x):
@@ -63,16 +71,19 @@ def _python_operator(name, *operands):
         raise TypeError  # constants get Python's rounding, and variables NumPy's
     if name not in ("and_", "or_", "xor"):
         operands = [int(x) if isinstance(x, bool) else x for x in operands]
-    result = getattr(operator, name)(*map(_array, operands)).item()
+    if any(isinstance(x, float) for x in operands):
+        return getattr(operator, name)(*map(_array, operands)).item()
     if name == "lshift" and operands[1] > 62:
         raise Unspecified
-    try:
-        exact = getattr(operator, name)(*operands)
-    except (ArithmeticError, ValueError):
-        return result
-    if exact != result and exact == exact:
-        raise Unspecified  # constants are exact, and variables have 64 bits
-    return result
+    if name == "truediv" and max(map(abs, operands)) > 2**53:
+        raise Unspecified
+    return _within_int64(getattr(operator, name)(*operands))
+
+
+def _within_int64(x):
+    if isinstance(x, int) and not -(2**63) <= x < 2**63:
+        raise Unspecified  # whether this raises depends on its uses
+    return x
 
 
 def operation(name, *operands):
@@ -84,15 +95,14 @@ def operation(name, *operands):
         return bool(first)
     if name.startswith("np."):
         return _numpy(name.removeprefix("np."), *operands)
-    if name.startswith("math.") and name not in _TO_INT64:
-        result = _math(name.removeprefix("math."), *operands)
-    elif name == "float":
-        result = _astype(first, np.dtype(float))
-    else:
-        result = _astype(
-            _TO_INT64[name](first) if first.dtype.kind == "f" else first, np.dtype(int)
-        )
-    return result.item() if all(map(_is_weak, operands)) else result
+    if first.dtype.kind == "c":
+        raise TypeError
+    if name in _TO_PYTHON:
+        if first.dtype == np.uint64 and name != "float":
+            raise Undecided
+        return _within_int64(_TO_PYTHON[name](first.item()))
+    result = _math(name.removeprefix("math."), *operands)
+    return result.item() if all(map(_is_weak, operands)) or result.dtype == bool else result
 
 
 def _math(name, *operands):
@@ -129,12 +139,17 @@ def _numpy(name, *operands):
 
 
 def _sample(kind):
-    return kind(1) if isinstance(kind, type) else np.ones(1, kind)
+    return (1 if kind is Sized else kind(1)) if isinstance(kind, type) else np.ones(1, kind)
 
 
 def joined(kinds):
     dtype = np.result_type(*(_sample(kind) for kind in kinds))
-    return type(dtype.type(1).item()) if all(isinstance(k, type) for k in kinds) else dtype
+    is_sized = any(kind is Sized for kind in kinds)
+    if all(isinstance(kind, type) for kind in kinds):
+        return Sized if is_sized and dtype.kind == "i" else type(dtype.type(1).item())
+    if is_sized and dtype.kind in "iu" and dtype != np.int64:
+        raise Undecided
+    return dtype
 
 
 def read(x):
@@ -146,7 +161,7 @@ def read(x):
 
 def cast(x, kind):
     if isinstance(kind, type):
-        return kind(x)
+        return int(x) if kind is Sized else kind(x)
     return np.array([x], kind) if _is_weak(x) else x.astype(kind)
 
 
@@ -289,7 +304,7 @@ class _Rewriter:
             if isinstance(node, ast.For):
                 span = ", ".join(f"_array({self.firm(x)[0]}).item()" for x in node.iter.args)
                 head = f"for {node.target.id} in range({span}):"
-                self.state = start | {node.target.id: _Kinds.of(int)}
+                self.state = start | {node.target.id: _Kinds.of(Sized)}
             else:
                 head = f"while {self.loose(node.test)[0]}:"
             body = self.block(node.body)
@@ -300,6 +315,7 @@ class _Rewriter:
             header = wider
         self.headers[node], broke = header, any(way is ast.Break for way, _ in self.jumps)
         casts = [f"{name} = carry({name}, {header[name].name})" for name in header if name in "abc"]
+        start = start | {name: _Kinds.of(Sized) for name in header if header[name].kind is int}
         endless = isinstance(getattr(node, "test", None), ast.Constant)
         self.state, self.jumps = None if endless else start, outer_jumps
         otherwise = self.block(node.orelse)
@@ -327,7 +343,7 @@ class _Rewriter:
             )
         except TypeError:
             self.repair(node, operands)
-        return f"operation({name!r}, {', '.join(codes)})", _Kinds.of(kind)
+        return f"operation({name!r}, {', '.join(codes)})", _Kinds.of(Sized if kind is int else kind)
 
     def power(self, node, kinds):
         try:
@@ -354,7 +370,9 @@ class _Rewriter:
                 | ast.Attribute()
                 | ast.UnaryOp(ast.USub(), ast.Constant(int() | float()))
             ):
-                return ast.unparse(node), _Kinds.of(type(eval(ast.unparse(node))))
+                literal = eval(ast.unparse(node))
+                is_sized = type(literal) is int and not 0 <= literal < 128
+                return ast.unparse(node), _Kinds.of(Sized if is_sized else type(literal))
             case ast.Name(name):
                 if name not in self.state:
                     node.id = "x"
@@ -400,7 +418,7 @@ class Reference:
                 continue
         self.source = ast.unparse(tree)
         self._kinds = [kinds.kind for kinds in rewriter.results["f"]]
-        self.dtypes = [*map(np.dtype, self._kinds)]
+        self.dtypes = [np.dtype(int if kind is Sized else kind) for kind in self._kinds]
         self._scope = {**globals(), "math": math}
         exec("\n".join(lines), self._scope)
 

@@ -7,7 +7,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import assume, example, given, note, settings
+from hypothesis import assume, example, given, note, reject, settings
 from hypothesis import strategies as st
 
 from array_programs import array_programs, resizing_programs
@@ -15,7 +15,7 @@ from gpu_vectorize import CompileError, from_source
 from gpu_vectorize._python import Weak
 from ir_kernels import layout_of
 from language_programs import programs
-from language_reference import Reference, Unspecified
+from language_reference import Reference, Undecided, Unspecified
 from language_runs import DTYPES, TARGETS, assert_same_bits, edge_values, kernel_of
 
 ELEMENTS = 21
@@ -30,9 +30,11 @@ LAYOUTS = {
 
 def check(target, source, x_dtype, y_kind, layout, seed):
     weak = isinstance(y_kind, type)
-    reference = Reference(
-        source, [np.dtype(x_dtype), y_kind if weak else np.dtype(y_kind), np.dtype("int8")]
-    )
+    try:
+        kinds = np.dtype(x_dtype), y_kind if weak else np.dtype(y_kind), np.dtype("int8")
+        reference = Reference(source, kinds)
+    except Undecided:
+        reject()  # test_language_ints.py has such programs
     note(reference.source)
     kernel = kernel_of(reference.source, [x_dtype, Weak(y_kind) if weak else y_kind, "int8"])
     assert [result.type.dtype for result in kernel.results] == reference.dtypes
@@ -47,7 +49,7 @@ def check(target, source, x_dtype, y_kind, layout, seed):
         with contextlib.suppress(Unspecified):
             try:
                 answers[index] = reference(x, y.item() if weak else y, n)
-            except (OverflowError, ValueError, UnboundLocalError) as error:
+            except (ArithmeticError, ValueError, UnboundLocalError) as error:
                 errors[index] = type(error)
 
     def launch(indices):

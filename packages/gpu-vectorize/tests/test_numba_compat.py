@@ -269,3 +269,29 @@ def test_a_float_bounds_a_range_or_a_slice(jit):
             out[0] += i
 
     assert head(np.ones(5), 3.7) == 6
+
+
+def _quotient(a, b):
+    return a // b
+
+
+@pytest.mark.parametrize("zero", [0, 0.0])
+@pytest.mark.parametrize(
+    "function", [lambda a, b: a % b, lambda a, b: divmod(a, b)[0], lambda a, b: a / b + b**-1]
+)
+def test_dividing_by_zero_raises_under_njit(function, zero):
+    jitted = numba.njit(function)
+    assert vectorize(jitted)([7], [zero + 2]) == jitted(7, zero + 2)
+    for each in jitted, vectorize(jitted):
+        with pytest.raises(ZeroDivisionError):
+            each(7, zero)
+
+
+def test_dividing_by_zero_follows_the_error_model_of_the_outermost_function(jit):
+    inner = numba.njit(_quotient)
+    lenient = numba.njit(lambda a, b: inner(a, b), error_model="numpy")
+    of_arrays = numba.njit(lambda a: a // 0)
+    assert vectorize(lenient)([7], [0]) == lenient(7, 0) == 0
+    assert vectorize(of_arrays, signature="(n)->(n)")([7]) == of_arrays(np.array([7])) == 0
+    with np.errstate(all="ignore"):
+        assert jit.vectorize(["i8(i8, i8)"])(lambda a, b: inner(a, b))([7], [0]) == 0

@@ -80,7 +80,7 @@ def test_the_type_of_each_function_that_differs(function):
 def both(source):
     """A function as numba compiles it, and as one of ours that has numba's types."""
     exec(source, scope := {"np": np, "math": math})
-    ours = Function(Jitted(parse_source(source).target), "f", None)
+    ours = Function(Jitted(parse_source(source).target, error_model="numpy"), "f", None)
     return numba.njit(scope["f"], error_model="numpy"), ours
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op, Subroutine
+from gpu_vectorize._ir.nodes import Block, Exact, Failure, Kernel, Op, Subroutine
 from gpu_vectorize._ir.opcodes import BRIEF, FAST, MAY_BE_FAST, OPCODES, RARE
-from gpu_vectorize._ir.types import Declared, IndexType, Type, f32, f64, i64
+from gpu_vectorize._ir.types import Declared, IndexType, Type, boolean, f32, f64, i64
 from gpu_vectorize._ir.values import Number, Operand, Value
 from gpu_vectorize._ir.verifier import verify
 
@@ -56,6 +56,10 @@ class Builder:
         self._block.append(Op(opcode, tuple(operands), results, attribute, tuple(blocks)))
         return results
 
+    def append(self, op: Op) -> None:
+        """Add an op whose results exist already."""
+        self._block.append(op)
+
     def op(self, opcode: str, *operands: Operand) -> Value:
         """Append a plain op, such as `add` or `exp`."""
         values = self.alike(*operands)
@@ -89,6 +93,18 @@ class Builder:
         Autodiff uses that instead of looking at how `value` was computed. `simplify` drops it.
         """
         return self.emit("slopes", [value, *inputs], [value.type], slope)[0]
+
+    def exact(self, opcode: str, operands: Values, type_: Type, failure: Failure) -> Value:
+        """An `add`, `sub`, `mul`, `shl` or `abs` of integers that do not wrap.
+
+        Each operand and the result is an int64 or a uint64. The call fails if the result does not
+        fit, unless only its `low_bits` are used. `simplify` turns both ops into plain ones.
+        """
+        return self.emit("exact", operands, [type_], Exact(opcode, failure))[0]
+
+    def low_bits(self, value: Value, count: int) -> Value:
+        """`value`, for a use that ignores all but its lowest `count` bits."""
+        return self.emit("low_bits", [value], [value.type], count)[0]
 
     def new_block(self, types: Iterable[Type] = ()) -> Block:
         """An empty block with arguments of these types, to fill through `inside`."""
@@ -135,6 +151,16 @@ class Builder:
     def check(self, condition: Value, exception: type[Exception], message: str) -> None:
         """Unless `condition` holds, go no further, and make the call raise."""
         self.emit("check", [condition], [], Failure(exception, message))
+
+    def failure(self, exception: type[Exception], message: str) -> Failure:
+        """An error of the code being built. A front end adds its place in the source."""
+        return Failure(exception, message)
+
+    def require(self, flag: Value | bool, exception: type[Exception], message: str) -> None:
+        """A `check` that names its place, of a condition that may be known already."""
+        if flag is not True:
+            condition = self.const(False, boolean) if flag is False else flag
+            self.emit("check", [condition], [], self.failure(exception, message))
 
     def dim(self, array: Value, axis: int) -> Value:
         """The length of an array parameter along an axis, as int64."""

@@ -11,6 +11,8 @@ from gpu_vectorize._ir.values import Value
 
 # A loop's trip count is unknown, so its cost is a guess.
 _ASSUMED_TRIPS = 16
+# A branch of up to this many integer or boolean ops costs less than deciding whether to run it.
+_TRIVIAL_COST = 4
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,17 @@ class Failure:
 
     def __repr__(self) -> str:
         return f"{self.exception.__name__}({self.message!r})"
+
+
+@dataclass(frozen=True)
+class Exact:
+    """What an `exact` op computes, and what the call raises if the result does not fit."""
+
+    opcode: str
+    failure: Failure
+
+    def __repr__(self) -> str:
+        return f"{self.opcode} or {self.failure}"
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,11 @@ class Op:
         return self.blocks[1:] if self.attribute == RARE else self.blocks
 
     @property
+    def arithmetic(self) -> str:
+        """The opcode, or for an `exact` op that of the arithmetic which it does."""
+        return self.attribute.opcode if isinstance(self.attribute, Exact) else self.opcode
+
+    @property
     def result(self) -> Value:
         (only,) = self.results
         return only
@@ -93,6 +111,18 @@ class Block:
     @property
     def cost(self) -> int:
         return sum(op.cost for op in self.ops)
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether, as one side of a branch, it is better run in any case.
+
+        Float arithmetic stays in its branch, so that an infinity there cannot spoil a gradient.
+        """
+        return self.cost <= _TRIVIAL_COST and all(
+            not (op.effect or op.blocks)
+            and (op.opcode == "const" or op.result.type.kind != "float")
+            for op in self.ops
+        )
 
     def walk(self) -> Iterator[Op]:
         """Every op at every depth, each before those that it holds."""

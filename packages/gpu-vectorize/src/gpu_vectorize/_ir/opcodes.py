@@ -74,6 +74,8 @@ OPCODES: dict[str, Opcode] = {
     "cast": Opcode(),
     "bitcast": Opcode(cost=0),
     "slopes": Opcode(cost=0),
+    "exact": Opcode(effect=Effect.READS),  # it may fail where it was not meant to run
+    "low_bits": Opcode(cost=0),
     "lookup": Opcode(cost=8),
     "call": Opcode(cost=8),
     "if": Opcode(),

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from gpu_vectorize._ir.nodes import Block, Failure, Kernel, Op, Subroutine
+from gpu_vectorize._ir.nodes import Block, Exact, Failure, Kernel, Op, Subroutine
 from gpu_vectorize._ir.opcodes import NUMBERS, OPCODES, ORDERED, ROW_OPS
 from gpu_vectorize._ir.printer import format_op
-from gpu_vectorize._ir.types import ArrayType, Declared, IndexType, PointerType, boolean, i64
+from gpu_vectorize._ir.types import ArrayType, Declared, IndexType, PointerType, boolean, i64, u64
 from gpu_vectorize._ir.values import Value
 
 
@@ -97,6 +97,17 @@ def _call(op: Op) -> bool:
     return isinstance(op.attribute, Subroutine) and NUMBERS.issuperset(types)
 
 
+def _exact(op: Op) -> bool:
+    fits = (
+        isinstance(op.attribute, Exact) and len(op.operands) == OPCODES[op.attribute.opcode].arity
+    )
+    return fits and {i64, u64}.issuperset(_types((*op.operands, op.result)))
+
+
+def _low_bits(op: Op) -> bool:
+    return _types(op.operands) == [op.result.type] and op.attribute in range(65)
+
+
 def _carries_reals(op: Op) -> bool:
     return all(result.type.kind != "complex" for result in op.results)
 
@@ -164,6 +175,8 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "cast": _cast,
     "bitcast": _bitcast,
     "slopes": lambda op: set(_types(op.operands)) == {op.result.type} and callable(op.attribute),
+    "exact": _exact,
+    "low_bits": _low_bits,
     "lookup": _lookup,
     "call": _call,
     "if": _if,

@@ -12,17 +12,27 @@ from gpu_vectorize._ir.rewrite import Copier
 from gpu_vectorize._ir.values import Value
 from gpu_vectorize._ir.verifier import verify
 from gpu_vectorize._passes.dataflow import needed
+from gpu_vectorize._passes.overflow import has_exact_ops, lower_exact_ops
+from gpu_vectorize._passes.ranges import MAX_LENGTH
 
 
-def simplify(kernel: Kernel, *, keep_slopes: bool = False) -> Kernel:
+def simplify(kernel: Kernel, *, keep_slopes: bool = False, longest: int = MAX_LENGTH) -> Kernel:
     """An equal kernel with the same parameters, in which nothing is computed twice or in vain.
 
-    With `keep_slopes`, it also has the same derivatives.
+    With `keep_slopes`, it also has the same derivatives. Its `exact` ops are lowered, for arrays
+    that have no axis longer than `longest`.
     """
+    kernel = _merge_and_prune(kernel, keep_slopes)
+    if has_exact_ops(kernel):
+        kernel = _merge_and_prune(lower_exact_ops(kernel, longest), keep_slopes)
+    verify(kernel)
+    return kernel
+
+
+def _merge_and_prune(kernel: Kernel, keep_slopes: bool) -> Kernel:
     merged = _Merger(Builder(kernel.name), keep_slopes).kernel(kernel)
     pruned = Kernel(merged.arguments, merged.results, kernel.name)
     _keep_ops(merged, pruned, needed(merged))
-    verify(pruned)
     return pruned
 
 

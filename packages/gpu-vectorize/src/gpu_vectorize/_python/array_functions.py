@@ -56,13 +56,16 @@ def shape_of(context: Context, a: Any) -> tuple[Numeric, ...]:
 
 def astype(context: Context, x: Any, dtype: Any, /) -> Any:
     type_ = type_from(dtype)
-    return elementwise(
-        context, lambda c, number: construct(c, type_, number), as_operand(context, x)
-    )
+    if is_numeric(x):
+        return context.rules.cast(context, type_, as_operand(context, x))
+    array = as_array(context, x, type_)
+    return elementwise(context, lambda c, number: construct(c, type_, number), array)
 
 
 def _copy(context: Context, a: Any, dtype: Any = None, *, order: Any = None) -> Any:
-    return astype(context, a, type_of(as_array(context, a)) if dtype is None else dtype)
+    if dtype is None:
+        a = as_array(context, a)
+    return astype(context, a, type_of(a) if dtype is None else dtype)
 
 
 def asarray(context: Context, a: Any, dtype: Any = None) -> Any:

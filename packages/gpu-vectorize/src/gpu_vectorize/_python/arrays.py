@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Type, Value, boolean, f32, i64, type_named, u8
+from gpu_vectorize._passes.ranges import MAX_LENGTH
 from gpu_vectorize._python.branches import choose
 from gpu_vectorize._python.buffers import Buffer, make_room, output_buffer, scratch_buffer
 from gpu_vectorize._python.context import Context, Flag, Unreachable
@@ -39,8 +40,6 @@ Indices: TypeAlias = Sequence[Numeric]
 
 INT = Weak(int)
 MAX_TABLE = 1 << 16
-# No array is this long, so sums and differences of a few lengths cannot overflow.
-MAX_LENGTH = 1 << 56
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +140,13 @@ def index_values(context: Context, indices: Indices) -> list[Value]:
 def as_operand(context: Context, x: Any) -> Any:
     """A number or an array as the user's code hands it to a cast, a function or an array."""
     return context.rules.operand(context, x) if is_numeric(x) else as_array(context, x)
+
+
+def as_assigned(context: Context, x: Any, type_: Type) -> Any:
+    """A number, an array or a sequence as it is assigned into an array of this type."""
+    if is_numeric(x):
+        return context.rules.element(context, type_, as_operand(context, x))
+    return as_array(context, x, type_)
 
 
 def _read_only(*_: Any) -> None:
@@ -443,17 +449,33 @@ def pick(context: Context, items: Sequence[Any], index: Numeric) -> Any:
     )
 
 
-def as_array(context: Context, x: Any) -> Any:
-    """A number or an array as it is, and nested tuples as an array."""
+def as_array(context: Context, x: Any, dtype: Type | None = None) -> Any:
+    """A number or an array as it is, and a sequence as an array.
+
+    With a `dtype`, each number in a sequence is converted as if it were assigned into one.
+    """
     if isinstance(x, Array) or is_numeric(x):
         return x
+    element = context.rules.element
     if isinstance(x, Composite) and (elements := x.elements(context)):
-        return elementwise(context, lambda c, item: convert(c, item, elements.type), elements)
+        if dtype is None:
+            return elementwise(context, lambda c, item: convert(c, item, elements.type), elements)
+        return replace(
+            elementwise(context, lambda c, _: convert(c, 0, dtype), elements),
+            held=elements,
+            read=lambda c, held, at: element(c, dtype, held.get(c, at)),
+            can_fail=dtype.is_integer and dtype != elements.type,
+        )
     if isinstance(x, tuple) and not x:
         return from_table(np.empty(0))
     if not isinstance(x, tuple):
         raise Unsupported(f"expected a number or an array, not {noun(x)}")
-    rows = [as_array(context, item) for item in x]
+    rows = [
+        element(context, dtype, item)
+        if dtype and is_numeric(item)
+        else as_array(context, item, dtype)
+        for item in x
+    ]
     arrays = [row for row in rows if isinstance(row, Array)]
     if len({row.ndim if isinstance(row, Array) else 0 for row in rows}) > 1:
         raise Unsupported("the rows of an array must have the same number of dimensions")

@@ -53,9 +53,11 @@ _FUNCTIONS = """
 """
 _ARRAY_METHODS: dict[str, Any] = {
     **{name: getattr(np, name) for name in _FUNCTIONS.split()},
-    **{name: getattr(np.ndarray, name) for name in ("sort", "fill", "flatten", "item", "view")},
+    **{
+        name: getattr(np.ndarray, name)
+        for name in ("sort", "fill", "flatten", "item", "tolist", "view")
+    },
     **dict.fromkeys(("conj", "conjugate"), np.ndarray.conjugate),
-    "tolist": list,
     "bit_length": int.bit_length,
     "bit_count": int.bit_count,
     "is_integer": float.is_integer,

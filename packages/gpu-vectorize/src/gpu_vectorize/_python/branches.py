@@ -34,8 +34,6 @@ Variables: TypeAlias = dict[str, Any]
 
 # The variable that holds what an expression or a function gives.
 RESULT = "<result>"
-# A branch of up to this many integer or boolean ops costs less than deciding whether to run it.
-_TRIVIAL = 4
 
 
 class ExitKind(Enum):
@@ -124,7 +122,7 @@ class _Join:
         self._context, self._condition, self._blocks = context, condition, blocks
         self._results: dict[tuple[Value | None, Value | None], Value] = {}
         for block in blocks:
-            if _is_trivial(block):
+            if block.is_trivial:
                 for op in block.ops:
                     context.append(op)
                 block.ops = []
@@ -230,11 +228,3 @@ class _Join:
         result = self._results.setdefault(pair, Value(self._context, like.type))
         self._context.ceilings[result] = [value for value in pair if value is not None]
         return result
-
-
-def _is_trivial(block: Block) -> bool:
-    # Float arithmetic stays in its branch, so that an infinity there cannot spoil a gradient.
-    return block.cost <= _TRIVIAL and all(
-        not (op.effect or op.blocks) and (op.opcode == "const" or op.result.type.kind != "float")
-        for op in block.ops
-    )

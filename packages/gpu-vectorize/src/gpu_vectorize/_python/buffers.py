@@ -28,7 +28,7 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
     "rem": lambda a, b: a - b * int(a / b) if b else 0,
     "minimum": min,
     "maximum": max,
-    "cast": int,
+    **dict.fromkeys(("cast", "low_bits"), int),
     "select": lambda condition, a, b: a if condition else b,
 }
 
@@ -165,6 +165,6 @@ def _plan(context: Context, value: Value, steps: dict[Value, HostOp], *, guess: 
     elif op.opcode == "select" and not plan(op.operands[0]):
         if guess and plan(op.operands[1]):
             steps[value] = lambda shapes, known: known[op.operands[1]]
-    elif op.opcode in _ON_HOST and all(map(plan, op.operands)):
-        steps[value] = lambda shapes, known: _ON_HOST[op.opcode](*map(known.get, op.operands))
+    elif (opcode := op.arithmetic) in _ON_HOST and all(map(plan, op.operands)):
+        steps[value] = lambda shapes, known: _ON_HOST[opcode](*map(known.get, op.operands))
     return value in steps

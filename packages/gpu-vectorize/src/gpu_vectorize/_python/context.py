@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from gpu_vectorize._ir import OPCODES, Block, Builder, Op, Type, Value, boolean
+from gpu_vectorize._ir import OPCODES, Block, Builder, Failure, Op, Type, Value, boolean
 from gpu_vectorize._python.facts import Facts
 from gpu_vectorize._python.guards import Guards
 from gpu_vectorize._python.hazards import Hazards
@@ -75,9 +75,8 @@ class Context(Builder):
         return results
 
     def append(self, op: Op) -> None:
-        """Add an op whose results exist already."""
         self.spend(len(op.results))
-        self._block.append(op)
+        super().append(op)
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
@@ -123,12 +122,14 @@ class Context(Builder):
         self.check(self.const(False, boolean), exception, message)
         raise Unreachable
 
+    def failure(self, exception: type[Exception], message: str) -> Failure:
+        return Failure(exception, f"{message} ({self.line})")
+
     def require(self, flag: Flag, exception: type[Exception], message: str) -> None:
         """Make the call raise, and name the line, if it gets here and the flag is false."""
+        super().require(flag, exception, message)
         if flag is False:
-            self.fail(exception, f"{message} ({self.line})")
-        if isinstance(flag, Value):
-            self.check(flag, exception, f"{message} ({self.line})")
+            raise Unreachable
 
     def value(self, flag: Flag) -> Value:
         return flag if isinstance(flag, Value) else self.const(flag, boolean)

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from gpu_vectorize._ir import Type
-from gpu_vectorize._python.ufuncs import Kind
+from gpu_vectorize._python.common_kinds import CommonKind
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Facts:
     # The array expressions that need memory; see `hazards`.
     stored: set[Hashable] = field(default_factory=set)
     # The lists that are assigned into, with the kind of their items, and those that change length.
-    lists: dict[Hashable, Kind] = field(default_factory=dict)
+    lists: dict[Hashable, CommonKind] = field(default_factory=dict)
     resized: set[Hashable] = field(default_factory=set)
     # Each loop and variable in which an array passes to the next turn; see `carried`. If a turn
     # makes the array, this has its type and number of dimensions. A `shared` one has an alias.

@@ -52,7 +52,13 @@ from gpu_vectorize._python.sequences import Generator, items_of, iterate
 from gpu_vectorize._python.statements import Statements
 from gpu_vectorize._python.syntax import FunctionNode, bound_names, syntax_of
 from gpu_vectorize._python.temporaries import settled
-from gpu_vectorize._python.ufuncs import NUMPY_RULES, Unsupported, is_numeric, promote
+from gpu_vectorize._python.ufuncs import (
+    NUMPY_RULES,
+    PRELUDE_RULES,
+    Unsupported,
+    is_numeric,
+    promote,
+)
 from gpu_vectorize._python.values import (
     Choice,
     Composite,
@@ -176,7 +182,7 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         return library.call_library(context, function, *given)
     if function := stand_in(callee):
         given = _library_arguments(context, callee, args, kwargs)
-        with context.using(NUMPY_RULES):
+        with context.using(PRELUDE_RULES):
             return _inline(context, function, *given)
     if is_named_tuple_class(callee):
         return library.adopt(context, named_tuple(callee, args, kwargs))

@@ -13,7 +13,7 @@ from gpu_vectorize._python.arrays import (
     Indices,
     allocate,
     as_array,
-    as_operand,
+    as_assigned,
     assign,
     checked,
     derived,
@@ -243,11 +243,11 @@ def store(context: Context, x: Any, key: Any, value: Any) -> None:
         raise Unsupported(f"a kernel cannot assign to an item of {what}", remedy)
     keys = _keys(context, key)
     if any(isinstance(each, Array) for each in keys):
-        assign(context, _advanced(context, x, keys), as_operand(context, value))
+        assign(context, _advanced(context, x, keys), as_assigned(context, value, x.type))
         return
     parts = _locate(context, x, keys)
     if not all(map(is_numeric, parts)):
-        target, source = select(context, x, parts), as_operand(context, value)
+        target, source = select(context, x, parts), as_assigned(context, value, x.type)
         if isinstance(value, tuple) and len(value) > 1 and source.ndim == target.ndim > 1:
             # NumPy assigns such rows one by one, so each sees the writes of those before it.
             fitting = equal(context, target.shape[0], len(value))
@@ -257,7 +257,7 @@ def store(context: Context, x: Any, key: Any, value: Any) -> None:
         else:
             assign(context, target, source)
     elif is_numeric(value):
-        x.set(context, parts, as_operand(context, value))
+        x.set(context, parts, as_assigned(context, value, x.type))
     else:
         raise Unsupported(f"an element of an array cannot hold {noun(value)}")
 

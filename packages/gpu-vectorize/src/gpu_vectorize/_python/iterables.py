@@ -24,6 +24,7 @@ from gpu_vectorize._python.ufuncs import (
     is_numeric,
     kind_of,
     storage,
+    weakened,
 )
 from gpu_vectorize._python.values import (
     definite,
@@ -112,7 +113,8 @@ def _fsum(context: Context, iterable: Any, /) -> Any:
             lost = (abs(total) >= abs(x)).select(total - new + x, x - new + total)
             return Scalar.of(new), Scalar.of((abs(new) < math.inf).select(error + lost, 0))
 
-    return operator(context, "add", *definite(context, fold(context, iterable, (0.0, 0.0), step)))
+    total, error = definite(context, fold(context, iterable, (0.0, 0.0), step))
+    return weakened(context, operator(context, "add", total, error))
 
 
 ITERABLE_FUNCTIONS: dict[Any, Callable[..., Any]] = {

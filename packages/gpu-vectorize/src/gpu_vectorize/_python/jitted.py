@@ -21,12 +21,14 @@ class Jitted:
     """A function with numba's type rules, as `njit` makes one.
 
     `loops` are its signatures, if it was given any, and `locals` the types fixed for variables.
+    Without an `error_model` it has that of the numba function which calls it, or else "python".
     """
 
     function: Any
     loops: tuple[Loop, ...] = ()
     locals: Mapping[str, Type] = field(default_factory=dict)
     fastmath: bool = False
+    error_model: str | None = None
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -95,8 +97,8 @@ def from_numba(x: Any) -> Any:
     kinds = {cls.__name__ for cls in type(x).__mro__}
     if "Dispatcher" in kinds:
         listed = () if x._can_compile else x.nopython_signatures
-        settings = settings_of(x.targetoptions, x.locals)
-        return Jitted(x.py_func, tuple(map(parse_loop, listed)), **settings)
+        settings, model = settings_of(x.targetoptions, x.locals), x.targetoptions.get("error_model")
+        return Jitted(x.py_func, tuple(map(parse_loop, listed)), **settings, error_model=model)
     if kinds & {"DUFunc", "GUFunc"}:
         inner = x._dispatcher
         loops = tuple(parse_loop(each.signature) for each in inner.overloads.values() if x._frozen)

@@ -23,8 +23,10 @@ from gpu_vectorize._python.signatures import Declared, Loop
 from gpu_vectorize._python.stencils import call_stencil
 from gpu_vectorize._python.ufuncs import (
     NUMBA_RULES,
+    RAISING_NUMBA_RULES,
     Kind,
     Numeric,
+    TypeRules,
     Unsupported,
     Weak,
     construct,
@@ -49,7 +51,8 @@ def call_jitted(
     context: Context, jitted: Jitted, args: list[Any], kwargs: dict[str, Any], inline: Inline
 ) -> Any:
     """Translate a call. Numbers have fixed types on their way in, and on their way out."""
-    site, is_nested = context.site, context.rules is NUMBA_RULES
+    site, is_nested = context.site, context.rules in (NUMBA_RULES, RAISING_NUMBA_RULES)
+    rules = _rules_of(jitted, context.rules if is_nested else RAISING_NUMBA_RULES)
     args = [_unified(context, x) for x in args]
     kwargs = {name: _unified(context, x) for name, x in kwargs.items()}
     if kwargs and (jitted.loops or type(jitted) is not Jitted):
@@ -58,7 +61,7 @@ def call_jitted(
 
     def run(context: Context, *given: Any) -> Any:
         # A ufunc runs where its elements are read, so it keeps the site of the call.
-        with context.within(site), context.using(NUMBA_RULES, fastmath=jitted.fastmath):
+        with context.within(site), context.using(rules, fastmath=jitted.fastmath):
             declared = [*loop.parameters, *[Declared(None)] * len(given)]
             result = inline([*map(_as_declared, [context] * len(given), given, declared)], kwargs)
             return _as_result(context, result, loop.result)
@@ -68,6 +71,12 @@ def call_jitted(
     if isinstance(jitted, Stencil):
         return call_stencil(context, jitted, args, run)
     return elementwise(context, run, *args) if isinstance(jitted, Ufunc) else run(context, *args)
+
+
+def _rules_of(jitted: Jitted, inherited: TypeRules) -> TypeRules:
+    if isinstance(jitted, Ufunc | Gufunc) or jitted.error_model == "numpy":
+        return NUMBA_RULES
+    return RAISING_NUMBA_RULES if jitted.error_model else inherited
 
 
 def _unified(context: Context, x: Any) -> Any:

@@ -15,7 +15,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_vectorize._ir import i64
-from gpu_vectorize._python.arrays import MAX_LENGTH, Array, Indices, allocate, growing
+from gpu_vectorize._passes.ranges import MAX_LENGTH
+from gpu_vectorize._python.arrays import Array, Indices, allocate, growing
+from gpu_vectorize._python.common_kinds import CommonKind
 from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.sequences import (
     Generator,
@@ -30,14 +32,12 @@ from gpu_vectorize._python.sequences import (
     unpacked,
 )
 from gpu_vectorize._python.ufuncs import (
-    Kind,
     Numeric,
     Scalar,
     Unsupported,
     Weak,
     convert,
     is_numeric,
-    kind_of,
     operate,
     storage,
 )
@@ -55,7 +55,7 @@ class List(Composite):
     is_list = True
 
     sites: frozenset[Hashable]
-    kind: Kind
+    common: CommonKind
     cells: Array
     length: Numeric | Array
 
@@ -65,11 +65,11 @@ class List(Composite):
             length = Scalar(Weak(int), length.get(context, [0]).parts, (0, MAX_LENGTH))
 
         def read(context: Context, whole: List, at: Indices) -> Numeric:
-            return Scalar(whole.kind, whole.cells.get(context, at).parts)
+            return whole.common.number(whole.cells.get(context, at).parts)
 
         def write(context: Context, whole: List, at: Indices, x: Numeric) -> None:
-            _admit(context, whole.sites, [whole.kind, kind_of(x)])
-            whole.cells.set(context, at, convert(context, x, whole.kind))
+            _admit(context, whole.sites, [whole.common.admitting(context.rules, [x])])
+            whole.cells.set(context, at, convert(context, x, whole.common.kind))
 
         return Array(self.cells.type, (length,), self, read, write, self.cells.sources)
 
@@ -77,8 +77,8 @@ class List(Composite):
     def one_of(cls, context: Context, options: list[tuple[Flag, Any]]) -> List:
         lists = [each for _, each in options]
         sites = frozenset().union(*(each.sites for each in lists))
-        kind = _admit(context, sites, [each.kind for each in lists])
-        if any(each.kind != kind for each in lists):
+        kind = _admit(context, sites, [each.common for each in lists])
+        if any(each.common != kind for each in lists):
             raise Unsupported("these lists hold different types")  # not so in the next attempt
         cells = Array.one_of(context, [(flag, each.cells) for flag, each in options])
         if not any(isinstance(each.length, Array) for each in lists):
@@ -92,10 +92,12 @@ def is_list(x: Any) -> bool:
     return isinstance(x, List | ListDisplay)
 
 
-def _admit(context: Context, sites: frozenset[Hashable], kinds: Sequence[Kind]) -> Kind:
+def _admit(context: Context, sites: frozenset[Hashable], kinds: Sequence[CommonKind]) -> CommonKind:
     """Widen the kind of the lists that these sites make."""
     known = context.facts.lists
-    kind = context.rules.unify([*kinds, *(known[site] for site in sites if site in known)])
+    kind = CommonKind()
+    for other in (*kinds, *(known[site] for site in sites if site in known)):
+        kind = kind.joined(context.rules, other)
     known.update(dict.fromkeys(sites, kind))
     return kind
 
@@ -114,19 +116,20 @@ def new_list(context: Context, *parts: Any, copies: Any = 1) -> List | ListDispl
         try:
             items = [item for x in parts for item in unpacked(context, x)]
         except UnknownLength:
-            facts.lists[site] = Weak(bool)
+            facts.lists[site] = CommonKind()
             raise
         context.spend(length)
         return ListDisplay(items * copies, frozenset([site]))
 
     sites = frozenset([site])
-    kind = _admit(context, sites, [Weak(bool)])
+    kind = _admit(context, sites, [])
+    type_ = storage(kind.kind)
     is_filtered = any(isinstance(x, Generator) and x.is_filtered for x in sources)
     if is_filtered or site in facts.resized:
-        made = List(sites, kind, growing(context, storage(kind)), allocate(context, i64, [1]))
+        made = List(sites, kind, growing(context, type_), allocate(context, i64, [1]))
         _set_length(context, made, 0)
     else:
-        made = List(sites, kind, allocate(context, storage(kind), [length]), length)
+        made = List(sites, kind, allocate(context, type_, [length]), length)
 
     def put(position: Any, item: Any) -> Any:
         if isinstance(made.length, Array):

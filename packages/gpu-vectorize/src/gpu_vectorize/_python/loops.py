@@ -31,8 +31,9 @@ from gpu_vectorize._python.branches import (
     resume,
 )
 from gpu_vectorize._python.carried import Carrier, Uncarried
+from gpu_vectorize._python.common_kinds import CommonKind
 from gpu_vectorize._python.context import Context, Flag, Unreachable
-from gpu_vectorize._python.ufuncs import Kind, Scalar, is_numeric, kind_of, storage
+from gpu_vectorize._python.ufuncs import Kind, Scalar, is_numeric, storage
 from gpu_vectorize._python.values import (
     Missing,
     Token,
@@ -210,7 +211,10 @@ class _Loop:
 
     def _exits(self, endless: bool, entered: bool) -> Flow:
         context = self._context
-        after = self._variables({slot.now: slot.last for slot in self._slots})
+        after = self._outer | self._header
+        for name, slots in self._carried.items():
+            lasts = (slot.last for slot in slots)
+            after[name] = _assemble(self._forms[name], lasts, is_final=True)
         for name, end in self._ends.items() if entered else ():
             if not any(isinstance(x, Missing) for _, x in options_of(end)):
                 options = options_of(after[name])
@@ -254,7 +258,7 @@ class _Loop:
         form = _widen(self._context, form, x)
         x = self._convert(x, form)
         # A number that may not fit adds a `Missing`.
-        self._forms[name] = _widen(self._context, form, x)
+        self._forms[name] = _widen(self._context, form, x, with_numbers=False)
         return x
 
     def _convert(self, x: Any, form: Form) -> Any:
@@ -268,7 +272,7 @@ class _Loop:
             if not is_numeric(y)
         ]
         if numbers:
-            number, overflows = unify(context, numbers, form[_NUMBER])
+            number, overflows = unify(context, numbers, form[_NUMBER].kind)
             options += overflows
             options.append((context.negate(context.either(*(f for f, _ in options))), number))
         return choice(options)
@@ -282,7 +286,7 @@ class _Loop:
             if len(form) > 1:
                 values.append(context.value(context.either(*(flag for flag, _ in found))))
             if key == _NUMBER:
-                zeros = (context.const(0, part) for part in _part_types(detail))
+                zeros = (context.const(0, part) for part in _part_types(detail.kind))
                 values += found[0][1].parts if found else zeros
             elif isinstance(detail, tuple):
                 items = found[0][1] if found else [Uncarried] * len(detail)
@@ -305,15 +309,17 @@ def _form_key(x: Any) -> Hashable:
     return _NUMBER if is_numeric(x) else merge_key(x)
 
 
-def _widen(context: Context, form: Form, x: Any) -> Form:
+def _widen(context: Context, form: Form, x: Any, *, with_numbers: bool = True) -> Form:
     wider = dict(form)
     options = [y for _, y in options_of(x)]
-    if kinds := [kind_of(y) for y in options if is_numeric(y)]:
-        wider[_NUMBER] = context.rules.unify([*kinds, form.get(_NUMBER, kinds[0])])
+    if numbers := [y for y in options if with_numbers and is_numeric(y)]:
+        wider[_NUMBER] = form.get(_NUMBER, CommonKind()).admitting(context.rules, numbers)
     for y in options:
         if isinstance(y, tuple):
             items = zip(form.get(merge_key(y), [{}] * len(y)), y, strict=True)
-            wider[merge_key(y)] = rebuilt(y, [_widen(context, *pair) for pair in items])
+            wider[merge_key(y)] = rebuilt(
+                y, [_widen(context, *pair, with_numbers=with_numbers) for pair in items]
+            )
         elif not is_numeric(y):
             wider[merge_key(y)] = y
     return wider
@@ -324,13 +330,17 @@ def _part_types(kind: Kind) -> list[Type]:
     return [type_.part] * (2 if type_.kind == "complex" else 1)
 
 
-def _assemble(form: Any, values: Iterator[Value]) -> Any:
+def _assemble(form: Any, values: Iterator[Value], *, is_final: bool = False) -> Any:
+    """A variable from its slots. After the loop, a Python int no longer takes a type it meets."""
     options: list[tuple[Flag, Any]] = []
     for key, detail in form.items():
         flag = next(values) if len(form) > 1 else True
         if key == _NUMBER:
-            detail = Scalar(detail, tuple(next(values) for _ in _part_types(detail)))
+            parts = tuple(next(values) for _ in _part_types(detail.kind))
+            detail = Scalar(detail.kind, parts) if is_final else detail.number(parts)
         elif isinstance(detail, tuple):
-            detail = rebuilt(detail, [_assemble(item, values) for item in detail])
+            detail = rebuilt(
+                detail, [_assemble(item, values, is_final=is_final) for item in detail]
+            )
         options.append((flag, detail))
     return choice(options)

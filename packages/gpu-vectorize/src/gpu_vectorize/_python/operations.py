@@ -30,6 +30,7 @@ from gpu_vectorize._python.ufuncs import (
     Unsupported,
     is_numeric,
 )
+from gpu_vectorize._python.ufuncs.numba_types import check_divisor
 from gpu_vectorize._python.values import (
     Composite,
     definite,
@@ -49,6 +50,8 @@ def is_constant(x: Any) -> bool:
 def operator(context: Context, name: str, *operands: Any) -> Any:
     """The Python operator that stands for the ufunc `name`."""
     if all(map(is_numeric, operands)):
+        if context.rules.checks_divisors:
+            check_divisor(context, name, *operands)
         return context.rules.operator(context, name, *operands)
     if any(isinstance(x, Array) for x in operands):
         return broadcast(context, context.rules.operator, name, operands)

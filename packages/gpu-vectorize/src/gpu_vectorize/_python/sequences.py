@@ -156,6 +156,9 @@ def count_of(context: Context, start: Numeric, stop: Numeric, step: Numeric) -> 
     span = high if same(low, 0) else operate(context, "subtract", high, low)
     if same(stride, 1) and (same(low, 0) or span.bounds):
         return extreme(context, max, span, 0)
+    if isinstance(stride, int) and max(bounds_of(span)) + stride < _LARGEST:
+        rounded_up = add(context, extreme(context, max, span, 0), stride - 1)
+        return operate(context, "floor_divide", rounded_up, stride)
     # As unsigned numbers, the span and the stride cannot overflow.
     gap, each = (
         convert(context, x, u64, checked=False).value

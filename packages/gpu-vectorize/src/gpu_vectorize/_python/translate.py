@@ -19,7 +19,15 @@ from gpu_vectorize._python.frame import as_results, call
 from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
 from gpu_vectorize._python.library import adopt
 from gpu_vectorize._python.syntax import FLATTEN, TOO_DEEP, syntax_of
-from gpu_vectorize._python.ufuncs import Scalar, Unsupported, Weak, convert, kind_of, storage
+from gpu_vectorize._python.ufuncs import (
+    ANY_TYPE,
+    Scalar,
+    Unsupported,
+    Weak,
+    convert,
+    kind_of,
+    storage,
+)
 from gpu_vectorize._python.values import options_of
 
 
@@ -167,7 +175,8 @@ def _argument(context: Context, kind: ArgumentKind, name: str) -> Any:
         return adopt(context, kind.value)
     if isinstance(kind, ArrayType):
         return from_parameter(context, context.parameter(kind, name), kind)
-    return Scalar.of(context.parameter(storage(kind), name), weak=isinstance(kind, Weak))
+    number = Scalar.of(context.parameter(storage(kind), name), weak=isinstance(kind, Weak))
+    return replace(number, must_fit=ANY_TYPE)
 
 
 def _stand_ins(context: Context, otypes: Sequence[Type] | None, ndims: Sequence[int] | None) -> Any:

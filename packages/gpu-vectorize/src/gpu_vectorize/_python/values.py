@@ -13,13 +13,13 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from gpu_vectorize._ir import Value
+from gpu_vectorize._python.common_kinds import CommonKind, common_kind, must_fit
 from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.ufuncs import (
     Kind,
     Numeric,
     Scalar,
     Unsupported,
-    Weak,
     convert,
     describe,
     fits,
@@ -85,7 +85,7 @@ def keep_in_memory(context: Context, values: Sequence[Any], *, if_mixed: bool = 
     """Have the next attempt put the lists among these in memory, perhaps only if one is already."""
     if not if_mixed or any(isinstance(x, Composite) and x.is_list for x in values):
         for display in (x for x in values if isinstance(x, ListDisplay)):
-            kind = context.rules.unify([Weak(bool), *map(kind_of, filter(is_numeric, display))])
+            kind = CommonKind().admitting(context.rules, filter(is_numeric, display))
             for site in display.sites:
                 context.facts.lists.setdefault(site, kind)
 
@@ -189,7 +189,7 @@ def definite(context: Context, x: Any) -> Any:
         return definite(context, options[0][1])
     first = options[0][1]
     if all(is_numeric(option) for _, option in options):
-        return converted(context, options, context.rules.unify(kind_of(y) for _, y in options))
+        return converted(context, options, common_kind(context.rules, (y for _, y in options)))
     if isinstance(first, Composite) and all(type(option) is type(first) for _, option in options):
         return first.one_of(context, options)
     keep_in_memory(context, [option for _, option in options])
@@ -215,7 +215,7 @@ def unify(
     result: Scalar | None = None
     overflows: list[tuple[Flag, Missing]] = []
     for flag, number in reversed(options):
-        overflow = context.both(flag, context.negate(fits(number, storage(kind))))
+        overflow = context.both(flag, context.negate(fits(number, kind)))
         if overflow is not False:
             missing = Missing(OverflowError, overflow_message(number, storage(kind)))
             overflows.append((overflow, missing))
@@ -236,7 +236,8 @@ def converted(context: Context, options: list[tuple[Flag, Numeric]], kind: Kind)
 def combine(a: Scalar, b: Scalar, pick: Callable[[Value, Value], Value]) -> Scalar:
     """One of two numbers of the same kind."""
     bounds = a.bounds and b.bounds and (min(a.bounds + b.bounds), max(a.bounds + b.bounds))
-    return Scalar(a.kind, tuple(map(pick, a.parts, b.parts)), bounds)
+    ends = must_fit(a) + must_fit(b)
+    return Scalar(a.kind, tuple(map(pick, a.parts, b.parts)), bounds, (min(ends), max(ends)))
 
 
 def flag_of(context: Context, x: Any) -> Flag:

@@ -13,7 +13,7 @@ from gpu_vectorize._python.arrays import (
     Array,
     Indices,
     as_array,
-    as_operand,
+    as_assigned,
     assign,
     derived,
     element_at,
@@ -28,7 +28,7 @@ from gpu_vectorize._python.context import Context
 from gpu_vectorize._python.guards import same
 from gpu_vectorize._python.indexing import WHOLE, nonzero, subscript
 from gpu_vectorize._python.sequences import Items, Slice, extreme, in_range, integer, less
-from gpu_vectorize._python.ufuncs import Numeric, Unsupported, is_numeric, operate
+from gpu_vectorize._python.ufuncs import Numeric, Unsupported, is_numeric, operate, weakened
 
 
 def _sizes(context: Context, shape: Sequence[Any]) -> list[Numeric]:
@@ -166,14 +166,15 @@ def _ndenumerate(context: Context, arr: Any) -> Items:
 
 
 def _fill(context: Context, a: Array, value: Any, /) -> None:
-    assign(context, a, as_operand(context, value))
+    assign(context, a, as_assigned(context, value, a.type))
 
 
 def _item(context: Context, a: Any, /, *index: Any) -> Any:
     whole = flat(context, a)
     if not index:
         context.require(equal(context, whole.shape[0], 1), ValueError, "this is not one element")
-    return subscript(context, a if len(index) > 1 else whole, index or 0)
+    number = subscript(context, a if len(index) > 1 else whole, index or 0)
+    return number if context.rules.has_python_numbers else weakened(context, number)
 
 
 VIEWS: dict[Any, Callable[..., Any]] = {

@@ -15,7 +15,7 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> A
     if stop is None:
         start, stop = 0, start
     if np.result_type(start, stop, step).kind != "f":
-        return np.array(range(start, stop, step), dtype)
+        return np.asarray(np.array(range(start, stop, step)), dtype)
     if step == 0:
         raise ZeroDivisionError("the step of arange is zero")
     counts = np.array(range(math.ceil((stop - start) / step)))

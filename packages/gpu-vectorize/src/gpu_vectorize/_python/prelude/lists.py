@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from gpu_vectorize._python.prelude.ordering import heapsort
 from gpu_vectorize._python.prelude.table import drop_last, implements
 
@@ -74,3 +76,8 @@ def _index(items: Any, item: Any, /) -> Any:
 @implements(list.count, tuple.count)
 def _count(items: Any, item: Any, /) -> Any:
     return sum(1 for each in items if each == item)
+
+
+@implements(np.ndarray.tolist)
+def _tolist(a: Any, /) -> Any:
+    return a.item() if a.ndim == 0 else [each.tolist() for each in a]

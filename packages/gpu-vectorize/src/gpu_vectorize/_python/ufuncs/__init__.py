@@ -2,9 +2,19 @@
 
 from gpu_vectorize._python.ufuncs.apply import UFUNCS, apply, call, exact
 from gpu_vectorize._python.ufuncs.functions import ELEMENTWISE, as_float
-from gpu_vectorize._python.ufuncs.operators import OPERATORS, construct, operate
-from gpu_vectorize._python.ufuncs.rules import Kind, Unsupported, Weak, describe, promote, storage
+from gpu_vectorize._python.ufuncs.operators import OPERATORS, construct, operate, weakened
+from gpu_vectorize._python.ufuncs.rules import (
+    PYTHON_INTS,
+    Kind,
+    Unsupported,
+    Weak,
+    describe,
+    limits,
+    promote,
+    storage,
+)
 from gpu_vectorize._python.ufuncs.scalars import (
+    ANY_TYPE,
     Numeric,
     Scalar,
     bounds_of,
@@ -16,11 +26,18 @@ from gpu_vectorize._python.ufuncs.scalars import (
     truth,
 )
 from gpu_vectorize._python.ufuncs.special import special_function
-from gpu_vectorize._python.ufuncs.type_rules import NUMBA_RULES, NUMPY_RULES, TypeRules
+from gpu_vectorize._python.ufuncs.type_rules import (
+    NUMBA_RULES,
+    NUMPY_RULES,
+    PRELUDE_RULES,
+    RAISING_NUMBA_RULES,
+    TypeRules,
+)
 
 __all__ = [
-    "ELEMENTWISE", "NUMBA_RULES", "NUMPY_RULES", "OPERATORS", "UFUNCS", "Kind", "Numeric", "Scalar",
-    "TypeRules", "Unsupported", "Weak", "apply", "as_float", "bounds_of", "call", "construct",
-    "convert", "describe", "exact", "fits", "is_numeric", "kind_of", "operate", "overflow_message",
-    "promote", "special_function", "storage", "truth",
+    "ANY_TYPE", "ELEMENTWISE", "NUMBA_RULES", "NUMPY_RULES", "OPERATORS", "PRELUDE_RULES",
+    "PYTHON_INTS", "RAISING_NUMBA_RULES", "UFUNCS", "Kind", "Numeric", "Scalar", "TypeRules",
+    "Unsupported", "Weak", "apply", "as_float", "bounds_of", "call", "construct", "convert",
+    "describe", "exact", "fits", "is_numeric", "kind_of", "limits", "operate", "overflow_message",
+    "promote", "special_function", "storage", "truth", "weakened",
 ]  # fmt: skip

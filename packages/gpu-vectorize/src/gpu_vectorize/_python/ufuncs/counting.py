@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from gpu_vectorize._ir import Builder, Value, f64, i64, u64
 from gpu_vectorize._python.ufuncs.integers import INTEGER, by_doubling, opcode, unsigned
 from gpu_vectorize._python.ufuncs.rules import Unsupported, describe, limits, storage
-from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, kind_of
+from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, bounds_of, convert, kind_of
 
 _LARGEST = limits(i64)[1]
 _FACTORIALS = [math.factorial(n) for n in range(21)]
@@ -76,6 +77,27 @@ def _comb(builder: Builder, n: Numeric, k: Numeric, /) -> Scalar:
     return _running(builder.op("minimum", part, whole - part), part <= whole, step)
 
 
+def _magnitude(builder: Builder, x: Numeric) -> Value:
+    return unsigned(INTEGER["absolute"](_integer(builder, x)))
+
+
+def _gcd(builder: Builder, /, *integers: Numeric) -> Scalar:
+    sizes = [_magnitude(builder, x) for x in integers] or [builder.const(0, u64)]
+    divisor = functools.reduce(INTEGER["gcd"], sizes)
+    if all(max(map(abs, bounds_of(x))) > _LARGEST for x in integers):
+        builder.require(divisor <= _LARGEST, OverflowError, _TOO_LARGE)
+    return Scalar.of(divisor.cast(i64))
+
+
+def _lcm(builder: Builder, /, *integers: Numeric) -> Scalar:
+    sizes, multiple = [_magnitude(builder, x) for x in integers], builder.const(1, u64)
+    for size in sizes:
+        multiple = size.eq(0).select(0, multiple)  # so that nothing overflows on the way to zero
+    for size in sizes:
+        multiple = _product(quot(multiple, INTEGER["gcd"](multiple, size)), size)
+    return Scalar.of(multiple.cast(i64))
+
+
 def modular_power(builder: Builder, base: Numeric, exp: Numeric, mod: Numeric) -> Scalar:
     """`pow` with three arguments, for a positive modulus."""
     signed = _integer(builder, mod).cast(i64)
@@ -97,14 +119,14 @@ def modular_power(builder: Builder, base: Numeric, exp: Numeric, mod: Numeric) -
 
 
 def _of_magnitude(count: Callable[[Value], Value]) -> Callable[..., Scalar]:
-    return lambda builder, x, /: Scalar.of(
-        count(unsigned(INTEGER["absolute"](_integer(builder, x)))).cast(i64)
-    )
+    return lambda builder, x, /: Scalar(i64, (count(_magnitude(builder, x)).cast(i64),), (0, 64))
 
 
 COUNTING: dict[Any, Callable[..., Scalar]] = {
     math.factorial: _factorial,
     math.isqrt: _isqrt,
+    math.gcd: _gcd,
+    math.lcm: _lcm,
     math.perm: _perm,
     math.comb: _comb,
     int.bit_length: _of_magnitude(lambda x: 64 - opcode("clz")(x)),

@@ -1,7 +1,8 @@
 """The elementwise functions that are not ufuncs, in terms of ufuncs.
 
 Each function here takes the builder and then numbers. Python's own, unlike NumPy's, give a Python
-number for Python numbers, so that `x * math.sqrt(2)` keeps the type of `x`.
+number for Python numbers, so that `x * math.sqrt(2)` keeps the type of `x`. Their ints and bools
+are always Python's.
 """
 
 from __future__ import annotations
@@ -31,7 +32,15 @@ from gpu_vectorize._python.ufuncs.operators import (
     type_of,
     weakened,
 )
-from gpu_vectorize._python.ufuncs.rules import WEAK, Unsupported, limits, promote, storage
+from gpu_vectorize._python.ufuncs.python_ints import python_int
+from gpu_vectorize._python.ufuncs.rules import (
+    PYTHON_INTS,
+    WEAK,
+    Unsupported,
+    limits,
+    promote,
+    storage,
+)
 from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, is_weak, kind_of
 
 Elementwise = Callable[..., Any]
@@ -43,7 +52,7 @@ def _python(function: Elementwise, exact: Callable[..., Any] | None = None) -> E
     @functools.wraps(function)
     def wrapper(builder: Builder, /, *operands: Numeric, **named: Numeric) -> Any:
         if not all(map(is_weak, (*operands, *named.values()))):
-            return function(builder, *operands, **named)
+            return _with_python_ints(builder, function(builder, *operands, **named))
         if exact and is_constant(*operands, *named.values()):
             with contextlib.suppress(ArithmeticError, TypeError, ValueError):
                 return exact(*operands, **named)
@@ -53,17 +62,17 @@ def _python(function: Elementwise, exact: Callable[..., Any] | None = None) -> E
     return wrapper
 
 
+def _with_python_ints(builder: Builder, result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(_with_python_ints(builder, item) for item in result)
+    return result if type_of(result).kind in ("float", "complex") else weakened(builder, result)
+
+
 def as_float(builder: Builder, x: Numeric) -> Numeric:
     """A number as `math` takes it: an integer or a bool is a float64, and a weak one stays weak."""
     if type_of(x).kind in ("float", "complex"):
         return x
     return operate(builder, "multiply", x, 1.0) if is_weak(x) else construct(builder, f64, x)
-
-
-def _as_int(builder: Builder, x: Numeric) -> Numeric:
-    """A narrow integer or a bool as an int64, which stands in for Python's int."""
-    is_narrow = type_of(x).kind in ("bool", "int", "uint") and type_of(x).bits < 64
-    return construct(builder, i64, x) if is_narrow and not is_weak(x) else x
 
 
 def _taking(prepare: Elementwise, function: Elementwise) -> Elementwise:
@@ -111,6 +120,17 @@ def _recorded(function: MathFunction) -> Elementwise:
     return call
 
 
+def _of_formulas(function: MathFunction) -> Elementwise:
+    """Its integer results have the operands' type, unless those are all Python's."""
+    recorded = _recorded(function)
+
+    def call(builder: Builder, /, *given: Numeric, **named: Numeric) -> Any:
+        is_python = all(map(is_weak, (*given, *named.values())))
+        return (_python(recorded) if is_python else recorded)(builder, *given, **named)
+
+    return call
+
+
 def _real_only(x: Numeric) -> Numeric:
     if type_of(x).kind == "complex":
         raise Unsupported("this needs a real number", "Use `z.real` or `abs(z)`.")
@@ -121,7 +141,7 @@ def _whole(rounding: str | None) -> Elementwise:
     def function(builder: Builder, x: Numeric = 0, /) -> Numeric:
         if rounding and type_of(x).kind == "float":
             x = apply(builder, rounding, x)
-        return construct(builder, i64, _real_only(x))
+        return python_int(builder, x)
 
     return function
 
@@ -158,10 +178,14 @@ def _from_parts(builder: Builder, type_: Type, re: Numeric, im: Numeric) -> Scal
     return Scalar(type_, tuple(convert(builder, x, type_.part).value for x in (re, im)))
 
 
+def _float(builder: Builder, x: Numeric = 0.0, /) -> Numeric:
+    return weakened(builder, construct(builder, f64, _real_only(x)))
+
+
 def _complex(builder: Builder, real: Numeric = 0, imag: Numeric = None) -> Numeric:
     if imag is None:
-        return construct(builder, c128, real)
-    return _from_parts(builder, c128, _real_only(real), _real_only(imag))
+        return weakened(builder, construct(builder, c128, real))
+    return weakened(builder, _from_parts(builder, c128, _real_only(real), _real_only(imag)))
 
 
 def _around(builder: Builder, a: Numeric, decimals: Numeric = 0) -> Numeric:
@@ -181,7 +205,11 @@ def _around(builder: Builder, a: Numeric, decimals: Numeric = 0) -> Numeric:
 
 
 def _round(builder: Builder, number: Numeric, ndigits: Numeric = None) -> Numeric:
-    return _whole("rint")(builder, number) if ndigits is None else _around(builder, number, ndigits)
+    if ndigits is None:
+        return _python(_whole("rint"), round)(builder, number)
+    if not is_weak(number):
+        return _around(builder, number, ndigits)
+    return _python(_around, round)(builder, number, ndigits)
 
 
 def _where(builder: Builder, condition: Numeric, x: Numeric, y: Numeric, /) -> Scalar:
@@ -206,7 +234,7 @@ def _clip(
     type_ = storage(promote(map(kind_of, [a, *bounds.values()])))
     a = construct(builder, type_, a)
     for name, bound in bounds.items():
-        if type_.is_integer and kind_of(bound) == WEAK[i64]:
+        if type_.is_integer and kind_of(bound) in PYTHON_INTS:
             # A Python int beyond the type, on the side where it clips nothing, is no error.
             edge = limits(type_)[name == "minimum"]
             if is_constant(bound):
@@ -321,12 +349,6 @@ def _ulp(builder: Builder, x: Numeric, /) -> Numeric:
     return _where(builder, apply(builder, "isfinite", above), above, below)
 
 
-def _pow(builder: Builder, base: Numeric, exp: Numeric, mod: Numeric = None) -> Numeric:
-    if mod is None:
-        return operate(builder, "power", base, exp)
-    return _python(modular_power)(builder, base, exp, mod)
-
-
 def _complex_domain(name: str) -> Elementwise:
     def function(builder: Builder, z: Numeric, /) -> Numeric:
         single = kind_of(z) in (f32, c64)
@@ -360,8 +382,6 @@ _MATH: dict[str, Elementwise] = {
     **{name: _taking(as_float, function) for name, function in _OF_FLOATS.items()},
     **{name: _whole(name) for name in ("floor", "ceil", "trunc")},
     "ldexp": _ldexp,
-    "gcd": _taking(_as_int, _folded("gcd", 0)),
-    "lcm": _taking(_as_int, _folded("lcm", 1)),
 }
 
 
@@ -370,8 +390,10 @@ _CMATH: dict[str, Elementwise] = {
     "log": _complex_log,
     "phase": lambda builder, z, /: _angle(builder, z),
     "polar": lambda builder, z, /: (apply(builder, "absolute", z), _angle(builder, z)),
-    "rect": lambda builder, r, phi, /: _complex(
-        builder, *(apply(builder, "multiply", r, apply(builder, f, phi)) for f in ("cos", "sin"))
+    "rect": lambda builder, r, phi, /: _from_parts(
+        builder,
+        c128,
+        *(apply(builder, "multiply", r, apply(builder, f, phi)) for f in ("cos", "sin")),
     ),
     "isclose": _math_isclose,
 }
@@ -380,17 +402,17 @@ _PYTHON: dict[Any, Elementwise] = {
     **{getattr(math, name): function for name, function in _MATH.items() if hasattr(math, name)},
     **{getattr(cmath, name): _taking(as_float, function) for name, function in _CMATH.items()},
     int: _whole(None),
-    float: lambda builder, x=0.0, /: construct(builder, f64, _real_only(x)),
+    float: _float,
     complex: _complex,
-    round: _round,
 }
 
 
 # Each callable that works number by number, other than the ufuncs.
 ELEMENTWISE: dict[Any, Elementwise] = {
     **{python: _python(function, python) for python, function in _PYTHON.items()},
-    **{function: _python(_recorded(function)) for function in named_in("formula").values()},
-    pow: _pow,
+    **{function: _of_formulas(function) for function in named_in("formula").values()},
+    pow: _python(modular_power),
+    round: _round,
     **{python: _python(function, _if_small(python)) for python, function in COUNTING.items()},
     np.where: _where,
     np.clip: _clip,

@@ -46,6 +46,7 @@ from gpu_vectorize._python.ufuncs.operators import (
     type_of,
     weakened,
 )
+from gpu_vectorize._python.ufuncs.python_ints import DIVISIONS
 from gpu_vectorize._python.ufuncs.rules import Kind, Unsupported, Weak, describe, promote, storage
 from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, is_weak
 
@@ -126,6 +127,25 @@ def operator(builder: Builder, name: str, *operands: Numeric) -> Any:
     return apply(builder, name, *operands)
 
 
+def check_divisor(builder: Builder, name: str, *operands: Numeric) -> None:
+    """Make the call raise where the operator does under numba's default error model."""
+    if name == "power":
+        base, exponent = operands
+        is_whole = not any(_is_inexact(type_of(x)) for x in operands)
+        if not (is_whole or (is_constant(exponent) and type_of(exponent).is_integer)):
+            return
+        is_valid = apply(builder, "greater_equal", exponent, 0)
+        if not (is_constant(is_valid) and is_valid):
+            is_valid = apply(builder, "logical_or", is_valid, base)
+    elif name in DIVISIONS:
+        is_valid = operands[1]
+    else:
+        return
+    if not (is_constant(is_valid) and is_valid):
+        flag = convert(builder, is_valid, boolean).value
+        builder.require(flag, ZeroDivisionError, "division by zero")
+
+
 def _whole_power(builder: Builder, base: Value, exponent: Numeric) -> Scalar:
     """A power by squaring. A negative power of an integer is truncated."""
     one = builder.const(1, base.type)
@@ -204,11 +224,28 @@ def _pow_type(types: Sequence[Type]) -> Type:
     return f64 if types[1].is_integer else _float_type(types)
 
 
-def _keeping(function: Any, kept: Callable[[Type], bool]) -> Callable[..., Any]:
+def _keeping(conversion: Callable[..., Any], kept: Callable[[Type], bool]) -> Callable[..., Any]:
     """A conversion that leaves some types as they are."""
 
     def call(builder: Builder, x: Numeric = 0, /) -> Numeric:
-        return x if kept(type_of(x)) else ELEMENTWISE[function](builder, x)
+        return x if kept(type_of(x)) else conversion(builder, x)
+
+    return call
+
+
+def _whole(rounding: str) -> Callable[..., Any]:
+    """A conversion to an integer that, unlike Python's, never raises."""
+
+    def call(builder: Builder, x: Numeric = 0, /, *digits: Numeric) -> Numeric:
+        if digits:
+            return ELEMENTWISE[round](builder, x, *digits)
+        if type_of(x).kind == "complex":
+            raise Unsupported("this needs a real number", "Use `z.real` or `abs(z)`.")
+        if type_of(x).kind == "float":
+            return construct(builder, i64, apply(builder, rounding, x))
+        return construct(
+            builder, u64 if type_of(x).kind == "uint" and rounding != "rint" else i64, x
+        )
 
     return call
 
@@ -223,9 +260,11 @@ def _clip(builder: Builder, a: Numeric, *bounds: Any, **named: Any) -> Numeric:
 
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    int: _keeping(int, lambda type_: type_.is_integer),
-    float: _keeping(float, lambda type_: type_ == f32),
+    int: _keeping(_whole("trunc"), lambda type_: type_.is_integer),
+    float: _keeping(ELEMENTWISE[float], lambda type_: type_ == f32),
     complex: _complex,
+    round: _whole("rint"),
+    **{getattr(math, name): _whole(name) for name in ("floor", "ceil", "trunc")},
     np.clip: _clip,
     math.atan2: _converting(math.atan2, _float_type),
     math.hypot: _converting(math.hypot, _float_type),

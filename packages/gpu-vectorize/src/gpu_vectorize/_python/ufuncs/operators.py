@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Builder, Type, bf16, boolean, i64
+from gpu_vectorize._ir import Builder, Type, bf16, boolean, c128, f64, i64, u64
 from gpu_vectorize._python.ufuncs.apply import ORDERINGS, apply
 from gpu_vectorize._python.ufuncs.rules import WEAK, Unsupported, limits, storage
 from gpu_vectorize._python.ufuncs.scalars import (
@@ -60,11 +60,14 @@ def is_constant(*operands: Numeric) -> bool:
 
 
 def weakened(builder: Builder, x: Any) -> Any:
+    """A number as Python's own, as from `x.item()`."""
     if isinstance(x, tuple):
         return tuple(weakened(builder, item) for item in x)
     if not isinstance(x, Scalar):
         return x.item() if isinstance(x, np.generic) else x
-    return convert(builder, x, WEAK[i64 if x.type.is_integer else x.type])
+    if x.type.is_integer:
+        return convert(builder, x, WEAK[u64 if bounds_of(x)[1] > limits(i64)[1] else i64])
+    return convert(builder, x, WEAK[{"float": f64, "complex": c128}.get(x.type.kind, boolean)])
 
 
 def counted(builder: Builder, x: Numeric) -> Numeric:
@@ -75,14 +78,17 @@ def counted(builder: Builder, x: Numeric) -> Numeric:
 
 
 def operate(builder: Builder, name: str, *operands: Numeric) -> Any:
-    """The Python operator that stands for the ufunc `name`."""
+    """The Python operator that stands for the ufunc `name`, but that Python's ints wrap.
+
+    It serves the front end's own arithmetic on sizes and indices. The user's is in `python_ints`.
+    """
     if not all(map(is_weak, operands)):
         if name == "power" and is_constant(exponent := operands[1]):
             other = _POWERS.get((type(exponent), exponent))
             if other == "square" or (other and type_of(operands[0]).kind in ("float", "complex")):
                 return apply(builder, other, operands[0])
         return apply(builder, name, *operands)
-    if is_constant(*operands) and (folded := _fold(name, operands)) is not None:
+    if is_constant(*operands) and (folded := fold(name, operands)) is not None:
         return folded
     if not name.startswith("bitwise_"):
         operands = tuple(counted(builder, x) for x in operands)
@@ -94,7 +100,7 @@ def operate(builder: Builder, name: str, *operands: Numeric) -> Any:
     return result
 
 
-def _fold(name: str, operands: tuple[Any, ...]) -> Any:
+def fold(name: str, operands: tuple[Any, ...]) -> Any:
     """What Python gives for constants, or None where it raises or turns real into complex."""
     if all(isinstance(x, int) for x in operands):
         size, last = operands[0].bit_length(), operands[-1]

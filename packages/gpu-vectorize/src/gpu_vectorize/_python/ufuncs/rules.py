@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_vectorize._ir import Type, bf16, boolean, c128, f16, f32, f64, i64, type_named
+from gpu_vectorize._ir import Type, bf16, boolean, c128, f16, f32, f64, i64, type_named, u64
 
 
 class Unsupported(TypeError):
@@ -22,20 +22,25 @@ class Unsupported(TypeError):
 
 @dataclass(frozen=True)
 class Weak:
-    """The kind of a Python `bool`, `int`, `float` or `complex`, which adapts to what it meets."""
+    """The kind of a Python `bool`, `int`, `float` or `complex`, which adapts to what it meets.
+
+    An int is held in an int64, unless it is known to lie from 0 to 2**64 - 1 and may need them all.
+    """
 
     python: type
+    is_unsigned: bool = False
 
     @property
     def type(self) -> Type:
         """The type that holds such a number, and that it ends as if it stays weak."""
-        return _DEFAULTS[self.python]
+        return u64 if self.is_unsigned else _DEFAULTS[self.python]
 
 
 Kind: TypeAlias = Type | Weak
 
 _DEFAULTS = {bool: boolean, int: i64, float: f64, complex: c128}
-WEAK = {type_: Weak(python) for python, type_ in _DEFAULTS.items()}
+WEAK = {type_: Weak(python) for python, type_ in _DEFAULTS.items()} | {u64: Weak(int, True)}
+PYTHON_INTS = WEAK[i64], WEAK[u64]
 
 
 def storage(kind: Kind) -> Type:
@@ -66,7 +71,9 @@ def promote(kinds: Iterable[Kind]) -> Kind:
 def _promote(kinds: frozenset[Kind]) -> Kind:
     samples = [kind.python() if isinstance(kind, Weak) else _dtype(kind) for kind in kinds]
     type_ = _type(np.result_type(*samples), kinds)
-    return WEAK[type_] if all(isinstance(kind, Weak) for kind in kinds) else type_
+    if not all(isinstance(kind, Weak) for kind in kinds):
+        return type_
+    return WEAK[u64 if type_ == i64 and WEAK[u64] in kinds else type_]
 
 
 @functools.cache

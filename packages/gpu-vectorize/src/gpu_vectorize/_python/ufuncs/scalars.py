@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_vectorize._ir import Builder, Type, Value, boolean, f32, f64, i64, type_named
+from gpu_vectorize._ir import Builder, Type, Value, boolean, f32, f64, type_named
 from gpu_vectorize._python.ufuncs.rules import (
+    PYTHON_INTS,
     WEAK,
     Kind,
     Unsupported,
@@ -21,18 +22,23 @@ from gpu_vectorize._python.ufuncs.rules import (
 
 # The least integer that rounds to infinity as a float64.
 _FLOAT_OVERFLOW = 2**1024 - 2**970
+# The `must_fit` of a Python int that takes any integer type, and is checked against it at run time.
+ANY_TYPE = (0, 0)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Scalar:
     """A number that is known only at run time: one real value, or the two of a complex number.
 
-    `bounds` are the least and greatest that an integer can be, where its type says less.
+    `bounds` are the least and greatest that an integer can be, where its type says less. A
+    Python int takes the type of a NumPy integer on another path only if that holds its `must_fit`,
+    which is by default all that it can be; see `common_kinds`.
     """
 
     kind: Kind
     parts: tuple[Value, ...]
     bounds: tuple[int, int] | None = None
+    must_fit: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, value: Value, *, weak: bool = False) -> Scalar:
@@ -86,9 +92,11 @@ def bounds_of(x: Numeric) -> tuple[int, int]:
     return int(x), int(x)
 
 
-def fits(x: Numeric, to: Type) -> bool | Value:
-    """Whether NumPy takes `x` as this type. Only a Python int is ever refused, for its size."""
-    if kind_of(x) != WEAK[i64] or to == boolean:
+def fits(x: Numeric, kind: Kind) -> bool | Value:
+    """Whether `x` converts to this kind. NumPy's integers wrap, but Python's never do."""
+    to, source = storage(kind), kind_of(x)
+    is_python = source in PYTHON_INTS or (kind in PYTHON_INTS and storage(source).is_integer)
+    if not is_python or to == boolean:
         return True
     least, greatest = bounds_of(x)
     lowest, highest = limits(to) if to.is_integer else (1 - _FLOAT_OVERFLOW, _FLOAT_OVERFLOW - 1)
@@ -115,7 +123,7 @@ def convert(builder: Builder, x: Numeric, to: Kind, *, checked: bool = True) -> 
     if isinstance(x, Scalar) and x.kind == to:
         return x
     type_, source = storage(to), storage(kind_of(x))
-    fitting = fits(x, type_) if checked or not isinstance(x, Scalar) else True
+    fitting = fits(x, to) if checked or not isinstance(x, Scalar) else True
     if checked and fitting is not True:
         condition = builder.const(False, boolean) if fitting is False else fitting
         builder.check(condition, OverflowError, overflow_message(x, type_))
@@ -124,7 +132,7 @@ def convert(builder: Builder, x: Numeric, to: Kind, *, checked: bool = True) -> 
     if type_ == boolean:
         return Scalar(to, (truth(x),))
     parts = x.parts
-    if x.kind == WEAK[i64] and not type_.is_integer:
+    if x.kind in PYTHON_INTS and not type_.is_integer:
         parts = (parts[0].cast(f64),)  # NumPy reads a Python int as a float64 first
     parts = tuple(part.cast(type_.part) for part in parts[: 1 + (type_.kind == "complex")])
     if type_.kind == "complex" and len(parts) == 1:

@@ -1,15 +1,15 @@
-"""The two tables of type rules: NumPy's, and numba's for code that was written for numba."""
+"""The tables of type rules: NumPy's, and numba's for code that was written for numba."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_vectorize._ir import Builder, Type
-from gpu_vectorize._python.ufuncs import numba_types
+from gpu_vectorize._python.ufuncs import numba_types, python_ints
 from gpu_vectorize._python.ufuncs.apply import apply
-from gpu_vectorize._python.ufuncs.operators import operate
+from gpu_vectorize._python.ufuncs.operators import construct, operate
 from gpu_vectorize._python.ufuncs.rules import Kind, promote
 from gpu_vectorize._python.ufuncs.scalars import Numeric
 
@@ -32,6 +32,11 @@ class TypeRules:
     functions: Mapping[Any, Callable[..., Any]]
     # The functions of arrays that give float64 for float32.
     widening: frozenset[Any]
+    # A number as a cast to a type gives it, and as an assignment puts it into an array of the type.
+    cast: Callable[[Builder, Type, Numeric], Numeric] = construct
+    element: Callable[[Builder, Type, Numeric], Numeric] = construct
+    # Whether dividing any number by zero raises. An array expression never does.
+    checks_divisors: bool = False
     # Whether an index or an argument of `range` may be a float.
     truncates_indices: bool = False
     # Whether `min` and `max` give the common type, even where constants decide the winner.
@@ -42,7 +47,11 @@ class TypeRules:
     has_python_numbers: bool = False
 
 
-NUMPY_RULES = TypeRules(lambda builder, x: x, promote, operate, apply, None, {}, frozenset())
+# The prelude's Python ints are sizes and indices, which need no checks.
+PRELUDE_RULES = TypeRules(lambda builder, x: x, promote, operate, apply, None, {}, frozenset())
+NUMPY_RULES = replace(
+    PRELUDE_RULES, operator=python_ints.operator, cast=python_ints.cast, element=python_ints.element
+)
 NUMBA_RULES = TypeRules(
     numba_types.strengthened,
     numba_types.unify,
@@ -56,3 +65,5 @@ NUMBA_RULES = TypeRules(
     wraps_in_place=True,
     has_python_numbers=True,
 )
+# numba's default for `njit`, which its ufuncs and `error_model="numpy"` turn off.
+RAISING_NUMBA_RULES = replace(NUMBA_RULES, checks_divisors=True)

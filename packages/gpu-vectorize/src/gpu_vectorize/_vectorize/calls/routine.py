@@ -8,8 +8,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpu_vectorize._ir import ArrayType, Kernel, Type, Value
+from gpu_vectorize._ir import ArrayType, Kernel, Type, Value, format_kernel
 from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
+from gpu_vectorize._passes.overflow import has_exact_ops
+from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._python import Buffer
 from gpu_vectorize._targets.layout import Core, Ints, Layout, broadcast_strides
 from gpu_vectorize._targets.protocol import CodeCache, CompiledKernel, Launch, Target
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from gpu_vectorize._vectorize.calls.raised import Raiser
 
 _MOST_PLANS = 256
+_FEWEST_LENGTH_BITS = 12
 Geometries = tuple[Geometry | None, ...]
 
 
@@ -64,7 +67,8 @@ class Routine:
     cache: CodeCache
     serial: int = field(default_factory=itertools.count().__next__, init=False)
     _derived: dict[Hashable, Routine] = field(default_factory=dict, init=False)
-    _programs: dict[int, _Programs] = field(default_factory=dict, init=False)
+    _programs: dict[tuple[int, Kernel], _Programs] = field(default_factory=dict, init=False)
+    _lowered: dict[int | str, Kernel] = field(default_factory=dict, init=False)
     _plans: Memo[CallPlan] = field(default_factory=lambda: Memo(_MOST_PLANS), init=False)
 
     @property
@@ -183,6 +187,23 @@ class Routine:
         """A routine that is made from this one once, and then lives as long as it."""
         return self._derived.get(key) or self._derived.setdefault(key, make())
 
+    @functools.cached_property
+    def _has_exact_ops(self) -> bool:
+        return has_exact_ops(self.kernel)
+
+    def _kernel_for(self, longest: int) -> Kernel:
+        """The kernel without the checks for overflow that arrays of this length cannot fail.
+
+        Lengths go by powers of two, and those that leave the same checks share one kernel.
+        """
+        if not self._has_exact_ops:
+            return self.kernel
+        bits = max(longest.bit_length(), _FEWEST_LENGTH_BITS)
+        if bits not in self._lowered:
+            kernel = simplify(self.kernel, longest=1 << bits)
+            self._lowered[bits] = self._lowered.setdefault(format_kernel(kernel), kernel)
+        return self._lowered[bits]
+
     def _plan(
         self, target: Target, arguments: Geometries, outs: Geometries, outgrown: tuple[str, ...]
     ) -> CallPlan:
@@ -214,9 +235,10 @@ class Routine:
             undefined=tuple(operands[n] for n in range(self.output_count) if n not in given),
             scratch=tuple(operands[n] for n in spare),
         )
-        if id(target) not in self._programs:
-            self._programs[id(target)] = _Programs(self, target)
-        programs = self._programs[id(target)]
+        kernel = self._kernel_for(max((size for core in cores for size in core.shape), default=0))
+        if (id(target), kernel) not in self._programs:
+            self._programs[id(target), kernel] = _Programs(self, kernel, target)
+        programs = self._programs[id(target), kernel]
         launch = None
         # One launch may write an element over an argument's, and several may not.
         elements = (g for g, x in zip(arguments, self.parameters, strict=True) if not x.has_core)
@@ -230,8 +252,8 @@ class Routine:
 class _Programs:
     """The two ways to run a routine on one target. Each is prepared when it is first needed."""
 
-    def __init__(self, routine: Routine, target: Target) -> None:
-        self._kernel, self._arity, self._cache = routine.kernel, len(routine.dims), routine.cache
+    def __init__(self, routine: Routine, kernel: Kernel, target: Target) -> None:
+        self._kernel, self._arity, self._cache = kernel, len(routine.dims), routine.cache
         self._target = target
 
     @functools.cached_property
