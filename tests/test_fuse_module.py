@@ -290,13 +290,11 @@ class Stateful(nn.Module):
     def __init__(self, change):
         super().__init__()
         self.change, self.count, self.last, self.history = change, 1, None, []
-        self.buffer = nn.Buffer(torch.ones(4))
 
     def forward(self, items):
-        old = self.buffer[:]
         self.change(self, items)
         last = 0 if self.last is None else self.last
-        return chain(items[0] * self.count + last + len(self.history)), old
+        return chain(items[0] * self.count + last + len(self.history))
 
 
 @pytest.mark.parametrize(
@@ -304,12 +302,11 @@ class Stateful(nn.Module):
     [
         (lambda self, items: setattr(self, "count", self.count + 1), "self.count"),
         (lambda self, items: setattr(self, "last", items[0] * 2), "self.last"),
-        (lambda self, items: setattr(self, "buffer", self.buffer + 1), "self.buffer"),
+        (lambda self, items: setattr(self, "added", 1 + getattr(self, "added", 0)), "self.added"),
         (lambda self, items: self.history.append(1), "self.history"),
         (lambda self, items: items.append(items[0] + 1), "a container"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_a_forward_that_changes_python_objects_runs_unfused(change, name):
     fused, eager = irloom.fuse(Stateful(change), ([randn(4)],)), Stateful(change)
     for _ in range(3):

@@ -13,6 +13,7 @@ import torch
 from torch import nn, randn
 
 import irloom
+from capture_checks import assert_fused_like, counting_exports, run_fused
 from fuser_checks import Function, assert_like_eager, assert_same, fuse
 from irloom._torch.regions import region
 
@@ -74,10 +75,12 @@ def test_the_default_cache_is_returned_and_then_updated_in_place(decoder):
 def test_generate_gives_the_same_tokens_and_plans_nothing_for_each(decoder, monkeypatch):
     model, fused = decoder
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
-    for shape in [(2, 5), (3, 9)]:
-        prompt = words(*shape)
-        prompt["attention_mask"][0, :2] = 0
-        assert torch.equal(fused.generate(**prompt, **options), model.generate(**prompt, **options))
+    with counting_exports() as export:
+        for shape in [(1, 4), (2, 5), (3, 9)]:
+            prompt = words(*shape)
+            prompt["attention_mask"][0, :2] = 0
+            assert_fused_like(fused.generate, model.generate, **prompt, **options)
+    assert export.call_count == 2  # one for any prompt, and one for any step
     assert "aten::mm" not in events(lambda: fused.generate(**prompt, **options))
 
     monkeypatch.setattr(region, "trace", None)
@@ -120,6 +123,43 @@ def test_other_keywords_neither_fail_nor_unfuse_later_calls():
         fused(**call)
         assert "aten::gelu" not in events(lambda call=call: fused(**call))
     assert sum(region.ops.count("gelu") * region.copies for region in fused.regions) == 1
+
+
+def test_generate_runs_the_encoder_fused():
+    config = transformers.T5Config(
+        vocab_size=99, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2
+    )
+    model, prompt = transformers.T5ForConditionalGeneration(config).eval(), words()
+    fused = irloom.fuse(model, example_kwargs={**prompt, "decoder_input_ids": prompt["input_ids"]})
+    options = {"max_new_tokens": 1, "decoder_start_token_id": 0}
+    assert_same(fused.generate(**prompt, **options), model.generate(**prompt, **options))
+    assert "aten::linear" not in events(lambda: fused.generate(**prompt, **options))
+
+
+def test_peft_switches_merges_and_generates():
+    peft = pytest.importorskip("peft")
+    config = transformers.LlamaConfig(num_hidden_layers=1, **SMALL)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
+    model, prompt = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora), words()
+    model.add_adapter("other", lora)
+    fused = irloom.fuse(model.eval(), example_kwargs=prompt)
+
+    def check():
+        assert_same(run_fused(fused, **prompt).logits, model(**prompt).logits)
+
+    with counting_exports() as export:
+        for change in (
+            fused.merge_adapter,
+            model.unmerge_adapter,
+            lambda: fused.set_adapter("other"),
+        ):
+            change()
+            check()
+        with fused.disable_adapter():
+            check()
+        check()
+    assert export.call_count == 3  # merged, with the other adapter, and with none
+    assert_fused_like(fused.generate, model.generate, **prompt, max_new_tokens=1)
 
 
 def test_threads_call_it_with_new_shapes_at_once():

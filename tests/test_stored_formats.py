@@ -1,16 +1,21 @@
-"""What release cb7ab02 wrote, in `stored/`, still opens. gpu-vectorize tests its own pickles."""
+"""What earlier releases wrote, in `stored/`, still opens. gpu-vectorize tests its own pickles."""
 
 import json
+import lzma
+import pickle
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import graph_protocol as gp
 import kernel_codegen as kc
+from capture_checks import run_fused
 from irloom._cli import main
+from irloom._pickles import load_fused_model
 from operator_builds import cache_in, needs_compiler
 
 STORED = Path(__file__).with_name("stored")
@@ -62,6 +67,23 @@ def test_a_reader_of_version_1_finds_the_same_values(name, command, capsys):
     document, today = stored(name), json.loads(capsys.readouterr().out)
     document.pop("regions", None)  # that release knew none in an ONNX model
     assert as_seen_by(document, today) == document
+
+
+@pytest.mark.parametrize("kind", ["module", "program"])
+def test_a_fused_model_opens_and_is_saved_again_under_the_stable_loader(kind):
+    fused = pickle.loads(lzma.decompress((STORED / "fused_v0.pickle.xz").read_bytes()))[kind]
+    saved = pickle.dumps(fused)
+    assert b"irloom._pickles" in saved
+    assert b"irloom._torch" not in saved
+    with torch.no_grad():
+        for each in fused, pickle.loads(saved):
+            expected = torch.nn.functional.gelu(torch.tensor([3.5, 6.5])).repeat(3, 1)
+            torch.testing.assert_close(run_fused(each, torch.ones(3, 2)), expected)
+
+
+def test_a_fused_model_from_a_later_release_is_refused():
+    with pytest.raises(ValueError, match="newer irloom"):
+        load_fused_model(2, None)
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def _fuse(
     if freeze and metadata:
         inputs = module.graph.find_nodes(op="placeholder")
         for number in metadata.static_input_indices:
-            inputs[number].meta[FROZEN] = True
+            inputs[number].meta[FROZEN] = not metadata.input_info[number].mutates_data
     fusion = Fusion(frees_early=frees_early)
     fused = fusion.fuse(module)
     if _log.isEnabledFor(logging.INFO):

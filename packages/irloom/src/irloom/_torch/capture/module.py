@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import copy
-import functools
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.export import ExportedProgram
 
-from irloom._torch.capture import exclusion
-from irloom._torch.capture.dispatch import Dispatcher, ModuleDispatcher, ProgramDispatcher
+from graph_protocol import InputError
+from irloom import _pickles
+from irloom._torch.aten import Unsupported
+from irloom._torch.capture import isolation
+from irloom._torch.capture.program import FusedProgram
+from irloom._torch.capture.record import Record
+from irloom._torch.capture.shapes import given_shapes
+from irloom._torch.capture.structure import Flattener
+from irloom._torch.capture.tracing import Call
+from irloom._torch.capture.twins import Family, Twin
 from irloom._torch.regions.explain import explain
 from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.rewrite import Region
 from irloom._torch.regions.selection import Unfused
+
+_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
 
 
 def fuse(
@@ -39,7 +48,7 @@ def fuse(
     if isinstance(model, ExportedProgram):
         if has_examples or dynamic_shapes is not None:
             raise TypeError("an exported program takes no example inputs or dynamic shapes")
-        return FusedModule(ProgramDispatcher(model, freeze))
+        return FusedModule(FusedProgram(model, Record(freeze)))
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an ExportedProgram or an nn.Module, not {type(model).__name__}")
     if not has_examples:
@@ -48,63 +57,51 @@ def fuse(
     if not isinstance(args, tuple | list):
         raise TypeError(f"example_inputs must be a tuple, not {type(args).__name__}")
     fused = _wrap(model, freeze)
-    assert isinstance(fused._dispatcher, ModuleDispatcher)
-    fused._dispatcher.prepare(tuple(args), example_kwargs or {}, dynamic_shapes)
+    _export_example(fused, tuple(args), dict(example_kwargs or {}), dynamic_shapes)
     return fused
 
 
 class FusedModule(nn.Module):
     """A model that runs on fused kernels. `irloom.fuse` makes one.
 
-    One made from a module is also an instance of that module's class, so it has its attributes, and
-    methods such as `generate` call the fused `forward`.
+    One made from a module is also an instance of that module's class, and shares all its state. Its
+    methods, such as `generate`, run `forward` and the submodules fused.
     """
 
-    # While another thread exports, `nn.Module.__call__` is a tracer's.
-    __call__ = nn.Module.__call__
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, program: FusedProgram) -> None:
         nn.Module.__init__(self)
-        # Sharing the tables keeps the names of the weights, and lets `to` and `train` reach them.
-        attributes = vars(dispatcher.original)
-        shared = attributes if isinstance(dispatcher, ModuleDispatcher) else _TABLES
-        own = [name for name in vars(self) if "forward" in name or "backward" in name]
-        vars(self).update({x: attributes[x] for x in shared if x not in (*own, "forward")})
-        self._dispatcher = dispatcher
+        # Sharing the tables keeps the names of the weights, and lets `to` reach them.
+        vars(self).update({name: vars(program.unlifted)[name] for name in _TABLES})
+        self._program = program
 
     @property
     def kernels(self) -> list[Kernel]:
         """The distinct kernels compiled so far."""
-        return self._dispatcher.fuser.kernels
+        return _record(self).fuser.kernels
 
     @property
     def regions(self) -> list[Region]:
         """The distinct fused regions of the latest graph."""
-        return self._dispatcher.fusion.regions
+        return _record(self).fusion.regions
 
     @property
     def unfused(self) -> list[Unfused]:
         """The latest graph's ops that are left to torch, with the reasons. Views are not listed."""
-        return list(self._dispatcher.fusion.unfused)
+        return list(_record(self).fusion.unfused)
 
     def explain(self) -> str:
         """What was fused, what was not, and why any calls so far ran eagerly."""
-        return explain(self.regions, self.unfused, self._dispatcher.fallbacks)
+        return explain(self.regions, self.unfused, _record(self).fallbacks)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        dispatcher = self._dispatcher
         if torch.compiler.is_dynamo_compiling():
-            return dispatcher.original(*args, **kwargs)
-        call = exclusion.enter_call()
-        try:
-            return dispatcher.call(args, kwargs)
-        finally:
-            exclusion.leave_call(call)
+            return self._program.unlifted(*args, **kwargs)
+        return self._program.call(args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
-        if isinstance(self._dispatcher, ModuleDispatcher):
-            self._dispatcher.original.train(mode)
-        self.training = mode
+        if isinstance(self, Twin):
+            return super().train(mode)
+        self.training = mode  # a program keeps the mode that it was exported in
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -113,39 +110,42 @@ class FusedModule(nn.Module):
         return clone
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Only the model is saved. It is fused again where it is loaded."""
-        dispatcher = self._dispatcher
-        if isinstance(dispatcher, ModuleDispatcher):
-            return _wrap, (dispatcher.original, dispatcher.freeze)
-        assert isinstance(dispatcher, ProgramDispatcher)
-        torch.export.save(dispatcher.program, file := io.BytesIO())
-        return _load_program, (file.getvalue(), self.state_dict(), dispatcher.freeze)
+        """Only the program is saved. It is fused again where it is loaded."""
+        torch.export.save(self._program.program(), file := io.BytesIO())
+        saved = file.getvalue(), self.state_dict(), _record(self).freeze
+        return _pickles.load_fused_model, (_pickles.VERSION, *saved)
 
 
-_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
+def _record(fused: FusedModule) -> Record:
+    return fused._irloom[2].record if isinstance(fused, Twin) else fused._program.record
 
 
+def _export_example(fused: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
+    """Raises `InputError` if torch cannot trace the call."""
+    (module, cache, _), flat = fused._irloom, Flattener()
+    try:
+        call = Call(module, vars(module).get("forward"), flat.flatten((args, kwargs)), flat)
+    except Unsupported as reason:
+        raise InputError(
+            f"torch.export cannot trace {type(module).__name__}: {reason}. "
+            'Try torch.compile(model, backend="irloom")'
+        ) from None
+    if isolation.refusal():
+        return
+    given = None
+    if dynamic_shapes is not None:
+        given = given_shapes(dynamic_shapes, module, args, kwargs, flat)
+    if failure := cache.prepare(call, given):
+        if failure.error:
+            raise InputError(failure.refusal.reason) from failure.error
+        cache.record.fallbacks[failure.refusal.reason] = None
+
+
+# Pickles without a version name these two functions.
 def _wrap(model: nn.Module, freeze: bool) -> FusedModule:
-    if isinstance(model, FusedModule) and isinstance(model._dispatcher, ModuleDispatcher):
-        model = model._dispatcher.original
-    kind: type = type(model)
-    is_generated = issubclass(kind, fx.GraphModule | FusedModule)
-    fused = object.__new__(FusedModule if is_generated else _subclass(kind))
-    FusedModule.__init__(fused, ModuleDispatcher(model, freeze))
+    module = model._irloom[0] if isinstance(model, Twin) else model
+    fused: FusedModule = Family(Record(freeze)).twin(module, (FusedModule,))
     return fused
-
-
-@functools.cache
-def _subclass(kind: type[nn.Module]) -> type[FusedModule]:
-    """It has the name of the class and the signature of its `forward`, which transformers reads."""
-
-    @functools.wraps(kind.forward)
-    def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
-        return FusedModule.forward(self, *args, **kwargs)
-
-    # A method that makes another of its class, as slicing a `Sequential` does, gets a plain one.
-    members = {"forward": forward, "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
-    return type(kind.__name__, (FusedModule, kind), {**members, "__module__": kind.__module__})
 
 
 def _load_program(saved: bytes, weights: Mapping[str, torch.Tensor], freeze: bool) -> FusedModule:

@@ -1,65 +1,80 @@
-"""One exported program, fused, behind the checks that say which calls it is right for."""
+"""Running an exported program that the user made, fused, on the calls that it is right for."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from operator import attrgetter, getitem, itemgetter
+from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.export import ExportedProgram
 
-from irloom._torch.private import pytree
+from irloom._torch.capture.conditions import kind_of
+from irloom._torch.capture.graph import CapturedGraph, obstacle
+from irloom._torch.capture.record import Record
+from irloom._torch.private import pytree, with_weights
 from irloom._torch.regions import guards
-from irloom._torch.regions.examples import example, hint
-from irloom._torch.regions.rewrite import FROZEN, Fuser, Fusion
+from irloom._torch.regions.examples import example
 
 _GUARDS = "_guards_fn"
-_KIND = attrgetter("dtype", "device", "ndim")
 
 
-class CapturedGraph:
-    """Runs `unlifted`, the module of an exported program, on the weights that `owner` has now.
+class FusedProgram:
+    """`unlifted` is the program's module. It has the weights, and runs what the graph cannot."""
 
-    With `exact`, it takes only inputs for which tracing `owner` would give the same graph.
-    `forward` takes the weights and then the inputs' leaves.
-    """
-
-    def __init__(
-        self, unlifted: Any, owner: nn.Module, fuser: Fuser, *, exact: bool, freeze: bool
-    ) -> None:
-        self._unlifted, self._exact = unlifted, exact
+    def __init__(self, program: ExportedProgram, record: Record) -> None:
+        self.record = record
+        self.unlifted: Any = program.module()
+        # It is kept for pickling, without its weights. A deep copy shares a function.
+        bare, self._names = with_weights(program, {}), list(program.state_dict)
+        self._bare: Callable[[], ExportedProgram] = lambda: bare
+        self._signature = _Signature(self.unlifted)
         self._default_dtype = torch.get_default_dtype()
-        graph, names = lift_state(unlifted)
+
+        graph, names = lift_state(self.unlifted)
         placeholders = graph.find_nodes(op="placeholder")
-        for node in placeholders[: len(names)]:
-            node.meta[FROZEN] = freeze
-        self._slots = [_slot(name, owner, unlifted) for name in names]
         patterns = [_pattern(example(node)) for node in placeholders]
-        self._patterns = patterns[: len(names)], patterns[len(names) :]
+        self._weight_patterns, self._input_patterns = patterns[: len(names)], patterns[len(names) :]
+        self._tables = [_table(name, self.unlifted) for name in names]
+        self._keys = [name.rpartition(".")[2] for name in names]
         self._same_weights: guards.Guard = guards.never
         self._same_inputs: guards.Guard = guards.never
-        self.fusion = Fusion(fuser)
-        self.forward = self.fusion.fuse(fx.GraphModule(unlifted, graph)).forward
-        for planner in self.fusion.planners:
-            planner.prepare()
+        self._addresses: list[int] = []
+        frozen = placeholders[: len(names)] if record.freeze else ()
+        captured = CapturedGraph(fx.GraphModule(self.unlifted, graph), record.fuser, frozen)
+        self._forward, record.fusion = captured.forward, captured.fusion
 
-    def admit(self, leaves: Sequence[Any], *call: Any) -> list[Any] | None:
-        """The weights for a call, or None if the graph is not right for it.
+    def program(self) -> ExportedProgram:
+        """The program, with the weights that it has now."""
+        weights = {name: attrgetter(name)(self.unlifted) for name in self._names}
+        program: ExportedProgram = with_weights(self._bare(), weights)
+        return program
 
-        `call` is the arguments and the keywords, unless the program takes just the leaves.
-        """
+    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        leaves = self._signature.flatten(args, kwargs)
+        if leaves is not None and (weights := self._admit(leaves, args, kwargs)) is not None:
+            return self._signature.pack(self._forward(*weights, *leaves))
+        given = [*(leaves or ()), *self.unlifted.parameters(), *self.unlifted.buffers()]
+        self.record.note(obstacle(given) or "the inputs are unlike those that were exported")
+        return self.unlifted(*args, **kwargs)
+
+    def _admit(self, leaves: Sequence[Any], *call: Any) -> list[Any] | None:
+        """The weights for a call, or None if the graph is not right for it."""
         try:
-            weights = [table[name] for table, name in self._slots]
+            weights = list(map(getitem, self._tables, self._keys))
         except KeyError:  # a weight is gone, as after a parametrization
             return None
-        if weights and not self._same_weights(weights):
-            if not self._are_like(weights, self._patterns[0]):
+        if weights and not (
+            self._same_weights(weights)
+            and list(map(torch.Tensor.data_ptr, weights)) == self._addresses
+        ):
+            if not self._are_like(weights, self._weight_patterns):
                 return None
             self._same_weights = guards.guard(weights)
+            self._addresses = list(map(torch.Tensor.data_ptr, weights))
         if not self._same_inputs(leaves):
-            if not (self._are_like(leaves, self._patterns[1]) and self._holds(leaves, call)):
+            if not (self._are_like(leaves, self._input_patterns) and self._holds(leaves, call)):
                 return None
             self._same_inputs = guards.guard(leaves)
         return weights
@@ -67,51 +82,39 @@ class CapturedGraph:
     def _are_like(self, given: Sequence[Any], patterns: Sequence[Any]) -> bool:
         if torch.get_default_dtype() != self._default_dtype:
             return False  # a cast that was dropped as idle may no longer be
-        return not guards.obstacle(given) and all(map(self._is_like, given, patterns))
+        return not obstacle(given) and all(map(_is_like, given, patterns))
 
     def _holds(self, leaves: Sequence[Any], call: Sequence[Any]) -> bool:
         """Whether the conditions hold that export found between the sizes."""
         try:
-            for hook in self._unlifted._forward_pre_hooks.values():
-                hook(self._unlifted, *call or (tuple(leaves), {}))
-            if hasattr(self._unlifted, _GUARDS):
-                getattr(self._unlifted, _GUARDS).forward(*leaves)
+            for hook in self.unlifted._forward_pre_hooks.values():
+                hook(self.unlifted, *call)
+            if hasattr(self.unlifted, _GUARDS):
+                getattr(self.unlifted, _GUARDS).forward(*leaves)
         except (AssertionError, RuntimeError, ValueError):
             return False
         return True
 
-    def _is_like(self, given: Any, traced: Any) -> bool:
-        if traced is int:
-            return type(given) is int
-        if not isinstance(traced, _Pattern):
-            is_same = not self._exact or repr(given) == repr(traced)
-            return not isinstance(given, torch.Tensor) and is_same
-        if not isinstance(given, torch.Tensor) or _KIND(given) != traced.kind:
-            return False
-        for size, known in zip(given.shape, traced.shape, strict=True):
-            # Tracing takes a dynamic size to be at least 2.
-            if self._exact and size < 2 if known is None else size != known:
-                return False
-        return not self._exact or _arrangement(given.shape, given.stride()) == traced.arrangement
-
-
-class _Pattern(NamedTuple):
-    """What a graph asks of a tensor. A dynamic size is None."""
-
-    kind: tuple[torch.dtype, torch.device, int]
-    shape: Sequence[int | None]
-    arrangement: list[tuple[int, bool]]
-
 
 def _pattern(traced: Any) -> Any:
-    if not isinstance(traced, torch.Tensor):
-        return int if isinstance(traced, torch.SymInt) else traced
-    shape = [size if isinstance(size, int) else None for size in traced.shape]
-    hints = (tuple(map(hint, each)) for each in (traced.shape, traced.stride()))
-    return _Pattern(_KIND(traced), shape, _arrangement(*hints))
+    """A tensor's kind and its sizes, with None for a dynamic one. A dynamic int is `int`."""
+    if isinstance(traced, torch.Tensor):
+        return kind_of(traced), [size if isinstance(size, int) else None for size in traced.shape]
+    return int if isinstance(traced, torch.SymInt) else None
 
 
-class ProgramSignature:
+def _is_like(given: Any, pattern: Any) -> bool:
+    if pattern is int:
+        return type(given) is int
+    if pattern is None or not isinstance(given, torch.Tensor):
+        return pattern is None and not isinstance(given, torch.Tensor)
+    kind, shape = pattern
+    if kind_of(given) != kind:
+        return False
+    return all(known in (None, size) for size, known in zip(given.shape, shape, strict=True))
+
+
+class _Signature:
     """The structure of an exported program's arguments and results."""
 
     def __init__(self, unlifted: Any) -> None:
@@ -139,21 +142,6 @@ def _packer(spec: pytree.TreeSpec) -> Callable[[Sequence[Any]], Any]:
     return tuple if is_flat else spec.unflatten
 
 
-@functools.lru_cache(1024)
-def _arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, bool]]:
-    """The axes from the fastest, and whether each follows the last without a gap.
-
-    Tracing settles `contiguous()` and its kin by this.
-    """
-    axes = zip(strides, shape, range(len(shape)), strict=True)
-    arrangement, expected = [], 1
-    for stride, size, axis in sorted(axes):
-        if size != 1:
-            arrangement.append((axis, stride == expected))
-            expected = stride * size
-    return arrangement
-
-
 def lift_state(unlifted: fx.GraphModule) -> tuple[fx.Graph, list[str]]:
     """A flat graph, without checks, that takes the weights first; and the weights' names."""
     graph = fx.Graph()
@@ -174,15 +162,8 @@ def lift_state(unlifted: fx.GraphModule) -> tuple[fx.Graph, list[str]]:
     return graph, names
 
 
-def _slot(name: str, *roots: nn.Module) -> tuple[Mapping[str, Any], str]:
-    """The dictionary that holds a tensor and its key there, so that replacing it is noticed."""
+def _table(name: str, root: nn.Module) -> Mapping[str, Any]:
+    """The dictionary that holds a tensor, so that replacing it is noticed."""
     path, _, key = name.rpartition(".")
-    for root in roots:
-        try:
-            module = root.get_submodule(path)
-        except AttributeError:
-            continue
-        for table in (module._parameters, module._buffers, vars(module)):
-            if key in table:
-                return table, key
-    raise AssertionError(f"the program has no tensor {name}")
+    module = root.get_submodule(path)
+    return next(x for x in (module._parameters, module._buffers, vars(module)) if key in x)

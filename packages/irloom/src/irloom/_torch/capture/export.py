@@ -1,0 +1,221 @@
+"""What a trace leaves: a graph with the checks on which calls it is right for, or a refusal."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from irloom._torch import private
+from irloom._torch.aten import Unsupported
+from irloom._torch.capture.conditions import Conditions
+from irloom._torch.capture.graph import CapturedGraph, Recognizer, obstacle, written_inputs
+from irloom._torch.capture.state.guard import Bound, StateGuard
+from irloom._torch.capture.state.patterns import Pattern, Weight, signature
+from irloom._torch.capture.state.recorder import Unfollowed
+from irloom._torch.capture.structure import builder, matcher
+from irloom._torch.capture.tracing import Call, Trace
+from irloom._torch.regions.rewrite import Fuser
+
+aten = torch.ops.aten
+
+# The thread's settings that Python code can ask for, by the names that it would use.
+_SETTINGS = {
+    "is_grad_enabled": torch.is_grad_enabled,
+    "is_inference_mode_enabled": torch.is_inference_mode_enabled,
+    "are_deterministic_algorithms_enabled": torch.are_deterministic_algorithms_enabled,
+}
+
+
+def _function_modes() -> Any:
+    """The active modes. `torch.set_default_device` is one, and is known by its device."""
+    count = private.count_function_modes()
+    return count and [getattr(mode, "device", mode) for mode in private.function_modes()]
+
+
+class Scope:
+    """The calls that would be traced just as one was."""
+
+    def __init__(self, trace: Trace, state: StateGuard, conditions: Conditions) -> None:
+        self.skeleton, self.state, self.conditions = trace.call.skeleton, state, conditions
+        asked = [get for name, get in _SETTINGS.items() if name in trace.recorder.names]
+        self.getters: list[Callable[[], Any]] = [torch.get_default_dtype, _function_modes, *asked]
+        with torch.set_grad_enabled(trace.with_gradients):
+            self._settings = list(map(operator.call, self.getters))
+
+    def has_settings(self) -> bool:
+        return list(map(operator.call, self.getters)) == self._settings
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
+        """A copy of a module shares its graphs, but has its own live objects to check."""
+        clone = copy.copy(self)
+        clone.state = copy.deepcopy(self.state, memo)
+        return clone
+
+
+class Refusal(Scope):
+    """Calls that run unfused, without another try at exporting them."""
+
+    def __init__(self, trace: Trace, traced: Sequence[Any], reason: str) -> None:
+        super().__init__(trace, trace.guard(), Conditions(traced))
+        self.reason = reason
+
+    def covers(self, call: Call) -> bool:
+        leaves = call.flat.leaves
+        return bool(
+            call.skeleton == self.skeleton
+            and self.has_settings()
+            and self.conditions.have_kinds(leaves)
+            and self.conditions.hold(leaves)
+            and self.state.check(call.module, call.override)
+        )
+
+
+class Export(Scope):
+    """A fused graph of a module.
+
+    The graph takes constants, weights, the leaves of the call, and then the attributes that are
+    inputs. `state` fetches the weights, those of them that `forward` only looked at, and the
+    attributes.
+    """
+
+    def __init__(self, trace: Trace, program: ExportedProgram) -> None:
+        self._module, self._constants, self._weights, self._frozen = _lifted(trace, program)
+        used = set(self._weights)
+        self._checked = self._weights + [
+            x for x in trace.recorder.weights.values() if x.signature and x not in used
+        ]
+        count = len(trace.call.flat.leaves)
+        names = list(trace.dynamism.attributes)
+        self.numbers = [trace.numbers[name] for name in names if name in trace.numbers]
+        values = trace.traced[:count] + [
+            x for name, x in zip(names, trace.traced[count:], strict=True) if name in trace.numbers
+        ]
+        state = trace.guard([*self._checked, *self.numbers])
+        super().__init__(trace, state, Conditions(values, trace.operands.reads_layout))
+        self.match = matcher(self.skeleton)
+        self._build = builder(trace.results, len(trace.call.flat.objects))
+        self._assigned = [(each.table, each.key) for each in trace.assignments]
+        self._known_weights = Recognizer(any_sizes=False)
+        self._known_inputs = Recognizer(any_sizes=True)
+
+    def compile(self, fuser: Fuser, freeze: bool) -> None:
+        self.graph = CapturedGraph(self._module, fuser, self._frozen if freeze else ())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Export:
+        clone: Any = super().__deepcopy__(memo)
+        clone._known_weights = Recognizer(any_sizes=False)
+        return clone  # type: ignore[no-any-return]
+
+    def admit(
+        self, module: Any, override: Any, leaves: list[Any]
+    ) -> tuple[Bound, list[Any]] | None:
+        """The graph's inputs for a call, or None if the graph is not right for it.
+
+        Raises `Unsupported` if no graph could run the call.
+        """
+        tensors = [leaves[n] for n in self.conditions.tensors]
+        if not self._known_inputs.knows(tensors):
+            if not (_are_distinct(tensors) and self.conditions.have_kinds(leaves)):
+                return None
+            _learn(self._known_inputs, tensors)
+        if not self.has_settings() or not (bound := self.state.check(module, override)):
+            return None
+        try:
+            weights = bound.fetch()
+        except LookupError:  # another thread has just removed one
+            return None
+        values = leaves + weights[len(self._checked) :]
+        del weights[len(self._checked) :]
+        if not self.conditions.hold(values):
+            return None
+        if not self._known_weights.knows(weights):
+            expected = [x.signature for x in self._checked]
+            if not _are_distinct(weights) or list(map(signature, weights)) != expected:
+                self.state.release()
+                return None
+            _learn(self._known_weights, weights)
+        weights[len(self._weights) :] = values
+        return bound, weights
+
+    def run(self, bound: Bound, inputs: list[Any], caches: list[Any]) -> Any:
+        result, _, values = self._build(self.graph.forward(*self._constants, *inputs), caches)
+        for (table, key), value in zip(self._assigned, values, strict=True):
+            bound.binding.dictionaries[table][key] = value
+        return result
+
+
+def _are_distinct(tensors: Sequence[torch.Tensor]) -> bool:
+    return len(set(map(id, tensors))) == len(tensors)
+
+
+def _learn(recognizer: Recognizer, tensors: Sequence[torch.Tensor]) -> None:
+    if reason := obstacle(tensors):
+        raise Unsupported(reason)
+    recognizer.learn(tensors)
+
+
+def _lifted(
+    trace: Trace, program: ExportedProgram
+) -> tuple[fx.GraphModule, list[Any], list[Weight], list[fx.Node]]:
+    """A program's graph without the inputs that it does not use.
+
+    With it come its constants, the patterns of its weights, and the placeholders to freeze.
+    """
+    graph, recorder = program.graph, trace.recorder
+    constants: dict[fx.Node, Any] = {}
+    weights: dict[fx.Node, Weight] = {}
+    inputs = []
+    specs = program.graph_signature.input_specs
+    for node, spec in zip(graph.find_nodes(op="placeholder"), specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            inputs.append(node)
+        elif node.users:
+            target = str(spec.target)
+            real = trace.weights[target] if target in trace.weights else program.constants[target]
+            if id(real) in trace.operands.aliases:
+                _bypass_users(node, aten.alias.default)
+            if pattern := trace.operands.aliases.get(id(real)) or recorder.weights.get(id(real)):
+                weights[node] = pattern
+            else:
+                constants[node] = real
+
+    count = len(trace.call.flat.leaves)
+    reals = [*trace.call.flat.leaves, *trace.dynamism.attributes.values()]
+    for node, real in zip(inputs, reals, strict=True):
+        if type(real) is float:
+            _bypass_users(node, aten.item.default)
+            node.meta["val"] = real
+    names = trace.dynamism.attributes
+    inputs[count:] = [
+        x for x, name in zip(inputs[count:], names, strict=True) if name in trace.numbers
+    ]
+
+    if inspected := {node for node, pattern in weights.items() if pattern.values is not None}:
+        for node in inspected & written_inputs(graph):
+            raise Unfollowed(f"forward reads the values of {weights[node].name}, and changes them")
+
+    lifted = fx.Graph()
+    copies = {node: lifted.placeholder(node.name) for node in (*constants, *weights, *inputs)}
+    for node, placeholder in copies.items():
+        placeholder.meta = dict(node.meta)
+    for node in graph.nodes:
+        if node.op != "placeholder":
+            copies[node] = lifted.node_copy(node, copies.__getitem__)
+    assigned: set[Pattern] = {each.old for each in trace.assignments}
+    frozen = [copies[x] for x in (*constants, *weights) if weights.get(x) not in assigned]
+    module = fx.GraphModule(program.graph_module, lifted)
+    return module, list(constants.values()), list(weights.values()), frozen
+
+
+def _bypass_users(node: fx.Node, op: Any) -> None:
+    for user in list(node.users):
+        if user.target is op:
+            user.replace_all_uses_with(node)
+            node.graph.erase_node(user)

@@ -1,0 +1,272 @@
+"""One trace of a call: `torch.export` runs a replica of the module, and its reads are recorded."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
+
+from irloom._torch import private
+from irloom._torch.aten import Unsupported
+from irloom._torch.capture import encoder, isolation
+from irloom._torch.capture.shapes import Dynamism
+from irloom._torch.capture.state.guard import StateGuard
+from irloom._torch.capture.state.patterns import Number, Pattern, Weight
+from irloom._torch.capture.state.recorder import Recorder, Unfollowed
+from irloom._torch.capture.state.replica import Assignment, Replica
+from irloom._torch.capture.state.watcher import Watcher, unwatched
+from irloom._torch.capture.structure import Flattener, builder
+from irloom._torch.private import pytree
+
+_DATA: Any = torch.Tensor.data
+
+
+class Call(NamedTuple):
+    """A call of a module's `forward`, or of `override` if the module has a `forward` of its own."""
+
+    module: nn.Module
+    override: Callable[..., Any] | None
+    skeleton: Any
+    flat: Flattener
+
+
+def run_forward(module: Any, override: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if override is not None:
+        return override(*args, **kwargs)
+    return type(module).forward.__get__(module)(*args, **kwargs)
+
+
+class Trace:
+    """What is known of a trace, whether or not it has got to the end.
+
+    `traced` are the values that it was given: the leaves of the call, and then the attributes that
+    are inputs. `results` is the skeleton of the result, the caches and the values of `assignments`.
+    `weights` are the real tensors that the program has as its own, by their names there.
+    """
+
+    def __init__(
+        self, call: Call, dynamism: Dynamism, uncopied: set[int], with_gradients: bool
+    ) -> None:
+        self.call, self.dynamism, self.with_gradients = call, dynamism, with_gradients
+        self.recorder = Recorder(uncopied)
+        self.traced = [*call.flat.leaves, *dynamism.attributes.values()]
+        self.results: Any = None
+        self.assignments: list[Assignment] = []
+        self.numbers: dict[str, Number] = {}
+        self.operands = _Operands(self.recorder)
+        registered = [*call.module.parameters(), *call.module.buffers()]
+        self.weights = {f"w{n}": x for n, x in enumerate({id(x): x for x in registered}.values())}
+        self._module: Pattern = self.recorder.describe(call.module, "self")
+        self._override: Pattern = self.recorder.describe(call.override, "self.forward")
+
+    def export(self) -> ExportedProgram:
+        specs = [*self.dynamism.leaves, *[torch.export.Dim.AUTO] * len(self.dynamism.attributes)]
+        examples = tuple(map(_example, self.traced, specs))
+        specs = [None if type(x) is float else s for x, s in zip(self.traced, specs, strict=True)]
+        with (
+            isolation.exporting(),
+            _as_kernels_run(self.with_gradients),
+            private.sizes_may_be_one(self.dynamism.sizes_may_be_one),
+        ):
+            try:
+                return torch.export.export(
+                    _Root(self.weights, self._run),
+                    examples,
+                    dynamic_shapes=(tuple(specs),) if any(specs) else None,
+                )
+            finally:
+                self._forget_fake_results()
+
+    def guard(self, fetched: Sequence[Pattern] = ()) -> StateGuard:
+        self.recorder.finish()
+        return StateGuard(self._module, self._override, self.recorder.roots, fetched)
+
+    def _run(self, weights: Mapping[str, torch.Tensor], given: Sequence[Any]) -> tuple[Any, ...]:
+        flat, recorder = self.call.flat, self.recorder
+        self.traced = [
+            x.item() if type(real) is float and isinstance(x, torch.Tensor) else x
+            for real, x in zip(self.traced, given, strict=True)
+        ]
+        leaves, numbers = self.traced[: len(flat.leaves)], self.traced[len(flat.leaves) :]
+        _equate_cache_sizes([(leaves[n], flat.leaves[n]) for n in sorted(flat.cached)])
+        args, kwargs = builder(self.call.skeleton)(leaves, ())
+        before = Flattener()
+        before.flatten((args, kwargs))
+        containers = _outline((args, kwargs))
+
+        self.operands.traced = {id(self.weights[name]): x for name, x in weights.items()}
+        attributes = dict(zip(self.dynamism.attributes, numbers, strict=True))
+        replica = Replica(recorder, self.operands.traced, attributes, encoder.forward_for)
+        self.numbers = replica.inputs
+        with private.plain_tensors():
+            for code in flat.code:
+                recorder.read_root(code, code.__name__)
+            module, override = replica.copy(self._module), replica.copy(self._override)
+        watcher = Watcher(recorder, {encoder.CODE: encoder.refuse_nesting})
+        with self.operands:
+            with watcher.watching():
+                result = run_forward(module, override or encoder.forward_for(module), args, kwargs)
+            if _outline((args, kwargs)) != containers:
+                raise Unfollowed("forward changes a container among its arguments")
+            self.assignments = replica.assignments()
+            return self._outputs(result, before.objects)
+
+    def _outputs(self, result: Any, caches: list[Any]) -> tuple[Any, ...]:
+        after = Flattener(caches)
+        try:
+            self.results = after.flatten((result, caches, [x.value for x in self.assignments]))
+        except Unsupported as reason:
+            raise Unfollowed(str(reason)) from None
+        if any(getattr(code, "__closure__", None) for code in after.code):
+            raise Unfollowed("forward returns a closure")
+        outputs = tuple(map(self.operands.stand_in, after.leaves))
+        for each in self.assignments:
+            if each.table in self.recorder.live:
+                raise Unfollowed(f"forward changes {each.old.name}")
+            real = id(self.recorder.values[each.old])
+            if (
+                real not in self.operands.traced
+                and real not in self.operands.used
+                and each.old.values is None
+            ):
+                each.old.signature = None
+        return outputs
+
+    def _forget_fake_results(self) -> None:
+        """A function under `lru_cache` that ran in the trace may have kept a fake tensor."""
+        for function, misses in self.recorder.memoized.items():
+            if function.cache_info().misses != misses:
+                function.cache_clear()
+
+
+class _Root(nn.Module):
+    """What torch exports. It has the weights and nothing else, so torch finds nothing to change."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor], run: Callable[..., Any]) -> None:
+        super().__init__()
+        for name, x in weights.items():
+            table: Any = self._parameters if isinstance(x, nn.Parameter) else self._buffers
+            table[name] = x
+        self._run = run
+
+    def forward(self, *given: Any) -> Any:
+        return self._run({**self._parameters, **self._buffers}, given)
+
+
+class _Operands(TorchFunctionMode):
+    """Sees each op first, and puts a traced tensor in the place of each real one in the state.
+
+    Only `tolist` and `numpy` see a real tensor's values, which are then guarded. `traced` has the
+    traced tensors of the module's weights, by the ids of the real ones. Any other tensor becomes a
+    constant of the program: `aliases` has the pattern of each such constant, by its id.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self.traced: dict[int, torch.Tensor] = {}
+        self.used: dict[int, torch.Tensor] = {}  # the alias of each real tensor, by that one's id
+        self.aliases: dict[int, Weight] = {}
+        self.reads_layout = False
+
+    def stand_in(self, x: Any) -> Any:
+        if id(x) in self.traced:
+            return self.traced[id(x)]
+        if id(x) not in self._recorder.weights:
+            return x
+        if id(x) not in self.used:
+            with private.untraced():
+                alias = self.used[id(x)] = x.detach()
+            self.aliases[id(alias)] = self._recorder.weights[id(x)]
+        return torch.ops.aten.alias.default(self.used[id(x)])
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs or {})
+        return unwatched(self._call, func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
+        if getattr(func, "__self__", None) is _DATA:
+            if name == "__set__":
+                raise Unfollowed(f"forward changes {self._name_of(args[0])}.data")
+            func = torch.Tensor.detach  # a trace loses track of `data`
+        if name in ("tolist", "numpy", "__array__") and id(args[0]) in self._recorder.weights:
+            with private.untraced():
+                self._recorder.weights[id(args[0])].values = args[0].tolist()
+                return func(args[0].clone(), *args[1:], **kwargs)
+        if any(id(x) in self._recorder.weights for x in pytree.arg_tree_leaves(*args, **kwargs)):
+            args, kwargs = pytree.tree_map(self.stand_in, (args, kwargs))
+        if name in ("stride", "storage_offset"):
+            self.reads_layout = True
+        elif name.startswith("squeeze"):
+            _guard_squeezed_sizes(*args, **kwargs)
+        elif func is nn.functional.linear and _has_static_features(*args):
+            # Its sizes follow from its operands', but torch asks on the way if the batch is 1.
+            with private.without_guards(args[0]):
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _name_of(self, tensor: torch.Tensor) -> str:
+        for real, pattern in self._recorder.weights.items():
+            if real == id(tensor) or self.traced.get(real) is tensor:
+                return pattern.name
+        return "a tensor's"
+
+
+def _has_static_features(x: Any = None, *weights: Any) -> bool:
+    if not (private.is_fake(x) and x.ndim and weights):
+        return False
+    sizes = [size for each in weights if each is not None for size in each.shape]
+    return all(type(size) is int for size in (x.shape[-1], *sizes))
+
+
+def _guard_squeezed_sizes(input: torch.Tensor, dim: Any = None, axis: Any = None) -> None:
+    """The rank of the result depends on which sizes are 1, which torch may take for granted."""
+    axes = axis if dim is None else dim
+    if axes is None:
+        axes = range(input.ndim)
+    for each in [axes] if isinstance(axes, int) else axes:
+        bool(input.ndim and input.shape[each] == 1)
+
+
+def _example(value: Any, spec: Any) -> Any:
+    """Export marks the tensors that it is given, and takes a symbolic float only in a tensor."""
+    if type(value) is float and spec is not None:
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    if not isinstance(value, torch.Tensor):
+        return value
+    if spec and value.is_contiguous() and 1 in value.shape:  # such an axis may have any stride
+        return value.flatten().view(value.shape).detach()
+    return value.detach()
+
+
+def _outline(arguments: Any) -> tuple[Any, list[int]]:
+    """The containers among the arguments, and what they hold. Caches are left shut."""
+    leaves, spec = pytree.tree_flatten(arguments)
+    return spec, list(map(id, leaves))
+
+
+def _equate_cache_sizes(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """The layers of a cache grow together. With one symbol for all, tracing is much faster."""
+    firsts: dict[torch.Size, torch.Tensor] = {}
+    for traced, example in pairs:
+        if isinstance(example, torch.Tensor):
+            first = firsts.setdefault(example.shape, traced)
+            for size, same in zip(traced.shape, first.shape, strict=True):
+                private.assume(size == same)
+
+
+@contextlib.contextmanager
+def _as_kernels_run(with_gradients: bool) -> Iterator[None]:
+    """Turn off gradients and autocast, since a graph keeps the modes that it was traced in."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(with_gradients))
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
