@@ -3,10 +3,13 @@
 Each generator gives the shapes of a node's inputs, its call, and the constants that it reads.
 """
 
+import copy
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import helper
 
 import onnx_analysis as oa
 import onnx_samples as samples
@@ -245,6 +248,51 @@ def test_check_refuses_what_the_runtime_refuses(inputs, text):
         samples.run(proto, **samples.ones_for(proto))
     errors = [f.code for f in oa.check(oa.load(proto)) if f.severity == "error"]
     assert errors == ["shape-mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "text"),
+    [
+        ("float[7] x", "y, i = TopK(x, zeros)"),
+        ("float[2,0] x", "y, i = TopK(x, zeros)"),
+        ("float[0,3] x", "y, i = TopK(x, ones)"),
+        ("float[1,3] x", "y, i = TopK<axis=0>(x, ones)"),
+        ("float x", "y = HannWindow(zero)"),
+        ("float x", "y = HammingWindow(ones)"),
+        ("float[1,4,1] x", "y = DFT(x, ones)"),
+        ("float[1,4,1] x", 'y = STFT(x, ones, "", ones)'),
+        ("float[2,3] x, float[0,5] w", "y = Concat<axis=0>(x, w)"),
+        ("float[0] x", "s = SplitToSequence(x, none)  y = SequenceLength(s)"),
+        ("float[3] x", "y = Tile(x, zeros)"),
+        ("float[0] x", "y = Gather(x, none)"),
+        ("float[1,1] x", "y = Reshape(x, none)"),
+        ("float[2,0] x, float[0,3] w", "y = Gemm(x, w)"),
+        ("float[0,2,3] x, float[1,2,3] w", "y = Conv(x, w)"),
+        ("float[1,0,4] x, float[1,1,0] s", "y = NonMaxSuppression(x, s, zeros)"),
+    ],
+)
+def test_check_accepts_the_edge_values_that_the_runtime_accepts(inputs, text):
+    constants = {"zero": np.array(0), "zeros": np.int64([0]), "ones": np.int64([1])}
+    constants["none"] = np.int64([])
+    proto = samples.parse(f"g ({inputs}) => (y) {{ {text} }}", 23)
+    feeds = samples.ones_for(proto) | constants
+    report = oa.analyze(oa.load(samples.with_weights(copy.deepcopy(proto), **constants)))
+    assert [finding for finding in report.findings if finding.severity == "error"] == []
+
+    # The runtime would apply ONNX's inference to any size or value that it knew beforehand.
+    proto.graph.ClearField("input")
+    for name, x in feeds.items():
+        dtype = helper.np_dtype_to_tensor_dtype(x.dtype)
+        proto.graph.input.append(helper.make_tensor_value_info(name, dtype, [None] * x.ndim))
+    (y,) = samples.run(proto, **feeds)
+    is_open = "Suppression" in text or "Sequence" in text
+    assert is_open or report.outputs[0].shape == y.shape
+
+
+@pytest.mark.parametrize("k", [-1, 8])
+def test_top_k_of_more_than_there_are_or_of_fewer_than_none_is_an_error(k):
+    proto = samples.parse(f"g (float[7] x) => (y) <int64[1] k = {{{k}}}> {{ y, i = TopK(x, k) }}")
+    assert [finding.code for finding in oa.check(oa.load(proto))] == ["shape-mismatch"]
 
 
 @pytest.mark.parametrize(("op", "opset"), [("Upsample", 9), ("Resize", 10)])

@@ -33,9 +33,9 @@ def why_open(step: Step) -> str:
 
 def symbolic_macs(step: Step) -> Size:
     """As `own_macs`, in terms of the dimensions that are not numbers."""
+    if schema(step) is None and step.op not in contrib.RULES:
+        raise Unknown(f"there is no cost rule for {step.op} at {node_label(step.node)}")
     if step.op not in RULES:
-        if schema(step) is None and step.op not in contrib.RULES:
-            raise Unknown(f"there is no cost rule for {step.op} at {node_label(step.node)}")
         return 0
     if step.fault:
         raise Unknown(f"{node_label(step.node)} cannot take its operands")

@@ -13,12 +13,50 @@ import onnx_ir as ir
 
 from onnx_analysis._propagation import geometry
 from onnx_analysis._propagation.facts import Fact, shaped
-from onnx_analysis._propagation.run import ShapeRule, Step
+from onnx_analysis._propagation.run import Fault, ShapeRule, Step
 from onnx_analysis._sizes import Mismatch, Size, broadcast, differ, floor_divide, maximum, number
 
 _FLOAT = ir.DataType.FLOAT
 # The widest block of channels in the runtime's NCHWc layout. It is 8 on machines without AVX-512.
 _WIDEST_BLOCK = 16
+
+
+# These operators have no schema here. This stands in for it, for each attribute that a rule reads.
+_ATTRIBUTE_TYPES = {
+    **dict.fromkeys(
+        (
+            *("K", "N", "axis", "bits", "ceil_mode", "channels", "channels_last", "gather_axis"),
+            *("group", "hidden_size", "kv_num_heads", "num_heads", "past_present_share_buffer"),
+            *("transA", "transB", "transBatchA", "transBatchB"),
+        ),
+        ir.AttributeType.INT,
+    ),
+    **dict.fromkeys(
+        ("axes", "dilations", "kernel_shape", "pads", "qkv_hidden_sizes", "scales", "strides"),
+        ir.AttributeType.INTS,
+    ),
+    **dict.fromkeys(("auto_pad", "keep_aspect_ratio_policy"), ir.AttributeType.STRING),
+}
+_REQUIRED_ATTRIBUTES = {
+    **dict.fromkeys(["Attention", "MultiHeadAttention", "QAttention"], ("num_heads",)),
+    **dict.fromkeys(["AveragePool", "MaxPool", "NhwcMaxPool"], ("kernel_shape",)),
+    **dict.fromkeys(["MatMulBnb4", "MatMulNBits"], ("K", "N")),
+    "GroupQueryAttention": ("num_heads", "kv_num_heads"),
+    "QLinearAveragePool": ("kernel_shape",),
+    "QLinearConcat": ("axis",),
+}
+
+
+def attribute_fault(step: Step) -> Fault | None:
+    """What is wrong with the attributes of one of these operators, as ONNX's checker would say."""
+    for name in _REQUIRED_ATTRIBUTES.get(step.node.op_type, ()):
+        if name not in step.attributes:
+            return Fault("invalid-node", f"the attribute {name!r} is missing")
+    for name, attribute in step.attributes.items():
+        if attribute.type != (wanted := _ATTRIBUTE_TYPES.get(name, attribute.type)):
+            message = f"the attribute {name!r} must be {wanted.name}, not {attribute.type.name}"
+            return Fault("invalid-node", message)
+    return None
 
 
 def matmul_operands(step: Step, second: int = 1) -> tuple[tuple[Size, ...], tuple[Size, ...]]:

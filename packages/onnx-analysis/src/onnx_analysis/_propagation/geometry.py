@@ -86,7 +86,7 @@ def _transposed_convolution(step: Step) -> list[Fact]:
 
 def pooling(step: Step) -> list[Fact]:
     batch, channels, *lengths = _image(step)
-    kernel, placement = step.attribute("kernel_shape"), _placement(step, "ceil_mode")
+    kernel, placement = step.required("kernel_shape"), _placement(step, "ceil_mode")
     if any(
         pad >= each for pad, each in zip(placement.get("pads", ()), [*kernel] * 2, strict=False)
     ):
@@ -148,7 +148,7 @@ def _pad(step: Step) -> list[Fact]:
     shape = list(step.shape(0))
     try:
         axes = _axes(step.integers(3) if step.has(3) else range(len(shape)), len(shape))
-        pads = step.elements(1) if step.has(1) else step.attribute("pads")
+        pads = step.elements(1) if step.has(1) else step.required("pads")
     except Unknown:
         return [shaped([None] * len(shape))]
     if len(pads) != 2 * len(axes):
@@ -229,6 +229,26 @@ def _slice(step: Step) -> list[Fact]:
     return [shaped(shape)]
 
 
+def _top_k(step: Step) -> list[Fact]:
+    """ONNX's inference refuses a `k` of 0, for which runtimes give empty results."""
+    step.require(1, "count", [1])
+    shape = list(step.shape(0))
+    (axis,) = _axes([step.attribute("axis", -1)], len(shape))
+    count = step.elements(1, 1)[0] if step.has(1) else step.attribute("k")
+    if below(count, 0) or (differ(count, shape[axis]) and below(shape[axis], count)):
+        raise Mismatch(f"an axis of {shape[axis]} has no {count} largest elements")
+    shape[axis] = count
+    return [shaped(shape)] * 2
+
+
+def _window(step: Step) -> list[Fact]:
+    """As for TopK, a length of 0 is allowed."""
+    lengths = step.elements(0, 1)
+    if len(lengths) != 1 or below(lengths[0], 0):
+        raise Mismatch("the length must be a single number, from 0 up")
+    return [shaped(lengths)]
+
+
 def _prelu(step: Step) -> list[Fact]:
     is_per_channel = step.opsets[""] < 7
     return [shaped(step.shape(0) if is_per_channel else broadcast(step.shape(0), step.shape(1)))]
@@ -243,10 +263,12 @@ RULES: dict[str, ShapeRule] = {
     "ConvTranspose": _transposed_convolution,
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], pooling),
     **dict.fromkeys(["Resize", "Upsample"], resize),
+    **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow"], _window),
     "Attention": _attention,
     "Einsum": _einsum,
     "Pad": _pad,
     "PRelu": _prelu,
     "Slice": _slice,
     "Squeeze": _squeeze,
+    "TopK": _top_k,
 }

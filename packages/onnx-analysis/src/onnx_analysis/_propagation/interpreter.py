@@ -121,7 +121,8 @@ class Interpreter:
         for name, attribute in node.attributes.items():
             target = attribute.ref_attr_name
             if target is None:
-                attributes[name] = attribute
+                if attribute.value is not None:
+                    attributes[name] = attribute
             elif run.call is not None and target in run.call.attributes:
                 given = run.call.attributes[target]
                 attributes[name] = ir.Attr(name, given.type, given.value)
@@ -175,9 +176,10 @@ class Interpreter:
         if step.op == "Constant" and (fact := rules.constant(step)):
             step.results = [fact]
         elif schema(step) is None or step.op in control.OPERATORS:
+            rule = contrib.RULES.get(step.op)
+            step.fault = contrib.attribute_fault(step) if rule else None
             try:
-                rule = contrib.RULES.get(step.op)
-                step.results = attempt(rule, step) if rule else ()
+                step.results = attempt(rule, step) if rule and not step.fault else ()
             except Mismatch as error:
                 step.fault = step.mismatch(error)
             step.results = [*step.results, *[Fact()] * count][:count]

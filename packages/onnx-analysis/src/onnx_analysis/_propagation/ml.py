@@ -22,7 +22,7 @@ def samples(step: Step) -> Size:
 def _classifier(step: Step, *, is_pairwise: bool = False) -> list[Fact]:
     names = step.attribute("classlabels_strings")
     classes = len(
-        names or step.attribute("classlabels_ints") or step.attribute("classlabels_int64s")
+        names or step.attribute("classlabels_ints") or step.required("classlabels_int64s")
     )
     scores = classes * (classes - 1) // 2 if is_pairwise and classes > 2 else classes
     labels = shaped([samples(step)], ir.DataType.STRING if names else ir.DataType.INT64)
@@ -45,7 +45,7 @@ def _array_feature_extractor(step: Step) -> list[Fact]:
 
 _RULES: dict[str, ShapeRule] = {
     "ArrayFeatureExtractor": _array_feature_extractor,
-    "FeatureVectorizer": lambda step: _table(step, sum(step.attribute("inputdimensions"))),
+    "FeatureVectorizer": lambda step: _table(step, sum(step.required("inputdimensions"))),
     "Imputer": lambda step: [shaped(step.shape(0), step.operand(0).dtype)],
     "LinearRegressor": lambda step: _table(step, step.attribute("targets", 1)),
     "Normalizer": lambda step: [shaped(step.shape(0), _FLOAT)],

@@ -47,6 +47,7 @@ _REFUSALS = (
     IndexError,
     RuntimeError,
 )
+_GRAPH_TYPES = (onnx.defs.OpSchema.AttrType.GRAPH, onnx.defs.OpSchema.AttrType.GRAPHS)
 _NOISE = re.compile(
     r"\[\w+Error\]|Inference error\(s\):|\(op_type:[^)]*\):|==> Context:.*|Node\(\) with schema",
     re.DOTALL,
@@ -89,11 +90,7 @@ class Operators:
 
     def _operator(self, step: Step) -> _Operator:
         node = step.node
-        attributes = [
-            ir.serde.serialize_attribute(_in_memory(attribute))
-            for name, attribute in step.attributes.items()
-            if name not in step.bodies and attribute.value is not None
-        ]
+        attributes = _attribute_protos(step)
         inputs = tuple("" if fact is None else f"x{i}" for i, fact in enumerate(step.operands))
         outputs = tuple(f"y{i}" if value.name else "" for i, value in enumerate(node.outputs))
         version = step.opsets[node.domain]
@@ -267,6 +264,19 @@ def _types(operands: Sequence[Fact | None]) -> list[Fact | None]:
     return [fact and fact.type_only() for fact in operands]
 
 
+def _attribute_protos(step: Step) -> list[onnx.AttributeProto]:
+    """All but the graphs that the operator takes. For any other, the checker gets an empty one."""
+    definition = schema(step)
+    protos = []
+    for name, attribute in step.attributes.items():
+        declared = definition.attributes.get(name) if definition else None
+        if attribute.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+            protos.append(ir.serde.serialize_attribute(_in_memory(attribute)))
+        elif declared is None or declared.type not in _GRAPH_TYPES:
+            protos.append(onnx.helper.make_attribute(name, onnx.GraphProto(name=name)))
+    return protos
+
+
 def _in_memory(attribute: ir.Attr) -> ir.Attr:
     """ONNX would look for an external tensor in the working folder."""
     tensor = attribute.value
@@ -286,6 +296,18 @@ def _as_real_signal(fact: Fact) -> Fact:
     return Fact(fact.dtype, (*(fact.shape or ()), 1)) if is_bare else fact
 
 
+def _as_empty(fact: Fact) -> Fact:
+    """Only the zeros in the shape of an empty tensor."""
+    if 0 not in (shape := fact.shape or ()):
+        return fact
+    return Fact(fact.dtype, tuple(0 if size == 0 else None for size in shape))
+
+
+def _as_open_list(fact: Fact) -> Fact:
+    is_empty_list = fact.dtype.is_integer() and fact.shape == (0,)
+    return Fact(fact.dtype, (None,)) if is_empty_list else fact
+
+
 def _as_optional(fact: Fact) -> Fact:
     return replace(fact, wrappers=("optional", *fact.wrappers), items=None)
 
@@ -297,10 +319,12 @@ def _as_present(fact: Fact) -> Fact:
 
 # Where ONNX's inference refuses operands that runtimes accept, it gets a second reading of them.
 _SECOND_READINGS: dict[str, Callable[[Fact], Fact]] = {
+    "Concat": _as_empty,
     "OptionalGetElement": _as_optional,
     "OptionalHasElement": _as_optional,
-    "STFT": _as_real_signal,
-    **dict.fromkeys(["CumSum", "Dropout", "OneHot", "Range", "Trilu"], _as_scalar),
+    "STFT": lambda fact: _as_scalar(fact) if fact.dtype.is_integer() else _as_real_signal(fact),
+    **dict.fromkeys(["CumSum", "DFT", "Dropout", "OneHot", "Range", "Trilu"], _as_scalar),
+    **dict.fromkeys(["Split", "SplitToSequence"], _as_open_list),
 }
 
 # Each has one attribute, whose default onnx 1.18's inference forgets.

@@ -94,13 +94,17 @@ def _split_to_sequence(step: Step, result: Fact) -> Fact:
     shape = step.sizes(0)
     axis = step.attribute("axis", 0) % len(shape)
     split = step.operand(1).data if step.has(1) else np.array(1)
-    if split is None or (split.ndim == 0 and (split <= 0 or shape[axis] > SMALL * int(split))):
+    if split is None or split.ndim > 1:
+        raise Unknown
+    if split.ndim == 0 and (split <= 0 or shape[axis] > SMALL * int(split)):
         raise Unknown
     if split.ndim == 0:
         starts = range(0, shape[axis], int(split))
         lengths = [min(int(split), shape[axis] - start) for start in starts]
     else:
         lengths = split.tolist()
+    if sum(lengths) != shape[axis]:
+        raise Unknown
     keep = step.has(1) or step.attribute("keepdims", 1)
     shapes = [(*shape[:axis], *[length] * bool(keep), *shape[axis + 1 :]) for length in lengths]
     return sequence_of([Fact(result.dtype, piece) for piece in shapes], result)

@@ -14,8 +14,9 @@ from onnx_analysis._graph import OnnxGraph
 from onnx_analysis._propagation.facts import SMALL, Fact, show_shape
 from onnx_analysis._sizes import Dim, Mismatch, Size
 
-# What a rule may raise on a node with the wrong number or kind of operands or attributes.
-MALFORMED = (AttributeError, IndexError, TypeError, ValueError, ArithmeticError)
+# What a rule may raise on operands of the wrong rank, or attributes out of range. The attributes'
+# types are checked before any rule runs, so a `TypeError` or `AttributeError` is the rule's fault.
+MALFORMED = (IndexError, ValueError, ArithmeticError)
 
 
 class Unknown(Exception):
@@ -59,7 +60,15 @@ class Step:
         return Fault("shape-mismatch", f"{shapes}: {reason}")
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return self.attributes[name].value if name in self.attributes else default
+        value = self.attributes[name].value if name in self.attributes else default
+        # onnx-ir leaves a string that is not UTF-8 as bytes.
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def required(self, name: str) -> Any:
+        """An attribute that some opset lets a node omit. Raises `Unknown` if it does."""
+        if name not in self.attributes:
+            raise Unknown(f"{self.op} lacks the attribute {name!r}")
+        return self.attribute(name)
 
     def has(self, index: int) -> bool:
         """Whether the operand is given."""

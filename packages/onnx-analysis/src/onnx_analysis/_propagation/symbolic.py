@@ -128,7 +128,6 @@ SHAPES: dict[str, ShapeRule] = {
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Tile": _tile,
-    "TopK": lambda step: [_along(step, step.elements(1)[0], -1)] * 2,
     "Unsqueeze": lambda step: [shaped([None] * (len(step.shape(0)) + step.sizes(1)[0]))],
 }
 
