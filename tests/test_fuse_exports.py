@@ -194,6 +194,27 @@ def test_an_exception_from_a_signal_reaches_the_caller(error):
     assert (builtins.max, nn.Module.__call__, torch.compiler.is_compiling()) == (max_, call, False)
 
 
+def test_a_signal_waits_until_torch_has_finished_an_op():
+    events = []
+
+    @pause.register_fake
+    def _(x):
+        signal.raise_signal(signal.SIGINT)
+        events.append("op")
+        return torch.empty_like(x)
+
+    def handler(*_):
+        events.append(type(torch.ones(1)))
+
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        irloom.fuse(Function(pause), (randn(3),))
+        assert signal.getsignal(signal.SIGINT) is handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert events[:2] == ["op", torch.Tensor]
+
+
 def test_an_error_that_the_state_causes_is_raised_once():
     errors = []
 

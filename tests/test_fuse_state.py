@@ -232,6 +232,11 @@ def test_an_attribute_of_a_weight_is_followed():
     assert_follows(model, lambda: setattr(model.weight, "gain", 3.0))
 
 
+def test_whether_a_weight_requires_a_gradient_is_followed():
+    model = scaled_by(lambda self: 1 + self.weight.requires_grad, weight=nn.Parameter(randn(8)))
+    assert_follows(model, lambda: model.requires_grad_(False))
+
+
 def test_an_object_keeps_its_identity():
     marker, skipped = Config(), set()
     inner = scaled_by(lambda self: 1 + (self.mode is marker) + 2 * (self in skipped), mode=marker)
@@ -424,11 +429,12 @@ def test_a_memoized_function_keeps_no_fake_tensor():
     assert type(ramp(8)) is torch.Tensor
 
 
-def test_the_values_of_a_plain_tensor_are_not_built_in():
-    model, x = scaled_by(lambda self: self.gains.tolist()[0], gains=torch.ones(2)), randn(4, 8)
-    fused = irloom.fuse(model, (x,))
-    model.gains += 1
-    assert_same(fused(x), model(x))
+@pytest.mark.parametrize(
+    "read", [torch.Tensor.item, torch.Tensor.tolist, lambda x: float(x.numpy())]
+)
+def test_the_value_of_a_plain_tensor_is_followed(read):
+    model = scaled_by(lambda self: read(self.gain), gain=torch.ones(()))
+    assert_follows(model, lambda: model.gain.add_(1))
 
 
 def test_an_export_leaves_the_module_and_its_containers_as_they_were():
@@ -454,17 +460,18 @@ def test_an_export_leaves_the_module_and_its_containers_as_they_were():
 
 
 def test_replaced_weights_and_layers_are_freed_at_once():
-    model, x = mlp(), randn(4, 8)
+    model, x = mlp().append(scaled_by(lambda self: self.gain, gain=randn(8))), randn(4, 8)
     fused = irloom.fuse(model, (x,))
     program = irloom.fuse(torch.export.export(mlp(), (x,)))
     fused(x[:3]), program(x)
-    weights = model[0].weight, model[2].weight, next(program.parameters())
+    weights = model[0].weight, model[2].weight, model[3].gain, next(program.parameters())
     storages = [weakref.ref(each.untyped_storage()) for each in weights]
     del weights
     model[0].weight, model[2] = nn.Parameter(randn(8, 8)), nn.Linear(8, 8)
+    model[3].gain = randn(8)
     program.load_state_dict(mlp().state_dict(), assign=True)
     gc.collect()
-    assert [each() for each in storages] == [None] * 3
+    assert [each() for each in storages] == [None] * 4
     assert_fused_like(fused, model, x)
 
 

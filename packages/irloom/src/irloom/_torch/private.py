@@ -65,6 +65,11 @@ def is_fake(value: Any) -> bool:
     return isinstance(value, FakeTensor)
 
 
+def forget_value(fake: Any) -> None:
+    """Export leaves each constant in its fake tensor, which would keep it alive."""
+    fake.constant = None
+
+
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """A context in which ops run on real tensors, even in the middle of a trace."""

@@ -23,6 +23,7 @@ from irloom._torch.capture.state.guard import Difference
 from irloom._torch.capture.state.patterns import has_value, signature
 from irloom._torch.capture.structure import Flattener
 from irloom._torch.capture.tracing import Call, run_forward
+from irloom._torch.private import function_modes
 
 _log = logging.getLogger("irloom")
 
@@ -101,6 +102,8 @@ class ExportCache:
         weights = [*module.parameters(), *module.buffers()]
         if reason := obstacle([*flat.leaves, *weights]) or self._refusal(call):
             return _Unfused(reason)
+        if not all(hasattr(mode, "device") for mode in function_modes()):
+            return _Unfused("a torch function mode is active")
         miss, attributes = self._diagnose(call)
         if not self._budget.allows(miss):
             default = f"{miss.cause} too often to export the module each time"

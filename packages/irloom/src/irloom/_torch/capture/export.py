@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -102,6 +102,10 @@ class Export(Scope):
         self.match = matcher(self.skeleton)
         self._build = builder(trace.results, len(trace.call.flat.objects))
         self._assigned = [(each.table, each.key) for each in trace.assignments]
+        self._input_flags = self._weight_flags = None
+        if "requires_grad" in trace.recorder.names:
+            self._input_flags = _flags(trace.call.flat.leaves[n] for n in self.conditions.tensors)
+            self._weight_flags = _flags(map(trace.recorder.values.get, self._checked))
         self._known_weights = Recognizer(any_sizes=False)
         self._known_inputs = Recognizer(any_sizes=True)
 
@@ -124,6 +128,8 @@ class Export(Scope):
         if not self._known_inputs.knows(tensors):
             if not (_are_distinct(tensors) and self.conditions.have_kinds(leaves)):
                 return None
+            if self._input_flags not in (None, _flags(tensors)):
+                return None
             _learn(self._known_inputs, tensors)
         if not self.has_settings() or not (bound := self.state.check(module, override)):
             return None
@@ -140,6 +146,8 @@ class Export(Scope):
             if not _are_distinct(weights) or list(map(signature, weights)) != expected:
                 self.state.release()
                 return None
+            if self._weight_flags not in (None, _flags(weights)):
+                return None
             _learn(self._known_weights, weights)
         weights[len(self._weights) :] = values
         return bound, weights
@@ -153,6 +161,10 @@ class Export(Scope):
 
 def _are_distinct(tensors: Sequence[torch.Tensor]) -> bool:
     return len(set(map(id, tensors))) == len(tensors)
+
+
+def _flags(tensors: Iterable[Any]) -> list[bool]:
+    return [x.requires_grad for x in tensors]
 
 
 def _learn(recognizer: Recognizer, tensors: Sequence[torch.Tensor]) -> None:
@@ -183,6 +195,7 @@ def _lifted(
                 _bypass_users(node, aten.alias.default)
             if pattern := trace.operands.aliases.get(id(real)) or recorder.weights.get(id(real)):
                 weights[node] = pattern
+                private.forget_value(node.meta["val"])
             else:
                 constants[node] = real
 

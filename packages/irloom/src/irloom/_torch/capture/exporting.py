@@ -11,6 +11,7 @@ from irloom._torch.capture import failures, isolation
 from irloom._torch.capture.conditions import UnknownSize
 from irloom._torch.capture.export import Export, Refusal
 from irloom._torch.capture.shapes import Dynamism
+from irloom._torch.capture.signals import Interrupted
 from irloom._torch.capture.state.recorder import Shared, Unfollowed
 from irloom._torch.capture.tracing import Call, Trace
 
@@ -41,6 +42,8 @@ class Exporter:
             trace, outcome = self._attempt(call, dynamism)
             if isinstance(outcome, Export):
                 return outcome, dynamism
+            if isinstance(outcome, Interrupted):
+                raise outcome.args[0]
             if interruption := failures.interruption(outcome):
                 raise interruption
             failed.append((trace, outcome))
@@ -57,7 +60,7 @@ class Exporter:
                 program = trace.export()
             except Shared:
                 continue
-            except (Unfollowed, Exception) as error:  # the user's code may raise anything
+            except (Interrupted, Unfollowed, Exception) as error:  # a model may raise anything
                 return trace, error
             try:
                 export = Export(trace, program)

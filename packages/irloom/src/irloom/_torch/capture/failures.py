@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from irloom._torch.capture.state.authors import Author, author_of_class, author_of_globals
-from irloom._torch.capture.state.watcher import signal_handlers
 
 
 def interruption(error: BaseException) -> BaseException | None:
     """What stopped an export from outside, such as a timeout. torch may have wrapped it."""
-    handlers = signal_handlers()
     for each in _chain(error):
         frames = [frame for frame, _ in traceback.walk_tb(each.__traceback__)]
-        if isinstance(each, TimeoutError | MemoryError) or handlers & {x.f_code for x in frames}:
+        if isinstance(each, TimeoutError | MemoryError):
             return each
         # torch does not raise a user's class of exception. Another thread has sent it.
         is_foreign = author_of_class(type(each)) is not Author.RUNTIME

@@ -7,6 +7,7 @@ running fused and plain modules meanwhile.
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -74,6 +75,14 @@ def _is_compiling() -> bool:
         thread.has_asked = True
         return False
     return not frame.f_globals["__name__"].startswith(_EAGER_MODULES)
+
+
+def _is_not_exporting(record: logging.LogRecord) -> bool:
+    return not thread.is_exporting
+
+
+# It logs a traceback for each bad request, which then gets the module's own error.
+logging.getLogger("torch._subclasses.fake_tensor").addFilter(_is_not_exporting)
 
 
 def _before_fork() -> None:

@@ -45,6 +45,7 @@ class History:
         varied = self._varied | self._changes(flat)
         cached = [flat.leaves[n] for n in flat.cached]
         is_decoding = any(isinstance(x, torch.Tensor) and x.ndim > 2 for x in cached)
+        texts = {x.shape for x in flat.leaves if _is_text(x)}
 
         def entry(n: int, least_size: int, with_numbers: bool) -> Any:
             x, path = flat.leaves[n], flat.paths[n]
@@ -55,9 +56,13 @@ class History:
             axes = {axis for axis in range(x.ndim) if (path, x.ndim, axis) in varied}
             if n in flat.cached and x.ndim > 2:
                 axes = {0, x.ndim - 2}
-            elif x.ndim == 2 and not (x.is_floating_point() or x.is_complex()):
+            elif _is_text(x):
                 # Tokens and their masks come in all sizes, but a step of decoding has one token.
                 axes = {0} if is_decoding and x.shape[1] == 1 else {0, 1}
+            elif (
+                x.ndim > 2 and x.shape[:2] in texts
+            ):  # such as an encoder's output, beside its mask
+                axes |= {0, 1}
             least = least_size if x.is_contiguous() else 2
             return {axis: Dim.AUTO for axis in sorted(axes) if x.shape[axis] >= least} or None
 
@@ -89,6 +94,11 @@ class History:
                 if sizes[axis] != first:
                     changes.add((*key, axis))
         return changes
+
+
+def _is_text(x: Any) -> bool:
+    is_matrix = isinstance(x, torch.Tensor) and x.ndim == 2
+    return is_matrix and not (x.is_floating_point() or x.is_complex())
 
 
 def _measure(path: str, x: Any) -> tuple[tuple[str, int], tuple[Any, ...]]:

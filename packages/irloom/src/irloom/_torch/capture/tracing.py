@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from irloom._torch import private
 from irloom._torch.aten import Unsupported
 from irloom._torch.capture import encoder, isolation
 from irloom._torch.capture.shapes import Dynamism
+from irloom._torch.capture.signals import HeldSignals
 from irloom._torch.capture.state.guard import StateGuard
 from irloom._torch.capture.state.patterns import Number, Pattern, Weight
 from irloom._torch.capture.state.recorder import Recorder, Unfollowed
@@ -58,7 +60,8 @@ class Trace:
         self.results: Any = None
         self.assignments: list[Assignment] = []
         self.numbers: dict[str, Number] = {}
-        self.operands = _Operands(self.recorder)
+        self._signals = HeldSignals()
+        self.operands = _Operands(self.recorder, self._signals)
         registered = [*call.module.parameters(), *call.module.buffers()]
         self.weights = {f"w{n}": x for n, x in enumerate({id(x): x for x in registered}.values())}
         self._module: Pattern = self.recorder.describe(call.module, "self")
@@ -69,6 +72,7 @@ class Trace:
         examples = tuple(map(_example, self.traced, specs))
         specs = [None if type(x) is float else s for x, s in zip(self.traced, specs, strict=True)]
         with (
+            self._signals.holding(),
             isolation.exporting(),
             _as_kernels_run(self.with_gradients),
             private.sizes_may_be_one(self.dynamism.sizes_may_be_one),
@@ -79,8 +83,11 @@ class Trace:
                     examples,
                     dynamic_shapes=(tuple(specs),) if any(specs) else None,
                 )
+            except _Raised as raised:
+                error = raised.args[0]
             finally:
                 self._forget_fake_results()
+        raise error
 
     def guard(self, fetched: Sequence[Pattern] = ()) -> StateGuard:
         self.recorder.finish()
@@ -110,7 +117,13 @@ class Trace:
         watcher = Watcher(recorder, {encoder.CODE: encoder.refuse_nesting})
         with self.operands:
             with watcher.watching():
-                result = run_forward(module, override or encoder.forward_for(module), args, kwargs)
+                call = module, override or encoder.forward_for(module), args, kwargs
+                try:
+                    self._signals.is_in_model = True
+                    self._signals.deliver()
+                    result = sys.call_tracing(run_forward, call)  # even at a debugger's prompt
+                finally:
+                    self._signals.is_in_model = False
             if _outline((args, kwargs)) != containers:
                 raise Unfollowed("forward changes a container among its arguments")
             self.assignments = replica.assignments()
@@ -144,6 +157,10 @@ class Trace:
                 function.cache_clear()
 
 
+class _Raised(BaseException):
+    """Carries the model's error past torch, which would print the graph so far."""
+
+
 class _Root(nn.Module):
     """What torch exports. It has the weights and nothing else, so torch finds nothing to change."""
 
@@ -155,7 +172,10 @@ class _Root(nn.Module):
         self._run = run
 
     def forward(self, *given: Any) -> Any:
-        return self._run({**self._parameters, **self._buffers}, given)
+        try:
+            return self._run({**self._parameters, **self._buffers}, given)
+        except Exception as error:
+            raise _Raised(error) from None
 
 
 class _Operands(TorchFunctionMode):
@@ -166,9 +186,9 @@ class _Operands(TorchFunctionMode):
     constant of the program: `aliases` has the pattern of each such constant, by its id.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, signals: HeldSignals) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._signals = recorder, signals
         self.traced: dict[int, torch.Tensor] = {}
         self.used: dict[int, torch.Tensor] = {}  # the alias of each real tensor, by that one's id
         self.aliases: dict[int, Weight] = {}
@@ -188,7 +208,13 @@ class _Operands(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
-        return unwatched(self._call, func, args, kwargs or {})
+        was_in_model, self._signals.is_in_model = self._signals.is_in_model, False
+        try:
+            result = unwatched(self._call, func, args, kwargs or {})
+        finally:
+            self._signals.is_in_model = was_in_model
+        self._signals.deliver()
+        return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
@@ -241,9 +267,10 @@ def _example(value: Any, spec: Any) -> Any:
         return torch.tensor(value, dtype=torch.float64, device="cpu")
     if not isinstance(value, torch.Tensor):
         return value
+    example = value
     if spec and value.is_contiguous() and 1 in value.shape:  # such an axis may have any stride
-        return value.flatten().view(value.shape).detach()
-    return value.detach()
+        example = value.flatten().view(value.shape)
+    return example.detach().requires_grad_(value.requires_grad)
 
 
 def _outline(arguments: Any) -> tuple[Any, list[int]]:

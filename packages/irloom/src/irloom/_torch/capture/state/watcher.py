@@ -14,7 +14,6 @@ import functools
 import gc
 import os
 import random
-import signal
 import sys
 import threading
 import time
@@ -45,16 +44,6 @@ _suspend, _resume = (
 )
 
 
-def signal_handlers() -> set[types.CodeType]:
-    """The code of the process's signal handlers, which may run in the middle of any other."""
-    codes = set()
-    for handler in map(signal.getsignal, signal.valid_signals()):
-        function = getattr(handler, "func", handler)
-        if code := getattr(function, "__code__", None):
-            codes.add(code)
-    return codes
-
-
 def unwatched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function at full speed. Tracing one op runs thousands of lines of torch's own."""
     state = _thread_state()
@@ -72,7 +61,6 @@ class Watcher:
         self, recorder: Recorder, checks: dict[types.CodeType, Callable[[types.FrameType], None]]
     ) -> None:
         self._recorder, self._checks = recorder, checks
-        self._handlers = signal_handlers()
         self._thread = threading.get_ident()
         self._foreign: types.FrameType | None = None  # all that this frame calls is ignored
         self._after: Callable[[], None] | None = None  # runs once the current instruction has
@@ -94,7 +82,7 @@ class Watcher:
             sys.settrace(self._on_call)
             yield
             if sys.gettrace() != self._on_call:
-                raise Unfollowed("a debugger took over while the module was exported")
+                raise RuntimeError("a debugger or an interruption stopped it from being watched")
         finally:
             sys.settrace(previous)
             if collects:
@@ -107,7 +95,7 @@ class Watcher:
         if self._after is not None:
             self._finish_instruction()
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        if code in self._handlers or module in ("importlib._bootstrap", "_frozen_importlib"):
+        if module in ("importlib._bootstrap", "_frozen_importlib"):
             return self._ignore(frame)
         if code in self._checks:
             self._checks[code](frame)
