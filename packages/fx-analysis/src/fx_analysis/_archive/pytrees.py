@@ -43,7 +43,9 @@ def missing_type(name: str) -> ArchiveError:
 
 
 def is_registered(name: str) -> bool:
-    return name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+    # torch files all types that were registered without a name under one placeholder.
+    is_placeholder = name == pytree.NO_SERIALIZED_TYPE_NAME_FOUND
+    return name in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE and not is_placeholder
 
 
 def _parse(text: str) -> tuple[int, Any]:
