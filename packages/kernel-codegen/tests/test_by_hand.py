@@ -39,6 +39,7 @@ def project(tmp_path_factory):
     shutil.copytree(EXAMPLES / "ema/kernels", folder / "kernels")
     shutil.copy(OTHERS / "others.cpp", folder / "kernels")
     rule = "def backward(grad, self, other, *, result):\n    return grad * result / self, None\n"
+    rule += "def jvp(*arguments):\n    return None\n"
     (folder / "kernels/new_Tensor.py").write_text(rule)
     (folder / "kernels/describe.py").write_text(DESCRIBE_RULES)
     entries = [(place / "ops.yaml").read_text() for place in (EXAMPLES / "ema", OTHERS)]
@@ -118,14 +119,27 @@ def test_torch_func(ops):
 def test_a_missing_rule_raises(ops):
     x, y = sample(3, requires_grad=True), sample(3, requires_grad=True)
     assert_close(torch.autograd.grad(ops.new(x, y.detach()).sum(), x)[0], y)
-    with pytest.raises(NotImplementedError, match="one of the tensors"):
-        ops.new(x, y).sum().backward()
     with pytest.raises(NotImplementedError, match=r"kernels/new_Scalar\.py"):
         ops.new(x, 2).sum().backward()
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: ops.new(x, 2), (x,), (y,))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         ops.describe(sample(1), None, [forward_ad.make_dual(sample(1), sample(1))], [])
+
+
+def test_a_rule_may_give_none_for_zero(ops):
+    x, y = sample(3, requires_grad=True), sample(3, requires_grad=True)
+    ops.new(x, y).sum().backward()
+    assert_close(x.grad, y.detach())
+    assert y.grad is None
+    assert_close(torch.func.jvp(ops.new, (x, y), (x, y))[1], torch.zeros_like(x))
+
+
+def test_each_variant_has_the_tags_of_its_group(ops):
+    wanted = {torch.Tag.nondeterministic_bitwise, torch.Tag.pointwise, torch.Tag.pt2_compliant_tag}
+    for variant in (ops._ops.new, ops._ops.new_, ops._ops.new_out):
+        assert set(variant.Tensor.tags) == wanted
+    assert ops._ops.new.Scalar.tags == [torch.Tag.pt2_compliant_tag]
 
 
 def test_writing_a_saved_tensor_is_noticed(ops):

@@ -51,6 +51,7 @@ def places(findings):
     ("text", "old", "new", "line", "code", "advice"),
     [
         (GROUP, "dispatch", "dispach", 9, "unknown-key", "'dispatch'"),
+        (GROUP, "True", "True\n  tags: [[core]]", 7, "bad-value", "`tags: pointwise`"),
         (GROUP, "CPU,", "cpu,", 10, "unknown-dispatch-key", "'CPU'"),
         (GROUP, "CUDA:", "CPU:", 10, "duplicate-key", "Keep one"),
         (GROUP, "f_out", "f();", 10, "bad-value", "Name it"),
@@ -220,3 +221,11 @@ def test_signatures_as_json(file, capsys):
     found = json.loads(capsys.readouterr().out)
     assert found["f.out"]["meta"] == ["const at::Tensor & self", "int64_t dim"]
     assert found["lib::g"]["schemas"][1].startswith("g_(Tensor(a!) self, ")
+
+
+def test_a_misspelt_tag_is_pointed_out(file):
+    (finding,) = kc.check(file(f"{GROUP}  tags: [core, nondeterministic_seed]\n"))
+    assert (finding.severity, finding.remedy) == (
+        "warning",
+        "Did you mean 'nondeterministic_seeded'?",
+    )

@@ -10,11 +10,13 @@
 
 - func: series::new.Tensor(Tensor self, Tensor other) -> Tensor
   structured_delegate: new.Tensor_out
+  tags: nondeterministic_bitwise
 - func: series::new_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)
   structured_delegate: new.Tensor_out
 - func: series::new.Tensor_out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)
   structured: True
   structured_inherits: TensorIteratorBase
+  tags: [pointwise, out]
   dispatch:
     CPU, CUDA: new_product
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import TYPE_CHECKING, TypeAlias
 
 from kernel_codegen._emit.structured import meta_name
@@ -46,7 +46,7 @@ def python_sources(
             summary = f"The in-place variant of `{variants.functional.name.name}`."
             overloads[variants.in_place.name.name].append((variants.in_place, summary))
     files, decomposed = _decompositions(formulas) if formulas else ({}, {})
-    declarations = [_elementwise(formula.orders, decomposed) for formula in formulas]
+    declarations = [_elementwise(f.orders, decomposed, f.entry.tags) for f in formulas]
     declarations += map(_structured, groups)
     kinds = ["_decompositions", "_elementwise"] * bool(formulas) + ["_registration"]
     kinds += ["_structured"] * bool(groups)
@@ -156,7 +156,7 @@ def _returned(schema: Schema) -> str:
     return f"tuple[{', '.join(tensors)}]" if len(tensors) > 1 else "torch.Tensor"
 
 
-def _elementwise(orders: Sequence[Order], decomposed: _Decomposed) -> str:
+def _elementwise(orders: Sequence[Order], decomposed: _Decomposed, tags: Set[str]) -> str:
     order, *higher = orders
     results = (f"    _torch.{d}: {r and f'_torch.{r}'},\n" for d, r in order.results.items())
     fields = {"results": f"{{\n{''.join(results)}}}"}
@@ -167,16 +167,18 @@ def _elementwise(orders: Sequence[Order], decomposed: _Decomposed) -> str:
     if "Scalar" in order.roles:
         fields["scalars"] = repr([at for at, role in enumerate(order.roles) if role == "Scalar"])
     if higher:
-        fields["backward"] = _elementwise(higher, decomposed)
-    return _declaration("_elementwise.Elementwise", order.variants, fields)
+        fields["backward"] = _elementwise(higher, decomposed, frozenset())
+    return _declaration("_elementwise.Elementwise", order.variants, fields, tags)
 
 
 def _structured(group: StructuredGroup) -> str:
     fields = {"rules": repr(meta_name(group))}
-    return _declaration("_structured.Structured", group_variants(group), fields)
+    return _declaration("_structured.Structured", group_variants(group), fields, group.tags)
 
 
-def _declaration(kind: str, variants: Variants, fields: dict[str, str]) -> str:
+def _declaration(kind: str, variants: Variants, fields: dict[str, str], tags: Set[str]) -> str:
+    if tags:
+        fields = fields | {"tags": repr(sorted(tags))}
     schemas = {key: repr(str(registered(s))) for key, s in vars(variants).items() if s}
     lines = "".join(f"{key}={text},\n" for key, text in (schemas | fields).items())
     return f"{kind}(\n{textwrap.indent(lines, '    ')})"

@@ -20,14 +20,23 @@ from kernel_codegen._schema.parser import (
 )
 from kernel_codegen._schema.problems import Problems, suggest
 
-_KEYS = "func formula structured structured_delegate structured_inherits precomputed dispatch"
+_KEYS = "func formula structured structured_delegate structured_inherits precomputed dispatch tags"
 # These steer the generation of PyTorch's own bindings. They are accepted and have no effect.
 _ATEN_KEYS = (
     "autogen category_override cpp_no_default_args device_check device_guard manual_cpp_binding "
-    "manual_kernel_registration python_module tags ufunc_inner_loop "
+    "manual_kernel_registration python_module ufunc_inner_loop "
     "use_const_ref_for_mutable_tensors variants"
 )
 KEYS = frozenset(f"{_KEYS} {_ATEN_KEYS}".split())
+
+_TAGS = (
+    "core cudagraph_unsafe data_dependent_output dynamic_output_shape flexible_layout "
+    "maybe_aliasing_or_mutating needs_contiguous_strides needs_exact_strides "
+    "needs_fixed_stride_order nondeterministic_bitwise nondeterministic_seeded pointwise "
+    "pt2_compliant_tag reduction view_copy"
+)
+# These describe how one of ATen's variants returns its argument, which those made here never do.
+_VARIANT_TAGS = "generated inplace inplace_view out out_variant"
 
 _BACKENDS = "CPU CUDA HIP XLA MPS IPU XPU HPU VE Lazy MTIA PrivateUse1 PrivateUse2 PrivateUse3 Meta"
 _LAYOUTS = ("", "Quantized", "Sparse", "SparseCsr", "NestedTensor", "Autograd")
@@ -80,6 +89,7 @@ class Entry:
     inherits: str | None = None
     precomputed: Precomputed = Precomputed()
     dispatch: Mapping[str, str] = field(default_factory=dict)
+    tags: frozenset[str] = frozenset()
 
     @property
     def name(self) -> OperatorName:
@@ -111,12 +121,15 @@ class EntryReader:
         formula, structured = self._text("formula"), self._flag("structured")
         delegate, inherits = self._delegate(schema), self._text("structured_inherits")
         precomputed, dispatch = self._precomputed(schema), self._dispatch()
+        tags = self._tags()
         self._check_combination(structured)
         if schema is None:
             return None
         _check_schema(schema, structured, self._report("func"))
         lines = {key: node.line for key, node in self._keys.items()}
-        return Entry(schema, lines, formula, structured, delegate, inherits, precomputed, dispatch)
+        return Entry(
+            schema, lines, formula, structured, delegate, inherits, precomputed, dispatch, tags
+        )
 
     def name(self) -> OperatorName | None:
         """The operator's name alone, which may be clear though the rest of the schema is not."""
@@ -147,6 +160,24 @@ class EntryReader:
             return None
         namespace = schema.name.namespace if schema else "aten"
         return parse_name(text, self._report("structured_delegate"), namespace)
+
+    def _tags(self) -> frozenset[str]:
+        """Names from `torch.Tag`. A later PyTorch may have more than are known here."""
+        if (node := self._keys.get("tags")) is None:
+            return frozenset()
+        tags = set()
+        for item in node.value if isinstance(node.value, list) else [node]:
+            if not isinstance(item.value, str):
+                remedy = "Write `tags: pointwise`, or a list such as `[core, pointwise]`."
+                self._problems.error(item.line, "bad-value", "`tags` needs names", remedy)
+                continue
+            names = set(item.value.replace(",", " ").split())
+            for tag in sorted(names - set(_VARIANT_TAGS.split())):
+                tags.add(tag)
+                if tag not in _TAGS.split():
+                    remedy = suggest(tag, _TAGS.split(), "It counts only if `torch.Tag` has it.")
+                    self._problems.warning(item.line, "unknown-tag", f"unknown tag {tag!r}", remedy)
+        return frozenset(tags)
 
     def _dispatch(self) -> dict[str, str]:
         table = self._keys["dispatch"].value if "dispatch" in self._keys else {}

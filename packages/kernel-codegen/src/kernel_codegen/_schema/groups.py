@@ -21,6 +21,11 @@ class StructuredGroup:
     inplace: Entry | None
     out: Entry
 
+    @property
+    def tags(self) -> frozenset[str]:
+        """All the variants run one kernel, so each has the tags of any."""
+        return self.functional.tags | self.out.tags | (self.inplace or self.out).tags
+
 
 def find_groups(
     entries: Mapping[OperatorName, Entry | None], problems: Problems

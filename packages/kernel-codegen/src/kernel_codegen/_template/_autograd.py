@@ -133,8 +133,6 @@ class _Record(_private.SingleLevelFunction):
             return (None,) * (1 + len(needed))
         rules = ctx.site.rules
         found = ctx.site.flat(rules.backward(grads, *_restored(ctx, ctx.saved_tensors)))
-        if any(need and grad is None for need, grad in zip(needed, found, strict=True)):
-            raise rules.missing("gradient for one of the tensors that require it")
         return None, *(grad if need else None for need, grad in zip(needed, found, strict=True))
 
     @staticmethod

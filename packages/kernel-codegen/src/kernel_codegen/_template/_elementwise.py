@@ -37,7 +37,7 @@ class Elementwise(Operator):
     operands: Sequence[int] = ()
 
     casts = True
-    tags = (*Operator.tags, torch.Tag.pointwise)
+    implied_tags = (*Operator.implied_tags, "pointwise")
 
     def schemas(self) -> list[str]:
         return [*super().schemas(), *(self.backward.schemas() if self.backward else ())]

@@ -29,10 +29,11 @@ class Operator:
     functional: str
     in_place: str | None = None
     out: str | None = None
+    tags: Sequence[str] = ()
 
     # Whether a result may be stored in a tensor of another dtype.
     casts = False
-    tags: ClassVar[Sequence[torch.Tag]] = (torch.Tag.pt2_compliant_tag,)
+    implied_tags: ClassVar[Sequence[str]] = ("pt2_compliant_tag",)
 
     def schemas(self) -> list[str]:
         return [schema for schema in (self.functional, self.in_place, self.out) if schema]
@@ -93,8 +94,11 @@ def register(namespace: str, operators: Sequence[Operator]) -> tuple[Any, dict[s
     library = torch.library.Library(_free_namespace(namespace, schemas, package), "FRAGMENT")
     _LIBRARIES.append(library)
     for operator in operators:
+        # A tag that this version of PyTorch lacks could have no effect in it.
+        names = dict.fromkeys((*operator.implied_tags, *operator.tags))
+        tags = [torch.Tag.__members__[name] for name in names if name in torch.Tag.__members__]
         for schema in operator.schemas():
-            library.define(schema, tags=list(operator.tags))
+            library.define(schema, tags=tags)
     native.register_kernels.restype = ctypes.c_char_p
     if failure := native.register_kernels(library.ns.encode()):
         raise _native.BuildError(failure.decode(errors="replace"))

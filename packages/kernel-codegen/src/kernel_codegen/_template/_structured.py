@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ._autograd import Derivatives, Tensors, as_tuple, bind
+from ._autograd import Derivatives, Tensors, as_tuple, bind, call
 from ._registration import Operator, lookup
 
 
@@ -49,7 +49,9 @@ class _Written(Derivatives):
             return super().backward(grads, arguments, results)
         found = _apply(self._backward, [*grads, *arguments], results)
         positions = self._tensor_positions()
-        found = found if isinstance(found, tuple) else (found,)
+        # A list is one gradient only where the one tensor argument is itself a list.
+        is_several = isinstance(found, tuple) or (isinstance(found, list) and len(positions) > 1)
+        found = found if is_several else (found,)
         if len(found) != len(positions):
             counts = f"{len(found)} gradients for {len(positions)} tensor arguments"
             raise RuntimeError(f"the backward rule of {self.op.name()} returned {counts}")
@@ -60,7 +62,13 @@ class _Written(Derivatives):
         if self._jvp is None:
             return super().jvp(tangents, arguments, results)
         given = [_or_zeros(tangents[at], arguments[at]) for at in self._tensor_positions()]
-        return as_tuple(_apply(self._jvp, [*given, *arguments], results))
+        found = as_tuple(_apply(self._jvp, [*given, *arguments], results))
+        if all(tangent is not None for tangent in found):
+            return found
+        # PyTorch needs a tensor for the tangent of each output that can have one.
+        outputs: Any = results or as_tuple(call(self.op, arguments))
+        pairs = zip(found, outputs, strict=True)
+        return [_or_zeros(t, y) if y.is_floating_point() or y.is_complex() else t for t, y in pairs]
 
     def _tensor_positions(self) -> list[int]:
         return [at for at, a in enumerate(self.op._schema.arguments) if "Tensor" in str(a.type)]
