@@ -96,3 +96,14 @@ def test_arrow():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("table", [pl.DataFrame, pa.table])
+def test_tables_with_a_core_dimension_are_matched_by_name(table):
+    a, b = table({"a": [1.0], "b": [10.0]}), table({"b": [1.0], "a": [0.0]})
+    difference = from_source("lambda a, b: a - b", signature="(n),(n)->(n)")
+    assert difference(a, b).equals(table({"a": [1.0], "b": [9.0]}))
+    with pytest.raises(ValueError, match="same columns"):
+        difference(a, table({"a": [1.0], "c": [2.0]}))
+    second = from_source("lambda a, b: b + a.sum()", signature="(n),(m)->(m)")
+    assert second(a, table({"c": [1.0], "d": [2.0]})).equals(table({"c": [12.0], "d": [13.0]}))

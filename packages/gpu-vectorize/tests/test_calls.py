@@ -279,6 +279,14 @@ def test_methods_see_their_own_instance_as_it_is_now():
     assert first.at([1]) == 5
 
 
+def test_a_masked_array_passes_on_its_fill_value_and_hardness():
+    x = np.ma.array([1.0, 2], mask=[0, 1], fill_value=-999, hard_mask=True)
+    more, whole, flag = from_source("lambda x: (x + 1, np.int16(x), np.uint8(x))")(x)
+    assert (more.filled().tolist(), whole.filled().tolist()) == ([2, -999], [1, -999])
+    assert more.hardmask and flag.fill_value == np.ma.empty(0, "u1").fill_value
+    assert from_source("lambda x: x / 2")(np.ma.array([1], mask=[1])).fill_value == 1e20
+
+
 def test_masked_arrays_keep_their_mask_and_hide_what_is_under_it():
     x = np.ma.array([3, -2, 1], mask=[False, True, False])
     assert power(x).tolist() == [8, None, 2]

@@ -176,3 +176,22 @@ def test_importing_loads_no_array_library():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     assert "gpu_vectorize" in loaded.split()
     assert not {"torch", "cupy", "pandas", "xarray", "dask", "numpy.ma"} & set(loaded.split())
+
+
+def test_pandas_aligns_only_the_axes_that_a_signature_relates(pd):
+    s, frame = pd.Series([1.0, 2, 3, 10, 20]), pd.DataFrame(GRID, [*"abc"], [*"wxyz"])
+    effect = from_source("lambda a, b: a.mean() - b.mean()", signature="(n),(m)->()")
+    assert effect(s[s < 5], s[s > 5]) == -13
+    scaled = from_source("lambda row, k: row * k", signature="(n),()->(n)")
+    by_row = pd.Series([3.0, 2, 1], [*"cba"])
+    pd.testing.assert_frame_equal(scaled(frame, by_row), frame.mul(by_row, axis=0))
+    product = from_source("lambda a, b: a @ b", signature="(n,k),(k,m)->(n,m)")
+    pd.testing.assert_frame_equal(product(frame, frame.T[::-1]), frame @ frame.T)
+    second = from_source("lambda a, b: b - a.sum()", signature="(n),(m)->(m)")
+    pd.testing.assert_series_equal(second(s[:2], s[3:]), s[3:] - 3)
+
+
+def test_xarray_does_not_align_two_core_dimensions_of_one_name(xr):
+    series = xr.DataArray([1.0, 2, 3, 10, 20], {"time": range(5)})
+    second = from_source("lambda a, b: b - a.sum()", signature="(n),(m)->(m)")
+    xr.testing.assert_identical(second(series[:3], series[3:]), series[3:] - 6)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_vectorize._vectorize.arrays.slots import Slot, fill, list_slots, map_outputs
+from gpu_vectorize._vectorize.arrays.slots import Slot, axis_keys, fill, list_slots, map_outputs
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.specializer import Specializer
 
@@ -31,29 +31,42 @@ class Columnar(NamedTuple):
         tables = [slot for slot in slots if isinstance(slot.array, self.tables)]
         if by_column := [slot for slot in tables if not (slot.excluded or slot.dims)]:
             return self._by_column(function, call, by_column)
-        arrays = [self._array(slot.array) for slot in slots]
+        names: dict[Hashable, list[str]] = {}  # of the columns, for each core dimension along them
+        arrays = [self._array(slot, names) for slot in slots]
         result = fill(call, [slot.position for slot in slots], arrays).forward(function)
         first = next((slot.array for slot in slots if not slot.excluded), None)
-        return result if first is None else map_outputs(lambda y: self._wrap(first, y), result)
+        table = next((slot.array for slot in tables if not slot.excluded), None)
+        signature = specializer.options.signature
+        output_dims = iter(signature.outputs if signature else ())
 
-    def _array(self, data: Any) -> Any:
-        if isinstance(data, self.columns):
-            return self.values(data)
-        columns = [self.values(column) for column in self.split(data).values()]
+        def wrap(output: Any) -> Any:
+            dims = next(output_dims, ())
+            columns = names.get(axis_keys(2, dims)[-1]) if np.ndim(output) == 2 else None
+            return self._wrap(table if columns else first, output, columns)
+
+        return result if first is None else map_outputs(wrap, result)
+
+    def _array(self, slot: Slot, names: dict[Hashable, list[str]]) -> Any:
+        """A table's columns come in the order of the first table with the same core dimension."""
+        if isinstance(slot.array, self.columns):
+            return self.values(slot.array)
+        table = self.split(slot.array)
+        order = list(table)
+        if not slot.excluded:
+            order = names.setdefault(axis_keys(2, slot.dims)[-1], order)
+        if table.keys() != set(order):
+            raise ValueError(f"tables need the same columns, but have {order} and {list(table)}")
+        columns = [self.values(table[name]) for name in order]
         return (np.ma if any(map(np.ma.isMaskedArray, columns)) else np).stack(columns, axis=1)
 
-    def _wrap(self, first: Any, output: Any) -> Any:
+    def _wrap(self, first: Any, output: Any, names: Sequence[str] | None) -> Any:
         if not isinstance(output, np.ndarray) or not output.ndim:
             return output  # a scalar, or what another library made of its own argument
         if output.dtype.kind == "c":
             raise TypeError(f"{self.name} has no complex numbers; return the two parts")
-        if (
-            output.ndim == 2
-            and output.shape == getattr(first, "shape", ())
-            and isinstance(first, self.tables)
-        ):
+        if names:
             columns = (self.make_column(first, column) for column in output.T)
-            return self.make_table(first, dict(zip(self.split(first), columns, strict=True)))
+            return self.make_table(first, dict(zip(names, columns, strict=True)))
         return self.make_column(first, output) if output.ndim == 1 else output
 
     def _by_column(self, function: Callable[..., Any], call: Call, slots: Sequence[Slot]) -> Any:

@@ -39,9 +39,20 @@ def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -
             out.mask = np.where(selected, hidden, np.ma.getmaskarray(out))
         if out is not None or all(slot.excluded for slot in slots):
             return output if out is None else out
-        wrapped = np.ma.MaskedArray(output)
+        wrapped = _masked_like(next(slot.array for slot in slots if not slot.excluded), output)
         if gapped:
             wrapped.mask = np.broadcast_to(hidden, wrapped.shape)
         return wrapped if wrapped.ndim else wrapped[()]
 
     return map_outputs(wrap, result)
+
+
+def _masked_like(first: Any, output: Any) -> Any:
+    """As from a ufunc, an output takes the first argument's hardness and its own fill value."""
+    filler = first.view().fill_value  # reading it from `first` would set it there
+    is_own = filler != np.ma.empty(0, first.dtype).fill_value
+    with np.errstate(all="ignore"):
+        converted = (filler if output.dtype.kind == "c" else filler.real).astype(output.dtype)
+    fits = converted == filler or output.dtype.kind in "fc"
+    fill_value = converted if is_own and fits else None
+    return np.ma.MaskedArray(output, fill_value=fill_value, hard_mask=first.hardmask)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from gpu_vectorize._vectorize.arrays.slots import Callback, Slot, fill, list_slots, map_outputs
+from gpu_vectorize._vectorize.arrays.slots import (
+    Callback,
+    Slot,
+    axis_keys,
+    fill,
+    list_slots,
+    map_outputs,
+)
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.specializer import Specializer
 
@@ -27,36 +34,57 @@ def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -
     if not labelled:
         return call.forward(function)
 
-    axes = _joined_axes(labelled)
-    arrays = [_aligned(slot, axes, is_mask=slot.position == len(call.values)) for slot in slots]
-    callback, has_cores = Callback(function, call, slots), specializer.options.signature is not None
-    if not has_cores and any(map(_has_column_types, arrays)):
+    labels, signature = _joined_labels(slots), specializer.options.signature
+    arrays = [_aligned(slot, labels, is_mask=slot.position == len(call.values)) for slot in slots]
+    callback = Callback(function, call, slots)
+    if signature is None and any(map(_has_column_types, arrays)):
         if call.out is not None:
             raise TypeError("out= needs DataFrames whose columns all have one NumPy dtype")
-        return _by_column(callback, arrays, *axes)
-    result = callback(*map(_values, arrays))
-    return map_outputs(lambda output: _label(output, axes, labelled, has_cores), result)
+        return _by_column(callback, arrays, labels[-2], labels[-1])
+    result, output_dims = (
+        callback(*map(_values, arrays)),
+        iter(signature.outputs if signature else ()),
+    )
+
+    def label(output: Any) -> Any:
+        axes = [labels.get(key) for key in axis_keys(np.ndim(output), next(output_dims, ()))]
+        if [None if axis is None else len(axis) for axis in axes] == [*np.shape(output)]:
+            return _labelled(output, axes, labelled)
+        if signature is None:
+            shape = tuple(len(labels[key]) for key in (-2, -1) if key in labels)
+            raise ValueError(f"the result has shape {output.shape}, but the labels have {shape}")
+        return output
+
+    return map_outputs(label, result)
 
 
-def _joined_axes(labelled: Sequence[Any]) -> list[Any]:
-    """The labels of the result. Beside a DataFrame, a Series runs along the columns."""
-    frames = [each for each in labelled if isinstance(each, pd.DataFrame)]
-    along = [each.index for each in labelled if isinstance(each, pd.Series)]
-    if frames:
-        return [_join([f.index for f in frames]), _join([f.columns for f in frames] + along)]
-    return [_join(along or labelled[:1])]
+def _joined_labels(slots: Sequence[Slot]) -> dict[Hashable, Any]:
+    """The labels along each axis of the call. An Index gives its own only where nothing else does.
+
+    Axes are matched as they are broadcast, so beside a DataFrame a Series runs along the columns.
+    """
+    indexes: dict[Hashable, list[Any]] = {}
+    for kind in (pd.DataFrame, pd.Series, pd.Index):
+        for slot in (slot for slot in slots if isinstance(slot.array, kind)):
+            keys = axis_keys(slot.array.ndim, slot.dims)
+            if kind is pd.Index:
+                indexes.setdefault(keys[0], [slot.array])
+                continue
+            for key, index in zip(keys, slot.array.axes, strict=True):
+                indexes.setdefault(key, []).append(index)
+    return {key: _join(each) for key, each in indexes.items()}
 
 
 def _join(indexes: Sequence[Any]) -> Any:
     return functools.reduce(lambda a, b: a if a.equals(b) else a.union(b), indexes)
 
 
-def _aligned(slot: Slot, axes: Sequence[Any], *, is_mask: bool) -> Any:
+def _aligned(slot: Slot, labels: Mapping[Hashable, Any], *, is_mask: bool) -> Any:
     array, missing = slot.array, {"fill_value": False} if is_mask else {}
     if isinstance(array, pd.Series | pd.DataFrame):
-        for axis, labels in enumerate(axes[-array.ndim :]):
-            if not array.axes[axis].equals(labels):
-                array = array.reindex(labels, axis=axis, **missing)
+        for axis, key in enumerate(axis_keys(array.ndim, slot.dims)):
+            if not array.axes[axis].equals(labels[key]):
+                array = array.reindex(labels[key], axis=axis, **missing)
     return array
 
 
@@ -107,16 +135,13 @@ def _storable(output: Any) -> Any:
     return nullable(output.data, np.ma.getmaskarray(output))
 
 
-def _label(output: Any, axes: Sequence[Any], labelled: Sequence[Any], has_cores: bool) -> Any:
-    shape = tuple(map(len, axes))
-    if output.shape == shape and len(axes) == 2:
+def _labelled(output: Any, axes: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    if len(axes) == 2:
         return pd.DataFrame(output, *axes, copy=False)
-    if output.shape == shape[:1]:
-        names = {getattr(each, "name", None) if each.ndim == 1 else None for each in labelled}
-        name = names.pop() if len(names) == 1 else None
-        if all(isinstance(each, pd.Index) for each in labelled):
-            return pd.Index(_storable(output), name=name)
-        return pd.Series(_storable(output), axes[0], name=name, copy=False)
-    if not has_cores:
-        raise ValueError(f"the result has shape {output.shape}, but the labels have {shape}")
-    return output
+    if len(axes) != 1:
+        return output
+    names = {getattr(each, "name", None) if each.ndim == 1 else None for each in arguments}
+    name = names.pop() if len(names) == 1 else None
+    if all(isinstance(each, pd.Index) for each in arguments):
+        return pd.Index(_storable(output), name=name)
+    return pd.Series(_storable(output), axes[0], name=name, copy=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from gpu_vectorize._vectorize.calls.call import Call
@@ -26,6 +26,16 @@ def list_slots(specializer: Specializer, call: Call) -> list[Slot]:
     dims = [*specializer.core_dims(is_constant, call.names), ()]
     slots = map(Slot, range(len(values)), values, excludes, dims)
     return [slot for slot in slots if is_array(slot.array, slot.excluded)]
+
+
+def axis_keys(ndim: int, dims: Dims) -> list[Hashable]:
+    """What each axis of an array is to a call. Only axes with one key may have labels matched.
+
+    A core dimension goes by its name, and any other axis by its place from the last of those. In
+    `(n,n)` each has a key of its own, since a square table's rows and columns may differ in labels.
+    """
+    cores = [(name, dims[place + 1 :].count(name)) for place, name in enumerate(dims)]
+    return [*range(len(dims) - ndim, 0), *cores[max(len(dims) - ndim, 0) :]]
 
 
 def fill(call: Call, positions: Sequence[int], arrays: Sequence[Any]) -> Call:

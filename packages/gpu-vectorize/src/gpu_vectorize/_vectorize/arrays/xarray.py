@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -36,18 +37,32 @@ def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -
         for slot, core in zip(slots, cores, strict=True)
         for dim, name in zip(slot.dims, core, strict=True)
     }
+    # One name may stand for two core dimensions, as for samples of different sizes in `(n),(m)`.
+    pairs = {
+        (name, dim)
+        for s, core in zip(slots, cores, strict=True)
+        for dim, name in zip(s.dims, core, strict=True)
+    }
+    unaligned = {name for name, count in Counter(name for name, _ in pairs).items() if count > 1}
     join = xr.get_options()["arithmetic_join"]
     result = xr.apply_ufunc(
         Callback(function, call, slots, bare=True),
         *(slot.array for slot in slots),
         input_core_dims=cores,
         output_core_dims=[[names.get(dim, dim) for dim in out.dims] for out in routine.outputs],
+        exclude_dims=unaligned,
         join=join,
         dataset_join=join,
         dataset_fill_value=np.nan,
         dask="allowed",
     )
-    return (result,) if routine.is_tuple and routine.output_count == 1 else result
+    results = list(result) if routine.output_count > 1 else [result]
+    for n, output in enumerate(routine.outputs):
+        for dim in (dim for dim in output.dims if names.get(dim) in unaligned):
+            source = next(slot.array for slot in slots if dim in slot.dims)
+            if names[dim] in getattr(source, "coords", ()):
+                results[n] = results[n].assign_coords({names[dim]: source[names[dim]].variable})
+    return tuple(results) if routine.is_tuple else results[0]
 
 
 def _example(labelled: Any) -> Any:
