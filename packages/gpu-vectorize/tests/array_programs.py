@@ -1,7 +1,7 @@
 """A Hypothesis strategy for programs that mix views, copies, iteration and writes.
 
-A program is `f(x, k)`, where `x` is a vector of four and `k` an index into it. All its vectors
-have that length and one type, and its arithmetic is exact. So Python itself is the reference.
+A program is `f(x, k)`, where `x` is a vector of even length and `k` an index below 4. All its
+vectors have that length and one type, and its arithmetic is exact. So Python is the reference.
 """
 
 from hypothesis import strategies as st
@@ -59,9 +59,9 @@ class _Writer:
         if depth <= 0:
             return self.pick([*self.vectors, *self.vectors, "x"])
         forms = ["W", "V", "(V O V)", "(V O N)", "(V * 2 O N)", "(-V)", "np.array(V)", "V[::-1]"]
-        forms += ["(V if C else V)", "np.where(x.real > 0, V, V)", "V[(np.arange(4) + k) % 4]"]
+        forms += ["(V if C else V)", "np.where(x.real > 0, V, V)", "V[(np.arange(n) + k) % n]"]
         forms += ["np.cumsum(V)", "sum(u O N for u in (V, V))", "np.transpose([V, V])[:, 0]"]
-        forms += ["(V.imag + V)", "np.array([N, N, s, s])"]
+        forms += ["(V.imag + V)", "np.array([N, N, s, s])[np.arange(n) % 4]"]
         return self.fill(forms + ["np.divmod(V, 3)[1]"] * (self.kind == "i"), depth)
 
     def number(self, depth):
@@ -121,7 +121,7 @@ class _Writer:
             [
                 ("@ in V", [], ["@"], []),
                 ("@ in reversed(V)", [], ["@"], []),
-                ("@i, @ in enumerate(V)", [], ["@"], ["@i", "3 - @i"]),
+                ("@i, @ in enumerate(V)", [], ["@"], ["@i", "n - 1 - @i"]),
                 ("@, @u in zip(V, V[k:])", [], ["@", "@u"], []),
                 ("@ in range(k)", [], [], ["@"]),
                 ("@ in m", ["@"], [], []),
@@ -152,7 +152,7 @@ def array_programs(draw, kind):
     """`kind` is that of the dtype. The results are two vectors, a matrix of two, and a number."""
     writer = _Writer(draw, kind)
     second = writer.pick(["x * 3", "a + 1", "np.ones_like(x)", "a[::-1]"])
-    start = ["a = x.copy()", f"b = {second}", "m = np.array([x, -x])", "s = x[1]"]
+    start = ["a = x.copy()", f"b = {second}", "m = np.array([x, -x])", "s, n = x[1], len(x)"]
     body = writer.block(2, False, (1, 2, 3))
     lines = [HELPERS, "def f(x, k):", *(f"    {line}" for line in start), *body]
     return "\n".join([*lines, "    return a, b, m, s", ""])

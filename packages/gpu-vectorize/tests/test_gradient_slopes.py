@@ -43,3 +43,18 @@ def test_slope(ufunc, code):
         assert is_smooth.any()
         found = np.array(launch(routine, NUMPY, [*grid, *tangent])[0])
         np.testing.assert_allclose(found[is_smooth], slopes.mean(0)[is_smooth], 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("expression", "slopes"),
+    [
+        ("np.interp(x, [0, 1, 2], [0, 10, 30])", [0, 10, 20, 20]),
+        ("special.logsumexp([x, 1.0, 1.0])", [1 / (1 + 2 * np.exp(1 - x)) for x in (-1, 0, 1, 2)]),
+    ],
+)
+def test_a_library_function_has_a_slope_at_its_special_points(expression, slopes):
+    pytest.importorskip("scipy")
+    x = np.array([-1.0, 0, 1, 2])
+    function = from_source(f"from scipy import special\nlambda x: {expression}")
+    routine = function._specializer.preview([x], ()).tangent((0,))
+    np.testing.assert_allclose(launch(routine, NUMPY, [x, np.ones(4)])[0][0], slopes)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from array_programs import array_programs, resizing_programs
 from gpu_vectorize import CompileError, from_source
 from gpu_vectorize._python import Weak
+from gpu_vectorize._targets.cpu import Cpu
 from ir_kernels import layout_of
 from language_programs import programs
 from language_reference import Reference, Undecided, Unspecified
@@ -27,8 +28,18 @@ LAYOUTS = {
     "broadcast": lambda x: np.broadcast_to(x[:, None], (len(x), 2)),
 }
 
+# These repeat the elements, up to the sizes at which the CPU cuts and copies tiles in other ways.
+LARGE_LAYOUTS = {
+    "threads": lambda x: np.resize(x, 70_001),
+    "staged": lambda x: np.resize(x, (9001, 3))[:, 1],
+    "short rows": lambda x: np.resize(x, (700, 5))[:, :3],
+    "transposed": lambda x: np.resize(x, (300, 70)).T,
+    "one register": lambda x: np.resize(x, (1500, 50))[:, :48],
+    "columns": lambda x: np.broadcast_to(np.resize(x, (90, 1)), (90, 130)),
+}
 
-def check(target, source, x_dtype, y_kind, layout, seed):
+
+def check(target, source, x_dtype, y_kind, layouts, seed):
     weak = isinstance(y_kind, type)
     try:
         kinds = np.dtype(x_dtype), y_kind if weak else np.dtype(y_kind), np.dtype("int8")
@@ -52,23 +63,25 @@ def check(target, source, x_dtype, y_kind, layout, seed):
             except (ArithmeticError, ValueError, UnboundLocalError) as error:
                 errors[index] = type(error)
 
-    def launch(indices):
-        arrays = [LAYOUTS[layout](array[indices]) for array in inputs]
+    def launch(indices, arrange):
+        arrays = [arrange(array[indices]) for array in inputs]
         outputs = [np.empty(arrays[0].shape, dtype) for dtype in reference.dtypes]
         program.bind(layout_of(arrays[0].shape, arrays + outputs))(*arrays, *outputs)
         return arrays, outputs
 
-    if answers:
-        arrays, outputs = launch(list(answers))
-        for output, column in zip(outputs, zip(*answers.values(), strict=True), strict=True):
-            assert_same_bits(output, LAYOUTS[layout](np.array(column)), arrays)
-    for index, error in list(errors.items())[:2]:
-        with pytest.raises(error):
-            launch([*answers, index])
+    for arrange in layouts:
+        if answers:
+            arrays, outputs = launch(list(answers), arrange)
+            for output, column in zip(outputs, zip(*answers.values(), strict=True), strict=True):
+                assert_same_bits(output, arrange(np.array(column)), arrays)
+        for index, error in list(errors.items())[:2]:
+            if index in arrange(np.array([*answers, index])):
+                with pytest.raises(error):
+                    launch([*answers, index], arrange)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@settings(max_examples=5 * settings.default.max_examples)
+@settings(max_examples=3 * settings.default.max_examples)
 @given(
     source=programs(),
     x_dtype=st.sampled_from(DTYPES),
@@ -77,7 +90,13 @@ def check(target, source, x_dtype, y_kind, layout, seed):
     seed=st.integers(0, 2**16),
 )
 def test_programs_agree_with_numpy(target, source, x_dtype, y_kind, layout, seed):
-    check(target, source, x_dtype, y_kind, layout, seed)
+    check(target, source, x_dtype, y_kind, [LAYOUTS[layout]], seed)
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(programs(), st.sampled_from(DTYPES), st.sampled_from([*DTYPES, int]), st.integers(0, 2**16))
+def test_programs_agree_with_numpy_in_each_kind_of_tile(source, x_dtype, y_kind, seed):
+    check(Cpu, source, x_dtype, y_kind, LARGE_LAYOUTS.values(), seed)
 
 
 @st.composite
@@ -86,7 +105,7 @@ def array_cases(draw):
     return draw(array_programs(dtype.kind)), dtype
 
 
-@settings(max_examples=2 * settings.default.max_examples)
+@settings(max_examples=settings.default.max_examples)
 @given(array_cases())
 def test_views_copies_and_writes_agree_with_python(case):
     source, dtype = case

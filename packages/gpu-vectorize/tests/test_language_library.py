@@ -60,6 +60,12 @@ EXPRESSIONS = {
         "[np.allclose(x, x + 1e-9), np.array_equal(x[:k], x[:2]), np.isin(k, whole)]",
         "np.average(m, 1, abs(y[:3])) + np.ptp(x)", "np.add(whole, whole, dtype=np.int64)",
     ],
+    "options": [
+        "m - m.mean(axis=1, keepdims=1)", "np.median(m, 0, keepdims=1)", "np.trace(m, 1)",
+        "np.sum(x[0], keepdims=True)", "np.linspace(0, 1, 3, dtype=complex)", "np.inner(x[0], m)",
+        "np.arange(-3, 3, 1.5, dtype=int)", "whole.mean(dtype=np.int8)", "x[:k].max(initial=0.5)",
+        "np.average(whole.astype(np.int8), weights=np.full(6, 100, np.int8))", "np.take(x, y > 0)",
+    ],
     "linear algebra": [
         "np.cross(m, y[:3])", "np.outer(m, y[:2])",
         "[np.linalg.norm(x, p) for p in (1, 3, np.inf)]",
@@ -99,6 +105,7 @@ def test_an_expression_agrees_with_numpy(expression, dtype):
         "z[1:].sort(); z.ravel()[k] = 7; z.reshape(2, 3).T.flat[k + 1] = 8",
         "z.reshape(2, 3).T.ravel()[k] = 7; z.flatten().fill(0)",
         "i = np.argsort(z); i[i + 0] = np.arange(6); z[:] = i",
+        "np.fill_diagonal(z.reshape(2, 3), x[k:] + 1)",
         "np.multiply(z, z[::-1], z); np.fill_diagonal(z.reshape(2, 3), k)",
     ],
 )
@@ -130,9 +137,43 @@ def test_sorting_and_selecting_long_rows_with_ties():
         ("np.cross(x, x)[0]", ValueError),
         ("np.linalg.inv(np.outer(x, x))[0, 0]", np.linalg.LinAlgError),
         ("np.zeros(int(x[0]) - 2).sum()", ValueError),
+        ("np.bincount([0, 1], x).sum()", ValueError),
+        ("np.digitize(x[0], [0, 2, 1])", ValueError),
+        ("np.average(np.outer(x, x), weights=x)", TypeError),
+        ("np.argpartition(x, 4)[0]", ValueError),
+        ("np.sort(x, kind='best')[0]", ValueError),
+        ("np.tile(x, -1).sum()", ValueError),
+        ("np.eye(len(x) - 5).sum()", ValueError),
+        ("np.diff(x, -1)[0]", ValueError),
+        ("np.linalg.norm(x, 'fro')", ValueError),
+        ("np.array(x[::2], copy=False, order='C')[0]", ValueError),
+        ("np.interp(x[0] * 1j, x, x)", TypeError),
     ],
 )
 def test_the_call_raises_what_numpy_raises(expression, error):
     with pytest.raises(error) as raised:
         from_source(f"lambda x: {expression}", signature="(n)->()")(np.ones(4))
     assert not isinstance(raised.value, CompileError)
+
+
+@pytest.mark.parametrize("signature", ["(n)->(n)", "(n)->(3,2)"])
+def test_a_function_that_always_raises_says_its_own_error(signature):
+    with pytest.raises(KeyError, match="always"):
+        from_source("def f(x): raise KeyError('always')", signature=signature)(np.ones(4))
+
+
+@pytest.mark.parametrize(
+    "row", [[0, -50], [-40, 1e-30, -41], [3, 3, 3], [], [np.inf, 0], [-np.inf] * 2, [np.nan, 0]]
+)
+def test_logsumexp(row):
+    special = pytest.importorskip("scipy.special")
+    source = "from scipy.special import logsumexp\nlambda x: logsumexp(x)"
+    found = from_source(source, signature="(n)->()")(np.array(row, float))
+    np.testing.assert_allclose(found, special.logsumexp(row), rtol=1e-14)
+
+
+def test_python_rounds_the_exact_value_of_a_float():
+    x = np.array([2.675, 0.125, 0.375, 1.005, -1.115, 1e300, 8.345, 0.285])
+    assert from_source("lambda x: round(float(x), 2)")(x).tolist() == [
+        round(v, 2) for v in x.tolist()
+    ]

@@ -5,6 +5,8 @@ import linecache
 import math
 import pickle
 import statistics
+import subprocess
+import sys
 import traceback
 import types
 
@@ -149,6 +151,15 @@ def test_a_function_pickles_with_what_it_needs_and_no_more(tmp_path):
     assert format_kernel(translate(again, [i64]).kernel) == format_kernel(expected)
     assert list(again.signature.parameters) == ["x"]
     assert b"breakpoint" not in data and b"other" not in data
+
+
+def test_text_imports_the_modules_that_kernels_know():
+    pytest.importorskip("scipy")
+    text = "import scipy.special\nlambda x: scipy.special.ndtr(x)"
+    code = f"from gpu_vectorize import from_source; assert from_source({text!r})(0.0) == 0.5"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    with pytest.raises(CompileError, match="has not been imported"):
+        from_source("import this\nlambda x: x")
 
 
 def test_text_may_have_constants_imports_and_helpers():

@@ -261,6 +261,17 @@ def test_the_types_of_library_functions(function):
     np.testing.assert_array_equal(ported(x), jitted(x), strict=True)
 
 
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [(lambda a: np.ptp(a), "i1"), (lambda a: np.ptp(a), "u1"), (lambda a: np.trace(a), "f4")],
+)
+def test_the_type_of_a_reduction(function, dtype):
+    jitted, x = numba.njit(function), np.array([[-128, 127], [100, 3]]).astype(dtype)
+    found = vectorize(jitted, signature="(n,n)->()")(x)
+    assert found == jitted(x)
+    assert found.dtype.name == str(jitted.nopython_signatures[0].return_type)
+
+
 def test_a_float_bounds_a_range_or_a_slice(jit):
     @jit.guvectorize(["void(f8[:], f8, f8[:])"], "(n),()->()")
     def head(row, count, out):

@@ -1,53 +1,18 @@
 """Functions of rows give Python's answers as scalar code, in lanes, and as tensor programs."""
 
-import math
 import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, note, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fake_cupy
-from array_programs import array_programs
 from gpu_vectorize import from_source, get_num_threads, numba_compat, set_num_threads, vectorize
-from gpu_vectorize._targets.cpu import PROCESSORS, Cpu, row_tiling, target
-from gpu_vectorize._vectorize.calls import raised
+from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from gpu_vectorize._vectorize.calls.libraries import NUMPY
+from row_schedules import LAYOUTS, Schedules
 
 RANDOM = np.random.default_rng(0)
-LAYOUTS = {
-    "rows": lambda x: x,
-    "columns": np.asfortranarray,
-    "reversed": lambda x: x[::-1, ..., ::-1].copy()[::-1, ..., ::-1],
-    "gaps": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
-}
-
-
-class Schedules:
-    """Forces one way of running rows on calls of any size, and notes the ways that were taken."""
-
-    def __init__(self, monkeypatch):
-        self.taken, self._patch = set(), monkeypatch.setattr
-        compile_plan, load_tile = raised.compile_plan, target._load_tile
-
-        def plan(*arguments):
-            self.taken.add("tensor")
-            return compile_plan(*arguments)
-
-        def load(kernel, processor, cache, variant):
-            if row_tiling.has_own_arrays(kernel):
-                self.taken.add("lanes" if any(variant.motions) else "scalar")
-            return load_tile(kernel, processor, cache, variant)
-
-        self._patch(raised, "compile_plan", plan)
-        self._patch(target, "_load_tile", load)
-
-    def force(self, way):
-        self._patch(raised, "LEAST_WORK", 0 if way == "tensor" else math.inf)
-        self._patch(raised, "SHORTEST_LOOP", 0)
-        self._patch(row_tiling, "LEAST_WORK", math.inf if way == "scalar" else 0)
 
 
 @pytest.fixture
@@ -257,22 +222,6 @@ def test_tables(dtype, processor):
         assert_array_equal(vectorize(lambda i: table[i])(index), table[index])  # noqa: B023
     with pytest.raises(IndexError):
         take(index + 2 * size, table)
-
-
-@settings(max_examples=max(1, settings.default.max_examples // 4))
-@given(source=array_programs("i"), way=st.sampled_from(["lanes", "tensor"]), data=st.data())
-def test_generated_programs(source, way, data):
-    """`k` is compiled in, so that most indices are the same in every row."""
-    k, layout = data.draw(st.integers(0, 3)), data.draw(st.sampled_from([*LAYOUTS]))
-    source, scope = f"{source}\ndef g(x): return f(x, {k})\n", {"np": np}
-    note(source)
-    exec(source, scope)
-    x = np.arange(76).reshape(19, 4) * 7 % 11 - 5
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        Schedules(monkeypatch).force(way)
-        got = from_source(source, signature="(n)->(n),(n),(2,n),()")(LAYOUTS[layout](x))
-    for output, rows in zip(got, zip(*map(scope["g"], x.copy()), strict=True), strict=True):
-        assert_array_equal(output, rows)
 
 
 def test_a_tensor_program_makes_its_checks_in_order(schedules):

@@ -3,6 +3,7 @@
 from gpu_vectorize._python.buffers import Buffer, Outgrown
 from gpu_vectorize._python.errors import CompileError, ShapeError
 from gpu_vectorize._python.functions import Function, Vectorized, parse
+from gpu_vectorize._python.snapshots import Snapshot, take_snapshot
 from gpu_vectorize._python.text import FORMULA_NAMES, parse_formula, parse_source
 from gpu_vectorize._python.translate import (
     ArgumentKind,
@@ -22,12 +23,14 @@ __all__ = [
     "Function",
     "Outgrown",
     "ShapeError",
+    "Snapshot",
     "Translation",
     "Vectorized",
     "Weak",
     "parse",
     "parse_formula",
     "parse_source",
+    "take_snapshot",
     "translate",
     "written_arguments",
 ]  # fmt: skip

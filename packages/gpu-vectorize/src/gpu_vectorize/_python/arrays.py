@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_vectorize._ir import ArrayType, Type, Value, boolean, f32, i64, type_named, u8
+from gpu_vectorize._ir import ArrayType, Type, Value, boolean, f32, f64, i64, type_named, u8
 from gpu_vectorize._passes.ranges import MAX_LENGTH
 from gpu_vectorize._python.branches import choose
 from gpu_vectorize._python.buffers import Buffer, make_room, output_buffer, scratch_buffer
 from gpu_vectorize._python.context import Context, Flag, Unreachable
 from gpu_vectorize._python.guards import same
 from gpu_vectorize._python.hazards import Temporary
+from gpu_vectorize._python.strides import Layout, common_order, equal, strides_of, times
 from gpu_vectorize._python.ufuncs import (
     Numeric,
     Scalar,
@@ -34,12 +35,13 @@ from gpu_vectorize._python.ufuncs import (
     promote,
     storage,
 )
-from gpu_vectorize._python.values import Composite, definite, flag_of, noun, unify
+from gpu_vectorize._python.values import Composite, definite, flag_of, noun, unboxed, unify
 
 Indices: TypeAlias = Sequence[Numeric]
 
 INT = Weak(int)
 MAX_TABLE = 1 << 16
+_NO_BROADCAST = "could not broadcast an array into another"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +64,9 @@ class Array(Composite):
     buffer: Buffer | None = None  # set if this is the whole of one
     weight: int = 0
     can_fail: bool = False  # whether computing an element can make the call raise
-    is_contiguous: bool = False  # whether NumPy's would be known to be, in row-major order
+    known_layout: Layout | None = None  # NumPy's, if that is not simply row-major
+    can_change: bool = False  # whether the kernel made it, so that a view differs from a copy
+    is_flat: bool = False  # whether this is `flat`, whose slices are copies
     is_new: bool = False
     temporary: Temporary | None = None
     unrounded: Array | None = None  # this expression before it is converted to `type`
@@ -70,6 +74,13 @@ class Array(Composite):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def layout(self) -> Layout:
+        return self.known_layout or Layout.row_major(self.ndim)
+
+    def as_number(self, context: Context) -> Any:
+        return self if self.ndim else self.get(context, [])
 
     def get(self, context: Context, indices: Indices) -> Numeric:
         return self.read(context, self.held, indices)
@@ -85,12 +96,19 @@ class Array(Composite):
         if len({array.ndim for array in arrays}) > 1:
             raise Unsupported("these arrays have different numbers of dimensions")
         type_ = storage(promote(array.type for array in arrays))
-        shape = tuple(
-            sizes[0]
-            if all(same(size, sizes[0]) for size in sizes)
-            else unify(context, list(zip(flags, sizes, strict=True)), INT)[0]
-            for sizes in zip(*(array.shape for array in arrays), strict=True)
-        )
+
+        def chosen(rows: Iterable[Sequence[Numeric]]) -> tuple[Numeric, ...]:
+            return tuple(
+                column[0]
+                if all(same(x, column[0]) for x in column)
+                else unify(context, list(zip(flags, column, strict=True)), INT)[0]
+                for column in zip(*rows, strict=True)
+            )
+
+        layout = arrays[0].layout
+        if not all(array.layout.strides is None and same(array.layout, layout) for array in arrays):
+            strides = chosen(strides_of(context, array.shape, array.layout) for array in arrays)
+            layout = layout._replace(strides=strides)
 
         def on_chosen(context: Context, held: Any, act: Callable[[Array], Any]) -> Any:
             (flag, array), *rest = held
@@ -101,14 +119,15 @@ class Array(Composite):
                 lambda: on_chosen(context, rest, act),
             )
 
-        return derived(
+        array = derived(
             arrays,
             type_,
-            shape,
+            chosen(array.shape for array in arrays),
             tuple(options),
             lambda c, held, at: on_chosen(c, held, lambda a: convert(c, a.get(c, at), type_)),
             lambda c, held, at, x: on_chosen(c, held, lambda a: a.set(c, at, x)),
         )
+        return replace(array, known_layout=layout)
 
 
 def derived(
@@ -129,8 +148,15 @@ def derived(
         frozenset().union(*(array.sources for array in operands)),
         weight=sum(array.weight for array in operands) + (write is None),
         can_fail=any(array.can_fail for array in operands),
+        can_change=write is None or any(array.can_change for array in operands),
         is_new=write is None,
     )
+
+
+def lazy_copy(array: Array) -> Array:
+    """A new array with these elements. It gets memory only if it turns out to need some."""
+    copy = derived([array], array.type, array.shape, array, lambda c, held, at: held.get(c, at))
+    return replace(copy, known_layout=Layout(array.layout.order))
 
 
 def index_values(context: Context, indices: Indices) -> list[Value]:
@@ -165,7 +191,7 @@ def _in_memory(parameter: Value, shape: Sequence[Numeric], buffer: Buffer | None
 
     sources = frozenset([buffer] if buffer else [])
     array = Array(parameter.type, tuple(shape), (), read, write if buffer else _read_only, sources)
-    return replace(array, buffer=buffer, is_contiguous=bool(buffer))
+    return replace(array, buffer=buffer, can_change=bool(buffer))
 
 
 def from_parameter(context: Context, parameter: Value, declared: ArrayType) -> Any:
@@ -243,11 +269,16 @@ def from_table(table: np.ndarray[Any, Any]) -> Array:
         (at,) = index_values(context, [position])
         return Scalar(type_, tuple(context.lookup(c, at, stored).cast(type_.part) for c in columns))
 
-    return Array(type_, table.shape, (), read, _read_only)
+    order = sorted(range(table.ndim), key=lambda axis: -abs(table.strides[axis]))
+    return Array(type_, table.shape, (), read, _read_only, known_layout=Layout(tuple(order)))
 
 
 def view(
-    array: Array, shape: Sequence[Numeric], held: Any, locate: Callable[..., Indices]
+    array: Array,
+    shape: Sequence[Numeric],
+    held: Any,
+    locate: Callable[..., Indices],
+    layout: Layout | None = None,
 ) -> Array:
     """Part of an array. `locate(context, held, indices)` gives the indices in the whole."""
     return replace(
@@ -257,7 +288,8 @@ def view(
         read=lambda c, both, at: both[0].get(c, locate(c, both[1], at)),
         write=lambda c, both, at, x: both[0].set(c, locate(c, both[1], at), x),
         buffer=None,
-        is_contiguous=False,
+        known_layout=layout,
+        is_flat=False,
         unrounded=None,
     )
 
@@ -265,14 +297,14 @@ def view(
 def retyped(array: Array, type_: Type, recast: Callable[[Context, Any, Type], Numeric]) -> Array:
     """A view with another type. `recast(context, x, to)` changes an element's, either way."""
     return replace(
-        view(array, array.shape, (), lambda c, _, at: at),
+        view(array, array.shape, (), lambda c, _, at: at, array.layout),
         type=type_,
         read=lambda c, held, at: recast(c, held[0].get(c, at), type_),
         write=lambda c, held, at, x: held[0].set(c, at, recast(c, x, array.type)),
     )
 
 
-def component(array: Array, index: int) -> Array:
+def component(context: Context, array: Array, index: int) -> Array:
     """The view of a complex array's real parts, at index 0, or of its imaginary parts."""
 
     def read(context: Context, whole: Array, indices: Indices) -> Numeric:
@@ -283,7 +315,9 @@ def component(array: Array, index: int) -> Array:
         parts[index] = convert(context, x, whole.type.part).value
         whole.set(context, indices, Scalar(whole.type, tuple(parts)))
 
-    whole = replace(array, buffer=None, is_contiguous=False, unrounded=None)
+    strides = (times(context, x, 2) for x in strides_of(context, array.shape, array.layout))
+    layout = array.layout._replace(strides=tuple(strides))
+    whole = replace(array, buffer=None, known_layout=layout, unrounded=None)
     return replace(whole, type=array.type.part, held=array, read=read, write=write)
 
 
@@ -319,8 +353,12 @@ def sweep(
 
 def assign(context: Context, target: Array, x: Any, *, in_step: bool = False) -> None:
     """`target[...] = x`. With `in_step`, `x` reads the target only at the index being written."""
+    x = unboxed(context, x)
+    while isinstance(x, Array) and x.ndim > target.ndim:  # NumPy drops leading axes of one element
+        context.require(equal(context, x.shape[0], 1), ValueError, _NO_BROADCAST)
+        x = unboxed(context, view(x, x.shape[1:], (), lambda c, _, at: [0, *at]))
     if isinstance(x, Array):
-        require_broadcast(context, x, target.shape, "could not broadcast an array into another")
+        require_broadcast(context, x, target.shape, _NO_BROADCAST)
         if x.sources & target.sources and not in_step:
             x = stored_copy(context, x)
     elif not is_numeric(x):
@@ -349,12 +387,12 @@ def require_broadcast(context: Context, x: Array, shape: Sequence[Numeric], mess
 def stored_copy(context: Context, array: Array, type_: Type | None = None) -> Array:
     copy = allocate(context, type_ or array.type, array.shape)
     assign(context, copy, array)
-    return copy
+    return replace(copy, known_layout=Layout(array.layout.order))
 
 
 def checked(context: Context, array: Array) -> Array:
     """An array of which only a part may be read. The call raises now if any element fails."""
-    if not array.can_fail:
+    if not (array.can_fail and array.ndim):
         return array
 
     def compute(indices: Indices) -> None:
@@ -362,10 +400,6 @@ def checked(context: Context, array: Array) -> Array:
 
     sweep(context, array.shape, [], compute)
     return replace(array, can_fail=False)
-
-
-def equal(context: Context, a: Numeric, b: Numeric) -> Flag:
-    return same(a, b) or flag_of(context, operate(context, "equal", a, b))
 
 
 def _broadcast_size(context: Context, a: Numeric, b: Numeric) -> Numeric:
@@ -400,6 +434,7 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
 
     An array inside a tuple is passed whole.
     """
+    operands = tuple(unboxed(context, x) for x in operands)
     arrays = [x for x in operands if isinstance(x, Array)]
     if not arrays:
         return function(context, *operands)
@@ -407,6 +442,7 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
     padded = ((1,) * (ndim - array.ndim) + array.shape for array in arrays)
     broadcast = functools.partial(_broadcast_size, context)
     shape = tuple(functools.reduce(broadcast, sizes) for sizes in zip(*padded, strict=True))
+    layout = Layout(common_order([(array.shape, array.layout) for array in arrays], ndim))
     with context.probe() as block:
         zeros = (convert(context, 0, x.type) if isinstance(x, Array) else x for x in operands)
         sample = function(context, *zeros)
@@ -419,7 +455,7 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
             return convert(context, pick(function(context, *elements)), storage(kind_of(sample)))
 
         made = derived(arrays + whole, storage(kind_of(sample)), shape, (shape, operands), read)
-        return replace(made, can_fail=made.can_fail or can_fail)
+        return replace(made, can_fail=made.can_fail or can_fail, known_layout=layout)
 
     if isinstance(sample, tuple):
         return tuple(part(x, operator.itemgetter(n)) for n, x in enumerate(sample))
@@ -467,7 +503,7 @@ def as_array(context: Context, x: Any, dtype: Type | None = None) -> Any:
             can_fail=dtype.is_integer and dtype != elements.type,
         )
     if isinstance(x, tuple) and not x:
-        return from_table(np.empty(0))
+        return from_table(np.empty(0, (dtype or f64).dtype))
     if not isinstance(x, tuple):
         raise Unsupported(f"expected a number or an array, not {noun(x)}")
     rows = [

@@ -48,14 +48,14 @@ _PROPERTIES: dict[str, Callable[..., Any]] = {
 
 # A method that does what NumPy's function of its name does is translated as that function.
 _FUNCTIONS = """
-    sum prod mean var std min max argmin argmax any all cumsum cumprod dot searchsorted copy astype
+    sum prod mean var std min max argmin argmax any all cumsum cumprod dot searchsorted
     clip round ravel reshape transpose swapaxes nonzero argsort take repeat diagonal trace ptp
 """
 _ARRAY_METHODS: dict[str, Any] = {
     **{name: getattr(np, name) for name in _FUNCTIONS.split()},
     **{
         name: getattr(np.ndarray, name)
-        for name in ("sort", "fill", "flatten", "item", "tolist", "view")
+        for name in ["sort", "fill", "flatten", "item", "tolist", "view", "copy", "astype"]
     },
     **dict.fromkeys(("conj", "conjugate"), np.ndarray.conjugate),
     "bit_length": int.bit_length,

@@ -11,8 +11,8 @@ A scalar argument has no known size, so it takes the type and is checked against
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
 
 from gpu_vectorize._ir import Value, i64
 from gpu_vectorize._python.ufuncs import (
@@ -39,12 +39,15 @@ class CommonKind:
     kind: Kind = _NARROWEST
     promoted: Kind = _NARROWEST
     must_fit: tuple[int, int] = field(default=ANY_TYPE, compare=False)
+    array_sites: frozenset[Hashable] = frozenset()
 
     def admitting(self, rules: TypeRules, numbers: Iterable[Numeric]) -> CommonKind:
         """The common kind of these numbers too."""
         numbers = list(numbers)
         promoted = rules.unify([self.promoted, *map(kind_of, numbers)])
-        return _resolved(promoted, [self.must_fit, *map(must_fit, numbers)])
+        sites = self.array_sites.union(*(x.array_sites for x in numbers if isinstance(x, Scalar)))
+        common = _resolved(promoted, [self.must_fit, *map(must_fit, numbers)])
+        return replace(common, array_sites=sites)
 
     def joined(self, rules: TypeRules, other: CommonKind) -> CommonKind:
         promoted = rules.unify([self.promoted, other.promoted])
@@ -52,7 +55,7 @@ class CommonKind:
 
     def number(self, parts: tuple[Value, ...]) -> Scalar:
         """A number of this kind, which may be any of those that it was found for."""
-        return Scalar(self.kind, parts, must_fit=self.must_fit)
+        return Scalar(self.kind, parts, None, self.must_fit, self.array_sites)
 
 
 def common_kind(rules: TypeRules, numbers: Iterable[Numeric]) -> Kind:

@@ -142,6 +142,12 @@ class Expressions(ABC):
         """The value of an expression that is about to be used."""
         return self.placed(node, definite, self.evaluate(node))
 
+    def owner(self, node: ast.expr) -> Any:
+        """As `operand`, for a use that may write into the value or take a view of it."""
+        return self.placed(
+            node, functools.partial(definite, by_reference=True), self.evaluate(node)
+        )
+
     def placed(self, node: ast.AST, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function on the context, and blame a node if it refuses."""
         try:
@@ -284,13 +290,13 @@ class Expressions(ABC):
         return value
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        return attribute(self.context, self.operand(node.value), node.attr)
+        return attribute(self.context, self.owner(node.value), node.attr)
 
     def visit_Slice(self, node: ast.Slice) -> Any:
         return Slice(*(end and self.operand(end) for end in (node.lower, node.upper, node.step)))
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        owner, key = self.operand(node.value), self.operand(node.slice)
+        owner, key = self.owner(node.value), self.operand(node.slice)
         with self.context.within(node) if is_list(owner) else contextlib.nullcontext():
             return self.item(owner, key)
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Type, f64
+from gpu_vectorize._ir import Type
 from gpu_vectorize._python import library
-from gpu_vectorize._python.array_functions import asarray, astype, type_from, type_of
+from gpu_vectorize._python.array_functions import astype, type_from, type_of
 from gpu_vectorize._python.arrays import as_array
 from gpu_vectorize._python.attributes import (
     Method,
@@ -57,7 +57,6 @@ from gpu_vectorize._python.ufuncs import (
     PRELUDE_RULES,
     Unsupported,
     is_numeric,
-    promote,
 )
 from gpu_vectorize._python.values import (
     Choice,
@@ -69,6 +68,7 @@ from gpu_vectorize._python.values import (
     present,
     without_none,
 )
+from gpu_vectorize._python.zero_dimensional import note_name
 
 _CALL_WORK = 20
 
@@ -199,6 +199,8 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
             is_filled = isinstance(callee.function.target, Gufunc)
             return result if is_filled else as_results(context, result, callee.result_types)
     if callable(callee) and (partial := unwrap(callee)) is not None:
+        if partial.func is type(callee).__call__:  # which a snapshot has pinned
+            partial = functools.partial(context.guards.attribute(type(callee), "__call__"), callee)
         result = _call_partial(context, partial, args, kwargs)
         if isinstance(callee, np.vectorize):
             return as_results(context, result, [*map(type_from, callee.otypes or "")] or None)
@@ -214,10 +216,12 @@ def _library_arguments(
     context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments of a library's function, each with the one type that the rules give it."""
-    args = [definite(context, x) for x in args]
-    kwargs = {name: definite(context, x) for name, x in kwargs.items()}
+    referenced = library.referenced_argument(callee)
+    args = [definite(context, x, by_reference=n == referenced) for n, x in enumerate(args)]
+    kwargs = {name: definite(context, x, by_reference=name == "out") for name, x in kwargs.items()}
     if args and not isinstance(callee, Type) and callee in context.rules.widening:
-        args[0] = asarray(context, args[0], promote([type_of(as_array(context, args[0])), f64]))
+        wider = context.rules.widening[callee](type_of(as_array(context, args[0])))
+        args[0] = astype(context, args[0], wider)
     return args, kwargs
 
 
@@ -277,6 +281,7 @@ def _inline(
         if node.args.kwarg and parameter == node.args.kwarg.arg:
             x = Keywords(x)
         x = settled(context, x if parameter in given else library.adopt(context, x))
+        note_name(context, x, (frame, parameter))
         frame.variables[parameter] = (
             astype(context, x, declared[parameter]) if parameter in declared else x
         )
@@ -306,7 +311,7 @@ def _as_result(context: Context, x: Any, type_: Type | None) -> Any:
     options = options_of(x)
     if type_ and all(is_numeric(option) for _, option in options):
         return converted(context, options, type_)  # each path's number goes straight to this type
-    x = as_array(context, definite(context, x))
+    x = as_array(context, definite(context, x, by_reference=True))
     if not is_numeric(x) and type_ in (None, x.type):
         return x
     return astype(context, x, type_ or type_of(x))

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Type
+from gpu_vectorize._ir import Type, type_named
 from gpu_vectorize._python.errors import CompileError
 from gpu_vectorize._python.jitted import Jitted, from_numba
 from gpu_vectorize._python.syntax import FunctionNode, Syntax, syntax_of
 
-_WRAPPERS = (functools.partial, MethodType, np.vectorize, functools._lru_cache_wrapper)
+_WRAPPERS = (functools.partial, MethodType, functools._lru_cache_wrapper)
 
 
 @dataclass(eq=False)
@@ -40,18 +40,23 @@ class Definition:
 
 @dataclass(eq=False)
 class Function:
-    """A callable to compile. It pickles as source text and the values that the text names."""
+    """A callable to compile. It pickles as source text and the values that the text names.
+
+    A snapshot has `pinned` attributes: each an owner, a name, and the value that it had.
+    """
 
     target: Any
     name: str
     doc: str | None
+    pinned: tuple[tuple[Any, str, Any], ...] = ()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         return _signature(self.target)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Function, (_Detacher().detach(self.target), self.name, self.doc)
+        detach = Detacher().detach
+        return Function, (detach(self.target), self.name, self.doc, detach(self.pinned))
 
 
 class Vectorized:
@@ -59,6 +64,14 @@ class Vectorized:
 
     function: Function
     result_types: tuple[Type, ...] | None
+
+
+class Inlined(Vectorized):
+    """What a kernel needs of a vectorized function that it calls."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Being callable lets `functools.partial` take it for a function."""
+        raise TypeError("this function runs only inside a kernel")
 
 
 def parse(target: Any) -> Function:
@@ -152,7 +165,7 @@ class _Module:
         return importlib.import_module, (self.name,)
 
 
-class _Detacher:
+class Detacher:
     """Copies a value, with functions as `Definition`s, so that another process can load it."""
 
     def __init__(self) -> None:
@@ -171,14 +184,31 @@ class _Detacher:
             return replace(jitted, function=self.detach(jitted.function))
         if isinstance(value, Definition):
             return self._define(value, value)
-        if is_users(value):
+        if isinstance(value, np.vectorize):
+            types = tuple(type_named(np.dtype(code).name) for code in value.otypes or "")
+            return self._inline(value, value.pyfunc, types or None)
+        if is_users(value) and not str(value.__module__).startswith("scipy.special"):
             # One that cannot be compiled may never be called, so it is left to pickle by name.
             with contextlib.suppress(CompileError, SyntaxError):
-                return self._define(value, _snapshot(value))
+                return self._define(value, self._read(value))
         elif isinstance(value, _WRAPPERS) and (partial := unwrap(value)) is not None:
             args, keywords = self.detach(partial.args), self.detach(partial.keywords)
             return functools.partial(self.detach(partial.func), *args, **keywords)
         return value
+
+    def _inline(self, original: object, target: Any, result_types: Any) -> Inlined:
+        copy = self._copies[id(original)] = Inlined()
+        copy.function, copy.result_types = Function(self.detach(target), "", None), result_types
+        return copy
+
+    def _read(self, function: FunctionType) -> Definition:
+        """A function with the values that its globals and its closure have now."""
+        namespace = dict(function.__globals__)
+        for name, cell in cells_of(function).items():
+            with contextlib.suppress(ValueError):  # an empty cell
+                namespace[name] = cell.cell_contents
+        defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
+        return Definition(syntax_of(function), namespace, *defaults)
 
     def _define(self, original: object, definition: Definition) -> Definition:
         copy = self._copies[id(original)] = Definition(definition.syntax)
@@ -191,12 +221,3 @@ class _Detacher:
 
 def cells_of(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-def _snapshot(function: FunctionType) -> Definition:
-    namespace = dict(function.__globals__)
-    for name, cell in cells_of(function).items():
-        with contextlib.suppress(ValueError):  # an empty cell
-            namespace[name] = cell.cell_contents
-    defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
-    return Definition(syntax_of(function), namespace, *defaults)

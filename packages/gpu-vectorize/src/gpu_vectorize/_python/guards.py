@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -40,9 +40,13 @@ def _unchanged(now: Any, then: tuple[Any, ...]) -> bool:
 
 
 class Guards:
-    """Each method reads something, and adds the condition that it still holds that value."""
+    """Each method reads something, and adds the condition that it still holds that value.
 
-    def __init__(self) -> None:
+    The attributes in `pinned`, each an owner, a name and a value, are read from there instead.
+    """
+
+    def __init__(self, pinned: Iterable[tuple[Any, str, Any]] = ()) -> None:
+        self._pinned = {(id(owner), name): value for owner, name, value in pinned}
         self._conditions: dict[Hashable, str] = {}
         self._scope: dict[str, Any] = {"same": same, "unchanged": _unchanged}
 
@@ -57,6 +61,8 @@ class Guards:
 
     def attribute(self, owner: Any, name: str) -> Any:
         """An attribute, or `ABSENT`. The name is an identifier."""
+        if (id(owner), name) in self._pinned:
+            return self._pinned[id(owner), name]
         if isinstance(owner, ModuleType) and name in vars(owner):
             return self.item(vars(owner), name)
         try:

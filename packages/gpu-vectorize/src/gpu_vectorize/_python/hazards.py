@@ -35,6 +35,8 @@ class Hazards:
         self._clock = itertools.count()
         self._last_write: dict[Hashable, int] = {}
         self._reads: list[Temporary] = []
+        self._names: dict[Hashable, set[Hashable]] = {}
+        self._updated: set[Hashable] = set()
 
     def evaluate(self, site: Hashable, sources: frozenset[Hashable]) -> Temporary:
         return Temporary(site, sources, next(self._clock))
@@ -48,6 +50,16 @@ class Hazards:
 
     def assign_into(self, temporary: Temporary) -> None:
         self.sites.add(temporary.site)
+
+    def name(self, site: Hashable, name: Hashable) -> None:
+        """An array with no axes gets a name; see `zero_dimensional`."""
+        self._names.setdefault(site, set()).add(name)
+        if site in self._updated and len(self._names[site]) > 1:
+            self.sites.add(site)
+
+    def update(self, site: Hashable) -> None:
+        """Such an array is updated in place. The name that it is updated by is noted next."""
+        self._updated.add(site)
 
     def read(self, temporary: Temporary) -> None:
         self._reads.append(temporary)

@@ -16,11 +16,10 @@ from gpu_vectorize._python.arrays import (
     as_assigned,
     assign,
     checked,
-    derived,
     element_at,
     elementwise,
-    equal,
     index_values,
+    lazy_copy,
     size_of,
     stored_copy,
     sweep,
@@ -42,6 +41,7 @@ from gpu_vectorize._python.sequences import (
     progress,
     select,
 )
+from gpu_vectorize._python.strides import Layout, equal
 from gpu_vectorize._python.ufuncs import (
     Numeric,
     Scalar,
@@ -52,6 +52,7 @@ from gpu_vectorize._python.ufuncs import (
     storage,
 )
 from gpu_vectorize._python.values import ListDisplay, flag_of, keep_in_memory, noun
+from gpu_vectorize._python.zero_dimensional import as_vector, require_memory, sites_of
 
 WHOLE = Slice(None, None, None)
 
@@ -99,11 +100,19 @@ def _keys(context: Context, key: Any) -> list[Any]:
     keys = list(key) if isinstance(key, tuple) and not is_list(key) else [key]
     if any(is_numeric(each) and storage(kind_of(each)) == boolean for each in keys):
         raise Unsupported("to NumPy, a boolean index is a mask", "Use `int(flag)`.")
-    return [as_array(context, each) if isinstance(each, tuple | List) else each for each in keys]
+    # An empty list is an array of floats, except as an index.
+    return [
+        as_array(context, each, i64 if each == () else None)
+        if isinstance(each, tuple | List)
+        else each
+        for each in keys
+    ]
 
 
 def _expanded(array: Array, keys: list[Any]) -> list[Any]:
     """The keys, with whole slices for the ellipsis or at the end."""
+    if sum(each is ... for each in keys) > 1:
+        raise Unsupported("an index can have only one ellipsis")
     spare = array.ndim - sum(map(_axes_taken, keys))
     if spare < 0:
         raise Unsupported(f"too many indices for an array of {array.ndim} dimensions")
@@ -132,7 +141,8 @@ def _locate(context: Context, array: Array, keys: list[Any]) -> list[Any]:
 
 def nonzero(context: Context, a: Any) -> tuple[Array, ...]:
     """For each axis, the indices of the elements that are true."""
-    array = as_array(context, a if not is_numeric(a) else (a,))
+    if is_numeric(array := as_array(context, a)):
+        raise Unsupported("`nonzero` needs an array with an axis", "Use `np.atleast_1d`.")
     columns = [allocate(context, i64, [size_of(context, array)]) for _ in array.shape]
 
     def step(at: Indices, count: Scalar) -> list[Numeric]:
@@ -174,7 +184,8 @@ def _advanced(context: Context, array: Array, keys: list[Any]) -> Array:
         basic += [WHOLE] * len(indices)
     base: Array = select(context, array, _locate(context, array, basic))
     arrays = [each for each in picks.values() if isinstance(each, Array)]
-    shared = elementwise(context, lambda c, *_: 0, *arrays).shape
+    broadcast = elementwise(context, lambda c, *_: 0, *arrays)
+    shared = broadcast.shape
     others = [size for axis, size in enumerate(base.shape) if axis not in picks]
     start = min(picks) if are_neighbours else 0
 
@@ -190,7 +201,13 @@ def _advanced(context: Context, array: Array, keys: list[Any]) -> Array:
         ]
 
     shape = [*others[:start], *shared, *others[start:]]
-    reached: Array = view(base, shape, (shared, tuple(picks.values())), locate)
+    # NumPy gathers with the index arrays' axes outermost, and the others in their old order.
+    places = [*range(start), *range(start + len(shared), len(shape))]
+    kept = [axis for axis in range(base.ndim) if axis not in picks]
+    inner = [places[kept.index(axis)] for axis in base.layout.order if axis in kept]
+    outer = broadcast.layout.order if not kept else range(len(shared))
+    layout = Layout((*(start + axis for axis in outer), *inner))
+    reached: Array = view(base, shape, (shared, tuple(picks.values())), locate, layout)
     return replace(reached, sources=reached.sources.union(*(each.sources for each in arrays)))
 
 
@@ -204,13 +221,21 @@ def _checked_indices(context: Context, key: Any, length: Numeric, array: Array) 
 
 def subscript(context: Context, x: Any, key: Any) -> Any:
     """`x[key]`."""
+    if is_numeric(x) and _adds_axes_only(keys := _keys(context, key)):
+        if None in keys:
+            return subscript(context, as_vector(context, x), tuple(keys[keys.index(None) + 1 :]))
+        return replace(x, array_sites=frozenset()) if sites_of(x) and not keys else x
     if isinstance(x, Array):
         x, keys = checked(context, x), _keys(context, key)
         if not any(isinstance(each, Array) for each in keys):
-            return select(context, x, _locate(context, x, keys))
+            parts = _locate(context, x, keys)
+            if x.can_change and any(each is ... for each in keys) and all(map(is_numeric, parts)):
+                return view(x, [], tuple(parts), lambda c, held, at: held)
+            chosen = select(context, x, parts)
+            is_copy = x.is_flat or any(map(sites_of, keys))
+            return lazy_copy(chosen) if is_copy and isinstance(chosen, Array) else chosen
         reached = _advanced(context, x, keys)
-        copy = derived([reached], x.type, reached.shape, reached.held, reached.read)
-        return replace(copy, can_fail=any(_is_index_array(each) for each in keys))
+        return replace(lazy_copy(reached), can_fail=any(_is_index_array(each) for each in keys))
     items = items_of(context, x)
     if not isinstance(key, Slice):
         return items.get(context, checked_index(context, key, items.length))
@@ -220,6 +245,10 @@ def subscript(context: Context, x: Any, key: Any) -> Any:
     else:
         part = Items(count, (items, start, step), _item_of_slice)
     return new_list(context, part) if is_list(x) else part
+
+
+def _adds_axes_only(keys: list[Any]) -> bool:
+    return all(key is None or key is ... for key in keys)
 
 
 def _is_index_array(key: Any) -> bool:
@@ -234,6 +263,7 @@ def _item_of_slice(context: Context, held: Sequence[Any], index: Numeric) -> Any
 def store(context: Context, x: Any, key: Any, value: Any) -> None:
     """`x[key] = value`."""
     keep_in_memory(context, [x])
+    require_memory(context, x)
     if isinstance(x, List):
         _store_in_list(context, x.elements(context), key, value)
         return

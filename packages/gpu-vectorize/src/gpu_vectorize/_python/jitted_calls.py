@@ -12,7 +12,6 @@ from gpu_vectorize._python.arrays import (
     Array,
     allocate,
     elementwise,
-    equal,
     retyped,
     stored_copy,
     view,
@@ -21,6 +20,7 @@ from gpu_vectorize._python.context import Context
 from gpu_vectorize._python.jitted import Gufunc, Jitted, Stencil, Ufunc
 from gpu_vectorize._python.signatures import Declared, Loop
 from gpu_vectorize._python.stencils import call_stencil
+from gpu_vectorize._python.strides import equal
 from gpu_vectorize._python.ufuncs import (
     NUMBA_RULES,
     RAISING_NUMBA_RULES,

@@ -14,7 +14,9 @@ from gpu_vectorize._ir import Type, bf16, type_named
 from gpu_vectorize._python import prelude
 from gpu_vectorize._python.array_functions import (
     ARRAY_FUNCTIONS,
+    CONVERSIONS,
     asarray,
+    astype,
     type_from,
     type_of,
 )
@@ -57,7 +59,9 @@ from gpu_vectorize._python.ufuncs import (
     kind_of,
     special_function,
     storage,
+    weakened,
 )
+from gpu_vectorize._python.ufuncs.operators import counted
 from gpu_vectorize._python.values import (
     Composite,
     ListDisplay,
@@ -67,6 +71,7 @@ from gpu_vectorize._python.values import (
     rebuilt,
 )
 from gpu_vectorize._python.views import VIEWS
+from gpu_vectorize._python.zero_dimensional import require_memory, sites_of
 from graph_protocol._support import plural
 
 
@@ -75,7 +80,7 @@ def adopt(context: Context, x: Any) -> Any:
     if id(x) not in context.adopted:
         adopted: Any
         if isinstance(x, np.ndarray):
-            adopted = from_table(x.copy()) if x.ndim else x[()]
+            adopted = from_table(x.copy("K")) if x.ndim else x[()]
             context.guards.array(x)
         elif isinstance(x, list | set | frozenset | tuple):
             items = x if isinstance(x, tuple) else context.guards.contents(x)
@@ -98,10 +103,14 @@ def _numpy_ufunc(function: np.ufunc) -> Callable[..., Any]:
         result = broadcast(context, context.rules.ufunc, UFUNCS[function], operands)
         if out is None:
             return result
+        out = out[0] if isinstance(out, tuple) and len(out) == 1 else out
+        require_memory(context, out)
         if not isinstance(out, Array) or function.nout != 1:
             raise Unsupported("`out` must be one array", "Use the function's result instead.")
         if not np.can_cast(type_of(result).dtype, out.type.dtype, "same_kind"):
             raise Unsupported(f"cannot put {describe(type_of(result))} into {describe(out.type)}")
+        if isinstance(result, Array) and result.ndim > out.ndim:
+            raise Unsupported(f"an array of {result.ndim} dimensions does not fit into {out.ndim}")
         assign(context, out, result)
         return out
 
@@ -121,7 +130,7 @@ def _converted_for(context: Context, function: np.ufunc, given: Any, result: Typ
         loop = function.resolve_dtypes((*dtypes, *[None] * function.nout), signature=wanted)
     except TypeError as error:
         raise Unsupported(str(error)) from None
-    return tuple(asarray(context, *pair) for pair in zip(operands, loop, strict=False))
+    return tuple(astype(context, *pair) for pair in zip(operands, loop, strict=False))
 
 
 def _operator_function(name: str) -> Callable[..., Any]:
@@ -156,7 +165,10 @@ def _lifted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _cast(type_: Type) -> Callable[..., Any]:
-    return lambda context, x=0, /: asarray(context, x, type_)
+    def cast(context: Context, x: Any = 0, /) -> Any:
+        return asarray(context, x, type_) if isinstance(x, Array) else astype(context, x, type_)
+
+    return cast
 
 
 def _is_real_array(x: Any) -> bool:
@@ -166,14 +178,14 @@ def _is_real_array(x: Any) -> bool:
 def _real(context: Context, val: Any) -> Any:
     if not isinstance(val, Array):
         return _lifted(ELEMENTWISE[np.real])(context, val)
-    return val if _is_real_array(val) else component(val, 0)
+    return val if _is_real_array(val) else component(context, val, 0)
 
 
 def _imag(context: Context, val: Any) -> Any:
     if not isinstance(val, Array):
         return _lifted(ELEMENTWISE[np.imag])(context, val)
     if not _is_real_array(val):
-        return component(val, 1)
+        return component(context, val, 1)
 
     def refuse(context: Context, *_: Any) -> None:
         context.require(False, ValueError, "the imaginary part of a real array is read-only")
@@ -183,10 +195,14 @@ def _imag(context: Context, val: Any) -> Any:
 
 def _conjugate(context: Context, x: Any, /) -> Any:
     """Unlike the ufunc, the method gives a real array itself and not a copy."""
+    if is_numeric(x) and isinstance(kind_of(x), Weak):
+        return weakened(context, LIBRARY[np.conjugate](context, counted(context, x)))
     return x if _is_real_array(x) else LIBRARY[np.conjugate](context, x)
 
 
 def _where(context: Context, condition: Any, /, *choices: Any) -> Any:
+    if len(choices) not in (0, 2):
+        raise Unsupported("`where` takes a condition, and then two choices or none")
     if not choices:
         return nonzero(context, condition)
     return _lifted(ELEMENTWISE[np.where])(context, condition, *choices)
@@ -220,6 +236,8 @@ def _result_type(context: Context, *given: Any) -> Any:
 
 
 def _class_of(context: Context, x: Any, /) -> Any:
+    if sites_of(x):
+        return np.ndarray
     if is_numeric(x):
         kind = kind_of(as_operand(context, x))
         return kind.python if isinstance(kind, Weak) else bf16 if kind == bf16 else kind.dtype.type
@@ -230,7 +248,7 @@ def _class_of(context: Context, x: Any, /) -> Any:
 
 def _isinstance(context: Context, x: Any, classes: Any, /) -> bool:
     own = [np.float16 if (cls := _class_of(context, x)) is bf16 else cls]
-    if is_numeric(x) and context.rules.has_python_numbers:
+    if is_numeric(x) and not sites_of(x) and context.rules.has_python_numbers:
         own.append(type(own[0]().item()))
     try:
         return any(issubclass(each, classes) for each in own)
@@ -246,6 +264,7 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
     python_operators.abs: _operator_function("absolute"),
     pow: _pow,
     **ARRAY_FUNCTIONS,
+    **CONVERSIONS,
     **REDUCTIONS,
     **VIEWS,
     **ITERABLE_FUNCTIONS,
@@ -274,6 +293,10 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
 
 _BY_ID = {id(callee): function for callee, function in LIBRARY.items()}
 
+_TAKE_REFERENCES = {
+    *map(id, (*VIEWS, *CONVERSIONS, type, isinstance, np.real, np.imag, np.ndarray.view))
+}
+
 # These are called while the function is translated, if they are given only types or text.
 _ON_CONSTANTS = (np.finfo, np.iinfo, np.dtype, np.issubdtype, float, np.float32, np.float64)
 
@@ -286,6 +309,13 @@ def find(context: Context, callee: Any) -> Callable[..., Any] | None:
         return _lifted(context.rules.functions[callee])
     # By identity, since a callable object of the user's may not be hashable.
     return _cast(callee) if isinstance(callee, Type) else _BY_ID.get(id(callee))
+
+
+def referenced_argument(callee: Any) -> int | None:
+    """The position of the array that a function may write into, or give a view of."""
+    if isinstance(callee, np.ufunc):
+        return callee.nin
+    return 0 if id(callee) in _TAKE_REFERENCES else None
 
 
 def call_on_constants(callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -180,3 +180,11 @@ def drop_last(context: Context, x: Any, /) -> None:
     (length,) = _resizable(context, x).elements(context).shape
     context.require(less(context, 0, length), IndexError, "pop from empty list")
     _set_length(context, x, add(context, length, -1))
+
+
+def repeat_in_place(context: Context, x: Any, copies: Any) -> None:
+    """`x *= copies`."""
+    repeated = new_list(context, x, copies=copies)
+    _set_length(context, _resizable(context, x), 0)
+    with context.within("refill"):
+        fold(context, repeated, None, lambda _, item: append(context, x, item))

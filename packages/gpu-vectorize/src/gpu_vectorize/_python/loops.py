@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from gpu_vectorize._ir import BRIEF, Block, Op, Type, Value, i64
@@ -33,7 +33,7 @@ from gpu_vectorize._python.branches import (
 from gpu_vectorize._python.carried import Carrier, Uncarried
 from gpu_vectorize._python.common_kinds import CommonKind
 from gpu_vectorize._python.context import Context, Flag, Unreachable
-from gpu_vectorize._python.ufuncs import Kind, Scalar, is_numeric, storage
+from gpu_vectorize._python.ufuncs import Kind, is_numeric, storage
 from gpu_vectorize._python.values import (
     Missing,
     Token,
@@ -336,8 +336,8 @@ def _assemble(form: Any, values: Iterator[Value], *, is_final: bool = False) -> 
     for key, detail in form.items():
         flag = next(values) if len(form) > 1 else True
         if key == _NUMBER:
-            parts = tuple(next(values) for _ in _part_types(detail.kind))
-            detail = Scalar(detail.kind, parts) if is_final else detail.number(parts)
+            detail = detail.number(tuple(next(values) for _ in _part_types(detail.kind)))
+            detail = replace(detail, must_fit=None) if is_final else detail
         elif isinstance(detail, tuple):
             detail = rebuilt(
                 detail, [_assemble(item, values, is_final=is_final) for item in detail]

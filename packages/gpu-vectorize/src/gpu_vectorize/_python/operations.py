@@ -37,6 +37,7 @@ from gpu_vectorize._python.values import (
     flag_of,
     noun,
     python_bool,
+    unboxed,
 )
 
 
@@ -49,6 +50,7 @@ def is_constant(x: Any) -> bool:
 
 def operator(context: Context, name: str, *operands: Any) -> Any:
     """The Python operator that stands for the ufunc `name`."""
+    operands = tuple(unboxed(context, x) for x in operands)
     if all(map(is_numeric, operands)):
         if context.rules.checks_divisors:
             check_divisor(context, name, *operands)

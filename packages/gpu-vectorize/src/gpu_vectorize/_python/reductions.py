@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from gpu_vectorize._python.array_functions import (
     astype,
     at_least_vector,
     constant_axis,
+    shape_of,
     type_from,
     type_of,
 )
@@ -34,7 +36,6 @@ from gpu_vectorize._python.arrays import (
     allocate,
     as_array,
     elementwise,
-    equal,
     index_values,
     size_of,
     sweep,
@@ -43,7 +44,8 @@ from gpu_vectorize._python.arrays import (
 )
 from gpu_vectorize._python.context import Context
 from gpu_vectorize._python.indexing import subscript
-from gpu_vectorize._python.sequences import Slice, integer, less
+from gpu_vectorize._python.sequences import Slice, less
+from gpu_vectorize._python.strides import Layout, equal
 from gpu_vectorize._python.ufuncs import (
     ELEMENTWISE,
     Numeric,
@@ -55,9 +57,13 @@ from gpu_vectorize._python.ufuncs import (
     operate,
     promote,
     storage,
+    weakened,
 )
+from gpu_vectorize._python.values import constant_flag
+from gpu_vectorize._python.views import flat
 
 _where = ELEMENTWISE[np.where]
+_EMPTY = "an empty array has no minimum or maximum"
 
 
 def _vector(context: Context, a: Any) -> Array:
@@ -90,7 +96,9 @@ def _lane(array: Array, axis: int, others: Indices) -> Array:
     return lane
 
 
-def _reduction(whole: Callable[..., Numeric], *allowed: str) -> Callable[..., Any]:
+def _reduction(
+    whole: Callable[..., Numeric], *allowed: str, needs_elements: bool = False
+) -> Callable[..., Any]:
     """A reduction of a whole array, with NumPy's `axis` and `keepdims`."""
 
     def function(
@@ -99,21 +107,24 @@ def _reduction(whole: Callable[..., Numeric], *allowed: str) -> Callable[..., An
         if unknown := named.keys() - allowed:
             raise Unsupported(f"`{min(unknown)}=` is not supported here")
         array = at_least_vector(context, a)
+        if needs_elements and axis is not None and named.get("initial") is None:
+            # NumPy raises for this even if there is no lane to reduce.
+            length = array.shape[constant_axis(axis, array.ndim)]
+            context.require(less(context, 0, length), ValueError, _EMPTY)
         if axis is None:
             result = whole(context, array, **named)
-            kept: Any = (None,) * (array.ndim - 1)
+            kept: Any = (None,) * len(shape_of(context, a))
         else:
             n = constant_axis(axis, array.ndim)
             shape = array.shape[:n] + array.shape[n + 1 :]
             result = _tabulate(
                 context, shape, lambda at: whole(context, _lane(array, n, at), **named)
             )
-            kept = (Slice(None, None, None),) * n + (None,) * (array.ndim > 1)
-        return (
-            subscript(context, at_least_vector(context, result), kept)
-            if keepdims is True
-            else result
-        )
+            if shape:
+                order = tuple(each - (each > n) for each in array.layout.order if each != n)
+                result = replace(result, known_layout=Layout(order))
+            kept = (Slice(None, None, None),) * n + (None,) * bool(shape_of(context, a))
+        return subscript(context, result, kept) if constant_flag(keepdims, "keepdims") else result
 
     return function
 
@@ -174,7 +185,10 @@ def _average(context: Context, array: Array, count: Numeric) -> Scalar:
 
 
 def _mean(context: Context, array: Array, dtype: Any = None) -> Scalar:
-    return _average(context, asarray(context, array, dtype), size_of(context, array))
+    if dtype is None or _inexact(type_ := type_from(dtype)) == type_:
+        return _average(context, asarray(context, array, dtype), size_of(context, array))
+    total = convert(context, _sum(context, array, type_), f64)
+    return convert(context, apply(context, "divide", total, size_of(context, array)), type_)
 
 
 def _squares(context: Context, array: Array) -> Array:
@@ -185,20 +199,24 @@ def _squares(context: Context, array: Array) -> Array:
 
 def _var(context: Context, array: Array, ddof: Any = 0) -> Scalar:
     squares = _squares(context, ufunc(context, "subtract", array, _mean(context, array)))
-    freedom = operate(
-        context, "subtract", size_of(context, array), integer(context, ddof, "`ddof`")
-    )
+    freedom = operate(context, "subtract", size_of(context, array), weakened(context, ddof))
     return _average(context, squares, apply(context, "maximum", freedom, 0))
 
 
 def _first(context: Context, array: Array) -> Scalar:
     filled = less(context, 0, size_of(context, array))
-    context.require(filled, ValueError, "an empty array has no minimum or maximum")
+    context.require(filled, ValueError, _EMPTY)
     return convert(context, array.get(context, [0] * array.ndim), array.type)
 
 
 def _extreme(name: str) -> Callable[..., Any]:
-    return _reduction(lambda context, array: _fold(context, array, name, _first(context, array)))
+    def whole(context: Context, array: Array, initial: Any = None) -> Scalar:
+        if initial is None:
+            return _fold(context, array, name, _first(context, array))
+        start = context.rules.element(context, array.type, initial)
+        return _fold(context, array, name, convert(context, start, array.type))
+
+    return _reduction(whole, "initial", needs_elements=True)
 
 
 def _position(better: str) -> Callable[..., Any]:
@@ -213,7 +231,7 @@ def _position(better: str) -> Callable[..., Any]:
         zero = convert(context, 0, i64)
         return sweep(context, array.shape, [_first(context, array), zero, zero], step)[1]
 
-    return _reduction(whole)
+    return _reduction(whole, needs_elements=True)
 
 
 def _logical(name: str, start: bool) -> Callable[..., Any]:
@@ -242,11 +260,12 @@ def matmul(context: Context, a: Any, b: Any, /) -> Any:
 
 def _dot(context: Context, a: Any, b: Any) -> Any:
     if is_numeric(a) or is_numeric(b):
-        return ufunc(context, "multiply", asarray(context, a), asarray(context, b))
+        both = as_array(context, a), as_array(context, b)
+        return ufunc(context, "multiply", *(astype(context, x, type_of(x)) for x in both))
     return matmul(context, a, b)
 
 
-def _vdot(context: Context, a: Any, b: Any, /) -> Any:
+def _vecdot(context: Context, a: Any, b: Any, /) -> Any:
     a = _vector(context, a)
     a = ufunc(context, "conjugate", a) if a.type.kind == "complex" else a
     return matmul(context, a, _vector(context, b))
@@ -270,7 +289,8 @@ def _searchsorted(context: Context, a: Any, v: Any, side: Any = "left") -> Any:
         ends = index_values(context, [0, held[0].shape[0]])
         return Scalar.of(context.while_(ends, lambda low, high: low < high, halve, brief=True)[0])
 
-    return elementwise(context, search, as_array(context, v), (_vector(context, a),))
+    found = elementwise(context, search, as_array(context, v), (_vector(context, a),))
+    return replace(found, known_layout=None) if isinstance(found, Array) else found
 
 
 _BY_NAME = {
@@ -295,6 +315,6 @@ REDUCTIONS: dict[Any, Callable[..., Any]] = {
     np.amax: _BY_NAME["max"],
     np.count_nonzero: _reduction(lambda c, array: _sum(c, astype(c, array, boolean))),
     np.matmul: matmul,
-    np.vdot: _vdot,
-    np.vecdot: _vdot,
+    np.vdot: lambda c, a, b, /: _vecdot(c, flat(c, a), flat(c, b)),
+    np.vecdot: _vecdot,
 }

@@ -33,6 +33,7 @@ from gpu_vectorize._python.branches import (
 from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.guards import same
 from gpu_vectorize._python.loops import loop
+from gpu_vectorize._python.strides import Layout, strides_of, times
 from gpu_vectorize._python.ufuncs import (
     Numeric,
     Scalar,
@@ -46,7 +47,7 @@ from gpu_vectorize._python.ufuncs import (
     operate,
     storage,
 )
-from gpu_vectorize._python.values import Composite, definite, flag_of, leaves, noun
+from gpu_vectorize._python.values import Composite, constant_flag, definite, flag_of, leaves, noun
 
 # A loop over a tuple of up to this many items is unrolled, so that they stay constants.
 MAX_UNROLLED = 64
@@ -209,7 +210,7 @@ def items_of(context: Context, x: Any) -> Items:
 def zipped(context: Context, *sequences: Any, strict: bool = False) -> Items:
     sources = tuple(items_of(context, x) for x in sequences)
     lengths = [source.length for source in sources] or [0]
-    for other in lengths[1:] if strict else ():
+    for other in lengths[1:] if constant_flag(strict, "strict") else ():
         alike = flag_of(context, operate(context, "equal", lengths[0], other))
         context.require(alike, ValueError, "zip() arguments differ in length")
     length = functools.reduce(functools.partial(extreme, context, min), lengths)
@@ -346,12 +347,26 @@ def select(context: Context, array: Array, parts: Sequence[Any]) -> Any:
             if part is not None
         ]
 
-    # Of the axes that remain, only the first may be cut, and none may be strided or reversed.
-    cuts = zip((part for part in parts if part is not None), array.shape, strict=True)
-    inner = [*itertools.dropwhile(lambda cut: is_numeric(cut[0]), cuts)]
-    is_contiguous = all(
+    return view(array, shape, parts, locate, _selected_layout(context, array, parts))
+
+
+def _selected_layout(context: Context, array: Array, parts: Sequence[Any]) -> Layout | None:
+    cuts = [part for part in parts if part is not None]
+    # For no gaps, only the first axis that remains may be cut, and none strided or reversed.
+    inner = [
+        *itertools.dropwhile(lambda cut: is_numeric(cut[0]), zip(cuts, array.shape, strict=True))
+    ]
+    if array.layout.is_row_major(array.shape) and all(
         isinstance(part, tuple) and same(part[1], 1) and (n == 0 or same(part[2], size))
         for n, (part, size) in enumerate(inner)
-    )
-    selected = view(array, shape, parts, locate)
-    return replace(selected, is_contiguous=array.is_contiguous and is_contiguous)
+    ):
+        return None
+    old_axes = iter(enumerate(strides_of(context, array.shape, array.layout)))
+    depths: list[int] = []
+    strides: list[Numeric] = []
+    for part in parts:
+        axis, stride = (None, 0) if part is None else next(old_axes)
+        if not is_numeric(part):
+            depths.append(-1 if axis is None else array.layout.order.index(axis))
+            strides.append(0 if part is None else times(context, stride, part[1]))
+    return Layout(tuple(sorted(range(len(depths)), key=depths.__getitem__)), tuple(strides))

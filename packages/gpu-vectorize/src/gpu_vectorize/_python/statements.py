@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Value
-from gpu_vectorize._python.array_functions import astype
+from gpu_vectorize._ir import Type, Value
+from gpu_vectorize._python.array_functions import astype, type_of
 from gpu_vectorize._python.arrays import Array, as_array, assign, checked
 from gpu_vectorize._python.attributes import attribute
 from gpu_vectorize._python.branches import (
@@ -27,13 +29,16 @@ from gpu_vectorize._python.context import Flag, Unreachable
 from gpu_vectorize._python.errors import library_of
 from gpu_vectorize._python.expressions import Arm, Expressions
 from gpu_vectorize._python.indexing import store
-from gpu_vectorize._python.lists import List, append, is_list
+from gpu_vectorize._python.lists import List, append, is_list, repeat_in_place
 from gpu_vectorize._python.loops import loop
 from gpu_vectorize._python.sequences import fold, items_of, iterate, unpacked
 from gpu_vectorize._python.syntax import bound_names
 from gpu_vectorize._python.temporaries import settled
-from gpu_vectorize._python.ufuncs import Unsupported, describe, is_numeric
+from gpu_vectorize._python.ufuncs import Unsupported, convert, describe, is_numeric
 from gpu_vectorize._python.values import Choice, ListDisplay, definite
+from gpu_vectorize._python.zero_dimensional import note_name, sites_of
+
+_KNOWN_MODULES = ("cmath", "math", "numba", "numpy.linalg", "operator", "scipy", "scipy.special")
 
 
 class Statements(Expressions):
@@ -68,15 +73,16 @@ class Statements(Expressions):
         if isinstance(target, ast.Name):
             if type_ := self.scope.declared.get(target.id):
                 value = self.placed(target, astype, self.placed(target, definite, value), type_)
+            note_name(self.context, value, (self, target.id))
             self.variables[target.id] = value
         elif isinstance(target, ast.Subscript):
-            owner, key = self.operand(target.value), self.operand(target.slice)
+            owner, key = self.owner(target.value), self.operand(target.slice)
             self.placed(target, store, owner, key, definite(self.context, value))
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack(
                 target, definite(self.context, value) if isinstance(value, Choice) else value
             )
-        elif _is_component(target) and isinstance(part := self.operand(target), Array):
+        elif _is_component(target) and isinstance(part := self.owner(target), Array):
             assign(self.context, part, as_array(self.context, definite(self.context, value)))
         else:
             raise self.error(target, "a kernel cannot change an attribute", "Return the value.")
@@ -121,22 +127,24 @@ class Statements(Expressions):
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         context, target = self.context, node.target
         if isinstance(target, ast.Subscript):
-            owner, key = self.operand(target.value), self.operand(target.slice)
-            old = definite(context, self.item(owner, key))
+            owner, key = self.owner(target.value), self.operand(target.slice)
+            old = definite(context, self.item(owner, key), by_reference=True)
         else:
-            old = self.operand(target)
+            old = self.owner(target)
         right = self.operand(node.value)
         if is_list(old) and isinstance(node.op, ast.Add) and _has_numbers(right):
             with context.within(node):
                 fold(context, right, None, lambda _, item: append(context, old, item))
             return
+        if is_list(old) and isinstance(node.op, ast.Mult):
+            with context.within(node):
+                repeat_in_place(context, old, right)
+            return
         new = self.arithmetic(node, old, right)
         if isinstance(old, Array):
-            wraps = context.rules.wraps_in_place and new.type.is_integer and old.type.is_integer
-            fits = np.can_cast(new.type.dtype, old.type.dtype, "same_kind")
-            if not (wraps or fits or new.type.kind == old.type.kind):
-                reason = f"cannot put {describe(new.type)} into an array of {describe(old.type)}"
-                raise Unsupported(reason, "Assign to a new name, as in `y = x / 2`.")
+            self._require_same_kind(type_of(new), old.type)
+            if isinstance(new, Array) and new.ndim > old.ndim:
+                raise Unsupported(f"an array of {new.ndim} dimensions does not fit into {old.ndim}")
             apart = not (isinstance(right, Array) and right.sources & old.sources)
             if old.is_new:  # an advanced subscript gave a copy
                 store(context, owner, key, new)
@@ -144,8 +152,19 @@ class Statements(Expressions):
                 assign(context, old, new, in_step=apart)
         elif isinstance(target, ast.Subscript):
             store(context, owner, key, new)
+        elif sites_of(old) and is_numeric(new):
+            self._require_same_kind(type_of(new), old.type)
+            for site in old.array_sites:
+                context.hazards.update(site)
+            self.bind(target, replace(convert(context, new, old.type), array_sites=old.array_sites))
         else:
             self.bind(target, settled(context, self.made_by(node, new)))
+
+    def _require_same_kind(self, new: Type, old: Type) -> None:
+        wraps = self.context.rules.wraps_in_place and new.is_integer and old.is_integer
+        if not (wraps or np.can_cast(new.dtype, old.dtype, "same_kind") or new.kind == old.kind):
+            reason = f"cannot put {describe(new)} into an array of {describe(old)}"
+            raise Unsupported(reason, "Assign to a new name, as in `y = x / 2`.")
 
     def visit_Return(self, node: ast.Return) -> Flow:
         return leave(ExitKind.RETURN, {RESULT: node.value and self.evaluate(node.value)})
@@ -249,8 +268,8 @@ class Statements(Expressions):
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            name = alias.name if alias.asname else alias.name.partition(".")[0]
-            self.variables[alias.asname or name] = loaded_module(name)
+            module, root = loaded_module(alias.name), alias.name.partition(".")[0]
+            self.variables[alias.asname or root] = module if alias.asname else sys.modules[root]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         module = loaded_module("." * node.level + (node.module or ""))
@@ -268,7 +287,10 @@ def _is_component(node: ast.expr) -> bool:
 
 
 def loaded_module(name: str) -> Any:
-    """A module that is imported already. Translating runs none of the user's code."""
-    if name not in sys.modules:
-        raise Unsupported(f"`{name}` has not been imported", "Import it at the top of the file.")
-    return sys.modules[name]
+    """A module that kernels know, or that is imported already. Translating runs no other code."""
+    if name not in sys.modules and name not in _KNOWN_MODULES:
+        raise Unsupported(f"`{name}` has not been imported", "Import it in Python first.")
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise Unsupported(f"`{name}` cannot be imported: {error}") from None

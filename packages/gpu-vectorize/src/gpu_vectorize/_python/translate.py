@@ -17,6 +17,7 @@ from gpu_vectorize._python.errors import CompileError, Place, ShapeError
 from gpu_vectorize._python.facts import Facts
 from gpu_vectorize._python.frame import as_results, call
 from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
+from gpu_vectorize._python.guards import Guards
 from gpu_vectorize._python.library import adopt
 from gpu_vectorize._python.syntax import FLATTEN, TOO_DEEP, syntax_of
 from gpu_vectorize._python.ufuncs import (
@@ -100,6 +101,7 @@ def _until_stable(function: Function, attempt: Callable[[Context], _T], *, fastm
     while True:
         known = facts.copy()
         context = Context(function.name, facts, fastmath=fastmath)
+        context.guards = Guards(function.pinned)
         try:
             outcome = attempt(context)
         except (CompileError, Unsupported, RecursionError) as error:
@@ -135,6 +137,15 @@ def _attempt(
     positional = [_argument(context, kind, next(names, "")) for kind in args]
     named = {name: _argument(context, kind, name) for name, kind in kwargs.items()}
     context.line = str(_place(function))
+    sizes = {
+        name: size
+        for x, dims in zip([*positional, *named.values()], input_dims, strict=False)
+        for name, size in zip(dims, getattr(x, "shape", ()), strict=False)
+    }
+    shapes = [
+        [int(name) if name.isdecimal() else sizes.get(name) for name in dims]
+        for dims in output_dims or ()
+    ]
     try:
         result = call(context, function.target, positional, named)
         if all(option is None for _, option in options_of(result)):
@@ -145,19 +156,13 @@ def _attempt(
         else:
             result = as_results(context, result, otypes)
     except Unreachable:
-        result = _stand_ins(context, otypes, core_ndims)
+        result = _stand_ins(context, otypes, shapes)
     items = result if isinstance(result, tuple) else (result,)
     _check_dimensions([x.ndim if isinstance(x, Array) else 0 for x in items], core_ndims)
     outputs: list[Type | Buffer] = []
     results = []
-    sizes = {
-        name: size
-        for x, dims in zip([*positional, *named.values()], input_dims, strict=False)
-        for name, size in zip(dims, getattr(x, "shape", ()), strict=False)
-    }
-    for x, dims in zip(items, output_dims or [()] * len(items), strict=True):
+    for x, declared in zip(items, shapes or [[]] * len(items), strict=True):
         if isinstance(x, Array):
-            declared = [int(name) if name.isdecimal() else sizes.get(name) for name in dims]
             whole = x if x.buffer and x.buffer not in outputs else as_output(context, x, declared)
             assert whole.buffer
             outputs.append(whole.buffer)
@@ -179,12 +184,14 @@ def _argument(context: Context, kind: ArgumentKind, name: str) -> Any:
     return replace(number, must_fit=ANY_TYPE)
 
 
-def _stand_ins(context: Context, otypes: Sequence[Type] | None, ndims: Sequence[int] | None) -> Any:
-    """Results for a function that always raises."""
-    ndims = ndims or [0] * len(otypes or [f64])
+def _stand_ins(context: Context, otypes: Sequence[Type] | None, shapes: list[list[Any]]) -> Any:
+    """Results for a function that always raises. None is a size that the signature leaves open."""
+    shapes = shapes or [[]] * len(otypes or [f64])
     zeros = [
-        allocate(context, type_, [1] * ndim) if ndim else convert(context, 0, type_)
-        for type_, ndim in zip(otypes or [f64] * len(ndims), ndims, strict=False)
+        allocate(context, type_, [1 if size is None else size for size in shape])
+        if shape
+        else convert(context, 0, type_)
+        for type_, shape in zip(otypes or [f64] * len(shapes), shapes, strict=False)
     ]
     return tuple(zeros) if len(zeros) > 1 else zeros[0]
 

@@ -41,6 +41,10 @@ class Composite:
     def elements(self, context: Context) -> Any:
         """The array that NumPy would take this for, or None."""
 
+    def as_number(self, context: Context) -> Any:
+        """The number in an array with no axes. Any other object gives itself."""
+        return self
+
     @classmethod
     def one_of(cls, context: Context, options: list[tuple[Flag, Any]]) -> Any:
         """A single value that stands for whichever of several objects of this class is meant."""
@@ -178,15 +182,29 @@ def present(context: Context, x: Any) -> Any:
     return choice(option for option in options_of(x) if not isinstance(option[1], Missing))
 
 
-def definite(context: Context, x: Any) -> Any:
-    """A value with no `Choice` in it. Numbers of several kinds take their `result_type`."""
+def unboxed(context: Context, x: Any) -> Any:
+    """A value that is being read. An array with no axes is then its number."""
+    if isinstance(x, Choice):
+        options = [(flag, unboxed(context, option)) for flag, option in x.options]
+        is_same = all(new is old for (_, new), (_, old) in zip(options, x.options, strict=True))
+        return x if is_same else choice(options)
+    return x.as_number(context) if isinstance(x, Composite) else x
+
+
+def definite(context: Context, x: Any, *, by_reference: bool = False) -> Any:
+    """A value with no `Choice` in it. Numbers of several kinds take their common kind.
+
+    An array with no axes becomes its number, unless it is wanted `by_reference`.
+    """
     if isinstance(x, tuple):
         return rebuilt(x, [definite(context, item) for item in x])
+    if not by_reference or any(is_numeric(option) for _, option in options_of(x)):
+        x = unboxed(context, x)
     if not isinstance(x, Choice):
         return x
     options = options_of(without_none(context, present(context, x), "a value is None"))
     if len(options) == 1:
-        return definite(context, options[0][1])
+        return definite(context, options[0][1], by_reference=by_reference)
     first = options[0][1]
     if all(is_numeric(option) for _, option in options):
         return converted(context, options, common_kind(context.rules, (y for _, y in options)))
@@ -237,11 +255,13 @@ def combine(a: Scalar, b: Scalar, pick: Callable[[Value, Value], Value]) -> Scal
     """One of two numbers of the same kind."""
     bounds = a.bounds and b.bounds and (min(a.bounds + b.bounds), max(a.bounds + b.bounds))
     ends = must_fit(a) + must_fit(b)
-    return Scalar(a.kind, tuple(map(pick, a.parts, b.parts)), bounds, (min(ends), max(ends)))
+    parts = tuple(map(pick, a.parts, b.parts))
+    return Scalar(a.kind, parts, bounds, (min(ends), max(ends)), a.array_sites | b.array_sites)
 
 
 def flag_of(context: Context, x: Any) -> Flag:
     """The truth of a value, as `if` sees it."""
+    x = unboxed(context, x)
     if isinstance(x, Scalar):
         value = truth(x)
         return value if value.constant is None else bool(value.constant)
@@ -254,6 +274,13 @@ def flag_of(context: Context, x: Any) -> Flag:
         raise Unsupported(f"{x.noun} is neither true nor false", remedy)
     fixed = x is None or is_numeric(x) or isinstance(x, tuple | str)
     return bool(x) if fixed else context.guards.truth(x)
+
+
+def constant_flag(x: Any, what: str) -> bool:
+    """The truth of an option such as `keepdims`, which must be known before the run."""
+    if isinstance(x, Scalar | Composite):
+        raise Unsupported(f"`{what}` must be a constant", "Use an `if`, with a call on each side.")
+    return bool(x)
 
 
 def python_bool(flag: Flag) -> Numeric:

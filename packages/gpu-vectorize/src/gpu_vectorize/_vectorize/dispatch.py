@@ -28,6 +28,7 @@ _HANDLERS = (
     ("cupy", ("ndarray",), "cupy"),
     ("numpy.ma", ("MaskedArray",), "masked"),
 )
+_LAZY_CLASSES = ("dask.array", "Array"), ("polars", "Expr")
 
 
 class _Modules:
@@ -53,6 +54,12 @@ def is_under_dynamo() -> bool:
 
 def dispatch(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
     return _handler(*map(type, call.operands))(function, specializer, call)
+
+
+def is_lazy(operand: Any) -> bool:
+    """Whether this only describes work, which its library will run later."""
+    classes = (getattr(sys.modules.get(library), name, ()) for library, name in _LAZY_CLASSES)
+    return isinstance(operand, tuple(classes))
 
 
 @functools.lru_cache(256)

@@ -11,7 +11,15 @@ from typing import Any, Protocol, TypeAlias, overload
 
 from numpy import ndarray
 
-from gpu_vectorize._python import CompileError, Function, parse, parse_source
+from gpu_vectorize._python import (
+    CompileError,
+    Function,
+    Snapshot,
+    parse,
+    parse_source,
+    take_snapshot,
+)
+from gpu_vectorize._vectorize.arrays.slots import fill
 from gpu_vectorize._vectorize.axes import call_along
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES
@@ -25,15 +33,20 @@ from gpu_vectorize._vectorize.calls.options import (
     parse_type,
 )
 from gpu_vectorize._vectorize.calls.signature import parse_signature
-from gpu_vectorize._vectorize.calls.specializer import SCALARS, Specializer
-from gpu_vectorize._vectorize.dispatch import dispatch, is_under_dynamo
+from gpu_vectorize._vectorize.calls.specializer import (
+    SCALARS,
+    Specializer,
+    constant_key,
+    is_compiled_in,
+)
+from gpu_vectorize._vectorize.dispatch import dispatch, is_lazy, is_under_dynamo
 from gpu_vectorize._vectorize.inspection import inspect_stage
 from gpu_vectorize._vectorize.methods import UfuncMethods
 from gpu_vectorize._vectorize.shortcut import Shortcut, dialect_of, make_shortcut
 from gpu_vectorize._vectorize.tracebacks import for_the_user, short_traceback
 
 _MOST_SHORTCUTS = 512
-_MOST_UNPICKLED = 32
+_MOST_SNAPSHOTS = _MOST_UNPICKLED = 32
 
 
 class _Arithmetic(Protocol):
@@ -107,6 +120,7 @@ class vectorize(UfuncMethods):
         )
         self._specializer = Specializer(self.function, options)
         self._shortcuts: Memo[Shortcut] = Memo(_MOST_SHORTCUTS)
+        self._snapshots: Memo[tuple[vectorize, Snapshot, object]] = Memo(_MOST_SNAPSHOTS)
         self._folds = {}
 
     # To a type checker `vectorize(fastmath=True)` is an instance, and decorating is a call of it.
@@ -173,7 +187,7 @@ class vectorize(UfuncMethods):
         if dtype is None:
             return call.forward(self)
         specializer = self._specializer.converting(parse_type(dtype))
-        return _run(specializer, call, functools.partial(dispatch, function, specializer))
+        return _run(specializer, call, functools.partial(self._dispatch, dtype=dtype))
 
     def _sibling(self, pyfunc: Callable[..., Any], signature: str) -> vectorize:
         options = self._specializer.options
@@ -181,8 +195,35 @@ class vectorize(UfuncMethods):
             pyfunc, cache=options.cache, signature=signature, fastmath=options.fastmath
         )
 
-    def _dispatch(self, call: Call) -> Any:
-        return dispatch(self, self._specializer, call)
+    def _dispatch(self, call: Call, dtype: Any = None) -> Any:
+        own, call = self._as_of_now(call) if any(map(is_lazy, call.operands)) else (self, call)
+        if dtype is None:
+            return dispatch(own, own._specializer, call)
+        specializer = own._specializer.converting(parse_type(dtype))
+        return dispatch(functools.partial(own, dtype=dtype), specializer, call)
+
+    def _as_of_now(self, call: Call) -> tuple[vectorize, Call]:
+        """This function and a call of it, which later changes to globals do not reach."""
+        excludes = self._specializer.excludes(len(call.values), call.names)
+        positions = [
+            n
+            for n, x in enumerate(call.values)
+            if is_compiled_in(x, excludes[n]) and not is_lazy(x)
+        ]
+        constants = tuple(call.values[n] for n in positions)
+        entry = self._snapshots.get(key := constant_key(constants))
+        if entry is None or not entry[1].is_current():
+            snapshot = take_snapshot(self.function, constants)
+            copy = vectorize(snapshot.function, *self._options())
+            # The entry holds the constants, so that no other object can take their ids.
+            entry = self._snapshots.keep(key, (copy, snapshot, constants))
+        return entry[0], fill(call, positions, entry[1].values)
+
+    def _options(self) -> tuple[Any, ...]:
+        """The arguments of `vectorize` after the function."""
+        otypes, excluded, _, cache, fastmath, *_ = self._specializer.options
+        listed = sorted(excluded, key=str)  # the same function should pickle as the same bytes
+        return otypes, self.__doc__, listed, cache, self._signature, fastmath, self.identity
 
     def _learn(self, key: Hashable, call: Call) -> Any:
         if (dialect := dialect_of(call)) is None:
@@ -216,12 +257,7 @@ class vectorize(UfuncMethods):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        otypes, excluded, _, cache, fastmath, *_ = self._specializer.options
-        listed = sorted(excluded, key=str)  # the same function should give the same bytes
-        state = self.function, otypes, self.__doc__, listed, cache, self._signature, fastmath
-        return _unpickle, (
-            pickle.dumps(state if self.identity is None else (*state, self.identity)),
-        )
+        return _unpickle, (pickle.dumps((self.function, *self._options())),)
 
     def __copy__(self) -> vectorize:
         """Like a function, it is its own copy. Copying by pickle would freeze its globals."""

@@ -6,19 +6,22 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from gpu_vectorize._python.prelude.table import copy_of, implements
+from gpu_vectorize._python.prelude.table import copy_of, flat, implements
 
 
 @implements(np.arange)
 def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     if stop is None:
         start, stop = 0, start
-    if np.result_type(start, stop, step).kind != "f":
-        return np.asarray(np.array(range(start, stop, step)), dtype)
     if step == 0:
         raise ZeroDivisionError("the step of arange is zero")
+    if np.result_type(start, stop, step).kind != "f":
+        return np.asarray(np.array(range(start, stop, step)), dtype)
     counts = np.array(range(math.ceil((stop - start) / step)))
+    if dtype is not None and np.dtype(dtype).kind in "iu":  # NumPy converts the first two items
+        return np.asarray(int(start) + counts * (int(start + step) - int(start)), dtype)
     return np.asarray(start + counts * np.float64(start + step - start), dtype)
 
 
@@ -29,14 +32,17 @@ def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: Any = True, dtype:
     first, last = points.dtype.type(start), points.dtype.type(stop)
     for i in range(num):
         points[i] = last if endpoint and i == gaps else i * ((last - first) / gaps) + first
-    if dtype is not None and np.dtype(dtype).kind != "f":
+    if dtype is not None and np.dtype(dtype).kind in "iu":
         return np.floor(points).astype(dtype)
     return np.asarray(points, dtype)
 
 
 @implements(np.eye)
 def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    return (np.arange(N)[:, None] + k == np.arange(N if M is None else M)).astype(dtype)
+    if N < 0 or (M is not None and M < 0):
+        raise ValueError("the size of a new array is negative")
+    rows, columns = np.array(range(N)), np.array(range(N if M is None else M))
+    return (rows[:, None] + k == columns).astype(dtype)
 
 
 @implements(np.identity)
@@ -45,16 +51,25 @@ def _identity(n: Any, dtype: Any = float) -> Any:
 
 
 def _resized(shape: Any, axis: Any, size: Any) -> Any:
-    return (*shape[: axis % len(shape)], size, *shape[axis % len(shape) + 1 :])
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _empty_beside(parts: Any, shape: Any) -> Any:
+    """A new array with the type, and the order in memory, that the parts have in common."""
+    like = parts[0]
+    if len(shape) > 1:  # an elementwise result has that order, even if it has no elements
+        like = sum(each[(slice(0),) * each.ndim] != 0 for each in parts)
+    return np.empty_like(like, np.result_type(*parts), shape=shape)
 
 
 @implements(np.concatenate)
 def _concatenate(arrays: Any, axis: Any = 0) -> Any:
     if axis is None:
-        return np.concatenate([np.ravel(each) for each in arrays])
+        return np.concatenate([flat(each) for each in arrays])
     parts = [np.asarray(each) for each in arrays]
+    axis = normalize_axis_index(axis, parts[0].ndim)
     total = sum(each.shape[axis] for each in parts)
-    whole = np.empty(_resized(parts[0].shape, axis, total), np.result_type(*parts))
+    whole = _empty_beside(parts, _resized(parts[0].shape, axis, total))
     rows, start = np.moveaxis(whole, axis, 0), 0
     for each in parts:
         part = np.moveaxis(each, axis, 0)
@@ -94,27 +109,39 @@ def _column_stack(tup: Any) -> Any:
 
 @implements(np.stack)
 def _stack(arrays: Any, axis: Any = 0) -> Any:
-    return np.moveaxis(np.array(arrays), 0, axis)
+    if isinstance(arrays, np.ndarray) or np.ndim(arrays[0]) < 2:
+        return np.moveaxis(np.array(arrays), 0, axis).copy()
+    return np.concatenate([np.expand_dims(each, axis) for each in arrays], axis)
 
 
 @implements(np.roll)
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    if np.ndim(shift):
+        raise ValueError("a kernel rolls by one shift at a time")
     if axis is None:
-        return np.roll(np.ravel(a), shift, 0).reshape(np.shape(a))
-    count = np.shape(a)[axis]
-    return np.take(a, (np.arange(count) - int(shift)) % count, axis)
+        return np.roll(flat(a), shift, 0).reshape(np.shape(a))
+    count = np.shape(a)[normalize_axis_index(axis, np.ndim(a))]
+    rolled = np.take(a, (np.arange(count) - int(shift)) % count, axis)
+    if np.ndim(a) == 1:
+        return rolled
+    like = np.empty_like(a)  # which keeps the order in memory
+    like[...] = rolled
+    return like
 
 
 @implements(np.take)
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
-    if axis is None:
-        return np.ravel(a)[np.asarray(indices)]
-    return np.asarray(a)[(slice(None),) * (axis % np.ndim(a)) + (np.asarray(indices),)]
+    array, axis = (flat(a), 0) if axis is None else (np.asarray(a), axis)
+    positions = np.asarray(indices, None if isinstance(indices, np.ndarray) else np.int64)
+    if positions.dtype.kind == "b":  # which is no mask here
+        positions = positions.astype(np.int64)
+    taken = array[(slice(None),) * normalize_axis_index(axis, array.ndim) + (positions,)]
+    return np.asarray(taken, order="C") if positions.ndim else taken.copy()
 
 
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    count = np.size(a) if axis is None else np.shape(a)[axis]
+    count = np.size(a, axis)
     if np.any(np.asarray(repeats) < 0):
         raise ValueError("repeats may not be negative")
     if np.ndim(repeats) == 0:
@@ -125,25 +152,31 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Any:
-    count = np.atleast_1d(A).shape[-1]
-    return np.take(np.atleast_1d(A), np.arange(count * int(reps)) % count, -1)
+    counts = tuple(reps) if np.ndim(reps) else (reps,)
+    tiled = np.array(A, ndmin=len(counts))
+    for back, count in enumerate(counts[::-1]):
+        if count < 0:
+            raise ValueError("reps may not be negative")
+        size = tiled.shape[-1 - back]
+        tiled = np.take(tiled, np.arange(size * int(count)) % size, -1 - back)
+    return tiled
 
 
 @implements(np.delete)
 def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
-    is_kept = np.ones(np.size(arr) if axis is None else np.shape(arr)[axis], bool)
+    is_kept = np.ones(np.size(arr, axis), bool)
     is_kept[obj] = False
     return np.take(arr, np.flatnonzero(is_kept), axis)
 
 
 @implements(np.flatnonzero)
 def _flatnonzero(a: Any) -> Any:
-    return np.nonzero(np.ravel(a))[0]
+    return np.nonzero(flat(a))[0]
 
 
 @implements(np.argwhere)
 def _argwhere(a: Any) -> Any:
-    return np.stack(np.nonzero(a), 1)
+    return np.array(np.nonzero(a)).T if np.ndim(a) else np.zeros((int(bool(a)), 0), np.int64)
 
 
 @implements(np.flipud)
@@ -156,39 +189,46 @@ def _fliplr(m: Any) -> Any:
     return np.flip(m, 1)
 
 
-@implements(np.diagonal)
-def _diagonal(a: Any) -> Any:
-    steps = np.arange(min(np.shape(a)[:2]))
-    return np.moveaxis(np.asarray(a)[steps, steps], 0, -1)
-
-
 @implements(np.diag)
-def _diag(v: Any) -> Any:
+def _diag(v: Any, k: Any = 0) -> Any:
     if np.ndim(v) == 2:
-        return np.diagonal(v)
-    return np.where(np.eye(len(v), dtype=bool), v, np.zeros_like(v, shape=()))
+        return np.diagonal(v, k)
+    if np.ndim(v) != 1:
+        raise ValueError("diag needs an array of one or two dimensions")
+    items, offset = np.asarray(v), int(k)
+    matrix = np.zeros((len(items) + abs(offset),) * 2, items.dtype)
+    for i, item in enumerate(items):
+        matrix[i + max(-offset, 0), i + max(offset, 0)] = item
+    return matrix
 
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any) -> None:
-    steps = np.arange(min(a.shape))
-    a[(steps,) * a.ndim] = val
+    if a.ndim < 2 or (a.ndim > 2 and min(a.shape) != max(a.shape)):
+        raise ValueError("fill_diagonal needs a matrix, or an array whose axes have one length")
+    values = val if np.ndim(val) == 0 else np.array(val).flat
+    for i in range(min(a.shape) if np.size(values) else 0):
+        a[(i,) * a.ndim] = values if np.ndim(val) == 0 else values[i % len(values)]
+
+
+def _is_lower(m: Any, k: Any) -> Any:
+    """A vector stands for the square matrix that has it in each row."""
+    rows, columns = np.shape(m)[-2:] if np.ndim(m) > 1 else np.shape(m) * 2
+    return np.arange(rows)[:, None] + k >= np.arange(columns)
 
 
 @implements(np.tril)
 def _tril(m: Any, k: Any = 0) -> Any:
-    rows, columns = np.shape(m)[-2:]
-    is_lower = np.arange(rows)[:, None] + k >= np.arange(columns)
-    return np.where(is_lower, m, np.zeros_like(m, shape=()))
+    return np.where(_is_lower(m, k), m, np.zeros_like(m, shape=()))
 
 
 @implements(np.triu)
 def _triu(m: Any, k: Any = 0) -> Any:
-    return np.swapaxes(np.tril(np.swapaxes(m, -1, -2), -k), -1, -2)
+    return np.where(_is_lower(m, int(k) - 1), np.zeros_like(m, shape=()), m)
 
 
 def _accumulated(combine: Any, a: Any, axis: Any, dtype: Any) -> Any:
-    array = np.ravel(a) if axis is None else np.asarray(a)
+    array = flat(a) if axis is None else np.atleast_1d(a)
     if dtype is None and array.dtype.kind in "biu":
         dtype = np.uint64 if array.dtype.kind == "u" else np.int64
     totals = copy_of(array, dtype)

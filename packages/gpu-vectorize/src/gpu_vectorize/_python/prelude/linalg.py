@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._python.prelude.table import copy_of, implements, inexact
+from gpu_vectorize._python.prelude.table import copy_of, flat, implements, inexact
 
 
 @implements(np.inner)
 def _inner(a: Any, b: Any, /) -> Any:
-    return np.dot(a, np.transpose(b))
+    return np.dot(a, np.transpose(b) if np.ndim(a) else b)
 
 
 @implements(np.outer)
 def _outer(a: Any, b: Any) -> Any:
-    return np.ravel(a)[:, None] * np.ravel(b)
+    return flat(a)[:, None] * flat(b)
 
 
 @implements(np.trace)
-def _trace(a: Any) -> Any:
-    return np.diagonal(a).sum(-1)
+def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
+    return np.diagonal(a, offset, axis1, axis2).sum(-1)
 
 
 @implements(np.cross, np.linalg.cross)
@@ -38,16 +38,20 @@ def _cross(a: Any, b: Any) -> Any:
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     sizes = np.abs(inexact(x))
     is_of_vectors = axis is not None or np.ndim(sizes) < 2
+    if isinstance(ord, str) and (is_of_vectors or ord != "fro"):
+        raise ValueError("of the named norms, a kernel has only 'fro', for a matrix")
+    if ord is not None and axis is None and np.ndim(sizes) not in (1, 2):
+        raise ValueError("this norm needs a vector or a matrix")
     if ord is None or ord == "fro" or (is_of_vectors and ord == 2):
         return np.sqrt(np.sum(np.square(sizes), axis, keepdims=keepdims))
     if not is_of_vectors:
         if abs(ord) not in (1, math.inf):
-            raise ValueError("a kernel has the matrix norms 'fro', 1 and inf")
+            raise ValueError("a kernel has the matrix norms 'fro', 1, -1, inf and -inf")
         sums = sizes.sum(0) if abs(ord) == 1 else sizes.sum(1)
         size = sums.max() if ord > 0 else sums.min()
         return np.reshape(size, (1, 1)) if keepdims else size
     if ord == math.inf:
-        return np.max(sizes, axis, keepdims=keepdims)
+        return np.max(sizes, axis, keepdims=keepdims, initial=0)
     if ord == -math.inf:
         return np.min(sizes, axis, keepdims=keepdims)
     if ord == 0:
@@ -59,7 +63,7 @@ def _square(a: Any, dtype: Any) -> Any:
     rows, columns = np.shape(a)
     if rows != columns:
         raise np.linalg.LinAlgError("the matrix must be square")
-    return copy_of(a, dtype)
+    return copy_of(np.asarray(a, order="C"), dtype)
 
 
 def _eliminate(matrix: Any, sides: Any) -> Any:
@@ -89,7 +93,7 @@ def _det(a: Any) -> Any:
 @implements(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Any:
     dtype = np.result_type(inexact(a), inexact(b))
-    matrix, solution = _square(a, dtype), copy_of(b, dtype)
+    matrix, solution = _square(a, dtype), copy_of(np.asarray(b, order="C"), dtype)
     sides = solution[:, None] if solution.ndim == 1 else solution
     if len(sides) != len(matrix):
         raise ValueError("the matrix and the right-hand side differ in length")

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._python.prelude.table import implements
+from gpu_vectorize._python.prelude.table import flat, implements, require_real
 
 
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    require_real(x, xp)
     knots, values = np.asarray(xp, np.float64), np.asarray(fp)
     values = np.asarray(values, np.result_type(values, np.float64))
-    if len(knots) != len(values) or len(knots) == 0:
-        raise ValueError("xp and fp must have the same length, which is not zero")
+    if knots.ndim != 1 or values.ndim != 1 or len(knots) != len(values) or len(knots) == 0:
+        raise ValueError("xp and fp must be vectors of one length, which is not zero")
     below, above = values[0] if left is None else left, values[-1] if right is None else right
     if np.ndim(x) == 0:
         return _interpolated(np.float64(x), knots, values, below, above)
@@ -31,10 +32,15 @@ def _interpolated(x: Any, knots: Any, values: Any, below: Any, above: Any) -> An
     if x < knots[0] or x > knots[-1]:
         return as_value(below if x < knots[0] else above)
     i = np.searchsorted(knots, x, "right") - 1
-    if i == len(knots) - 1 or knots[i] == x:
+    if len(knots) == 1:
+        return values[0]
+    low = min(i, len(knots) - 2)  # the last knot has the slope of the segment before it
+    slope = (values[low + 1] - values[low]) / (knots[low + 1] - knots[low])
+    if (i > low or knots[i] == x) and not np.isfinite(slope):
         return values[i]
-    slope = (values[i + 1] - values[i]) / (knots[i + 1] - knots[i])
     value = slope * (x - knots[i]) + values[i]
+    if i > low or knots[i] == x:
+        return value
     if value != value:  # an infinity at one end may leave the way from the other end open
         value = slope * (x - knots[i + 1]) + values[i + 1]
     return values[i] if value != value and values[i] == values[i + 1] else value
@@ -44,6 +50,8 @@ def _interpolated(x: Any, knots: Any, values: Any, below: Any, above: Any) -> An
 def _diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
     if n == 0:
         return np.asarray(a)
+    if n < 0:
+        raise ValueError("the order of a difference may not be negative")
     lanes = np.moveaxis(np.asarray(a), axis, -1)
     subtract = np.not_equal if lanes.dtype.kind == "b" else np.subtract
     return np.diff(np.moveaxis(subtract(lanes[..., 1:], lanes[..., :-1]), -1, axis), n - 1, axis)
@@ -51,7 +59,7 @@ def _diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
 
 @implements(np.ediff1d)
 def _ediff1d(ary: Any) -> Any:
-    return np.diff(np.ravel(ary))
+    return np.subtract(flat(ary)[1:], flat(ary)[:-1])
 
 
 @implements(np.trapezoid)
@@ -91,7 +99,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
 @implements(np.correlate)
 def _correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
     if len(a) < len(v):
-        return np.convolve(np.conjugate(v), np.flip(a), mode)[::-1]
+        return np.convolve(np.conjugate(v), np.flip(a), mode)[::-1].copy()
     return np.convolve(a, np.conjugate(np.flip(v)), mode)
 
 
@@ -107,7 +115,7 @@ def _array_equal(a1: Any, a2: Any) -> Any:
 
 @implements(np.isin)
 def _isin(element: Any, test_elements: Any) -> Any:
-    return np.any(np.expand_dims(element, -1) == np.ravel(test_elements), -1)
+    return np.any(np.expand_dims(element, -1) == flat(test_elements), -1).copy()
 
 
 @implements(np.isreal)

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._python.prelude.table import copy_of, implements
+from gpu_vectorize._python.prelude.table import copy_of, flat, implements, require_real
+
+_KINDS = "quicksort", "mergesort", "heapsort", "stable"
 
 
 def _before(a: Any, b: Any) -> Any:
@@ -48,8 +50,22 @@ def select(items: Any, rank: Any) -> Any:
     return items[rank]
 
 
+def _require_known_kind(kind: Any, stable: Any) -> None:
+    if kind is not None and (stable is not None or kind not in _KINDS):
+        raise ValueError("give `stable` or a `kind` of sort, such as 'quicksort' or 'stable'")
+
+
+def _require_ranks(kth: Any, count: Any) -> None:
+    ranks = np.asarray(kth)
+    if ranks.dtype.kind not in "iu":
+        raise TypeError("kth must be an integer")
+    if count and np.any((ranks < -count) | (ranks >= count)):
+        raise ValueError("kth is out of bounds")
+
+
 @implements(np.ndarray.sort)
 def _sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
+    _require_known_kind(kind, stable)
     lanes = np.moveaxis(a, axis, -1)
     for index in np.ndindex(lanes.shape[:-1]):
         heapsort(lanes[index])
@@ -57,15 +73,16 @@ def _sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = No
 
 @implements(np.sort)
 def _sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    copy = copy_of(np.ravel(a) if axis is None else a)
-    copy.sort(0 if axis is None else axis)
+    copy = copy_of(flat(a) if axis is None else a)
+    copy.sort(0 if axis is None else axis, kind, stable=stable)
     return copy
 
 
 @implements(np.argsort)
 def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
     """It is always stable."""
-    array, axis = (np.ravel(a), 0) if axis is None else (np.asarray(a), axis)
+    _require_known_kind(kind, stable)
+    array, axis = (flat(a), 0) if axis is None else (np.atleast_1d(a), axis)
     order = np.empty(array.shape, np.int64)
     lanes, orders = np.moveaxis(array, axis, -1), np.moveaxis(order, axis, -1)
     for index in np.ndindex(lanes.shape[:-1]):
@@ -84,19 +101,20 @@ def _argsort_vector(keys: Any, order: Any) -> None:
 
 @implements(np.partition)
 def _partition(a: Any, kth: Any, axis: Any = -1) -> Any:
+    _require_ranks(kth, np.size(a, axis))
     if np.ndim(kth):
         return np.sort(a, axis)
-    copy = copy_of(a)
-    lanes = np.moveaxis(copy, axis, -1)
-    if not -lanes.shape[-1] <= kth < lanes.shape[-1]:
-        raise ValueError("kth is out of bounds")
+    copy = copy_of(flat(a) if axis is None else a)
+    lanes = np.moveaxis(copy, axis or 0, -1)
     for index in np.ndindex(lanes.shape[:-1]):
-        select(lanes[index], int(kth) % lanes.shape[-1])
+        if lanes.shape[-1]:
+            select(lanes[index], int(kth) % lanes.shape[-1])
     return copy
 
 
 @implements(np.argpartition)
 def _argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
+    _require_ranks(kth, np.size(a, axis))
     return np.argsort(a, axis)
 
 
@@ -112,7 +130,11 @@ def _unique(ar: Any) -> Any:
 
 @implements(np.digitize)
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    require_real(x, bins)
     edges, side = np.asarray(bins), "left" if right else "right"
-    if len(edges) > 1 and edges[-1] < edges[0]:
+    is_falling = _before(edges[1:], edges[:-1]).any()
+    if is_falling and _before(edges[:-1], edges[1:]).any():
+        raise ValueError("bins must be monotonically increasing or decreasing")
+    if is_falling:
         return len(edges) - np.searchsorted(edges[::-1], x, side)  # type: ignore[call-overload]
     return np.searchsorted(edges, x, side)  # type: ignore[call-overload]

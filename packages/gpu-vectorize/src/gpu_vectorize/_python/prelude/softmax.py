@@ -9,17 +9,20 @@ import numpy as np
 from gpu_vectorize._python.prelude.table import implements_special, inexact
 
 
-def _shift(x: Any, axis: Any, keepdims: bool) -> Any:
+def _shift(x: Any, axis: Any, keepdims: Any) -> Any:
     """What to subtract so that no exponential overflows."""
-    peak = np.max(x, axis, keepdims=keepdims)
+    peak = np.max(x, axis, keepdims=keepdims, initial=-np.inf)
     return np.where(np.isfinite(peak), peak, 0)
 
 
 @implements_special("logsumexp")
-def _logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    x = inexact(a)
-    terms = np.exp(x - _shift(x, axis, axis is not None))
-    return np.log(np.sum(terms, axis, keepdims=keepdims)) + _shift(x, axis, keepdims)
+def _logsumexp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    """The greatest term is 1. It is kept out of the sum, in which it would swamp the small ones."""
+    x = np.atleast_1d(inexact(a))
+    shifted = x - _shift(x, axis, axis is not None)
+    rest = np.sum(np.exp(shifted) - (shifted == 0), axis, keepdims=keepdims)
+    ones = np.sum(shifted == 0, axis, keepdims=keepdims)
+    return np.log1p(rest + (ones - 1).astype(x.dtype)) + _shift(x, axis, keepdims)
 
 
 @implements_special("softmax")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._python.prelude.ordering import select
-from gpu_vectorize._python.prelude.table import along, copy_of, implements, inexact
+from gpu_vectorize._python.prelude.table import along, copy_of, implements, inexact, require_real
 
 
 def _replaced(a: Any, filler: Any) -> Any:
@@ -148,6 +148,7 @@ def _quantile_of(vector: Any, q: Any, skips_nan: bool) -> Any:
 
 
 def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> Any:
+    require_real(a)
     if np.ndim(q) == 0:
         return along(_quantile_of, a, axis, keepdims, q, skips_nan)
     return np.stack([along(_quantile_of, a, axis, keepdims, each, skips_nan) for each in q])
@@ -187,8 +188,13 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
     if weights is None:
         return np.mean(a, axis)
     values, shares = np.asarray(a), np.asarray(weights)
+    if shares.shape != values.shape and axis is None:
+        raise TypeError("axis must be given if the weights have another shape than the array")
+    if shares.shape != values.shape and shares.shape != (np.size(values, axis),):
+        raise ValueError("the weights must have the shape of the array, or its length along axis")
     if shares.ndim < values.ndim:
         values, axis = np.moveaxis(values, axis, -1), -1
+    shares = np.asarray(shares, np.result_type(inexact(values), shares))
     whole = np.sum(np.broadcast_to(shares, values.shape), axis)
     if np.any(whole == 0):
         raise ZeroDivisionError("the weights sum to zero")
@@ -197,11 +203,20 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
 
 @implements(np.bincount)
 def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
+    require_real(0 if weights is None else weights)
     bins = np.asarray(x)
+    if bins.ndim != 1:
+        raise ValueError("bincount needs a vector")
     if len(bins) and bins.min() < 0:
         raise ValueError("bincount takes no negative numbers")
-    size = max(int(bins.max()) + 1 if len(bins) else 0, minlength)
+    if weights is not None and np.shape(weights) != bins.shape:
+        raise ValueError("the weights and the list of bincount differ in length")
+    if minlength < 0:
+        raise ValueError("minlength may not be negative")
+    size = max(int(np.int64(bins.max())) + 1 if len(bins) else 0, minlength)
     counts = np.zeros(size, np.int64 if weights is None else np.float64)
     for i, each in enumerate(bins):
-        counts[each] += 1 if weights is None else weights[i]
+        counts[int(each) if bins.dtype.kind == "b" else each] += (
+            1 if weights is None else weights[i]
+        )
     return counts

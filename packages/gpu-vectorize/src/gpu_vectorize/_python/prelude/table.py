@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -43,11 +44,21 @@ def drop_last(items: Any) -> None:
     """Shorten a list by one item. The front end translates a call of this itself."""
 
 
+def flat(a: Any) -> Any:
+    """The elements in row-major order, to be read. Unlike `ravel`, this never needs the strides."""
+    return np.asarray(a).flat
+
+
 def copy_of(a: Any, dtype: Any = None) -> Any:
     """A copy that is in memory from the start, which spares an attempt at translation."""
     copy = np.empty_like(a, dtype)
     copy[...] = a
     return copy
+
+
+def require_real(*arrays: Any) -> None:
+    if any(np.iscomplexobj(each) for each in arrays):
+        raise TypeError("this function takes no complex numbers")
 
 
 def inexact(a: Any) -> Any:
@@ -59,9 +70,9 @@ def inexact(a: Any) -> Any:
 def along(function: Any, a: Any, axis: Any, keepdims: bool, *more: Any) -> Any:
     """Reduce with a function of one vector."""
     array = np.asarray(a)
-    if axis is None or array.ndim == 1:
+    if axis is None or (array.ndim < 2 and normalize_axis_index(axis, 1) == 0):
         result = function(array.flat, *more)
-        return np.reshape(result, (1,) * array.ndim) if keepdims else result
+        return np.reshape(result, (1,) * array.ndim) if keepdims and array.ndim else result
     lanes = np.moveaxis(array, axis, -1)
     results = [function(lanes[index], *more) for index in np.ndindex(lanes.shape[:-1])]
     result = np.reshape(results, lanes.shape[:-1])

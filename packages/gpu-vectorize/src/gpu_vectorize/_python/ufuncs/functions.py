@@ -20,7 +20,7 @@ import numpy as np
 
 from gpu_vectorize._functions import MathFunction, named_in
 from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64, u64
-from gpu_vectorize._python.ufuncs.apply import apply, real_op
+from gpu_vectorize._python.ufuncs.apply import apply, exact, real_op
 from gpu_vectorize._python.ufuncs.counting import COUNTING, modular_power
 from gpu_vectorize._python.ufuncs.floats import fma
 from gpu_vectorize._python.ufuncs.operators import (
@@ -45,17 +45,19 @@ from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, is_we
 
 Elementwise = Callable[..., Any]
 
+_EXACT_POWERS_OF_TEN = 22
 
-def _python(function: Elementwise, exact: Callable[..., Any] | None = None) -> Elementwise:
-    """One of Python's functions. `exact` is the function itself, to call on constants."""
+
+def _python(function: Elementwise, original: Callable[..., Any] | None = None) -> Elementwise:
+    """One of Python's functions. `original` is the function itself, to call on constants."""
 
     @functools.wraps(function)
     def wrapper(builder: Builder, /, *operands: Numeric, **named: Numeric) -> Any:
         if not all(map(is_weak, (*operands, *named.values()))):
             return _with_python_ints(builder, function(builder, *operands, **named))
-        if exact and is_constant(*operands, *named.values()):
+        if original and is_constant(*operands, *named.values()):
             with contextlib.suppress(ArithmeticError, TypeError, ValueError):
-                return exact(*operands, **named)
+                return original(*operands, **named)
         operands = tuple(counted(builder, x) for x in operands)
         return weakened(builder, function(builder, *operands, **named))
 
@@ -209,7 +211,21 @@ def _round(builder: Builder, number: Numeric, ndigits: Numeric = None) -> Numeri
         return _python(_whole("rint"), round)(builder, number)
     if not is_weak(number):
         return _around(builder, number, ndigits)
-    return _python(_around, round)(builder, number, ndigits)
+    return _python(_round_exactly, round)(builder, number, ndigits)
+
+
+def _round_exactly(builder: Builder, number: Numeric, ndigits: Numeric) -> Numeric:
+    """Python rounds the exact value. NumPy's scaled one may be a tie where that is none."""
+    digits = _constant_int(ndigits, "the number of decimals")
+    if type_of(number) != f64 or not 0 < digits <= _EXACT_POWERS_OF_TEN:
+        return _around(builder, number, digits)
+    x, scale = convert(builder, number, f64).value, builder.const(10.0**digits, f64)
+    with exact(builder):
+        scaled = x * scale
+        lost, whole = fma(x, scale, -scaled), builder.op("rint", scaled)
+        is_false_tie = abs(scaled - whole).eq(0.5) & lost.ne(0)
+        whole = is_false_tie.select(scaled + builder.op("copysign", 0.5, lost), whole)
+        return Scalar.of((abs(scaled) < 2.0**53).select(whole / scale, x))
 
 
 def _where(builder: Builder, condition: Numeric, x: Numeric, y: Numeric, /) -> Scalar:
@@ -228,6 +244,8 @@ def _clip(
     min: Numeric = None,
     max: Numeric = None,
 ) -> Numeric:
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise Unsupported("`clip` got a bound twice")
     a = construct(builder, type_of(a), a)
     given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
     bounds = {name: bound for name, bound in given.items() if bound is not None}

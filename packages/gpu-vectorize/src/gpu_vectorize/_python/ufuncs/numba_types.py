@@ -276,7 +276,16 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     },
 }
 
-WIDENING = frozenset(
-    {np.var, np.std, np.nanmean, np.nanvar, np.nanstd, np.median, np.nanmedian}
-    | {np.percentile, np.nanpercentile, np.quantile, np.nanquantile, np.linspace}
+
+def _double(type_: Type) -> Type:
+    return storage(promote([type_, f64]))
+
+
+_IN_DOUBLE = (
+    *(np.var, np.std, np.nanmean, np.nanvar, np.nanstd, np.median, np.nanmedian, np.percentile),
+    *(np.nanpercentile, np.quantile, np.nanquantile, np.linspace, np.trapezoid, np.linalg.det),
 )
+WIDENING: dict[Any, Callable[[Type], Type]] = {
+    **dict.fromkeys((*_IN_DOUBLE, np.trace), _double),
+    np.ptp: lambda type_: i64 if type_.kind == "int" else _double(type_),
+}

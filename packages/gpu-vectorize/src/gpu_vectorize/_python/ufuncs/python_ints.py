@@ -10,7 +10,7 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from gpu_vectorize._ir import Builder, Type, Value, boolean, f64, i64, u64
+from gpu_vectorize._ir import Builder, Type, Value, boolean, c128, f64, i64, u64
 from gpu_vectorize._passes.ranges import RANGE_RULES, Range
 from gpu_vectorize._python.ufuncs.apply import ORDERINGS, apply
 from gpu_vectorize._python.ufuncs.integers import NEGATIVE_POWER, repeated
@@ -209,6 +209,8 @@ def python_int(builder: Builder, x: Numeric) -> Numeric:
 def cast(builder: Builder, type_: Type, x: Numeric) -> Numeric:
     """A cast such as `np.int8(x)`. A Python float must fit the type, as a Python int must."""
     is_python = is_weak(x) and type_.is_integer
+    if kind_of(x) == WEAK[c128] and type_.kind == "float":
+        raise Unsupported("this needs a real number", "Use `z.real` or `abs(z)`.")
     return construct(builder, type_, python_int(builder, x) if is_python else x)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -32,13 +33,15 @@ class Scalar:
 
     `bounds` are the least and greatest that an integer can be, where its type says less. A
     Python int takes the type of a NumPy integer on another path only if that holds its `must_fit`,
-    which is by default all that it can be; see `common_kinds`.
+    which is by default all that it can be; see `common_kinds`. A number with `array_sites` stands
+    for an array with no axes; see `zero_dimensional`.
     """
 
     kind: Kind
     parts: tuple[Value, ...]
     bounds: tuple[int, int] | None = None
     must_fit: tuple[int, int] | None = None
+    array_sites: frozenset[Hashable] = frozenset()
 
     @classmethod
     def of(cls, value: Value, *, weak: bool = False) -> Scalar:

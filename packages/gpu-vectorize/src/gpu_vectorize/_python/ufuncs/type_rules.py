@@ -30,8 +30,8 @@ class TypeRules:
     array_type: Callable[[str, tuple[Type, ...]], Type] | None
     # The functions of numbers that differ from those in `ELEMENTWISE`.
     functions: Mapping[Any, Callable[..., Any]]
-    # The functions of arrays that give float64 for float32.
-    widening: frozenset[Any]
+    # The functions of arrays that widen their first argument, with the type for each of its own.
+    widening: Mapping[Any, Callable[[Type], Type]]
     # A number as a cast to a type gives it, and as an assignment puts it into an array of the type.
     cast: Callable[[Builder, Type, Numeric], Numeric] = construct
     element: Callable[[Builder, Type, Numeric], Numeric] = construct
@@ -48,7 +48,7 @@ class TypeRules:
 
 
 # The prelude's Python ints are sizes and indices, which need no checks.
-PRELUDE_RULES = TypeRules(lambda builder, x: x, promote, operate, apply, None, {}, frozenset())
+PRELUDE_RULES = TypeRules(lambda builder, x: x, promote, operate, apply, None, {}, {})
 NUMPY_RULES = replace(
     PRELUDE_RULES, operator=python_ints.operator, cast=python_ints.cast, element=python_ints.element
 )

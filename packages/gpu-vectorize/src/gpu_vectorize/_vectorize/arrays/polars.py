@@ -51,6 +51,9 @@ def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -
     if call.out is not None:
         raise TypeError("out= cannot be used with Polars expressions; use .alias on the result")
 
+    # The expression runs later, and must not see what is written to an argument meanwhile.
+    copies = (x.copy() if isinstance(x, np.ndarray | list) else x for x in call.values)
+    call = call._replace(values=tuple(copies))
     operands, signature = (*call.values, call.where), specializer.options.signature
     excludes = [*specializer.excludes(len(call.values), call.names), False]
     inputs = {

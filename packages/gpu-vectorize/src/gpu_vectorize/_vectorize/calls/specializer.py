@@ -112,7 +112,7 @@ class Specializer:
         dims = self.core_dims([isinstance(argument, Constant) for argument in arguments], names)
         labels = (*range(len(dims) - len(names)), *names)
         kinds = list(map(_kind, arguments, self.excludes(len(dims), names), dims, labels))
-        key = names, *(_identity(k.value) if isinstance(k, Constant) else k for k in kinds)
+        key = names, *(constant_key(k.value) if isinstance(k, Constant) else k for k in kinds)
         entry = self._routines.get(key)
         if entry is None or not entry[0].is_current():
             # The entry holds the constants, so that no other object can take their ids.
@@ -263,10 +263,10 @@ def _output_buffers(
     )
 
 
-def _identity(constant: Any) -> object:
+def constant_key(constant: Any) -> object:
     """Tells apart what `==` does not, such as 0, 0.0 and -0.0."""
     if isinstance(constant, tuple):
-        return type(constant), *map(_identity, constant)
+        return type(constant), *map(constant_key, constant)
     if isinstance(constant, str | float | complex | np.generic):
         return type(constant), repr(constant)
     return (type(constant), constant) if isinstance(constant, int | MethodType) else id(constant)

@@ -1,0 +1,40 @@
+"""Layouts of rows, and a hold on the thresholds that choose how rows run."""
+
+import math
+
+import numpy as np
+
+from gpu_vectorize._targets.cpu import row_tiling, target
+from gpu_vectorize._vectorize.calls import raised
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": np.asfortranarray,
+    "reversed": lambda x: x[::-1, ..., ::-1].copy()[::-1, ..., ::-1],
+    "gaps": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
+}
+
+
+class Schedules:
+    """Forces one way of running rows on calls of any size, and notes the ways that were taken."""
+
+    def __init__(self, monkeypatch):
+        self.taken, self._patch = set(), monkeypatch.setattr
+        compile_plan, load_tile = raised.compile_plan, target._load_tile
+
+        def plan(*arguments):
+            self.taken.add("tensor")
+            return compile_plan(*arguments)
+
+        def load(kernel, processor, cache, variant):
+            if row_tiling.has_own_arrays(kernel):
+                self.taken.add("lanes" if any(variant.motions) else "scalar")
+            return load_tile(kernel, processor, cache, variant)
+
+        self._patch(raised, "compile_plan", plan)
+        self._patch(target, "_load_tile", load)
+
+    def force(self, way):
+        self._patch(raised, "LEAST_WORK", 0 if way == "tensor" else math.inf)
+        self._patch(raised, "SHORTEST_LOOP", 0)
+        self._patch(row_tiling, "LEAST_WORK", math.inf if way == "scalar" else 0)
