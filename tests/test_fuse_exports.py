@@ -274,7 +274,7 @@ def test_other_threads_run_as_usual_during_an_export():
 
 FORK = """
 import os, signal, threading, time, torch, irloom
-from irloom._torch.capture import isolation
+from irloom._torch.capture.tracing import isolation
 
 torch.set_num_threads(1)
 inside, go = threading.Event(), threading.Event()

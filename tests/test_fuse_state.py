@@ -395,6 +395,7 @@ def count_in_class(self):
         (lambda self: next(self.counter), [0, 1], "forward uses self.counter"),
         (lambda self: random.choice([5]), [5, 5], "forward calls random.choice"),
         (lambda self: np.random.randint(5, 6), [5, 5], "forward calls np.random.randint"),
+        (lambda self: torch.manual_seed(0) and 1, [1, 1], "forward calls manual_seed"),
         (lambda self: print("called") or 1, [1, 1], "forward calls print"),
     ],
 )

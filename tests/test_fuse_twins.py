@@ -57,6 +57,16 @@ def test_a_method_runs_its_submodules_fused_and_the_module_keeps_its_own(pair):
     assert fused.encoder == model.encoder
 
 
+def test_code_that_goes_through_the_modules_gets_the_originals(pair):
+    (fused, model), seen = pair, []
+    fused.encoder[0].apply(seen.append).register_load_state_dict_pre_hook(
+        lambda x, *_: seen.append(x)
+    )
+    model.load_state_dict(model.state_dict())
+    seen += fused.get_submodule("encoder.0"), next(fused.encoder[0].modules())
+    assert [each is model.encoder[0] for each in seen] == [True] * 4
+
+
 def test_a_method_that_cannot_run_fused_says_so(pair):
     fused, model = pair
     with pytest.warns(RuntimeWarning, match="Autoencoder.project calls neither forward nor"):

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import torch
 
 from irloom._torch.aten import Unsupported
-from irloom._torch.capture import isolation
+from irloom._torch.capture.attempts import Exporter, Failure
 from irloom._torch.capture.budget import Budget, Miss
 from irloom._torch.capture.export import Export, Refusal, Scope
-from irloom._torch.capture.exporting import Exporter, Failure
 from irloom._torch.capture.graph import obstacle
 from irloom._torch.capture.record import Record
 from irloom._torch.capture.shapes import Dynamism, History
 from irloom._torch.capture.state.guard import Difference
 from irloom._torch.capture.state.patterns import has_value, signature
 from irloom._torch.capture.structure import Flattener
-from irloom._torch.capture.tracing import Call, run_forward
+from irloom._torch.capture.tracing import isolation
+from irloom._torch.capture.tracing.trace import Call, run_forward
 from irloom._torch.private import function_modes
 
 _log = logging.getLogger("irloom")

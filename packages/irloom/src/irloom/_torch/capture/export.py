@@ -20,7 +20,7 @@ from irloom._torch.capture.state.guard import Bound, StateGuard
 from irloom._torch.capture.state.patterns import Pattern, Weight, signature
 from irloom._torch.capture.state.recorder import Unfollowed
 from irloom._torch.capture.structure import builder, matcher
-from irloom._torch.capture.tracing import Call, Trace
+from irloom._torch.capture.tracing.trace import Call, Trace
 from irloom._torch.regions.rewrite import Fuser
 
 aten = torch.ops.aten

@@ -14,12 +14,12 @@ from torch.export import ExportedProgram
 from graph_protocol import InputError
 from irloom import _pickles
 from irloom._torch.aten import Unsupported
-from irloom._torch.capture import isolation
 from irloom._torch.capture.program import FusedProgram
 from irloom._torch.capture.record import Record
 from irloom._torch.capture.shapes import given_shapes
 from irloom._torch.capture.structure import Flattener
-from irloom._torch.capture.tracing import Call
+from irloom._torch.capture.tracing import isolation
+from irloom._torch.capture.tracing.trace import Call
 from irloom._torch.capture.twins import Family, Twin
 from irloom._torch.regions.explain import explain
 from irloom._torch.regions.kernels import Kernel
@@ -130,8 +130,9 @@ def _export_example(fused: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
             f"torch.export cannot trace {type(module).__name__}: {reason}. "
             'Try torch.compile(model, backend="irloom")'
         ) from None
-    if isolation.refusal():
-        return
+    is_strided = all(getattr(x, "layout", torch.strided) == torch.strided for x in flat.leaves)
+    if isolation.refusal() or not is_strided:
+        return  # each call will say why it runs unfused
     given = None
     if dynamic_shapes is not None:
         given = given_shapes(dynamic_shapes, module, args, kwargs, flat)

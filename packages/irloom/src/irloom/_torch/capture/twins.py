@@ -21,15 +21,19 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from irloom import _pickles
-from irloom._torch.capture import isolation
 from irloom._torch.capture.cache import ExportCache
 from irloom._torch.capture.record import Record
 from irloom._torch.capture.state.parts import slots_of
-from irloom._torch.capture.tracing import run_forward
+from irloom._torch.capture.tracing import isolation
+from irloom._torch.capture.tracing.trace import run_forward
 from irloom._torch.private import pytree
 
 # Classes that are made for one module, or whose instances are no Python objects at heart.
 _UNSUBCLASSED = (fx.GraphModule, torch.jit.ScriptModule)
+# These show `self` or a submodule to other code, which may ask for its type or keep it.
+_UNFUSED_METHODS = (
+    "_register_load_state_dict_pre_hook", "apply", "get_submodule", "named_modules",
+)  # fmt: skip
 # Their methods are plumbing, or call `forward`.
 _FRAMEWORKS = ("torch.", "transformers.", "peft.", "huggingface_hub.", "irloom.")
 
@@ -201,11 +205,22 @@ def _twin_class(kind: type, bases: tuple[type, ...]) -> type:
         for name, member in vars(owner).items():
             if name in ("__getitem__", "__iter__", "values", "items") and _holds_modules(owner):
                 members[name] = _giving_twins(name)
+            elif name in _UNFUSED_METHODS:
+                members[name] = _on_the_module(name)
             elif _is_own_method(owner, name, member) and not any(hasattr(x, name) for x in bases):
                 members[name] = _telling(name, member)
             elif not name.startswith("_"):
                 members.pop(name, None)
     return type(kind.__name__, (Twin, *bases, base), members)
+
+
+def _on_the_module(name: str) -> Callable[..., Any]:
+    def method(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module = twin._irloom[0]
+        result = getattr(module, name)(*args, **kwargs)
+        return twin if result is module else result
+
+    return method
 
 
 def _holds_modules(kind: type) -> bool:

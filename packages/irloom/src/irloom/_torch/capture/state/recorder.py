@@ -253,8 +253,8 @@ class Recorder:
                 table = self._root_table(members, base.__name__)
                 self.classes[table] = base
                 self._open(table, author)
-                if author is Author.USER:  # operators use these without naming them
-                    special = [k for k, x in members.items() if k.startswith("__") and callable(x)]
+                if author is Author.USER:  # code uses operators without naming their methods
+                    special = [k for k, x in members.items() if _is_operator(k, x)]
                     self._expose_entries(table, special)
 
     def _open_module(self, module: types.ModuleType) -> None:
@@ -318,6 +318,10 @@ def _is_fixed_function(value: Any) -> bool:
         and value.__code__.co_freevars in ((), ("__class__",))
         and not _is_users(value)
     )
+
+
+def _is_operator(name: str, member: Any) -> bool:
+    return name.startswith("__") and name != "__init__" and callable(member)
 
 
 def _is_pythons(key: str) -> bool:

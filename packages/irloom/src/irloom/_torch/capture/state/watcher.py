@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import ctypes
+import datetime
 import functools
 import gc
 import os
@@ -32,7 +33,13 @@ from irloom._torch.capture.state.recorder import Recorder, Unfollowed
 
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _REFLECTION = frozenset({"__dict__", "asdict", "astuple", "attrgetter", "deepcopy", "vars"})
-_IMPURE = (print, time.monotonic, time.perf_counter, time.process_time, time.time, time.time_ns)
+# Python would call these once, in the trace, and the graph never.
+_IMPURE = (
+    input, open, print, datetime.date, datetime.datetime, np.random.default_rng, os.urandom,
+    time.monotonic, time.monotonic_ns, time.perf_counter, time.perf_counter_ns, time.process_time,
+    time.time, time.time_ns, torch.load, torch.save, torch.seed,
+)  # fmt: skip
+_SEEDING = ("manual_seed", "set_rng_state")
 _GENERATORS = (random.Random, np.random.RandomState)
 _isinstance, _len = isinstance, len
 
@@ -151,6 +158,8 @@ class Watcher:
         is_users = author_of_globals(frame.f_globals) is Author.USER
         if name and action is not Action.ASK_TYPE:
             recorder.mention(name)
+        if name in _SEEDING:
+            raise Unfollowed(f"forward calls {name}")
         if is_users and name in _REFLECTION:
             recorder.reflect()
         if action is Action.READ_GLOBAL:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from irloom._torch.capture import failures, isolation
 from irloom._torch.capture.conditions import UnknownSize
 from irloom._torch.capture.export import Export, Refusal
 from irloom._torch.capture.shapes import Dynamism
-from irloom._torch.capture.signals import Interrupted
 from irloom._torch.capture.state.recorder import Shared, Unfollowed
-from irloom._torch.capture.tracing import Call, Trace
+from irloom._torch.capture.tracing import failures, isolation
+from irloom._torch.capture.tracing.signals import Interrupted
+from irloom._torch.capture.tracing.trace import Call, Trace
 
 
 class Failure(NamedTuple):

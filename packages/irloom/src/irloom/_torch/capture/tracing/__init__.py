@@ -1,0 +1,1 @@
+"""Running `torch.export` on a call, without disturbing the module or the rest of the process."""
