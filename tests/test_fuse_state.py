@@ -284,6 +284,15 @@ def test_switching_back_finds_the_old_export():
     assert export.call_count == 2
 
 
+def test_changes_are_still_seen_once_python_has_specialized_the_code_that_makes_them():
+    kept = Config()
+    model = scaled_by(lambda self: self.config.scale + kept.scale, config=Config())
+    fused = irloom.fuse(model, (x := randn(8),))
+    for n in range(100):
+        (kept if n % 2 else model.config).scale = 2.0 + n // 2 % 2
+        assert_fused_like(fused, model, x)
+
+
 def test_what_forward_does_not_read_costs_no_export():
     model, x = mlp(), randn(4, 8)
     model.requests, model.ids, model.seen = 0, itertools.count(), []
