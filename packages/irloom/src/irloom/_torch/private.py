@@ -33,8 +33,6 @@ _guards: Any = guards  # whose stubs are wrong
 assume: Callable[..., None] = torch._check
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 count_function_modes = torch._C._len_torch_function_stack
-# A number that is new each time that a dictionary changes.
-dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 has_storage = torch._C._has_storage
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -44,6 +42,27 @@ plain_tensors: Any = torch._C.DisableTorchFunction
 empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
 # A tensor on another's memory that autograd does not take for a view of it.
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
+
+
+def _versions_show_stores() -> bool:
+    """Python 3.13.0 does not tell of a store to an attribute that an object keeps inline."""
+    probe: Any = type("Probe", (), {})()
+    probe.value = 0
+    before = _guards.dict_version(vars(probe))
+    probe.value = 1
+    return bool(_guards.dict_version(vars(probe)) != before)
+
+
+def _identities(table: dict[Any, Any]) -> object:
+    # Numbers and strings are kept, since a new one would often take the id of the last.
+    kept = [x for x in dict.values(table) if type(x) in (int, float, str)]
+    return [*map(id, dict.keys(table)), *map(id, dict.values(table))], kept
+
+
+# What it gives for a dictionary changes whenever the dictionary does.
+dict_version: Callable[[dict[Any, Any]], object] = (
+    _guards.dict_version if _versions_show_stores() else _identities
+)
 
 
 def likeness(*tensors: torch.Tensor) -> Callable[..., bool]:

@@ -84,7 +84,7 @@ class Binding:
         self._kept: list[Any] = []  # so that nothing else can take an id that is compared
         self._empties: list[Any] = []
         self._tables: list[dict[Any, Any]] = []
-        self._versions: list[int] = []
+        self._versions: list[object] = []
         self._visits: list[_Visit] = []
         self._sequences: list[Any] = []
         self._lengths: list[int] = []
@@ -121,7 +121,7 @@ class Binding:
                 numbers[pattern.name] = table[key]
         return numbers
 
-    def _tolerates(self, versions: list[int]) -> bool:
+    def _tolerates(self, versions: list[object]) -> bool:
         """Whether the dictionaries have changed only in what was not read, or is an input."""
         changed = [n for n, old in enumerate(self._versions) if old != versions[n]]
         for n in changed:
@@ -206,7 +206,7 @@ class Binding:
     def _visit(
         self,
         table: dict[Any, Any],
-        version: int,
+        version: object,
         has_same_keys: Callable[[Any], bool],
         entries: Sequence[tuple[Any, Pattern, Any]],
     ) -> None:

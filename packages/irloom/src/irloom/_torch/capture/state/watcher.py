@@ -71,7 +71,7 @@ class Watcher:
         self._thread = threading.get_ident()
         self._foreign: types.FrameType | None = None  # all that this frame calls is ignored
         self._after: Callable[[], None] | None = None  # runs once the current instruction has
-        self._snapshots: dict[Pattern, tuple[int, list[Any], list[Any]]] = {}
+        self._snapshots: dict[Pattern, tuple[object, list[Any], list[Any]]] = {}
         self._stand_ins = {
             "getattr": functools.partial(self._look_up, getattr),
             "hasattr": functools.partial(self._look_up, hasattr),
@@ -288,7 +288,7 @@ _TENSOR = torch.empty(0)
 _PARAMETER = torch.nn.Parameter(_TENSOR)
 
 
-def _version(container: Any) -> int:
+def _version(container: Any) -> object:
     return private.dict_version(container) if isinstance(container, dict) else 0
 
 
