@@ -59,6 +59,7 @@ def row_programs(draw):
         return "".join(parts)
 
     start = draw(st.sampled_from(["a.copy()", "np.zeros_like(a)", "a + b"]))
-    body = [fill(form, 2) for form in draw(st.lists(st.sampled_from(STATEMENTS), max_size=3))]
+    forms = draw(st.lists(st.sampled_from(STATEMENTS), min_size=1, max_size=3))
+    body = [fill(form, draw(st.integers(0, 2))) for form in forms]
     lines = ["n, s, own = len(a), k, a.dtype.type", f"out = {start}", *body, fill("return V, N", 3)]
     return "def f(a, b, k, t):\n " + "\n ".join(lines) + "\n"

@@ -34,6 +34,7 @@ def outcome(function, *arguments):
     [
         "a + b", "a - b", "a * b", "a * 3", "-a", "abs(a)", "~a", "a // b", "a % b", "a % -3",
         "divmod(a, b)[0]", "a << b % 200 - 3", "a >> b", "a ** (b % 70)", "a ** 3", "2 ** (b % 70)",
+        "round(a, -2)", "round(a % 1000 * 50, -2)",
         "math.lcm(a, b)", "math.gcd(a, b)", "math.prod((a, b, 2))", "(a > 0) + (b > 0) << 62",
     ],
 )  # fmt: skip
@@ -107,6 +108,7 @@ def test_an_int_that_does_not_fit_raises(body):
         "least = 10**9\nfor v in a: least = min(least, v)\nreturn least, max(-1, a[0])",
         "for v in a:\n if v > 125: return v, 0\nreturn -1000, len(a) * 100 if a[0] else a[1]",
         "n = int(a[2])\nwhile n >= 0: n -= 2\nreturn n, int(a[2]) - int(a[0])",
+        "n = most = 0\nfor _ in range(300):\n n += 1\n most = max(n, a[0])\nreturn most, n",
         "w = [-1] * 3\nw[1] = a[0]\nreturn w[0], w[1]",
     ],
 )
@@ -117,6 +119,11 @@ def test_pythons_functions_and_sentinels_give_pythons_values(body, dtype):
     signature = "(n)->" + ",".join(["()"] * len(expected))
     found = both(body, signature=signature)[0](row)
     assert [x.item() for x in found] == [np.asarray(x).item() for x in expected]
+
+
+def test_a_sentinel_may_need_all_64_bits():
+    body = "least = 2**64 - 1\nfor v in a: least = min(least, v)\nreturn least"
+    assert both(body, signature="(n)->()")[0](np.uint8([200, 100])) == 100
 
 
 def test_a_python_int_that_fits_takes_the_narrow_type():

@@ -53,6 +53,10 @@ class CommonKind:
         promoted = rules.unify([self.promoted, other.promoted])
         return _resolved(promoted, [self.must_fit, other.must_fit])
 
+    def settled(self) -> CommonKind:
+        """The same kind. If it is Python's int, its numbers may now be of any size."""
+        return replace(self, must_fit=limits(i64)) if self.promoted == Weak(int) else self
+
     def number(self, parts: tuple[Value, ...]) -> Scalar:
         """A number of this kind, which may be any of those that it was found for."""
         return Scalar(self.kind, parts, None, self.must_fit, self.array_sites)

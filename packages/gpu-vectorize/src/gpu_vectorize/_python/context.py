@@ -46,6 +46,7 @@ class Context(Builder):
         self.active: list[tuple[Hashable, int]] = []  # the calls in progress, with their depths
         self.site: tuple[Hashable, ...] = ()
         self.line = ""  # the file and line of the statement in progress
+        self.narrowings = 0  # how often a Python int has taken a type that it may not fit
         self.depth = 0  # of the blocks around the code in progress
         self._work = 0
 

@@ -91,7 +91,10 @@ def loop(
     with context.hazards.loop():
         while True:
             turn = _Loop(context, variables, entry, forms, Uncarried(site))
-            if turn.translate(encoded_body):
+            narrowings = context.narrowings
+            if turn.translate(encoded_body) and not (
+                context.narrowings > narrowings and _settle_python_ints(forms)
+            ):
                 flow = turn.close(
                     decoded_test, entered=turns[0] > 0, brief=turns[1] <= _BRIEF_TURNS
                 )
@@ -99,6 +102,18 @@ def loop(
                     kind: Exit(flag, carrier.decode(known)) for kind, (flag, known) in flow.items()
                 }
             del context.buffers[buffers:]
+
+
+def _settle_python_ints(forms: dict[str, Any]) -> bool:
+    """Keep each variable that has stayed a Python int from taking a narrow type that it meets.
+
+    Until the forms hold, one may yet turn out to be a NumPy integer. Says whether any has changed.
+    """
+    before = {name: form[_NUMBER] for name, form in forms.items() if form and _NUMBER in form}
+    after = {name: number.settled() for name, number in before.items()}
+    for name, number in after.items():
+        forms[name] = forms[name] | {_NUMBER: number}
+    return any(after[name].must_fit != before[name].must_fit for name in before)
 
 
 @dataclass

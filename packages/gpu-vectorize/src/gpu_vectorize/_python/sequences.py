@@ -220,11 +220,13 @@ def zipped(context: Context, *sequences: Any, strict: bool = False) -> Items:
 
 def enumerated(context: Context, iterable: Any, start: Any = 0) -> Items:
     source, first = items_of(context, iterable), integer(context, start, "`start`")
-    return replace(
-        source,
-        held=(source, first),
-        at=lambda c, held, index: (add(c, held[1], index), held[0].get(c, index)),
-    )
+    operator = context.rules.operator
+
+    def at(context: Context, held: Any, index: Numeric) -> tuple[Numeric, Any]:
+        count = index if same(first, 0) else operator(context, "add", held[1], index)
+        return count, held[0].get(context, index)
+
+    return replace(source, held=(source, first), at=at)
 
 
 def backwards(context: Context, sequence: Any, /) -> Items:

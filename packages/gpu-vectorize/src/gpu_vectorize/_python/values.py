@@ -237,6 +237,7 @@ def unify(
         if overflow is not False:
             missing = Missing(OverflowError, overflow_message(number, storage(kind)))
             overflows.append((overflow, missing))
+            context.narrowings += isinstance(number, Scalar)
         this = convert(context, number, kind, checked=False)
         result = combine(this, result, context.value(flag).select) if result else this
     assert result is not None

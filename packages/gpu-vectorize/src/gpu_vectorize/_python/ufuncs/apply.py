@@ -126,7 +126,8 @@ def _compare_integers(
             sides = [0, 0]
             sides[side] = 1 if x > 0 else -1
             return builder.const(ORDERINGS[name](*sides), boolean)
-        types[side], types[1 - side] = i64, u64 if types[1 - side] == u64 else i64
+        types = [u64 if storage(kind_of(each)) == u64 else i64 for each in operands]
+        break
     a, b = (convert(builder, x, type_).value for x, type_ in zip(operands, types, strict=True))
     if a.type == b.type:
         same: Value = COMPARISONS[name](a, b)

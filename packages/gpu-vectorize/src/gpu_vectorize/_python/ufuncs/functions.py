@@ -32,7 +32,7 @@ from gpu_vectorize._python.ufuncs.operators import (
     type_of,
     weakened,
 )
-from gpu_vectorize._python.ufuncs.python_ints import python_int
+from gpu_vectorize._python.ufuncs.python_ints import nearest_multiple, python_int
 from gpu_vectorize._python.ufuncs.rules import (
     PYTHON_INTS,
     WEAK,
@@ -217,6 +217,8 @@ def _round(builder: Builder, number: Numeric, ndigits: Numeric = None) -> Numeri
 def _round_exactly(builder: Builder, number: Numeric, ndigits: Numeric) -> Numeric:
     """Python rounds the exact value. NumPy's scaled one may be a tie where that is none."""
     digits = _constant_int(ndigits, "the number of decimals")
+    if type_of(number).is_integer and digits < 0:
+        return nearest_multiple(builder, number, 10 ** min(-digits, 20))
     if type_of(number) != f64 or not 0 < digits <= _EXACT_POWERS_OF_TEN:
         return _around(builder, number, digits)
     x, scale = convert(builder, number, f64).value, builder.const(10.0**digits, f64)

@@ -189,6 +189,14 @@ def _power(builder: Builder, base: Numeric, exponent: Numeric) -> Numeric:
     return _result(power, _UNSIGNED if _range(base).low >= 0 else _SIGNED)
 
 
+def nearest_multiple(builder: Builder, x: Numeric, unit: int) -> Numeric:
+    """`round` to a multiple of an even number. A tie goes to the even multiple."""
+    count, rest = operator(builder, "divmod", x, unit)
+    nudged = operator(builder, "add", rest, operator(builder, "bitwise_and", count, 1))
+    count = operator(builder, "add", count, operator(builder, "greater", nudged, unit // 2))
+    return operator(builder, "multiply", count, unit)
+
+
 def python_int(builder: Builder, x: Numeric) -> Numeric:
     """`int(x)`, which raises for NaN and for a float beyond int64."""
     if type_of(x).kind == "complex":
