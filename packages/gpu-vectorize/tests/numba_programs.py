@@ -10,7 +10,8 @@ OPERATORS = ["+", "-", "*", "+", "-", "*", "/", "//", "%", "<", ">=", "=="]
 BITS = ["{} & {}", "{} | {}", "{} ^ {}", "{} << 3", "{} >> 2", "~{}"]
 UNARY = [
     "-{}", "abs({})", "{} ** 2", "{} ** 3", "float({} * 1)", "np.float32({})", "np.abs({})",
-    "math.sqrt(abs({}))", "np.sqrt(np.abs({}))", "np.square({})", "math.fabs({})", "np.sign({})",
+    "math.sqrt(abs({}))", "np.sqrt(np.abs({}))", "np.square({})", "math.fabs({})",
+    "np.sign(np.float32({}))",  # numba takes a large unsigned integer for a negative one
 ]  # fmt: skip
 BINARY = ["min", "max", "np.minimum", "np.add", "np.multiply", "math.copysign"]
 OF_ARRAYS = ["-{}", "{} ** 2", "np.abs({})", "np.sqrt(np.abs({}))", "np.maximum({}, {})"]
