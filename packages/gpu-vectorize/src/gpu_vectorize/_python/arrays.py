@@ -21,7 +21,7 @@ from gpu_vectorize._python.buffers import Buffer, make_room, output_buffer, scra
 from gpu_vectorize._python.context import Context, Flag, Unreachable
 from gpu_vectorize._python.guards import same
 from gpu_vectorize._python.hazards import Temporary
-from gpu_vectorize._python.strides import Layout, common_order, equal, strides_of, times
+from gpu_vectorize._python.strides import Layout, common_order, equal, strides_of
 from gpu_vectorize._python.ufuncs import (
     Numeric,
     Scalar,
@@ -220,16 +220,6 @@ def resized(context: Context, array: Array, shape: Sequence[Numeric]) -> Array:
     return replace(array, shape=tuple(shape))
 
 
-def growing(context: Context, type_: Type) -> Array:
-    """A vector that grows to hold whichever element is written."""
-    empty = growing_like(context, type_, 1)
-
-    def write(context: Context, _: Any, at: Indices, x: Numeric) -> None:
-        resized(context, empty, [operate(context, "add", at[0], 1)]).set(context, at, x)
-
-    return replace(empty, write=write)
-
-
 def as_output(context: Context, array: Array, declared: Sequence[Numeric | None]) -> Array:
     """A copy that is the whole of a buffer. `declared` has the sizes that the signature knows."""
     named = [None if size is None else convert(context, size, i64).value for size in declared]
@@ -292,33 +282,6 @@ def view(
         is_flat=False,
         unrounded=None,
     )
-
-
-def retyped(array: Array, type_: Type, recast: Callable[[Context, Any, Type], Numeric]) -> Array:
-    """A view with another type. `recast(context, x, to)` changes an element's, either way."""
-    return replace(
-        view(array, array.shape, (), lambda c, _, at: at, array.layout),
-        type=type_,
-        read=lambda c, held, at: recast(c, held[0].get(c, at), type_),
-        write=lambda c, held, at, x: held[0].set(c, at, recast(c, x, array.type)),
-    )
-
-
-def component(context: Context, array: Array, index: int) -> Array:
-    """The view of a complex array's real parts, at index 0, or of its imaginary parts."""
-
-    def read(context: Context, whole: Array, indices: Indices) -> Numeric:
-        return Scalar.of(convert(context, whole.get(context, indices), whole.type).parts[index])
-
-    def write(context: Context, whole: Array, indices: Indices, x: Numeric) -> None:
-        parts = list(convert(context, whole.get(context, indices), whole.type).parts)
-        parts[index] = convert(context, x, whole.type.part).value
-        whole.set(context, indices, Scalar(whole.type, tuple(parts)))
-
-    strides = (times(context, x, 2) for x in strides_of(context, array.shape, array.layout))
-    layout = array.layout._replace(strides=tuple(strides))
-    whole = replace(array, buffer=None, known_layout=layout, unrounded=None)
-    return replace(whole, type=array.type.part, held=array, read=read, write=write)
 
 
 def sweep(

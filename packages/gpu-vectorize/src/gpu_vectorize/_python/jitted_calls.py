@@ -12,12 +12,12 @@ from gpu_vectorize._python.arrays import (
     Array,
     allocate,
     elementwise,
-    retyped,
     stored_copy,
     view,
 )
 from gpu_vectorize._python.context import Context
 from gpu_vectorize._python.jitted import Gufunc, Jitted, Stencil, Ufunc
+from gpu_vectorize._python.retyping import retyped
 from gpu_vectorize._python.signatures import Declared, Loop
 from gpu_vectorize._python.stencils import call_stencil
 from gpu_vectorize._python.strides import equal

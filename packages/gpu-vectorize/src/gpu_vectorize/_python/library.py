@@ -24,10 +24,8 @@ from gpu_vectorize._python.arrays import (
     Array,
     as_operand,
     assign,
-    component,
     elementwise,
     from_table,
-    retyped,
 )
 from gpu_vectorize._python.context import Context
 from gpu_vectorize._python.guards import ABSENT
@@ -37,6 +35,7 @@ from gpu_vectorize._python.jitted import from_numba
 from gpu_vectorize._python.lists import List, append, drop_last, is_list, new_list
 from gpu_vectorize._python.operations import broadcast, operator
 from gpu_vectorize._python.reductions import REDUCTIONS
+from gpu_vectorize._python.retyping import component, retyped
 from gpu_vectorize._python.sequences import (
     Slice,
     backwards,

@@ -14,9 +14,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_vectorize._ir import i64
+from gpu_vectorize._ir import Type, i64
 from gpu_vectorize._passes.ranges import MAX_LENGTH
-from gpu_vectorize._python.arrays import Array, Indices, allocate, growing
+from gpu_vectorize._python.arrays import Array, Indices, allocate, growing_like, resized
 from gpu_vectorize._python.common_kinds import CommonKind
 from gpu_vectorize._python.context import Context, Flag
 from gpu_vectorize._python.sequences import (
@@ -126,7 +126,7 @@ def new_list(context: Context, *parts: Any, copies: Any = 1) -> List | ListDispl
     type_ = storage(kind.kind)
     is_filtered = any(isinstance(x, Generator) and x.is_filtered for x in sources)
     if is_filtered or site in facts.resized:
-        made = List(sites, kind, growing(context, type_), allocate(context, i64, [1]))
+        made = List(sites, kind, _growing(context, type_), allocate(context, i64, [1]))
         _set_length(context, made, 0)
     else:
         made = List(sites, kind, allocate(context, type_, [length]), length)
@@ -147,6 +147,16 @@ def new_list(context: Context, *parts: Any, copies: Any = 1) -> List | ListDispl
     with context.within("copies"):
         fold(context, Items(copies, (), lambda *_: None, unrolled=copies == 1), 0, fill)
     return made
+
+
+def _growing(context: Context, type_: Type) -> Array:
+    """A vector that grows to hold whichever element is written."""
+    empty = growing_like(context, type_, 1)
+
+    def write(context: Context, _: Any, at: Indices, x: Numeric) -> None:
+        resized(context, empty, [operate(context, "add", at[0], 1)]).set(context, at, x)
+
+    return replace(empty, write=write)
 
 
 def _number(context: Context, x: Any) -> Numeric:
