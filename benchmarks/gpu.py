@@ -27,7 +27,7 @@ from gpu_vectorize import vectorize
 from gpu_vectorize._ir import type_named
 from gpu_vectorize._python import parse, translate
 from gpu_vectorize._targets.cuda import ptx_target
-from gpu_vectorize._targets.layout import Layout, broadcast_strides
+from gpu_vectorize._tensor.ir.layout import Layout, broadcast_strides
 
 LAUNCHES = 10  # per timing, so that the GPU always has work queued
 

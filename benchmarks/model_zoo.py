@@ -15,9 +15,9 @@ import torch
 import transformers
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.jit import Code, Recipe
+from gpu_vectorize._targets.cpu.native.jit import Code, Recipe
+from gpu_vectorize._targets.cpu.native.words import NativeFunction, Variable
 from gpu_vectorize._targets.cpu.processor import host
-from gpu_vectorize._targets.cpu.words import NativeFunction, Variable
 from gpu_vectorize._targets.llvm import values
 from onnx_analysis.runtime import InferenceSession
 

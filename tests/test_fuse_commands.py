@@ -13,7 +13,7 @@ import torch
 from fuser_checks import Function
 from irloom._cli import main
 from irloom._torch import aten as ops
-from onnx_analysis.runtime import _ops as onnx_ops
+from onnx_analysis.runtime._import import ops as onnx_ops
 
 
 @pytest.fixture

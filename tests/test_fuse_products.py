@@ -17,10 +17,13 @@ from torch.nn import functional as F
 
 import irloom
 from fuser_checks import assert_fuses, assert_like_eager, assert_same_layouts, fuse
-from gpu_vectorize._internal import Cpu, host, tensor
-from gpu_vectorize._targets.cpu import PROCESSORS, jit, microkernel
+from gpu_vectorize._internal import Compiler, Cpu, host
+from gpu_vectorize._targets.cpu import PROCESSORS
+from gpu_vectorize._targets.cpu.gemm import microkernel
+from gpu_vectorize._targets.cpu.native import jit
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._tensor import fusion, winograd
+from gpu_vectorize._tensor.library import winograd
+from gpu_vectorize._tensor.schedule import fusion
 from irloom._torch.aten import products as aten_products
 from irloom._torch.regions import devices
 from irloom._torch.regions.rewrite import FROZEN, Fusion
@@ -69,7 +72,7 @@ def check(data, function, *inputs, frozen=()):
     graph = make_fx(function, tracing_mode="fake", pre_dispatch=True)(*inputs)
     for number in frozen:
         graph.graph.find_nodes(op="placeholder")[number].meta[FROZEN] = data.draw(st.booleans())
-    compiler = COMPILERS.setdefault(processor, tensor.Compiler(Cpu(processor, openmp=True)))
+    compiler = COMPILERS.setdefault(processor, Compiler(Cpu(processor, openmp=True)))
     record = Fusion()
     with (
         mock.patch.object(aten_products, "host", lambda: processor),

@@ -16,7 +16,7 @@ from cuda_memory import READ, WRITE_OFTEN, WRITE_ONCE, merged_extents, view
 from gpu_vectorize._ir import IndexType
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.cuda.target import CudaTarget
-from gpu_vectorize._targets.protocol import no_cache
+from gpu_vectorize._tensor.ir.launches import no_cache
 
 
 class Emulator:

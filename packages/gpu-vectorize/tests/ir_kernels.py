@@ -4,7 +4,7 @@ import numpy as np
 
 from gpu_vectorize._ir import Builder, Value, combiner
 from gpu_vectorize._targets.cpu import Cpu
-from gpu_vectorize._targets.layout import Layout, broadcast_strides
+from gpu_vectorize._tensor.ir.layout import Layout, broadcast_strides
 
 
 def build(function, *types):

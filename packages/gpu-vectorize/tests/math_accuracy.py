@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_vectorize._ir import MATH, Builder, type_named
 from gpu_vectorize._targets.cpu import Cpu
-from gpu_vectorize._targets.layout import Layout
+from gpu_vectorize._tensor.ir.layout import Layout
 
 # Where each function does its real work. Every argument is also drawn from all bit patterns.
 RANGES = {

@@ -4,8 +4,11 @@ import numpy as np
 
 from gpu_vectorize._ir import type_named
 from gpu_vectorize._targets.cpu import Cpu
-from gpu_vectorize._tensor import Compiler, Tensor, compile_plan, ops
-from gpu_vectorize._tensor.strides import row_major
+from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.strides import row_major
+from gpu_vectorize._tensor.ir.tensor import Tensor
+from gpu_vectorize._tensor.pipeline import compile_plan
+from gpu_vectorize._tensor.schedule.codegen import Compiler
 
 CPU = Compiler(Cpu())
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from gpu_vectorize._ir import TYPES, ArrayType, f32, f64, i32, i64
 from gpu_vectorize._targets.cpu import Cpu, get_num_threads, set_num_threads
-from gpu_vectorize._targets.layout import Core, Layout
+from gpu_vectorize._tensor.ir.layout import Core, Layout
 from ir_kernels import build, fold, layout_of, run
 
 SIZES = st.sampled_from([1, 2, 3, 7, 31, 32, 33, 64, 70, 257, 1000, 5000])

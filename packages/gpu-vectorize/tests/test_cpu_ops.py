@@ -23,7 +23,7 @@ from gpu_vectorize._ir import (
 )
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from gpu_vectorize._targets.cpu.processor import Processor, host
-from gpu_vectorize._targets.layout import Core, Layout
+from gpu_vectorize._tensor.ir.layout import Core, Layout
 from ir_kernels import build, fold, run
 
 INTEGERS = [type_ for type_ in TYPES.values() if type_.is_integer]

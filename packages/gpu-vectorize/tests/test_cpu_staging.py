@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from gpu_vectorize._targets.cpu import staging
+from gpu_vectorize._targets.cpu.tiling import staging
 
 COPY = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 8)
 

@@ -8,7 +8,9 @@ import pytest
 from gpu_vectorize import from_source
 from gpu_vectorize._functions import APPROXIMATIONS
 from gpu_vectorize._ir import MATH, f32, f64
-from gpu_vectorize._targets.cpu import PROCESSORS, Cpu, jit, outlining
+from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
+from gpu_vectorize._targets.cpu.codegen import outlining
+from gpu_vectorize._targets.cpu.native import jit
 from ir_kernels import build, run
 from language_runs import assert_same_bits, edge_values
 

@@ -8,7 +8,7 @@ import threadpoolctl
 
 from child_processes import output_of
 from gpu_vectorize import get_num_threads
-from gpu_vectorize._targets.cpu import thread_limits
+from gpu_vectorize._targets.cpu.native import thread_limits
 
 
 @pytest.fixture

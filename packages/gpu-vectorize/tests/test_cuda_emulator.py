@@ -16,9 +16,9 @@ from gpu_vectorize._ir import f32, u8
 from gpu_vectorize._targets.cuda import emitter, target, threads
 from gpu_vectorize._targets.cuda.plan import plan
 from gpu_vectorize._targets.cuda.sharing import BLOCK
-from gpu_vectorize._targets.layout import Layout
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import Emitter
+from gpu_vectorize._tensor.ir.layout import Layout
 from ir_kernels import build, fold, run
 from test_cuda_kernels import aligned
 

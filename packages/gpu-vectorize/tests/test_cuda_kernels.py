@@ -13,7 +13,7 @@ from cuda_emulator import Emulator, Gpu
 from gpu_vectorize._ir import MATH, TYPES, ArrayType, bf16, f32, f64, i32, i64, u8
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.cuda.plan import Access, reciprocal
-from gpu_vectorize._targets.layout import Core, Layout
+from gpu_vectorize._tensor.ir.layout import Core, Layout
 from graph_protocol import InputError
 from ir_kernels import build, fold, layout_of, run
 from test_cpu_launch import SIZES, views

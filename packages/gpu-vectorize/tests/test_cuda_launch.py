@@ -10,7 +10,7 @@ from cuda_emulator import Gpu
 from gpu_vectorize import vectorize
 from gpu_vectorize._ir import TYPES, i32
 from gpu_vectorize._targets.cuda import cuda_target, cupy_device
-from gpu_vectorize._targets.layout import Layout
+from gpu_vectorize._tensor.ir.layout import Layout
 from ir_kernels import build, fold, layout_of, run
 
 

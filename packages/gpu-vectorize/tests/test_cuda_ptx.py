@@ -9,7 +9,7 @@ import libdevice_lowering as ld
 from gpu_vectorize._ir import MATH, TYPES, ArrayType, Builder, f16, f32, f64, i32, i64
 from gpu_vectorize._targets.cuda import ptx_target
 from gpu_vectorize._targets.cuda.cupy_device import architecture
-from gpu_vectorize._targets.layout import Layout
+from gpu_vectorize._tensor.ir.layout import Layout
 from graph_protocol import InputError
 from ir_kernels import build, fold, layout_of
 from libdevice_lowering import _backend

@@ -8,8 +8,11 @@ from cuda_emulator import Emulator, Gpu
 from gpu_vectorize._ir import TYPES, Failure, combiner, f32, f64, i32
 from gpu_vectorize._targets.cuda import sharing
 from gpu_vectorize._targets.cuda.plan import Access
-from gpu_vectorize._targets.layout import Layout
-from gpu_vectorize._tensor import Compiler, indexing, ops, splitting, statistics
+from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.layout import Layout
+from gpu_vectorize._tensor.library import indexing, statistics
+from gpu_vectorize._tensor.passes import splitting
+from gpu_vectorize._tensor.schedule.codegen import Compiler
 from ir_kernels import build, fold, run
 from tensor_runs import evaluate
 from test_cuda_kernels import aligned

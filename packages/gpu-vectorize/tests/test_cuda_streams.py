@@ -15,7 +15,7 @@ from cuda_machine import DeviceAssertion
 from gpu_vectorize import from_source, vectorize
 from gpu_vectorize._ir import TYPES, i32
 from gpu_vectorize._targets.cuda.host_checks import split_checks
-from gpu_vectorize._targets.layout import Layout
+from gpu_vectorize._tensor.ir.layout import Layout
 from ir_kernels import build, run
 from libdevice_modules import needs_ptxas
 from test_cpu_ops import edge_values

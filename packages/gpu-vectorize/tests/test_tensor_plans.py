@@ -7,9 +7,13 @@ import graph_protocol as gp
 from gpu_vectorize import get_num_threads, set_num_threads
 from gpu_vectorize._functions.primitives import exp, sin
 from gpu_vectorize._ir import combiner, f32, f64
-from gpu_vectorize._targets.cpu import jit
-from gpu_vectorize._targets.cpu.plan import Field
-from gpu_vectorize._tensor import TensorGraph, compile_plan, inlining, ops, statistics
+from gpu_vectorize._targets.cpu.native import jit
+from gpu_vectorize._targets.cpu.native.grid import Field
+from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.graph import TensorGraph
+from gpu_vectorize._tensor.library import statistics
+from gpu_vectorize._tensor.pipeline import compile_plan
+from gpu_vectorize._tensor.schedule import inlining
 from graph_protocol.testing import check_conformance
 from tensor_runs import CPU, evaluate, placeholder, plan_of, run_plan
 

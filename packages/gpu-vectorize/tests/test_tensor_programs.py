@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from cuda_emulator import Emulator, Gpu
 from gpu_vectorize._ir import Failure, combiner, i32
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
-from gpu_vectorize._tensor import Compiler, indexing, ops, pooling, statistics
+from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.library import indexing, pooling, statistics
+from gpu_vectorize._tensor.schedule.codegen import Compiler
 from tensor_runs import evaluate
 from thresholds import thresholds
 

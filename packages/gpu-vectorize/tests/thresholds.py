@@ -3,17 +3,12 @@
 import contextlib
 from unittest import mock
 
-from gpu_vectorize._targets.cpu import plan, products, tiling
-from gpu_vectorize._tensor import (
-    attention,
-    contraction,
-    convolution,
-    fusion,
-    inlining,
-    pooling,
-    splitting,
-    winograd,
-)
+from gpu_vectorize._targets.cpu.gemm import tiles
+from gpu_vectorize._targets.cpu.native import grid
+from gpu_vectorize._targets.cpu.tiling import element_tiling
+from gpu_vectorize._tensor.library import attention, contraction, convolution, pooling, winograd
+from gpu_vectorize._tensor.passes import splitting
+from gpu_vectorize._tensor.schedule import fusion, inlining
 
 SETTINGS = {
     "usual": {},
@@ -25,9 +20,9 @@ SETTINGS = {
             "_COLUMN_CHUNK": 2,
             "_ENOUGH_COLUMNS": 16,
         },
-        tiling: {"_FEW_ELEMENTS": 64, "_NARROW_WORK": 0, "_BUFFERED_ELEMENTS": 256},
-        plan: {"_SMALL_TILE": 2000, "WORK_PER_THREAD": 1000},
-        products: {"_CACHED": 64, "_SCORES_PER_TILE": 64},
+        element_tiling: {"_FEW_ELEMENTS": 64, "_NARROW_WORK": 0, "_BUFFERED_ELEMENTS": 256},
+        grid: {"_SMALL_TILE": 2000, "WORK_PER_THREAD": 1000},
+        tiles: {"_CACHED": 64, "_SCORES_PER_TILE": 64},
         winograd: {"_FEWEST_CHANNELS": 1, "_FEWEST_PIXELS": 1},
         fusion: {"_FEWEST_TILE_ROWS": 1},
     },

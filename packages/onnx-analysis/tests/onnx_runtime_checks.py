@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 
 from onnx_analysis.runtime import InferenceSession
-from onnx_analysis.runtime._binding import BoundPlan
+from onnx_analysis.runtime._import.binding import BoundPlan
 
 
 def reference(model):

@@ -10,7 +10,7 @@ import pytest
 import onnx_samples as samples
 from graph_protocol import InputError
 from onnx_analysis.runtime import InferenceSession
-from onnx_analysis.runtime._ops import RULES
+from onnx_analysis.runtime._import.ops import RULES
 from onnx_runtime_checks import agreeing, assert_same, kernels, normal
 
 MIB = 1 << 20

@@ -15,7 +15,9 @@ import onnx_analysis as oa
 import onnx_downloads
 import onnx_samples as samples
 from graph_protocol import InputError
-from onnx_analysis.runtime import InferenceSession, _compiled, _fallback
+from onnx_analysis.runtime import InferenceSession
+from onnx_analysis.runtime._fallback import runtime
+from onnx_analysis.runtime._import import compiled
 from onnx_runtime_checks import agreeing, assert_same, counting_launches, kernels, normal, reference
 
 
@@ -130,7 +132,7 @@ def test_an_index_out_of_range_raises(node, index):
 
 
 def test_threads_share_a_session_while_its_plans_are_dropped(monkeypatch):
-    monkeypatch.setattr(_compiled, "_MOST_PLANS", 3)
+    monkeypatch.setattr(compiled, "_MOST_PLANS", 3)
     session, feeds = (
         InferenceSession(layers()),
         [{"x": normal(n % 7 + 1, 8, seed=n)} for n in range(60)],
@@ -215,7 +217,7 @@ def test_without_fallback_the_error_lists_the_operators(monkeypatch):
         InputError, match=r"pass fallback=True.*\n +NonZero, Det: there is no kernel"
     ):
         InferenceSession(model, fallback=False)
-    monkeypatch.setattr(_fallback, "is_available", lambda: False)
+    monkeypatch.setattr(runtime, "is_available", lambda: False)
     with pytest.raises(InputError, match=r"install onnxruntime.*\n +NonZero, Det"):
         InferenceSession(model)
 

@@ -11,13 +11,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from gpu_vectorize._tensor.fusion import Task
-from gpu_vectorize._tensor.nests import Nest
-from gpu_vectorize._tensor.nodes import Address, Attend, Iota, Node, Pack, Scalar
-from gpu_vectorize._tensor.tensor import Tensor
+from gpu_vectorize._tensor.ir.nodes import Address, Attend, Iota, Node, Pack, Scalar
+from gpu_vectorize._tensor.ir.tensor import Tensor
+from gpu_vectorize._tensor.schedule.fusion import Task
+from gpu_vectorize._tensor.schedule.nests import Nest
 
 if TYPE_CHECKING:
-    from gpu_vectorize._tensor.plan import Plan
+    from gpu_vectorize._tensor.pipeline import Plan
 
 _TIMING_SECONDS = 0.5
 _FEWEST_ROUNDS = 3

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 import fx_analysis as fa
 from fx_analysis._internal import Shapes, Sizes, bind_sizes, first_line, quiet, size_at
-from gpu_vectorize._internal import tensor
+from gpu_vectorize._internal import Plan, ShapeError, profiling
 from graph_protocol import InputError, KernelRow, Report
 from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
 from irloom._torch.aten import Spec, Unsupported, trace
@@ -62,7 +62,7 @@ def inspect(program: ExportedProgram, shapes: Shapes, *, profile: bool) -> Repor
     for body in bodies:
         try:
             launches += map(_launch, _plan(body, sizes).work)
-        except (Unsupported, tensor.ShapeError) as reason:
+        except (Unsupported, ShapeError) as reason:
             unknown = unknown or str(reason)
     return compiled(report, regions, fallbacks, launches, unknown=unknown)
 
@@ -90,7 +90,7 @@ def _graph_modules(root: fx.GraphModule) -> Iterator[fx.GraphModule]:
     return (module for module in root.modules() if isinstance(module, fx.GraphModule))
 
 
-def _plan(body: fx.Graph, sizes: Sizes) -> tensor.Plan:
+def _plan(body: fx.Graph, sizes: Sizes) -> Plan:
     examples = tensors_in(*map(example, body.nodes))
     device = examples[0].device if examples else torch.device("cpu")
     if reason := devices.refusal(device):
@@ -111,7 +111,7 @@ def _spec(value: Any, sizes: Sizes) -> Any:
     return Spec(value.dtype, tuple(numbers[: value.ndim]), tuple(numbers[value.ndim :]))
 
 
-def _launch(work: tensor.profiling.Work) -> Launch:
+def _launch(work: profiling.Work) -> Launch:
     row = KernelRow(name=work.name, nodes=tuple(_rows(work.sources)), nbytes=work.nbytes)
     return Launch(row, _rows(work.stored), work.role)
 
@@ -147,17 +147,15 @@ def _profile(
             fused.forward(*arguments)
         except Exception as error:  # the program may hold any op, which may raise anything
             raise InputError(f"the program fails on these inputs: {first_line(error)}") from error
-        seconds = tensor.profiling.time_whole(functools.partial(fused.forward, *arguments), wait)
-        parts = tensor.profiling.time_parts(lambda: _Timed(fused).run(*arguments), wait)
+        seconds = profiling.time_whole(functools.partial(fused.forward, *arguments), wait)
+        parts = profiling.time_parts(lambda: _Timed(fused).run(*arguments), wait)
     return seconds, list(_timed_launches(report, parts))
 
 
-def _timed_launches(
-    report: Report, parts: Mapping[Hashable, tensor.profiling.Timing]
-) -> Iterator[Launch]:
+def _timed_launches(report: Report, parts: Mapping[Hashable, profiling.Timing]) -> Iterator[Launch]:
     owners = {scope.owner for scope in report.scopes}
     for part, timing in parts.items():
-        if isinstance(part, tensor.profiling.Work):
+        if isinstance(part, profiling.Work):
             launch = _launch(part)
         elif isinstance(part, FusedRegion) and part.planner.fallbacks:
             rows = _rows(part.planner.eager.graph.nodes)
@@ -175,7 +173,7 @@ class _Timed(fx.Interpreter):
     """Runs a graph, and the bodies of its control flow, with a lap for each call."""
 
     def run_node(self, n: fx.Node) -> Any:
-        stopwatch = tensor.profiling.Stopwatch.current.get()
+        stopwatch = profiling.Stopwatch.current.get()
         assert stopwatch is not None
         if not n.op.startswith("call_"):
             value = super().run_node(n)

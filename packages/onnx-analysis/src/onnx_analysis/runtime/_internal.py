@@ -1,8 +1,8 @@
 """What the umbrella's commands may use of the runtime, beyond its public names."""
 
-from onnx_analysis.runtime._examples import example_feed
-from onnx_analysis.runtime._fallback import reference
-from onnx_analysis.runtime._inspection import inspect, profile
-from onnx_analysis.runtime._recording import OnnxRecorder
+from onnx_analysis.runtime._fallback.runtime import reference
+from onnx_analysis.runtime._tools.examples import example_feed
+from onnx_analysis.runtime._tools.inspection import inspect, profile
+from onnx_analysis.runtime._tools.recording import OnnxRecorder
 
 __all__ = ["OnnxRecorder", "example_feed", "inspect", "profile", "reference"]

@@ -21,23 +21,23 @@ from onnx_analysis._files.convert import all_tensors
 from onnx_analysis._files.load import load
 from onnx_analysis._files.save import to_proto
 from onnx_analysis._program import ModelIndex
-from onnx_analysis.runtime import (
-    _explain,
-    _fallback,
-    _instructions,
-    _interface,
-    _options,
-    _placement,
-    _screening,
-    _weights,
+from onnx_analysis.runtime._api import interface
+from onnx_analysis.runtime._api.interface import ModelMetadata, NodeArg, Parameter
+from onnx_analysis.runtime._api.options import (
+    NeedsRuntime,
+    Settings,
+    SuppliedByOptions,
+    added_initializers,
+    read_settings,
 )
-from onnx_analysis.runtime._binding import Resources
-from onnx_analysis.runtime._executor import Executor
-from onnx_analysis.runtime._interface import ModelMetadata, NodeArg, Parameter
-from onnx_analysis.runtime._options import NeedsRuntime, Settings, SuppliedByOptions
-from onnx_analysis.runtime._placement import Placement
-from onnx_analysis.runtime._tracer import Context
-from onnx_analysis.runtime._values import Unsupported
+from onnx_analysis.runtime._fallback import placement, runtime
+from onnx_analysis.runtime._fallback.executor import Executor
+from onnx_analysis.runtime._fallback.placement import Placement
+from onnx_analysis.runtime._import import instructions, screening, weights
+from onnx_analysis.runtime._import.binding import Resources
+from onnx_analysis.runtime._import.tracer import Context
+from onnx_analysis.runtime._import.values import Unsupported
+from onnx_analysis.runtime._tools import explain
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
@@ -67,36 +67,36 @@ class InferenceSession:
         fallback: bool = True,
     ) -> None:
         _warn_of_other_providers(providers or ())
-        settings = _options.read_settings(sess_options)
+        settings = read_settings(sess_options)
         self._load(path_or_bytes, settings, fallback, sess_options)
 
     def _load(self, source: Source, settings: Settings, fallback: bool, options: Any) -> None:
         """`options` are the caller's own, for what `settings` cannot copy from them."""
         self._path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
         self._model = source if isinstance(source, ir.Model) else load(source)
-        self._fallback, self._has_fallback = fallback, fallback and _fallback.is_available()
+        self._fallback, self._has_fallback = fallback, fallback and runtime.is_available()
         self._whole: tuple[NeedsRuntime, Any] | None = None  # with its session of ONNX Runtime
         try:
-            names = {str(value.name): None for value in _weights.initializers(self._model)}
-            if added := _options.added_initializers(options, names):
+            names = {str(value.name): None for value in weights.initializers(self._model)}
+            if added := added_initializers(options, names):
                 settings = dataclasses.replace(settings, initializers=added)
         except NeedsRuntime as reason:
             self._leave_to_runtime(reason, options)
         self._settings = settings
         if settings.initializers:
             self._model = self._model.clone() if self._model is source else self._model
-            _weights.replace_initializers(self._model, settings.initializers)
+            weights.replace_initializers(self._model, settings.initializers)
         self._program = program = ModelIndex(self._model)
         if self._model is not source:
-            _weights.detach_weights(self._model)
-        _screening.require_valid(program)
-        self._weights = _weights.Weights(self._model)
+            weights.detach_weights(self._model)
+        screening.require_valid(program)
+        self._weights = weights.Weights(self._model)
         with collector_paused():
-            self._bodies: dict[ir.Node | None, _instructions.Body] = {
-                None: _instructions.weights(self._model.graph),
-                **{node: _instructions.of_node(program, node) for node in program.main.nodes()},
+            self._bodies: dict[ir.Node | None, instructions.Body] = {
+                None: instructions.weights(self._model.graph),
+                **{node: instructions.of_node(program, node) for node in program.main.nodes()},
             }
-        self._refused = _screening.refusals(program, self._bodies)
+        self._refused = screening.refusals(program, self._bodies)
         self._require_fallback()
         self._resources = Resources(settings.threads)
         self._parameters = {value: Parameter(value) for value in self._model.graph.inputs}
@@ -108,7 +108,7 @@ class InferenceSession:
         required = [value for value in self._parameters if value.const_value is None]
         try:
             self._executor(required)
-        except _fallback.RuntimeRefusal:
+        except runtime.RuntimeRefusal:
             if not hasattr(options, "register_custom_ops_library"):
                 raise
             self._leave_to_runtime(SuppliedByOptions("the options supply operators"), options)
@@ -118,7 +118,7 @@ class InferenceSession:
         if not self._fallback:
             raise InputError(f"{reason}, which needs ONNX Runtime; pass fallback=True")
         source = self._path or to_proto(self._model).SerializeToString()
-        self._whole = reason, _fallback.open_session(source, options)
+        self._whole = reason, runtime.open_session(source, options)
 
     def run(
         self,
@@ -150,19 +150,19 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no default, each with a `name`, a `type` and a `shape`."""
-        return [_interface.described(x) for x in self._parameters if x.const_value is None]
+        return [interface.described(x) for x in self._parameters if x.const_value is None]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
-        return [_interface.described(x) for x in self._parameters if x.const_value is not None]
+        return [interface.described(x) for x in self._parameters if x.const_value is not None]
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, each with a `name`, a `type` and a `shape`."""
-        return list(map(_interface.described, self._model.graph.outputs))
+        return list(map(interface.described, self._model.graph.outputs))
 
     def get_modelmeta(self) -> ModelMetadata:
         """The producer, the names, the descriptions, the version and the `custom_metadata_map`."""
-        return _interface.metadata(self._model)
+        return interface.metadata(self._model)
 
     def get_providers(self) -> list[str]:
         """Models run on the CPU."""
@@ -171,18 +171,18 @@ class InferenceSession:
     def explain(self) -> str:
         """What runs where, and why."""
         executor = list(self._executors.values())[-1]
-        return _explain.explain(executor.stages, executor.handed)
+        return explain.explain(executor.stages, executor.handed)
 
     def __reduce__(self) -> tuple[Callable[..., InferenceSession], tuple[Any, ...]]:
         """A pickle holds the options, and the model or, if it has other files, its path."""
         if self._whole and isinstance(self._whole[0], SuppliedByOptions):
             raise TypeError(f"this session cannot be pickled, since {self._whole[0]}")
-        is_external = any(map(_weights.is_external, all_tensors(self._model)))
+        is_external = any(map(weights.is_external, all_tensors(self._model)))
         source: str | bytes
         if is_external and self._path:
             source, settings = str(self._path), self._settings
         else:
-            source = _fallback.self_contained(self._model, self._weights).SerializeToString()
+            source = runtime.self_contained(self._model, self._weights).SerializeToString()
             settings = dataclasses.replace(self._settings, initializers={})
         return load_session, (_PICKLE_FORMAT, source, vars(settings), self._fallback)
 
@@ -223,21 +223,21 @@ class InferenceSession:
 
     def _placed(self) -> Placement:
         if self._whole:
-            return _placement.whole(self._program, str(self._whole[0]), {})
+            return placement.whole(self._program, str(self._whole[0]), {})
         if not self._refused:
             return Placement({})
         if self._surprises > _MOST_SURPRISES or not all(
             each.is_tensor for each in self._parameters.values()
         ):
-            return _placement.whole(self._program, "the whole model was handed over", self._refused)
-        return _placement.place(self._program, self._refused)
+            return placement.whole(self._program, "the whole model was handed over", self._refused)
+        return placement.place(self._program, self._refused)
 
     def _hand_over(self, error: Unsupported, executor: Executor) -> None:
         """Place the nodes again, now that a trace has met one that has no kernel."""
         with self._lock:
             if executor in self._executors.values():
                 before = self._refused, self._surprises, self._executors
-                self._refused = self._refused | _screening.blamed(self._program, error)
+                self._refused = self._refused | screening.blamed(self._program, error)
                 self._surprises, self._executors = self._surprises + 1, {}
                 try:
                     self._require_fallback()
@@ -251,7 +251,7 @@ class InferenceSession:
         if self._refused and not self._has_fallback:
             remedy = "install onnxruntime" if self._fallback else "pass fallback=True"
             heading = f"these operators cannot be compiled; {remedy} to run them in ONNX Runtime:"
-            raise InputError("\n".join([heading, *_explain.by_reason(self._refused)]))
+            raise InputError("\n".join([heading, *explain.by_reason(self._refused)]))
 
 
 def load_session(

@@ -15,24 +15,24 @@ from gpu_vectorize._passes.blocked_sums import block_sums
 from gpu_vectorize._passes.narrow import expand_narrow_casts
 from gpu_vectorize._passes.narrow_checks import narrow_checks
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._targets.cpu.horizontal import horizontal_tile
-from gpu_vectorize._targets.cpu.jit import Code, Recipe, assembly, optimized_llvm
-from gpu_vectorize._targets.cpu.launcher import make_launch
-from gpu_vectorize._targets.cpu.outlining import outline_math
-from gpu_vectorize._targets.cpu.packing import plan_packing
-from gpu_vectorize._targets.cpu.plan import MOST_THREADS, TilePlan
-from gpu_vectorize._targets.cpu.pool import pool_function
+from gpu_vectorize._targets.cpu.codegen.horizontal import horizontal_tile
+from gpu_vectorize._targets.cpu.codegen.outlining import outline_math
+from gpu_vectorize._targets.cpu.codegen.subroutines import find_subroutine
+from gpu_vectorize._targets.cpu.codegen.tile import TileModule, Variant
+from gpu_vectorize._targets.cpu.codegen.vertical import vertical_tile
+from gpu_vectorize._targets.cpu.gemm.packing import plan_packing
+from gpu_vectorize._targets.cpu.gemm.tiles import plan_attention, plan_product
+from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS, TilePlan
+from gpu_vectorize._targets.cpu.native.jit import Code, Recipe, assembly, optimized_llvm
+from gpu_vectorize._targets.cpu.native.launcher import make_launch
+from gpu_vectorize._targets.cpu.native.pool import pool_function
+from gpu_vectorize._targets.cpu.native.program import Header, Step, encode_program
+from gpu_vectorize._targets.cpu.native.words import define_words
 from gpu_vectorize._targets.cpu.processor import Processor, host
-from gpu_vectorize._targets.cpu.products import plan_attention, plan_product
-from gpu_vectorize._targets.cpu.program import Header, Step, encode_program
-from gpu_vectorize._targets.cpu.row_tiling import RowTiler, has_own_arrays
-from gpu_vectorize._targets.cpu.subroutines import find_subroutine
-from gpu_vectorize._targets.cpu.tile import TileModule, Variant
-from gpu_vectorize._targets.cpu.tiling import TileFunction, Tiler
-from gpu_vectorize._targets.cpu.vertical import vertical_tile
-from gpu_vectorize._targets.cpu.words import define_words
-from gpu_vectorize._targets.layout import Layout, Product
-from gpu_vectorize._targets.protocol import CodeCache, Command, Launch, Place, no_cache
+from gpu_vectorize._targets.cpu.tiling.element_tiling import TileFunction, Tiler
+from gpu_vectorize._targets.cpu.tiling.row_tiling import RowTiler, has_own_arrays
+from gpu_vectorize._tensor.ir.launches import CodeCache, Command, Launch, Place, no_cache
+from gpu_vectorize._tensor.ir.layout import Layout, Product
 
 _STAGES = {"llvm": optimized_llvm, "asm": assembly}
 

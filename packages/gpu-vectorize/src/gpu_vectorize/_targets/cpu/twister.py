@@ -17,8 +17,8 @@ import numpy as np
 from llvmlite import ir as ll
 from numpy.typing import NDArray
 
-from gpu_vectorize._targets.cpu.jit import Recipe, runtime_code
-from gpu_vectorize._targets.cpu.words import NativeFunction, Word
+from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
+from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.values import I32, I64, like
 

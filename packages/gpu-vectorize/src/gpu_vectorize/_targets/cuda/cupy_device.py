@@ -17,7 +17,7 @@ from gpu_vectorize._targets.cuda.plan import GridPlan
 from gpu_vectorize._targets.cuda.target import Arguments, CudaTarget, Launcher
 from gpu_vectorize._targets.disk_cache import SOURCE_VERSION
 from gpu_vectorize._targets.llvm.signals import off_main_thread
-from gpu_vectorize._targets.protocol import CodeCache, Target
+from gpu_vectorize._tensor.ir.launches import CodeCache, Target
 
 Library = Literal["cupy", "torch"]
 

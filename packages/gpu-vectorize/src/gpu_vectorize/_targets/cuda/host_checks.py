@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Kernel, Op, Value, rewrite
-from gpu_vectorize._targets.layout import Layout
+from gpu_vectorize._tensor.ir.layout import Layout
 
 _REMEMBERED = 64  # sets of scalars, since a call tends to be repeated with the same
 

@@ -26,7 +26,7 @@ import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, Value
 from gpu_vectorize._targets.cuda.sharing import BLOCK, UNSHARED, Sharing, share_rows
-from gpu_vectorize._targets.layout import Axis, Layout
+from gpu_vectorize._tensor.ir.layout import Axis, Layout
 
 WIDEST_ACCESS = 16
 TILE = 32

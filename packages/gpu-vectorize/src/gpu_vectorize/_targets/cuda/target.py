@@ -22,9 +22,9 @@ from gpu_vectorize._targets.cuda.emitter import failure_code, symbol
 from gpu_vectorize._targets.cuda.host_checks import HostChecks, split_checks
 from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan, Variant, plan
 from gpu_vectorize._targets.cuda.rows import RowEmitter
-from gpu_vectorize._targets.layout import Core, Layout
 from gpu_vectorize._targets.llvm.signals import off_main_thread
-from gpu_vectorize._targets.protocol import CodeCache, Command, Launch, Place, no_cache
+from gpu_vectorize._tensor.ir.launches import CodeCache, Command, Launch, Place, no_cache
+from gpu_vectorize._tensor.ir.layout import Core, Layout
 from graph_protocol import InputError
 
 _TYPICAL_LENGTH = 1024

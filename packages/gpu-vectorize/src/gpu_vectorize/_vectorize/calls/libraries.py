@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_vectorize._ir import TYPES, Type, bf16
 from gpu_vectorize._targets.cpu import Cpu
-from gpu_vectorize._targets.protocol import Target
+from gpu_vectorize._tensor.ir.launches import Target
 from gpu_vectorize._vectorize.calls.geometry import Geometry
 
 _BY_DTYPE = {type_.dtype: type_ for type_ in TYPES.values() if type_ != bf16}

@@ -11,11 +11,13 @@ import numpy as np
 from gpu_vectorize._ir import Kernel
 from gpu_vectorize._passes.extents import estimate
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._targets.layout import Ints, Layout
-from gpu_vectorize._targets.protocol import CodeCache, Launch, Target
-from gpu_vectorize._tensor import Compiler, FusedKernel, compile_plan, ops
-from gpu_vectorize._tensor.raising import raise_kernel
-from gpu_vectorize._tensor.strides import dense_strides, memory_order, row_major, same_layout
+from gpu_vectorize._python.raising import raise_kernel
+from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.launches import CodeCache, Launch, Target
+from gpu_vectorize._tensor.ir.layout import Ints, Layout
+from gpu_vectorize._tensor.ir.strides import dense_strides, memory_order, row_major, same_layout
+from gpu_vectorize._tensor.pipeline import compile_plan
+from gpu_vectorize._tensor.schedule.codegen import Compiler, FusedKernel
 
 # Scheduling takes about a millisecond for each new shape, which less work never repays.
 LEAST_WORK = 1 << 16

@@ -13,8 +13,8 @@ from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
 from gpu_vectorize._passes.overflow import has_exact_ops
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._python import Buffer
-from gpu_vectorize._targets.layout import Core, Ints, Layout, broadcast_strides
-from gpu_vectorize._targets.protocol import CodeCache, CompiledKernel, Launch, Target
+from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Launch, Target
+from gpu_vectorize._tensor.ir.layout import Core, Ints, Layout, broadcast_strides
 from gpu_vectorize._vectorize.calls.geometry import (
     Geometry,
     broadcast_shapes,

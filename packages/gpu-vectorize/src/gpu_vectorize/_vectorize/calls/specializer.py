@@ -26,7 +26,7 @@ from gpu_vectorize._python import (
 )
 from gpu_vectorize._python.ufuncs import describe as describe_kind
 from gpu_vectorize._targets.disk_cache import disk_cache
-from gpu_vectorize._targets.protocol import no_cache
+from gpu_vectorize._tensor.ir.launches import no_cache
 from gpu_vectorize._vectorize.calls.libraries import NUMPY, Library, type_of_dtype
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.options import Options, parse_type

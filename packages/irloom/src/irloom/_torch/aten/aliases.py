@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpu_vectorize._internal import Ints, tensor
+from gpu_vectorize._internal import Ints, ShapeError, Tensor, ops, strides
 from irloom._torch.aten.dtypes import DTYPES, Unsupported, type_of
 
 
@@ -26,7 +26,7 @@ class Storage:
     `input` is the placeholder of an argument's memory, whose first element is position 0.
     """
 
-    input: tensor.Tensor | None = None
+    input: Tensor | None = None
     root: Alias = None  # type: ignore[assignment]
     latest: Alias = None  # type: ignore[assignment]
     version: int = 0
@@ -40,24 +40,22 @@ class Alias:
     """
 
     storage: Storage
-    layout: tensor.Tensor
-    value: tensor.Tensor
+    layout: Tensor
+    value: Tensor
     version: int = 0
     is_detached: bool = False
 
     @classmethod
-    def new(cls, value: tensor.Tensor, strides: Ints) -> Alias:
+    def new(cls, value: Tensor, strides: Ints) -> Alias:
         """A tensor with memory of its own."""
         storage = Storage()
-        layout = tensor.ops.placeholder(value.type, value.shape, strides)
+        layout = ops.placeholder(value.type, value.shape, strides)
         storage.root = storage.latest = cls(storage, layout, value)
         return storage.root
 
     @classmethod
     def argument(cls, spec: Spec, *, is_frozen: bool = False) -> Alias:
-        value = tensor.ops.placeholder(
-            type_of(spec.dtype), spec.shape, spec.strides, is_frozen=is_frozen
-        )
+        value = ops.placeholder(type_of(spec.dtype), spec.shape, spec.strides, is_frozen=is_frozen)
         alias = cls.new(value, spec.strides)
         alias.storage.input = value
         return alias
@@ -66,25 +64,25 @@ class Alias:
     def spec(self) -> Spec:
         return Spec(DTYPES[self.layout.type], self.layout.shape, self.layout.strides)
 
-    def view(self, layout: tensor.Tensor, value: tensor.Tensor, *, detach: bool) -> Alias:
+    def view(self, layout: Tensor, value: Tensor, *, detach: bool) -> Alias:
         return Alias(self.storage, layout, value, self.storage.version, self.is_detached or detach)
 
-    def read(self) -> tensor.Tensor:
+    def read(self) -> Tensor:
         if self.version != self.storage.version:
             # Laid out as eager has it, the new content can be read through eager's strides.
             latest = self.storage.latest
-            content = tensor.ops.copy(latest.value, latest.layout.strides)
+            content = ops.copy(latest.value, latest.layout.strides)
             self.value = replace(self.layout, node=content.node)
             self.version = self.storage.version
         return self.value
 
-    def write(self, value: tensor.Tensor) -> None:
+    def write(self, value: Tensor) -> None:
         whole, own = self.storage.root.layout, self.layout
-        overlaps = (tensor.strides.overlaps_itself(x.shape, x.strides) for x in (whole, own))
+        overlaps = (strides.overlaps_itself(x.shape, x.strides) for x in (whole, own))
         if own.size != whole.size or any(overlaps):
             raise Unsupported("it writes to part of a tensor")
         if value.shape != own.shape:
-            raise tensor.ShapeError(f"a result of shape {value.shape} does not fit {own.shape}")
+            raise ShapeError(f"a result of shape {value.shape} does not fit {own.shape}")
         self.storage.version += 1
         self.storage.latest, self.version = self, self.storage.version
-        self.value = tensor.ops.cast(value, own.type)
+        self.value = ops.cast(value, own.type)

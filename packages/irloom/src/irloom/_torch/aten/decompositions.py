@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from gpu_vectorize._internal import tensor
+from gpu_vectorize._internal import Tensor
 from irloom._torch.aten.aliases import Alias
 from irloom._torch.aten.dtypes import (
     DynamicFloat,
@@ -129,5 +129,5 @@ class Expansion(TorchDispatchMode):
             return dynamic(x) if isinstance(x, int | float) and x not in _FIXED_NUMBERS else x
         if x.ndim:
             raise Unsupported("torch's definition of it holds a table")
-        value: tensor.Tensor = number(dynamic(x.item()), type_of(x.dtype))
+        value: Tensor = number(dynamic(x.item()), type_of(x.dtype))
         return Alias.new(value, ())

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpu_vectorize._internal import ir, tensor
+from gpu_vectorize._internal import Tensor, ir, ops
 
 TYPES: dict[torch.dtype, ir.Type] = {
     torch.bool: ir.boolean, torch.uint8: ir.u8, torch.int8: ir.i8, torch.int16: ir.i16,
@@ -56,8 +56,8 @@ def opmath(type_: ir.Type) -> ir.Type:
     return ir.f32 if type_.is_narrow_float else ir.u8 if type_ == ir.boolean else type_
 
 
-def widened(x: tensor.Tensor) -> tensor.Tensor:
-    return tensor.ops.cast(x, opmath(x.type))
+def widened(x: Tensor) -> Tensor:
+    return ops.cast(x, opmath(x.type))
 
 
 @functools.cache
@@ -72,7 +72,7 @@ def result_type(operands: Iterable[Any]) -> ir.Type:
     """
     ranks: dict[int, ir.Type] = {}
     for x in operands:
-        if isinstance(x, tensor.Tensor):
+        if isinstance(x, Tensor):
             rank, type_ = int(not x.shape), x.type
         else:
             rank, type_ = 2, default_float() if isinstance(x, float) else number_type(x)
@@ -96,15 +96,15 @@ def number_type(number: Any) -> ir.Type:
     return ir.boolean if isinstance(number, bool) else ir.i64 if isinstance(number, int) else ir.f64
 
 
-def number(value: Any, type_: ir.Type) -> tensor.Tensor:
+def number(value: Any, type_: ir.Type) -> Tensor:
     """A number as a 0-d tensor of this type. torch refuses one that overflows it."""
     require_fit(value, type_)
     if isinstance(value, DynamicInt | DynamicFloat):
-        return tensor.ops.cast(tensor.ops.scalar(value, number_type(value)), type_)
-    return tensor.ops.full((), value, type_)
+        return ops.cast(ops.scalar(value, number_type(value)), type_)
+    return ops.full((), value, type_)
 
 
-def require_room(value: tensor.Tensor, type_: ir.Type) -> None:
+def require_room(value: Tensor, type_: ir.Type) -> None:
     """torch refuses a 0-d tensor whose value overflows `type_`, which a cast would not notice."""
     if type_ != ir.boolean and promote(value.type, type_) != type_:
         raise Unsupported(f"its value may overflow {DTYPES[type_]}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import Ints, Tensor, indexing, ir, ops, tensor
+from gpu_vectorize._internal import Ints, ShapeError, Tensor, indexing, ir, ops, strides
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported, number, require_room
 from irloom._torch.aten.layouts import Arguments
@@ -30,7 +30,7 @@ def _at_least_1d(x: Tensor) -> Tensor:
 
 def _picked(x: Tensor, indices: dict[int, Tensor], place: int) -> Tensor:
     """`x` with checked indices for some axes. Their shape goes to `place` among the rest."""
-    shape = tensor.strides.broadcast_shapes(*(index.shape for index in indices.values()))
+    shape = strides.broadcast_shapes(*(index.shape for index in indices.values()))
     count, rest = len(indices), [axis for axis in range(x.ndim) if axis not in indices]
     x = x.permute([*indices, *rest])
     for _ in shape:
@@ -83,7 +83,7 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def _within(x: Tensor, shape: Ints, but: int | None = None) -> Tensor:
     """The corner of `x` that has this shape."""
     if x.ndim != len(shape) or any(n > x.shape[a] for a, n in enumerate(shape) if a != but):
-        raise tensor.ShapeError(f"an index of shape {shape} does not fit {x.shape}")
+        raise ShapeError(f"an index of shape {shape} does not fit {x.shape}")
     for axis, size in enumerate(shape):
         x = x if axis == but else x.slice(axis, 0, size)
     return x

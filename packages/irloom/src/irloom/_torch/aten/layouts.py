@@ -12,38 +12,36 @@ from typing import Any, TypeAlias
 
 import torch
 
-from gpu_vectorize._internal import Ints, tensor
+from gpu_vectorize._internal import Ints, Tensor, ops, replaced, strides
 from irloom._torch.aten.dtypes import Unsupported
 from irloom._torch.private import OpOverload
 
 Arguments: TypeAlias = Mapping[str, Any]
 Layout: TypeAlias = Callable[[Ints, Arguments], Ints]
 
-_strides = tensor.strides
 
-
-def first_tensor(arguments: Arguments) -> tensor.Tensor:
-    return next(x for x in arguments.values() if isinstance(x, tensor.Tensor))
+def first_tensor(arguments: Arguments) -> Tensor:
+    return next(x for x in arguments.values() if isinstance(x, Tensor))
 
 
 def contiguous(shape: Ints, arguments: Arguments) -> Ints:
-    return _strides.row_major(shape)
+    return strides.row_major(shape)
 
 
 def channels_last(shape: Ints) -> Ints:
-    return _strides.dense_strides(shape, (0, *range(2, len(shape)), 1))
+    return strides.dense_strides(shape, (0, *range(2, len(shape)), 1))
 
 
-def is_contiguous(x: tensor.Tensor) -> bool:
-    return _strides.same_layout(x.shape, x.strides, _strides.row_major(x.shape))
+def is_contiguous(x: Tensor) -> bool:
+    return strides.same_layout(x.shape, x.strides, strides.row_major(x.shape))
 
 
 def elementwise(shape: Ints, arguments: Arguments) -> Ints:
     """The order of the operands, as TensorIterator finds it."""
-    operands = [x for x in arguments.values() if isinstance(x, tensor.Tensor) and x.shape]
+    operands = [x for x in arguments.values() if isinstance(x, Tensor) and x.shape]
     if all(x.shape == shape and is_contiguous(x) for x in operands):
-        return _strides.row_major(shape)
-    return tensor.ops.strides_like(shape, [x.expand(shape) for x in operands])
+        return strides.row_major(shape)
+    return ops.strides_like(shape, [x.expand(shape) for x in operands])
 
 
 def led_by(name: str) -> Layout:
@@ -54,7 +52,7 @@ def led_by(name: str) -> Layout:
 def requested(shape: Ints, arguments: Arguments) -> Ints:
     """That of `memory_format`, which by default is contiguous."""
     is_image = arguments.get("memory_format") in (torch.channels_last, torch.channels_last_3d)
-    return channels_last(shape) if is_image else _strides.row_major(shape)
+    return channels_last(shape) if is_image else strides.row_major(shape)
 
 
 def preserved(shape: Ints, arguments: Arguments) -> Ints:
@@ -62,20 +60,20 @@ def preserved(shape: Ints, arguments: Arguments) -> Ints:
     memory_format, x = arguments.get("memory_format"), first_tensor(arguments)
     if memory_format not in (None, torch.preserve_format) or x.ndim != len(shape):
         return requested(shape, arguments)
-    if x.shape == shape and _strides.is_dense(shape, x.strides):
+    if x.shape == shape and strides.is_dense(shape, x.strides):
         return x.strides
-    return _strides.dense_strides(shape, _strides.memory_order(x.shape, x.strides))
+    return strides.dense_strides(shape, strides.memory_order(x.shape, x.strides))
 
 
 def scattered_into(shape: Ints, arguments: Arguments) -> Ints:
     """That of `slice_scatter` and its kin, which copy even the gaps between the elements."""
     x = arguments["self"]
-    if not (_strides.is_dense(shape, x.strides) or 0 in x.strides):
+    if not (strides.is_dense(shape, x.strides) or 0 in x.strides):
         raise Unsupported("its result keeps the gaps of its input")
     return preserved(shape, arguments)
 
 
-def looks_channels_last(x: tensor.Tensor) -> bool:
+def looks_channels_last(x: Tensor) -> bool:
     """`suggest_memory_format`: strides grow from the channels through the pixels to the batch."""
     if x.ndim not in (4, 5) or not x.strides[1]:
         return False
@@ -91,12 +89,12 @@ def suggested(shape: Ints, arguments: Arguments) -> Ints:
     """Channels last if the input looks so, and otherwise contiguous."""
     x = arguments.get("input") or arguments.get("self") or first_tensor(arguments)
     is_image = x.ndim == len(shape) and looks_channels_last(x)
-    return channels_last(shape) if is_image else _strides.row_major(shape)
+    return channels_last(shape) if is_image else strides.row_major(shape)
 
 
 def concatenated(shape: Ints, arguments: Arguments) -> Ints:
     is_image = len(shape) in (4, 5) and all(map(looks_channels_last, arguments["tensors"]))
-    return channels_last(shape) if is_image else _strides.row_major(shape)
+    return channels_last(shape) if is_image else strides.row_major(shape)
 
 
 def stacked(shape: Ints, arguments: Arguments) -> Ints:
@@ -104,8 +102,8 @@ def stacked(shape: Ints, arguments: Arguments) -> Ints:
     parts, axis = arguments["tensors"], arguments["dim"] % len(shape)
     if axis == parts[0].ndim:
         return concatenated(shape, {"tensors": [x.unsqueeze(axis) for x in parts]})
-    joined = tensor.replaced(parts[0].shape, axis, shape[axis] * shape[axis + 1])
-    return _strides.reshaped_strides(joined, concatenated(joined, arguments), shape) or ()
+    joined = replaced(parts[0].shape, axis, shape[axis] * shape[axis + 1])
+    return strides.reshaped_strides(joined, concatenated(joined, arguments), shape) or ()
 
 
 def _like_operands(shape: Ints, arguments: Arguments) -> Ints:
@@ -113,7 +111,7 @@ def _like_operands(shape: Ints, arguments: Arguments) -> Ints:
     operands = {
         name: x
         for name, x in arguments.items()
-        if isinstance(x, tensor.Tensor)
+        if isinstance(x, Tensor)
         and x.ndim <= len(shape)
         and all(own in (1, size) for own, size in zip(x.shape[::-1], shape[::-1], strict=False))
     }
@@ -138,7 +136,7 @@ _KERNEL_LAYOUTS: dict[str, Layout | None] = {
 }
 
 
-def of_kernel(op: OpOverload, defined: tensor.Tensor, arguments: Arguments) -> Ints:
+def of_kernel(op: OpOverload, defined: Tensor, arguments: Arguments) -> Ints:
     """The strides of an op that eager has a kernel for, given those that its definition gave.
 
     torch's definitions are not exact about strides. So unless the op's rule is known, or its
@@ -150,6 +148,6 @@ def of_kernel(op: OpOverload, defined: tensor.Tensor, arguments: Arguments) -> I
         return layout(defined.shape, arguments)
     if name in _KERNEL_LAYOUTS:
         return preserved(defined.shape, {"self": defined})
-    if _strides.is_dense(defined.shape, defined.strides) and not is_contiguous(defined):
+    if strides.is_dense(defined.shape, defined.strides) and not is_contiguous(defined):
         raise Unsupported("the strides of its result are not known for these inputs")
-    return _strides.row_major(defined.shape)
+    return strides.row_major(defined.shape)

@@ -9,7 +9,16 @@ from typing import Any
 
 import torch
 
-from gpu_vectorize._internal import Tensor, arranging, ir, ops, statistics, tensor
+from gpu_vectorize._internal import (
+    ShapeError,
+    Tensor,
+    arranging,
+    ir,
+    ops,
+    replaced,
+    statistics,
+    strides,
+)
 from irloom._torch.aten import dtypes, layouts
 from irloom._torch.aten.dtypes import Unsupported, number, type_of
 from irloom._torch.aten.layouts import Arguments, Layout
@@ -35,7 +44,7 @@ def _unless_converted(op: OpOverload, arguments: Arguments) -> Tensor | None:
         return x
     if op is not torch.ops.aten.contiguous.default:
         return x if layouts.looks_channels_last(x) == (wanted != torch.contiguous_format) else None
-    is_ready = tensor.strides.same_layout(x.shape, x.strides, layouts.preserved(x.shape, arguments))
+    is_ready = strides.same_layout(x.shape, x.strides, layouts.preserved(x.shape, arguments))
     return x if is_ready else None
 
 
@@ -106,7 +115,7 @@ def _arange(
     if not (is_whole or type_.kind == "float"):
         raise Unsupported("it counts integers in fractional steps")
     if not step or not 0 <= (end - start) / step < math.inf:
-        raise tensor.ShapeError(f"no range goes from {start} to {end} by {step}")
+        raise ShapeError(f"no range goes from {start} to {end} by {step}")
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     working = ir.i64 if is_whole else ir.f64
     numbers = ops.iota(int(count)), ops.scalar(start, working), ops.scalar(step, working)
@@ -122,7 +131,7 @@ def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     type_ = functools.reduce(dtypes.promote, (x.type for x in tensors))
     parts = [x for x in tensors if x.shape != (0,)] or tensors[:1]
     if not parts[0].shape:
-        raise tensor.ShapeError("0-d tensors cannot be joined")
+        raise ShapeError("0-d tensors cannot be joined")
     return ops.concat([ops.cast(x, type_) for x in parts], parts[0].axis(dim))
 
 
@@ -180,7 +189,7 @@ def _edge_pads(kind: str, mode: str) -> None:
     def lower(x: Tensor, padding: Sequence[int]) -> Tensor:
         for axis, before, after in _sides(x, padding):
             if mode == "reflect" and max(before, after) >= x.shape[axis]:
-                raise tensor.ShapeError(f"an axis of {x.shape[axis]} is too short to mirror")
+                raise ShapeError(f"an axis of {x.shape[axis]} is too short to mirror")
             x = arranging.pad_from_edges(x, axis, before, after, mode)
         return x
 
@@ -198,14 +207,14 @@ def _slice_scatter(
 ) -> Tensor:
     axis = x.axis(dim)
     taken = range(x.shape[axis])[start:end:step]
-    src = ops.cast(src, x.type).expand(tensor.replaced(x.shape, axis, len(taken)))
+    src = ops.cast(src, x.type).expand(replaced(x.shape, axis, len(taken)))
     parts = [x.slice(axis, 0, taken.start), src, x.slice(axis, taken[-1] + 1, None)]
     if step > 1 and len(taken) > 1:
         # Every element of `src` but the last is followed by a gap, which keeps what `x` has there.
         gaps = x.slice(axis, taken.start, taken[-1]).split_axis(axis, len(taken) - 1, step)
         pairs = [src.slice(axis, 0, -1).unsqueeze(axis + 1), gaps.slice(axis + 1, 1, None)]
         length = taken[-1] - taken.start
-        woven = ops.reshape(ops.concat(pairs, axis + 1), tensor.replaced(x.shape, axis, length))
+        woven = ops.reshape(ops.concat(pairs, axis + 1), replaced(x.shape, axis, length))
         parts[1:2] = woven, src.slice(axis, -1, None)
     return ops.concat(parts, axis)
 

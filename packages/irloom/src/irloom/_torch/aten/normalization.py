@@ -8,13 +8,13 @@ import torch
 
 from gpu_vectorize._internal import (
     Ints,
+    ShapeError,
     Tensor,
     Value,
     ir,
     normalization,
     ops,
     statistics,
-    tensor,
 )
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import type_of, widened
@@ -47,7 +47,7 @@ def _softmax_backward(x: Tensor, output: Tensor, dim: int, input_dtype: torch.dt
 
 def _trailing(x: Tensor, shape: Sequence[int]) -> range:
     if x.shape[x.ndim - len(shape) :] != tuple(shape):
-        raise tensor.ShapeError(f"the shape {x.shape} does not end in {shape}")
+        raise ShapeError(f"the shape {x.shape} does not end in {shape}")
     return range(x.ndim - len(shape), x.ndim)
 
 
@@ -148,7 +148,7 @@ def _batch_norm(
     axes = [0, *range(2, x.ndim)]
     count = statistics.count(x, axes)
     if count == 1:
-        raise tensor.ShapeError("batch statistics need more than one value for each channel")
+        raise ShapeError("batch statistics need more than one value for each channel")
     mean, variance = statistics.moments(x, axes)
     rstd = normalization.inverse_root(variance, eps)
 

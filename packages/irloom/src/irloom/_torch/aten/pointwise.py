@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from gpu_vectorize._internal import ir, tensor
+from gpu_vectorize._internal import Tensor, ir, ops
 from irloom._torch.aten import dtypes, layouts
 from irloom._torch.aten.dtypes import DynamicFloat, DynamicInt, opmath
 from irloom._torch.aten.layouts import Arguments
@@ -56,7 +56,7 @@ def pointwise(
     ignored, exact = ignore.split(), unrounded.split()
 
     def enter(emit: Lowering) -> Lowering:
-        def lower(op: OpOverload, arguments: Arguments) -> tensor.Tensor:
+        def lower(op: OpOverload, arguments: Arguments) -> Tensor:
             taken = [(p, arguments[p.name]) for p in parameters(op) if p.name not in ignored]
             operands = [
                 given
@@ -73,18 +73,18 @@ def pointwise(
                 if name in _CONDITIONS:
                     conversion = _Conversion(ir.boolean, ir.boolean)
                 elif given is not None and kind in ("Tensor", "number"):
-                    is_scalar = not isinstance(given, tensor.Tensor) or given.size == 1
+                    is_scalar = not isinstance(given, Tensor) or given.size == 1
                     is_exact = name in exact and is_scalar and type_.kind == "float"
                     conversion = _Conversion(opmath(type_) if is_exact else type_, opmath(type_))
-                    if isinstance(given, tensor.Tensor) and name == "value":
+                    if isinstance(given, Tensor) and name == "value":
                         dtypes.require_room(given, conversion.rounded)
-                    elif not isinstance(given, tensor.Tensor):
+                    elif not isinstance(given, Tensor):
                         given = _number(given, conversion, wraps=name in ("self", "other"))
                 conversions.append(conversion)
                 inputs.append(given)
             result = ir.boolean if promotion == "compare" else type_
             extra = [type_] * takes_type
-            return tensor.ops.map(_apply, emit, tuple(conversions), result, *inputs, *extra)
+            return ops.map(_apply, emit, tuple(conversions), result, *inputs, *extra)
 
         register(names, Rule(lower, **{"layout": layouts.elementwise, **options}))
         return emit
@@ -104,12 +104,12 @@ def _number(given: Any, conversion: _Conversion, *, wraps: bool) -> Any:
     if not wraps:
         dtypes.require_fit(given, conversion.rounded)
     if isinstance(given, DynamicInt | DynamicFloat):
-        return tensor.ops.scalar(given, own_type)
+        return ops.scalar(given, own_type)
     if conversion.rounded == ir.boolean:
         given = bool(given)
     elif conversion.rounded.is_narrow_float:
         given = torch.tensor(given, dtype=dtypes.DTYPES[conversion.rounded], device="cpu").item()
-    return tensor.ops.Constant(given, conversion.widened)
+    return ops.Constant(given, conversion.widened)
 
 
 def _apply(

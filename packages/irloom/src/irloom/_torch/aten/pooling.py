@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gpu_vectorize._internal import (
+    ShapeError,
     Tensor,
     Value,
     functions,
@@ -14,8 +15,8 @@ from gpu_vectorize._internal import (
     ir,
     ops,
     pooling,
+    replaced,
     statistics,
-    tensor,
 )
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported, widened
@@ -62,7 +63,7 @@ def sliding_windows(rank: int, arguments: Arguments) -> list[pooling.Window]:
         if arguments["ceil_mode"] and (count - 1) * step >= length + pad:
             count -= 1  # the extra window may not start in the padding
         if count < 1:
-            raise tensor.ShapeError(f"a window of {size} does not fit an axis of {length}")
+            raise ShapeError(f"a window of {size} does not fit an axis of {length}")
         windows.append(pooling.Window(size, step, dilation, pad, count))
     return windows
 
@@ -141,11 +142,11 @@ def _adaptive_step(x: Tensor, axis: int, length: int, count: int, *, backward: b
         share = ops.map(lambda a, n: a / n, x, ops.scalar(length // count, x.type)).unsqueeze(
             axis + 1
         )
-        spread = share.expand(tensor.replaced(x.shape, axis, count, length // count))
-        return ops.reshape(spread, tensor.replaced(x.shape, axis, length))
+        spread = share.expand(replaced(x.shape, axis, count, length // count))
+        return ops.reshape(spread, replaced(x.shape, axis, length))
     if count > _MOST_UNEVEN_WINDOWS:
         raise Unsupported("its windows are many and uneven")
-    shape, folded = tensor.replaced(x.shape, axis, count, length), axis + (not backward)
+    shape, folded = replaced(x.shape, axis, count, length), axis + (not backward)
     numbers = (ops.index_along(each, shape) for each in (axis, axis + 1))
     sizes = ops.scalar(length, ir.i64), ops.scalar(count, ir.i64)
     shares = ops.map(_uneven_share, x.unsqueeze(axis + backward), *numbers, *sizes)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from gpu_vectorize._internal import (
     Ints,
+    ShapeError,
     Tensor,
     attention,
     contraction,
@@ -18,7 +19,6 @@ from gpu_vectorize._internal import (
     host,
     ir,
     ops,
-    tensor,
 )
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported
@@ -33,7 +33,7 @@ _OPTIONS = {"alone": True, "cpu_only": True}
 def _require_kernels(*operands: Tensor) -> None:
     """The microkernels sum in float32. Where the processor multiplies bfloat16, torch is faster."""
     if len({x.type for x in operands}) > 1:
-        raise tensor.ShapeError("its operands have different dtypes")
+        raise ShapeError("its operands have different dtypes")
     type_ = operands[0].type
     if not (type_ == ir.f32 or (type_ == ir.bf16 and not host().has_bf16_products)):
         raise Unsupported(LIBRARY_IS_BEST)

@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx.node import map_arg
 
 from fx_analysis._internal import bind
-from gpu_vectorize._internal import tensor
+from gpu_vectorize._internal import Fold, Origin, Tensor, claim
 from irloom._torch.aten import layouts
 from irloom._torch.aten.aliases import Alias, Spec
 from irloom._torch.aten.decompositions import Expansion, definition_of, is_composite
@@ -77,9 +77,9 @@ def aliases_in(value: Any) -> Iterator[Alias]:
 def _label(node: fx.Node, result: Any, args: Sequence[Any]) -> None:
     """Tell the new IR nodes which op they stand for, and the folds whether their sizes vary."""
     assert isinstance(node.target, OpOverload)
-    origin = tensor.Origin(op_name(functional(node.target)).strip("_"), node)
-    for new in tensor.claim(origin, [x.value for x in aliases_in([result, args])]):
-        if isinstance(new, tensor.Fold) and node.all_input_nodes:
+    origin = Origin(op_name(functional(node.target)).strip("_"), node)
+    for new in claim(origin, [x.value for x in aliases_in([result, args])]):
+        if isinstance(new, Fold) and node.all_input_nodes:
             sizes = getattr(node.all_input_nodes[0].meta.get("val"), "shape", ())
             axes = new.axes if len(sizes) == len(new.shape) else range(len(sizes))
             new.may_grow = any(isinstance(sizes[axis], torch.SymInt) for axis in axes)
@@ -130,7 +130,7 @@ class Tracer:
         eager = {name: _each(x, operator.attrgetter("layout")) for name, x in arguments.items()}
         results = rule.lower(op, values)
         is_one = len(op._schema.returns) == 1 and str(op._schema.returns[0].type) == "Tensor"
-        results = [results] if isinstance(results, tensor.Tensor) else list(results)
+        results = [results] if isinstance(results, Tensor) else list(results)
 
         if rule.alias and (views := rule.alias(op, eager)) is not None:
             base: Alias = arguments["self"]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from gpu_vectorize._internal import Ints, ShapeError, Tensor, tensor
+from gpu_vectorize._internal import Ints, ShapeError, Tensor, ops
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Rule, by_name, register, view
 from irloom._torch.private import OpOverload
@@ -85,7 +85,7 @@ def _reshapes(names: str, new_shape: Callable[..., Ints]) -> None:
     shape_of = by_name(new_shape)
 
     def lower(op: OpOverload, arguments: Arguments) -> Tensor:
-        return tensor.ops.reshape(arguments["self"], shape_of(op, arguments))
+        return ops.reshape(arguments["self"], shape_of(op, arguments))
 
     def alias(op: OpOverload, arguments: Arguments) -> Tensor | None:
         result: Tensor | None = arguments["self"].view(shape_of(op, arguments))

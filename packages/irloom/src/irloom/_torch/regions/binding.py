@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import profiler
 
-from gpu_vectorize._internal import tensor
+from gpu_vectorize._internal import Preparation, Tensor, compile_plan, profiling, strides
 from irloom._torch.aten import Alias, Spec, Storage, Trace
 from irloom._torch.private import is_profiling, reinterpret
 from irloom._torch.regions import devices
 from irloom._torch.regions.kernels import Kernel
 
 _address = torch.Tensor.data_ptr
-_current_stopwatch = tensor.profiling.Stopwatch.current.get
+_current_stopwatch = profiling.Stopwatch.current.get
 
 
 class _View(NamedTuple):
@@ -37,7 +37,7 @@ class PreparedArrays:
     def __len__(self) -> int:
         return len(self._arrays)
 
-    def get(self, preparation: tensor.Preparation, weight: torch.Tensor) -> torch.Tensor:
+    def get(self, preparation: Preparation, weight: torch.Tensor) -> torch.Tensor:
         key = weight.data_ptr(), weight.dtype, preparation.key
         if key not in self._arrays:
             plan = preparation.compile()
@@ -74,7 +74,7 @@ class BoundPlan:
             x for n, x in enumerate(trace.inputs) if x and n in dead and x.storage not in returned
         ]
         stored = [alias for alias in owners if alias.layout.size]
-        self.plan = plan = tensor.compile_plan(
+        self.plan = plan = compile_plan(
             devices.compiler_for(device),
             [node.whole for node in nodes.values()],
             [(alias.read(), alias.layout.strides) for alias in stored],
@@ -116,11 +116,11 @@ class BoundPlan:
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         tensors = [*arguments] if self._picks is None else [arguments[n] for n in self._picks]
-        for shape, strides, dtype, donor in self._new:
+        for shape, steps, dtype, donor in self._new:
             if donor is None:
-                tensors.append(self._allocate(shape, strides, dtype))
+                tensors.append(self._allocate(shape, steps, dtype))
             else:
-                tensors.append(reinterpret(tensors[donor], shape, strides, 0))
+                tensors.append(reinterpret(tensors[donor], shape, steps, 0))
         addresses = [*map(_address, tensors), *self._no_arena]
         if self._frozen:
             addresses[len(self._bytes) : len(self._bytes)] = self._panels(tensors, addresses)
@@ -140,8 +140,8 @@ class BoundPlan:
             torch.autograd.graph.increment_version(tensors[number])
         for empty in self._empty:
             tensors.append(self._allocate(*empty))
-        for base, (_, shape, strides), offset, is_detached in self._views:
-            view = tensors[base].as_strided(shape, strides, tensors[base].storage_offset() + offset)
+        for base, (_, shape, steps), offset, is_detached in self._views:
+            view = tensors[base].as_strided(shape, steps, tensors[base].storage_offset() + offset)
             tensors.append(view.detach() if is_detached else view)
         return [tensors[number] for number in self._results]
 
@@ -171,9 +171,9 @@ def _owner(storage: Storage, returned: Sequence[Alias]) -> Alias:
     """The tensor to allocate for a storage: its only result if that spans it all, or its root."""
     layout = returned[0].layout
     spans = layout.size == storage.root.layout.size and not layout.offset
-    is_dense = tensor.strides.is_dense(layout.shape, layout.strides)
+    is_dense = strides.is_dense(layout.shape, layout.strides)
     return returned[0] if len(returned) == 1 and spans and is_dense else storage.root
 
 
-def _bytes(x: tensor.Tensor) -> int:
-    return tensor.strides.extent(x.shape, x.strides) * x.type.itemsize if x.size else 0
+def _bytes(x: Tensor) -> int:
+    return strides.extent(x.shape, x.strides) * x.type.itemsize if x.size else 0

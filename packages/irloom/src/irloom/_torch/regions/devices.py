@@ -8,7 +8,16 @@ from collections.abc import Callable, Sequence
 import torch
 
 import libdevice_lowering
-from gpu_vectorize._internal import Cpu, Ints, Target, cuda_target, disk_cache, ir, tensor
+from gpu_vectorize._internal import (
+    Compiler,
+    Cpu,
+    FusedKernel,
+    Ints,
+    Target,
+    cuda_target,
+    disk_cache,
+    ir,
+)
 from graph_protocol import InputError
 from irloom._torch.aten.arithmetic import DIVISION_BY_ZERO
 from irloom._torch.private import empty_strided_cpu
@@ -39,10 +48,10 @@ def target_for(device: torch.device) -> Target:
     )
 
 
-class CudaCompiler(tensor.Compiler):
+class CudaCompiler(Compiler):
     """Leaves out the check of an integer divisor, which torch makes only on the CPU."""
 
-    def kernel(self, code: ir.Kernel, names: tuple[str, ...]) -> tensor.FusedKernel:
+    def kernel(self, code: ir.Kernel, names: tuple[str, ...]) -> FusedKernel:
         def rule(builder: ir.Builder, op: ir.Op, _: Sequence[ir.Value]) -> list[ir.Value] | None:
             return [] if op.opcode == "check" and op.attribute == DIVISION_BY_ZERO else None
 
@@ -50,8 +59,8 @@ class CudaCompiler(tensor.Compiler):
 
 
 @functools.cache
-def compiler_for(device: torch.device) -> tensor.Compiler:
-    compiler = CudaCompiler if device.type == "cuda" else tensor.Compiler
+def compiler_for(device: torch.device) -> Compiler:
+    compiler = CudaCompiler if device.type == "cuda" else Compiler
     return compiler(target_for(device), disk_cache)
 
 

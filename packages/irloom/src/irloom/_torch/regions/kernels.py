@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from gpu_vectorize._internal import ir, tensor
+from gpu_vectorize._internal import FusedKernel, ir
 
 
 @dataclass(frozen=True, repr=False)
 class Kernel:
     """One compiled kernel, which every region that computes the same thing shares."""
 
-    _fused: tensor.FusedKernel
+    _fused: FusedKernel
     device: torch.device
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from gpu_vectorize._internal import tensor
+from gpu_vectorize._internal import ShapeError
 from irloom._torch.aten import Spec, Unsupported, trace
 from irloom._torch.regions import devices, guards
 from irloom._torch.regions.binding import BoundPlan, PreparedArrays
@@ -92,7 +92,7 @@ class Planner:
             return self.eagerly(reason)
         try:
             traced = trace(self.eager.graph, specs, device, self._frozen)
-        except (Unsupported, tensor.ShapeError) as error:
+        except (Unsupported, ShapeError) as error:
             return self.eagerly(str(error))
         plan = BoundPlan(traced, dead, device, self._prepared)
         self.kernels.update(dict.fromkeys(plan.kernels))

@@ -12,7 +12,7 @@ from torch import fx
 from torch.fx.node import map_aggregate
 
 import fx_analysis as fa
-from gpu_vectorize._internal import tensor
+from gpu_vectorize._internal import Scatter, ShapeError, TensorGraph, arithmetic_of, strides
 from irloom._torch import aten
 from irloom._torch.private import OpOverload
 from irloom._torch.regions import devices
@@ -89,7 +89,7 @@ def _guessed(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return _SOME_SIZE
     shape = tuple(_SOME_SIZE if hint(size) is None else hint(size) for size in value.shape)
-    return aten.Spec(value.dtype, shape, tensor.strides.row_major(shape))
+    return aten.Spec(value.dtype, shape, strides.row_major(shape))
 
 
 def _lowered(node: fx.Node, device: torch.device) -> tuple[Verdict, list[Any]]:
@@ -101,14 +101,14 @@ def _lowered(node: fx.Node, device: torch.device) -> tuple[Verdict, list[Any]]:
     try:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
         result = aten.Tracer(device).call(node.target, args, kwargs)
-    except (aten.Unsupported, tensor.ShapeError) as error:
+    except (aten.Unsupported, ShapeError) as error:
         is_tuned = is_library_call(node) and "no lowering" in str(error)
         return Verdict(aten.products.LIBRARY_IS_BEST if is_tuned else str(error)), []
     rule = aten.rule_for(node.target)
-    nodes = tensor.TensorGraph(x.read().node for x in aten.aliases_in(result)).nodes()
-    if device.type == "cuda" and any(isinstance(x, tensor.Scatter) for x in nodes):
+    nodes = TensorGraph(x.read().node for x in aten.aliases_in(result)).nodes()
+    if device.type == "cuda" and any(isinstance(x, Scatter) for x in nodes):
         return Verdict(aten.products.LIBRARY_IS_BEST), []  # it has atomics, and ours is serial
-    gains = bool(rule and rule.alone) or tensor.arithmetic_of(nodes) >= _COSTLY
+    gains = bool(rule and rule.alone) or arithmetic_of(nodes) >= _COSTLY
     results = list(result) if isinstance(result, list | tuple) else [result]
     return Verdict(None, does_work(node), gains), [
         x.spec if isinstance(x, aten.Alias) else None for x in results

@@ -13,7 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from gpu_vectorize._ir import TYPES, Type, bf16
 from gpu_vectorize._targets.cpu import Cpu
 from gpu_vectorize._targets.cuda import cuda_target
-from gpu_vectorize._targets.protocol import Target
+from gpu_vectorize._tensor.ir.launches import Target
 from gpu_vectorize._vectorize.calls.geometry import Geometry
 from gpu_vectorize._vectorize.calls.libraries import NUMPY, mixed_devices
 

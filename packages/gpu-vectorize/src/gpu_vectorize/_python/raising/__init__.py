@@ -1,0 +1,16 @@
+"""Raising a kernel's loops over its arrays to the tensor IR, once the shapes are known.
+
+The kernel is run on symbols. Each counted loop is run once, with its counter as a new axis. A load
+at an affine index is then a view, arithmetic is a map, and a running sum is a reduction:
+
+    total = 0                                   e = exp(a)          # (rows, n)
+    for i in range(n): total += exp(a[i])       total = sum(e, -1)  # (rows,)
+    for i in range(n): out[i] = a[i] / total    out = a / total[:, None]
+
+That reorders the turns of a loop. So it is done only if no turn reads what another wrote, if every
+running value may be folded in any order, and if no check could fail on only some turns.
+"""
+
+from gpu_vectorize._python.raising.interpreter import Raised, raise_kernel
+
+__all__ = ["Raised", "raise_kernel"]

@@ -1,0 +1,1 @@
+"""From a kernel to the LLVM IR of its tile function."""

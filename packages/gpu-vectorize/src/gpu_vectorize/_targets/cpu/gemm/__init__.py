@@ -1,0 +1,1 @@
+"""Matrix multiplication: microkernels, the packing of their operands, and their tiles."""

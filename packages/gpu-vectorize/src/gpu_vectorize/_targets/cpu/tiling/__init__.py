@@ -1,0 +1,1 @@
+"""Cutting a kernel's launch into tiles, and staging the operands that need a buffer."""

@@ -1,0 +1,227 @@
+"""Planning the launch of a kernel whose elements each have arrays of their own, as rows do.
+
+Where it pays, each lane takes one row, and the kernel's loops run for all lanes at once. Element
+`i` of neighbouring rows must then lie side by side. Rows that do not are turned over, a tile at a
+time, in a buffer of the thread's:
+
+    memory   a0 a1 a2 a3 | b0 b1 b2 b3 | c0 ...      buffer   a0 b0 c0 ... | a1 b1 c1 ... | ...
+
+Otherwise each row runs as scalar code. The operations and their order are the same either way.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from gpu_vectorize._ir import ArrayType, Kernel, Op, Value
+from gpu_vectorize._passes.dataflow import varying
+from gpu_vectorize._passes.extents import Effort, estimate
+from gpu_vectorize._targets.cpu.codegen.tile import Motion, Variant
+from gpu_vectorize._targets.cpu.native.grid import (
+    Stage,
+    TilePlan,
+    Tiling,
+    encode,
+    round_up,
+    tile_work,
+)
+from gpu_vectorize._targets.cpu.native.words import CACHE_LINE
+from gpu_vectorize._targets.cpu.processor import Processor
+from gpu_vectorize._targets.cpu.tiling.element_tiling import TableSizer, TileFunction
+from gpu_vectorize._targets.cpu.tiling.staging import copier
+from gpu_vectorize._tensor.ir.layout import Axis, Core, Layout
+
+# With fewer rows the lanes stand idle, and less work is not worth a second tile function.
+FEWEST_ROWS, LEAST_WORK = 8, 1 << 14
+# A tile's buffers should fit the first-level cache, unless they serve many of its rows.
+_BUFFER_BYTES, _REUSED_BUFFER_BYTES = 1 << 14, 1 << 17
+# The bytes of buffer for one vector that call for a narrower one, and that are too many.
+_WIDE_VECTOR_BYTES, _MOST_BYTES = 1 << 18, 1 << 22
+# A row is not worth copying for a kernel that touches less than this part of it.
+_LEAST_SHARE = 1 / 4
+_FEWEST_VECTORS = 2
+_NUMBER = Core((), ())
+
+
+def has_own_arrays(kernel: Kernel) -> bool:
+    return any(
+        isinstance(x.declared, ArrayType) and not x.declared.shared for x in kernel.arguments
+    )
+
+
+class RowTiler:
+    """Plans the launches of one kernel with `has_own_arrays`."""
+
+    def __init__(
+        self, kernel: Kernel, function: Callable[[Variant], TileFunction], processor: Processor
+    ) -> None:
+        self._kernel, self._function, self._processor = kernel, function, processor
+        self._sizes = [operand.type.itemsize for operand in kernel.operands]
+        self._arrays = [i for i, x in enumerate(kernel.arguments) if x.has_core]
+        self._stores = [op for op in kernel.walk() if op.opcode == "store"]
+        written = {op.operands[0] for op in self._stores}
+        self._written = {i for i in self._arrays if kernel.arguments[i] in written}
+        self._written.update(range(len(kernel.arguments), len(self._sizes)))
+        self._tables = TableSizer(kernel, processor)
+        self._varying = functools.cache(self._find_varying)
+
+    def contiguous(self) -> Variant:
+        """The variant for many rows that are each contiguous."""
+
+        def motion(x: Value) -> Motion:
+            if isinstance(x.declared, ArrayType):
+                return Motion.FIXED if x.declared.shared else Motion.BUFFERED
+            return Motion.CONTIGUOUS
+
+        motions = tuple(map(motion, self._kernel.operands))
+        return Variant(motions if self._suits_lanes(motions) else (Motion.FIXED,) * len(motions))
+
+    def plan(self, layout: Layout) -> TilePlan:
+        cores = [_NUMBER] * len(self._sizes)
+        for position, core in zip(self._arrays, layout.cores, strict=True):
+            cores[position] = core
+        return self._in_lanes(layout, cores) or self._one_by_one(layout, cores)
+
+    def _one_by_one(self, layout: Layout, cores: Sequence[Core]) -> TilePlan:
+        axes = layout.axes()
+        rows = axes.pop(max(range(len(axes)), key=lambda n: (min(axes[n].size, 256), n)))
+        cost = self._effort(cores, ()).cost + 1
+        height = min(rows.size, max(1, tile_work(cost * layout.size) // cost))
+        tiling = Tiling(axes, rows, Axis(1, (0,) * len(cores)), height, 1)
+        return self._encode(layout, cores, Variant((Motion.FIXED,) * len(cores)), tiling, cost)
+
+    def _in_lanes(self, layout: Layout, cores: Sequence[Core]) -> TilePlan | None:
+        axes = layout.axes()
+
+        def merit(n: int) -> tuple[int, int, int]:
+            """Long enough to fill vectors, and then with the most operands side by side."""
+            adjacent = sum(a == b for a, b in zip(axes[n].strides, self._sizes, strict=True))
+            return min(axes[n].size, 4 * FEWEST_ROWS), adjacent, n
+
+        columns = axes.pop(max(range(len(axes)), key=merit))
+        rows = axes.pop() if axes else Axis(1, (0,) * len(cores))
+        motions = tuple(self._motion(i, columns, layout) for i in range(len(cores)))
+        if columns.size < FEWEST_ROWS or not self._suits_lanes(motions):
+            return None
+        effort = self._effort(cores, motions)
+        copied = [i for i in self._arrays if motions[i] is Motion.BUFFERED]
+        if effort.cost * layout.size < LEAST_WORK or not all(
+            _as_line(cores[i]) and self._is_mostly_used(i, cores[i], effort) for i in copied
+        ):
+            return None
+
+        def bytes_per_row(kind: Motion) -> int:
+            held = (i for i in self._arrays if motions[i] is kind)
+            return sum(math.prod(cores[i].shape) * self._sizes[i] for i in held)
+
+        buffered, private = bytes_per_row(Motion.BUFFERED), bytes_per_row(Motion.PRIVATE)
+        register = self._processor.vector_bits // 8 // max(self._sizes)
+        if (buffered + private) * register > _MOST_BYTES:
+            return None
+        is_narrow = (buffered + private) * register * 4 > _WIDE_VECTOR_BYTES
+        is_narrow |= columns.size < register * 4 or layout.size < register * 4 * _FEWEST_VECTORS
+        variant = Variant(motions, None, is_narrow, self._tables.reaches(layout.cores))
+
+        lanes, cost = self._function(variant).lanes, effort.cost + 1
+        elements = max(1, tile_work(cost * layout.size) // cost)
+        # A buffer holds one row of the tile, so a taller one must not move down.
+        is_flat = rows.size == 1 or any(rows.strides[i] for i in self._staged(motions, columns))
+        room = _BUFFER_BYTES if is_flat else _REUSED_BUFFER_BYTES
+        width = min(elements, room // buffered) if buffered else elements
+        width = min(columns.size, round_up(max(width, 1), lanes))
+        height = 1 if is_flat else min(rows.size, max(1, elements // width))
+        return self._encode(
+            layout, cores, variant, Tiling(axes, rows, columns, height, width), cost
+        )
+
+    def _motion(self, i: int, columns: Axis, layout: Layout) -> Motion:
+        if i in layout.scratch:
+            return Motion.PRIVATE
+        if columns.strides[i] == 0 and i not in self._written:
+            return Motion.FIXED
+        size = self._sizes[i]
+        in_place = columns.strides[i] == size and self._processor.has_masked_moves(size)
+        return Motion.CONTIGUOUS if in_place or i not in self._arrays else Motion.BUFFERED
+
+    def _staged(self, motions: Sequence[Motion], columns: Axis) -> list[int]:
+        return [
+            i
+            for i, motion in enumerate(motions)
+            if motion is Motion.BUFFERED
+            or (motion is Motion.CONTIGUOUS and columns.strides[i] != self._sizes[i])
+        ]
+
+    def _find_varying(self, motions: tuple[Motion, ...]) -> set[Op | Value]:
+        pairs = zip(self._kernel.arguments, motions, strict=False)
+        return varying(self._kernel, (parameter for parameter, motion in pairs if motion))
+
+    def _suits_lanes(self, motions: tuple[Motion, ...]) -> bool:
+        """Scalar code is better at stores whose place depends on the data, as in a sort."""
+        kernel, varies = self._kernel, self._varying(motions)
+        return not (
+            any(index in varies for op in self._stores for index in op.operands[1:-1])
+            or any(x.is_position for x in kernel.arguments)
+            or any(kernel.arguments[i].type.kind == "complex" for i in self._arrays)
+        )
+
+    def _effort(self, cores: Sequence[Core], motions: tuple[Motion, ...]) -> Effort:
+        shapes = {self._kernel.arguments[i]: cores[i].shape for i in self._arrays}
+        return estimate(self._kernel, shapes, self._varying(motions))
+
+    def _is_mostly_used(self, i: int, core: Core, effort: Effort) -> bool:
+        size = math.prod(core.shape)
+        used = effort.accesses[self._kernel.arguments[i]]
+        return size * self._sizes[i] <= CACHE_LINE or used >= size * _LEAST_SHARE
+
+    def _encode(
+        self, layout: Layout, cores: Sequence[Core], variant: Variant, tiling: Tiling, cost: int
+    ) -> TilePlan:
+        """Give each buffer its place in a thread's memory, after that of the tile function."""
+        function, (_, rows, columns, _, width) = self._function(variant), tiling
+        cores, row_strides = list(cores), list(rows.strides)
+        code, stages = [function.code], [Stage()] * len(cores)
+        lanes = function.lanes if any(variant.motions) else 1
+        scratch = round_up(width, CACHE_LINE) * function.scratch_per_column
+        for i in [*self._staged(variant.motions, columns), *layout.scratch]:
+            size, (count, stride) = self._sizes[i], _as_line(cores[i]) or (0, 1)
+            # An odd number of cache lines apart, the lines do not compete for one cache set.
+            line = round_up(round_up(width, lanes) * size, CACHE_LINE) | CACHE_LINE
+            line = lanes * size if i in layout.scratch else line
+            memory, buffer = (stride, columns.strides[i]), (line, size)
+            is_copied = count > 0 and i not in layout.scratch
+            copy_in = copy_out = 0
+            if is_copied and i < len(self._kernel.arguments) and i not in layout.undefined:
+                code.append(copier(size, buffer, memory, count, width))
+                copy_in = code[-1]["copy"]
+            if is_copied and i in self._written:
+                code.append(copier(size, memory, buffer, count, width))
+                copy_out = code[-1]["copy"]
+            stages[i] = Stage(copy_in, copy_out, scratch, size, *memory, line, count)
+            cores[i] = Core(cores[i].shape, tuple(s // stride * line for s in cores[i].strides))
+            row_strides[i] = 0
+            scratch += round_up(max(count, 1) * line, CACHE_LINE)
+        words = encode(
+            function.code["tile"],
+            tiling,
+            cost * layout.size,
+            row_strides=row_strides,
+            stages=stages,
+            cores=[word for i in self._arrays for word in (*cores[i].shape, *cores[i].strides)],
+        )
+        return TilePlan(words, scratch, True, code)
+
+
+def _as_line(core: Core) -> tuple[int, int] | None:
+    """The count and the stride of an array's distinct elements, if one stride reaches them all."""
+    if 0 in core.shape:
+        return 0, 1
+    axes = sorted(zip(*core, strict=True), key=lambda axis: abs(axis[1]))
+    axes = [(size, stride) for size, stride in axes if size > 1 and stride]
+    count, unit = 1, axes[0][1] if axes else 1
+    for size, stride in axes:
+        if stride != count * unit:
+            return None
+        count *= size
+    return count, unit

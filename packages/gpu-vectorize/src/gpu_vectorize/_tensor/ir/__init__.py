@@ -1,0 +1,1 @@
+"""The tensor IR: sizes, views, nodes and graphs, and the launches that they become."""

@@ -1,0 +1,251 @@
+"""Building tensor programs. As in the kernel IR, types never promote."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from gpu_vectorize._ir import (
+    Builder,
+    Combiner,
+    Declared,
+    Kernel,
+    Number,
+    PointerType,
+    Type,
+    Value,
+    f32,
+    i64,
+)
+from gpu_vectorize._passes.simplify import simplify
+from gpu_vectorize._tensor.ir.layout import Ints
+from gpu_vectorize._tensor.ir.nodes import (
+    Address,
+    Concat,
+    Extern,
+    Input,
+    Iota,
+    Map,
+    Reduce,
+    Scalar,
+    Scan,
+)
+from gpu_vectorize._tensor.ir.strides import (
+    ShapeError,
+    broadcast_shapes,
+    dense_strides,
+    extent,
+    memory_order,
+    row_major,
+)
+from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
+
+_MOST_KERNELS = 8192
+_KERNELS: dict[tuple[Any, ...], Kernel] = {}
+
+
+class Constant(NamedTuple):
+    """An operand of `map` that becomes a constant of this type in the kernel."""
+
+    number: Number
+    type: Type
+
+
+def placeholder(
+    type_: Type, shape: Ints, strides: Ints | None = None, *, is_frozen: bool = False
+) -> Tensor:
+    return Input(
+        type_, shape, row_major(shape) if strides is None else strides, (), is_frozen
+    ).whole
+
+
+def constant(array: NDArray[Any], type_: Type, *, is_frozen: bool = False) -> Tensor:
+    """An input with these elements. It shares their memory where a kernel can read that."""
+    if not array.flags.aligned or min(array.strides, default=0) < 0:
+        array = array.copy()
+    strides = tuple([stride // array.itemsize for stride in array.strides])
+    memory = as_strided(
+        array, (extent(array.shape, strides) * bool(array.size),), (array.itemsize,)
+    )
+    node = Input(type_, memory.shape, (1,), (), is_frozen, memory)
+    return Tensor(node, array.shape, strides)
+
+
+def scalar(number: Number, type_: Type) -> Tensor:
+    """A number that may differ between plans, such as a size. A new one needs no new code."""
+    return Scalar(type_, (), (), (), type_.dtype.type(number)).whole
+
+
+def iota(size: int, type_: Type = i64) -> Tensor:
+    return Iota(type_, (size,), (1,), ()).whole
+
+
+def index_along(axis: int, shape: Ints, type_: Type = i64) -> Tensor:
+    """Each element's own index along an axis."""
+    strides = tuple(int(each == axis) for each in range(len(shape)))
+    return Tensor(iota(shape[axis], type_).node, shape, strides)
+
+
+def map(emit: Callable[..., Value], *operands: Any, strides: Ints | None = None) -> Tensor:
+    """Apply a function of kernel values, under broadcasting.
+
+    Each `Tensor` and `Constant` reaches `emit` as a value, and any other operand as it is. `emit`
+    is traced once for each set of types and other operands, so it must depend on nothing else.
+    The result is laid out as its operands are, unless it is given `strides`.
+    """
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    return apply(_traced(emit, operands), tensors, strides)
+
+
+def apply(kernel: Kernel, tensors: Sequence[Tensor], strides: Ints | None = None) -> Tensor:
+    """`map`, for a kernel of one result."""
+    shape = broadcast_shapes(*{x.shape for x in tensors})
+    tensors = [x.expand(shape) for x in tensors]
+    if strides is None:
+        strides = strides_like(shape, tensors)
+    return Map(kernel.results[0].type, shape, strides, tuple(tensors), kernel).whole
+
+
+def strides_like(shape: Ints, tensors: Sequence[Tensor]) -> Ints:
+    """Dense strides for `shape`, in the memory order of tensors with as many axes."""
+    return dense_strides(shape, memory_order(shape, *(x.strides for x in tensors)))
+
+
+def _declared(x: Tensor) -> Declared:
+    return PointerType(x.type) if isinstance(x.node, Address) else x.type
+
+
+def _traced(emit: Callable[..., Value], operands: Sequence[Any]) -> Kernel:
+    # Each evaluation of a `lambda` makes a new function. As text, 0.0 and -0.0 differ.
+    is_plain = isinstance(emit, FunctionType) and not (emit.__closure__ or emit.__defaults__)
+    kinds = (_declared(x) if isinstance(x, Tensor) else repr(x) for x in operands)
+    key = (emit.__code__ if is_plain else emit, *kinds)
+    if (kernel := _KERNELS.get(key)) is None:
+        builder = Builder(getattr(emit, "__name__", repr(emit)).strip("_<>"))
+
+        def value(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return builder.parameter(_declared(x))
+            return builder.const(*x) if isinstance(x, Constant) else x
+
+        if len(_KERNELS) >= _MOST_KERNELS:
+            _KERNELS.clear()
+        kernel = _KERNELS[key] = simplify(builder.finish([emit(*[value(x) for x in operands])]))
+    return kernel
+
+
+def _identity(x: Value) -> Value:
+    return x
+
+
+def full(shape: Ints, number: Number, type_: Type) -> Tensor:
+    return map(_identity, Constant(number, type_)).expand(shape)
+
+
+def cast(x: Tensor, type_: Type) -> Tensor:
+    if isinstance(x.node, Map) and (wide := x.node.unrounded) and wide.type == type_:
+        return Tensor(wide, x.shape, x.strides, x.offset)
+    return x if x.type == type_ else map(Value.cast, x, type_)
+
+
+def allow_excess_precision(x: Tensor) -> None:
+    """If `x` is a float32 rounded to a narrow float, let a cast back give the float32 itself."""
+    node = x.node
+    if isinstance(node, Map) and node.type.is_narrow_float and len(node.operands) == 1:
+        (wide,) = node.operands
+        is_cast = [op.opcode for op in node.kernel.ops] == ["cast"] and wide.type == f32
+        if is_cast and wide.is_whole and Tensor(wide.node, node.shape, node.strides).is_whole:
+            node.unrounded = wide.node
+
+
+def widened(x: Tensor) -> Tensor:
+    """In a type that kernels compute in: float32 for the narrow floats."""
+    return cast(x, f32) if x.type.is_narrow_float else x
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    return map(lambda a, b: a * b, a, b)
+
+
+def copy(x: Tensor, strides: Ints | None = None) -> Tensor:
+    """The same elements as a node of their own."""
+    return map(_identity, x, strides=strides)
+
+
+def reshape(x: Tensor, shape: Ints) -> Tensor:
+    """The elements in row-major order, in another shape."""
+    result = x.view(shape) or copy(x, row_major(x.shape)).view(shape)
+    assert result is not None
+    return result
+
+
+def concat(parts: Sequence[Tensor], axis: int, strides: Ints | None = None) -> Tensor:
+    first = parts[0]
+    if any(
+        (x.type, replaced(x.shape, axis)) != (first.type, replaced(first.shape, axis))
+        for x in parts
+    ):
+        raise ShapeError(f"the shapes {[x.shape for x in parts]} do not join along axis {axis}")
+    parts = [x for x in parts if x.shape[axis]] or [first]
+    if len(parts) == 1 and strides is None:
+        return parts[0]
+    shape = replaced(first.shape, axis, sum(x.shape[axis] for x in parts))
+    if strides is None:
+        strides = strides_like(shape, sorted(parts, key=lambda x: -x.size))
+    return Concat(first.type, shape, strides, tuple(parts), axis).whole
+
+
+def pad(x: Tensor, axis: int, before: int, after: int, filler: Number | Tensor = 0) -> Tensor:
+    """Lengthen an axis at both ends. A negative width cuts it."""
+    x = x.slice(axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
+    if before <= 0 and after <= 0:
+        return x
+    value = filler if isinstance(filler, Tensor) else full((), filler, x.type)
+    first, last = (value.expand(replaced(x.shape, axis, max(n, 0))) for n in (before, after))
+    return concat([first, x, last], axis)
+
+
+def reduce(combiner: Combiner, parts: Sequence[Tensor], axes: Collection[int]) -> list[Tensor]:
+    """Fold the parts of a state along `axes`, which keep a size of 1."""
+    shape = broadcast_shapes(*(x.shape for x in parts))
+    parts, axes = [x.expand(shape) for x in parts], tuple(sorted(axes))
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    if not math.prod(shape):
+        return [full(kept, *pair) for pair in zip(combiner.identity, combiner.types, strict=True)]
+    if kept == shape:
+        return parts
+    strides = dense_strides(kept, memory_order(shape, *(x.strides for x in parts)))
+    make = functools.partial(Reduce, shape=kept, strides=strides, operands=tuple(parts))
+    return [make(x.type, combiner=combiner, axes=axes, part=n).whole for n, x in enumerate(parts)]
+
+
+def scan(combiner: Combiner, parts: Sequence[Tensor], axis: int) -> list[Tensor]:
+    """The running states along an axis."""
+    shape = broadcast_shapes(*(x.shape for x in parts))
+    parts = [x.expand(shape) for x in parts]
+    if not shape or shape[axis] == 1:
+        return parts
+    strides = strides_like(shape, parts)
+    return [
+        Scan(x.type, shape, strides, tuple(parts), combiner, (axis,), n).whole
+        for n, x in enumerate(parts)
+    ]
+
+
+def extern(
+    function: Callable[..., object], operands: Sequence[Tensor], type_: Type, shape: Ints
+) -> Tensor:
+    """The row-major array that `function(result, *operands)` fills. Each is an `ArrayView`."""
+    stored = (in_memory(x) for x in operands)
+    return Extern(type_, shape, row_major(shape), tuple(stored), function).whole
+
+
+def in_memory(x: Tensor) -> Tensor:
+    """The same elements, as a view of a node that can be stored."""
+    return copy(x) if isinstance(x.node, Iota | Scalar) else x

@@ -1,0 +1,1 @@
+"""Operations of neural networks and arrays, written once for every front end."""

@@ -1,0 +1,132 @@
+"""Reading and writing through tensors of indices. Every index is checked."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+
+from gpu_vectorize._ir import ArrayType, Builder, Failure, Kernel, Type, Value, boolean, f32, i64
+from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.layout import Core, Ints
+from gpu_vectorize._tensor.ir.nodes import Address, Iota, Map, Scalar, Scatter
+from gpu_vectorize._tensor.ir.strides import ShapeError, broadcast_shapes
+from gpu_vectorize._tensor.ir.tensor import Tensor
+
+# A scatter updates up to this many neighbours for each index that it reads.
+_BLOCK = 64
+_MOST_SUNK_MAPS = 3
+
+
+def checked(index: Tensor, size: int, failure: Failure, *, wraps: bool = False) -> Tensor:
+    """The indices as int64, after a check against `size`. With `wraps`, -1 is the last."""
+    if not size:
+        raise ShapeError("an axis that is indexed is empty")
+    return ops.map(_checked, index, ops.scalar(size, i64), failure, wraps)
+
+
+def _checked(index: Value, size: Value, failure: Failure, wraps: bool) -> Value:
+    index = index.cast(i64)
+    if wraps:
+        index = (index < 0).select(index + size, index)
+    is_inside = (index >= 0) & (index < size)
+    index.builder.check(is_inside, failure.exception, failure.message)
+    # A target may put the check off, so the index must be harmless without it.
+    return is_inside.select(index, 0)
+
+
+def gather(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    """`x`, with the index along some axes taken from tensors, which must be in range.
+
+    The indices have as many axes as `x`, and broadcast with its other axes. An embedding is
+    `gather(table[:, None, :], {0: words[None, :, None]})`.
+    """
+    return _gather(x, indices, _MOST_SUNK_MAPS)
+
+
+def _gather(x: Tensor, indices: Mapping[int, Tensor], depth: int) -> Tensor:
+    first, node = x, x.node
+    for axis in indices:
+        first = first.slice(axis, 0, 1)
+    shape = broadcast_shapes(first.shape, *(index.shape for index in indices.values()))
+    if depth < _MOST_SUNK_MAPS and not any(x.strides[axis] for axis in indices):
+        return first.expand(shape)
+    if depth and isinstance(node, Map) and x.is_whole and _may_sink(node, shape):
+        # A few elements of `f(y)` are `f` of a few of `y`, so `f(y)` need not be stored.
+        operands = tuple(_gather(y, indices, depth - 1) for y in node.operands)
+        return Map(x.type, shape, ops.strides_like(shape, operands), operands, node.kernel).whole
+    if isinstance(node, Iota | Scalar):
+        return _gather(ops.copy(x), indices, 0)
+
+    offset = None
+    for axis, index in indices.items():
+        stride = ops.scalar(x.strides[axis], i64)
+        if offset is None:
+            offset = ops.map(lambda i, step: i * step, index, stride)
+        else:
+            offset = ops.map(lambda i, step, rest: i * step + rest, index, stride, offset)
+    reach = Core(
+        tuple(x.shape[axis] for axis in indices),
+        tuple(x.strides[axis] * x.type.itemsize for axis in indices),
+    )
+    address = Address(x.type, node.shape, node.strides, (node.whole,), reach)
+    pointers = Tensor(address, first.shape, first.strides, first.offset)
+    return ops.map(lambda base, at: base.builder.gather(base, at), pointers, offset)
+
+
+def _may_sink(node: Map, shape: Ints) -> bool:
+    is_plain = not (node.kernel.effect or any(p.is_position for p in node.kernel.arguments))
+    return is_plain and 2 * math.prod(shape) <= node.size
+
+
+def scatter(
+    x: Tensor, axis: int, index: Tensor, updates: Tensor, opcode: str | None = None
+) -> Tensor:
+    """`x`, with each update put at its `index` along `axis`, or combined there by `opcode`.
+
+    The indices must be in range, and broadcast to the updates. Along the other axes, the updates
+    are no longer than `x`. Those that meet at one element take effect in their order.
+    """
+    index, result = ops.in_memory(index).expand(updates.shape), ops.copy(x)
+    target = result
+    for other, size in enumerate(updates.shape):
+        if other != axis:
+            if size > x.shape[other]:
+                raise ShapeError(f"updates of shape {updates.shape} do not fit {x.shape}")
+            target = target.slice(other, 0, size)
+
+    def as_blocks(view: Tensor) -> Tensor:
+        """The axes `(..., axis, block)`, where a block is a piece of the last axis."""
+        if axis == view.ndim - 1:
+            return view.unsqueeze(-1)
+        width = math.gcd(view.shape[-1], _BLOCK)
+        return view.split_axis(view.ndim - 1, view.shape[-1] // width, width).move_axis(axis, -2)
+
+    operands = result, as_blocks(index), as_blocks(ops.in_memory(updates))
+    kernel = _scatter_kernel(x.type, opcode)
+    return Scatter(x.type, x.shape, result.strides, operands, kernel, as_blocks(target)).whole
+
+
+@functools.cache
+def _scatter_kernel(type_: Type, opcode: str | None) -> Kernel:
+    """`for i, j: target[index[i, j], j] op= updates[i, j]`, on memory that no other thread has."""
+    b = Builder("scatter")
+    target, index, updates = (b.parameter(ArrayType(t, 2, False)) for t in (type_, i64, type_))
+    working = f32 if type_.is_narrow_float else type_
+    opcode = (
+        {"add": "or", "maximum": "or"}.get(opcode, "and") if opcode and type_ == boolean else opcode
+    )
+
+    def update(i: Value, j: Value) -> list[Value]:
+        place, value = [b.load(index, [i, j]), j], b.load(updates, [i, j])
+        if opcode:
+            value = b.op(opcode, b.load(target, place).cast(working), value.cast(working))
+        b.store(target, place, value.cast(type_))
+        return [j + 1]
+
+    def update_block(i: Value) -> list[Value]:
+        b.while_([b.const(0, i64)], lambda j: j < b.dim(updates, 1), functools.partial(update, i))
+        return [i + 1]
+
+    b.while_([b.const(0, i64)], lambda i: i < b.dim(updates, 0), update_block)
+    return b.finish([])

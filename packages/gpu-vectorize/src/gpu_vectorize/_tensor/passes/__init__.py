@@ -1,0 +1,1 @@
+"""Passes over tensor programs. Each returns a new graph."""

@@ -1,0 +1,1 @@
+"""The names of ONNX Runtime's interface, apart from the session itself."""

@@ -1,0 +1,1 @@
+"""From ONNX nodes to tensor programs: the tracer and the op table."""

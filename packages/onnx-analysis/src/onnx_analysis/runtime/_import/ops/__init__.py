@@ -1,0 +1,19 @@
+"""The op table: each ONNX operator in terms of the tensor IR."""
+
+from onnx_analysis.runtime._import.ops import (
+    attention,
+    indexing,
+    movement,
+    normalization,
+    pointwise,
+    products,
+    reductions,
+    resize,
+    windows,
+)
+from onnx_analysis.runtime._import.ops.table import RULES, Rule
+
+__all__ = [
+    "RULES", "Rule", "attention", "indexing", "movement", "normalization", "pointwise", "products",
+    "reductions", "resize", "windows",
+]  # fmt: skip

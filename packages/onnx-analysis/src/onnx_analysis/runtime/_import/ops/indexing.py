@@ -1,0 +1,139 @@
+"""Reading and writing through indices. Every index is checked."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gpu_vectorize._internal import ShapeError, Tensor, indexing, ir, ops, replaced
+from onnx_analysis.runtime._import.ops.table import lowers, require_alike
+from onnx_analysis.runtime._import.values import Array, Term, Unsupported, constant
+
+_COMBINATIONS = {"none": None, "add": "add", "mul": "mul", "min": "minimum", "max": "maximum"}
+
+
+def _checked(indices: Tensor, size: int, source: Term) -> Tensor:
+    where = f"in {source.name!r}" if source.name else "that the model computes"
+    failure = ir.Failure(IndexError, f"an index {where} is out of range")
+    if not (size or indices.size):
+        return ops.cast(indices, ir.i64)
+    return indexing.checked(indices, size, failure, wraps=True)
+
+
+def take(x: Tensor, axis: int, indices: Array) -> Tensor:
+    """NumPy's `take` for known indices that are in range. Regular ones give a view."""
+    flat, shape = indices.ravel(), replaced(x.shape, axis, *indices.shape)
+    if not flat.size:
+        return ops.full(shape, 0, x.type)
+    repeats = int(np.argmax(flat != flat[0])) or flat.size
+    count, first = flat.size // repeats, int(flat[0])
+    step = int(flat[repeats]) - first if count > 1 else 1
+    if np.array_equal(flat, np.repeat(first + step * np.arange(count), repeats)):
+        picked = x.slice(axis, first, None, step).slice(axis, 0, count).unsqueeze(axis + 1)
+        return ops.reshape(picked.expand(replaced(picked.shape, axis + 1, repeats)), shape)
+    return _gather_along(x, axis, constant(indices.astype(np.int64)))
+
+
+def _gather_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    spread = x
+    for _ in range(indices.ndim):
+        spread = spread.unsqueeze(axis + 1)
+    places = ops.reshape(indices, (*[1] * (axis + 1), *indices.shape, *[1] * (x.ndim - axis - 1)))
+    return indexing.gather(spread, {axis: places}).squeeze(axis)
+
+
+def _in_range(indices: Array, size: int) -> Array:
+    if (outside := indices[(indices < -size) | (indices >= size)]).size:
+        raise ShapeError(f"the index {outside[0]} is out of range for an axis of {size}")
+    return np.where(indices < 0, indices + size, indices)
+
+
+@lowers("Gather")
+def gather(x: Tensor, indices: Term, *, axis: int = 0) -> Tensor:
+    axis = x.axis(axis)
+    if indices.array is None:
+        return _gather_along(x, axis, _checked(indices.tensor, x.shape[axis], indices))
+    if not indices.shape:
+        return x.select(axis, int(indices.array))
+    return take(x, axis, _in_range(indices.array, x.shape[axis]))
+
+
+@lowers("GatherElements")
+def _gather_elements(x: Tensor, indices: Term, *, axis: int = 0) -> Tensor:
+    axis, shape = x.axis(axis), indices.shape
+    for other, (size, wanted) in enumerate(zip(x.shape, shape, strict=True)):
+        if other != axis:
+            if wanted > size:
+                raise ShapeError(f"indices of shape {shape} do not fit {x.shape}")
+            x = x.slice(other, 0, wanted)
+    return indexing.gather(x, {axis: _checked(indices.tensor, x.shape[axis], indices)})
+
+
+def _coordinates(x: Tensor, indices: Term, first: int) -> list[Tensor]:
+    """The last axis of `indices` taken apart, with each checked against an axis from `first` on."""
+    given = indices.tensor
+    return [
+        _checked(given.select(given.ndim - 1, n), x.shape[first + n], indices)
+        for n in range(given.shape[-1])
+    ]
+
+
+@lowers("GatherND")
+def _gather_nd(x: Tensor, indices: Term, *, batch_dims: int = 0) -> Tensor:
+    *outer, depth = indices.shape
+    batch, picks, rest = outer[:batch_dims], outer[batch_dims:], x.shape[batch_dims + depth :]
+    spread = x
+    for _ in picks:
+        spread = spread.unsqueeze(batch_dims + depth)
+    shape = (*batch, *[1] * depth, *picks, *[1] * len(rest))
+    places = [ops.reshape(each, shape) for each in _coordinates(x, indices, batch_dims)]
+    result = indexing.gather(spread, dict(enumerate(places, batch_dims)))
+    return result.squeeze(*range(batch_dims, batch_dims + depth))
+
+
+def _scattered(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    require_alike(x, updates)
+    if reduction not in _COMBINATIONS:
+        raise Unsupported(f"there is no kernel for the reduction {reduction!r}")
+    return (
+        indexing.scatter(x, axis, places, updates, _COMBINATIONS[reduction]) if updates.size else x
+    )
+
+
+@lowers("Scatter ScatterElements")
+def _scatter_elements(
+    x: Tensor, indices: Term, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    if indices.shape != updates.shape or updates.ndim != x.ndim:
+        raise ShapeError(f"indices of shape {indices.shape} do not fit the updates")
+    places = _checked(indices.tensor, x.shape[x.axis(axis)], indices)
+    return _scattered(x, x.axis(axis), places, updates, reduction)
+
+
+@lowers("ScatterND")
+def _scatter_nd(x: Tensor, indices: Term, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    *outer, depth = indices.shape
+    if updates.shape != (*outer, *x.shape[depth:]):
+        raise ShapeError(f"updates of shape {updates.shape} do not fit the indices")
+    place = ops.full(tuple(outer), 0, ir.i64)
+    for size, coordinate in zip(x.shape, _coordinates(x, indices, 0), strict=False):
+        place = ops.map(lambda p, n, i: p * n + i, place, ops.scalar(size, ir.i64), coordinate)
+    width, count = math.prod(x.shape[depth:]), math.prod(outer)
+    rows = ops.reshape(x, (math.prod(x.shape[:depth]), width))
+    places, updates = ops.reshape(place, (count, 1)), ops.reshape(updates, (count, width))
+    return ops.reshape(_scattered(rows, 0, places, updates, reduction), x.shape)
+
+
+@lowers("OneHot", since=11)
+def _one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
+    axis, size = indices.axis(axis, extra=1), int(depth)
+    if size < 1:
+        raise ShapeError(f"the depth {size} is not positive")
+    wanted = ops.cast(indices, ir.i64).unsqueeze(axis)
+    numbers = ops.index_along(axis, replaced(wanted.shape, axis, size))
+    is_hot = ops.map(
+        lambda i, at, n: i.eq(at) | (i + n).eq(at), wanted, numbers, ops.scalar(size, ir.i64)
+    )
+    off, on = (ops.widened(values).select(0, n) for n in range(2))
+    return ops.cast(ops.map(lambda hot, a, b: hot.select(a, b), is_hot, on, off), values.type)

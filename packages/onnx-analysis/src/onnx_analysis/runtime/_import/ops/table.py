@@ -1,0 +1,103 @@
+"""Entering a function as the rule for an operator. Its signature says what it takes.
+
+    @lowers("Tile")
+    def _tile(x: Tensor, repeats: Ints, *, some_attribute: int = 0) -> Tensor: ...
+
+Positional parameters are the operands, or the attributes that older opsets have in their place. One
+annotated `Array`, `Ints`, `Floats`, `int` or `float` must be known while tracing. A `Term` may be
+known or not, and any other operand is a `Tensor`. Keyword parameters are attributes; a node with
+any other is not compiled. A rule may also take `opset`, `outputs` (which results are named) and
+`has_fallback`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from gpu_vectorize._internal import ShapeError, Tensor
+from onnx_analysis.runtime._import.values import Array, Call, Term
+
+Floats: TypeAlias = tuple[float, ...]
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+# The last opset whose operators the rules were written against.
+NEWEST_OPSET = 29
+LIBRARY_IS_BEST = "ONNX Runtime's library does it best"
+
+_CONTEXT = ("opset", "outputs", "has_fallback")
+_READERS: dict[str, Callable[[Array], Any]] = {
+    "Array": lambda array: array,
+    **dict.fromkeys(("Ints", "Floats"), lambda array: tuple(array.ravel().tolist())),
+    **dict.fromkeys(("int", "float"), lambda array: array.item()),
+}
+
+
+class Rule:
+    """`since` is the first opset in which the operator means what `function` computes."""
+
+    def __init__(self, function: Callable[..., Any], since: int, attributes: Iterable[str]) -> None:
+        self.function, self.since = function, since
+        parameters = inspect.signature(function).parameters.values()
+        self.attributes = {*attributes, *(p.name for p in parameters)} - {*_CONTEXT}
+        self._context = [p.name for p in parameters if p.name in _CONTEXT]
+        self._operands = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        self._kinds = [str(p.annotation).removesuffix(" | None") for p in self._operands]
+
+    def needs(self, call: Call) -> list[int]:
+        """The positions of the operands that must be known, and are not."""
+        return [
+            position
+            for position, (kind, term) in enumerate(zip(self._kinds, call.operands, strict=False))
+            if kind in _READERS and term and term.array is None
+        ]
+
+    def __call__(self, call: Call, *, has_fallback: bool) -> Sequence[Tensor | Array | Term]:
+        attributes, operands = dict(call.attributes), []
+        for position, term in enumerate(call.operands):
+            if position >= len(self._operands):
+                operands.append(term and term.tensor)
+            elif term is None:
+                name, default = self._operands[position].name, self._operands[position].default
+                if default is inspect.Parameter.empty and name not in attributes:
+                    raise ShapeError(f"its operand {position} is missing")
+                operands.append(attributes.pop(name, default))
+            else:
+                operands.append(_read(term, self._kinds[position]))
+        context = {"opset": call.opset, "outputs": call.outputs, "has_fallback": has_fallback}
+        results = self.function(*operands, **attributes, **{k: context[k] for k in self._context})
+        return results if isinstance(results, list | tuple) else [results]
+
+
+def _read(term: Term, kind: str) -> Any:
+    if kind in _READERS:
+        assert term.array is not None
+        return _READERS[kind](term.array)
+    return term if kind == "Term" else term.tensor
+
+
+RULES: dict[str, Rule] = {}
+
+
+def lowers(names: str, *, since: int = 1, takes: str = "") -> Callable[[Lowering], Lowering]:
+    """Enter the rule for some operators. `takes` names the attributes that its `**` collects."""
+
+    def enter(function: Lowering) -> Lowering:
+        RULES.update(dict.fromkeys(names.split(), Rule(function, since, takes.split())))
+        return function
+
+    return enter
+
+
+def axes_of(x: Tensor, axes: Iterable[int], extra: int = 0) -> list[int]:
+    """Distinct axes counted from the front, in a tensor with `extra` more than `x`."""
+    found = [x.axis(axis, extra) for axis in axes]
+    if len(set(found)) < len(found) or (found and not x.ndim + extra):
+        raise ShapeError(f"the axes {found} do not fit the shape {x.shape}")
+    return found
+
+
+def require_alike(*operands: Tensor | None) -> None:
+    if len(types := {x.type for x in operands if x}) > 1:
+        raise ShapeError(f"it mixes the types {' and '.join(sorted(map(str, types)))}")

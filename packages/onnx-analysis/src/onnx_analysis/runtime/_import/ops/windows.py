@@ -1,0 +1,155 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpu_vectorize._internal import (
+    Ints,
+    ShapeError,
+    Tensor,
+    convolution,
+    host,
+    ir,
+    normalization,
+    op,
+    ops,
+    pooling,
+    statistics,
+)
+from onnx_analysis import _geometry
+from onnx_analysis._geometry import Sliding
+from onnx_analysis.runtime._import.ops.products import has_microkernels
+from onnx_analysis.runtime._import.ops.table import lowers, require_alike
+from onnx_analysis.runtime._import.values import Unsupported, constant
+
+_PLACEMENT = "strides dilations pads auto_pad"
+
+
+def _windows(axes: Sequence[Sliding]) -> list[pooling.Window]:
+    return [pooling.Window(x.size, x.step, x.dilation, x.before, x.count) for x in axes]
+
+
+def _pooling_windows(x: Tensor, placement: Mapping[str, Any]) -> list[Sliding]:
+    return _geometry.sliding(x.shape[2:], **placement, is_pooling=True)
+
+
+def _require_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, kernel_shape: Ints) -> None:
+    require_alike(x, weight, bias)
+    if not has_microkernels(x):
+        raise Unsupported(f"there is no kernel for a convolution in {x.type.dtype}")
+    if x.ndim != weight.ndim or kernel_shape not in ((), weight.shape[2:]):
+        raise ShapeError(f"a weight of shape {weight.shape} does not fit the kernel or the input")
+
+
+def _biased(x: Tensor, bias: Tensor | None, type_: ir.Type) -> Tensor:
+    return ops.cast(
+        normalization.affine(x, None, bias and normalization.per_channel(x, bias)), type_
+    )
+
+
+@lowers("Conv", takes=_PLACEMENT)
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = (),
+    **placement: Any,
+) -> Tensor:
+    _require_kernels(x, weight, bias, kernel_shape)
+    windows = _windows(_geometry.sliding(x.shape[2:], weight.shape[2:], **placement))
+    if not (x.size and weight.size):
+        shape = (x.shape[0], weight.shape[0], *(each.count for each in windows))
+        return _biased(ops.full(shape, 0, ir.f32), bias, x.type)
+    return _biased(convolution.convolve(x, weight, windows, group, host()), bias, x.type)
+
+
+@lowers("ConvTranspose", takes=f"{_PLACEMENT} output_padding output_shape")
+def _transposed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Ints = (),
+    **placement: Any,
+) -> Tensor:
+    _require_kernels(x, weight, bias, kernel_shape)
+    axes = _geometry.transposed(x.shape[2:], weight.shape[2:], **placement)
+    if not (x.size and weight.size):
+        shape = (x.shape[0], weight.shape[1] * group, *(each.count for each in axes))
+        return _biased(ops.full(shape, 0, ir.f32), bias, x.type)
+    result = convolution.convolve_transposed(x, weight, _windows(axes), group, host())
+    return _biased(result, bias, x.type)
+
+
+@lowers("MaxPool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
+def _max_pool(
+    x: Tensor, *, storage_order: int = 0, outputs: Sequence[bool], **placement: Any
+) -> list[Tensor]:
+    windows, wide = _windows(_pooling_windows(x, placement)), ops.widened(x)
+    pooled = pooling.pool("maximum", wide, windows)
+    if not any(outputs[1:]):
+        return [ops.cast(pooled, x.type)]
+    if storage_order:
+        raise Unsupported("there is no kernel for indices in column-major order")
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(windows))
+    starts, places = (
+        constant(planes * math.prod(x.shape[2:])),
+        pooling.arg_pool(wide, windows, pooled),
+    )
+    return [ops.cast(pooled, x.type), ops.map(lambda a, b: a + b, places, starts)]
+
+
+@lowers("AveragePool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
+def _average_pool(x: Tensor, *, count_include_pad: int = 0, **placement: Any) -> Tensor:
+    axes, wide = _pooling_windows(x, placement), ops.widened(x)
+    counts = []
+    for length, axis in zip(x.shape[2:], axes, strict=True):
+        size, step, dilation, before, after, count = dataclasses.astuple(axis)
+        places = np.add.outer(np.arange(count) * step - before, np.arange(size) * dilation)
+        if count_include_pad and dilation > 1 and count and places.max() >= length + after:
+            raise Unsupported("ONNX and its runtime disagree on a dilated window past the padding")
+        low, high = (-before, length + after) if count_include_pad else (0, length)
+        counts.append(((places >= low) & (places < high)).sum(1))
+    sizes = np.maximum(functools.reduce(np.multiply.outer, counts), 1).astype(wide.type.dtype)
+    totals = pooling.pool("add", wide, _windows(axes))
+    return ops.cast(ops.map(lambda total, n: total / n, totals, constant(sizes)), x.type)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    if exponent in (1, 2, 0.5):
+        return ops.map(
+            lambda a, p: abs(a) if p == 1 else a * a if p == 2 else op("sqrt", a), x, exponent
+        )
+    return ops.map(lambda a, p: op("pow", abs(a), p), x, exponent)
+
+
+@lowers("LpPool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
+def _lp_pool(x: Tensor, *, p: int = 2, **placement: Any) -> Tensor:
+    windows = _windows(_pooling_windows(x, placement))
+    return ops.cast(_power(pooling.pool("add", _power(ops.widened(x), p), windows), 1 / p), x.type)
+
+
+@lowers("GlobalAveragePool")
+def _global_average_pool(x: Tensor) -> Tensor:
+    return ops.cast(statistics.mean(ops.widened(x), range(2, x.ndim)), x.type)
+
+
+@lowers("GlobalMaxPool")
+def _global_max_pool(x: Tensor) -> Tensor:
+    return ops.cast(statistics.fold("maximum", ops.widened(x), range(2, x.ndim)), x.type)
+
+
+@lowers("GlobalLpPool")
+def _global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    total = statistics.fold("add", _power(ops.widened(x), p), range(2, x.ndim))
+    return ops.cast(_power(total, 1 / p), x.type)

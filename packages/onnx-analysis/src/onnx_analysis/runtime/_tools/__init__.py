@@ -1,0 +1,1 @@
+"""What the commands and the reports need of a session."""

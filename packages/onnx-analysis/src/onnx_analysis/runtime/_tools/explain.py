@@ -1,0 +1,54 @@
+"""Where a model's nodes run, as text."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from graph_protocol._support import plural, printable
+from onnx_analysis._graph import operator_name
+from onnx_analysis.runtime._fallback.executor import Stage
+
+_WIDTH = 100
+
+
+def explain(stages: Sequence[Stage], handed: Mapping[ir.Node, str]) -> str:
+    groups = [[node for node in stage.nodes if node.op_type != "Constant"] for stage in stages]
+    compiled = sum(node not in handed for nodes in groups for node in nodes)
+    lines = [
+        f"Compiled: {plural(compiled, 'node')}. In ONNX Runtime: {plural(len(handed), 'node')}."
+    ]
+    for number, (stage, nodes) in enumerate(zip(stages, groups, strict=True), 1):
+        if nodes and nodes[0] in handed:
+            lines += [
+                f"Stage {number}, in ONNX Runtime:",
+                *by_reason({x: handed[x] for x in nodes}),
+            ]
+        elif nodes:
+            lines += [f"Stage {number}, compiled:", _indented(_tally(nodes))]
+            names = dict.fromkeys(kernel.code.name for kernel in stage.run.kernels)
+            lines.append(_indented(f"kernels so far: {', '.join(names) or 'none'}"))
+    return "\n".join(lines)
+
+
+def by_reason(reasons: Mapping[ir.Node, str]) -> list[str]:
+    groups: defaultdict[str, list[ir.Node]] = defaultdict(list)
+    for node, reason in reasons.items():
+        groups[reason].append(node)
+    return [_indented(f"{_tally(nodes)}: {reason}") for reason, nodes in groups.items()]
+
+
+def _tally(nodes: Iterable[ir.Node]) -> str:
+    counts = Counter(map(operator_name, nodes)).most_common()
+    return ", ".join(
+        f"{n}\N{NO-BREAK SPACE}x\N{NO-BREAK SPACE}{op}" if n > 1 else op for op, n in counts
+    )
+
+
+def _indented(text: str) -> str:
+    text = printable(text, keep="\N{NO-BREAK SPACE}")
+    filled = textwrap.fill(text, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    return filled.replace("\N{NO-BREAK SPACE}", " ")

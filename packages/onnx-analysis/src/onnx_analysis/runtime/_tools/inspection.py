@@ -1,0 +1,224 @@
+"""What a session makes of a model, and how long each part takes, in the model's report."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from gpu_vectorize._internal import Plan, Tensor, profiling
+from graph_protocol import InputError, KernelRow, Report
+from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
+from onnx_analysis._analyze import analyze_by_node
+from onnx_analysis._propagation.interpreter import propagate
+from onnx_analysis._propagation.pins import Pins, Shapes, Values
+from onnx_analysis._propagation.run import Run
+from onnx_analysis._rewrite.extract import extract
+from onnx_analysis.runtime._fallback import runtime
+from onnx_analysis.runtime._fallback.executor import Executor, Stage
+from onnx_analysis.runtime._import.binding import Resources
+from onnx_analysis.runtime._import.compiled import CompiledStage
+from onnx_analysis.runtime._import.values import Array, Unsupported, has_kernels
+from onnx_analysis.runtime._session import InferenceSession
+from onnx_analysis.runtime._tools.examples import example_feed
+
+# Planning folds constants, so it takes time and memory that the analysis alone never would.
+_MOST_NODES = 20_000
+_MOST_PLANNED_BYTES = 2 << 30
+_OPEN_SHAPES = "the inputs' shapes are open; give --shape"
+_NEEDS_A_RUN = "the rest depend on the data; --profile runs the model to find them"
+# A suffix of a node's name, which stays recognisable when ONNX Runtime inlines a function.
+_TAG = re.compile(r"#(\d+)#")
+
+_Path = tuple[ir.Node, ...]
+
+
+def inspect(model: ir.Model, shapes: Shapes, values: Values) -> Report:
+    """Analyse a model, and plan it as a session would. Nothing is run."""
+    report, nodes = analyze_by_node(model, shapes, values)
+    if len(report.nodes) > _MOST_NODES:
+        return uncompiled(report, f"there are over {_MOST_NODES:,} nodes; use --profile")
+    if any(finding.severity == "error" for finding in report.findings):
+        return uncompiled(report, "the model has errors")
+    try:
+        return _Session(model, _Rows(report, nodes)).planned(shapes, values)
+    except InputError as error:
+        return uncompiled(report, str(error).partition("\n")[0])
+
+
+def profile(model: ir.Model, shapes: Shapes, values: Values, arrays: Mapping[str, Array]) -> Report:
+    """Analyse a model, and time it on `arrays` and made-up inputs. Its nodes get new names."""
+    feed = example_feed(model, arrays, shapes, values)
+    scalars = {k: x for k, x in arrays.items() if x.size == 1 and x.dtype.kind in "biu"}
+    shapes = {**{name: array.shape for name, array in arrays.items()}, **shapes}
+    report, nodes = analyze_by_node(model, shapes, {**scalars, **values})
+    return _Session(model, _Rows(report, nodes)).profiled(feed)
+
+
+class _Rows:
+    """Finds the rows of a report. A node has one for each call of the function that it is in."""
+
+    def __init__(self, report: Report, nodes: Sequence[ir.Node]) -> None:
+        self.report = report
+        self.of_node: defaultdict[ir.Node, list[int]] = defaultdict(list)
+        self._by_path: dict[_Path, int] = {}
+        self._within: defaultdict[ir.Node, list[int]] = defaultdict(list)
+        owners: list[int | None] = []
+        idle: set[int | None] = set()
+        for index, scope in enumerate(report.scopes):
+            is_layer = scope.owner is None and scope.parent is not None
+            owners.append(owners[scope.parent or 0] if is_layer else scope.owner)
+            if scope.taken is False or scope.parent in idle:
+                idle.add(index)
+        paths: dict[int | None, _Path] = {None: ()}
+        for index, (row, node) in enumerate(zip(report.nodes, nodes, strict=True)):
+            path = paths[index] = (*paths[owners[row.scope]], node)
+            if row.scope not in idle and node.op_type != "Constant":
+                self._by_path[path] = index
+                self._within[path[0]].append(index)
+                self.of_node[node].append(index)
+
+    def within(self, nodes: Iterable[ir.Node]) -> list[int]:
+        """The rows of some nodes of the main graph, and of all that runs inside them."""
+        return [row for node in nodes for row in self._within[node]]
+
+    def launch(self, work: profiling.Work) -> Launch:
+        row = KernelRow(name=work.name, nodes=self._at(work.sources), nbytes=work.nbytes)
+        return Launch(row, self._at(work.stored), work.role)
+
+    def _at(self, paths: Iterable[Any]) -> tuple[int, ...]:
+        """The nodes that define an operator have no rows, and count as that operator."""
+        found = set()
+        for path in paths:
+            prefixes = (path[:length] for length in range(len(path), 0, -1))
+            found.update([self._by_path[x] for x in prefixes if x in self._by_path][:1])
+        return tuple(sorted(found))
+
+
+class _PlanOnly(Resources):
+    """Its plans describe their work but do none, so they need no machine code and no packing."""
+
+    def compile(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Plan:
+        return dataclasses.replace(super().compile(inputs, outputs), commands=[], preparations=[])
+
+
+class _Session(InferenceSession):
+    _will_run = False
+
+    def __init__(self, model: ir.Model, rows: _Rows) -> None:
+        super().__init__(model)
+        self._rows = rows
+
+    def planned(self, shapes: Shapes, values: Values) -> Report:
+        report = self._rows.report
+        run = propagate(self._program, Pins(self._program, shapes, values, assume=True))
+        inputs = [value for value in self._model.graph.inputs if value.const_value is None]
+        if reason := _obstacle(report, run, inputs):
+            if self._refused:
+                return uncompiled(report, reason)
+            return compiled(report, [self._rows.within(self._model.graph)], {}, [], unknown=reason)
+        self._resources = _PlanOnly()
+        feed = {str(value.name): _stand_in(run, value) for value in inputs}
+        while True:
+            _, executor = self._prepare(feed)
+            try:
+                previews = list(_previews(executor, run))
+            except Unsupported as error:
+                self._hand_over(error, executor)
+            else:
+                launches = [self._rows.launch(work) for plan, _ in previews for work in plan.work]
+                unknown = None if all(is_whole for _, is_whole in previews) else _NEEDS_A_RUN
+                return compiled(report, *self._placement(executor), launches, unknown=unknown)
+
+    def profiled(self, feed: Mapping[str, Array]) -> Report:
+        if self._has_fallback:
+            runtime.silence()
+        try:
+            self.run(None, feed)
+        except InputError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"the model fails on these inputs: {cause}") from error
+        seconds = profiling.time_whole(lambda: self.run(None, feed))
+        _, executor = self._prepare(feed)
+        nodes = list(self._rows.of_node)
+        for number, node in enumerate(nodes):
+            node.name = f"#{number}#"
+        arrays = {value: feed[str(value.name)] for value in self._parameters if value.name in feed}
+        launches: list[Launch] = []
+        for stage in executor.stages:
+            given = [arrays[value] for value in stage.inputs]
+            if isinstance(stage.run, CompiledStage):
+                launches += self._time_kernels(stage.run, given)
+            else:
+                launches += self._time_operators(stage, given, nodes)
+            arrays.update(zip(stage.outputs, stage.run(given), strict=True))
+        return compiled(self._rows.report, *self._placement(executor), launches, seconds=seconds)
+
+    def _placement(self, executor: Executor) -> tuple[list[list[int]], dict[int, str]]:
+        within, handed = self._rows.within, executor.handed
+        regions = [within(x.nodes) for x in executor.stages if isinstance(x.run, CompiledStage)]
+        fallbacks: dict[int, str] = {}
+        for node, reason in handed.items():
+            rows = within([node])
+            fallbacks |= dict.fromkeys(rows, f"it is inside {node.op_type}, which is not compiled")
+            fallbacks |= dict.fromkeys(rows[:1], reason)
+        return regions, fallbacks
+
+    def _time_kernels(self, stage: CompiledStage, given: list[Array]) -> Iterator[Launch]:
+        for work, timing in profiling.time_parts(lambda: stage(given)).items():
+            assert isinstance(work, profiling.Work)
+            launch = self._rows.launch(work)
+            yield launch._replace(row=dataclasses.replace(launch.row, **timing._asdict()))
+
+    def _time_operators(
+        self, stage: Stage, given: list[Array], nodes: Sequence[ir.Node]
+    ) -> Iterator[Launch]:
+        names, results = ([str(x.name) for x in side] for side in (stage.inputs, stage.outputs))
+        is_whole = len(stage.nodes) == len(self._model.graph)
+        part = self._model if is_whole else extract(self._model, names, results)
+        # Each call of a function has its own copy of a node, and its own row.
+        copies = {node: itertools.cycle(rows) for node, rows in self._rows.of_node.items()}
+        for (name, op), (launches, seconds) in runtime.profile(part, names, given).items():
+            if op in ("If", "Loop", "Scan", "SequenceMap"):
+                continue  # Their time is that of the nodes inside them.
+            tag = _TAG.search(name)
+            rows = [next(copies[nodes[int(tag[1])]])] if tag else []
+            row = operator_launch(self._rows.report, rows, "onnxruntime")
+            if not rows:  # a cast that ONNX Runtime added, or a part of an operator's definition
+                row = dataclasses.replace(row, name=op, nbytes=None)
+            yield Launch(dataclasses.replace(row, launches=launches, seconds=seconds), rows)
+
+
+def _obstacle(report: Report, run: Run, inputs: Iterable[ir.Value]) -> str | None:
+    """Why no plan is made."""
+    facts = list(map(run.fact, inputs))
+    if any(fact.wrappers or not has_kernels(fact.dtype) for fact in facts):
+        return "an input is not a numeric tensor"
+    if not all(fact.is_static for fact in facts):
+        return _OPEN_SHAPES
+    tensors = (x for node in report.nodes for x in (*node.inputs, *node.outputs))
+    sizes = [report.parameter_bytes, report.peak_bytes, *(x.nbytes for x in tensors)]
+    if max(filter(None, sizes), default=0) > _MOST_PLANNED_BYTES:
+        return f"the weights or the peak are over {_MOST_PLANNED_BYTES >> 30} GiB; use --profile"
+    return None
+
+
+def _stand_in(run: Run, value: ir.Value) -> Array:
+    """The value if that is known. Zeros take no memory until they are read."""
+    fact = run.fact(value)
+    return np.zeros(fact.sizes or (), fact.dtype.numpy()) if fact.data is None else fact.data
+
+
+def _previews(executor: Executor, run: Run) -> Iterator[tuple[Plan, bool]]:
+    for stage in executor.stages:
+        if isinstance(stage.run, CompiledStage):
+            known = [n for n, x in enumerate(stage.inputs) if run.fact(x).data is not None]
+            yield stage.run.preview([_stand_in(run, x) for x in stage.inputs], known)
