@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from gpu_vectorize._ir import TYPES, ArrayType, f32, f64, i32, i64
 from gpu_vectorize._targets.cpu import Cpu, get_num_threads, set_num_threads
-from gpu_vectorize._tensor.ir.layout import Core, Layout
+from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
 from ir_kernels import build, fold, layout_of, run
 
 SIZES = st.sampled_from([1, 2, 3, 7, 31, 32, 33, 64, 70, 257, 1000, 5000])
@@ -108,7 +108,7 @@ def test_each_element_may_have_an_array_of_its_own():
         return b.while_([b.const(0, i64)], lambda i: i < b.dim(x, 0), step)
 
     x, out, counts = np.arange(15.0).reshape(5, 3), np.empty((5, 3)), np.empty(5, np.int64)
-    layout = Layout((5,), ((24,), (24,), (8,)), (Core((3,), (8,)),) * 2)
+    layout = Layout((5,), ((24,), (24,), (8,)), (CoreDims((3,), (8,)),) * 2)
     Cpu().compile(build(reverse, *[ArrayType(f64, 1, False)] * 2)).bind(layout)(x, out, counts)
     np.testing.assert_array_equal(out, x[:, ::-1])
     assert counts.tolist() == [3] * 5

@@ -23,7 +23,7 @@ from gpu_vectorize._ir import (
 )
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from gpu_vectorize._targets.cpu.processor import Processor, host
-from gpu_vectorize._tensor.ir.layout import Core, Layout
+from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
 from ir_kernels import build, fold, run
 
 INTEGERS = [type_ for type_ in TYPES.values() if type_.is_integer]
@@ -180,7 +180,7 @@ def test_an_untaken_branch_neither_loads_nor_fails(target):
         return b.if_(i >= 0, read, lambda: [b.const(-1, f64)])
 
     table, out = np.array([10.0, 0, 20, 0])[::2], np.empty(3)
-    layout = Layout((3,), ((0,), (8,), (8,)), (Core(table.shape, table.strides),))
+    layout = Layout((3,), ((0,), (8,), (8,)), (CoreDims(table.shape, table.strides),))
     launch = target.compile(build(guarded, ArrayType(f64, 1, True), i64)).bind(layout)
     launch(table, np.array([1, -(2**50), 0]), out)
     assert out.tolist() == [20, -1, 10]

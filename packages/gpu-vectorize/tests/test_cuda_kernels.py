@@ -13,7 +13,7 @@ from cuda_emulator import Emulator, Gpu
 from gpu_vectorize._ir import MATH, TYPES, ArrayType, bf16, f32, f64, i32, i64, u8
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.cuda.plan import Access, reciprocal
-from gpu_vectorize._tensor.ir.layout import Core, Layout
+from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
 from graph_protocol import InputError
 from ir_kernels import build, fold, layout_of, run
 from test_cpu_launch import SIZES, views
@@ -168,7 +168,7 @@ def test_each_element_may_have_arrays_of_its_own(target):
         return b.while_([b.const(0, i64)], lambda i: i < b.dim(x, 0), step)
 
     x, out, counts = np.arange(27.0).reshape(3, 9).T, np.empty((9, 3)), np.empty(9, np.int64)
-    layout = Layout((9,), ((8,), (24,), (8,)), (Core((3,), (72,)), Core((3,), (8,))))
+    layout = Layout((9,), ((8,), (24,), (8,)), (CoreDims((3,), (72,)), CoreDims((3,), (8,))))
     target.compile(build(reverse, *[ArrayType(f64, 1, False)] * 2)).bind(layout)(x, out, counts)
     np.testing.assert_array_equal(out, x[:, ::-1])
     np.testing.assert_array_equal(counts, 3)

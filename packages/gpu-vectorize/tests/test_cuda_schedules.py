@@ -79,7 +79,7 @@ def test_threads_share_a_scan(target, shape, axis, threads):
 @pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), (0, 2)])
 def test_threads_share_a_reduction_over_any_axes(target, axes):
     x = numbers(70, 90, 12)
-    total = evaluate(lambda x: statistics.fold("add", x, axes), x, compiler=Compiler(target))
+    total = evaluate(lambda x: statistics.reduce("add", x, axes), x, compiler=Compiler(target))
     assert_array_equal(total, x.sum(axes, keepdims=True))
     assert group_size(target.plans[0]) > 1
 
@@ -87,8 +87,8 @@ def test_threads_share_a_reduction_over_any_axes(target, axes):
 @pytest.mark.parametrize(
     ("function", "reference"),
     [
-        (lambda x: statistics.fold("add", x, [0, 1]), np.sum),
-        (lambda x: statistics.fold("add", x, [1]), lambda x: x.sum(1, keepdims=True)),
+        (lambda x: statistics.reduce("add", x, [0, 1]), np.sum),
+        (lambda x: statistics.reduce("add", x, [1]), lambda x: x.sum(1, keepdims=True)),
         (lambda x: statistics.arg_extreme(x, [0, 1], greatest=True), np.argmax),
         (lambda x: ops.scan(combiner("add", i32), [x], 1), lambda x: x.cumsum(1)),
     ],
@@ -163,6 +163,6 @@ def test_a_batch_that_ends_outside_its_row(target, monkeypatch, length, axis, is
 
 def test_a_total_takes_two_launches_where_its_chunks_can_be_even(target):
     x = numbers(150, 1000)
-    total = evaluate(lambda x: statistics.fold("add", x, [0, 1]), x, compiler=Compiler(target))
+    total = evaluate(lambda x: statistics.reduce("add", x, [0, 1]), x, compiler=Compiler(target))
     assert total == x.sum()
     assert [plan.numbers["count"] for plan in target.plans] == [50, 1]

@@ -28,7 +28,7 @@ def add(*tensors):
 
 def test_a_program_is_a_graph_and_prints():
     x = ops.placeholder(f32, (4, 6))
-    total = statistics.fold("add", ops.map(exp, x.transpose(0, 1)), [1])
+    total = statistics.reduce("add", ops.map(exp, x.transpose(0, 1)), [1])
     graph = TensorGraph([total.node])
     check_conformance(lambda: graph)
     assert gp.topological_order(graph)[-1] is total.node
@@ -49,7 +49,7 @@ def test_a_program_is_a_graph_and_prints():
         (lambda x: [ops.map(exp, x), ops.map(sin, x)], 1, False),
         (lambda x: add(x, add(x.select(0, 0), x.select(0, 1))), 1, False),
         (lambda x: add(x, ops.map(exp, x.select(0, 0))), 2, True),
-        (lambda x: add(x, statistics.fold("add", x, [1]).transpose(0, 1)), 2, True),
+        (lambda x: add(x, statistics.reduce("add", x, [1]).transpose(0, 1)), 2, True),
     ],
 )
 def test_launches(function, launches, has_arena):
@@ -100,10 +100,10 @@ def test_the_arena_is_reused():
 
 
 FOLDS = {
-    "everything": (lambda x: statistics.fold("add", x, [0, 1]), (1001, 517), np.sum),
-    "columns": (lambda x: statistics.fold("add", x, [0]), (5003, 300), lambda x: x.sum(0)),
-    "three columns": (lambda x: statistics.fold("add", x, [0]), (400_009, 3), lambda x: x.sum(0)),
-    "two long rows": (lambda x: statistics.fold("add", x, [1]), (2, 700_001), lambda x: x.sum(1)),
+    "everything": (lambda x: statistics.reduce("add", x, [0, 1]), (1001, 517), np.sum),
+    "columns": (lambda x: statistics.reduce("add", x, [0]), (5003, 300), lambda x: x.sum(0)),
+    "three columns": (lambda x: statistics.reduce("add", x, [0]), (400_009, 3), lambda x: x.sum(0)),
+    "two long rows": (lambda x: statistics.reduce("add", x, [1]), (2, 700_001), lambda x: x.sum(1)),
     "a long scan": (
         lambda x: ops.scan(combiner("add", f64), [ops.cast(x, f64)], 1)[0],
         (1, 700_001),
@@ -132,7 +132,7 @@ def test_long_folds_are_spread_over_threads_and_do_not_depend_on_their_number(na
 @pytest.mark.parametrize("axes", [[1], [0], [0, 1]], ids=str)
 def test_a_new_shape_needs_no_new_machine_code(monkeypatch, axes):
     def function(x):
-        total = statistics.fold("add", ops.map(sin, x), axes)
+        total = statistics.reduce("add", ops.map(sin, x), axes)
         total.node.may_grow = True
         return total
 

@@ -108,11 +108,11 @@ STEPS = {
         ),
     ),
     "sum": (
-        lambda x, y, k: statistics.fold("add", x, axes(x, k)),
+        lambda x, y, k: statistics.reduce("add", x, axes(x, k)),
         lambda x, y, k: x.sum(axes(x, k), np.int32, keepdims=True),
     ),
     "centre": (
-        lambda x, y, k: ops.map(lambda a, b: a - b, x, statistics.fold("maximum", x, axes(x, k))),
+        lambda x, y, k: ops.map(lambda a, b: a - b, x, statistics.reduce("maximum", x, axes(x, k))),
         lambda x, y, k: x - x.max(axes(x, k), keepdims=True),
     ),
     "argmax": (
@@ -228,7 +228,7 @@ def test_programs_without_avx(small_chunks, case):
 def test_an_index_out_of_range_raises_even_under_a_reduction(name, bad):
     def bag(table, words):
         rows = indexing.checked(words, 5, OUTSIDE).unsqueeze(1)
-        return statistics.fold("add", indexing.gather(table, {0: rows}), [0])
+        return statistics.reduce("add", indexing.gather(table, {0: rows}), [0])
 
     with pytest.raises(IndexError, match="outside"):
         evaluate(bag, np.ones((5, 40), np.int32), np.array([0, bad, 4]), compiler=compiler(name))

@@ -44,8 +44,10 @@ def counting_launches():
 
 def kernels(session):
     """The kernels that have been compiled."""
-    stages = (stage for executor in session._executors.values() for stage in executor.stages)
-    return [kernel.code for stage in stages for kernel in stage.run.kernels]
+    partitions = (
+        partition for executor in session._executors.values() for partition in executor.partitions
+    )
+    return [kernel.code for partition in partitions for kernel in partition.run.kernels]
 
 
 def normal(*shape, seed=0):

@@ -25,7 +25,7 @@ from gpu_vectorize._tensor.ir import ops, strides
 from gpu_vectorize._tensor.ir.graph import TensorGraph, claim
 from gpu_vectorize._tensor.ir.launches import Target
 from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.nodes import Fold, Input, Node, Origin, Scatter
+from gpu_vectorize._tensor.ir.nodes import Input, Node, Origin, Reduction, Scatter
 from gpu_vectorize._tensor.ir.strides import ShapeError
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 from gpu_vectorize._tensor.library import (
@@ -49,7 +49,6 @@ __all__ = [
     "CompileError",
     "Compiler",
     "Cpu",
-    "Fold",
     "Function",
     "FusedKernel",
     "GradientError",
@@ -59,6 +58,7 @@ __all__ = [
     "Origin",
     "Plan",
     "Preparation",
+    "Reduction",
     "Scatter",
     "ShapeError",
     "Target",

@@ -18,7 +18,7 @@ from gpu_vectorize._tensor.ir.layout import Ints
 from gpu_vectorize._tensor.ir.nodes import Input, Iota, Node, Scalar
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.passes.freezing import take_frozen
-from gpu_vectorize._tensor.passes.splitting import split_folds
+from gpu_vectorize._tensor.passes.splitting import split_reductions
 from gpu_vectorize._tensor.profiling import Work, describe
 from gpu_vectorize._tensor.schedule.codegen import Compiler, FusedKernel
 from gpu_vectorize._tensor.schedule.commands import CommandWriter, ExternCall
@@ -101,7 +101,7 @@ def compile_plan(
     """
     updates = updates or {}
     wanted = [*outputs, *((content, old.strides) for old, content in updates.items())]
-    roots = split_folds(_own_nodes(wanted), on_gpu=compiler.target.is_gpu)
+    roots = split_reductions(_own_nodes(wanted), on_gpu=compiler.target.is_gpu)
     nodes = [x.node for x in inputs]
     preparations = []
     for source, key, pack, stand_in in take_frozen(roots):

@@ -43,7 +43,7 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
 _CPU = "CPUExecutionProvider"
 # After this many nodes have turned out to have no kernel, ONNX Runtime gets the whole model.
-_MOST_SURPRISES = 4
+_MOST_RETRIES = 4
 _PICKLE_FORMAT = 2  # format 1 calls the class itself
 
 
@@ -103,7 +103,7 @@ class InferenceSession:
         self._positions = {str(value.name): n for n, value in enumerate(program.main.outputs())}
         self._calls: dict[tuple[str, ...], tuple[list[Parameter], Executor]] = {}
         self._executors: dict[frozenset[ir.Value], Executor] = {}
-        self._surprises = 0
+        self._retries = 0
         self._lock = threading.Lock()
         required = [value for value in self._parameters if value.const_value is None]
         try:
@@ -171,7 +171,7 @@ class InferenceSession:
     def explain(self) -> str:
         """What runs where, and why."""
         executor = list(self._executors.values())[-1]
-        return explain.explain(executor.stages, executor.handed)
+        return explain.explain(executor.partitions, executor.fallback_nodes)
 
     def __reduce__(self) -> tuple[Callable[..., InferenceSession], tuple[Any, ...]]:
         """A pickle holds the options, and the model or, if it has other files, its path."""
@@ -226,7 +226,7 @@ class InferenceSession:
             return placement.whole(self._program, str(self._whole[0]), {})
         if not self._refused:
             return Placement({})
-        if self._surprises > _MOST_SURPRISES or not all(
+        if self._retries > _MOST_RETRIES or not all(
             each.is_tensor for each in self._parameters.values()
         ):
             return placement.whole(self._program, "the whole model was handed over", self._refused)
@@ -236,14 +236,14 @@ class InferenceSession:
         """Place the nodes again, now that a trace has met one that has no kernel."""
         with self._lock:
             if executor in self._executors.values():
-                before = self._refused, self._surprises, self._executors
+                before = self._refused, self._retries, self._executors
                 self._refused = self._refused | screening.blamed(self._program, error)
-                self._surprises, self._executors = self._surprises + 1, {}
+                self._retries, self._executors = self._retries + 1, {}
                 try:
                     self._require_fallback()
                     self._executor(executor.inputs)
                 except InputError:  # this call fails, and those that worked still do
-                    self._refused, self._surprises, self._executors = before
+                    self._refused, self._retries, self._executors = before
                     raise
                 self._calls = {}
 

@@ -117,5 +117,5 @@ def _load_tile(
 
 
 def _build_tile(kernel: Kernel, variant: Variant, processor: Processor) -> TileModule:
-    write = horizontal_tile if variant.descends is None else vertical_tile
+    write = horizontal_tile if variant.moves_along_rows is None else vertical_tile
     return write(kernel, variant, processor)

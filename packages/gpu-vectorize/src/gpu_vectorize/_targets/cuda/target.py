@@ -24,7 +24,7 @@ from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan, Va
 from gpu_vectorize._targets.cuda.rows import RowEmitter
 from gpu_vectorize._targets.llvm.signals import off_main_thread
 from gpu_vectorize._tensor.ir.launches import CodeCache, Command, Launch, Place, no_cache
-from gpu_vectorize._tensor.ir.layout import Core, Layout
+from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
 from graph_protocol import InputError
 
 _TYPICAL_LENGTH = 1024
@@ -208,6 +208,6 @@ def _contiguous(kernel: Kernel) -> Layout:
         size, declared = operand.type.itemsize, operand.declared
         if operand.has_core:
             ndim = declared.ndim if isinstance(declared, ArrayType) else 1
-            cores.append(Core((1,) * ndim, (size,) * ndim))
+            cores.append(CoreDims((1,) * ndim, (size,) * ndim))
         strides.append((0 if isinstance(declared, ArrayType) and declared.shared else size,))
     return Layout((_TYPICAL_LENGTH,), tuple(strides), tuple(cores))

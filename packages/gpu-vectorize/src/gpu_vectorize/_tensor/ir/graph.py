@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from gpu_vectorize._tensor.ir.nodes import Concat, Fold, Input, Map, Node, Origin, Scalar
+from gpu_vectorize._tensor.ir.nodes import Concat, Input, Map, Node, Origin, Reduction, Scalar
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
 
@@ -66,7 +66,7 @@ def _head(node: Node) -> str:
     match node:
         case Map(kernel=kernel):
             return f"{kind} {kernel.name}"
-        case Fold(combiner=combiner, axes=axes):
+        case Reduction(combiner=combiner, axes=axes):
             return f"{kind} {combiner} along {list(axes)}"
         case Concat(axis=number) | Scalar(value=number):
             return f"{kind} {number}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 Ints = tuple[int, ...]
 
 
-class Core(NamedTuple):
+class CoreDims(NamedTuple):
     """The axes of an array parameter that the kernel indexes itself. Strides are in bytes."""
 
     shape: Ints
@@ -42,8 +42,8 @@ class Product(NamedTuple):
     """
 
     parameter: int
-    rows: Core
-    depth: Core
+    rows: CoreDims
+    depth: CoreDims
     width: int
     transposed: bool = False
     row_loops: int = 1
@@ -78,7 +78,7 @@ class Layout:
 
     shape: Ints
     strides: tuple[Ints | None, ...]
-    cores: tuple[Core, ...] = ()
+    cores: tuple[CoreDims, ...] = ()
     contraction: Packing | Product | Attention | None = None  # only the CPU has these
     undefined: Ints = ()
     scratch: Ints = ()

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_vectorize._ir import Combiner, Kernel, Type
-from gpu_vectorize._tensor.ir.layout import Core, Ints
+from gpu_vectorize._tensor.ir.layout import CoreDims, Ints
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
 _serials = itertools.count()
@@ -85,7 +85,7 @@ class Address(Node):
     A gather is a map over one. `reach` has the axes along which it reads from there.
     """
 
-    reach: Core
+    reach: CoreDims
 
 
 @dataclass(eq=False)
@@ -107,7 +107,7 @@ class Concat(Node):
 
 
 @dataclass(eq=False)
-class Fold(Node):
+class Reduction(Node):
     """The operands are the parts of a combiner's state. The node is one `part` of the outcome.
 
     With `may_grow`, the sizes along `axes` vary between calls, and one form must suit them all.
@@ -119,11 +119,11 @@ class Fold(Node):
     may_grow: bool = False
 
 
-class Reduce(Fold):
+class Reduce(Reduction):
     """The fold of all elements along `axes`, which keep a size of 1."""
 
 
-class Scan(Fold):
+class Scan(Reduction):
     """The fold of the elements up to each one, along the only one of `axes`."""
 
 

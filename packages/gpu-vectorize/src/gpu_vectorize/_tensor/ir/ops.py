@@ -212,7 +212,7 @@ def pad(x: Tensor, axis: int, before: int, after: int, filler: Number | Tensor =
 
 
 def reduce(combiner: Combiner, parts: Sequence[Tensor], axes: Collection[int]) -> list[Tensor]:
-    """Fold the parts of a state along `axes`, which keep a size of 1."""
+    """Reduction the parts of a state along `axes`, which keep a size of 1."""
     shape = broadcast_shapes(*(x.shape for x in parts))
     parts, axes = [x.expand(shape) for x in parts], tuple(sorted(axes))
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))

@@ -30,7 +30,7 @@ from gpu_vectorize._tensor.library import statistics
 from gpu_vectorize._tensor.library.contraction import FEW_ROWS, along_depth, matmul, packed
 
 # Which rows of weights become zeros, and not NaNs: those with no key to attend to, or all.
-Zeroed: TypeAlias = Literal["none", "empty", "all"]
+MaskedRows: TypeAlias = Literal["none", "empty", "all"]
 
 # A key whose logit is this far below the peak gets no weight. Its true weight, or a product with
 # it, could be subnormal, and Intel's processors are twenty times slower on those.
@@ -39,35 +39,35 @@ _NEGLIGIBLE = -70.0
 _PEAK = Combiner.of("peak", {"x": (f32, -math.inf)}, lambda a, b: [(a > b).select(a, b)])
 
 
-class Edit(NamedTuple):
+class ScoreModifier(NamedTuple):
     """A step from scores to logits: a function of a score and of these operands' elements."""
 
     emit: Callable[..., Value]
     operands: Sequence[Tensor]
 
 
-def scaled(factor: float) -> Edit:
-    return Edit(_scaled, [ops.scalar(factor, f32)])
+def scaled(factor: float) -> ScoreModifier:
+    return ScoreModifier(_scaled, [ops.scalar(factor, f32)])
 
 
-def capped(limit: float) -> Edit:
+def capped(limit: float) -> ScoreModifier:
     """Bound the scores softly."""
-    return Edit(_capped, [ops.scalar(limit, f32)])
+    return ScoreModifier(_capped, [ops.scalar(limit, f32)])
 
 
-def masked(mask: Tensor) -> Edit:
+def masked(mask: Tensor) -> ScoreModifier:
     """A boolean mask says which keys take part. Any other is added."""
-    return Edit(_masked, [mask])
+    return ScoreModifier(_masked, [mask])
 
 
-def filled(mask: Tensor, filler: Tensor, *, where: bool) -> Edit:
+def filled(mask: Tensor, filler: Tensor, *, where: bool) -> ScoreModifier:
     """Put `filler` in the place of the scores whose mask is `where`."""
-    return Edit(_filled_where_true if where else _filled_where_false, [mask, filler])
+    return ScoreModifier(_filled_where_true if where else _filled_where_false, [mask, filler])
 
 
-def causal(queries: int, keys: int, past: int = 0) -> Edit:
+def causal(queries: int, keys: int, past: int = 0) -> ScoreModifier:
     """Query `i` attends to the keys up to `i + past`."""
-    return Edit(
+    return ScoreModifier(
         _causal, [Tensor(ops.iota(queries + keys, i32).node, (queries, keys), (1, -1), past)]
     )
 
@@ -100,11 +100,11 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    edits: Sequence[Edit],
+    modifiers: Sequence[ScoreModifier],
     processor: Processor,
-    zeroed: Zeroed = "empty",
+    masked_rows: MaskedRows = "empty",
 ) -> Tensor:
-    """`softmax(edits(query @ key.T)) @ value`, as float32. Leading axes broadcast.
+    """`softmax(modifiers(query @ key.T)) @ value`, as float32. Leading axes broadcast.
 
     There is at least one edit, and its operands broadcast to the scores.
     """
@@ -115,25 +115,25 @@ def attend(
     shape = (*batch, queries, keys)
     if queries <= FEW_ROWS or keys == 1:
         logits = matmul(query, key.transpose(-1, -2), processor)
-        for emit, given in edits:
+        for emit, given in modifiers:
             logits = ops.map(emit, logits, *(x.expand(shape) for x in given))
-        softmax = statistics.safe_softmax if zeroed == "empty" else statistics.softmax
+        softmax = statistics.safe_softmax if masked_rows == "empty" else statistics.softmax
         weights = softmax(logits, [logits.ndim - 1])
         return matmul(
-            ops.map(_unless_nan, weights) if zeroed == "all" else weights, value, processor
+            ops.map(_unless_nan, weights) if masked_rows == "all" else weights, value, processor
         )
 
     operands = (
         along_depth(ops.cast(query, f32)).expand((*batch, queries, depth)),
         packed(ops.cast(key, f32).transpose(-1, -2).expand((*batch, depth, keys)), processor),
         packed(ops.cast(value, f32).expand((*batch, *value.shape[-2:])), processor),
-        *(_streamed(x).expand(shape) for edit in edits for x in edit.operands),
+        *(_streamed(x).expand(shape) for edit in modifiers for x in edit.operands),
     )
-    steps = tuple((emit, tuple(map(_declared, given))) for emit, given in edits)
+    steps = tuple((emit, tuple(map(_declared, given))) for emit, given in modifiers)
     result = (*batch, queries, value.shape[-1])
     # The heads of one query are neighbours, as the product that follows wants them.
     order = (0, len(batch), *range(1, len(batch)), len(batch) + 1) if batch else (0, 1)
-    kernel = _softmax_kernel(steps, zeroed, processor.has_fma)
+    kernel = _softmax_kernel(steps, masked_rows, processor.has_fma)
     return Attend(f32, result, dense_strides(result, order), operands, kernel).whole
 
 
@@ -153,17 +153,17 @@ def _unless_nan(x: Value) -> Value:
 
 @functools.cache
 def _softmax_kernel(
-    edits: tuple[tuple[Callable[..., Value], tuple[Declared, ...]], ...],
-    zeroed: Zeroed,
+    modifiers: tuple[tuple[Callable[..., Value], tuple[Declared, ...]], ...],
+    masked_rows: MaskedRows,
     has_fma: bool,
 ) -> Kernel:
     b = Builder("attention")
     logit = b.parameter(f32)
-    for emit, declared in edits:
+    for emit, declared in modifiers:
         logit = emit(logit, *map(b.parameter, declared))
     (peak,) = b.reduce(_PEAK, logit)
     is_empty = peak.eq(-math.inf)
     weight = exp_above(Floats(b, f32, has_fma), logit - is_empty.select(0, peak), _NEGLIGIBLE)
     (total,) = b.reduce(combiner("add", f32), weight)
-    weight = weight * is_empty.select(math.nan if zeroed == "none" else 0, 1 / total)
-    return b.finish([_unless_nan(weight) if zeroed == "all" else weight])
+    weight = weight * is_empty.select(math.nan if masked_rows == "none" else 0, 1 / total)
+    return b.finish([_unless_nan(weight) if masked_rows == "all" else weight])

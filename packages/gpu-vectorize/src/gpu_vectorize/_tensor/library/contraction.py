@@ -103,7 +103,7 @@ def _by_reduction(left: Tensor, right: Tensor) -> Tensor:
     for row in range(left.shape[-2]):
         column = ops.in_memory(left).slice(left.ndim - 2, row, row + 1).transpose(-1, -2)
         terms = ops.map(product_term, right, stored(column))
-        rows.append(statistics.fold("add", terms, [terms.ndim - 2]))
+        rows.append(statistics.reduce("add", terms, [terms.ndim - 2]))
     return ops.concat(rows, rows[0].ndim - 2)
 
 

@@ -87,7 +87,7 @@ def _channels_last_windows(x: Tensor, windows: Sequence[pooling.Window]) -> Tens
     padded = ops.in_memory(pooling.padded(x, windows, 0))
     if padded.strides[1] != 1 and x.shape[1] > 1:
         padded = ops.copy(padded, dense_strides(padded.shape, (0, *range(2, x.ndim), 1)))
-    return pooling.slid(stored(padded), windows)
+    return pooling.sliding_windows(stored(padded), windows)
 
 
 def _depthwise(spread: Tensor, weight: Tensor, rank: int) -> Tensor:
@@ -99,7 +99,7 @@ def _depthwise(spread: Tensor, weight: Tensor, rank: int) -> Tensor:
     assert filters is not None
     if math.prod(weight.shape[2:]) > _MOST_UNROLLED_TAPS:
         axes = range(2 + rank, spread.ndim)
-        return statistics.fold("add", ops.map(product_term, spread, filters), axes).squeeze(*axes)
+        return statistics.reduce("add", ops.map(product_term, spread, filters), axes).squeeze(*axes)
     return ops.map(_dot, *pooling.taps(spread, rank), *pooling.taps(filters, rank))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from gpu_vectorize._ir import ArrayType, Builder, Failure, Kernel, Type, Value, boolean, f32, i64
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.layout import Core, Ints
+from gpu_vectorize._tensor.ir.layout import CoreDims, Ints
 from gpu_vectorize._tensor.ir.nodes import Address, Iota, Map, Scalar, Scatter
 from gpu_vectorize._tensor.ir.strides import ShapeError, broadcast_shapes
 from gpu_vectorize._tensor.ir.tensor import Tensor
@@ -65,7 +65,7 @@ def _gather(x: Tensor, indices: Mapping[int, Tensor], depth: int) -> Tensor:
             offset = ops.map(lambda i, step: i * step, index, stride)
         else:
             offset = ops.map(lambda i, step, rest: i * step + rest, index, stride, offset)
-    reach = Core(
+    reach = CoreDims(
         tuple(x.shape[axis] for axis in indices),
         tuple(x.strides[axis] * x.type.itemsize for axis in indices),
     )

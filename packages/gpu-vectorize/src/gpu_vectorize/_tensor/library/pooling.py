@@ -53,7 +53,7 @@ def _clipped_to(x: Tensor, windows: Sequence[Window]) -> list[Window]:
 
 def windowed(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
     """The windows of `x`. The axes along a window come last."""
-    return slid(padded(x, windows, filler), windows)
+    return sliding_windows(padded(x, windows, filler), windows)
 
 
 def padded(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
@@ -62,7 +62,7 @@ def padded(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
     return x
 
 
-def slid(x: Tensor, windows: Sequence[Window]) -> Tensor:
+def sliding_windows(x: Tensor, windows: Sequence[Window]) -> Tensor:
     """The windows of a tensor that is padded already."""
     for axis, each in enumerate(windows, x.ndim - len(windows)):
         x = x.windows(axis, each.size, each.step, each.dilation)
@@ -79,14 +79,14 @@ def taps(spread: Tensor, rank: int) -> list[Tensor]:
 
 
 def pool(opcode: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Fold each window with `add`, `minimum` or `maximum`. Padding takes no part."""
+    """Reduction each window with `add`, `minimum` or `maximum`. Padding takes no part."""
     if any(not each.count for each in windows):
         counts = (each.count for each in windows)
         return ops.full((*x.shape[: x.ndim - len(windows)], *counts), 0, x.type)
     spread = windowed(x, _clipped_to(x, windows), *combiner(opcode, x.type).identity)
     axes = range(x.ndim, spread.ndim)
     if statistics.count(spread, axes) > _MOST_UNROLLED:
-        return statistics.fold(opcode, spread, axes).squeeze(*axes)
+        return statistics.reduce(opcode, spread, axes).squeeze(*axes)
     return ops.map(_folded, opcode, *taps(spread, len(windows)))
 
 
@@ -106,7 +106,7 @@ def arg_pool(x: Tensor, windows: Sequence[Window], pooled: Tensor) -> Tensor:
     places = windowed(ops.reshape(numbers, shape), windows, -1)
     spread, axes = windowed(x, windows, 0), range(x.ndim, x.ndim + len(windows))
     extreme = ops.reshape(pooled, pooled.shape + (1,) * len(windows))
-    best = statistics.fold("maximum", ops.map(_rank, spread, places, extreme), axes)
+    best = statistics.reduce("maximum", ops.map(_rank, spread, places, extreme), axes)
     return ops.map(lambda rank: (rank < 0).select(~rank, rank).cast(i64), best.squeeze(*axes))
 
 
@@ -167,7 +167,7 @@ def overlap_add(x: Tensor, axis: int, window: Window) -> Tensor:
     x = ops.pad(x, axis, pieces - 1, pieces - 1)
     terms = x.windows(axis, pieces).flip(axis + 1).diagonal(axis + 1, x.ndim)
     if pieces > _MOST_UNROLLED:
-        total = statistics.fold("add", terms, [terms.ndim - 1]).squeeze(terms.ndim - 1)
+        total = statistics.reduce("add", terms, [terms.ndim - 1]).squeeze(terms.ndim - 1)
     else:
         total = ops.map(_folded, "add", *taps(terms, 1))
     length, end = (count + pieces - 1) * step, window.before + window.count

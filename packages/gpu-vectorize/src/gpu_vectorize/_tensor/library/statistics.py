@@ -29,7 +29,7 @@ from gpu_vectorize._tensor.ir.tensor import Tensor
 Axes = Collection[int]
 
 
-def fold(opcode: str, x: Tensor, axes: Axes) -> Tensor:
+def reduce(opcode: str, x: Tensor, axes: Axes) -> Tensor:
     """Reduce with `add`, `mul`, `minimum` or `maximum`."""
     return ops.reduce(combiner(opcode, x.type), [x], axes)[0]
 
@@ -39,7 +39,7 @@ def count(x: Tensor, axes: Axes) -> int:
 
 
 def mean(x: Tensor, axes: Axes) -> Tensor:
-    return ops.map(lambda a, n: a / n, fold("add", x, axes), ops.scalar(count(x, axes), x.type))
+    return ops.map(lambda a, n: a / n, reduce("add", x, axes), ops.scalar(count(x, axes), x.type))
 
 
 def two_pass_moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
@@ -85,33 +85,33 @@ def _variance(mean_square: Value, mean: Value) -> Value:
 
 
 def softmax(x: Tensor, axes: Axes) -> Tensor:
-    weight = ops.map(lambda a, peak: exp(a - peak), x, fold("maximum", x, axes))
-    scale = ops.map(lambda total: 1 / total, fold("add", weight, axes))
+    weight = ops.map(lambda a, peak: exp(a - peak), x, reduce("maximum", x, axes))
+    scale = ops.map(lambda total: 1 / total, reduce("add", weight, axes))
     return ops.map(lambda w, s: w * s, weight, scale)
 
 
 def safe_softmax(x: Tensor, axes: Axes) -> Tensor:
     """As `softmax`, but a row of nothing but minus infinity gives zeros."""
-    peak = fold("maximum", x, axes)
+    peak = reduce("maximum", x, axes)
     weight = ops.map(lambda a, p: exp(a - p.eq(-math.inf).select(0, p)), x, peak)
-    scale = ops.map(lambda total: total.eq(0).select(0, 1 / total), fold("add", weight, axes))
+    scale = ops.map(lambda total: total.eq(0).select(0, 1 / total), reduce("add", weight, axes))
     return ops.map(lambda w, s: w * s, weight, scale)
 
 
 def log_softmax(x: Tensor, axes: Axes) -> Tensor:
     """The peak's own weight of 1 stays out of the sum, so a probability near 1 keeps its digits."""
-    shifted = ops.map(lambda a, peak: a - peak, x, fold("maximum", x, axes))
-    rest = fold("add", ops.map(lambda a: a.eq(0).select(0, exp(a)), shifted), axes)
-    peaks = fold("add", ops.map(lambda a: a.eq(0).cast(a.type), shifted), axes)
+    shifted = ops.map(lambda a, peak: a - peak, x, reduce("maximum", x, axes))
+    rest = reduce("add", ops.map(lambda a: a.eq(0).select(0, exp(a)), shifted), axes)
+    peaks = reduce("add", ops.map(lambda a: a.eq(0).cast(a.type), shifted), axes)
     return ops.map(
         lambda a, s: a - s, shifted, ops.map(lambda r, n: log1p(r + (n - 1)), rest, peaks)
     )
 
 
 def logsumexp(x: Tensor, axes: Axes) -> Tensor:
-    peak = fold("maximum", x, axes)
+    peak = reduce("maximum", x, axes)
     shift = ops.map(lambda p: abs(p).eq(math.inf).select(0, p), peak)
-    total = fold("add", ops.map(lambda a, s: exp(a - s), x, shift), axes)
+    total = reduce("add", ops.map(lambda a, s: exp(a - s), x, shift), axes)
     return ops.map(lambda t, s: log(t) + s, total, shift)
 
 

@@ -21,7 +21,7 @@ from gpu_vectorize._ir import Combiner, Value, combiner, f32, f64, inline
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph, claim
 from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.nodes import Fold, Map, Node, Scan
+from gpu_vectorize._tensor.ir.nodes import Map, Node, Reduction, Scan
 from gpu_vectorize._tensor.ir.strides import memory_order
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 
@@ -37,7 +37,7 @@ _CHUNKS_PER_BLOCK = 8  # fewer are not worth more launches, or the loss of fusio
 _GPU_COLUMN_CHUNKS = 4  # on a GPU several threads share a column, so its chunks can be longer
 
 
-def split_folds(outputs: Sequence[Node], *, on_gpu: bool) -> list[Node]:
+def split_reductions(outputs: Sequence[Node], *, on_gpu: bool) -> list[Node]:
     """Rewrite the graph behind `outputs` in place, and return the nodes that stand for them."""
     splitter, new = _Splitter(on_gpu), dict[Node, Node]()
     for node in TensorGraph(outputs).nodes():
@@ -47,8 +47,8 @@ def split_folds(outputs: Sequence[Node], *, on_gpu: bool) -> list[Node]:
                 dataclasses.replace(x, node=new.get(x.node, x.node)) for x in node.operands
             )
         if isinstance(node, Map):
-            splitter.note_seams(node)
-        elif isinstance(node, Fold):
+            splitter.note_split_points(node)
+        elif isinstance(node, Reduction):
             new[node] = splitter.replacement(node)
     return [new.get(node, node) for node in outputs]
 
@@ -57,12 +57,12 @@ class _Splitter:
     def __init__(self, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
         # The strides of a map at which a loop over it must be split, as for a broadcast operand.
-        self._seams: dict[Node, set[int]] = {}
+        self._split_points: dict[Node, set[int]] = {}
         self._fold = functools.cache(self._fold_once)  # the parts of one state share their stages
 
-    def note_seams(self, node: Map) -> None:
+    def note_split_points(self, node: Map) -> None:
         axes = [a for a in memory_order(node.shape, node.strides) if node.shape[a] > 1]
-        self._seams[node] = {
+        self._split_points[node] = {
             node.strides[outer]
             for outer, inner in pairwise(axes)
             if not self._merge(node.operands, outer, inner)
@@ -72,11 +72,11 @@ class _Splitter:
         """Whether one loop can walk two axes, here and in the maps that compute the operands."""
         return all(
             x.strides[outer] == x.strides[inner] * x.shape[inner]
-            and x.strides[outer] not in self._seams.get(x.node, ())
+            and x.strides[outer] not in self._split_points.get(x.node, ())
             for x in operands
         )
 
-    def replacement(self, node: Fold) -> Node:
+    def replacement(self, node: Reduction) -> Node:
         key = isinstance(node, Scan), node.combiner, node.operands, node.axes, node.may_grow
         result = ops.copy(self._fold(*key)[node.part], node.strides)
         if node.origin:

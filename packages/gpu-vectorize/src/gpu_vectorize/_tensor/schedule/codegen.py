@@ -25,7 +25,7 @@ from gpu_vectorize._ir import (
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Target, no_cache
 from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.nodes import Address, Concat, Fold, Iota, Map, Node, Scan
+from gpu_vectorize._tensor.ir.nodes import Address, Concat, Iota, Map, Node, Reduction, Scan
 from gpu_vectorize._tensor.schedule.nests import Element, Nest
 
 _MOST_NAMES = 6
@@ -45,7 +45,7 @@ class _Apply(NamedTuple):
     operands: Ints
 
 
-class _Fold(NamedTuple):
+class _Reduction(NamedTuple):
     opcode: str
     combiner: Combiner
     part: int
@@ -53,7 +53,7 @@ class _Fold(NamedTuple):
 
 
 # A parameter, or an operation on earlier terms, which are given by their positions.
-_Term: TypeAlias = Declared | _Apply | _Fold
+_Term: TypeAlias = Declared | _Apply | _Reduction
 
 
 class Compiler:
@@ -114,8 +114,10 @@ def _parameter(node: Node) -> Declared:
 def _operation(node: Node, operands: Ints) -> _Term:
     if isinstance(node, Map):
         return _Apply(node.kernel, operands)
-    assert isinstance(node, Fold)
-    return _Fold("scan" if isinstance(node, Scan) else "reduce", node.combiner, node.part, operands)
+    assert isinstance(node, Reduction)
+    return _Reduction(
+        "scan" if isinstance(node, Scan) else "reduce", node.combiner, node.part, operands
+    )
 
 
 def _lowered(terms: Sequence[_Term], results: Ints, name: str) -> Kernel:
@@ -125,7 +127,7 @@ def _lowered(terms: Sequence[_Term], results: Ints, name: str) -> Kernel:
         match term:
             case _Apply(kernel, operands):
                 values += inline(builder, kernel, [values[n] for n in operands])
-            case _Fold(opcode, combiner, part, operands):
+            case _Reduction(opcode, combiner, part, operands):
                 states = [values[n] for n in operands]
                 values.append(builder.emit(opcode, states, combiner.types, combiner)[part])
             case _:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_vectorize._ir import Type, i64
 from gpu_vectorize._tensor.ir.launches import Command, Place
-from gpu_vectorize._tensor.ir.layout import Attention, Core, Ints, Layout, Packing, Product
+from gpu_vectorize._tensor.ir.layout import Attention, CoreDims, Ints, Layout, Packing, Product
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
     Attend,
@@ -163,7 +163,7 @@ def _product(parameter: int, node: Contract, row_loops: int) -> Product:
     first, split = len(node.shape) - 2, rows.ndim - node.depth_axes
     depth = _merged(_core(rows, range(split, rows.ndim)))
     if depth.strides[-1] != rows.type.itemsize:  # runs of one element
-        depth = Core((*depth.shape, 1), (*depth.strides, rows.type.itemsize))
+        depth = CoreDims((*depth.shape, 1), (*depth.strides, rows.type.itemsize))
     return Product(
         parameter,
         _merged(_core(rows, range(first, split))),
@@ -174,13 +174,13 @@ def _product(parameter: int, node: Contract, row_loops: int) -> Product:
     )
 
 
-def _core(x: Tensor, axes: Sequence[int]) -> Core:
-    return Core(
+def _core(x: Tensor, axes: Sequence[int]) -> CoreDims:
+    return CoreDims(
         tuple(x.shape[a] for a in axes), tuple(x.strides[a] * x.type.itemsize for a in axes)
     )
 
 
-def _merged(core: Core) -> Core:
+def _merged(core: CoreDims) -> CoreDims:
     """The same elements in the same order, with the fewest axes and at least one."""
     axes: list[tuple[int, int]] = []
     for size, stride in zip(*core, strict=True):
@@ -188,7 +188,7 @@ def _merged(core: Core) -> Core:
             axes[-1] = axes[-1][0] * size, stride
         elif size > 1:
             axes.append((size, stride))
-    return Core(*zip(*axes or [(1, 0)], strict=True))
+    return CoreDims(*zip(*axes or [(1, 0)], strict=True))
 
 
 def _strides(elements: Sequence[Element]) -> tuple[Ints | None, ...]:

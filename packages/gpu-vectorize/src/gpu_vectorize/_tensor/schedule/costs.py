@@ -15,10 +15,10 @@ from gpu_vectorize._tensor.ir.nodes import (
     Attend,
     Concat,
     Contract,
-    Fold,
     Iota,
     Map,
     Node,
+    Reduction,
     Scalar,
     Scatter,
 )
@@ -73,7 +73,7 @@ def arithmetic_of(nodes: Sequence[Node]) -> float:
     """The cost of some nodes for one element, apart from moving it. A fold counts as costly."""
     maps = (node for node in nodes if isinstance(node, Map))
     indexes = any(isinstance(node, Address | Scatter) for node in nodes)
-    if any(isinstance(node, Fold | Contract | Attend) for node in nodes):
+    if any(isinstance(node, Reduction | Contract | Attend) for node in nodes):
         return math.inf
     return 0 if indexes else sum(node.kernel.cost for node in maps)
 

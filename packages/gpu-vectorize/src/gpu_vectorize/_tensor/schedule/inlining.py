@@ -15,7 +15,16 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from gpu_vectorize._tensor.ir.nodes import Address, Concat, Contract, Fold, Iota, Map, Node, Scalar
+from gpu_vectorize._tensor.ir.nodes import (
+    Address,
+    Concat,
+    Contract,
+    Iota,
+    Map,
+    Node,
+    Reduction,
+    Scalar,
+)
 from gpu_vectorize._tensor.ir.strides import memory_order
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.schedule.accesses import Cut, Split, operands_of
@@ -51,8 +60,8 @@ def build_nests(order: Sequence[Node], outputs: Collection[Node]) -> dict[Node, 
         if isinstance(node, Map | Concat):
             if node in needed or node.is_reused or not inliner.inline_everywhere(node, costs):
                 stored[node] = inliner.own_nests(node)
-        elif isinstance(node, Fold):
-            stored[node] = inliner.fold_nest(node)
+        elif isinstance(node, Reduction):
+            stored[node] = inliner.reduction_nest(node)
         elif isinstance(node, Contract):
             needed.update(x.node for x in node.operands)
             stored[node] = [_product_nest(node)]
@@ -97,7 +106,7 @@ class _Inliner:
                 assert fits, "a node fits its own loops"
         return draft.pieces
 
-    def fold_nest(self, node: Fold) -> list[_Draft]:
+    def reduction_nest(self, node: Reduction) -> list[_Draft]:
         shape = node.operands[0].shape
         axes = memory_order(shape, *(x.strides for x in node.operands))
         result, operands = _element(node.whole, axes), [_element(x, axes) for x in node.operands]

@@ -83,7 +83,7 @@ def plan_memory(
     graph = _TaskGraph(tasks, inputs, [*outputs, *updates.values()])
     lives = live_ranges(graph, free_inputs=True)
     # A scatter goes on in the memory of its first operand.
-    heirs = {t.work.operands[0].node: t.work for t in tasks if isinstance(t.work, Scatter)}
+    in_place = {t.work.operands[0].node: t.work for t in tasks if isinstance(t.work, Scatter)}
     plan = MemoryPlan({node: Place(n) for n, node in enumerate(inputs)})
 
     def can_overwrite(old: Node, new: Node) -> bool:
@@ -109,15 +109,15 @@ def plan_memory(
     dying = defaultdict[int, list[Node]](list)
     for step, task in enumerate(tasks):
         for node in graph.defines(task):
-            heir = heirs.get(node, node)
-            if heir not in plan.places:
+            final = in_place.get(node, node)
+            if final not in plan.places:
                 size = -(-extent(node.shape, node.strides) * node.type.itemsize // _ALIGNMENT)
                 fitting = (x for x in dying[step] if x in owned and owned[x][1] == size)
                 freed = next((x for x in fitting if _reads_in_step(task, x, node)), None)
-                owned[heir] = owned.pop(freed) if freed else (arena.take(size), size)
-                plan.places[heir] = Place(len(inputs) + len(outputs), owned[heir][0] * _ALIGNMENT)
-                dying[lives[heir].stop - 1].append(heir)
-            plan.places[node] = plan.places[heir]
+                owned[final] = owned.pop(freed) if freed else (arena.take(size), size)
+                plan.places[final] = Place(len(inputs) + len(outputs), owned[final][0] * _ALIGNMENT)
+                dying[lives[final].stop - 1].append(final)
+            plan.places[node] = plan.places[final]
         arena.give_back(owned.pop(node) for node in dying.pop(step, ()) if node in owned)
     plan.arena_bytes = arena.end * _ALIGNMENT
     return plan

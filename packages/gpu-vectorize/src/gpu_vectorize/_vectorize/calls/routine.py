@@ -14,7 +14,7 @@ from gpu_vectorize._passes.overflow import has_exact_ops
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._python import Buffer
 from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Launch, Target
-from gpu_vectorize._tensor.ir.layout import Core, Ints, Layout, broadcast_strides
+from gpu_vectorize._tensor.ir.layout import CoreDims, Ints, Layout, broadcast_strides
 from gpu_vectorize._vectorize.calls.geometry import (
     Geometry,
     broadcast_shapes,
@@ -224,7 +224,7 @@ class Routine:
             outer, core = _split(operand, geometry)
             strides.append(broadcast_strides(*outer, len(loop)) if geometry else None)
             if isinstance(operand.declared, ArrayType):
-                cores.append(Core(*core))
+                cores.append(CoreDims(*core))
         operands = dict(zip(self.launch_order, itertools.count(len(arguments)), strict=False))
         given = {position for position, out in enumerate(outs) if out}
         spare = range(self.output_count, len(output_buffers))

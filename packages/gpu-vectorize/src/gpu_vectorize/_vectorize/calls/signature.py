@@ -1,4 +1,4 @@
-"""Core dimensions, written as for a generalized ufunc: `(n),(n)->()`."""
+"""CoreDims dimensions, written as for a generalized ufunc: `(n),(n)->()`."""
 
 from __future__ import annotations
 

@@ -254,8 +254,8 @@ def _replication_pad_backward(x: Tensor, self: Tensor, padding: Sequence[int]) -
         # Once a cut is undone, each end takes the sum of its own gradient and its copies'.
         grad = ops.pad(grad, axis, max(-before, 0), max(-after, 0))
         ends = (max(before, 0) + 1, -max(after, 0) - 1) if self.shape[axis] > 1 else (None, None)
-        first = statistics.fold("add", grad.slice(axis, 0, ends[0]), [axis])
-        last = statistics.fold("add", grad.slice(axis, ends[1], None), [axis])
+        first = statistics.reduce("add", grad.slice(axis, 0, ends[0]), [axis])
+        last = statistics.reduce("add", grad.slice(axis, ends[1], None), [axis])
         grad = (
             first if ends[0] is None else ops.concat([first, grad.slice(axis, *ends), last], axis)
         )

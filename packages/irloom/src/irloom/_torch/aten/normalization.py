@@ -41,7 +41,7 @@ _softmaxes("_safe_softmax", statistics.safe_softmax)
 @lowers("_softmax_backward_data")
 def _softmax_backward(x: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     grad, y = widened(x), widened(output)
-    total = statistics.fold("add", ops.multiply(grad, y), axes_of(x, dim))
+    total = statistics.reduce("add", ops.multiply(grad, y), axes_of(x, dim))
     return ops.cast(ops.map(lambda g, y, t: y * (g - t), grad, y, total), type_of(input_dtype))
 
 
@@ -96,7 +96,7 @@ def _layer_norm_backward(
         return ops.map(lambda a, m, r: (a - m) * r, widened(input), widened(mean), rstd)
 
     def over_batch(x: Tensor, like: Tensor | None) -> Tensor | None:
-        total = statistics.fold("add", x, range(axes.start)).squeeze(*range(axes.start))
+        total = statistics.reduce("add", x, range(axes.start)).squeeze(*range(axes.start))
         return like and ops.cast(total, like.type)
 
     scaled, along_row = normalization.affine(grad, weight, None), normal()

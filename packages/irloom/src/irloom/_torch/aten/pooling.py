@@ -150,7 +150,7 @@ def _adaptive_step(x: Tensor, axis: int, length: int, count: int, *, backward: b
     numbers = (ops.index_along(each, shape) for each in (axis, axis + 1))
     sizes = ops.scalar(length, ir.i64), ops.scalar(count, ir.i64)
     shares = ops.map(_uneven_share, x.unsqueeze(axis + backward), *numbers, *sizes)
-    return statistics.fold("add", shares, [folded]).squeeze(folded)
+    return statistics.reduce("add", shares, [folded]).squeeze(folded)
 
 
 def _uneven_share(

@@ -162,12 +162,12 @@ def _attention(
         attn_mask = attn_mask and attn_mask.expand((*shape[:-1], key.shape[-2])).split_axis(*groups)
         query = query.split_axis(*groups)
         key, value = key.unsqueeze(axis + 1), value.unsqueeze(axis + 1)
-    edits = [attention.scaled(scale)]
+    modifiers = [attention.scaled(scale)]
     if attn_mask:
-        edits.append(attention.masked(attn_mask))
+        modifiers.append(attention.masked(attn_mask))
     if is_causal:
-        edits.append(attention.causal(query.shape[-2], key.shape[-2]))
-    result = attention.attend(query, key, value, edits, host())
+        modifiers.append(attention.causal(query.shape[-2], key.shape[-2]))
+    result = attention.attend(query, key, value, modifiers, host())
     return ops.cast(
         ops.reshape(result, (*shape[:-1], value.shape[-1])) if is_grouped else result, query.type
     )

@@ -47,7 +47,7 @@ def _accumulated(x: Tensor, type_: ir.Type) -> Tensor:
 
 
 def _folding(opcode: str) -> Callable[[Tensor, Sequence[int]], Tensor]:
-    return lambda x, axes: statistics.fold(opcode, x, axes)
+    return lambda x, axes: statistics.reduce(opcode, x, axes)
 
 
 def _summed_type(type_: ir.Type) -> ir.Type:
@@ -66,7 +66,7 @@ def _quantifier(name: str, opcode: str) -> None:
     @lowers(f"{name} {name}.dim {name}.dims")
     def lower(x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
         axes = list(range(x.ndim)) if dim is None else axes_of(x, dim)
-        folded = statistics.fold(opcode, widened(ops.cast(x, ir.boolean)), axes)
+        folded = statistics.reduce(opcode, widened(ops.cast(x, ir.boolean)), axes)
         return _finished(folded, axes, keepdim, ir.u8 if x.type == ir.u8 else ir.boolean)
 
 
@@ -84,7 +84,7 @@ def _extreme(name: str, opcode: str) -> None:
     @lowers(f"{name}.dim")
     def value_and_index(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
         axes = axes_of(x, dim)
-        value = _finished(statistics.fold(opcode, widened(x), axes), axes, keepdim, x.type)
+        value = _finished(statistics.reduce(opcode, widened(x), axes), axes, keepdim, x.type)
         return value, index(x, dim, keepdim)
 
 
@@ -131,13 +131,13 @@ def _vector_norm(x: Tensor, ord: Any, dim: Dim, keepdim: bool, dtype: torch.dtyp
         raise Unsupported("it is a norm of integers")
     size = ops.map(Value.__abs__, _accumulated(x, type_))
     if math.isinf(ord):
-        norm = statistics.fold("maximum" if ord > 0 else "minimum", size, axes)
+        norm = statistics.reduce("maximum" if ord > 0 else "minimum", size, axes)
     elif ord == 0:
-        norm = statistics.fold("add", ops.map(lambda a: a.ne(0).cast(a.type), size), axes)
+        norm = statistics.reduce("add", ops.map(lambda a: a.ne(0).cast(a.type), size), axes)
     elif ord == 1 or statistics.count(x, axes) == 1:
-        norm = statistics.fold("add", size, axes)
+        norm = statistics.reduce("add", size, axes)
     else:
-        total = statistics.fold("add", ops.map(_power, size, float(ord)), axes)
+        total = statistics.reduce("add", ops.map(_power, size, float(ord)), axes)
         norm = ops.map(_power, total, 1 / ord)
     return _finished(norm, axes, keepdim, type_)
 

@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx.node import map_arg
 
 from fx_analysis._internal import bind
-from gpu_vectorize._internal import Fold, Origin, Tensor, claim
+from gpu_vectorize._internal import Origin, Reduction, Tensor, claim
 from irloom._torch.aten import layouts
 from irloom._torch.aten.aliases import Alias, Spec
 from irloom._torch.aten.decompositions import Expansion, definition_of, is_composite
@@ -79,7 +79,7 @@ def _label(node: fx.Node, result: Any, args: Sequence[Any]) -> None:
     assert isinstance(node.target, OpOverload)
     origin = Origin(op_name(functional(node.target)).strip("_"), node)
     for new in claim(origin, [x.value for x in aliases_in([result, args])]):
-        if isinstance(new, Fold) and node.all_input_nodes:
+        if isinstance(new, Reduction) and node.all_input_nodes:
             sizes = getattr(node.all_input_nodes[0].meta.get("val"), "shape", ())
             axes = new.axes if len(sizes) == len(new.shape) else range(len(sizes))
             new.may_grow = any(isinstance(sizes[axis], torch.SymInt) for axis in axes)

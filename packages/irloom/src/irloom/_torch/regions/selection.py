@@ -13,7 +13,7 @@ from irloom._torch.aten import op_name
 from irloom._torch.regions.examples import example, tensors_in
 from irloom._torch.regions.siblings import join_siblings
 from irloom._torch.regions.stages import cache_dependents, find_stages
-from irloom._torch.regions.support import Judge, Verdict, does_work
+from irloom._torch.regions.support import Support, SupportCheck, does_work
 
 
 class Unfused(NamedTuple):
@@ -28,33 +28,33 @@ def select(
     graph: fx.Graph, *, frees_early: bool = False
 ) -> tuple[list[list[fx.Node]], list[Unfused]]:
     """The regions that are worth fusing, and the other nodes that do any work."""
-    judge, verdicts = Judge(), dict[fx.Node, Verdict]()
+    check, supports = SupportCheck(), dict[fx.Node, Support]()
     growing = cache_dependents(graph)
     for node in graph.nodes:
         if node.target is operator.getitem:
-            whole = verdicts.get(node.all_input_nodes[0], Verdict("an item"))
-            verdicts[node] = Verdict(whole.refusal, does_work=False)
+            whole = supports.get(node.all_input_nodes[0], Support("an item"))
+            supports[node] = Support(whole.refusal, does_work=False)
         elif node.op.startswith("call_") and node in growing:
-            verdicts[node] = Verdict("a key-value cache would need a new plan for each token")
+            supports[node] = Support("a key-value cache would need a new plan for each token")
         elif node.op.startswith("call_"):
-            verdicts[node] = judge.verdict(node)
+            supports[node] = check.support(node)
     regions = []
     stages = find_stages(graph, frees_early=frees_early)
     connected = fa.partition(
         graph,
-        lambda node: not verdicts[node].refusal,
+        lambda node: not supports[node].refusal,
         key=lambda node: (_device(node), stages.get(node)),
     )
     for region in join_siblings(graph, connected, stages):
-        working = [verdicts[node] for node in region if verdicts[node].does_work]
-        if len(working) > 1 or any(verdict.gains_alone for verdict in working):
+        working = [supports[node] for node in region if supports[node].does_work]
+        if len(working) > 1 or any(support.gains_alone for support in working):
             regions.append(region)
         else:
-            verdicts.update(dict.fromkeys(region, Verdict("alone, it is as fast in torch")))
+            supports.update(dict.fromkeys(region, Support("alone, it is as fast in torch")))
     unfused = [
-        Unfused(node.name, op_name(node.target), verdict.refusal)
-        for node, verdict in verdicts.items()
-        if verdict.refusal and does_work(node)
+        Unfused(node.name, op_name(node.target), support.refusal)
+        for node, support in supports.items()
+        if support.refusal and does_work(node)
     ]
     return regions, unfused
 

@@ -28,7 +28,7 @@ _COSTLY = 12
 _SOME_SIZE = 2
 
 
-class Verdict(NamedTuple):
+class Support(NamedTuple):
     """`refusal` is why torch must run a node. With `gains_alone`, a kernel for just it pays."""
 
     refusal: str | None = None
@@ -65,22 +65,22 @@ def does_work(node: fx.Node) -> bool:
     return not (rule.is_view if rule else may_alias_first(node))
 
 
-class Judge:
-    """Gives verdicts. A model's layers ask the same questions, so it remembers its answers."""
+class SupportCheck:
+    """Gives supports. A model's layers ask the same questions, so it remembers its answers."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], tuple[Verdict, list[Any]]] = {}
+        self._known: dict[tuple[Any, ...], tuple[Support, list[Any]]] = {}
 
-    def verdict(self, node: fx.Node) -> Verdict:
+    def support(self, node: fx.Node) -> Support:
         if reason := _refuse_kind(node) or _refuse_tensors(node) or _refuse_write(node):
-            return Verdict(reason)
+            return Support(reason)
         device = tensors_in(example(node))[0].device
         specs = map_aggregate((node.args, node.kwargs), lambda x: _guessed(example(x)))
         key = node.target, device, repr(specs)
         if key not in self._known:
             self._known[key] = _lowered(node, device)
-        verdict, results = self._known[key]
-        return verdict._replace(refusal=verdict.refusal or _refuse_results(node, results))
+        support, results = self._known[key]
+        return support._replace(refusal=support.refusal or _refuse_results(node, results))
 
 
 def _guessed(value: Any) -> Any:
@@ -92,7 +92,7 @@ def _guessed(value: Any) -> Any:
     return aten.Spec(value.dtype, shape, strides.row_major(shape))
 
 
-def _lowered(node: fx.Node, device: torch.device) -> tuple[Verdict, list[Any]]:
+def _lowered(node: fx.Node, device: torch.device) -> tuple[Support, list[Any]]:
     @functools.cache
     def argument(given: fx.Node) -> Any:
         value = _guessed(example(given))
@@ -103,14 +103,14 @@ def _lowered(node: fx.Node, device: torch.device) -> tuple[Verdict, list[Any]]:
         result = aten.Tracer(device).call(node.target, args, kwargs)
     except (aten.Unsupported, ShapeError) as error:
         is_tuned = is_library_call(node) and "no lowering" in str(error)
-        return Verdict(aten.products.LIBRARY_IS_BEST if is_tuned else str(error)), []
+        return Support(aten.products.LIBRARY_IS_BEST if is_tuned else str(error)), []
     rule = aten.rule_for(node.target)
     nodes = TensorGraph(x.read().node for x in aten.aliases_in(result)).nodes()
     if device.type == "cuda" and any(isinstance(x, Scatter) for x in nodes):
-        return Verdict(aten.products.LIBRARY_IS_BEST), []  # it has atomics, and ours is serial
+        return Support(aten.products.LIBRARY_IS_BEST), []  # it has atomics, and ours is serial
     gains = bool(rule and rule.alone) or arithmetic_of(nodes) >= _COSTLY
     results = list(result) if isinstance(result, list | tuple) else [result]
-    return Verdict(None, does_work(node), gains), [
+    return Support(None, does_work(node), gains), [
         x.spec if isinstance(x, aten.Alias) else None for x in results
     ]
 

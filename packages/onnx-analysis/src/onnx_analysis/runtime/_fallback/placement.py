@@ -1,4 +1,4 @@
-"""Deciding which nodes of the main graph go to ONNX Runtime, and the stages that this leaves.
+"""Deciding which nodes of the main graph go to ONNX Runtime, and the partitions that this leaves.
 
 A cut costs a call, a change of thread pool, and the layouts that either side would have kept across
 it. So besides the nodes that have no kernel, ONNX Runtime gets every region that is too small to
@@ -39,8 +39,8 @@ _DETERMINISTIC = {*RULES, "Constant", "DequantizeLinear", "QuantizeLinear"} - {"
 class Placement(NamedTuple):
     """The nodes that ONNX Runtime runs, each with the reason.
 
-    Each of its stages would start threads of its own. So only one may, the stage of the `parallel`
-    nodes, and the others have so little work that they run on the calling thread.
+    Each of its partitions would start threads of its own. So only that of the `parallel` nodes
+    may, and the others have so little work that they run on the calling thread.
     """
 
     reasons: Mapping[ir.Node, str]
@@ -70,7 +70,7 @@ def place(program: ModelIndex, refused: Mapping[ir.Node, str]) -> Placement:
         if sum(_work(run.steps[node]) for node in region) < _LEAST_WORK:
             reasons |= dict.fromkeys(region, "too little work to be worth a cut")
 
-    groups = list(stages(program, reasons))
+    groups = list(partitions(program, reasons))
     heavy = [n for n, nodes in enumerate(groups) if nodes[0] in reasons and _is_heavy(run, nodes)]
     span = groups[heavy[0] : heavy[-1] + 1] if heavy else []
     parallel = [node for nodes in span for node in nodes]
@@ -144,7 +144,9 @@ def _work(step: Step) -> int:
     return work + sum(_work(each) for run in inner for each in run.steps.values())
 
 
-def stages(program: ModelIndex, handed: Mapping[ir.Node, str]) -> Iterator[list[ir.Node]]:
+def partitions(
+    program: ModelIndex, fallback_nodes: Mapping[ir.Node, str]
+) -> Iterator[list[ir.Node]]:
     """The nodes but the Constants, in runs that alternate between the sides. Each runs at once."""
     flat = program.flat[program.main]
     levels: dict[ir.Node | None, int] = {}
@@ -152,6 +154,6 @@ def stages(program: ModelIndex, handed: Mapping[ir.Node, str]) -> Iterator[list[
     for node in program.order(program.main):
         if node.op_type != "Constant":
             level = max((levels.get(value.producer(), 0) for value in flat.reads(node)), default=0)
-            levels[node] = level + (level + (node in handed)) % 2
+            levels[node] = level + (level + (node in fallback_nodes)) % 2
             members[levels[node]].append(node)
     return (members[level] for level in sorted(members))

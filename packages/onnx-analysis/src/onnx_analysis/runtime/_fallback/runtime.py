@@ -1,4 +1,4 @@
-"""A stage that runs in ONNX Runtime, which is imported only when one is needed."""
+"""A partition that runs in ONNX Runtime, which is imported only when one is needed."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_available() -> bool:
     return importlib.util.find_spec("onnxruntime") is not None
 
 
-class RuntimeStage:
+class RuntimePartition:
     """Runs a session of ONNX Runtime on values for `inputs`. `load` makes it when it is needed."""
 
     kernels = ()
@@ -112,10 +112,10 @@ def _quiet_options(*, optimize: bool) -> Any:
     return options
 
 
-def reference(model: ir.Model, inputs: Sequence[str], *, optimize: bool = True) -> RuntimeStage:
+def reference(model: ir.Model, inputs: Sequence[str], *, optimize: bool = True) -> RuntimePartition:
     """The whole model in ONNX Runtime, with its default settings and without its log."""
     options = _quiet_options(optimize=optimize)
-    return RuntimeStage(lambda: load_session(model, Weights(model), options), inputs)
+    return RuntimePartition(lambda: load_session(model, Weights(model), options), inputs)
 
 
 def silence() -> None:
@@ -136,10 +136,10 @@ def profile(
     options.enable_profiling = True
     with tempfile.TemporaryDirectory() as folder:
         options.profile_file_prefix = str(Path(folder, "profile"))
-        stage = RuntimeStage(lambda: load_session(model, Weights(model), options), inputs)
+        partition = RuntimePartition(lambda: load_session(model, Weights(model), options), inputs)
         for _ in range(_PROFILED_RUNS):
-            stage(values)
-        events = json.loads(Path(stage.session().end_profiling()).read_text(encoding="utf-8"))
+            partition(values)
+        events = json.loads(Path(partition.session().end_profiling()).read_text(encoding="utf-8"))
     best: dict[tuple[str, str], tuple[int, float]] = {}
     laps: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     for event in events:

@@ -1,4 +1,4 @@
-"""A compiled stage: a tree of plans, grown as calls bring new shapes and new deciding values."""
+"""A compiled partition: a tree of plans, grown as calls have new shapes and new deciding values."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ class _State:
 
 @dataclass
 class _Segment:
-    """A plan gives the stage's results, or else more of the call's arrays for `rest`."""
+    """A plan gives the partition's results, or else more of the call's arrays for `rest`."""
 
     plan: BoundPlan
     rest: _State | None
 
 
-class CompiledStage:
+class CompiledPartition:
     """Computes the `outputs` of some instructions from contiguous arrays for their `inputs`."""
 
     def __init__(

@@ -180,19 +180,19 @@ def fused_attention(call: Call) -> Tensor | None:
     if call.op != "MatMul" or None in call.operands:
         return None
     weights, value = filter(None, call.operands)
-    zeroed: attention.Zeroed = "none"
+    masked_rows: attention.MaskedRows = "none"
     if (choice := _made_by(weights, "Where")) and choice[1].number == 0:
         if _made_by(choice[0], "IsNaN") != [choice[2]] or choice[2].shape != weights.shape:
             return None
-        weights, zeroed = choice[2], "all"
+        weights, masked_rows = choice[2], "all"
     if not (_is_row_softmax(weights) and has_microkernels(value.tensor) and len(value.shape) > 1):
         return None
     found = _scores(_made_by(weights, "Softmax")[0], _MOST_STEPS)
     if not found or any(0 in x.shape or len(x.shape) < 2 for x in (value, *found[0])):
         return None
-    (query, keys), scale, edits = found
+    (query, keys), scale, modifiers = found
     operands = query.tensor, keys.tensor.transpose(-1, -2), value.tensor
-    result = attention.attend(*operands, [attention.scaled(scale), *edits], host(), zeroed)
+    result = attention.attend(*operands, [attention.scaled(scale), *modifiers], host(), masked_rows)
     return ops.cast(result, value.tensor.type)
 
 
@@ -203,24 +203,26 @@ def _is_row_softmax(term: Term) -> bool:
     return bool(axis % len(term.shape) == len(term.shape) - 1)
 
 
-def _scores(term: Term, budget: int) -> tuple[list[Term], float, list[attention.Edit]] | None:
-    """The factors of the product behind some logits, its scale, and the edits that follow."""
+def _scores(
+    term: Term, budget: int
+) -> tuple[list[Term], float, list[attention.ScoreModifier]] | None:
+    """The factors of the product behind some logits, its scale, and the modifiers that follow."""
     if factors := _made_by(term, "MatMul"):
         return factors, 1, []
     for earlier, edit in _edits(term) if budget else ():
         if earlier.shape == term.shape and (found := _scores(earlier, budget - 1)):
-            factors, scale, edits = found
+            factors, scale, modifiers = found
             if not isinstance(edit, float):
-                return factors, scale, [*edits, edit]
+                return factors, scale, [*modifiers, edit]
             return (
-                (factors, scale, [*edits, attention.scaled(edit)])
-                if edits
+                (factors, scale, [*modifiers, attention.scaled(edit)])
+                if modifiers
                 else (factors, scale * edit, [])
             )
     return None
 
 
-def _edits(term: Term) -> Iterator[tuple[Term, attention.Edit | float]]:
+def _edits(term: Term) -> Iterator[tuple[Term, attention.ScoreModifier | float]]:
     """Each reading of a term as an earlier one, edited or multiplied by a number."""
     factor, terms = _factors(term.call)
     if len(terms) == 1:

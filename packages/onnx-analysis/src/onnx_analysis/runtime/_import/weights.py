@@ -26,7 +26,7 @@ _LITERALS = {
 class Weights:
     """Reads a model's tensors. Its other files are mapped at once, and never opened again.
 
-    So every stage sees the same weights, even if a file is replaced or deleted later.
+    So every partition sees the same weights, even if a file is replaced or deleted later.
     """
 
     def __init__(self, model: ir.Model) -> None:

@@ -10,26 +10,27 @@ import onnx_ir as ir
 
 from graph_protocol._support import plural, printable
 from onnx_analysis._graph import operator_name
-from onnx_analysis.runtime._fallback.executor import Stage
+from onnx_analysis.runtime._fallback.executor import Partition
 
 _WIDTH = 100
 
 
-def explain(stages: Sequence[Stage], handed: Mapping[ir.Node, str]) -> str:
-    groups = [[node for node in stage.nodes if node.op_type != "Constant"] for stage in stages]
-    compiled = sum(node not in handed for nodes in groups for node in nodes)
-    lines = [
-        f"Compiled: {plural(compiled, 'node')}. In ONNX Runtime: {plural(len(handed), 'node')}."
+def explain(partitions: Sequence[Partition], fallback_nodes: Mapping[ir.Node, str]) -> str:
+    groups = [
+        [node for node in partition.nodes if node.op_type != "Constant"] for partition in partitions
     ]
-    for number, (stage, nodes) in enumerate(zip(stages, groups, strict=True), 1):
-        if nodes and nodes[0] in handed:
+    compiled = sum(node not in fallback_nodes for nodes in groups for node in nodes)
+    ours, theirs = plural(compiled, "node"), plural(len(fallback_nodes), "node")
+    lines = [f"Compiled: {ours}. In ONNX Runtime: {theirs}."]
+    for number, (partition, nodes) in enumerate(zip(partitions, groups, strict=True), 1):
+        if nodes and nodes[0] in fallback_nodes:
             lines += [
                 f"Stage {number}, in ONNX Runtime:",
-                *by_reason({x: handed[x] for x in nodes}),
+                *by_reason({x: fallback_nodes[x] for x in nodes}),
             ]
         elif nodes:
             lines += [f"Stage {number}, compiled:", _indented(_tally(nodes))]
-            names = dict.fromkeys(kernel.code.name for kernel in stage.run.kernels)
+            names = dict.fromkeys(kernel.code.name for kernel in partition.run.kernels)
             lines.append(_indented(f"kernels so far: {', '.join(names) or 'none'}"))
     return "\n".join(lines)
 

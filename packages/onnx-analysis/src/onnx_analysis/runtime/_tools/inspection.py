@@ -21,9 +21,9 @@ from onnx_analysis._propagation.pins import Pins, Shapes, Values
 from onnx_analysis._propagation.run import Run
 from onnx_analysis._rewrite.extract import extract
 from onnx_analysis.runtime._fallback import runtime
-from onnx_analysis.runtime._fallback.executor import Executor, Stage
+from onnx_analysis.runtime._fallback.executor import Executor, Partition
 from onnx_analysis.runtime._import.binding import Resources
-from onnx_analysis.runtime._import.compiled import CompiledStage
+from onnx_analysis.runtime._import.compiled import CompiledPartition
 from onnx_analysis.runtime._import.values import Array, Unsupported, has_kernels
 from onnx_analysis.runtime._session import InferenceSession
 from onnx_analysis.runtime._tools.examples import example_feed
@@ -153,36 +153,40 @@ class _Session(InferenceSession):
             node.name = f"#{number}#"
         arrays = {value: feed[str(value.name)] for value in self._parameters if value.name in feed}
         launches: list[Launch] = []
-        for stage in executor.stages:
-            given = [arrays[value] for value in stage.inputs]
-            if isinstance(stage.run, CompiledStage):
-                launches += self._time_kernels(stage.run, given)
+        for partition in executor.partitions:
+            given = [arrays[value] for value in partition.inputs]
+            if isinstance(partition.run, CompiledPartition):
+                launches += self._time_kernels(partition.run, given)
             else:
-                launches += self._time_operators(stage, given, nodes)
-            arrays.update(zip(stage.outputs, stage.run(given), strict=True))
+                launches += self._time_operators(partition, given, nodes)
+            arrays.update(zip(partition.outputs, partition.run(given), strict=True))
         return compiled(self._rows.report, *self._placement(executor), launches, seconds=seconds)
 
     def _placement(self, executor: Executor) -> tuple[list[list[int]], dict[int, str]]:
-        within, handed = self._rows.within, executor.handed
-        regions = [within(x.nodes) for x in executor.stages if isinstance(x.run, CompiledStage)]
+        within, fallback_nodes = self._rows.within, executor.fallback_nodes
+        regions = [
+            within(x.nodes) for x in executor.partitions if isinstance(x.run, CompiledPartition)
+        ]
         fallbacks: dict[int, str] = {}
-        for node, reason in handed.items():
+        for node, reason in fallback_nodes.items():
             rows = within([node])
             fallbacks |= dict.fromkeys(rows, f"it is inside {node.op_type}, which is not compiled")
             fallbacks |= dict.fromkeys(rows[:1], reason)
         return regions, fallbacks
 
-    def _time_kernels(self, stage: CompiledStage, given: list[Array]) -> Iterator[Launch]:
-        for work, timing in profiling.time_parts(lambda: stage(given)).items():
+    def _time_kernels(self, partition: CompiledPartition, given: list[Array]) -> Iterator[Launch]:
+        for work, timing in profiling.time_parts(lambda: partition(given)).items():
             assert isinstance(work, profiling.Work)
             launch = self._rows.launch(work)
             yield launch._replace(row=dataclasses.replace(launch.row, **timing._asdict()))
 
     def _time_operators(
-        self, stage: Stage, given: list[Array], nodes: Sequence[ir.Node]
+        self, partition: Partition, given: list[Array], nodes: Sequence[ir.Node]
     ) -> Iterator[Launch]:
-        names, results = ([str(x.name) for x in side] for side in (stage.inputs, stage.outputs))
-        is_whole = len(stage.nodes) == len(self._model.graph)
+        names, results = (
+            [str(x.name) for x in side] for side in (partition.inputs, partition.outputs)
+        )
+        is_whole = len(partition.nodes) == len(self._model.graph)
         part = self._model if is_whole else extract(self._model, names, results)
         # Each call of a function has its own copy of a node, and its own row.
         copies = {node: itertools.cycle(rows) for node, rows in self._rows.of_node.items()}
@@ -218,7 +222,7 @@ def _stand_in(run: Run, value: ir.Value) -> Array:
 
 
 def _previews(executor: Executor, run: Run) -> Iterator[tuple[Plan, bool]]:
-    for stage in executor.stages:
-        if isinstance(stage.run, CompiledStage):
-            known = [n for n, x in enumerate(stage.inputs) if run.fact(x).data is not None]
-            yield stage.run.preview([_stand_in(run, x) for x in stage.inputs], known)
+    for partition in executor.partitions:
+        if isinstance(partition.run, CompiledPartition):
+            known = [n for n, x in enumerate(partition.inputs) if run.fact(x).data is not None]
+            yield partition.run.preview([_stand_in(run, x) for x in partition.inputs], known)

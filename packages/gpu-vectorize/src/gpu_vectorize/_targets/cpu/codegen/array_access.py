@@ -12,7 +12,7 @@ from llvmlite import ir as ll
 from gpu_vectorize._ir import Op, Value
 from gpu_vectorize._targets.cpu.codegen import tables
 from gpu_vectorize._targets.cpu.codegen.simd import SimdEmitter
-from gpu_vectorize._targets.cpu.codegen.tables import Reach
+from gpu_vectorize._targets.cpu.codegen.tables import IndexRange
 from gpu_vectorize._targets.cpu.native.words import CACHE_LINE, Word, prefetch
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import SELDOM, ArrayRef
@@ -22,7 +22,7 @@ from gpu_vectorize._targets.llvm.values import I32, I64
 class ArrayAccess(NamedTuple):
     """How to reach an array. Where each lane has its own, they lie side by side."""
 
-    reach: Reach = Reach.ANY
+    reach: IndexRange = IndexRange.ANY
     registers: ll.Value | None = None  # a table that is small enough to be held
     moves: bool = True  # on from vector to vector, as all but scratch does
     is_padded: bool = True  # with room for spare lanes
@@ -121,7 +121,7 @@ class ArrayEmitter(SimdEmitter):
         reach, registers = self.arrays[array].reach, self.arrays[array].registers
         if registers:
             return tables.permute(b, registers, self._index(indices[0]), self.processor)
-        kind = ll.VectorType(I32 if reach is Reach.NEAR else I64, self.lanes)
+        kind = ll.VectorType(I32 if reach is IndexRange.NEAR else I64, self.lanes)
         zero = values.constant(kind, 0)
         own = values.integers(kind.element, (lane * size for lane in range(self.lanes)))
         offsets = own if array in self._varying else zero

@@ -17,14 +17,16 @@ from gpu_vectorize._targets.llvm import values
 
 
 def horizontal_tile(kernel: Kernel, variant: Variant, processor: Processor) -> TileModule:
-    motions = variant.motions
-    plan = plan_sweeps(kernel, compress(kernel.arguments, motions), keep_above=KEEP_ABOVE)
+    stride_classes = variant.stride_classes
+    plan = plan_sweeps(kernel, compress(kernel.arguments, stride_classes), keep_above=KEEP_ABOVE)
     writer = TileWriter(kernel, variant, plan, plan.varying, processor)
-    f, emitter, moves = writer.f, writer.emitter, motions[len(kernel.arguments) :]
+    f, emitter, moves = writer.f, writer.emitter, stride_classes[len(kernel.arguments) :]
     kept = {value: writer.scratch_line(value) for sweep in plan.sweeps for value in sweep.kept}
     with f.for_(0, writer.rows) as row:
         parameters, results = writer.enter_row(row)
-        stored_once = [result for result, motion in zip(results, moves, strict=True) if not motion]
+        stored_once = [
+            result for result, stride_class in zip(results, moves, strict=True) if not stride_class
+        ]
         if any(result.value in plan.varying for result in stored_once):
             raise ValueError("a result that varies along the row cannot be stored once per row")
 

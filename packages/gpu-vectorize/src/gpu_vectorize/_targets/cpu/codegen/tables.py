@@ -12,12 +12,12 @@ from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
 from gpu_vectorize._targets.llvm.values import I1, I8, I32, I64, POINTER, lanes_of, like
-from gpu_vectorize._tensor.ir.layout import Core
+from gpu_vectorize._tensor.ir.layout import CoreDims
 
 _PERMUTES = {1: "qi", 2: "hi", 4: "d", 8: "q"}  # by the bytes in an entry
 
 
-class Reach(IntEnum):
+class IndexRange(IntEnum):
     """How far apart the elements of an array are, which decides how a look-up is done."""
 
     ANY = 0
@@ -25,11 +25,11 @@ class Reach(IntEnum):
     REGISTERS = 2  # one contiguous axis, within `capacity`
 
 
-def reach_of(core: Core, itemsize: int, processor: Processor) -> Reach:
+def index_range_of(core: CoreDims, itemsize: int, processor: Processor) -> IndexRange:
     if core.strides == (itemsize,) and core.shape[0] <= capacity(itemsize, processor):
-        return Reach.REGISTERS
+        return IndexRange.REGISTERS
     span = sum(size * abs(stride) for size, stride in zip(*core, strict=True))
-    return Reach.NEAR if span < 2**31 - 8 else Reach.ANY
+    return IndexRange.NEAR if span < 2**31 - 8 else IndexRange.ANY
 
 
 def capacity(itemsize: int, processor: Processor) -> int:

@@ -4,8 +4,8 @@
 
 The lanes of a vector are neighbouring columns. From column to column, each operand in memory either
 moves by one element or stays where it is. The launcher copies any other into a buffer first, so one
-function serves every layout with the same motions. `strides` has each operand's stride between
-rows, and then each one's between columns. `cores` has the shape and the strides of each array.
+function serves every layout with the same stride classes. `strides` has each operand's stride
+between rows, and then each one's between columns. `cores` has each array's shape and strides.
 
 This file has what `horizontal` and `vertical` share. They differ in the way that reductions run.
 """
@@ -24,7 +24,7 @@ from gpu_vectorize._passes.narrow_checks import widened_indices
 from gpu_vectorize._passes.sweeps import SweepPlan
 from gpu_vectorize._targets.cpu.codegen.array_access import ArrayAccess, ArrayEmitter
 from gpu_vectorize._targets.cpu.codegen.sweep import Stream
-from gpu_vectorize._targets.cpu.codegen.tables import Reach, hold
+from gpu_vectorize._targets.cpu.codegen.tables import IndexRange, hold
 from gpu_vectorize._targets.cpu.native.interrupts import Countdown
 from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word
 from gpu_vectorize._targets.cpu.processor import Processor
@@ -39,7 +39,7 @@ _LONG_KERNEL = 2000
 _STEPS_AHEAD = 8  # how far to prefetch down an array
 
 
-class Motion(IntEnum):
+class StrideClass(IntEnum):
     """How an operand goes from one column to the next."""
 
     FIXED = 0
@@ -50,15 +50,15 @@ class Motion(IntEnum):
 
 
 class Variant(NamedTuple):
-    """All that a tile function depends on. A vertical one has `descends`.
+    """All that a tile function depends on. A vertical one has `moves_along_rows`.
 
-    A narrow one's vectors are one register wide. `reaches` has an entry for each array and pointer.
+    A narrow one's vectors are one register wide. Each array and pointer has an index range.
     """
 
-    motions: tuple[Motion, ...]
-    descends: tuple[bool, ...] | None = None
+    stride_classes: tuple[StrideClass, ...]
+    moves_along_rows: tuple[bool, ...] | None = None
     is_narrow: bool = False
-    reaches: tuple[Reach, ...] = ()
+    index_ranges: tuple[IndexRange, ...] = ()
 
 
 class TileModule(NamedTuple):
@@ -84,20 +84,20 @@ class TileWriter:
         self.f = f = NativeFunction(ll.Module(), "tile", 6)
         addresses, strides, self.rows, self.columns, self._cores, self._scratch = f.arguments
         shape = _vector_shape(kernel, plan, varying, processor, 1 if variant.is_narrow else 4)
-        motions = variant.motions
+        stride_classes = variant.stride_classes
         self.emitter = ArrayEmitter(
             f, kernel, processor, varying, *shape, Countdown(f, self._scratch)
         )
         self.scratch_per_column = 0
         self.padded_columns = self.columns + (MOST_LANES - 1) & -MOST_LANES
         self._kernel, self._varying = kernel, varying
-        self._motions = dict(zip(kernel.arguments, motions, strict=False))
-        self._firsts = [(addresses[i], strides[i]) for i in range(len(motions))]
+        self._stride_classes = dict(zip(kernel.arguments, stride_classes, strict=False))
+        self._firsts = [(addresses[i], strides[i]) for i in range(len(stride_classes))]
         self.row_strides = {p: x[1] for p, x in zip(kernel.arguments, self._firsts, strict=False)}
         indexed = (parameter for parameter in kernel.arguments if parameter.has_core)
-        self._reaches = dict(zip(indexed, variant.reaches, strict=False))
+        self._index_ranges = dict(zip(indexed, variant.index_ranges, strict=False))
         self._steps = {
-            parameter: strides[len(motions) + i]
+            parameter: strides[len(stride_classes) + i]
             for i, parameter in enumerate(kernel.arguments)
             if parameter.is_position
         }
@@ -136,22 +136,22 @@ class TileWriter:
         return parameters, streams[count:]
 
     def _bind_array(self, parameter: Value, array: ArrayRef) -> None:
-        emitter, reach = self.emitter, self._reaches.get(parameter, Reach.ANY)
-        match self._motions[parameter]:
-            case Motion.FIXED if reach is Reach.REGISTERS:
+        emitter, reach = self.emitter, self._index_ranges.get(parameter, IndexRange.ANY)
+        match self._stride_classes[parameter]:
+            case StrideClass.FIXED if reach is IndexRange.REGISTERS:
                 table = hold(self.f, array, parameter.type.itemsize, emitter.processor)
                 access = ArrayAccess(reach, table)
-            case Motion.FIXED:
+            case StrideClass.FIXED:
                 access = ArrayAccess(reach)
-            case Motion.CONTIGUOUS if not array.shape:
+            case StrideClass.CONTIGUOUS if not array.shape:
                 access = ArrayAccess(is_padded=False)
-            case Motion.CONTIGUOUS:
+            case StrideClass.CONTIGUOUS:
                 # No processor foresees a long walk down lines that lie far apart.
                 size, stride = (Word(emitter.builder, x[-1]) for x in (array.shape, array.strides))
                 lead = self.f.choose(size > 2 * _STEPS_AHEAD, stride * _STEPS_AHEAD, 0)
                 access = ArrayAccess(is_padded=False, lead=lead)
-            case motion:
-                access = ArrayAccess(moves=motion is not Motion.PRIVATE)
+            case stride_class:
+                access = ArrayAccess(moves=stride_class is not StrideClass.PRIVATE)
         emitter.bound[parameter], emitter.arrays[parameter] = array, access
 
     def _fixed_value(self, parameter: Value, start: Word) -> ll.Value:
@@ -170,7 +170,10 @@ class TileWriter:
         for op in ops:
             if op.opcode == "gather":
                 pointer, offset = op.operands
-                if self._motions[pointer] is Motion.CONTIGUOUS and offset not in self._varying:
+                if (
+                    self._stride_classes[pointer] is StrideClass.CONTIGUOUS
+                    and offset not in self._varying
+                ):
                     nbytes = (
                         Word(self.f.builder, self.emitter.bound[offset]) * pointer.type.itemsize
                     )

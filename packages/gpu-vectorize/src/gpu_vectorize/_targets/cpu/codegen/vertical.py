@@ -30,20 +30,24 @@ from graph_protocol import flatten
 
 
 def vertical_tile(kernel: Kernel, variant: Variant, processor: Processor) -> TileModule:
-    """`variant.descends` says for each operand whether it moves from row to row."""
+    """`variant.moves_along_rows` says for each operand whether it moves from row to row."""
     return _VerticalWriter(kernel, variant, processor).write()
 
 
 class _VerticalWriter(TileWriter):
     def __init__(self, kernel: Kernel, variant: Variant, processor: Processor) -> None:
-        motions, descends = variant.motions, variant.descends or ()
-        plan = plan_sweeps(kernel, compress(kernel.arguments, descends), keep_above=KEEP_ABOVE)
+        stride_classes, moves_along_rows = variant.stride_classes, variant.moves_along_rows or ()
+        plan = plan_sweeps(
+            kernel, compress(kernel.arguments, moves_along_rows), keep_above=KEEP_ABOVE
+        )
         self._sweeps, self._graph = plan.sweeps, flatten(kernel)[kernel]
         self._kept = [value for sweep in plan.sweeps for value in sweep.kept]
         keepers = [op for op in kernel.ops if not set(self._kept).isdisjoint(op.results)]
-        varying = varying_between_rows(kernel, [*compress(kernel.arguments, motions), *keepers])
+        varying = varying_between_rows(
+            kernel, [*compress(kernel.arguments, stride_classes), *keepers]
+        )
         super().__init__(kernel, variant, plan, varying, processor)
-        self._descends = descends[len(kernel.arguments) :]
+        self._moves_along_rows = moves_along_rows[len(kernel.arguments) :]
 
         # What is the same all down a column has a line if a later loop reads it.
         folds = [op for op in kernel.ops if op.opcode in ROW_OPS]
@@ -62,7 +66,7 @@ class _VerticalWriter(TileWriter):
     def write(self) -> TileModule:
         for sweep in self._sweeps:
             self._write_prologue(sweep)
-            if sweep.reductions or sweep.ops or any(self._descends):
+            if sweep.reductions or sweep.ops or any(self._moves_along_rows):
                 with self.f.for_(0, self.rows) as row:
                     self._write_row(sweep, row)
         return self.finish(sum(value.type.itemsize for value in self._kept))
@@ -72,7 +76,11 @@ class _VerticalWriter(TileWriter):
         parameters, results = self.enter_row(self.f.word(0))
         ops, folds = self._hoist(sweep.before), self._folds(sweep)
         writes = [self._lines[v] for op in (*ops, *folds) for v in op.results if v in self._lines]
-        final = [] if sweep.reductions else list(compress(results, (not d for d in self._descends)))
+        final = (
+            []
+            if sweep.reductions
+            else list(compress(results, (not d for d in self._moves_along_rows)))
+        )
 
         def body() -> None:
             self.emitter.ops(ops)
@@ -90,7 +98,7 @@ class _VerticalWriter(TileWriter):
         ops, kept = self._hoist(sweep.ops), self._kept_in(row)
         gathers = self.streamed_gathers(ops, parameters)
         states = [self._states[value] for op in self._folds(sweep) for value in op.results]
-        final = [] if sweep.reductions else list(compress(results, self._descends))
+        final = [] if sweep.reductions else list(compress(results, self._moves_along_rows))
         self.emitter.scans = {op: partial(self._fold, op) for op in ops if op.opcode == "scan"}
 
         def body() -> None:

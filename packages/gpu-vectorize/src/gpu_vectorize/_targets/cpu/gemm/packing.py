@@ -7,7 +7,13 @@ import functools
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.gemm.microkernel import FLOAT_BYTES
-from gpu_vectorize._targets.cpu.native.grid import WORK_PER_THREAD, Stage, TilePlan, Tiling, encode
+from gpu_vectorize._targets.cpu.native.grid import (
+    WORK_PER_THREAD,
+    StagingBuffer,
+    TilePlan,
+    Tiling,
+    encode,
+)
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
 from gpu_vectorize._targets.cpu.native.words import NativeFunction
 from gpu_vectorize._targets.cpu.processor import Processor
@@ -30,7 +36,9 @@ def plan_packing(layout: Layout, processor: Processor) -> TilePlan:
         height, columns = depth.size, width * max(1, _TILE_ELEMENTS // (width * depth.size))
     tile, work = _tile_function(width, processor), layout.size * _COST
     tiling = Tiling(batch, depth, lanes, min(height, depth.size), columns)
-    words = encode(tile, tiling, work, row_strides=depth.strides, stages=[Stage()] * 2, cores=())
+    words = encode(
+        tile, tiling, work, row_strides=depth.strides, buffers=[StagingBuffer()] * 2, cores=()
+    )
     return TilePlan(words, 0, work > WORK_PER_THREAD, [])
 
 

@@ -20,7 +20,7 @@ from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES
 from gpu_vectorize._targets.cpu.gemm.microkernel import FLOAT_BYTES, describe, multiplier
 from gpu_vectorize._targets.cpu.native.grid import (
     WORK_PER_THREAD,
-    Stage,
+    StagingBuffer,
     TilePlan,
     Tiling,
     encode,
@@ -32,7 +32,7 @@ from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.element_tiling import Tiler
 from gpu_vectorize._targets.cpu.tiling.staging import MatrixView, emit_transpose
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._tensor.ir.layout import Attention, Axis, Core, Layout, Product
+from gpu_vectorize._tensor.ir.layout import Attention, Axis, CoreDims, Layout, Product
 
 # What one thread can count on finding in its second-level cache, in elements.
 _CACHED = 1 << 16
@@ -80,7 +80,10 @@ def plan_attention(layout: Layout, tiler: Tiler, processor: Processor) -> TilePl
     most = min(max(_SCORES_PER_TILE // keys.size, 4 * group), 16 * group)
     most = min(most, max(rows.size * heads // _ENOUGH_TILES, 2 * group))
     height = _even_parts(rows.size, most, group)
-    weights = Core((height,), (_line(keys.size, scores.width),)), Core((keys.size,), (FLOAT_BYTES,))
+    weights = (
+        CoreDims((height,), (_line(keys.size, scores.width),)),
+        CoreDims((keys.size,), (FLOAT_BYTES,)),
+    )
     work = layout.size * (math.prod(scores.depth.shape) + value_size + tiler.cost)
     fields = [multiplier(scores.width, processor), multiplier(value_width, processor)]
     fields += [len(_Field) + len(describe(scores)), value_size, rows.strides[-3]]
@@ -164,7 +167,7 @@ def _plan(
         tiling,
         work,
         row_strides=[*row_strides, *column_strides],
-        stages=[Stage()] * len(rows.strides),
+        buffers=[StagingBuffer()] * len(rows.strides),
         cores=[*head, *fields, *describe(product)],
     )
     return TilePlan(words, second_buffer + math.prod(second), work > WORK_PER_THREAD, [kernel.code])

@@ -32,11 +32,11 @@ class Field(IntEnum):
     STAGED = 10  # the operands up to the last that goes through a buffer
     GRID = 11  # from the innermost, column tiles then row tiles: a count and each operand's step
     STRIDES = 12  # as the tile function sees them
-    STAGES = 13
+    BUFFERS = 13
     CORES = 14
 
 
-class Stage(NamedTuple):
+class StagingBuffer(NamedTuple):
     """How an operand goes through a buffer. Scratch has no copy function, and one with no buffer
     has no `itemsize`."""
 
@@ -75,7 +75,7 @@ def encode(
     work: int,
     *,
     row_strides: Sequence[int],
-    stages: Sequence[Stage],
+    buffers: Sequence[StagingBuffer],
     cores: Sequence[int],
     flat: bool = False,
 ) -> list[int]:
@@ -87,13 +87,13 @@ def encode(
     ] + list(reversed(outer))
     tiles = math.prod(axis.size for axis in grid)
     threads = max(1, min(tiles, work // WORK_PER_THREAD, MOST_THREADS))
-    words = [function, len(stages), tiles, threads, flat, rows.size, columns.size, height, width]
-    staged = max((n for n, stage in enumerate(stages, 1) if stage.itemsize), default=0)
+    words = [function, len(buffers), tiles, threads, flat, rows.size, columns.size, height, width]
+    staged = max((n for n, buffer in enumerate(buffers, 1) if buffer.itemsize), default=0)
     words += (len(grid), staged, 0, 0, 0, 0)
     for field, array in {
         Field.GRID: [word for size, steps in grid for word in (size, *steps)],
         Field.STRIDES: [*row_strides, *columns.strides],
-        Field.STAGES: [word for stage in stages for word in stage],
+        Field.BUFFERS: [word for buffer in buffers for word in buffer],
         Field.CORES: cores,
     }.items():
         words[field] = len(words)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.native.grid import Field, Stage
+from gpu_vectorize._targets.cpu.native.grid import Field, StagingBuffer
 from gpu_vectorize._targets.cpu.native.interrupts import is_main_thread, offer_poll, write_poll
 from gpu_vectorize._targets.cpu.native.program import Header, StepField
 from gpu_vectorize._targets.cpu.native.state import (
@@ -196,12 +196,12 @@ def _run(
     """
     b, operands = f.builder, plan[Field.STAGED]
     f.extern("memcpy")(places, addresses, plan[Field.OPERANDS] * 8)
-    row_strides, stages = plan.at(plan[Field.STRIDES]), plan.at(plan[Field.STAGES])
+    row_strides, buffers = plan.at(plan[Field.STRIDES]), plan.at(plan[Field.BUFFERS])
 
     def copy(i: Word, *, reads: bool) -> None:
-        words = stages.at(i * len(Stage._fields))
+        words = buffers.at(i * len(StagingBuffer._fields))
         copy_in, copy_out, offset, itemsize, *strides, line, height = (
-            words[k] for k in range(len(Stage._fields))
+            words[k] for k in range(len(StagingBuffer._fields))
         )
         buffer, operand = (scratch + offset, line, itemsize), (addresses[i], *strides)
         function, ends = (copy_in, buffer + operand) if reads else (copy_out, operand + buffer)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from gpu_vectorize._ir import ArrayType, IndexType, Kernel, Value
 from gpu_vectorize._passes.dataflow import varying
-from gpu_vectorize._targets.cpu.codegen.tables import Reach, reach_of
-from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES, Motion, Variant
+from gpu_vectorize._targets.cpu.codegen.tables import IndexRange, index_range_of
+from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES, StrideClass, Variant
 from gpu_vectorize._targets.cpu.native.grid import (
     WORK_PER_THREAD,
-    Stage,
+    StagingBuffer,
     TilePlan,
     Tiling,
     encode,
@@ -25,7 +25,7 @@ from gpu_vectorize._targets.cpu.native.grid import (
 from gpu_vectorize._targets.cpu.native.jit import Code
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.staging import copier
-from gpu_vectorize._tensor.ir.layout import Axis, Core, Layout
+from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
 
 _SHORT_ROW = 32
 _BUFFERED_ELEMENTS = 4096  # buffers this long stay in the first-level cache
@@ -47,7 +47,7 @@ class TileFunction(NamedTuple):
 
 
 class TableSizer:
-    """Finds the `Reach` of the arrays that a kernel indexes by its data."""
+    """Finds the `IndexRange` of the arrays that a kernel indexes by its data."""
 
     def __init__(self, kernel: Kernel, processor: Processor) -> None:
         self._processor = processor
@@ -58,9 +58,11 @@ class TableSizer:
             varies = varying(kernel, own)
             self._looked_up = {x.operands[0] for x in loads if varies.intersection(x.operands[1:])}
 
-    def reaches(self, cores: Sequence[Core]) -> tuple[Reach, ...]:
+    def index_ranges(self, cores: Sequence[CoreDims]) -> tuple[IndexRange, ...]:
         return tuple(
-            reach_of(core, x.type.itemsize, self._processor) if x in self._looked_up else Reach.ANY
+            index_range_of(core, x.type.itemsize, self._processor)
+            if x in self._looked_up
+            else IndexRange.ANY
             for x, core in zip(self._parameters, cores, strict=True)
         )
 
@@ -87,7 +89,9 @@ class Tiler:
     def contiguous(self) -> Variant:
         """The variant for operands that are all contiguous."""
         fixed = (isinstance(x.declared, ArrayType) for x in self._operands)
-        return Variant(tuple(Motion.FIXED if stays else Motion.CONTIGUOUS for stays in fixed))
+        return Variant(
+            tuple(StrideClass.FIXED if stays else StrideClass.CONTIGUOUS for stays in fixed)
+        )
 
     def plan(self, layout: Layout) -> TilePlan:
         axes = layout.axes(rows=self._has_rows)
@@ -100,8 +104,8 @@ class Tiler:
         variant, staged = self._choose_access(rows, columns, flat=flat, vertical=vertical)
         work = self.cost * layout.size
         is_narrow = not flat and self._suits_one_register(columns.size, work)
-        reaches = self._tables.reaches(layout.cores)
-        function = self._function(variant._replace(is_narrow=is_narrow, reaches=reaches))
+        index_ranges = self._tables.index_ranges(layout.cores)
+        function = self._function(variant._replace(is_narrow=is_narrow, index_ranges=index_ranges))
 
         elements = tile_work(work) // self.cost
         if staged:
@@ -117,7 +121,7 @@ class Tiler:
             if flat and MOST_LANES < height < rows.size:
                 height &= -MOST_LANES  # so that a tile is whole vectors
 
-        code, stages = [function.code], [Stage()] * len(self._sizes)
+        code, buffers = [function.code], [StagingBuffer()] * len(self._sizes)
         row_strides = list(rows.strides)
         per_column = function.scratch_per_column + height * function.scratch_per_element
         scratch = round_up(width, MOST_LANES) * per_column
@@ -131,7 +135,7 @@ class Tiler:
                 copier(size, *((buffer, memory) if reads else (memory, buffer)), height, width)
             )
             copies = (code[-1]["copy"], 0) if reads else (0, code[-1]["copy"])
-            stages[i] = Stage(*copies, scratch, size, *memory, row_strides[i])
+            buffers[i] = StagingBuffer(*copies, scratch, size, *memory, row_strides[i])
             scratch += round_up(height * line, 64)
 
         arrays = [
@@ -142,7 +146,7 @@ class Tiler:
             Tiling(axes, rows, columns, height, width),
             work,
             row_strides=row_strides,
-            stages=stages,
+            buffers=buffers,
             cores=[word for shape, strides in arrays for word in (*shape, *strides)],
             flat=flat,
         )
@@ -201,22 +205,22 @@ class Tiler:
         """How each operand moves between columns, and which ones need a buffer for that."""
         if columns.size == 1 and not (flat or vertical):
             return self.contiguous(), []
-        motions, staged = [], []
+        stride_classes, staged = [], []
         for i, (operand, size) in enumerate(zip(self._operands, self._sizes, strict=True)):
             down, across = rows.strides[i], columns.strides[i]
             may_stay = i < self._parameters or (self._has_rows and not vertical)
             is_contiguous = across == size and not (flat and down != columns.size * size)
             if may_stay and across == 0 and not (flat and down):
-                motions.append(Motion.FIXED)
+                stride_classes.append(StrideClass.FIXED)
             elif is_contiguous or isinstance(operand.declared, IndexType):
-                motions.append(Motion.CONTIGUOUS)
+                stride_classes.append(StrideClass.CONTIGUOUS)
             elif operand.is_position:
-                motions.append(Motion.STRIDED)
+                stride_classes.append(StrideClass.STRIDED)
             else:
-                motions.append(Motion.CONTIGUOUS)
+                stride_classes.append(StrideClass.CONTIGUOUS)
                 staged.append(i)
-        descends = tuple(bool(down) or rows.size == 1 for down in rows.strides)
-        return Variant(tuple(motions), descends if vertical else None), staged
+        moves_along_rows = tuple(bool(down) or rows.size == 1 for down in rows.strides)
+        return Variant(tuple(stride_classes), moves_along_rows if vertical else None), staged
 
     def _horizontal_tile(
         self, rows: Axis, columns: Axis, staged: Sequence[int], elements: int

@@ -18,9 +18,9 @@ from collections.abc import Callable, Sequence
 from gpu_vectorize._ir import ArrayType, Kernel, Op, Value
 from gpu_vectorize._passes.dataflow import varying
 from gpu_vectorize._passes.extents import Effort, estimate
-from gpu_vectorize._targets.cpu.codegen.tile import Motion, Variant
+from gpu_vectorize._targets.cpu.codegen.tile import StrideClass, Variant
 from gpu_vectorize._targets.cpu.native.grid import (
-    Stage,
+    StagingBuffer,
     TilePlan,
     Tiling,
     encode,
@@ -31,7 +31,7 @@ from gpu_vectorize._targets.cpu.native.words import CACHE_LINE
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TableSizer, TileFunction
 from gpu_vectorize._targets.cpu.tiling.staging import copier
-from gpu_vectorize._tensor.ir.layout import Axis, Core, Layout
+from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
 
 # With fewer rows the lanes stand idle, and less work is not worth a second tile function.
 FEWEST_ROWS, LEAST_WORK = 8, 1 << 14
@@ -42,7 +42,7 @@ _WIDE_VECTOR_BYTES, _MOST_BYTES = 1 << 18, 1 << 22
 # A row is not worth copying for a kernel that touches less than this part of it.
 _LEAST_SHARE = 1 / 4
 _FEWEST_VECTORS = 2
-_NUMBER = Core((), ())
+_NUMBER = CoreDims((), ())
 
 
 def has_own_arrays(kernel: Kernel) -> bool:
@@ -70,13 +70,17 @@ class RowTiler:
     def contiguous(self) -> Variant:
         """The variant for many rows that are each contiguous."""
 
-        def motion(x: Value) -> Motion:
+        def stride_class(x: Value) -> StrideClass:
             if isinstance(x.declared, ArrayType):
-                return Motion.FIXED if x.declared.shared else Motion.BUFFERED
-            return Motion.CONTIGUOUS
+                return StrideClass.FIXED if x.declared.shared else StrideClass.BUFFERED
+            return StrideClass.CONTIGUOUS
 
-        motions = tuple(map(motion, self._kernel.operands))
-        return Variant(motions if self._suits_lanes(motions) else (Motion.FIXED,) * len(motions))
+        stride_classes = tuple(map(stride_class, self._kernel.operands))
+        return Variant(
+            stride_classes
+            if self._suits_lanes(stride_classes)
+            else (StrideClass.FIXED,) * len(stride_classes)
+        )
 
     def plan(self, layout: Layout) -> TilePlan:
         cores = [_NUMBER] * len(self._sizes)
@@ -84,15 +88,15 @@ class RowTiler:
             cores[position] = core
         return self._in_lanes(layout, cores) or self._one_by_one(layout, cores)
 
-    def _one_by_one(self, layout: Layout, cores: Sequence[Core]) -> TilePlan:
+    def _one_by_one(self, layout: Layout, cores: Sequence[CoreDims]) -> TilePlan:
         axes = layout.axes()
         rows = axes.pop(max(range(len(axes)), key=lambda n: (min(axes[n].size, 256), n)))
         cost = self._effort(cores, ()).cost + 1
         height = min(rows.size, max(1, tile_work(cost * layout.size) // cost))
         tiling = Tiling(axes, rows, Axis(1, (0,) * len(cores)), height, 1)
-        return self._encode(layout, cores, Variant((Motion.FIXED,) * len(cores)), tiling, cost)
+        return self._encode(layout, cores, Variant((StrideClass.FIXED,) * len(cores)), tiling, cost)
 
-    def _in_lanes(self, layout: Layout, cores: Sequence[Core]) -> TilePlan | None:
+    def _in_lanes(self, layout: Layout, cores: Sequence[CoreDims]) -> TilePlan | None:
         axes = layout.axes()
 
         def merit(n: int) -> tuple[int, int, int]:
@@ -102,32 +106,34 @@ class RowTiler:
 
         columns = axes.pop(max(range(len(axes)), key=merit))
         rows = axes.pop() if axes else Axis(1, (0,) * len(cores))
-        motions = tuple(self._motion(i, columns, layout) for i in range(len(cores)))
-        if columns.size < FEWEST_ROWS or not self._suits_lanes(motions):
+        stride_classes = tuple(self._stride_class(i, columns, layout) for i in range(len(cores)))
+        if columns.size < FEWEST_ROWS or not self._suits_lanes(stride_classes):
             return None
-        effort = self._effort(cores, motions)
-        copied = [i for i in self._arrays if motions[i] is Motion.BUFFERED]
+        effort = self._effort(cores, stride_classes)
+        copied = [i for i in self._arrays if stride_classes[i] is StrideClass.BUFFERED]
         if effort.cost * layout.size < LEAST_WORK or not all(
             _as_line(cores[i]) and self._is_mostly_used(i, cores[i], effort) for i in copied
         ):
             return None
 
-        def bytes_per_row(kind: Motion) -> int:
-            held = (i for i in self._arrays if motions[i] is kind)
+        def bytes_per_row(kind: StrideClass) -> int:
+            held = (i for i in self._arrays if stride_classes[i] is kind)
             return sum(math.prod(cores[i].shape) * self._sizes[i] for i in held)
 
-        buffered, private = bytes_per_row(Motion.BUFFERED), bytes_per_row(Motion.PRIVATE)
+        buffered, private = bytes_per_row(StrideClass.BUFFERED), bytes_per_row(StrideClass.PRIVATE)
         register = self._processor.vector_bits // 8 // max(self._sizes)
         if (buffered + private) * register > _MOST_BYTES:
             return None
         is_narrow = (buffered + private) * register * 4 > _WIDE_VECTOR_BYTES
         is_narrow |= columns.size < register * 4 or layout.size < register * 4 * _FEWEST_VECTORS
-        variant = Variant(motions, None, is_narrow, self._tables.reaches(layout.cores))
+        variant = Variant(stride_classes, None, is_narrow, self._tables.index_ranges(layout.cores))
 
         lanes, cost = self._function(variant).lanes, effort.cost + 1
         elements = max(1, tile_work(cost * layout.size) // cost)
         # A buffer holds one row of the tile, so a taller one must not move down.
-        is_flat = rows.size == 1 or any(rows.strides[i] for i in self._staged(motions, columns))
+        is_flat = rows.size == 1 or any(
+            rows.strides[i] for i in self._staged(stride_classes, columns)
+        )
         room = _BUFFER_BYTES if is_flat else _REUSED_BUFFER_BYTES
         width = min(elements, room // buffered) if buffered else elements
         width = min(columns.size, round_up(max(width, 1), lanes))
@@ -136,55 +142,57 @@ class RowTiler:
             layout, cores, variant, Tiling(axes, rows, columns, height, width), cost
         )
 
-    def _motion(self, i: int, columns: Axis, layout: Layout) -> Motion:
+    def _stride_class(self, i: int, columns: Axis, layout: Layout) -> StrideClass:
         if i in layout.scratch:
-            return Motion.PRIVATE
+            return StrideClass.PRIVATE
         if columns.strides[i] == 0 and i not in self._written:
-            return Motion.FIXED
+            return StrideClass.FIXED
         size = self._sizes[i]
         in_place = columns.strides[i] == size and self._processor.has_masked_moves(size)
-        return Motion.CONTIGUOUS if in_place or i not in self._arrays else Motion.BUFFERED
+        return StrideClass.CONTIGUOUS if in_place or i not in self._arrays else StrideClass.BUFFERED
 
-    def _staged(self, motions: Sequence[Motion], columns: Axis) -> list[int]:
+    def _staged(self, stride_classes: Sequence[StrideClass], columns: Axis) -> list[int]:
         return [
             i
-            for i, motion in enumerate(motions)
-            if motion is Motion.BUFFERED
-            or (motion is Motion.CONTIGUOUS and columns.strides[i] != self._sizes[i])
+            for i, stride_class in enumerate(stride_classes)
+            if stride_class is StrideClass.BUFFERED
+            or (stride_class is StrideClass.CONTIGUOUS and columns.strides[i] != self._sizes[i])
         ]
 
-    def _find_varying(self, motions: tuple[Motion, ...]) -> set[Op | Value]:
-        pairs = zip(self._kernel.arguments, motions, strict=False)
-        return varying(self._kernel, (parameter for parameter, motion in pairs if motion))
+    def _find_varying(self, stride_classes: tuple[StrideClass, ...]) -> set[Op | Value]:
+        pairs = zip(self._kernel.arguments, stride_classes, strict=False)
+        return varying(
+            self._kernel, (parameter for parameter, stride_class in pairs if stride_class)
+        )
 
-    def _suits_lanes(self, motions: tuple[Motion, ...]) -> bool:
+    def _suits_lanes(self, stride_classes: tuple[StrideClass, ...]) -> bool:
         """Scalar code is better at stores whose place depends on the data, as in a sort."""
-        kernel, varies = self._kernel, self._varying(motions)
+        kernel, varies = self._kernel, self._varying(stride_classes)
         return not (
             any(index in varies for op in self._stores for index in op.operands[1:-1])
             or any(x.is_position for x in kernel.arguments)
             or any(kernel.arguments[i].type.kind == "complex" for i in self._arrays)
         )
 
-    def _effort(self, cores: Sequence[Core], motions: tuple[Motion, ...]) -> Effort:
+    def _effort(self, cores: Sequence[CoreDims], stride_classes: tuple[StrideClass, ...]) -> Effort:
         shapes = {self._kernel.arguments[i]: cores[i].shape for i in self._arrays}
-        return estimate(self._kernel, shapes, self._varying(motions))
+        return estimate(self._kernel, shapes, self._varying(stride_classes))
 
-    def _is_mostly_used(self, i: int, core: Core, effort: Effort) -> bool:
+    def _is_mostly_used(self, i: int, core: CoreDims, effort: Effort) -> bool:
         size = math.prod(core.shape)
         used = effort.accesses[self._kernel.arguments[i]]
         return size * self._sizes[i] <= CACHE_LINE or used >= size * _LEAST_SHARE
 
     def _encode(
-        self, layout: Layout, cores: Sequence[Core], variant: Variant, tiling: Tiling, cost: int
+        self, layout: Layout, cores: Sequence[CoreDims], variant: Variant, tiling: Tiling, cost: int
     ) -> TilePlan:
         """Give each buffer its place in a thread's memory, after that of the tile function."""
         function, (_, rows, columns, _, width) = self._function(variant), tiling
         cores, row_strides = list(cores), list(rows.strides)
-        code, stages = [function.code], [Stage()] * len(cores)
-        lanes = function.lanes if any(variant.motions) else 1
+        code, buffers = [function.code], [StagingBuffer()] * len(cores)
+        lanes = function.lanes if any(variant.stride_classes) else 1
         scratch = round_up(width, CACHE_LINE) * function.scratch_per_column
-        for i in [*self._staged(variant.motions, columns), *layout.scratch]:
+        for i in [*self._staged(variant.stride_classes, columns), *layout.scratch]:
             size, (count, stride) = self._sizes[i], _as_line(cores[i]) or (0, 1)
             # An odd number of cache lines apart, the lines do not compete for one cache set.
             line = round_up(round_up(width, lanes) * size, CACHE_LINE) | CACHE_LINE
@@ -198,8 +206,8 @@ class RowTiler:
             if is_copied and i in self._written:
                 code.append(copier(size, memory, buffer, count, width))
                 copy_out = code[-1]["copy"]
-            stages[i] = Stage(copy_in, copy_out, scratch, size, *memory, line, count)
-            cores[i] = Core(cores[i].shape, tuple(s // stride * line for s in cores[i].strides))
+            buffers[i] = StagingBuffer(copy_in, copy_out, scratch, size, *memory, line, count)
+            cores[i] = CoreDims(cores[i].shape, tuple(s // stride * line for s in cores[i].strides))
             row_strides[i] = 0
             scratch += round_up(max(count, 1) * line, CACHE_LINE)
         words = encode(
@@ -207,13 +215,13 @@ class RowTiler:
             tiling,
             cost * layout.size,
             row_strides=row_strides,
-            stages=stages,
+            buffers=buffers,
             cores=[word for i in self._arrays for word in (*cores[i].shape, *cores[i].strides)],
         )
         return TilePlan(words, scratch, True, code)
 
 
-def _as_line(core: Core) -> tuple[int, int] | None:
+def _as_line(core: CoreDims) -> tuple[int, int] | None:
     """The count and the stride of an array's distinct elements, if one stride reaches them all."""
     if 0 in core.shape:
         return 0, 1

@@ -52,23 +52,23 @@ def _attention(
         """The axes (batch, key head, query head in its group, queries, last)."""
         return x.expand((batch, heads, queries, x.shape[-1])).split_axis(1, groups, heads // groups)
 
-    edits = [attention.scaled(1 / math.sqrt(depth) if scale is None else scale)]
+    modifiers = [attention.scaled(1 / math.sqrt(depth) if scale is None else scale)]
     if softcap > 0:
-        edits.append(attention.capped(softcap))
+        modifiers.append(attention.capped(softcap))
     if mask:
         if opset >= 24 and mask.shape:  # a short mask is padded, where it used to broadcast
             excluded = False if mask.type == ir.boolean else -math.inf
             mask = ops.pad(mask, mask.ndim - 1, 0, max(keys - mask.shape[-1], 0), excluded)
-        edits.append(attention.masked(grouped(mask.expand((*mask.shape[:-1], keys)))))
+        modifiers.append(attention.masked(grouped(mask.expand((*mask.shape[:-1], keys)))))
     past, reach = past_key.shape[2] if past_key else 0, 0 if is_causal else right_window_size
     if key_counts or left_window_size >= 0:
         visible = _visible(queries, keys, past, key_counts, left_window_size, reach)
-        edits.append(attention.masked(grouped(visible)))
+        modifiers.append(attention.masked(grouped(visible)))
     elif reach >= 0:
-        edits.append(attention.causal(queries, keys, past + min(reach, keys)))
+        modifiers.append(attention.causal(queries, keys, past + min(reach, keys)))
 
     heads_of = grouped(query), key.unsqueeze(2), value.unsqueeze(2)
-    result = ops.cast(attention.attend(*heads_of, edits, host()), query.type)
+    result = ops.cast(attention.attend(*heads_of, modifiers, host()), query.type)
     result = ops.reshape(result, (batch, heads, queries, value.shape[-1]))
     if is_packed:
         result = ops.reshape(result.transpose(1, 2), (batch, queries, heads * value.shape[-1]))

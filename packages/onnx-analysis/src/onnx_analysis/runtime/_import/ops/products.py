@@ -37,7 +37,7 @@ def product(left: Tensor, right: Tensor, has_fallback: bool) -> Tensor:
     terms = ops.multiply(ops.widened(left).unsqueeze(-1), ops.widened(right).unsqueeze(-3))
     if has_fallback and terms.size > _MOST_PLAIN_MACS:
         raise Unsupported(LIBRARY_IS_BEST)
-    return statistics.fold("add", terms, [terms.ndim - 2]).squeeze(terms.ndim - 2)
+    return statistics.reduce("add", terms, [terms.ndim - 2]).squeeze(terms.ndim - 2)
 
 
 @lowers("MatMul")
@@ -84,7 +84,7 @@ class _Labelled(NamedTuple):
 
     def summed(self, kept: Collection[str]) -> _Labelled:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        total = statistics.fold("add", self.tensor, axes).squeeze(*axes) if axes else self.tensor
+        total = statistics.reduce("add", self.tensor, axes).squeeze(*axes) if axes else self.tensor
         return _Labelled(total, [label for label in self.labels if label in kept])
 
     def arranged(self, labels: list[str]) -> Tensor:

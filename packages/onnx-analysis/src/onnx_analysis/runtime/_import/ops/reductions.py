@@ -31,7 +31,7 @@ def _reduces(name: str, reduction: _Reduction) -> None:
 
 
 def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return statistics.fold("add", x, axes)
+    return statistics.reduce("add", x, axes)
 
 
 def _norm(x: Tensor, axes: Sequence[int], p: int) -> Tensor:
@@ -41,9 +41,9 @@ def _norm(x: Tensor, axes: Sequence[int], p: int) -> Tensor:
 
 
 _reduces("ReduceSum", _sum)
-_reduces("ReduceProd", functools.partial(statistics.fold, "mul"))
-_reduces("ReduceMax", functools.partial(statistics.fold, "maximum"))
-_reduces("ReduceMin", functools.partial(statistics.fold, "minimum"))
+_reduces("ReduceProd", functools.partial(statistics.reduce, "mul"))
+_reduces("ReduceMax", functools.partial(statistics.reduce, "maximum"))
+_reduces("ReduceMin", functools.partial(statistics.reduce, "minimum"))
 _reduces("ReduceMean", lambda x, axes: statistics.mean(_floats(x), axes))
 _reduces("ReduceSumSquare", lambda x, axes: _sum(ops.multiply(x, x), axes))
 _reduces("ReduceL1", functools.partial(_norm, p=1))

@@ -115,7 +115,7 @@ def _weighted(x: Tensor, axis: int, taps: Array, weights: Array) -> Tensor:
     weights = weights.astype(x.type.dtype)
     if taps.shape[1] > _MOST_UNROLLED_TAPS:
         terms = ops.multiply(take(x, axis, taps.T), constant(_along(weights.T, axis, x.ndim + 1)))
-        return statistics.fold("add", terms, [axis]).squeeze(axis)
+        return statistics.reduce("add", terms, [axis]).squeeze(axis)
     total = None
     for indices, factors in zip(taps.T, weights.T.copy(), strict=True):
         factor = constant(_along(factors, axis, x.ndim))

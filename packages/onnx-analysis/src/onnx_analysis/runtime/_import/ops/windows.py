@@ -146,10 +146,10 @@ def _global_average_pool(x: Tensor) -> Tensor:
 
 @lowers("GlobalMaxPool")
 def _global_max_pool(x: Tensor) -> Tensor:
-    return ops.cast(statistics.fold("maximum", ops.widened(x), range(2, x.ndim)), x.type)
+    return ops.cast(statistics.reduce("maximum", ops.widened(x), range(2, x.ndim)), x.type)
 
 
 @lowers("GlobalLpPool")
 def _global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    total = statistics.fold("add", _power(ops.widened(x), p), range(2, x.ndim))
+    total = statistics.reduce("add", _power(ops.widened(x), p), range(2, x.ndim))
     return ops.cast(_power(total, 1 / p), x.type)
