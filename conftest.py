@@ -56,6 +56,14 @@ def _stand_in_gpu(pytestconfig):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _verified_passes():
+    """Every tensor program is verified after each pass."""
+    from gpu_vectorize._tensor import pipeline
+
+    pipeline.VERIFIES = True
+
+
 @pytest.fixture(scope="session")
 def symlinks(tmp_path_factory):
     """Skips a test that makes symbolic links, where Windows forbids them or Wine ignores them."""

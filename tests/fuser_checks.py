@@ -4,6 +4,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import irloom
+from tensor_runs import counting_launches
 
 TOLERANCES = {
     torch.float64: 1e-11,
@@ -64,11 +65,17 @@ def _sharing(leaves):
     return list(map(storages.index, storages))
 
 
-def assert_like_eager(compiled, function, *inputs, slack=1):
-    """Both give the same results, and leave their inputs in the same state."""
+def assert_like_eager(compiled, function, *inputs, slack=1, launches=True):
+    """Both give the same results, and leave their inputs in the same state.
+
+    A kernel must run, unless `launches` is false, when none may, or None.
+    """
     ours, theirs = twins(inputs), twins(inputs)
     with torch.no_grad():
-        assert_same((compiled(*ours), ours), (function(*theirs), theirs), slack)
+        with counting_launches() as counter:
+            actual = compiled(*ours)
+        assert_same((actual, ours), (function(*theirs), theirs), slack)
+    assert launches in (None, counter.called), f"{counter.call_count} plans ran"
 
 
 def fuse(function, *inputs, **options):

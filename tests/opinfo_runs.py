@@ -13,14 +13,21 @@ from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 from fuser_checks import TOLERANCES, assert_same_layouts, twins
 from irloom._torch.regions import support
 from irloom._torch.regions.rewrite import Fusion
 
-OPS = {op.full_name: op for op in op_db}
+
+def _op_infos():
+    """Importing torch's test helpers would load their Hypothesis profile for all later tests."""
+    with mock.patch("hypothesis.settings.load_profile"):
+        from torch.testing._internal.common_methods_invocations import op_db
+    return op_db
+
+
+OPS = {op.full_name: op for op in _op_infos()}
 WHOLLY_FUSED_TARGET = 280
 # Their results are uninitialised memory.
 UNDEFINED = ("empty", "new_empty", "resize")

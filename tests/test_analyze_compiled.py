@@ -42,7 +42,7 @@ def assert_accounts_for_everything(report):
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr("gpu_vectorize._tensor.profiling._TIMING_SECONDS", 0)
+    monkeypatch.setattr("gpu_vectorize._runtime.profiling._TIMING_SECONDS", 0)
 
 
 class Sorted(nn.Module):

@@ -13,13 +13,14 @@ import test_fuse_random_graphs as graphs
 import test_gradient_programs as gradients
 import test_language_arrays as arrays
 import test_language_differential as language
-import test_rows as rows
+import test_row_programs as rows
 from array_programs import array_programs
 from cuda_emulator import Emulator
 from gpu_vectorize import from_source
 from gpu_vectorize._vectorize.arrays.torch.library import real_tensors
 from gpu_vectorize._vectorize.calls.libraries import NUMPY
 from irloom._torch.regions import devices
+from row_schedules import LAYOUTS
 
 # The CUDA target has no products, and the tracer sees only CPU tensors here.
 PURE = {name: step for name, step in graphs.PURE.items() if name != "product"}
@@ -77,6 +78,7 @@ def test_calls_in_any_layout(monkeypatch, shapes, data):
 
 
 @few
-@given(array_programs("i"), st.data())
-def test_functions_of_rows(source, data):
-    rows.test_generated_programs.hypothesis.inner_test(source, "tensor", data)
+@given(array_programs("i"), st.integers(0, 3), st.sampled_from([*LAYOUTS]))
+def test_functions_of_rows(source, k, layout):
+    test = rows.test_a_program_of_views_and_writes_in_each_way.hypothesis.inner_test
+    test(source, k, layout, 10)

@@ -129,7 +129,7 @@ def test_a_changing_integer_beyond_int64(fusions):
 
     run = compiled(function)
     for number in (2, 3, 2**53 + 1, 2**63 + 1):
-        assert_like_eager(run, function, torch.arange(4), number)
+        assert_like_eager(run, function, torch.arange(4), number, launches=number < 2**63)
 
 
 def test_frozen_weights_are_packed_once(fusions):
@@ -151,9 +151,9 @@ def test_saved_activations_are_freed_as_the_backward_pass_goes(fusions):
         loss = compiled(model)(randn(32, 8)).sum()
     call = binding.BoundPlan.__call__
 
-    def counting(plan, arguments):
+    def counting(*arguments):
         alive.append(sum(reference() is not None for reference in saved))
-        return call(plan, arguments)
+        return call(*arguments)
 
     with mock.patch.object(binding.BoundPlan, "__call__", counting):
         loss.backward()

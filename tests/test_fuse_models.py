@@ -63,4 +63,4 @@ if __name__ == "__main__":
     assert not gpt.unfused
     (whole,) = gpt.regions
     assert whole.ops.count("tanh") == 6
-    assert sum("tanh" in kernel.ops for kernel in whole.kernels) == 1
+    assert sum("gelu" in kernel.ops for kernel in whole.kernels) == 1

@@ -115,13 +115,13 @@ def test_a_detached_input_stays_detached():
 
 def test_another_dtype(block, fused):
     assert_like_eager(fused, block, randn(4, 8))
-    assert_like_eager(fused.double(), block.double(), randn(4, 8).double())
+    assert_like_eager(fused.double(), block.double(), randn(4, 8).double(), launches=None)
 
 
 def test_autocast_and_inference_mode(block, fused):
     assert_like_eager(fused, block, randn(4, 8))
     with torch.autocast("cpu"):
-        assert_like_eager(fused, block, randn(4, 8))
+        assert_like_eager(fused, block, randn(4, 8), launches=False)
     x = randn(4, 8)
     with torch.inference_mode():
         assert_same(fused(x), block(x))
@@ -248,7 +248,7 @@ def test_a_replaced_submodule_is_noticed(block):
 def test_a_hook_added_later_sees_real_tensors(block):
     fused, x, seen = irloom.fuse(block, (randn(4, 8),)), randn(4, 8), []
     with block.linear.register_forward_hook(lambda *call: seen.append(call[-1])):
-        assert_like_eager(fused, block, x)
+        assert_like_eager(fused, block, x, launches=False)
     assert_same(seen[0], seen[1])
     assert "a hook was added" in fused.explain()
     assert "aten::tanh" not in ops_run(lambda: fused(x))
@@ -310,7 +310,7 @@ class Stateful(nn.Module):
 def test_a_forward_that_changes_python_objects_runs_unfused(change, name):
     fused, eager = irloom.fuse(Stateful(change), ([randn(4)],)), Stateful(change)
     for _ in range(3):
-        assert_like_eager(fused, eager, [randn(4)])
+        assert_like_eager(fused, eager, [randn(4)], launches=None)
     assert f"forward changes {name}" in fused.explain()
 
 

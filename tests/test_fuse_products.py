@@ -20,11 +20,9 @@ from fuser_checks import assert_fuses, assert_like_eager, assert_same_layouts, f
 from gpu_vectorize._internal import Compiler, Cpu, host
 from gpu_vectorize._targets.cpu import PROCESSORS
 from gpu_vectorize._targets.cpu.gemm import microkernel
+from gpu_vectorize._targets.cpu.lowering import nodes, winograd
 from gpu_vectorize._targets.cpu.native import jit
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._tensor.library import winograd
-from gpu_vectorize._tensor.schedule import fusion
-from irloom._torch.aten import products as aten_products
 from irloom._torch.regions import devices
 from irloom._torch.regions.rewrite import FROZEN, Fusion
 
@@ -74,10 +72,7 @@ def check(data, function, *inputs, frozen=()):
         graph.graph.find_nodes(op="placeholder")[number].meta[FROZEN] = data.draw(st.booleans())
     compiler = COMPILERS.setdefault(processor, Compiler(Cpu(processor, openmp=True)))
     record = Fusion()
-    with (
-        mock.patch.object(aten_products, "host", lambda: processor),
-        mock.patch.object(devices, "compiler_for", lambda device: compiler),
-    ):
+    with mock.patch.object(devices, "compiler_for", lambda device: compiler):
         actual = record.fuse(graph)(*inputs)
     assert not [entry for entry in record.unfused if "alone" not in entry.reason]
     assert record.fuser.kernels or record.unfused  # with a depth of 1, einsum is a lone `mul`
@@ -160,7 +155,7 @@ def test_a_convolution_stores_into_the_padded_input_of_the_next(batch):
     x = guarded(randn(batch, 3, 7, 61))
     fused = irloom.fuse(model, (x,), freeze=True)
     assert_like_eager(fused, model, x)
-    with mock.patch.object(fusion, "_FEWEST_TILE_ROWS", 60):
+    with mock.patch.object(nodes, "_FEWEST_TILE_ROWS", 60):
         apart = irloom.fuse(model, (x,), freeze=True)
     assert launches(fused, x) == launches(apart, x) - 1
 
@@ -261,8 +256,9 @@ def test_every_change_to_a_weight_is_seen_unless_it_is_frozen():
 def test_the_microkernel_keeps_its_sums_in_registers(name, instruction):
     processor = PROCESSORS[name]
     width, rows = max(processor.register_tiles.items())
-    text = jit.assembly(microkernel.write_multiply(width, processor), processor)
-    body = text.partition(f"microkernel{rows}x{width}:")[2].partition(".Lfunc_end")[0]
+    shapes = microkernel.Shapes(width, rows, (4,))
+    text = jit.assembly(microkernel.write_multiply(shapes, processor), processor)
+    body = text.partition(f"microkernel{rows}x4:")[2].partition(".Lfunc_end")[0]
     loop = max(body.split(".LBB"), key=lambda block: block.count(instruction))
     assert loop.count(instruction) == 4 * rows * 4
     assert "zmm" in loop or processor.is_arm

@@ -158,7 +158,9 @@ def test_arguments_that_overlap_a_written_one(pick):
 
     fused = fuse(function, randn(8), randn(8))
     fused(randn(8), randn(8))
-    assert_like_eager(lambda x: fused(*pick(x)), lambda x: function(*pick(x)), randn(12))
+    assert_like_eager(
+        lambda x: fused(*pick(x)), lambda x: function(*pick(x)), randn(12), launches=False
+    )
 
 
 def test_autograd_notices_a_kernel_that_overwrites_a_saved_tensor():
@@ -213,7 +215,7 @@ def test_random_ops_keep_their_stream():
 def test_what_is_left_to_torch_has_a_reason(function, reason):
     x = randn(4, 4).double()
     fused = fuse(function, x)
-    assert_like_eager(fused, lambda x: function(x), x)
+    assert_like_eager(fused, lambda x: function(x), x, launches=False)
     assert [entry.reason for entry in fused.unfused] == [reason]
     assert not fused.kernels
     assert reason in fused.explain()
@@ -262,7 +264,7 @@ def test_repeated_work_is_merged_unless_that_could_show():
 
     fused = fuse(function, randn(4, 4))
     assert_like_eager(fused, function, randn(4, 4))
-    assert sum(region.ops.count("exp") * region.copies for region in fused.regions) == 2
+    assert sum(kernel.ops.count("exp") for kernel in fused.kernels) == 2
 
 
 def test_branches_are_fused_too():

@@ -198,7 +198,7 @@ def test_a_call_that_runs_unfused_warns_once_with_the_cause():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
-            assert_like_eager(fused, model, randn(4), False)
+            assert_like_eager(fused, model, randn(4), False, launches=False)
     (warning,) = (str(each.message) for each in caught if "irloom" in str(each.message))
     assert "data-dependent" in warning
     assert "irloom::sin_mul" in events(lambda: fused(randn(4), True))
@@ -233,12 +233,12 @@ def test_assigning_to_the_data_of_a_buffer_is_not_lost():
 
     fused, eager = irloom.fuse(Running(), (randn(4),)), Running()
     for _ in range(2):
-        assert_like_eager(fused, eager, randn(4))
+        assert_like_eager(fused, eager, randn(4), launches=False)
 
 
 SECOND_PROCESS = """
 import pickle, sys, torch
-from gpu_vectorize._targets.cpu import jit
+from gpu_vectorize._targets.cpu.native import jit
 
 prepared = jit._compile
 

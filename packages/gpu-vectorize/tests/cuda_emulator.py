@@ -33,7 +33,7 @@ class Emulator:
     def compile(self, kernel, cache=no_cache):
         return _Program(kernel, self._target.compile(kernel, cache), self._launch)
 
-    link = CudaTarget.link
+    lower, link = CudaTarget.lower, CudaTarget.link
 
     def _launch(self, launch, operands, areas):
         self._current.areas = areas.values()
@@ -86,7 +86,7 @@ class Gpu:
     def compile(self, kernel, cache=no_cache):
         return _Program(kernel, CudaTarget(self).compile(kernel, cache), self._launch)
 
-    link = CudaTarget.link
+    lower, link = CudaTarget.lower, CudaTarget.link
 
     def launcher(self, function, plan, can_fail):
         launch = self._device.launcher(function, plan, can_fail)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from gpu_vectorize._targets.cpu import row_tiling, target
+from gpu_vectorize._targets.cpu import target
+from gpu_vectorize._targets.cpu.tiling import row_tiling
 from gpu_vectorize._vectorize.calls import raised
 
 LAYOUTS = {
@@ -20,18 +21,19 @@ class Schedules:
 
     def __init__(self, monkeypatch):
         self.taken, self._patch = set(), monkeypatch.setattr
-        compile_plan, load_tile = raised.compile_plan, target._load_tile
+        wrap, load_tile = raised.Raiser.wrap, target._load_tile
 
         def plan(*arguments):
-            self.taken.add("tensor")
-            return compile_plan(*arguments)
+            if launch := wrap(*arguments):
+                self.taken.add("tensor")
+            return launch
 
         def load(kernel, processor, cache, variant):
             if row_tiling.has_own_arrays(kernel):
-                self.taken.add("lanes" if any(variant.motions) else "scalar")
+                self.taken.add("lanes" if any(variant.stride_classes) else "scalar")
             return load_tile(kernel, processor, cache, variant)
 
-        self._patch(raised, "compile_plan", plan)
+        self._patch(raised.Raiser, "wrap", plan)
         self._patch(target, "_load_tile", load)
 
     def force(self, way):

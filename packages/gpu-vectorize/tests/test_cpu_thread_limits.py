@@ -13,7 +13,7 @@ from gpu_vectorize._targets.cpu.native import thread_limits
 
 @pytest.fixture
 def eight_cores(monkeypatch):
-    monkeypatch.setattr(thread_limits, "usable_cores", lambda: 8)
+    monkeypatch.setattr(thread_limits, "physical_cores", lambda: 8)
     monkeypatch.setattr(thread_limits, "cgroup_quotas", lambda root: [])
 
 
@@ -25,6 +25,16 @@ def eight_cores(monkeypatch):
 def test_omp_num_threads(text, count, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", text)
     assert thread_limits.default_threads() == count
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which threads share a core")
+def test_the_threads_of_one_core_count_once(tmp_path, monkeypatch):
+    for number, siblings in enumerate(["0,2", "1,3", "0,2", "1,3"]):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{number}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(siblings)
+    for allowed, cores in ({0, 1, 2, 3}, 2), ({0, 2}, 1), ({0, 3}, 2):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _, allowed=allowed: allowed)
+        assert thread_limits.physical_cores(tmp_path) == cores
 
 
 V1 = "cpu,cpuacct/cpu.cfs_quota_us", "cpu,cpuacct/cpu.cfs_period_us"

@@ -55,7 +55,7 @@ def test_processes_share_entries(folder):
 
 
 USE_THE_RUNTIME = """
-from gpu_vectorize._targets.cpu import jit
+from gpu_vectorize._targets.cpu.native import jit
 compiled, compile_ = [], jit._compile
 jit._compile = lambda *arguments: compiled.append(1) or compile_(*arguments)
 set_num_threads(2)

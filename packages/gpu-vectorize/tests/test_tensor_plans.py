@@ -1,4 +1,6 @@
-"""What the scheduler decides, and what a plan does with memory, threads and foreign code."""
+"""What the scheduler decides, and what a plan does with memory and threads."""
+
+import logging
 
 import numpy as np
 import pytest
@@ -6,16 +8,20 @@ import pytest
 import graph_protocol as gp
 from gpu_vectorize import get_num_threads, set_num_threads
 from gpu_vectorize._functions.primitives import exp, sin
-from gpu_vectorize._ir import combiner, f32, f64
-from gpu_vectorize._targets.cpu.native import jit
-from gpu_vectorize._targets.cpu.native.grid import Field
+from gpu_vectorize._ir import VerificationError, combiner, f32, f64
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph
+from gpu_vectorize._tensor.ir.nodes import Softmax
+from gpu_vectorize._tensor.ir.printer import format_graph
+from gpu_vectorize._tensor.ir.tensor import Tensor
+from gpu_vectorize._tensor.ir.verifier import verify
 from gpu_vectorize._tensor.library import statistics
+from gpu_vectorize._tensor.library.matmul import matmul
 from gpu_vectorize._tensor.pipeline import compile_plan
 from gpu_vectorize._tensor.schedule import inlining
+from gpu_vectorize._tensor.schedule.plan import Program
 from graph_protocol.testing import check_conformance
-from tensor_runs import CPU, evaluate, placeholder, plan_of, run_plan
+from tensor_runs import CPU, evaluate, placeholder, plan_of
 
 
 def random(*shape):
@@ -29,15 +35,34 @@ def add(*tensors):
 def test_a_program_is_a_graph_and_prints():
     x = ops.placeholder(f32, (4, 6))
     total = statistics.reduce("add", ops.map(exp, x.transpose(0, 1)), [1])
-    graph = TensorGraph([total.node])
+    graph = TensorGraph([total])
     check_conformance(lambda: graph)
     assert gp.topological_order(graph)[-1] is total.node
-    assert str(graph).splitlines() == [
+    assert format_graph(graph).splitlines() == [
         "%0: f32[4, 6] = input",
-        "%1: f32[6, 4] = map exp %0[(6, 4) by (1, 6) from 0]",
-        "%2: f32[6, 1] = reduce add along [1] %1",
+        "%1: f32[6, 4 by 1, 6] = map<exp> %0[6, 4 by 1, 6]",
+        "%2: f32[6, 1] = reduce<combiner=add, axes=(1,), part=0> %1",
         "return %2",
     ]
+
+
+def test_the_verifier_finds_a_view_outside_its_node_and_a_node_that_should_be_gone():
+    x = ops.placeholder(f32, (4, 6))
+    with pytest.raises(VerificationError, match="reads outside an operand"):
+        verify(TensorGraph([ops.map(exp, Tensor(x.node, (4, 6), (6, 1), 1))]))
+    with pytest.raises(VerificationError, match="should be gone"):
+        verify(TensorGraph([statistics.softmax(x, [1])]), absent=(Softmax,))
+
+
+def test_compiling_leaves_a_program_as_it_was_and_logs_each_pass(caplog):
+    x = ops.placeholder(f32, (40, 70_000))
+    y = statistics.softmax(matmul(x, x.transpose(0, 1)), [1])
+    results = [y, statistics.reduce("add", x, [0, 1])]
+    before = format_graph(TensorGraph(results))
+    with caplog.at_level(logging.DEBUG, "gpu_vectorize.passes"):
+        compile_plan(CPU, Program([x.node], [(each, each.strides) for each in results]))
+    assert format_graph(TensorGraph(results)) == before
+    assert "matmul" in caplog.messages[0] and "gemm" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize(
@@ -53,12 +78,8 @@ def test_a_program_is_a_graph_and_prints():
     ],
 )
 def test_launches(function, launches, has_arena):
-    plan, _ = plan_of(function, random(40, 40))
-    assert (len(plan.commands), len(plan.segments), plan.arena_bytes > 0) == (
-        launches,
-        1,
-        has_arena,
-    )
+    plan = plan_of(function, random(40, 40))
+    assert (len(plan.commands), plan.arena_bytes > 0) == (launches, has_arena)
 
 
 def pyramid(levels):
@@ -95,7 +116,7 @@ def test_scheduling_does_work_in_step_with_the_graph(monkeypatch, make, size, si
 
 
 def test_the_arena_is_reused():
-    small, large = (plan_of(chain(n), random(32, 32))[0].arena_bytes for n in (4, 40))
+    small, large = (plan_of(chain(n), random(32, 32)).arena_bytes for n in (4, 40))
     assert small == large
 
 
@@ -116,53 +137,17 @@ FOLDS = {
 def test_long_folds_are_spread_over_threads_and_do_not_depend_on_their_number(name):
     function, shape, reference = FOLDS[name]
     x, before, results = abs(random(*shape)) + 0.1, get_num_threads(), []
-    plan, (out,) = plan_of(function, x)
-    assert max(c.kernel.plan(c.layout).words[Field.THREADS] for c in plan.commands) >= 8
+    launches = CPU.target.plan_launches(plan_of(function, x).commands, 2)
+    assert max(each.plan.grid.threads for each in launches) >= 8
     try:
-        for threads in (1, 2, 5):
+        for threads in (1, 2, 5, 40):
             set_num_threads(threads)
-            run_plan(plan, [x, out])
+            out = evaluate(function, x)
             results.append(out.tobytes())
     finally:
         set_num_threads(before)
     assert len(set(results)) == 1
     np.testing.assert_allclose(out.ravel(), np.ravel(reference(x.astype(float))), rtol=3e-7)
-
-
-@pytest.mark.parametrize("axes", [[1], [0], [0, 1]], ids=str)
-def test_a_new_shape_needs_no_new_machine_code(monkeypatch, axes):
-    def function(x):
-        total = statistics.reduce("add", ops.map(sin, x), axes)
-        total.node.may_grow = True
-        return total
-
-    first, _ = plan_of(function, random(9, 21))
-    evaluate(function, random(300, 300))  # the thread pool is machine code too
-    monkeypatch.setattr(jit, "_compile", None)
-    for shape in [(12, 16), (129, 40), (700, 333)]:
-        x = random(*shape)
-        expected = np.sin(x).sum(tuple(axes), float, keepdims=True)
-        np.testing.assert_allclose(evaluate(function, x), expected, atol=1e-3)
-        assert plan_of(function, x)[0].kernels == first.kernels
-
-
-def as_array(view):
-    owner, offset, type_, shape, strides = view
-    return np.ndarray(shape, type_.dtype, owner, offset, [n * type_.itemsize for n in strides])
-
-
-def test_an_extern_call_splits_a_plan_in_two_native_calls():
-    def matmul(out, left, right):
-        np.matmul(as_array(left), as_array(right), out=as_array(out))
-
-    def function(x):
-        product = ops.extern(matmul, [ops.map(sin, x), x.transpose(0, 1)], f32, (5, 5))
-        return statistics.softmax(product, [1])
-
-    x = random(5, 7)
-    weights = np.exp(np.sin(x) @ x.T)
-    np.testing.assert_allclose(evaluate(function, x), weights / weights.sum(1)[:, None], rtol=1e-5)
-    assert len(plan_of(function, x)[0].segments) == 3
 
 
 @pytest.mark.parametrize(
@@ -175,7 +160,7 @@ def test_an_extern_call_splits_a_plan_in_two_native_calls():
 def test_an_input_is_updated_in_place_where_that_is_safe(update, reference, launches):
     x = random(70, 70)
     given, expected = placeholder(x), reference(x)
-    plan = compile_plan(CPU, [given], [], {given.node: update(given)})
-    run_plan(plan, [x])
+    plan = compile_plan(CPU, Program([given.node], [], {given.node: update(given)}))
+    CPU.target.link(plan.commands, plan.arguments)(())(x, np.empty(plan.arena_bytes, np.uint8))
     np.testing.assert_allclose(x, expected, atol=1e-6)
     assert len(plan.commands) == launches

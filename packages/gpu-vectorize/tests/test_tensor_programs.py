@@ -1,6 +1,7 @@
 """Random tensor programs against NumPy, on each target. In integers, they agree exactly."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from cuda_emulator import Emulator, Gpu
 from gpu_vectorize._ir import Failure, combiner, i32
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.nodes import Window
 from gpu_vectorize._tensor.library import indexing, pooling, statistics
 from gpu_vectorize._tensor.schedule.codegen import Compiler
-from tensor_runs import evaluate
+from tensor_runs import Compiled, evaluate
 from thresholds import thresholds
 
 OUTSIDE = Failure(IndexError, "outside")
@@ -88,6 +90,14 @@ STEPS = {
         lambda x, y, k: ops.reshape(x, factors(x, k)),
         lambda x, y, k: x.reshape(factors(x, k)),
     ),
+    "merge": (
+        lambda x, y, k: ops.reshape(x, (*x.shape[:-2], math.prod(x.shape[-2:]))),
+        lambda x, y, k: x.reshape(*x.shape[:-2], -1),
+    ),
+    "shorten": (
+        lambda x, y, k: x.slice(k % x.ndim, k % 3 - 1, -1 if k > 7 else 5),
+        lambda x, y, k: along(x, k, k % 3 - 1, -1 if k > 7 else 5),
+    ),
     "slice": (
         lambda x, y, k: x.slice(k % x.ndim, k % 2, None, 1 + k // 8),
         lambda x, y, k: along(x, k, k % 2, None, 1 + k // 8),
@@ -132,9 +142,7 @@ STEPS = {
         numpy_scatter,
     ),
     "pool": (
-        lambda x, y, k: pooling.pool(
-            "add", x, [pooling.Window(3, 2, 1, 1, (x.shape[-1] + 1) // 2)]
-        ),
+        lambda x, y, k: pooling.pool("add", x, [Window(3, 2, 1, 1, (x.shape[-1] + 1) // 2)]),
         numpy_pool,
     ),
 }
@@ -184,18 +192,51 @@ def small_chunks():
         yield
 
 
-def check(case, name):
-    inputs, steps, values, outputs = case
-
+def as_function(steps, outputs):
     def function(*tensors):
         tensors = list(tensors)
         for step, x, y, k in steps:
             tensors.append(STEPS[step][0](tensors[x], tensors[y], k))
         return [tensors[n] for n in outputs]
 
-    results = evaluate(function, *inputs, compiler=compiler(name))
+    return function
+
+
+def assert_outputs(results, values, outputs):
     for actual, n in zip([results] if len(outputs) == 1 else results, outputs, strict=True):
         np.testing.assert_array_equal(actual, values[n], strict=True)
+
+
+def check(case, name):
+    inputs, steps, values, outputs = case
+    results = evaluate(as_function(steps, outputs), *inputs, compiler=compiler(name))
+    assert_outputs(results, values, outputs)
+
+
+@pytest.mark.parametrize("name", ["host", "emulator"])
+@given(case=programs(), data=st.data())
+def test_programs_with_symbolic_sizes(name, case, data):
+    """Each input's sizes are symbols of their own, so the trace must find which are equal."""
+    inputs, steps, _, outputs = case
+    dims = [[f"d{n}{axis}" for axis in range(3)] for n in range(len(inputs))]
+    served = Compiled(as_function(steps, outputs), dims, compiler(name))
+    growths = st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=3, max_size=3)
+    with thresholds(data.draw(st.sampled_from(["usual", "large"]))):
+        for growth in [(0, 0, 0), *data.draw(growths)][: 4 if name == "host" else 2]:
+            widths = [
+                [(0, more * (n > 1)) for n, more in zip(x.shape, growth, strict=True)]
+                for x in inputs
+            ]
+            values = [
+                np.pad(x, each, "wrap").copy() for x, each in zip(inputs, widths, strict=True)
+            ]
+            try:
+                for step, x, y, k in steps:
+                    values.append(STEPS[step][1](values[x], values[y], k))
+            except (ValueError, IndexError):
+                continue
+            if all(0 < value.size < 4 * LARGEST for value in values):
+                assert_outputs(served(*values[: len(inputs)]), values, outputs)
 
 
 @given(programs())

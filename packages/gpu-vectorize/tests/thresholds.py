@@ -4,9 +4,10 @@ import contextlib
 from unittest import mock
 
 from gpu_vectorize._targets.cpu.gemm import tiles
+from gpu_vectorize._targets.cpu.lowering import convolution, matmul, nodes, winograd
 from gpu_vectorize._targets.cpu.native import grid
 from gpu_vectorize._targets.cpu.tiling import element_tiling
-from gpu_vectorize._tensor.library import attention, contraction, convolution, pooling, winograd
+from gpu_vectorize._tensor.library import pooling
 from gpu_vectorize._tensor.passes import splitting
 from gpu_vectorize._tensor.schedule import fusion, inlining
 
@@ -24,14 +25,13 @@ SETTINGS = {
         grid: {"_SMALL_TILE": 2000, "WORK_PER_THREAD": 1000},
         tiles: {"_CACHED": 64, "_SCORES_PER_TILE": 64},
         winograd: {"_FEWEST_CHANNELS": 1, "_FEWEST_PIXELS": 1},
-        fusion: {"_FEWEST_TILE_ROWS": 1},
+        nodes: {"_FEWEST_TILE_ROWS": 1},
     },
     # What long programs and wide windows take: loops for unrolled code, and more stored tensors.
     "long": {
         pooling: {"_MOST_UNROLLED": 1, "_MOST_UNROLLED_TAPS": 0},
         convolution: {"_MOST_UNROLLED_TAPS": 1, "FEW_ROWS": 1},
-        contraction: {"FEW_ROWS": 1},
-        attention: {"FEW_ROWS": 1},
+        matmul: {"FEW_ROWS": 1},
         inlining: {"MOST_ELEMENTS": 4, "_MOST_PIECES": 2},
         fusion: {"MOST_ELEMENTS": 8, "_MOST_STORES": 2},
     },

@@ -1,12 +1,9 @@
 """Comparing a compiled session with ONNX Runtime."""
 
-from unittest import mock
-
 import numpy as np
 import onnxruntime
 
 from onnx_analysis.runtime import InferenceSession
-from onnx_analysis.runtime._import.binding import BoundPlan
 
 
 def reference(model):
@@ -35,11 +32,6 @@ def agreeing(model, *feeds, tolerance=1e-5, fallback=False):
     for feed in feeds:
         assert_same(session.run(None, feed), theirs.run(None, feed), tolerance)
     return session
-
-
-def counting_launches():
-    """A context whose value counts the plans that are run."""
-    return mock.patch.object(BoundPlan, "__call__", autospec=True, side_effect=BoundPlan.__call__)
 
 
 def kernels(session):

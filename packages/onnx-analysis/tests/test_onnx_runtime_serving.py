@@ -12,7 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 import onnx_samples as samples
 from graph_protocol import InputError
 from onnx_analysis.runtime import InferenceSession
-from onnx_runtime_checks import assert_same, counting_launches, normal, reference
+from onnx_runtime_checks import assert_same, normal, reference
+from tensor_runs import counting_launches
 
 # An embedding, causal attention with a mask that the shapes decide, a branch on the data that picks
 # a weight, a default that may be overridden, and a mean over the sequence.

@@ -14,11 +14,12 @@ import pytest
 import onnx_analysis as oa
 import onnx_downloads
 import onnx_samples as samples
+from gpu_vectorize._runtime import executable
 from graph_protocol import InputError
 from onnx_analysis.runtime import InferenceSession
 from onnx_analysis.runtime._fallback import runtime
-from onnx_analysis.runtime._import import compiled
-from onnx_runtime_checks import agreeing, assert_same, counting_launches, kernels, normal, reference
+from onnx_runtime_checks import agreeing, assert_same, kernels, normal, reference
+from tensor_runs import counting_launches
 
 
 def layers(middle="h = Relu(a)", width=8):
@@ -132,7 +133,8 @@ def test_an_index_out_of_range_raises(node, index):
 
 
 def test_threads_share_a_session_while_its_plans_are_dropped(monkeypatch):
-    monkeypatch.setattr(compiled, "_MOST_PLANS", 3)
+    monkeypatch.setattr(executable, "_MOST_BOUND", 3)
+    monkeypatch.setattr(executable, "_MOST_CLASSES", 1)
     session, feeds = (
         InferenceSession(layers()),
         [{"x": normal(n % 7 + 1, 8, seed=n)} for n in range(60)],
@@ -236,7 +238,9 @@ def test_external_weights_behind_links_as_in_a_hub_cache(middle, tmp_path):
     )
     assert_same(session.run(None, feed), reference(layers(middle, 32)).run(None, feed))
     if "Relu" in middle:
-        assert [Path(x.filename).name for x in session._weights._files.values()] == ["blobm.data"]
+        assert [Path(x.filename).name for x in session._context.weights._files.values()] == [
+            "blobm.data"
+        ]
 
 
 def test_options_and_providers():
@@ -276,7 +280,7 @@ def test_minilm_needs_no_fallback():
         }
 
     session = agreeing(downloaded("minilm"), feed(1, 16), feed(3, 37), feed(1, 2))
-    assert {"attention", "LayerNormalization", "MatMul_Add_Gelu"} <= {
+    assert {"attention", "Mul_Add_layer_norm", "MatMul_Add_gelu"} <= {
         x.name for x in kernels(session)
     }
 

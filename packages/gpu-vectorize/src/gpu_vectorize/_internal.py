@@ -16,85 +16,49 @@ from gpu_vectorize._python import (
     translate,
 )
 from gpu_vectorize._python.ufuncs import call as call_ufunc
+from gpu_vectorize._runtime import profiling
+from gpu_vectorize._runtime.arenas import HOST_ARENAS, Arena, Arenas
+from gpu_vectorize._runtime.cache import planning_lock
+from gpu_vectorize._runtime.executable import BoundPlan, Executable, Signature, Traced
+from gpu_vectorize._runtime.weights import Source, Weights
 from gpu_vectorize._targets.cpu import Cpu, twister
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.disk_cache import disk_cache
-from gpu_vectorize._tensor import profiling
-from gpu_vectorize._tensor.ir import ops, strides
+from gpu_vectorize._tensor.ir import ops, sizes, strides
 from gpu_vectorize._tensor.ir.graph import TensorGraph, claim
+from gpu_vectorize._tensor.ir.interpreter import MOST_ELEMENTS, Interpreter
 from gpu_vectorize._tensor.ir.launches import Target
-from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.nodes import Input, Node, Origin, Reduction, Scatter
+from gpu_vectorize._tensor.ir.nodes import Origin, Scatter, Window
+from gpu_vectorize._tensor.ir.sizes import Ints, Shape, Size, Symbolic
 from gpu_vectorize._tensor.ir.strides import ShapeError
-from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
+from gpu_vectorize._tensor.ir.templates import template
+from gpu_vectorize._tensor.ir.tensor import Tensor, replaced, sliced
 from gpu_vectorize._tensor.library import (
     arranging,
     attention,
-    contraction,
     convolution,
     indexing,
     normalization,
     pooling,
     statistics,
 )
-from gpu_vectorize._tensor.passes.folding import fold
-from gpu_vectorize._tensor.pipeline import Plan, Preparation, compile_plan
+from gpu_vectorize._tensor.library.matmul import matmul
+from gpu_vectorize._tensor.passes.hoisting import FrozenNodes
 from gpu_vectorize._tensor.schedule.codegen import Compiler, FusedKernel
 from gpu_vectorize._tensor.schedule.costs import arithmetic_of
+from gpu_vectorize._tensor.schedule.plan import Plan, Program
+from gpu_vectorize._tensor.schedule.work import Work
 
 __all__ = [
-    "APPROXIMATIONS",
-    "FORMULA_NAMES",
-    "CompileError",
-    "Compiler",
-    "Cpu",
-    "Function",
-    "FusedKernel",
-    "GradientError",
-    "Input",
-    "Ints",
-    "Node",
-    "Origin",
-    "Plan",
-    "Preparation",
-    "Reduction",
-    "Scatter",
-    "ShapeError",
-    "Target",
-    "Tensor",
-    "TensorGraph",
-    "Value",
-    "Weak",
-    "arithmetic_of",
-    "arranging",
-    "attention",
-    "call_ufunc",
-    "claim",
-    "compile_plan",
-    "composites",
-    "contraction",
-    "convolution",
-    "cuda_target",
-    "disk_cache",
-    "expand",
-    "fold",
-    "functions",
-    "host",
-    "indexing",
-    "ir",
-    "normalization",
-    "op",
-    "ops",
-    "parse_formula",
-    "parse_source",
-    "pooling",
-    "profiling",
-    "replaced",
-    "simplify",
-    "statistics",
-    "strides",
-    "translate",
-    "twister",
-    "vjp",
+    "APPROXIMATIONS", "FORMULA_NAMES", "HOST_ARENAS", "MOST_ELEMENTS", "Arena", "Arenas",
+    "BoundPlan", "CompileError", "Compiler", "Cpu", "Executable", "FrozenNodes", "Function",
+    "FusedKernel", "GradientError", "Interpreter", "Ints", "Origin", "Plan",
+    "Program", "Scatter", "Shape", "ShapeError", "Signature", "Size", "Source", "Symbolic",
+    "Target", "Tensor", "TensorGraph", "Traced", "Value", "Weak", "Weights", "Window", "Work",
+    "arithmetic_of", "arranging", "attention", "call_ufunc", "claim", "composites",
+    "convolution", "cuda_target", "disk_cache", "expand", "functions", "host", "indexing", "ir",
+    "matmul", "normalization", "op", "ops", "parse_formula", "parse_source", "planning_lock",
+    "pooling", "profiling", "replaced", "simplify", "sizes", "sliced", "statistics", "strides",
+    "template", "translate", "twister", "vjp",
 ]  # fmt: skip

@@ -20,6 +20,7 @@ Ints = Sequence[int]
 
 # Exporters write "to the end" as the largest int32 or int64.
 ENDLESS = (2**31 - 1, 2**63 - 1)
+_LONGEST_EXACT = 1 << 18  # 64 times this still fits the digits of a float32
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,11 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
 
 def resized(
     lengths: Ints, scales: Sequence[float], sizes: Ints, policy: str = "stretch"
-) -> list[tuple[int, np.float32]]:
-    """The new length and the scale of each axis. Runtimes work in float32, so 640 x 0.7 is 448."""
+) -> list[tuple[int, np.float32 | None]]:
+    """The new length and the scale of each axis. Runtimes work in float32, so 640 x 0.7 is 448.
+
+    The scale is None where it is just the new length over the old.
+    """
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(lengths):
         raise Mismatch(f"either scales or sizes must be given, for {len(lengths)} axes")
     if scales:
@@ -134,26 +138,28 @@ def resized(
         return [(_scaled(n, factor), factor) for n, factor in zip(lengths, factors, strict=True)]
     if any(below(size, 0) for size in sizes):
         raise Mismatch("a size is negative")
-    if None in map(number, (*lengths, *sizes)):
-        return [(n if policy == "stretch" else _sizes.size(None), np.float32("nan")) for n in sizes]
-    old = np.array(lengths, np.float32)
-    factors = np.divide(sizes, np.maximum(old, 1), dtype=np.float32)
     if policy == "stretch":
-        return list(zip(sizes, factors, strict=True))
+        return [(size, None) for size in sizes]
     if policy not in ("not_larger", "not_smaller"):
         raise Mismatch(f"{policy!r} is no kind of keep_aspect_ratio_policy")
-    factor = factors.min() if policy == "not_larger" else factors.max()
+    if any(number(n) is None for n in (*lengths, *sizes)):
+        return [(_sizes.size(None), None) for _ in sizes]
+    old, new = (np.array([int(n) for n in each], np.float32) for each in (lengths, sizes))
+    ratios = new / np.maximum(old, 1)
+    factor = ratios.min() if policy == "not_larger" else ratios.max()
     return [(int(n * factor + np.float32(0.5)), factor) for n in old]
 
 
 def _scaled(length: Size, factor: np.float32) -> Size:
-    if number(length) is not None:
-        if not (scaled := float(np.float32(int(length))) * float(factor)) < 2**63:
-            raise Mismatch("a scale is too large")
-        return int(np.float32(scaled))
     # A formula holds only if float32 does not round the product, as with 2 or 0.75.
     above, under = float(factor).as_integer_ratio()
-    return floor_divide(length * above, under) if above <= 64 else _sizes.size(None)
+    if above <= 64 and not below(_LONGEST_EXACT, length):
+        return floor_divide(length * above, under)
+    if number(length) is None:
+        return _sizes.size(None)
+    if not (scaled := float(np.float32(int(length))) * float(factor)) < 2**63:
+        raise Mismatch("a scale is too large")
+    return int(np.float32(scaled))
 
 
 def sliced(length: Size, start: Size, end: Size, step: Size) -> Size:

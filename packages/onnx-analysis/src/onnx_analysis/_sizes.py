@@ -3,6 +3,8 @@
 A shape stores a `Dim`: a number, a name, a `Formula` or None. To compute, `size` turns that into a
 `Size`, which is an `int` or a SymPy expression, and `dim` turns the result back. `+`, `-` and `*`
 work on sizes as they are, and the functions here do the rest. On numbers they never call SymPy.
+
+The compiler's symbolic sizes answer every question as an int does, so they count as numbers here.
 """
 
 from __future__ import annotations
@@ -65,14 +67,20 @@ def is_known(size: Size) -> bool:
     return isinstance(size, int) or not size.has(sympy.Dummy)
 
 
+def _is_number(size: Size) -> bool:
+    return not isinstance(size, sympy.Basic | str)
+
+
 def number(size: Size) -> int | None:
-    return int(size) if isinstance(size, int | sympy.Integer) else None
+    if isinstance(size, sympy.Integer):
+        return int(size)
+    return size if _is_number(size) else None
 
 
 def at_least(first: Size, second: Size) -> bool:
     """Whether `first >= second` for certain."""
-    if isinstance(difference := first - second, int):
-        return difference >= 0
+    if _is_number(difference := first - second):
+        return bool(difference >= 0)
     if isinstance(first, sympy.Min):
         return all(at_least(each, second) for each in first.args)
     if isinstance(second, sympy.Max):
@@ -130,7 +138,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     """Quotients by numbers are merged, so that five strides of 2 leave one `(H + 31)//32`."""
     if divisor == 0:
         raise ZeroDivisionError
-    if isinstance(dividend, int) and isinstance(divisor, int):
+    if _is_number(dividend) and _is_number(divisor):
         return dividend // divisor
     if (quotient := sympy.factor_terms(dividend) / sympy.factor_terms(divisor)).is_integer:
         return quotient
@@ -151,9 +159,11 @@ def broadcast(*shapes: Sequence[Size]) -> tuple[Size, ...]:
     result = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
-        numbers = sorted({each for each in map(number, sizes) if each is not None})
-        if len(numbers) > 1:
-            raise Mismatch(f"sizes of {numbers[0]} and {numbers[1]} do not broadcast")
+        numbers = [each for each in map(number, sizes) if each is not None]
+        for other in numbers:
+            if other != numbers[0]:
+                low, high = sorted([numbers[0], other])
+                raise Mismatch(f"sizes of {low} and {high} do not broadcast")
         result.append(numbers[0] if numbers else maximum(*sizes) if sizes else 1)
     return tuple(result)
 

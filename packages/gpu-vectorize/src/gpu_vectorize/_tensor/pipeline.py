@@ -1,145 +1,155 @@
-"""A tensor program, scheduled and compiled for one set of shapes.
+"""From a tensor program to a plan. `compile_plan` lists every step.
 
-A plan is data: commands that name kernels, with operands at offsets into the plan's arguments.
+Set the logger `gpu_vectorize.passes` to DEBUG to verify and print the graph after each pass.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import groupby
-from typing import Any, NamedTuple
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph
-from gpu_vectorize._tensor.ir.launches import Command, Launch, Target
-from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.nodes import Input, Iota, Node, Scalar
+from gpu_vectorize._tensor.ir.nodes import (
+    Attention,
+    Constant,
+    Conv,
+    Input,
+    Iota,
+    MatMul,
+    Node,
+    Scalar,
+    Softmax,
+)
+from gpu_vectorize._tensor.ir.printer import format_graph
+from gpu_vectorize._tensor.ir.sizes import Shape, same
+from gpu_vectorize._tensor.ir.strides import extent
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.passes.freezing import take_frozen
+from gpu_vectorize._tensor.ir.verifier import verify
+from gpu_vectorize._tensor.passes.attention import fuse_attention
+from gpu_vectorize._tensor.passes.decomposition import decompose
+from gpu_vectorize._tensor.passes.folding import fold_constants
+from gpu_vectorize._tensor.passes.hoisting import Prepared, hoist_frozen_work
+from gpu_vectorize._tensor.passes.merging import merge_repeats
+from gpu_vectorize._tensor.passes.patterns import match_patterns
 from gpu_vectorize._tensor.passes.splitting import split_reductions
-from gpu_vectorize._tensor.profiling import Work, describe
-from gpu_vectorize._tensor.schedule.codegen import Compiler, FusedKernel
-from gpu_vectorize._tensor.schedule.commands import CommandWriter, ExternCall
+from gpu_vectorize._tensor.schedule.codegen import Compiler
+from gpu_vectorize._tensor.schedule.commands import CommandWriter
 from gpu_vectorize._tensor.schedule.fusion import Task, fuse_nests
 from gpu_vectorize._tensor.schedule.inlining import build_nests
 from gpu_vectorize._tensor.schedule.memory import plan_memory
-from graph_protocol import topological_order
+from gpu_vectorize._tensor.schedule.plan import Plan, Preparation, Program
+from gpu_vectorize._tensor.schedule.work import describe
+
+_log = logging.getLogger("gpu_vectorize.passes")
+VERIFIES = False  # whether to verify graphs that are not logged too, as the tests do
 
 
-class Preparation(NamedTuple):
-    """An array of `nbytes` that depends only on a frozen input, and on what `key` stands for.
+def compile_plan(compiler: Compiler, program: Program, *, speculate: bool = False) -> Plan:
+    """With `speculate`, a run may raise `Misspeculation`, and must then be repeated without it."""
+    target = compiler.target
+    speculate = speculate and not (program.updates or program.donated)  # or it cannot be repeated
+    graph = TensorGraph([*(x for x, _ in program.outputs), *program.updates.values()])
+    _report("the front end", graph)
 
-    `compile()` gives the plan that computes it, from just that input.
-    """
-
-    input: int
-    key: Hashable
-    nbytes: int
-    compile: Callable[[], Plan]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Its arguments are the inputs, the prepared arrays, the outputs and an arena.
-
-    `donors` maps the number of an output to that of an input whose memory it may be given. `work`
-    describes each command.
-    """
-
-    target: Target
-    arguments: int
-    commands: Sequence[Command | ExternCall]
-    kernels: Sequence[FusedKernel]
-    arena_bytes: int
-    donors: Mapping[int, int]
-    preparations: Sequence[Preparation]
-    work: Sequence[Work]
-
-    @cached_property
-    def segments(self) -> list[Launch | ExternCall]:
-        """The extern calls, and one native call for all the commands between two of them."""
-        segments: list[Launch | ExternCall] = []
-        for is_native, run in groupby(self.commands, key=lambda x: isinstance(x, Command)):
-            group: list[Any] = list(run)
-            segments += [self.target.link(group, self.arguments)] if is_native else group
-        return segments
-
-    @cached_property
-    def steps(self) -> list[tuple[str, Plan]]:
-        """Each command as a plan of its own, with a name, for a profiler."""
-        pairs = zip(self.work, self.commands, strict=True)
-        return [(x.name, replace(self, commands=[command], work=[x])) for x, command in pairs]
-
-    def run(self, addresses: Sequence[int], owners: Sequence[Any] = ()) -> None:
-        """`owners` are the arrays at those addresses. Only extern calls need them."""
-        for segment in self.segments:
-            if isinstance(segment, ExternCall):
-                segment.function(*(x._replace(owner=owners[x.owner]) for x in segment.views))
-            else:
-                segment(*addresses)
+    graph = _run(fold_constants, graph)
+    graph = _run(match_patterns, graph)
+    graph = _run(fuse_attention, graph)
+    graph = _run(decompose, graph, removes=(Softmax,))
+    graph = _run(partial(target.lower, speculate=speculate), graph, (MatMul, Conv, Attention))
+    graph = _run(merge_repeats, graph)
+    graph = _run(partial(split_reductions, on_gpu=target.is_gpu), graph)
+    prepared: list[Prepared] = []
+    if not target.is_gpu:  # the runtime prepares arrays in the host's memory
+        graph, prepared = hoist_frozen_work(graph)
+        _report("hoist_frozen_work", graph)
+    return _schedule(compiler, program, graph, prepared)
 
 
-def schedule(outputs: Sequence[Node]) -> list[Task]:
-    """The launches that store `outputs`, whose folds have been split."""
-    order = list(topological_order(TensorGraph(outputs)))
-    return fuse_nests(build_nests(order, outputs), outputs)
+def compile_preparation(compiler: Compiler, preparation: Preparation) -> Plan:
+    """Its graph has been through the passes already. Its constants are taken as inputs."""
+    program = preparation.program
+    return _schedule(compiler, program, TensorGraph(x for x, _ in program.outputs), [])
 
 
-def compile_plan(
-    compiler: Compiler,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[tuple[Tensor, Ints]],
-    updates: Mapping[Node, Tensor] | None = None,
-    donated: Collection[Node] = (),
+def _run(
+    step: Callable[[TensorGraph], TensorGraph],
+    graph: TensorGraph,
+    removes: tuple[type[Node], ...] = (),
+) -> TensorGraph:
+    graph = step(graph)
+    _report(getattr(step, "func", step).__name__, graph, removes)
+    return graph
+
+
+def _report(name: str, graph: TensorGraph, absent: tuple[type[Node], ...] = ()) -> None:
+    if is_logged := _log.isEnabledFor(logging.DEBUG):
+        _log.debug("after %s:\n%s", name, format_graph(graph))
+    if is_logged or VERIFIES:
+        verify(graph, absent=absent)
+
+
+def _schedule(
+    compiler: Compiler, program: Program, graph: TensorGraph, prepared: Sequence[Prepared]
 ) -> Plan:
-    """Compile a program. Its graph is used up.
+    layouts = [*(x for _, x in program.outputs), *(old.strides for old in program.updates)]
+    roots = _own_nodes(graph.results, layouts)
+    graph = TensorGraph(
+        [node.whole for node in roots],
+        dict.fromkeys([*graph.inputs(), *graph.nodes(), *roots]),
+    )
+    outputs, contents = roots[: len(program.outputs)], roots[len(program.outputs) :]
+    positions = {node: number for number, node in enumerate(program.inputs)}
+    constants = [x for x in graph.inputs() if isinstance(x, Constant) and x not in positions]
+    resident = [*constants, *(each.stand_in for each in prepared)]
 
-    `inputs` are placeholders. Each output comes with the strides to store it with. `updates` has
-    new contents for some inputs, which must overlap no other. `donated` inputs may be overwritten.
-    """
-    updates = updates or {}
-    wanted = [*outputs, *((content, old.strides) for old, content in updates.items())]
-    roots = split_reductions(_own_nodes(wanted), on_gpu=compiler.target.is_gpu)
-    nodes = [x.node for x in inputs]
-    preparations = []
-    for source, key, pack, stand_in in take_frozen(roots):
-        prepare = partial(compile_plan, compiler, [source.whole], [(pack.whole, pack.strides)])
-        preparations.append(
-            Preparation(nodes.index(source), key, pack.size * pack.type.itemsize, prepare)
-        )
-        nodes.append(stand_in)
-    tasks = schedule(roots)
-    contents = dict(zip(updates, roots[len(outputs) :], strict=True))
-    memory = plan_memory(tasks, nodes, roots[: len(outputs)], contents, donated)
+    tasks = _tasks(graph)
+    updates = dict(zip(program.updates, contents, strict=True))
+    memory = plan_memory(tasks, program.inputs, outputs, resident, updates, program.donated)
     for old, content in memory.unwritten.items():
         copy = ops.copy(ops.placeholder(old.type, old.shape, old.strides), old.strides).node
         memory.places |= {copy: memory.places[old], copy.operands[0].node: memory.places[content]}
-        tasks += schedule([copy])
+        tasks += _tasks(TensorGraph([copy.whole]))
 
     writer = CommandWriter(compiler, memory.places)
     commands = [writer.command(task.work) for task in tasks]
-    arguments, kernels = len(nodes) + len(outputs) + 1, list(writer.kernels)
-    names: dict[object, str] = {None: "pack", **{x.compiled: x.code.name for x in kernels}}
+    names: dict[object, str] = {x.compiled: x.code.name for x in writer.kernels}
     return Plan(
-        compiler.target,
-        arguments,
+        len(program.inputs) + len(outputs) + len(resident) + 1,
         commands,
-        kernels,
+        list(writer.kernels),
+        [node.memory for node in constants],
+        [_preparation(each, positions) for each in prepared],
         memory.arena_bytes,
         memory.donors,
-        preparations,
-        [describe(x, names.get(y[0], "extern")) for x, y in zip(tasks, commands, strict=True)],
+        [describe(n, task, names.get(commands[n].kernel)) for n, task in enumerate(tasks)],
     )
 
 
-def _own_nodes(wanted: Sequence[tuple[Tensor, Ints]]) -> list[Node]:
-    """A distinct node for each tensor, with the strides that it is wanted in."""
+def _tasks(graph: TensorGraph) -> list[Task]:
+    return fuse_nests(build_nests(graph.nodes(), graph.outputs()), graph.outputs())
+
+
+def _own_nodes(results: Sequence[Tensor], layouts: Sequence[Shape]) -> list[Node]:
+    """A distinct node for each result, whose elements lie where the strides want them."""
     nodes: dict[Node, None] = {}
-    for x, strides in wanted:
+    for x, strides in zip(results, layouts, strict=True):
         is_usable = not (isinstance(x.node, Input | Iota | Scalar) or x.node in nodes)
-        if not (is_usable and x.is_whole and Tensor(x.node, x.shape, strides).is_whole):
-            x = ops.copy(x, strides)
-        nodes[x.node] = None
+        is_in_place = all(
+            same(own, wanted) or size == 1
+            for size, own, wanted in zip(x.shape, x.strides, strides, strict=True)
+        )
+        covers = same(x.size, x.node.size) and same(x.offset, 0)
+        nodes[x.node if is_usable and is_in_place and covers else ops.copy(x, strides).node] = None
     return list(nodes)
+
+
+def _preparation(prepared: Prepared, positions: dict[Node, int]) -> Preparation:
+    (result,) = prepared.graph.results
+    return Preparation(
+        prepared.key,
+        Program(prepared.sources, [(result, result.strides)]),
+        [x.memory if isinstance(x, Constant) else positions[x] for x in prepared.sources],
+        extent(result.shape, result.strides) * result.type.itemsize,
+    )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gpu_vectorize._tensor.ir.layout import Ints
+from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.signature import Dims
 from gpu_vectorize._vectorize.calls.specializer import Specializer, is_compiled_in

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._python import Vectorized
-from gpu_vectorize._tensor.ir.layout import Ints
+from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._vectorize import folds
 from gpu_vectorize._vectorize.axes import as_array
 from gpu_vectorize._vectorize.calls.options import parse_type

@@ -15,13 +15,11 @@ from torch.export import ExportedProgram
 
 import fx_analysis as fa
 from fx_analysis._internal import Shapes, Sizes, bind_sizes, first_line, quiet, size_at
-from gpu_vectorize._internal import Plan, ShapeError, profiling
+from gpu_vectorize._internal import Work, profiling
 from graph_protocol import InputError, KernelRow, Report
 from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
-from irloom._torch.aten import Spec, Unsupported, trace
+from irloom._torch.aten import Spec, Unsupported
 from irloom._torch.capture.program import lift_state
-from irloom._torch.regions import devices
-from irloom._torch.regions.binding import BoundPlan, PreparedArrays
 from irloom._torch.regions.examples import example, tensors_in
 from irloom._torch.regions.region import FusedRegion
 from irloom._torch.regions.rewrite import Fuser, Fusion
@@ -59,10 +57,11 @@ def inspect(program: ExportedProgram, shapes: Shapes, *, profile: bool) -> Repor
             fallbacks |= {row: reason for reason in planner.fallbacks for row in rows}
         return compiled(report, regions, fallbacks, launches, seconds=seconds)
     launches, unknown = [], None
-    for body in bodies:
+    for planner, body in zip(fusion.planners, bodies, strict=True):
         try:
-            launches += map(_launch, _plan(body, sizes).work)
-        except (Unsupported, ShapeError) as reason:
+            specs = [_spec(example(node), sizes) for node in body.find_nodes(op="placeholder")]
+            launches += map(_launch, planner.preview(specs))
+        except Unsupported as reason:
             unknown = unknown or str(reason)
     return compiled(report, regions, fallbacks, launches, unknown=unknown)
 
@@ -90,15 +89,6 @@ def _graph_modules(root: fx.GraphModule) -> Iterator[fx.GraphModule]:
     return (module for module in root.modules() if isinstance(module, fx.GraphModule))
 
 
-def _plan(body: fx.Graph, sizes: Sizes) -> Plan:
-    examples = tensors_in(*map(example, body.nodes))
-    device = examples[0].device if examples else torch.device("cpu")
-    if reason := devices.refusal(device):
-        raise Unsupported(reason)
-    specs = [_spec(example(node), sizes) for node in body.find_nodes(op="placeholder")]
-    return BoundPlan(trace(body, specs, device), (), device, PreparedArrays()).plan
-
-
 def _spec(value: Any, sizes: Sizes) -> Any:
     is_tensor = isinstance(value, torch.Tensor)
     numbers = [
@@ -111,7 +101,7 @@ def _spec(value: Any, sizes: Sizes) -> Any:
     return Spec(value.dtype, tuple(numbers[: value.ndim]), tuple(numbers[value.ndim :]))
 
 
-def _launch(work: profiling.Work) -> Launch:
+def _launch(work: Work) -> Launch:
     row = KernelRow(name=work.name, nodes=tuple(_rows(work.sources)), nbytes=work.nbytes)
     return Launch(row, _rows(work.stored), work.role)
 
@@ -155,7 +145,7 @@ def _profile(
 def _timed_launches(report: Report, parts: Mapping[Hashable, profiling.Timing]) -> Iterator[Launch]:
     owners = {scope.owner for scope in report.scopes}
     for part, timing in parts.items():
-        if isinstance(part, profiling.Work):
+        if isinstance(part, Work):
             launch = _launch(part)
         elif isinstance(part, FusedRegion) and part.planner.fallbacks:
             rows = _rows(part.planner.eager.graph.nodes)

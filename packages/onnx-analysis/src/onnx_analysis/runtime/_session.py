@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from gpu_vectorize._internal import Compiler, Cpu, disk_cache, planning_lock
 from graph_protocol import InputError
 from graph_protocol._support import did_you_mean
 from onnx_analysis._collector import collector_paused
@@ -34,7 +35,6 @@ from onnx_analysis.runtime._fallback import placement, runtime
 from onnx_analysis.runtime._fallback.executor import Executor
 from onnx_analysis.runtime._fallback.placement import Placement
 from onnx_analysis.runtime._import import instructions, screening, weights
-from onnx_analysis.runtime._import.binding import Resources
 from onnx_analysis.runtime._import.tracer import Context
 from onnx_analysis.runtime._import.values import Unsupported
 from onnx_analysis.runtime._tools import explain
@@ -52,7 +52,7 @@ class InferenceSession:
 
     The model is a path, its serialised bytes, or a model of `onnx` or `onnx_ir`. Nodes that have no
     kernel run in ONNX Runtime; without `fallback` or that package, they raise `InputError`. The
-    first call with new input shapes compiles. Threads may share a session, and it can be pickled.
+    first call in each class of shapes compiles. Threads may share a session, and it can be pickled.
     """
 
     _will_run = True  # a report's session only plans
@@ -90,7 +90,9 @@ class InferenceSession:
         if self._model is not source:
             weights.detach_weights(self._model)
         screening.require_valid(program)
-        self._weights = weights.Weights(self._model)
+        self._context = Context(
+            program, weights.Weights(self._model), _compiler(settings.threads), self._has_fallback
+        )
         with collector_paused():
             self._bodies: dict[ir.Node | None, instructions.Body] = {
                 None: instructions.weights(self._model.graph),
@@ -98,13 +100,11 @@ class InferenceSession:
             }
         self._refused = screening.refusals(program, self._bodies)
         self._require_fallback()
-        self._resources = Resources(settings.threads)
         self._parameters = {value: Parameter(value) for value in self._model.graph.inputs}
         self._positions = {str(value.name): n for n, value in enumerate(program.main.outputs())}
         self._calls: dict[tuple[str, ...], tuple[list[Parameter], Executor]] = {}
         self._executors: dict[frozenset[ir.Value], Executor] = {}
         self._retries = 0
-        self._lock = threading.Lock()
         required = [value for value in self._parameters if value.const_value is None]
         try:
             self._executor(required)
@@ -182,7 +182,7 @@ class InferenceSession:
         if is_external and self._path:
             source, settings = str(self._path), self._settings
         else:
-            source = runtime.self_contained(self._model, self._weights).SerializeToString()
+            source = runtime.self_contained(self._model, self._context.weights).SerializeToString()
             settings = dataclasses.replace(self._settings, initializers={})
         return load_session, (_PICKLE_FORMAT, source, vars(settings), self._fallback)
 
@@ -205,16 +205,15 @@ class InferenceSession:
         for value, each in self._parameters.items():
             if value not in fed and value.const_value is None and not each.is_optional:
                 raise InputError(f"the input {each.name!r} is missing")
-        with self._lock:
+        with planning_lock():
             self._calls[tuple(feed)] = found = [*fed.values()], self._executor([*fed])
         return found
 
     def _executor(self, inputs: Sequence[ir.Value]) -> Executor:
         if (key := frozenset(inputs)) not in self._executors:
-            context = Context(self._program, self._weights, self._resources, self._has_fallback)
             whole = self._whole and self._whole[1]
             executor = Executor(
-                context, self._bodies, inputs, self._placed(), self._settings, whole
+                self._context, self._bodies, inputs, self._placed(), self._settings, whole
             )
             if self._will_run:
                 executor.load_fallback()
@@ -234,7 +233,7 @@ class InferenceSession:
 
     def _hand_over(self, error: Unsupported, executor: Executor) -> None:
         """Place the nodes again, now that a trace has met one that has no kernel."""
-        with self._lock:
+        with planning_lock():
             if executor in self._executors.values():
                 before = self._refused, self._retries, self._executors
                 self._refused = self._refused | screening.blamed(self._program, error)
@@ -252,6 +251,11 @@ class InferenceSession:
             remedy = "install onnxruntime" if self._fallback else "pass fallback=True"
             heading = f"these operators cannot be compiled; {remedy} to run them in ONNX Runtime:"
             raise InputError("\n".join([heading, *explain.by_reason(self._refused)]))
+
+
+@functools.cache
+def _compiler(most_threads: int) -> Compiler:
+    return Compiler(Cpu(most_threads=most_threads) if most_threads else Cpu(), disk_cache)
 
 
 def load_session(

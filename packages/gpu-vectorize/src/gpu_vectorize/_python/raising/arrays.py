@@ -8,7 +8,7 @@ from typing import TypeAlias
 from gpu_vectorize._ir import Type
 from gpu_vectorize._python.raising.symbols import Affine, Loop, NotRaisable
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.layout import Ints
+from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
 Box: TypeAlias = tuple[range, ...]

@@ -43,7 +43,7 @@ from gpu_vectorize._python.raising.symbols import (
     tensor_of,
 )
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.layout import Ints
+from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from graph_protocol import captures
 

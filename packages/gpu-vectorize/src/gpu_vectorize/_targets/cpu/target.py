@@ -6,6 +6,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from llvmlite import ir as ll
 
@@ -20,19 +21,25 @@ from gpu_vectorize._targets.cpu.codegen.outlining import outline_math
 from gpu_vectorize._targets.cpu.codegen.subroutines import find_subroutine
 from gpu_vectorize._targets.cpu.codegen.tile import TileModule, Variant
 from gpu_vectorize._targets.cpu.codegen.vertical import vertical_tile
+from gpu_vectorize._targets.cpu.gemm.operations import GemmLaunch
 from gpu_vectorize._targets.cpu.gemm.packing import plan_packing
-from gpu_vectorize._targets.cpu.gemm.tiles import plan_attention, plan_product
+from gpu_vectorize._targets.cpu.gemm.tiles import plan_attention, plan_gemm
 from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS, TilePlan
 from gpu_vectorize._targets.cpu.native.jit import Code, Recipe, assembly, optimized_llvm
-from gpu_vectorize._targets.cpu.native.launcher import make_launch
+from gpu_vectorize._targets.cpu.native.launcher import launch_maker
 from gpu_vectorize._targets.cpu.native.pool import pool_function
-from gpu_vectorize._targets.cpu.native.program import Header, Step, encode_program
+from gpu_vectorize._targets.cpu.native.program import PlannedLaunch, assemble, program_bytes
+from gpu_vectorize._targets.cpu.native.thread_limits import get_num_threads
 from gpu_vectorize._targets.cpu.native.words import define_words
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TileFunction, Tiler
 from gpu_vectorize._targets.cpu.tiling.row_tiling import RowTiler, has_own_arrays
-from gpu_vectorize._tensor.ir.launches import CodeCache, Command, Launch, Place, no_cache
-from gpu_vectorize._tensor.ir.layout import Layout, Product
+from gpu_vectorize._tensor.ir.launches import CodeCache, Command, Launch, Linked, Place, no_cache
+from gpu_vectorize._tensor.ir.layout import Layout
+from gpu_vectorize._tensor.ir.sizes import minimum, same
+
+if TYPE_CHECKING:
+    from gpu_vectorize._tensor.ir.graph import TensorGraph
 
 _STAGES = {"llvm": optimized_llvm, "asm": assembly}
 
@@ -53,23 +60,34 @@ class Cpu:
         kernel = expand_narrow_casts(kernel, native_f16=self.processor.has_f16_casts)
         return CpuKernel(self, simplify(kernel), cache)
 
-    def link(self, commands: Sequence[Command], arguments: int) -> Launch:
+    def lower(self, graph: TensorGraph, *, speculate: bool) -> TensorGraph:
+        from gpu_vectorize._targets.cpu.lowering import lower  # functions of elements never need it
+
+        return lower(graph, self.processor, speculate=speculate)
+
+    def link(self, commands: Sequence[Command], arguments: int) -> Linked:
+        launches = self.plan_launches(commands, min(get_num_threads(), self.most_threads))
+        program = assemble(launches, arguments)
+        threads = minimum(program.threads, self.most_threads)
+        pool = 0 if same(threads, 1) else pool_function(openmp=self.openmp)
+        encoded = program_bytes(program._replace(threads=threads, pool=pool))
+        make_launch = launch_maker(arguments, launches)
+        return lambda numbers: make_launch(encoded(numbers))
+
+    def plan_launches(self, commands: Sequence[Command], threads: int) -> list[PlannedLaunch]:
+        """Cut each command into tiles that suit this many threads. Any number can run them."""
+
         @functools.cache
         def plan(kernel: CpuKernel | None, layout: Layout) -> TilePlan:
             if kernel is None:
                 return plan_packing(layout, self.processor)
-            return kernel.plan(layout)
+            return kernel.plan(layout, threads)
 
-        steps = [
-            Step(plan(kernel, layout), operands, getattr(kernel, "failures", ()))
+        return [
+            PlannedLaunch(plan(kernel, layout), operands, getattr(kernel, "failures", ()))
             for kernel, layout, operands in commands
-            if layout.size
+            if all(layout.shape)
         ]
-        program = encode_program(steps, arguments)
-        program[Header.THREADS] = min(program[Header.THREADS], self.most_threads)
-        if program[Header.THREADS] > 1:
-            program[Header.POOL] = pool_function(openmp=self.openmp)
-        return make_launch(program, steps)
 
 
 class CpuKernel:
@@ -81,16 +99,16 @@ class CpuKernel:
         tiler = RowTiler if has_own_arrays(kernel) else Tiler
         self._tiler = tiler(kernel, function, target.processor)
 
-    def plan(self, layout: Layout) -> TilePlan:
-        if layout.contraction is None:
-            return self._tiler.plan(layout)
+    def plan(self, layout: Layout, threads: int) -> TilePlan:
+        if layout.operation is None:
+            return self._tiler.plan(layout, threads)
         assert isinstance(self._tiler, Tiler)
-        plan = plan_product if isinstance(layout.contraction, Product) else plan_attention
-        return plan(layout, self._tiler, self._target.processor)
+        plan = plan_gemm if isinstance(layout.operation, GemmLaunch) else plan_attention
+        return plan(layout, self._tiler, threads)
 
     def bind(self, layout: Layout) -> Launch:
         places = tuple(map(Place, range(len(layout.strides))))
-        return self._target.link([Command(self, layout, places)], len(places))
+        return self._target.link([Command(self, layout, places)], len(places))(())
 
     def inspect(self, stage: str) -> str:
         processor = self._target.processor

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 from llvmlite import ir as ll
@@ -23,8 +23,20 @@ from gpu_vectorize._targets.cuda.host_checks import HostChecks, split_checks
 from gpu_vectorize._targets.cuda.plan import WIDEST_ACCESS, Access, GridPlan, Variant, plan
 from gpu_vectorize._targets.cuda.rows import RowEmitter
 from gpu_vectorize._targets.llvm.signals import off_main_thread
-from gpu_vectorize._tensor.ir.launches import CodeCache, Command, Launch, Place, no_cache
+from gpu_vectorize._tensor.ir.launches import (
+    CodeCache,
+    Command,
+    Immediate,
+    Launch,
+    Linked,
+    Place,
+    no_cache,
+)
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
+from gpu_vectorize._tensor.ir.templates import template
+
+if TYPE_CHECKING:
+    from gpu_vectorize._tensor.ir.graph import TensorGraph
 from graph_protocol import InputError
 
 _TYPICAL_LENGTH = 1024
@@ -79,16 +91,28 @@ class CudaTarget:
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> _CudaKernel:
         return _CudaKernel(expand_narrow_casts(simplify(kernel), native_f16=True), self, cache)
 
-    def link(self, commands: Sequence[Command], arguments: int) -> Launch:
-        launches = [
-            (kernel.bind(layout), operands) for kernel, layout, operands in commands if kernel
-        ]
+    def lower(self, graph: TensorGraph, *, speculate: bool) -> TensorGraph:
+        """There are no kernels for matmuls, so front ends leave those to their libraries."""
+        return graph
 
-        def run(*addresses: int) -> None:
-            for launch, operands in launches:
-                launch(*[addresses[x[0]] + x[1] if type(x) is Place else x for x in operands])
+    def link(self, commands: Sequence[Command], arguments: int) -> Linked:
+        """A launch's variant depends on its sizes, so each set of those is bound afresh."""
+        fill = template(list(commands))
+        return lambda numbers: _in_sequence(fill(numbers))
 
-        return run
+
+def _in_sequence(commands: Sequence[Command]) -> Launch:
+    launches = []
+    for kernel, layout, operands in commands:
+        assert kernel is not None, "only the CPU has launches without a kernel"
+        values = [np.int64(x.size) if type(x) is Immediate else x for x in operands]
+        launches.append((kernel.bind(layout), values))
+
+    def run(*addresses: int) -> None:
+        for launch, operands in launches:
+            launch(*[addresses[x[0]] + x[1] if type(x) is Place else x for x in operands])
+
+    return run
 
 
 @dataclass(frozen=True)

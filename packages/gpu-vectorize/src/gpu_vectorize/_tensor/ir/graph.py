@@ -1,26 +1,28 @@
-"""A tensor program as a `graph_protocol.Graph`, and as text."""
+"""A tensor program as a graph, and the rewriting that every pass is built on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
+from typing import TypeAlias
 
-from gpu_vectorize._tensor.ir.nodes import Concat, Input, Map, Node, Origin, Reduction, Scalar
+from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.nodes import Input, Iota, Node, Origin, Scalar
+from gpu_vectorize._tensor.ir.sizes import same
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
 
 class TensorGraph:
-    """All that `outputs` need. A node is also the value that it defines."""
+    """All that `results` need, in program order. It is a `graph_protocol.Graph`.
 
-    def __init__(self, outputs: Iterable[Node]) -> None:
-        self._outputs = list(outputs)
-        seen, pending = set(self._outputs), list(self._outputs)
-        while pending:
-            for operand in pending.pop().operands:
-                if operand.node not in seen:
-                    seen.add(operand.node)
-                    pending.append(operand.node)
-        ordered = sorted(seen, key=attrgetter("serial"))
+    A node is also the value that it defines. `order` is that of creation, unless it is given.
+    """
+
+    def __init__(self, results: Iterable[Tensor], order: Iterable[Node] | None = None) -> None:
+        self.results = tuple(results)
+        needed = _ancestors(self.results, ())
+        ordered = _by_creation(needed) if order is None else [x for x in order if x in needed]
         self._inputs: list[Node] = [node for node in ordered if isinstance(node, Input)]
         self._nodes = [node for node in ordered if not isinstance(node, Input)]
 
@@ -31,7 +33,7 @@ class TensorGraph:
         return self._inputs
 
     def outputs(self) -> Sequence[Node]:
-        return self._outputs
+        return [x.node for x in self.results]
 
     def reads(self, node: Node, /) -> Sequence[Node]:
         return [operand.node for operand in node.operands]
@@ -45,32 +47,72 @@ class TensorGraph:
     def after(self, node: Node, /) -> Sequence[Node]:
         return []
 
-    def __str__(self) -> str:
-        names = {node: f"%{n}" for n, node in enumerate([*self._inputs, *self._nodes])}
-
-        def use(x: Tensor) -> str:
-            view = "" if x.is_whole else f"[{x.shape} by {x.strides} from {x.offset}]"
-            return names[x.node] + view
-
-        lines = [
-            f"{name}: {node.type}{list(node.shape)} = {_head(node)} "
-            + ", ".join(map(use, node.operands))
-            for node, name in names.items()
-        ]
-        lines.append(f"return {', '.join(names[node] for node in self._outputs)}")
-        return "\n".join(map(str.rstrip, lines))
+    def count_readers(self) -> Counter[Node]:
+        """How many nodes read each node. Being a result counts as one more."""
+        reads = (read for node in self._nodes for read in {x.node for x in node.operands})
+        return Counter([*reads, *set(self.outputs())])
 
 
-def _head(node: Node) -> str:
-    kind = type(node).__name__.lower()
-    match node:
-        case Map(kernel=kernel):
-            return f"{kind} {kernel.name}"
-        case Reduction(combiner=combiner, axes=axes):
-            return f"{kind} {combiner} along {list(axes)}"
-        case Concat(axis=number) | Scalar(value=number):
-            return f"{kind} {number}"
-    return kind
+def _ancestors(tensors: Iterable[Tensor], known: Collection[Node]) -> set[Node]:
+    found: set[Node] = set()
+    pending = list(tensors)
+    while pending:
+        if (node := pending.pop().node) not in found and node not in known:
+            found.add(node)
+            pending += node.operands
+    return found
+
+
+def _by_creation(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=attrgetter("serial"))
+
+
+# From a tensor of the old graph to the same view in the new one.
+Translate: TypeAlias = Callable[[Tensor], Tensor]
+# Given a node of the old graph, give its elements as a new tensor of its shape, or None to keep it.
+Rule: TypeAlias = Callable[[Node, Translate], Tensor | None]
+
+
+def rewrite(graph: TensorGraph, rule: Rule) -> TensorGraph:
+    """A graph in which `rule` has had its turn at each node. What is no longer needed is gone."""
+    successors: dict[Node, Node] = {}
+    order = dict.fromkeys(graph.inputs())
+
+    def translate(x: Tensor) -> Tensor:
+        new = successors.get(x.node)
+        return x if new is None else Tensor(new, x.shape, x.strides, x.offset)
+
+    for node in graph.nodes():
+        if (result := rule(node, translate)) is not None:
+            new = _in_place_of(node, result)
+            added = _by_creation(_ancestors([new.whole], order))
+            for each in added:
+                each.origin = each.origin or node.origin
+            order.update(dict.fromkeys(added))
+        else:
+            new = translated(node, translate)
+            order[new] = None
+        if new is not node:
+            successors[node] = new
+    return TensorGraph(map(translate, graph.results), order)
+
+
+def translated(node: Node, translate: Translate) -> Node:
+    """The same operation on the new graph's operands."""
+    operands = tuple(map(translate, node.operands))
+    is_unchanged = all(new is old for new, old in zip(operands, node.operands, strict=True))
+    return node if is_unchanged else node.with_operands(operands)
+
+
+def _in_place_of(node: Node, result: Tensor) -> Node:
+    """A node with the elements of `result`, at the positions where views of `node` look."""
+    is_laid_out = Tensor(node, result.shape, result.strides, result.offset).is_whole
+    fits = is_laid_out and same(result.node.size, node.size)
+    if fits and (type(result.node) is type(node) or not isinstance(result.node, Iota)):
+        return result.node
+    if isinstance(result.node, Scalar) and same(node.size, 1):
+        return result.node
+    return ops.copy(result, node.strides).node
 
 
 def claim(origin: Origin, results: Iterable[Tensor]) -> Iterator[Node]:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from gpu_vectorize._ir import Kernel
 from gpu_vectorize._tensor.ir.layout import Layout
+from gpu_vectorize._tensor.ir.sizes import Size
+
+if TYPE_CHECKING:
+    from gpu_vectorize._tensor.ir.graph import TensorGraph
 
 # Maps text that determines a piece of machine code to that code, building it if need be.
 CodeCache: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
@@ -46,7 +50,13 @@ class Place(NamedTuple):
     """An address: one of those that a linked plan is called with, plus some bytes."""
 
     argument: int
-    offset: int = 0
+    offset: Size = 0
+
+
+class Immediate(NamedTuple):
+    """A symbolic size that a kernel takes by value, as an int64."""
+
+    size: Size
 
 
 class Command(NamedTuple):
@@ -54,7 +64,15 @@ class Command(NamedTuple):
 
     kernel: CompiledKernel | None
     layout: Layout
-    operands: tuple[Place | np.generic | int, ...]
+    operands: tuple[Place | np.generic | Immediate | Size, ...]
+
+
+# Linked commands. Given the numbers of a call in their class of sizes, it gives their launch.
+Linked: TypeAlias = Callable[[Sequence[int]], Launch]
+
+
+class Misspeculation(Exception):
+    """A kernel has met values for which a shortcut that the target took is not right."""
 
 
 class Target(Protocol):
@@ -67,5 +85,11 @@ class Target(Protocol):
     def compile(self, kernel: Kernel, cache: CodeCache = no_cache) -> CompiledKernel:
         """Prepare a kernel. The target simplifies it, so front ends need not."""
 
-    def link(self, commands: Sequence[Command], arguments: int) -> Launch:
-        """A function of this many addresses that runs the commands in order, until one fails."""
+    def lower(self, graph: TensorGraph, *, speculate: bool) -> TensorGraph:
+        """Replace each `MatMul`, `Conv` and `Attention` by what the target can launch.
+
+        With `speculate`, the result may raise `Misspeculation`.
+        """
+
+    def link(self, commands: Sequence[Command], arguments: int) -> Linked:
+        """The launch takes this many addresses, and runs the commands in order until one fails."""

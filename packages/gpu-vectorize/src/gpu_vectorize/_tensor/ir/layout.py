@@ -3,66 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-Ints = tuple[int, ...]
+from gpu_vectorize._tensor.ir.sizes import Ints, Shape, Size, typical
+from gpu_vectorize._tensor.ir.strides import merged_axes
 
 
 class CoreDims(NamedTuple):
     """The axes of an array parameter that the kernel indexes itself. Strides are in bytes."""
 
-    shape: Ints
-    strides: Ints
+    shape: Shape
+    strides: Shape
 
 
 class Axis(NamedTuple):
     """One loop of a launch, with the bytes that each operand moves per step."""
 
-    size: int
-    strides: Ints
+    size: Size
+    strides: Shape
 
 
-class Packing(NamedTuple):
-    """Copy a float32 matrix of (depth, lanes) into panels of (depth, `width`), padded with zeros.
-
-    There is no kernel. The operands are the matrix and the panels.
-    """
-
-    width: int
-
-
-class Product(NamedTuple):
-    """A float32 matrix product over the last two axes, whose elements go to a kernel's `parameter`.
-
-    Two more operands follow the kernel's. One is broadcast element by element, and has the axes
-    `rows` and `depth`. The other is in panels of `width` lanes, which are the launch's columns, or
-    if `transposed` its rows. The product's rows may be spread over several of the launch's loops.
-    """
-
-    parameter: int
-    rows: CoreDims
-    depth: CoreDims
-    width: int
-    transposed: bool = False
-    row_loops: int = 1
-
-
-class Attention(NamedTuple):
-    """Two products around a kernel with rows, whose one result never leaves the cache.
-
-    That result, times the values, is the output. The operands that follow the kernel's are the
-    queries, the panels of keys, the panels of values and the output.
-    """
-
-    scores: Product
-    value_width: int
-    value_size: int
-
-
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """The shape that a launch runs over, and how each of the kernel's operands follows it.
 
     `strides` has an entry per operand: its strides in bytes, 0 along an axis where it is
@@ -76,15 +38,15 @@ class Layout:
     `scratch` do not matter at the end either, and on the CPU have no memory: each thread has some.
     """
 
-    shape: Ints
-    strides: tuple[Ints | None, ...]
+    shape: Shape
+    strides: tuple[Shape | None, ...]
     cores: tuple[CoreDims, ...] = ()
-    contraction: Packing | Product | Attention | None = None  # only the CPU has these
+    operation: Hashable = None  # of a `TargetOp`
     undefined: Ints = ()
     scratch: Ints = ()
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     def unmerged_axes(self) -> list[Axis]:
@@ -101,14 +63,10 @@ class Layout:
         """
         axes = self.unmerged_axes()
         row = [axes.pop()] if rows else []
-        moving = [axis for axis in axes if axis.size != 1]
-        moving.sort(key=lambda axis: [-abs(stride) for stride in reversed(axis.strides)])
-        merged: list[Axis] = []
-        for axis in moving:
-            if merged and merged[-1].strides == tuple(s * axis.size for s in axis.strides):
-                merged[-1] = Axis(merged[-1].size * axis.size, axis.strides)
-            else:
-                merged.append(axis)
+        axes.sort(key=lambda axis: [-abs(typical(stride)) for stride in reversed(axis.strides)])
+        layouts = list(zip(*(axis.strides for axis in axes), strict=True))
+        runs = merged_axes(tuple(axis.size for axis in axes), layouts)
+        merged = [Axis(size, axes[last].strides) for last, size in runs]
         return merged + row or [Axis(1, (0,) * len(self.strides))]
 
 

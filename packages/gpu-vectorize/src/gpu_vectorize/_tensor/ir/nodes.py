@@ -1,19 +1,29 @@
-"""The nodes of the tensor IR. The kernel IR says what to compute; these say for which elements."""
+"""The nodes of the tensor IR. The kernel IR says what to compute; these say for which elements.
+
+A node never changes once a graph holds it, so graphs share their nodes. Until a target lowers a
+graph, no node in it names a processor, a panel or a tile.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpu_vectorize._ir import Combiner, Kernel, Type
-from gpu_vectorize._tensor.ir.layout import CoreDims, Ints
+from gpu_vectorize._tensor.ir.layout import CoreDims
+from gpu_vectorize._tensor.ir.sizes import Ints, Shape, Size
 from gpu_vectorize._tensor.ir.tensor import Tensor
+
+# Which rows of a softmax give zeros and not NaNs: those of nothing but minus infinity, or all.
+MaskedRows: TypeAlias = Literal["none", "empty", "all"]
 
 _serials = itertools.count()
 
@@ -30,55 +40,74 @@ class Origin:
     serial: int = field(default_factory=_serials.__next__)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     """An array. `strides` give each element a position: its place, if the array is ever stored."""
 
     type: Type
-    shape: Ints
-    strides: Ints
+    shape: Shape
+    strides: Shape
     operands: tuple[Tensor, ...]
     origin: Origin | None = field(default=None, init=False)
-    serial: int = field(default_factory=_serials.__next__, init=False)
-    is_reused: bool = field(default=False, init=False)  # so often that it must be stored
-    packings: dict[Hashable, Tensor] = field(default_factory=dict, init=False)  # of its views
-
-    def renumber(self) -> None:
-        """Move behind all other nodes in program order."""
-        self.serial = next(_serials)
+    serial: int = field(default_factory=_serials.__next__, init=False)  # the order of creation
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
     def whole(self) -> Tensor:
         return Tensor(self, self.shape, self.strides)
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """What sets the node apart from others of its kind on the same operands."""
+        return {name: getattr(self, name) for name in _attribute_names(type(self))}  # type: ignore[arg-type]
 
-@dataclass(eq=False)
+    def with_operands(self, operands: tuple[Tensor, ...]) -> Self:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), operands=operands, serial=next(_serials))
+        return copy
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.type}{list(self.shape)}>"
+
+
+@functools.cache
+def _attribute_names(kind: type[Node]) -> list[str]:
+    own = dataclasses.fields(kind)[len(dataclasses.fields(Node)) :]
+    return [each.name for each in own if each.compare]
+
+
+@dataclass(eq=False, repr=False)
 class Input(Node):
-    """An array that the caller passes. A frozen one is the same in every call.
+    """An array that the caller passes. A frozen one is the same in every call."""
 
-    A constant has its `memory`, with an element for each position, while the graph is built.
+    is_frozen: bool
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Input):
+    """An array that the program holds. `memory` has an element for each position.
+
+    A frozen one is a weight or follows from weights, and so is the same in all of a model's plans.
     """
 
-    is_frozen: bool = False
-    memory: NDArray[Any] | None = None
+    memory: NDArray[Any] = field(compare=False)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Scalar(Node):
     """A number that reaches kernels as data, so that its value is not part of their code."""
 
-    value: np.generic
+    value: np.generic | Size  # only an int64 is a symbolic size
 
 
 class Iota(Node):
-    """Each element is its own position. It takes no memory."""
+    """Each element is its own position, even outside the node's shape. It takes no memory."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Address(Node):
     """Each element is a pointer to the same position of the operand's node.
 
@@ -88,80 +117,136 @@ class Address(Node):
     reach: CoreDims
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Map(Node):
     """A kernel of one result, over operands of the node's shape.
 
-    `unrounded` is the wider node that this one only rounds, if its readers may use that instead.
+    The operands at the positions `stored` are read so often that they must not be inlined.
+    `unrounded` says that the node only rounds its operand, and that readers may use that instead.
     """
 
     kernel: Kernel
-    unrounded: Node | None = None
+    stored: Ints = ()
+    unrounded: bool = field(default=False, compare=False)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Concat(Node):
     """The operands end to end along an axis. None is empty."""
 
     axis: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Reduction(Node):
-    """The operands are the parts of a combiner's state. The node is one `part` of the outcome.
-
-    With `may_grow`, the sizes along `axes` vary between calls, and one form must suit them all.
-    """
+    """The operands are the parts of a combiner's state. The node is one `part` of the outcome."""
 
     combiner: Combiner
     axes: Ints
     part: int
-    may_grow: bool = False
 
 
 class Reduce(Reduction):
-    """The fold of all elements along `axes`, which keep a size of 1."""
+    """The reduction of all elements along `axes`, which keep a size of 1."""
 
 
 class Scan(Reduction):
-    """The fold of the elements up to each one, along the only one of `axes`."""
+    """The reduction of the elements up to each one, along the only one of `axes`."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Scatter(Node):
     """The first operand with some elements updated, in that operand's own memory.
 
-    `kernel` takes the last two axes of the result and of the other operands as arrays.
+    `kernel` takes the last two axes of each other operand as an array, and writes to the first of
+    them, which is a view of that same memory.
     """
 
     kernel: Kernel
-    target: Tensor  # the view of the first operand that the kernel takes
 
 
-class Pack(Node):
-    """The operand's last two axes, (depth, lanes), as (panels, depth, width)."""
+@dataclass(eq=False, repr=False)
+class Softmax(Node):
+    """The softmax along `axes`. It stays whole until patterns have been matched."""
+
+    axes: Ints
+    masked_rows: MaskedRows
 
 
-@dataclass(eq=False)
-class Contract(Node):
-    """A matrix product, whose first operand has batch, row and depth axes, and second is packed.
+class MatMul(Node):
+    """The matrix product over the last two axes. The operands' other axes are the node's."""
 
-    The rows and the lanes are the node's last two axes, or if `transposed` the other way round.
+
+class Window(NamedTuple):
+    """`count` windows along one axis. The first starts `before` elements ahead of the axis."""
+
+    size: Size
+    step: Size
+    dilation: int
+    before: Size
+    count: Size  # type: ignore[assignment]
+
+    @property
+    def reach(self) -> Size:
+        """The length of the padded axis that the windows cover."""
+        return (self.count - 1) * self.step + (self.size - 1) * self.dilation + 1
+
+
+@dataclass(eq=False, repr=False)
+class Conv(Node):
+    """The cross-correlation of (batch, channels, *space) with (filters, channels, *taps)."""
+
+    windows: tuple[Window, ...]
+    groups: int
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Node):
+    """`softmax(modifier(query @ key.T, ...)) @ value`, over the last two axes of those three.
+
+    The score modifier's other operands follow them, each in the shape of the scores.
     """
 
-    depth_axes: int
-    transposed: bool
+    modifier: Kernel
+    masked_rows: MaskedRows
 
 
-@dataclass(eq=False)
-class Attend(Node):
-    """`kernel(queries @ keys, ...) @ values`. The kernel's other operands follow those three."""
+class Element(NamedTuple):
+    """The element of a node at position `offset + sum(strides * loop counters)`.
 
-    kernel: Kernel
+    A loop of one step has stride 0, so that equal elements compare equal.
+    """
+
+    node: Node
+    offset: Size
+    strides: Shape
 
 
-@dataclass(eq=False)
-class Extern(Node):
-    """A call of foreign code. `function` takes an `ArrayView` to fill, and one for each operand."""
+class TargetLaunch(NamedTuple):
+    """Loops, the operands in them, and a description of the work that only the target reads."""
 
-    function: Callable[..., object]
+    loops: Shape
+    elements: Sequence[Element]
+    operation: Hashable
+    kernel: Kernel | None = None
+
+
+class TargetOp(Node):
+    """What a target's lowering has made. It is a launch of its own, on operands in memory."""
+
+    is_copy: ClassVar[bool] = False  # it only rearranges its operand
+
+    def launch(self) -> TargetLaunch:
+        raise NotImplementedError
+
+
+class TiledOp(TargetOp):
+    """A target's op whose tiles of rows and columns go through a pointwise epilogue."""
+
+    def with_epilogue(self, loops: Shape, elements: Sequence[Element], own: int) -> TargetLaunch:
+        """`elements` are the epilogue's operands, and number `own` of them is this node."""
+        raise NotImplementedError
+
+    def may_split_rows(self, length: Size) -> bool:
+        """Whether it pays to take the rows in several loops, the innermost of this length."""
+        raise NotImplementedError

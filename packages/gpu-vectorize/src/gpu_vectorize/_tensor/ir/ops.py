@@ -24,11 +24,10 @@ from gpu_vectorize._ir import (
     i64,
 )
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._tensor.ir.layout import Ints
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
     Concat,
-    Extern,
+    Constant,
     Input,
     Iota,
     Map,
@@ -36,6 +35,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     Scalar,
     Scan,
 )
+from gpu_vectorize._tensor.ir.sizes import Ints, Shape, Size, Symbolic, is_static, typical
 from gpu_vectorize._tensor.ir.strides import (
     ShapeError,
     broadcast_shapes,
@@ -50,7 +50,7 @@ _MOST_KERNELS = 8192
 _KERNELS: dict[tuple[Any, ...], Kernel] = {}
 
 
-class Constant(NamedTuple):
+class Literal(NamedTuple):
     """An operand of `map` that becomes a constant of this type in the kernel."""
 
     number: Number
@@ -58,7 +58,7 @@ class Constant(NamedTuple):
 
 
 def placeholder(
-    type_: Type, shape: Ints, strides: Ints | None = None, *, is_frozen: bool = False
+    type_: Type, shape: Shape, strides: Shape | None = None, *, is_frozen: bool = False
 ) -> Tensor:
     return Input(
         type_, shape, row_major(shape) if strides is None else strides, (), is_frozen
@@ -73,66 +73,75 @@ def constant(array: NDArray[Any], type_: Type, *, is_frozen: bool = False) -> Te
     memory = as_strided(
         array, (extent(array.shape, strides) * bool(array.size),), (array.itemsize,)
     )
-    node = Input(type_, memory.shape, (1,), (), is_frozen, memory)
+    node = Constant(type_, memory.shape, (1,), (), is_frozen, memory)
     return Tensor(node, array.shape, strides)
 
 
 def scalar(number: Number, type_: Type) -> Tensor:
-    """A number that may differ between plans, such as a size. A new one needs no new code."""
+    """A number that kernels take as data, such as a size. A new one needs no new code."""
+    if isinstance(number, Symbolic):
+        return cast(Scalar(i64, (), (), (), number).whole, type_)
     return Scalar(type_, (), (), (), type_.dtype.type(number)).whole
 
 
-def iota(size: int, type_: Type = i64) -> Tensor:
+def iota(size: Size, type_: Type = i64) -> Tensor:
     return Iota(type_, (size,), (1,), ()).whole
 
 
-def index_along(axis: int, shape: Ints, type_: Type = i64) -> Tensor:
+def index_along(axis: int, shape: Shape, type_: Type = i64) -> Tensor:
     """Each element's own index along an axis."""
     strides = tuple(int(each == axis) for each in range(len(shape)))
     return Tensor(iota(shape[axis], type_).node, shape, strides)
 
 
-def map(emit: Callable[..., Value], *operands: Any, strides: Ints | None = None) -> Tensor:
+def map(
+    emit: Callable[..., Value], *operands: Any, strides: Shape | None = None, stored: Ints = ()
+) -> Tensor:
     """Apply a function of kernel values, under broadcasting.
 
-    Each `Tensor` and `Constant` reaches `emit` as a value, and any other operand as it is. `emit`
+    Each `Tensor` and `Literal` reaches `emit` as a value, and any other operand as it is. `emit`
     is traced once for each set of types and other operands, so it must depend on nothing else.
-    The result is laid out as its operands are, unless it is given `strides`.
+    The result is laid out as its operands are, unless it is given `strides`. `stored` is as for
+    `Map`, and counts only the tensors.
     """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    return apply(_traced(emit, operands), tensors, strides)
+    fixed = [int(x) if isinstance(x, Symbolic) else x for x in operands]
+    return apply(_traced(emit, fixed), tensors, strides, stored)
 
 
-def apply(kernel: Kernel, tensors: Sequence[Tensor], strides: Ints | None = None) -> Tensor:
+def apply(
+    kernel: Kernel, tensors: Sequence[Tensor], strides: Shape | None = None, stored: Ints = ()
+) -> Tensor:
     """`map`, for a kernel of one result."""
-    shape = broadcast_shapes(*{x.shape for x in tensors})
+    shape = broadcast_shapes(*dict.fromkeys(x.shape for x in tensors))
     tensors = [x.expand(shape) for x in tensors]
     if strides is None:
         strides = strides_like(shape, tensors)
-    return Map(kernel.results[0].type, shape, strides, tuple(tensors), kernel).whole
+    return Map(kernel.results[0].type, shape, strides, tuple(tensors), kernel, stored).whole
 
 
-def strides_like(shape: Ints, tensors: Sequence[Tensor]) -> Ints:
+def strides_like(shape: Shape, tensors: Sequence[Tensor]) -> Shape:
     """Dense strides for `shape`, in the memory order of tensors with as many axes."""
     return dense_strides(shape, memory_order(shape, *(x.strides for x in tensors)))
 
 
-def _declared(x: Tensor) -> Declared:
+def declared(x: Tensor) -> Declared:
+    """The kind of parameter by which a map's kernel takes a tensor."""
     return PointerType(x.type) if isinstance(x.node, Address) else x.type
 
 
 def _traced(emit: Callable[..., Value], operands: Sequence[Any]) -> Kernel:
     # Each evaluation of a `lambda` makes a new function. As text, 0.0 and -0.0 differ.
     is_plain = isinstance(emit, FunctionType) and not (emit.__closure__ or emit.__defaults__)
-    kinds = (_declared(x) if isinstance(x, Tensor) else repr(x) for x in operands)
+    kinds = (declared(x) if isinstance(x, Tensor) else repr(x) for x in operands)
     key = (emit.__code__ if is_plain else emit, *kinds)
     if (kernel := _KERNELS.get(key)) is None:
         builder = Builder(getattr(emit, "__name__", repr(emit)).strip("_<>"))
 
         def value(x: Any) -> Any:
             if isinstance(x, Tensor):
-                return builder.parameter(_declared(x))
-            return builder.const(*x) if isinstance(x, Constant) else x
+                return builder.parameter(declared(x))
+            return builder.const(*x) if isinstance(x, Literal) else x
 
         if len(_KERNELS) >= _MOST_KERNELS:
             _KERNELS.clear()
@@ -144,24 +153,28 @@ def _identity(x: Value) -> Value:
     return x
 
 
-def full(shape: Ints, number: Number, type_: Type) -> Tensor:
-    return map(_identity, Constant(number, type_)).expand(shape)
+def full(shape: Shape, number: Number, type_: Type) -> Tensor:
+    value = map(_identity, Literal(number, type_)) if is_static(number) else scalar(number, type_)  # type: ignore[arg-type]
+    return value.expand(shape)
 
 
 def cast(x: Tensor, type_: Type) -> Tensor:
-    if isinstance(x.node, Map) and (wide := x.node.unrounded) and wide.type == type_:
-        return Tensor(wide, x.shape, x.strides, x.offset)
+    if isinstance(x.node, Map) and x.node.unrounded and type_ == f32:
+        return Tensor(x.node.operands[0].node, x.shape, x.strides, x.offset)
     return x if x.type == type_ else map(Value.cast, x, type_)
 
 
 def allow_excess_precision(x: Tensor) -> None:
-    """If `x` is a float32 rounded to a narrow float, let a cast back give the float32 itself."""
+    """If `x` is a float32 rounded to a narrow float, let a cast back give the float32 itself.
+
+    This is part of making `x`, which no graph may hold yet.
+    """
     node = x.node
     if isinstance(node, Map) and node.type.is_narrow_float and len(node.operands) == 1:
         (wide,) = node.operands
         is_cast = [op.opcode for op in node.kernel.ops] == ["cast"] and wide.type == f32
         if is_cast and wide.is_whole and Tensor(wide.node, node.shape, node.strides).is_whole:
-            node.unrounded = wide.node
+            node.unrounded = True
 
 
 def widened(x: Tensor) -> Tensor:
@@ -173,19 +186,19 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return map(lambda a, b: a * b, a, b)
 
 
-def copy(x: Tensor, strides: Ints | None = None) -> Tensor:
+def copy(x: Tensor, strides: Shape | None = None) -> Tensor:
     """The same elements as a node of their own."""
     return map(_identity, x, strides=strides)
 
 
-def reshape(x: Tensor, shape: Ints) -> Tensor:
+def reshape(x: Tensor, shape: Shape) -> Tensor:
     """The elements in row-major order, in another shape."""
     result = x.view(shape) or copy(x, row_major(x.shape)).view(shape)
     assert result is not None
     return result
 
 
-def concat(parts: Sequence[Tensor], axis: int, strides: Ints | None = None) -> Tensor:
+def concat(parts: Sequence[Tensor], axis: int, strides: Shape | None = None) -> Tensor:
     first = parts[0]
     if any(
         (x.type, replaced(x.shape, axis)) != (first.type, replaced(first.shape, axis))
@@ -197,13 +210,14 @@ def concat(parts: Sequence[Tensor], axis: int, strides: Ints | None = None) -> T
         return parts[0]
     shape = replaced(first.shape, axis, sum(x.shape[axis] for x in parts))
     if strides is None:
-        strides = strides_like(shape, sorted(parts, key=lambda x: -x.size))
+        strides = strides_like(shape, sorted(parts, key=lambda x: -typical(x.size)))
     return Concat(first.type, shape, strides, tuple(parts), axis).whole
 
 
-def pad(x: Tensor, axis: int, before: int, after: int, filler: Number | Tensor = 0) -> Tensor:
+def pad(x: Tensor, axis: int, before: Size, after: Size, filler: Number | Tensor = 0) -> Tensor:
     """Lengthen an axis at both ends. A negative width cuts it."""
-    x = x.slice(axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
+    if before < 0 or after < 0:
+        x = x.slice(axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
     if before <= 0 and after <= 0:
         return x
     value = filler if isinstance(filler, Tensor) else full((), filler, x.type)
@@ -212,13 +226,13 @@ def pad(x: Tensor, axis: int, before: int, after: int, filler: Number | Tensor =
 
 
 def reduce(combiner: Combiner, parts: Sequence[Tensor], axes: Collection[int]) -> list[Tensor]:
-    """Reduction the parts of a state along `axes`, which keep a size of 1."""
+    """Reduce the parts of a state along `axes`, which keep a size of 1."""
     shape = broadcast_shapes(*(x.shape for x in parts))
     parts, axes = [x.expand(shape) for x in parts], tuple(sorted(axes))
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
     if not math.prod(shape):
         return [full(kept, *pair) for pair in zip(combiner.identity, combiner.types, strict=True)]
-    if kept == shape:
+    if all(shape[axis] == 1 for axis in axes):
         return parts
     strides = dense_strides(kept, memory_order(shape, *(x.strides for x in parts)))
     make = functools.partial(Reduce, shape=kept, strides=strides, operands=tuple(parts))
@@ -238,14 +252,12 @@ def scan(combiner: Combiner, parts: Sequence[Tensor], axis: int) -> list[Tensor]
     ]
 
 
-def extern(
-    function: Callable[..., object], operands: Sequence[Tensor], type_: Type, shape: Ints
-) -> Tensor:
-    """The row-major array that `function(result, *operands)` fills. Each is an `ArrayView`."""
-    stored = (in_memory(x) for x in operands)
-    return Extern(type_, shape, row_major(shape), tuple(stored), function).whole
-
-
 def in_memory(x: Tensor) -> Tensor:
     """The same elements, as a view of a node that can be stored."""
     return copy(x) if isinstance(x.node, Iota | Scalar) else x
+
+
+def along_last_axis(x: Tensor) -> Tensor:
+    """The same elements in memory, with the last axis contiguous."""
+    x = in_memory(x)
+    return x if x.strides[-1] == 1 or x.shape[-1] == 1 else copy(x, row_major(x.shape))

@@ -6,14 +6,14 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-from gpu_vectorize._tensor.ir.layout import Ints
+from gpu_vectorize._tensor.ir.sizes import Ints, Shape, Size, same
 
 
 class ShapeError(ValueError):
     """Shapes or axes that do not fit an operation."""
 
 
-def broadcast_shapes(*shapes: Ints) -> Ints:
+def broadcast_shapes(*shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -24,7 +24,7 @@ def broadcast_shapes(*shapes: Ints) -> Ints:
     return tuple(result)
 
 
-def dense_strides(shape: Ints, order: Iterable[int]) -> Ints:
+def dense_strides(shape: Shape, order: Iterable[int]) -> Shape:
     """The strides that leave no gaps, with the axes from the slowest to the fastest in `order`."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(list(order)):
@@ -34,12 +34,17 @@ def dense_strides(shape: Ints, order: Iterable[int]) -> Ints:
 
 
 @functools.lru_cache(4096)
-def row_major(shape: Ints) -> Ints:
+def row_major(shape: Shape) -> Shape:
     return dense_strides(shape, range(len(shape)))
 
 
+def channels_last(shape: Shape) -> Shape:
+    """The strides of (batch, channels, *space) that keep each pixel's channels together."""
+    return dense_strides(shape, (0, *range(2, len(shape)), 1))
+
+
 @functools.lru_cache(4096)
-def memory_order(shape: Ints, *operands: Ints) -> Ints:
+def memory_order(shape: Shape, *operands: Shape) -> Ints:
     """The axes from the slowest to the fastest, as operands with these strides have them.
 
     The first operand that moves along both of two axes decides their order. Where none does, the
@@ -64,19 +69,33 @@ def memory_order(shape: Ints, *operands: Ints) -> Ints:
     return tuple(reversed(order))
 
 
-def same_layout(shape: Ints, first: Ints, second: Ints) -> bool:
+def same_layout(shape: Shape, first: Shape, second: Shape) -> bool:
     """Whether two sets of strides put each element in the same place."""
-    return first == second or all(
-        size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True)
-    )
+    return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
 
 
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+def merged_axes(shape: Shape, layouts: Sequence[Shape]) -> list[tuple[int, Size]]:
+    """The fewest axes that visit the same elements in the same order, in each of the layouts.
+
+    Each is the last of the axes that it stands for, whose strides it has, and its size.
+    """
+    merged: list[tuple[int, Size]] = []
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        if merged and all(same(x[merged[-1][0]], x[axis] * size) for x in layouts):
+            merged[-1] = axis, merged[-1][1] * size
+        else:
+            merged.append((axis, size))
+    return merged
+
+
+def extent(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
     """The distance from the lowest element to just past the highest."""
     return 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True))
 
 
-def overlaps_itself(shape: Ints, strides: Ints) -> bool:
+def overlaps_itself(shape: Shape, strides: Shape) -> bool:
     """Whether two elements may share a position."""
     reach = 1
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
@@ -86,27 +105,22 @@ def overlaps_itself(shape: Ints, strides: Ints) -> bool:
     return False
 
 
-def is_dense(shape: Ints, strides: Ints) -> bool:
+def is_dense(shape: Shape, strides: Shape) -> bool:
     """Whether the elements fill their extent exactly once."""
     return extent(shape, strides) == math.prod(shape) and not overlaps_itself(shape, strides)
 
 
 @functools.lru_cache(4096)
-def reshaped_strides(shape: Ints, strides: Ints, new_shape: Ints) -> Ints | None:
+def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """The strides that show the same elements in another shape, if any do.
 
     The old axes fall into runs that are evenly spaced. Each run must become whole new axes.
     """
     if math.prod(shape) <= 1:
         return row_major(new_shape)
-    runs: list[tuple[int, int]] = []  # a size and a stride, from the innermost
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if runs and (size == 1 or stride == runs[-1][0] * runs[-1][1]):
-            runs[-1] = runs[-1][0] * size, runs[-1][1]
-        elif size != 1:
-            runs.append((size, stride))
     result, pending = [], list(new_shape)
-    for size, stride in runs:
+    for axis, size in reversed(merged_axes(shape, [strides])):
+        stride = strides[axis]
         taken = 1
         while pending and (taken < size or pending[-1] == 1):
             result.append(taken * stride)

@@ -11,20 +11,43 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpu_vectorize._ir import Type
-from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.strides import ShapeError, reshaped_strides, same_layout
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, ceildiv, is_static, same, same_sizes
+from gpu_vectorize._tensor.ir.strides import ShapeError, reshaped_strides
 
 if TYPE_CHECKING:
     from gpu_vectorize._tensor.ir.nodes import Node
 
+_ENDLESS = 1 << 62  # longer than any axis
 
-def _without(numbers: Ints, *axes: int) -> Ints:
+
+def _without(numbers: Shape, *axes: int) -> Shape:
     return tuple(number for axis, number in enumerate(numbers) if axis not in axes)
 
 
-def replaced(numbers: Ints, axis: int, *new: int) -> Ints:
+def replaced(numbers: Shape, axis: int, *new: Size) -> Shape:
     """A shape or strides, with any number of entries in the place of one."""
     return (*numbers[:axis], *new, *numbers[axis + 1 :])
+
+
+def sliced(length: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
+    """The first index and the length of `range(length)[start:stop:step]`."""
+    if is_static(length, *(x for x in (start, stop) if x is not None)):
+        taken = range(length)[start:stop:step]
+        return taken.start, len(taken)
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(index: Size | None, default: Size) -> Size:
+        if index is None:
+            return default
+        if is_static(index) and abs(index) >= _ENDLESS:
+            return high if index > 0 else low
+        return min(index, high) if index >= 0 else max(index + length, low)
+
+    if step > 0:
+        first, room = clamped(start, low), clamped(stop, high) - clamped(start, low)
+    else:
+        first, room = clamped(start, high), clamped(start, high) - clamped(stop, low)
+    return first, ceildiv(room, abs(int(step))) if room > 0 else 0
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -32,9 +55,9 @@ class Tensor:
     """Element `index` is the one at position `offset + sum(strides * index)` of `node`."""
 
     node: Node
-    shape: Ints
-    strides: Ints
-    offset: int = 0
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
 
     @property
     def type(self) -> Type:
@@ -45,19 +68,21 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
     def is_whole(self) -> bool:
         """Whether this shows its node as the node is."""
         node = self.node
-        is_alike = self.shape == node.shape and not self.offset
-        return is_alike and same_layout(self.shape, self.strides, node.strides)
+        if not (same_sizes(self.shape, node.shape) and same(self.offset, 0)):
+            return False
+        triples = zip(self.shape, self.strides, node.strides, strict=True)
+        return all(same(own, whole) or size == 1 for size, own, whole in triples)
 
     def axis(self, axis: int, extra: int = 0) -> int:
         """An axis counted from the front. A 0-d tensor counts as having one."""
-        count = max(self.ndim + extra, 1)
+        axis, count = int(axis), max(self.ndim + extra, 1)
         if not -count <= axis < count:
             raise ShapeError(f"axis {axis} is out of range for the shape {self.shape}")
         return axis % count
@@ -77,21 +102,21 @@ class Tensor:
         order.insert(self.axis(target), order.pop(source))
         return self.permute(order)
 
-    def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
+    def slice(self, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Tensor:
         """As Python slices a list."""
-        taken, stride = range(self.shape[axis])[start:stop:step], self.strides[axis]
-        shape, strides = replaced(self.shape, axis, len(taken)), self.strides
-        offset = self.offset + taken.start * stride
-        return Tensor(self.node, shape, replaced(strides, axis, stride * step), offset)
+        first, count = sliced(self.shape[axis], start, stop, step)
+        shape, stride = replaced(self.shape, axis, count), self.strides[axis]
+        strides = replaced(self.strides, axis, stride * step)
+        return Tensor(self.node, shape, strides, self.offset + first * stride)
 
     def flip(self, axis: int) -> Tensor:
         return self.slice(axis, None, None, -1)
 
-    def select(self, axis: int, index: int) -> Tensor:
+    def select(self, axis: int, index: Size) -> Tensor:
         size = self.shape[axis]
         if not -size <= index < size:
             raise ShapeError(f"index {index} is out of range for an axis of {size}")
-        offset = self.offset + index % size * self.strides[axis]
+        offset = self.offset + (index + size if index < 0 else index) * self.strides[axis]
         return Tensor(self.node, _without(self.shape, axis), _without(self.strides, axis), offset)
 
     def squeeze(self, *axes: int) -> Tensor:
@@ -109,9 +134,9 @@ class Tensor:
         )
         return Tensor(self.node, shape, strides, self.offset)
 
-    def expand(self, shape: Ints) -> Tensor:
+    def expand(self, shape: Shape) -> Tensor:
         """Broadcast to a shape."""
-        if shape == self.shape:
+        if same_sizes(shape, self.shape):
             return self
         extra = len(shape) - self.ndim
         triples = list(zip(self.shape, self.strides, shape[max(extra, 0) :], strict=False))
@@ -120,20 +145,20 @@ class Tensor:
         strides = [stride if size == wanted else 0 for size, stride, wanted in triples]
         return Tensor(self.node, shape, (0,) * extra + tuple(strides), self.offset)
 
-    def view(self, shape: Ints) -> Tensor | None:
+    def view(self, shape: Shape) -> Tensor | None:
         """The elements in row-major order in another shape, if strides can express that."""
         if math.prod(shape) != self.size:
             raise ShapeError(f"the shape {self.shape} cannot become {shape}")
         strides = reshaped_strides(self.shape, self.strides, shape)
         return None if strides is None else Tensor(self.node, shape, strides, self.offset)
 
-    def split_axis(self, axis: int, *sizes: int) -> Tensor:
+    def split_axis(self, axis: int, *sizes: Size) -> Tensor:
         """One axis as several."""
         result = self.view(replaced(self.shape, axis, *sizes))
         assert result is not None
         return result
 
-    def windows(self, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
+    def windows(self, axis: int, size: Size, step: Size = 1, dilation: int = 1) -> Tensor:
         """Sliding windows: `axis` numbers them, and a new last axis runs along each."""
         count, stride = (
             (self.shape[axis] - (size - 1) * dilation - 1) // step + 1,
@@ -145,7 +170,7 @@ class Tensor:
         strides = (*replaced(self.strides, axis, stride * step), stride * dilation)
         return Tensor(self.node, shape, strides, self.offset)
 
-    def diagonal(self, first: int, second: int, shift: int = 0) -> Tensor:
+    def diagonal(self, first: int, second: int, shift: Size = 0) -> Tensor:
         """The elements whose `second` index is their `first` plus `shift`, as a new last axis."""
         part = self.slice(second, shift, None) if shift > 0 else self.slice(first, -shift, None)
         shape = (*_without(part.shape, first, second), min(part.shape[first], part.shape[second]))

@@ -5,13 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from gpu_vectorize._ir import i32
+from gpu_vectorize._ir import Number, Type, f64, i32, i64
 from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.sizes import Size, is_size
 from gpu_vectorize._tensor.ir.strides import ShapeError
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 
+_FARTHEST = 1 << 30  # a diagonal beyond any matrix, whose distances still fit an int32
 
-def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
+
+def arange(start: Number, step: Number, count: Size, type_: Type) -> Tensor:
+    """`count` evenly spaced numbers. They are computed in 64 bits, and rounded once."""
+    working = i64 if is_size(start) and is_size(step) else f64
+    numbers = ops.iota(count), ops.scalar(start, working), ops.scalar(step, working)
+    return ops.map(
+        lambda i, first, by, to: (first + i.cast(by.type) * by).cast(to), *numbers, type_
+    )
+
+
+def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     """As NumPy's `tile`."""
     pairs = list(zip(repeats, (1,) * (len(repeats) - x.ndim) + x.shape, strict=True))
     spread = ops.reshape(x, tuple(n for _, size in pairs for n in (1, size)))
@@ -19,10 +31,10 @@ def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
     return ops.reshape(copies, tuple(map(math.prod, pairs)))
 
 
-def triangle(x: Tensor, diagonal: int, *, upper: bool) -> Tensor:
+def triangle(x: Tensor, diagonal: Size, *, upper: bool) -> Tensor:
     """As NumPy's `triu` or `tril`."""
     (height, width), sign = x.shape[-2:], 1 if upper else -1
-    reach = max(-height, min(diagonal, width))  # beyond that, nothing changes
+    reach = max(-_FARTHEST, min(diagonal, _FARTHEST))
     numbers = ops.iota(height + width, i32).node
     distance = Tensor(numbers, (height, width), (-sign, sign), -sign * reach)
     return ops.map(

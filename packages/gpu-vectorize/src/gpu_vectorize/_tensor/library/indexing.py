@@ -8,8 +8,9 @@ from collections.abc import Mapping
 
 from gpu_vectorize._ir import ArrayType, Builder, Failure, Kernel, Type, Value, boolean, f32, i64
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.layout import CoreDims, Ints
+from gpu_vectorize._tensor.ir.layout import CoreDims
 from gpu_vectorize._tensor.ir.nodes import Address, Iota, Map, Scalar, Scatter
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, typical
 from gpu_vectorize._tensor.ir.strides import ShapeError, broadcast_shapes
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
@@ -18,7 +19,7 @@ _BLOCK = 64
 _MOST_SUNK_MAPS = 3
 
 
-def checked(index: Tensor, size: int, failure: Failure, *, wraps: bool = False) -> Tensor:
+def checked(index: Tensor, size: Size, failure: Failure, *, wraps: bool = False) -> Tensor:
     """The indices as int64, after a check against `size`. With `wraps`, -1 is the last."""
     if not size:
         raise ShapeError("an axis that is indexed is empty")
@@ -74,9 +75,9 @@ def _gather(x: Tensor, indices: Mapping[int, Tensor], depth: int) -> Tensor:
     return ops.map(lambda base, at: base.builder.gather(base, at), pointers, offset)
 
 
-def _may_sink(node: Map, shape: Ints) -> bool:
+def _may_sink(node: Map, shape: Shape) -> bool:
     is_plain = not (node.kernel.effect or any(p.is_position for p in node.kernel.arguments))
-    return is_plain and 2 * math.prod(shape) <= node.size
+    return is_plain and 2 * typical(math.prod(shape)) <= typical(node.size)
 
 
 def scatter(
@@ -99,12 +100,12 @@ def scatter(
         """The axes `(..., axis, block)`, where a block is a piece of the last axis."""
         if axis == view.ndim - 1:
             return view.unsqueeze(-1)
-        width = math.gcd(view.shape[-1], _BLOCK)
+        width = math.gcd(view.shape[-1], _BLOCK) if is_static(view.shape[-1]) else view.shape[-1]
         return view.split_axis(view.ndim - 1, view.shape[-1] // width, width).move_axis(axis, -2)
 
-    operands = result, as_blocks(index), as_blocks(ops.in_memory(updates))
+    operands = result, as_blocks(target), as_blocks(index), as_blocks(ops.in_memory(updates))
     kernel = _scatter_kernel(x.type, opcode)
-    return Scatter(x.type, x.shape, result.strides, operands, kernel, as_blocks(target)).whole
+    return Scatter(x.type, x.shape, result.strides, operands, kernel).whole
 
 
 @functools.cache

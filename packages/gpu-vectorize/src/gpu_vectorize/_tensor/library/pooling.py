@@ -1,17 +1,17 @@
-"""Folding over sliding windows, on the last axes of a tensor."""
+"""Reducing over sliding windows, on the last axes of a tensor."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from gpu_vectorize._functions import op
 from gpu_vectorize._ir import Number, Value, combiner, i32, i64
 from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.nodes import Window
+from gpu_vectorize._tensor.ir.sizes import Size, is_static, upper_bound
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 from gpu_vectorize._tensor.library import statistics
 
@@ -20,26 +20,10 @@ _MOST_UNROLLED = 16
 _MOST_UNROLLED_TAPS = 4  # along one axis
 
 
-@dataclass(frozen=True)
-class Window:
-    """`count` windows along one axis. The first starts `before` elements ahead of the axis."""
-
-    size: int
-    step: int
-    dilation: int
-    before: int
-    count: int
-
-    @property
-    def reach(self) -> int:
-        """The length of the padded axis that the windows cover."""
-        return (self.count - 1) * self.step + (self.size - 1) * self.dilation + 1
-
-
-def clipped(window: Window, length: int) -> Window:
+def clipped(window: Window, length: Size) -> Window:
     """The window without the taps that only ever see padding, as most do if it is very large."""
-    size, step, dilation, before, count = dataclasses.astuple(window)
-    if size <= _MOST_UNROLLED_TAPS:
+    size, step, dilation, before, count = window
+    if size <= _MOST_UNROLLED_TAPS or (size - 1) * dilation < length:
         return window
     first = min(max(-(((count - 1) * step - before) // dilation), 0), size - 1)
     last = max(min((length - 1 + before) // dilation, size - 1), first)
@@ -58,14 +42,24 @@ def windowed(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
 
 def padded(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
     for axis, each in enumerate(windows, x.ndim - len(windows)):
-        x = ops.pad(x, axis, each.before, each.reach - each.before - x.shape[axis], filler)
+        after = each.reach - each.before - x.shape[axis]
+        x = ops.pad(x, axis, _widest(each.before), max(_widest(after), 0), filler)
     return x
 
 
+def _widest(padding: Size) -> Size:
+    """The padding may follow a length's remainder by the step. The most suits every length."""
+    most = upper_bound(padding)
+    return padding if most is None else most
+
+
 def sliding_windows(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """The windows of a tensor that is padded already."""
+    """The windows of a tensor that is `padded` already."""
     for axis, each in enumerate(windows, x.ndim - len(windows)):
-        x = x.windows(axis, each.size, each.step, each.dilation)
+        stride = x.strides[axis]
+        shape = (*replaced(x.shape, axis, each.count), each.size)
+        strides = (*replaced(x.strides, axis, stride * each.step), stride * each.dilation)
+        x = Tensor(x.node, shape, strides, x.offset + (_widest(each.before) - each.before) * stride)
     return x
 
 
@@ -79,18 +73,18 @@ def taps(spread: Tensor, rank: int) -> list[Tensor]:
 
 
 def pool(opcode: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Reduction each window with `add`, `minimum` or `maximum`. Padding takes no part."""
+    """Reduce each window with `add`, `minimum` or `maximum`. Padding takes no part."""
     if any(not each.count for each in windows):
         counts = (each.count for each in windows)
         return ops.full((*x.shape[: x.ndim - len(windows)], *counts), 0, x.type)
     spread = windowed(x, _clipped_to(x, windows), *combiner(opcode, x.type).identity)
     axes = range(x.ndim, spread.ndim)
-    if statistics.count(spread, axes) > _MOST_UNROLLED:
+    if not is_static(*spread.shape[x.ndim :]) or statistics.count(spread, axes) > _MOST_UNROLLED:
         return statistics.reduce(opcode, spread, axes).squeeze(*axes)
-    return ops.map(_folded, opcode, *taps(spread, len(windows)))
+    return ops.map(_combined, opcode, *taps(spread, len(windows)))
 
 
-def _folded(opcode: str, *taps: Value) -> Value:
+def _combined(opcode: str, *taps: Value) -> Value:
     return functools.reduce(functools.partial(op, opcode), taps)
 
 
@@ -127,14 +121,20 @@ def window_sizes(
             ops.iota(each.reach, i32).node, shape, (each.step, *shape[1:]), -each.before
         )
         bounds = (ops.scalar(n, i32) for n in (each.size, -low, x.shape[axis] + high))
-        result = ops.map(_times_overlap, result, starts, *bounds)
+        result = ops.map(_times_taps, result, starts, *bounds, each.dilation)
     return result
 
 
-def _times_overlap(so_far: Value, start: Value, size: Value, low: Value, high: Value) -> Value:
-    return so_far * (op("minimum", start + size, high) - op("maximum", start, low)).cast(
-        so_far.type
-    )
+def _times_taps(
+    so_far: Value, start: Value, size: Value, low: Value, high: Value, dilation: int
+) -> Value:
+    def taps_below(limit: Value) -> Value:
+        room = op("maximum", limit - start, 0)
+        return op(
+            "minimum", op("quot", room + (dilation - 1), dilation) if dilation > 1 else room, size
+        )
+
+    return so_far * (taps_below(high) - taps_below(low)).cast(so_far.type)
 
 
 def unpool(x: Tensor, windows: Sequence[Window], sizes: Sequence[int]) -> Tensor:
@@ -169,7 +169,7 @@ def overlap_add(x: Tensor, axis: int, window: Window) -> Tensor:
     if pieces > _MOST_UNROLLED:
         total = statistics.reduce("add", terms, [terms.ndim - 1]).squeeze(terms.ndim - 1)
     else:
-        total = ops.map(_folded, "add", *taps(terms, 1))
+        total = ops.map(_combined, "add", *taps(terms, 1))
     length, end = (count + pieces - 1) * step, window.before + window.count
     line = ops.reshape(total, (*total.shape[:axis], length, *total.shape[axis + 2 :]))
     return ops.pad(line, axis, 0, max(end - length, 0)).slice(axis, window.before, end)

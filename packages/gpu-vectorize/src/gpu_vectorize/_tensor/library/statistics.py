@@ -23,6 +23,8 @@ from gpu_vectorize._ir import (
     u64,
 )
 from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.nodes import MaskedRows, Softmax
+from gpu_vectorize._tensor.ir.sizes import Size
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
@@ -34,7 +36,7 @@ def reduce(opcode: str, x: Tensor, axes: Axes) -> Tensor:
     return ops.reduce(combiner(opcode, x.type), [x], axes)[0]
 
 
-def count(x: Tensor, axes: Axes) -> int:
+def count(x: Tensor, axes: Axes) -> Size:
     return math.prod(x.shape[axis] for axis in axes)
 
 
@@ -71,6 +73,12 @@ def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     return ops.map(lambda s, e: s + e, shift, excess), ops.map(_variance, square, excess)
 
 
+def corrected(variance: Tensor, count: Size, lost: float) -> Tensor:
+    """The variance of `count` elements, of which so many degrees of freedom are lost."""
+    numbers = (ops.scalar(n, variance.type) for n in (count, lost))
+    return ops.map(lambda v, n, lost: v * (n / op("maximum", n - lost, 0)), variance, *numbers)
+
+
 def square_term(x: Value) -> Value:
     """A square that the sum which takes it need not round."""
     return x.builder.emit("mul", [x, x], [x.type], FAST)[0]
@@ -84,18 +92,11 @@ def _variance(mean_square: Value, mean: Value) -> Value:
     return op("maximum", mean_square - mean * mean, 0)
 
 
-def softmax(x: Tensor, axes: Axes) -> Tensor:
-    weight = ops.map(lambda a, peak: exp(a - peak), x, reduce("maximum", x, axes))
-    scale = ops.map(lambda total: 1 / total, reduce("add", weight, axes))
-    return ops.map(lambda w, s: w * s, weight, scale)
-
-
-def safe_softmax(x: Tensor, axes: Axes) -> Tensor:
-    """As `softmax`, but a row of nothing but minus infinity gives zeros."""
-    peak = reduce("maximum", x, axes)
-    weight = ops.map(lambda a, p: exp(a - p.eq(-math.inf).select(0, p)), x, peak)
-    scale = ops.map(lambda total: total.eq(0).select(0, 1 / total), reduce("add", weight, axes))
-    return ops.map(lambda w, s: w * s, weight, scale)
+def softmax(x: Tensor, axes: Axes, masked_rows: MaskedRows = "none") -> Tensor:
+    if not x.size:
+        return x
+    strides = ops.strides_like(x.shape, [x])
+    return Softmax(x.type, x.shape, strides, (x,), tuple(sorted(axes)), masked_rows).whole
 
 
 def log_softmax(x: Tensor, axes: Axes) -> Tensor:

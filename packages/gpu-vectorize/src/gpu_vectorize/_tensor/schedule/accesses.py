@@ -17,39 +17,48 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple, TypeAlias
 
-from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.nodes import Concat
-from gpu_vectorize._tensor.schedule.nests import Element
+from gpu_vectorize._tensor.ir.nodes import Concat, Element
+from gpu_vectorize._tensor.ir.sizes import (
+    Shape,
+    Size,
+    ceildiv,
+    divide,
+    exact_quotient,
+    generally_at_most,
+    same,
+    typical,
+)
+from gpu_vectorize._tensor.ir.strides import merged_axes
 
 
 class Split(NamedTuple):
     """Strides would do if this loop were two, the inner one of `factor` steps."""
 
     loop: int
-    factor: int
+    factor: Size
 
 
 class Cut(NamedTuple):
     """This loop passes from one part of a concatenation to the next, at step `position`."""
 
     loop: int
-    position: int
+    position: Size
 
 
 # None says that no strides reach the operands, so that the node must be stored.
 Outcome: TypeAlias = list[Element] | Split | Cut | None
-_Accesses: TypeAlias = list[tuple[int, Ints]]
+_Accesses: TypeAlias = list[tuple[int, Shape]]
 
 
 class _Axis(NamedTuple):
     """An axis of a node, with its stride there and in each of several other layouts."""
 
-    stride: int
-    size: int
-    others: Ints
+    stride: Size
+    size: Size
+    others: Shape
 
 
-def operands_of(element: Element, loops: Ints) -> Outcome:
+def operands_of(element: Element, loops: Shape) -> Outcome:
     """The elements that an element is computed from, or what must happen to the loops first."""
     node = element.node
     if isinstance(node, Concat):
@@ -62,8 +71,8 @@ def operands_of(element: Element, loops: Ints) -> Outcome:
     return [Element(x.node, x.offset + offset, strides) for x, (offset, strides) in pairs]
 
 
-def _part_of(node: Concat, element: Element, loops: Ints) -> Outcome:
-    def follow(layout: Ints) -> _Accesses | Split | None:
+def _part_of(node: Concat, element: Element, loops: Shape) -> Outcome:
+    def follow(layout: Shape) -> _Accesses | Split | None:
         return _follow(element.offset, element.strides, loops, node.shape, node.strides, (layout,))
 
     found = follow(tuple(int(axis == node.axis) for axis in range(len(node.shape))))
@@ -75,11 +84,11 @@ def _part_of(node: Concat, element: Element, loops: Ints) -> Outcome:
     part, end = node.operands[number], ends[number]
     start = end - part.shape[node.axis]
     low, high = _span(first, moves, loops)
-    if low < start or high >= end:
-        if min(moves) < 0:
+    if not (generally_at_most(start, low) and generally_at_most(high + 1, end)):
+        if min(map(typical, moves)) < 0 or not any(moves):
             return None
-        loop = moves.index(max(moves))
-        position = -((first - end) // moves[loop])
+        loop = max(range(len(moves)), key=lambda n: typical(moves[n]))
+        position = ceildiv(end - first, moves[loop])
         return Cut(loop, position) if position < loops[loop] else None
     found = follow(part.strides)
     if not isinstance(found, list):
@@ -90,7 +99,12 @@ def _part_of(node: Concat, element: Element, loops: Ints) -> Outcome:
 
 @functools.lru_cache(8192)
 def _follow(
-    offset: int, strides: Ints, loops: Ints, shape: Ints, layout: Ints, others: tuple[Ints, ...]
+    offset: int,
+    strides: Shape,
+    loops: Shape,
+    shape: Shape,
+    layout: Shape,
+    others: tuple[Shape, ...],
 ) -> _Accesses | Split | None:
     """The offset and strides in each of `others` for an access to `layout`."""
     if not others:
@@ -102,7 +116,7 @@ def _follow(
         return None
     for axis, first, *moves in zip(axes, *digits, strict=True):
         low, high = _span(first, moves, loops)
-        if low < 0 or high >= axis.size:
+        if not (generally_at_most(0, low) and generally_at_most(high + 1, axis.size)):
             return _split_at_carry(loops, moves, axis.size)
     accesses = []
     for number in range(len(others)):
@@ -112,40 +126,39 @@ def _follow(
     return accesses
 
 
-def _merged_axes(shape: Ints, layout: Ints, others: Sequence[Ints]) -> list[_Axis]:
+def _merged_axes(shape: Shape, layout: Shape, others: Sequence[Shape]) -> list[_Axis]:
     """The axes from the slowest to the fastest, merged wherever every layout allows."""
-    merged: list[_Axis] = []
-    for axis in sorted(map(_Axis, layout, shape, zip(*others, strict=True))):
-        if axis.size == 1:
-            continue
-        last = merged[-1] if merged else None
-        if last and (axis.stride, *axis.others) == tuple(
-            stride * last.size for stride in (last.stride, *last.others)
-        ):
-            merged[-1] = last._replace(size=last.size * axis.size)
-        else:
-            merged.append(axis)
-    return merged[::-1]
+    order = sorted((a for a, size in enumerate(shape) if size != 1), key=layout.__getitem__)[::-1]
+    sizes, *layouts = (tuple(each[a] for a in order) for each in (shape, layout, *others))
+    return [
+        _Axis(layouts[0][axis], size, tuple(each[axis] for each in layouts[1:]))
+        for axis, size in merged_axes(sizes, layouts)
+    ]
 
 
-def _digits(distance: int, axes: Sequence[_Axis]) -> list[int] | None:
-    rest, digits = abs(distance), []
+def _digits(distance: Size, axes: Sequence[_Axis]) -> list[Size] | None:
+    """Any digits that add up to the distance will do, since `_follow` checks their ranges."""
+    sign = -1 if typical(distance) < 0 else 1
+    rest, digits = distance * sign, []
     for axis in axes:
-        digit, rest = divmod(rest, axis.stride)
-        digits.append(digit if distance > 0 else -digit)
-    return None if rest else digits
+        digit, rest = divide(rest, axis.stride)
+        if typical(rest) < 0:
+            digit, rest = digit - 1, rest + axis.stride
+        digits.append(digit * sign)
+    return digits if same(rest, 0) else None
 
 
-def _span(first: int, moves: Sequence[int], loops: Ints) -> tuple[int, int]:
+def _span(first: int, moves: Sequence[int], loops: Shape) -> tuple[int, int]:
     """The least and the greatest value of a digit while the loops run."""
-    reaches = [move * (size - 1) for move, size in zip(moves, loops, strict=True)]
-    return first + sum(min(n, 0) for n in reaches), first + sum(max(n, 0) for n in reaches)
+    reaches = [(move * (size - 1), move > 0) for move, size in zip(moves, loops, strict=True)]
+    low = first + sum(reach for reach, is_forward in reaches if not is_forward)
+    return low, first + sum(reach for reach, is_forward in reaches if is_forward)
 
 
-def _split_at_carry(loops: Ints, moves: Sequence[int], size: int) -> Split | None:
+def _split_at_carry(loops: Shape, moves: Sequence[Size], size: Size) -> Split | None:
     for loop, (steps, move) in enumerate(zip(loops, moves, strict=True)):
-        if move and size % move == 0:
-            factor = size // abs(move)
-            if 1 < factor < steps and steps % factor == 0:
+        if move and (factor := exact_quotient(size, abs(move))) is not None:
+            outer = exact_quotient(steps, factor)
+            if outer is not None and factor != 1 and outer != 1:
                 return Split(loop, factor)
     return None

@@ -24,9 +24,18 @@ from gpu_vectorize._ir import (
 )
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Target, no_cache
-from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.nodes import Address, Concat, Iota, Map, Node, Reduction, Scan
-from gpu_vectorize._tensor.schedule.nests import Element, Nest
+from gpu_vectorize._tensor.ir.nodes import (
+    Address,
+    Concat,
+    Element,
+    Iota,
+    Map,
+    Node,
+    Reduction,
+    Scan,
+)
+from gpu_vectorize._tensor.ir.sizes import Ints
+from gpu_vectorize._tensor.schedule.nests import Nest
 
 _MOST_NAMES = 6
 
@@ -73,7 +82,7 @@ class Compiler:
         def visit(element: Element) -> int:
             if element not in positions:
                 node = element.node
-                if element not in nest.body or node is nest.product:
+                if element not in nest.body or node is nest.tiled:
                     loads.append(element)
                     terms.append(_parameter(node))
                 elif isinstance(node, Concat):

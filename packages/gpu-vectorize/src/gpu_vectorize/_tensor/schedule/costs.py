@@ -9,20 +9,23 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from gpu_vectorize._tensor.ir.layout import Ints
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
-    Attend,
+    Attention,
     Concat,
-    Contract,
+    Conv,
+    Element,
     Iota,
     Map,
+    MatMul,
     Node,
     Reduction,
     Scalar,
     Scatter,
+    Softmax,
 )
-from gpu_vectorize._tensor.schedule.nests import Element, Nest
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, typical
+from gpu_vectorize._tensor.schedule.nests import Nest
 
 _LOAD, _STORE = 2, 10
 # This much work hides behind the memory traffic of any loop.
@@ -50,37 +53,39 @@ class CostModel:
         if isinstance(operand, Iota | Scalar):
             return 0
         cost = self._costs.get(operand, _LOAD)
-        will_be_stored = cost > _FREE + _STORE and (readers > 1 or operand.size < reader.size)
+        will_be_stored = cost > _FREE + _STORE and (
+            readers > 1 or typical(operand.size) < typical(reader.size)
+        )
         return _LOAD if will_be_stored else cost
 
-    def is_worth_inlining(self, node: Node, uses: Iterable[tuple[Ints, Element]]) -> bool:
+    def is_worth_inlining(self, node: Node, uses: Iterable[tuple[Shape, Element]]) -> bool:
         """`uses` are the elements of the node that readers want, each with the reader's loops."""
         evaluations = [_evaluations(loops, element.strides) for loops, element in uses]
         if not node.operands:
             return True
-        repeats = sum(evaluations) / node.size - 1
+        repeats = sum(evaluations) / typical(node.size) - 1
         waste = max(repeats, 0) * max(self._costs[node] - _FREE, 0)
         return len(evaluations) <= _MOST_USES and waste <= _STORE
 
 
-def is_worth_splitting(element: Element, nest: Nest, loop: int, factor: int) -> bool:
+def is_worth_splitting(element: Element, nest: Nest, loop: int, factor: Size) -> bool:
     """Whether to split a loop for an element. A small node is not worth a short inner loop."""
-    is_short = factor < _SHORT_LOOP and math.prod(nest.loops[loop + 1 :]) == 1
-    return not (is_short and element.node.size * _BROADCAST_REPEATS <= nest.size)
+    is_short = typical(factor) < _SHORT_LOOP and math.prod(nest.loops[loop + 1 :]) == 1
+    return not (is_short and typical(element.node.size) * _BROADCAST_REPEATS <= typical(nest.size))
 
 
 def arithmetic_of(nodes: Sequence[Node]) -> float:
-    """The cost of some nodes for one element, apart from moving it. A fold counts as costly."""
+    """The cost of some nodes for one element, apart from moving it. A reduction is costly."""
     maps = (node for node in nodes if isinstance(node, Map))
     indexes = any(isinstance(node, Address | Scatter) for node in nodes)
-    if any(isinstance(node, Reduction | Contract | Attend) for node in nodes):
+    if any(isinstance(node, Reduction | Softmax | MatMul | Conv | Attention) for node in nodes):
         return math.inf
     return 0 if indexes else sum(node.kernel.cost for node in maps)
 
 
-def _evaluations(loops: Ints, strides: Ints) -> int:
+def _evaluations(loops: Shape, strides: Shape) -> int:
     """How often an element is computed. Targets hoist it out of inner loops that it ignores."""
-    steps = [(size, stride) for size, stride in zip(loops, strides, strict=True) if size > 1]
+    steps = [(typical(n), typical(step)) for n, step in zip(loops, strides, strict=True) if n > 1]
     while steps and not steps[-1][1]:
         steps.pop()
     distinct = math.prod(size for size, stride in steps if stride)

@@ -18,15 +18,15 @@ from dataclasses import dataclass, field
 from itertools import accumulate, count
 from operator import attrgetter, mul
 
-from gpu_vectorize._tensor.ir.nodes import Address, Iota, Node, Scalar
+from gpu_vectorize._tensor.ir.nodes import Address, Element, Iota, Node, Scalar
+from gpu_vectorize._tensor.ir.sizes import Size, exact_quotient, same, same_sizes, typical
 from gpu_vectorize._tensor.schedule.inlining import MOST_ELEMENTS
-from gpu_vectorize._tensor.schedule.nests import Element, Nest, arrays_of
+from gpu_vectorize._tensor.schedule.nests import Nest, arrays_of
 
 # More streams of stores than this thrash the cache's ways and spill registers.
 _MOST_STORES = 8
 # A nest looks this far back among the launches that touch each of its arrays.
 _MOST_CANDIDATES = 4
-_MOST_CACHED_WEIGHTS, _FEWEST_TILE_ROWS = 1 << 17, 12
 
 
 @dataclass(eq=False)
@@ -82,7 +82,8 @@ class _Fuser:
         return host is not None
 
     def _join(self, host: Task, task: Task, producers: set[Task]) -> bool:
-        # The host moves to the end if it must wait for another, which only one without readers can.
+        # If the task reads what a later launch stores, the joined launch must move to the end.
+        # It can do that only while no other launch reads its results.
         must_wait = any(producer.position > host.position for producer in producers)
         if not (isinstance(host.work, Nest) and isinstance(task.work, Nest)):
             return False
@@ -109,50 +110,49 @@ def _latest(*groups: Iterable[Task]) -> Iterable[Task]:
 
 def _joined(first: Nest, second: Nest) -> Nest | None:
     """One nest that does the work of both, if that is possible and saves memory traffic."""
-    if second.product or len(first.body) + len(second.body) > MOST_ELEMENTS:
+    if second.tiled or len(first.body) + len(second.body) > MOST_ELEMENTS:
         return None
-    if not (pair := _aligned(first, second)) or (
-        first.product and not _is_epilogue(pair[1], first)
-    ):
+    pair = _aligned(first, second)
+    if not pair or (first.tiled and not _is_epilogue(pair[1], first)):
         return None
     first, second = pair
     written, loads = {x.node for x in first.stores}, set(second.loads())
     forwarded = loads.intersection(first.stores)
     if not written.isdisjoint(arrays_of(loads - forwarded)):
         return None  # another step of the loops stores that element
-    shared = () if first.product else first.elements() & second.elements()
+    shared = () if first.tiled else first.elements() & second.elements()
     if not forwarded and not any(map(_is_streamed, shared)):
         return None
     row = second.row if first.row is None else first.row
     return Nest(
-        first.loops, first.stores + second.stores, row, first.body | second.body, first.product
+        first.loops, first.stores + second.stores, row, first.body | second.body, first.tiled
     )
 
 
-def _is_epilogue(nest: Nest, product: Nest) -> bool:
-    """Whether a nest can run on each tile of a product, with no buffers of its own."""
-    if nest.row is not None or not (nest.loops == product.loops or _splits_rows(nest, product)):
+def _is_epilogue(nest: Nest, tiled: Nest) -> bool:
+    """Whether a nest can run on each tile of a target's op, with no buffers of its own."""
+    if nest.row is not None or not nest.loops:
+        return False
+    if not (same_sizes(nest.loops, _own_loops(tiled)) or _splits_rows(nest, tiled)):
         return False
     in_memory = (x for x in nest.loads() if not isinstance(x.node, Iota | Address))
     is_contiguous = all(x.strides[-1] == 1 for x in nest.stores)
     return is_contiguous and all(x.strides[-1] in (0, 1) for x in in_memory)
 
 
-def _splits_rows(nest: Nest, product: Nest) -> bool:
-    """Whether a nest takes a product's rows in several loops, as the padding of an image does.
+def _own_loops(nest: Nest) -> list[Size]:
+    assert nest.tiled
+    return [size for size in nest.tiled.shape if size != 1]
 
-    A tile then ends with each line of the image, and reads the weights again, so they must be few.
-    """
-    assert product.product
-    if 1 in product.product.shape[-2:]:
+
+def _splits_rows(nest: Nest, tiled: Nest) -> bool:
+    """Whether a nest takes the op's rows in several loops, as the padding of an image does."""
+    assert tiled.tiled
+    if 1 in tiled.tiled.shape[-2:]:
         return False
-    *batch, _, columns = product.loops
-    return (
-        not product.product.transposed
-        and product.product.operands[1].node.size <= _MOST_CACHED_WEIGHTS
-        and (*nest.loops[: len(batch)], nest.loops[-1]) == (*batch, columns)
-        and nest.loops[-2] >= _FEWEST_TILE_ROWS
-    )
+    *batch, _, columns = _own_loops(tiled)
+    keeps_others = same_sizes((*nest.loops[: len(batch)], nest.loops[-1]), (*batch, columns))
+    return keeps_others and tiled.tiled.may_split_rows(nest.loops[-2])
 
 
 def _is_streamed(element: Element) -> bool:
@@ -161,28 +161,28 @@ def _is_streamed(element: Element) -> bool:
 
 def _aligned(first: Nest, second: Nest) -> tuple[Nest, Nest] | None:
     """Both nests in the same loops. The second may have a step for each row of the first."""
-    if first.row is not None and second.row is None and first.size != second.size:
+    if first.row is not None and second.row is None and not same(first.size, second.size):
         outside = first.loops[: first.row], first.loops[first.row + 1 :]
-        if math.prod(map(math.prod, outside)) != second.size:
+        if not same(math.prod(map(math.prod, outside)), second.size):
             return None
         if not (spread := _with_idle_loop(second, math.prod(outside[0]), first.loops[first.row])):
             return None
         second = spread
-    if first.size != second.size:
+    if not same(first.size, second.size):
         return None
-    edges = sorted({*accumulate(first.loops, mul), *accumulate(second.loops, mul)})
+    edges = sorted({*accumulate(first.loops, mul), *accumulate(second.loops, mul)}, key=typical)
     one, other = _refined(first, edges), _refined(second, edges)
     if not (one and other) or len({one.row, other.row} - {None}) > 1:
         return None
     return one, other
 
 
-def _with_idle_loop(nest: Nest, outside: int, size: int) -> Nest | None:
+def _with_idle_loop(nest: Nest, outside: Size, size: Size) -> Nest | None:
     """With a loop that moves nothing, inside loops of `outside` steps in all."""
-    edges = sorted({*accumulate(nest.loops, mul), outside} - {1})
+    edges = sorted({*accumulate(nest.loops, mul), outside} - {1}, key=typical)
     if not (refined := _refined(nest, edges)):
         return None
-    at = [1, *edges].index(outside)
+    at = next(n for n, edge in enumerate([1, *edges]) if same(edge, outside))
     return refined.with_loops(
         (*refined.loops[:at], size, *refined.loops[at:]),
         None,
@@ -190,12 +190,13 @@ def _with_idle_loop(nest: Nest, outside: int, size: int) -> Nest | None:
     )
 
 
-def _refined(nest: Nest, edges: Sequence[int]) -> Nest | None:
+def _refined(nest: Nest, edges: Sequence[Size]) -> Nest | None:
     """With its loops split so that the outermost one, two and so on have `edges` steps in all."""
     for loop, (outside, edge) in enumerate(zip([1, *edges], edges, strict=False)):
-        steps, size = edge // outside, nest.loops[loop]
-        if edge % outside or size % steps or (steps != size and loop == nest.row):
+        steps = exact_quotient(edge, outside)
+        inner = None if steps is None else exact_quotient(nest.loops[loop], steps)
+        if inner is None or (inner != 1 and loop == nest.row):
             return None
-        if steps != size:
-            nest = nest.split(loop, size // steps)
+        if inner != 1:
+            nest = nest.split(loop, inner)
     return nest

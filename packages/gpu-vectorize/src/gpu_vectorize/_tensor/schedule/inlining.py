@@ -14,22 +14,24 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
     Concat,
-    Contract,
+    Element,
     Iota,
     Map,
     Node,
     Reduction,
     Scalar,
+    TiledOp,
 )
 from gpu_vectorize._tensor.ir.strides import memory_order
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.schedule.accesses import Cut, Split, operands_of
 from gpu_vectorize._tensor.schedule.costs import CostModel, is_worth_splitting
-from gpu_vectorize._tensor.schedule.nests import Element, Nest
+from gpu_vectorize._tensor.schedule.nests import Nest
 
 # Compile time grows faster than a kernel's length, and a longer one saves next to no traffic.
 MOST_ELEMENTS = 128
@@ -51,20 +53,22 @@ class _Draft:
 def build_nests(order: Sequence[Node], outputs: Collection[Node]) -> dict[Node, list[Nest]]:
     """The nodes that are stored, in order, with the nests that do it.
 
-    A node that has a launch of its own, such as an extern call, has none.
+    A node that has a launch of its own, such as a scatter, has none.
     """
     inliner, costs = _Inliner(), CostModel(order)
     needed = set(outputs)  # in memory
     stored: dict[Node, list[_Draft]] = {}
     for node in reversed(order):
+        if isinstance(node, Map):
+            needed.update(node.operands[n].node for n in node.stored)
         if isinstance(node, Map | Concat):
-            if node in needed or node.is_reused or not inliner.inline_everywhere(node, costs):
+            if node in needed or not inliner.inline_everywhere(node, costs):
                 stored[node] = inliner.own_nests(node)
         elif isinstance(node, Reduction):
             stored[node] = inliner.reduction_nest(node)
-        elif isinstance(node, Contract):
+        elif isinstance(node, TiledOp):
             needed.update(x.node for x in node.operands)
-            stored[node] = [_product_nest(node)]
+            stored[node] = [_tiled_nest(node)]
         elif not isinstance(node, Iota | Scalar):
             needed.update(x.node for x in node.operands)
             if not isinstance(node, Address):
@@ -98,13 +102,19 @@ class _Inliner:
     def own_nests(self, node: Node) -> list[_Draft]:
         """The drafts that store a map or a concatenation. There is a loop for each axis."""
         axes = memory_order(node.shape, node.strides)
-        draft = _Draft(Nest(tuple(node.shape[a] for a in axes), [_element(node.whole, axes)]), [])
-        draft.pieces.append(draft)
-        for piece in draft.pieces:  # which grows as the node's parts cut it
-            while piece.nest.stores[0] not in piece.nest.body:
-                fits = self._compute(piece, piece.nest.stores[0], may_cut=True)
-                assert fits, "a node fits its own loops"
-        return draft.pieces
+        parts: list[tuple[Tensor, Sequence[Tensor]]] = [(node.whole, node.operands)]
+        if isinstance(node, Concat):
+            starts = accumulate((x.shape[node.axis] for x in node.operands), initial=0)
+            parts = [
+                (Tensor(node, x.shape, node.strides, start * node.strides[node.axis]), [x])
+                for start, x in zip(starts, node.operands, strict=False)
+            ]
+        pieces: list[_Draft] = []
+        for view, operands in parts:
+            stored = _element(view, axes)
+            pieces.append(_Draft(Nest(tuple(view.shape[a] for a in axes), [stored]), pieces))
+            self._define(pieces[-1], stored, [_element(x, axes) for x in operands])
+        return pieces
 
     def reduction_nest(self, node: Reduction) -> list[_Draft]:
         shape = node.operands[0].shape
@@ -142,7 +152,7 @@ class _Inliner:
             self._users[operand.node][draft] = None
 
 
-def _product_nest(node: Contract) -> _Draft:
+def _tiled_nest(node: TiledOp) -> _Draft:
     axes = [axis for axis, size in enumerate(node.shape) if size > 1]
     result = _element(node.whole, axes)
     return _Draft(Nest(tuple(node.shape[a] for a in axes), [result], None, {result: ()}, node), [])

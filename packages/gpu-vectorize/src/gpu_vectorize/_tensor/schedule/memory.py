@@ -4,20 +4,24 @@ A stretch is free after its last reader, or already to that reader if it reads e
 it stores the new one. For arrays of one size, and a `w` that is packed already:
 
     a = x @ w      arena at 0
-    b = a @ w      arena at 1, since a product reads `a` all along
+    b = a @ w      arena at 1, since a matmul reads `a` all along
     c = b @ w      arena at 0, which `a` has given back
     y = c @ w      the output
+
+Symbolic sizes are placed at their typical values. That only decides which stretch lies below which.
+Each then starts where the highest of those below it ends, which is right at any size.
 """
 
 from __future__ import annotations
 
-import bisect
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from gpu_vectorize._tensor.ir.launches import Place
 from gpu_vectorize._tensor.ir.nodes import Node, Scatter
+from gpu_vectorize._tensor.ir.sizes import Size, maximum, round_up, same, typical
 from gpu_vectorize._tensor.ir.strides import extent, is_dense
 from gpu_vectorize._tensor.schedule.fusion import Task
 from gpu_vectorize._tensor.schedule.nests import Nest, arrays_of
@@ -28,14 +32,14 @@ _ALIGNMENT = 64
 
 @dataclass
 class MemoryPlan:
-    """The plan's arguments are the inputs, then the outputs, and then the arena.
+    """The plan's arguments are the inputs, the outputs, the resident arrays and the arena.
 
     `donors` says which outputs must be given the memory of which inputs. `unwritten` are the
     updates that could not be computed in place, and must still be copied to their inputs.
     """
 
     places: dict[Node, Place] = field(default_factory=dict)
-    arena_bytes: int = 0
+    arena_bytes: Size = 0
     donors: dict[int, int] = field(default_factory=dict)
     unwritten: dict[Node, Node] = field(default_factory=dict)
 
@@ -76,15 +80,17 @@ def plan_memory(
     tasks: Sequence[Task],
     inputs: Sequence[Node],
     outputs: Sequence[Node],
+    resident: Sequence[Node],
     updates: Mapping[Node, Node],
     donated: Collection[Node],
 ) -> MemoryPlan:
     """`updates` maps an input to its new content. Outputs may take the `donated` inputs' memory."""
-    graph = _TaskGraph(tasks, inputs, [*outputs, *updates.values()])
+    graph = _TaskGraph(tasks, [*inputs, *resident], [*outputs, *updates.values()])
     lives = live_ranges(graph, free_inputs=True)
     # A scatter goes on in the memory of its first operand.
     in_place = {t.work.operands[0].node: t.work for t in tasks if isinstance(t.work, Scatter)}
     plan = MemoryPlan({node: Place(n) for n, node in enumerate(inputs)})
+    plan.places |= {node: Place(n) for n, node in enumerate(resident, len(inputs) + len(outputs))}
 
     def can_overwrite(old: Node, new: Node) -> bool:
         first = lives[new.operands[0].node if isinstance(new, Scatter) else new].start
@@ -100,26 +106,32 @@ def plan_memory(
     spare = [node for node in donated if is_dense(node.shape, node.strides)]
     for number, node in enumerate(outputs):
         plan.places[node] = Place(len(inputs) + number)
-        alike = (old for old in spare if (old.type, old.size) == (node.type, node.size))
+        alike = (old for old in spare if old.type == node.type and same(old.size, node.size))
         if donor := next((old for old in alike if can_overwrite(old, node)), None):
             spare.remove(donor)
             plan.donors[number] = inputs.index(donor)
 
-    arena, owned = _Arena(), dict[Node, tuple[int, int]]()
+    arena, owned, stretches = _Arena(), dict[Node, _Stretch](), dict[Node, _Stretch]()
     dying = defaultdict[int, list[Node]](list)
     for step, task in enumerate(tasks):
         for node in graph.defines(task):
             final = in_place.get(node, node)
-            if final not in plan.places:
-                size = -(-extent(node.shape, node.strides) * node.type.itemsize // _ALIGNMENT)
-                fitting = (x for x in dying[step] if x in owned and owned[x][1] == size)
+            if final in plan.places:
+                plan.places[node] = plan.places[final]
+                continue
+            if final not in stretches:
+                size = round_up(extent(node.shape, node.strides) * node.type.itemsize, _ALIGNMENT)
+                fitting = (x for x in dying[step] if x in owned and same(owned[x].size, size))
                 freed = next((x for x in fitting if _reads_in_step(task, x, node)), None)
-                owned[final] = owned.pop(freed) if freed else (arena.take(size), size)
-                plan.places[final] = Place(len(inputs) + len(outputs), owned[final][0] * _ALIGNMENT)
+                owned[final] = stretches[final] = owned.pop(freed) if freed else arena.take(size)
                 dying[lives[final].stop - 1].append(final)
-            plan.places[node] = plan.places[final]
-        arena.give_back(owned.pop(node) for node in dying.pop(step, ()) if node in owned)
-    plan.arena_bytes = arena.end * _ALIGNMENT
+            stretches[node] = stretches[final]
+        for node in dying.pop(step, ()):
+            if node in owned:
+                arena.give_back(owned.pop(node))
+    starts, plan.arena_bytes = arena.starts()
+    argument = len(inputs) + len(outputs) + len(resident)
+    plan.places |= {node: Place(argument, starts[x]) for node, x in stretches.items()}
     return plan
 
 
@@ -127,36 +139,49 @@ def _reads_in_step(task: Task, old: Node, new: Node) -> bool:
     """Whether the task reads each element of `old` only in the step that stores `new` over it."""
     if not isinstance(task.work, Nest) or old.type.itemsize != new.type.itemsize:
         return False
-    if task.work.product and any(x.node is old for x in task.work.product.operands):
+    if task.work.tiled and any(x.node is old for x in task.work.tiled.operands):
         return False
     written = {x[1:] for x in task.work.stores if x.node is new and all(x.strides)}
     reads = [x for x in task.work.loads() if old in arrays_of([x])]
     return bool(written) and all(x.node is old and x[1:] in written for x in reads)
 
 
+@dataclass(eq=False)
+class _Stretch:
+    """`start` and `stop` are at typical sizes. `below` are the neighbours that must end first."""
+
+    size: Size
+    start: int
+    stop: int
+    below: list[_Stretch]
+
+
 class _Arena:
-    """First fit over a sorted list of gaps, each a start and a stop."""
+    """First fit. The stretches in use form a chain, so each need only know its neighbours."""
 
     def __init__(self) -> None:
-        self.end = 0
-        self._gaps: list[tuple[int, int]] = []
+        self._in_use: list[_Stretch] = []  # from the lowest
+        self._all: list[_Stretch] = []
 
-    def take(self, size: int) -> int:
-        for number, (start, stop) in enumerate(self._gaps):
-            if stop - start >= size or stop == self.end:
-                self._gaps[number : number + 1] = [(start + size, stop)] * (start + size < stop)
+    def take(self, size: Size) -> _Stretch:
+        length, start, position = abs(typical(size)), 0, 0
+        for above in self._in_use:
+            if above.start - start >= length:
                 break
-        else:
-            start = self.end
-        self.end = max(self.end, start + size)
-        return start
+            start, position = above.stop, position + 1
+        stretch = _Stretch(size, start, start + length, self._in_use[:position][-1:])
+        for above in self._in_use[position : position + 1]:
+            above.below.append(stretch)
+        self._in_use.insert(position, stretch)
+        self._all.append(stretch)
+        return stretch
 
-    def give_back(self, stretches: Iterable[tuple[int, int]]) -> None:
-        gaps = self._gaps
-        for start, size in stretches:
-            stop, at = start + size, bisect.bisect(gaps, (start, 0))
-            if at < len(gaps) and gaps[at][0] == stop:
-                stop = gaps.pop(at)[1]
-            if at and gaps[at - 1][1] == start:
-                at, start = at - 1, gaps.pop(at - 1)[0]
-            gaps.insert(at, (start, stop))
+    def give_back(self, stretch: _Stretch) -> None:
+        self._in_use.remove(stretch)
+
+    def starts(self) -> tuple[dict[_Stretch, Size], Size]:
+        """Where each stretch starts, and the size of the arena."""
+        starts: dict[_Stretch, Size] = {}
+        for stretch in sorted(self._all, key=attrgetter("start")):
+            starts[stretch] = maximum(0, *dict.fromkeys(starts[x] + x.size for x in stretch.below))
+        return starts, maximum(0, *dict.fromkeys(start + x.size for x, start in starts.items()))

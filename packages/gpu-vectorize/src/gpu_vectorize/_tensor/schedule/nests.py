@@ -5,22 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from gpu_vectorize._tensor.ir.layout import Ints
-from gpu_vectorize._tensor.ir.nodes import Address, Contract, Iota, Node, Scalar
+from gpu_vectorize._tensor.ir.nodes import Address, Element, Iota, Node, Scalar, TiledOp
+from gpu_vectorize._tensor.ir.sizes import Shape, Size
+from gpu_vectorize._tensor.ir.strides import merged_axes
 from gpu_vectorize._tensor.ir.tensor import replaced
-
-
-class Element(NamedTuple):
-    """The element of a node at position `offset + sum(strides * loop counters)`.
-
-    A loop of one step has stride 0, so that equal elements compare equal.
-    """
-
-    node: Node
-    offset: int
-    strides: Ints
 
 
 @dataclass(eq=False)
@@ -28,18 +17,18 @@ class Nest:
     """`body` has the operands of each element that is computed. Any other element is loaded.
 
     The loops are in memory order, from the outermost. Reductions and scans run along loop `row`.
-    A nest with a `product` computes that first, and has a loop for each of its axes, or several
+    A nest with a `tiled` op computes that first, and has a loop for each of its axes, or several
     for its rows.
     """
 
-    loops: Ints
+    loops: Shape
     stores: list[Element]
     row: int | None = None
     body: dict[Element, tuple[Element, ...]] = field(default_factory=dict)
-    product: Contract | None = None
+    tiled: TiledOp | None = None
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.loops)
 
     def loads(self) -> Iterator[Element]:
@@ -47,19 +36,19 @@ class Nest:
         return (x for operands in self.body.values() for x in operands if x not in self.body)
 
     def reads(self) -> set[Node]:
-        factors = self.product.operands if self.product else ()
+        factors = self.tiled.operands if self.tiled else ()
         return arrays_of(self.loads()).union(x.node for x in factors)
 
     def elements(self) -> set[Element]:
         return {*self.body, *self.loads()}
 
-    def with_loops(self, loops: Ints, row: int | None, move: Callable[[Element], Element]) -> Nest:
+    def with_loops(self, loops: Shape, row: int | None, move: Callable[[Element], Element]) -> Nest:
         """The same computation in other loops. `move` says where an element is in those."""
         new = {element: move(element) for element in (*self.stores, *self.elements())}
         body = {new[x]: tuple([new[y] for y in operands]) for x, operands in self.body.items()}
-        return Nest(loops, [new[x] for x in self.stores], row, body, self.product)
+        return Nest(loops, [new[x] for x in self.stores], row, body, self.tiled)
 
-    def split(self, loop: int, factor: int) -> Nest:
+    def split(self, loop: int, factor: Size) -> Nest:
         """With one loop as two, of which the inner has `factor` steps."""
 
         def move(x: Element) -> Element:
@@ -70,7 +59,7 @@ class Nest:
         loops = replaced(self.loops, loop, self.loops[loop] // factor, factor)
         return self.with_loops(loops, row, move)
 
-    def part(self, loop: int, start: int, stop: int) -> Nest:
+    def part(self, loop: int, start: Size, stop: Size) -> Nest:
         """With only some steps of one loop."""
 
         def move(x: Element) -> Element:
@@ -81,20 +70,13 @@ class Nest:
 
     def coalesced(self) -> Nest:
         """With as few loops as its elements allow, and none of one step."""
-        if self.product:
+        if self.tiled:
             return self
-        all_strides = {x.strides for x in self.elements()}
-        kept: list[int] = []  # the innermost old loop of each new one
-        sizes: list[int] = []
-        for loop, size in enumerate(self.loops):
-            if size == 1:
-                continue
-            is_free = kept and self.row not in (loop, kept[-1])
-            if is_free and all(each[kept[-1]] == each[loop] * size for each in all_strides):
-                kept[-1], sizes[-1] = loop, sizes[-1] * size
-            else:
-                kept.append(loop)
-                sizes.append(size)
+        layouts = [*{x.strides for x in self.elements()}]
+        if self.row is not None:  # a layout in which the row merges with no neighbour
+            layouts.append(tuple(int(loop == self.row) for loop in range(len(self.loops))))
+        runs = merged_axes(self.loops, layouts)
+        kept, sizes = [loop for loop, _ in runs], [size for _, size in runs]
         if len(kept) == len(self.loops):
             return self
         return self.with_loops(

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_vectorize._tensor.ir.layout import Ints, broadcast_strides
+from gpu_vectorize._tensor.ir.layout import broadcast_strides
+from gpu_vectorize._tensor.ir.sizes import Ints
 
 _OVERLAP_EFFORT: Any = 100  # exact overlap is NP-hard, and a doubt only costs a copy
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from gpu_vectorize._ir import Kernel
 from gpu_vectorize._passes.extents import estimate
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._python.raising import raise_kernel
+from gpu_vectorize._runtime.executable import BoundPlan, Executable, Signature, Traced
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.launches import CodeCache, Launch, Target
-from gpu_vectorize._tensor.ir.layout import Ints, Layout
+from gpu_vectorize._tensor.ir.layout import Layout
+from gpu_vectorize._tensor.ir.sizes import Ints, Size
 from gpu_vectorize._tensor.ir.strides import dense_strides, memory_order, row_major, same_layout
-from gpu_vectorize._tensor.pipeline import compile_plan
-from gpu_vectorize._tensor.schedule.codegen import Compiler, FusedKernel
+from gpu_vectorize._tensor.schedule.codegen import Compiler
+from gpu_vectorize._tensor.schedule.plan import Plan, Program
 
 # Scheduling takes about a millisecond for each new shape, which less work never repays.
 LEAST_WORK = 1 << 16
@@ -27,17 +29,40 @@ SHORTEST_LOOP, _ENOUGH_ROWS = 48, 16
 _REUSE_FACTOR = 5
 
 
-class Raiser:
-    """Plans one kernel's launches on one target. Its first `arity` parameters are only read."""
+class _Interface(NamedTuple):
+    """The kernel's operands that the plan takes. Each row that it checks needs a byte more."""
+
+    operands: Sequence[int]
+    checked_rows: int
+
+
+class Raiser(Executable[Layout, Launch | None]):
+    """Plans one kernel's launches on one target. Its first `arity` parameters are only read.
+
+    `find` gives a launch like the kernel's own, if there is one. It ignores the scratch operands.
+    """
 
     def __init__(self, kernel: Kernel, arity: int, target: Target, cache: CodeCache) -> None:
+        super().__init__(Compiler(target, cache))
         self._kernel, self._arity = simplify(kernel), arity
-        self._compiler = Compiler(target, cache)
-        self._kernels: set[FusedKernel] = set()  # which the compiler keeps only while someone does
 
-    def bind(self, layout: Layout) -> Launch | None:
-        """A launch like the kernel's own, if there is one. It ignores the scratch operands."""
-        kernel, is_gpu = self._kernel, self._compiler.target.is_gpu
+    def signature(self, key: Layout) -> Signature:
+        """Raising needs every loop's length, so each layout is a kind of its own."""
+        return Signature(key)
+
+    def wrap(self, plan: BoundPlan, interface: _Interface | None) -> Launch | None:
+        if interface is None:
+            return None
+        pick, checked_rows = operator.itemgetter(*interface.operands), interface.checked_rows
+        if checked_rows:
+            return lambda *operands: plan([*pick(operands), np.empty(checked_rows, np.uint8)])
+        return lambda *operands: plan(pick(operands))
+
+    def trace(self, kind: Layout, sizes: Sequence[Size]) -> Traced:
+        return self._raised(kind) or Traced(Program([], []), lambda _: None)
+
+    def _raised(self, layout: Layout) -> Traced | None:
+        kernel, is_gpu = self._kernel, self.compiler.target.is_gpu
         positions = [n for n, x in enumerate(kernel.arguments) if x.has_core]
         cores = dict(zip(positions, layout.cores, strict=True))
         shapes = {n: core.shape for n, core in cores.items()}
@@ -65,19 +90,14 @@ class Raiser:
         outputs = [(x, views[n][1]) for x, n in zip(raised.tensors, wanted, strict=True)]
         if raised.checks:
             outputs.append((raised.checks, row_major(raised.checks.shape)))
-        plan = compile_plan(self._compiler, inputs, outputs)
-        # The plan's other arguments: a byte for each row that is checked, and the arena.
-        sizes = [*(x.size for x, _ in outputs[len(wanted) :]), plan.arena_bytes]
-        if is_gpu and any(sizes):
-            return None
-        self._kernels.update(plan.kernels)
-        (run,), pick = plan.segments, operator.itemgetter(*range(self._arity), *wanted)
-        assert callable(run)
+        checked_rows = raised.checks.size if raised.checks else 0
 
-        def launch(*operands: Any) -> None:
-            run(*pick(operands), *[np.empty(size, np.uint8) if size else 0 for size in sizes])
+        def interface(plan: Plan) -> _Interface | None:
+            if is_gpu and (checked_rows or plan.arena_bytes):  # those are in the host's memory
+                return None
+            return _Interface([*range(self._arity), *wanted], checked_rows)
 
-        return launch
+        return Traced(Program([x.node for x in inputs], outputs), interface)
 
 
 def _suits_lanes(layout: Layout, arrays: Iterable[int], longest_loop: int) -> bool:

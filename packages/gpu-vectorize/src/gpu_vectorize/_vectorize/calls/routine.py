@@ -14,7 +14,8 @@ from gpu_vectorize._passes.overflow import has_exact_ops
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._python import Buffer
 from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Launch, Target
-from gpu_vectorize._tensor.ir.layout import CoreDims, Ints, Layout, broadcast_strides
+from gpu_vectorize._tensor.ir.layout import CoreDims, Layout, broadcast_strides
+from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._vectorize.calls.geometry import (
     Geometry,
     broadcast_shapes,
@@ -243,7 +244,7 @@ class Routine:
         # One launch may write an element over an argument's, and several may not.
         elements = (g for g, x in zip(arguments, self.parameters, strict=True) if not x.has_core)
         if any(self.dims) and not (given and any(elements)):
-            launch = programs.raiser.bind(layout)
+            launch = programs.raiser.find(layout)
         if launch or not target.is_gpu:
             output_buffers[self.output_count :] = [Geometry((0,), (0,))] * len(spare)
         return CallPlan(launch or programs.direct.bind(layout), tuple(output_buffers), outgrown)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_vectorize._tensor.ir.layout import Ints
+from gpu_vectorize._tensor.ir.sizes import Ints
 
 Dims = tuple[str, ...]  # each is a name, or the digits of a fixed size
 

@@ -13,13 +13,13 @@ from irloom._torch.aten import (
 )
 from irloom._torch.aten.aliases import Alias, Spec, Storage
 from irloom._torch.aten.decompositions import definition_of, is_composite
-from irloom._torch.aten.dtypes import DTYPES, TYPES, Unsupported, dynamic
+from irloom._torch.aten.dtypes import DTYPES, TYPES, DynamicFloat, Unsupported
 from irloom._torch.aten.table import RULES, Rule, functional, rule_for
 from irloom._torch.aten.tracer import Trace, Tracer, aliases_in, op_name, trace
 
 __all__ = [
-    "DTYPES", "RULES", "TYPES", "Alias", "Rule", "Spec", "Storage", "Trace", "Tracer",
-    "Unsupported", "activations", "aliases_in", "arithmetic", "definition_of", "dynamic",
+    "DTYPES", "RULES", "TYPES", "Alias", "DynamicFloat", "Rule", "Spec", "Storage", "Trace",
+    "Tracer", "Unsupported", "activations", "aliases_in", "arithmetic", "definition_of",
     "functional", "indexing", "is_composite", "movement", "normalization", "op_name", "pooling",
     "products", "reductions", "rule_for", "trace", "views",
 ]  # fmt: skip

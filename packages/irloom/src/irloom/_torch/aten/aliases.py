@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpu_vectorize._internal import Ints, ShapeError, Tensor, ops, strides
+from gpu_vectorize._internal import Shape, ShapeError, Tensor, ops, strides
 from irloom._torch.aten.dtypes import DTYPES, Unsupported, type_of
 
 
@@ -15,8 +15,8 @@ class Spec(NamedTuple):
     """All that a plan knows of a tensor."""
 
     dtype: torch.dtype
-    shape: Ints
-    strides: Ints
+    shape: Shape
+    strides: Shape
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class Alias:
     is_detached: bool = False
 
     @classmethod
-    def new(cls, value: Tensor, strides: Ints) -> Alias:
+    def new(cls, value: Tensor, strides: Shape) -> Alias:
         """A tensor with memory of its own."""
         storage = Storage()
         layout = ops.placeholder(value.type, value.shape, strides)

@@ -1,7 +1,8 @@
 """Lowering an op that has no rule, through torch's own definition of it in terms of other ops.
 
-The definition runs on stand-ins that have a shape, strides and a dtype, but no memory. It runs for
-each set of shapes, so its branches on sizes need no guards.
+The definition runs on stand-ins that have a shape, strides and a dtype, but no memory. Their sizes
+are the compiler's own symbols, so its branches on sizes record guards. Some definitions cannot take
+symbols, and run on the hints, which fixes those sizes for the plan.
 """
 
 from __future__ import annotations
@@ -15,14 +16,8 @@ import torch
 
 from gpu_vectorize._internal import Tensor
 from irloom._torch.aten.aliases import Alias
-from irloom._torch.aten.dtypes import (
-    DynamicFloat,
-    DynamicInt,
-    Unsupported,
-    dynamic,
-    number,
-    type_of,
-)
+from irloom._torch.aten.dtypes import Unsupported, is_dynamic, number, type_of
+from irloom._torch.aten.symints import from_torch, to_torch
 from irloom._torch.private import (
     COMPOSITE,
     OpOverload,
@@ -39,8 +34,6 @@ _DECLINED = re.compile(
     r"|_?embedding_bag\w*|isin|bucketize|searchsorted|_?fft_\w+|empty\w*|new_empty_strided"
     r"|ldexp|l(in|og)space|multi(label)?_margin_loss\w*)"
 )
-# Any other number in a definition may come from a size, so it must not become part of the code.
-_FIXED_NUMBERS = (0, 1, -1, 2, 3, -2, 0.5, -0.5)
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -80,12 +73,27 @@ class Expansion(TorchDispatchMode):
         self._call, self._device = call, device
         self._stand_ins: dict[Alias, _StandIn] = {}
         self._failure: Exception | None = None
+        self._convert: Callable[[Any], Any] = to_torch
+        self._has_symbols = self._has_written = False
 
     def run(
         self, definition: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        args, kwargs = self._outward(args), {name: self._outward(x) for name, x in kwargs.items()}
+        leaves = pytree.tree_leaves((args, kwargs))
+        self._given = {x.storage for x in leaves if isinstance(x, Alias)}
         try:
+            return self._attempt(definition, args, kwargs)
+        except Unsupported:
+            if self._failure or not self._has_symbols or self._has_written:
+                raise
+        self._stand_ins, self._convert = {}, _as_plain
+        return self._attempt(definition, args, kwargs)
+
+    def _attempt(
+        self, definition: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        try:
+            args, kwargs = self._outward(args), {k: self._outward(x) for k, x in kwargs.items()}
             with torch.no_grad(), self:
                 result = definition(*args, **kwargs)
         except Exception as error:  # torch's definitions check their arguments in many ways
@@ -100,24 +108,28 @@ class Expansion(TorchDispatchMode):
     ) -> Any:
         try:
             args, kwargs = pytree.tree_map(self._unwrap, (args, kwargs or {}))
+            if op._schema.is_mutable and args[0].storage in self._given:
+                self._has_written = True  # so the definition cannot be run again
             return pytree.tree_map_only(Alias, self._wrap, self._call(op, args, kwargs))
         except Exception as error:  # kept apart from torch's own, so that a bug of ours shows
             self._failure = error
             raise
 
     def _outward(self, x: Any) -> Any:
-        """An argument as a definition expects it, in Python's plain types."""
+        """An argument as a definition expects it."""
         if isinstance(x, list | tuple):
             return list(map(self._outward, x))
-        if isinstance(x, DynamicInt | DynamicFloat):
-            return int(x) if isinstance(x, int) else float(x)
+        if is_dynamic(x):
+            self._has_symbols = True
+            return self._convert(x)
         return self._wrap(x) if isinstance(x, Alias) else x
 
     def _wrap(self, alias: Alias) -> _StandIn:
         if alias not in self._stand_ins:
-            dtype, shape, strides = alias.spec
+            dtype, *layout = alias.spec
+            shape, strides, offset = self._outward([*layout, alias.layout.offset])
             self._stand_ins[alias] = _StandIn._make_wrapper_subclass(
-                _StandIn, shape, strides, alias.layout.offset, dtype=dtype, device=self._device
+                _StandIn, shape, strides, offset, dtype=dtype, device=self._device
             )
             self._stand_ins[alias].alias = alias
         return self._stand_ins[alias]
@@ -126,8 +138,12 @@ class Expansion(TorchDispatchMode):
         if isinstance(x, _StandIn):
             return x.alias
         if not isinstance(x, torch.Tensor):
-            return dynamic(x) if isinstance(x, int | float) and x not in _FIXED_NUMBERS else x
+            return from_torch(x)
         if x.ndim:
             raise Unsupported("torch's definition of it holds a table")
-        value: Tensor = number(dynamic(x.item()), type_of(x.dtype))
+        value: Tensor = number(x.item(), type_of(x.dtype))
         return Alias.new(value, ())
+
+
+def _as_plain(number: Any) -> Any:
+    return float(number) if isinstance(number, float) else int(number)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpu_vectorize._internal import Tensor, ir, ops
+from gpu_vectorize._internal import Symbolic, Tensor, ir, ops
 
 TYPES: dict[torch.dtype, ir.Type] = {
     torch.bool: ir.boolean, torch.uint8: ir.u8, torch.int8: ir.i8, torch.int16: ir.i16,
@@ -23,18 +23,12 @@ class Unsupported(Exception):
     """Kernels cannot stand in for an op on these arguments. The message is the reason."""
 
 
-class DynamicInt(int):
-    """A number that varies between calls, such as a size. Kernels take it as data."""
-
-
 class DynamicFloat(float):
-    """As `DynamicInt`."""
+    """A float that varies between calls. Kernels take it as data, as they do a symbolic size."""
 
 
-def dynamic(number: Any) -> Any:
-    """The same number, marked as varying. Anything else is returned as it is."""
-    kind = {int: DynamicInt, float: DynamicFloat}.get(type(number))
-    return kind(number) if kind else number
+def is_dynamic(number: Any) -> bool:
+    return isinstance(number, Symbolic | DynamicFloat)
 
 
 def type_of(dtype: torch.dtype) -> ir.Type:
@@ -91,15 +85,16 @@ def number_type(number: Any) -> ir.Type:
     """The type that holds a Python number exactly."""
     if isinstance(number, complex):
         raise Unsupported("kernels take no complex numbers")
-    if isinstance(number, int) and not -(2**63) <= number < 2**63:
+    is_integer = isinstance(number, int | Symbolic)
+    if is_integer and not -(2**63) <= number < 2**63:
         raise Unsupported("it takes an integer beyond int64")
-    return ir.boolean if isinstance(number, bool) else ir.i64 if isinstance(number, int) else ir.f64
+    return ir.boolean if isinstance(number, bool) else ir.i64 if is_integer else ir.f64
 
 
 def number(value: Any, type_: ir.Type) -> Tensor:
     """A number as a 0-d tensor of this type. torch refuses one that overflows it."""
     require_fit(value, type_)
-    if isinstance(value, DynamicInt | DynamicFloat):
+    if is_dynamic(value):
         return ops.cast(ops.scalar(value, number_type(value)), type_)
     return ops.full((), value, type_)
 
@@ -113,10 +108,11 @@ def require_room(value: Tensor, type_: ir.Type) -> None:
 def require_fit(value: Any, type_: ir.Type) -> None:
     number_type(value)
     if type_.kind == "float":
-        fits = not math.isfinite(value) or abs(value) <= torch.finfo(DTYPES[type_]).max
+        is_finite = isinstance(value, Symbolic) or math.isfinite(value)
+        fits = not is_finite or abs(value) <= torch.finfo(DTYPES[type_]).max
     elif type_.is_integer:
         limits = torch.iinfo(DTYPES[type_])
-        wraps = type_.kind == "uint" and isinstance(value, int)
+        wraps = type_.kind == "uint" and not isinstance(value, float)
         fits = (-limits.max if wraps else limits.min) <= value <= limits.max
     else:
         fits = True

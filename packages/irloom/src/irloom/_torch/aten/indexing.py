@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import Ints, ShapeError, Tensor, indexing, ir, ops, strides
+from gpu_vectorize._internal import Shape, ShapeError, Tensor, indexing, ir, ops, strides
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported, number, require_room
 from irloom._torch.aten.layouts import Arguments
@@ -70,7 +70,7 @@ def _subscripts(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[dict[int, 
     return checked, min(given) if are_adjacent else 0
 
 
-def _index_layout(shape: Ints, arguments: Arguments) -> Ints:
+def _index_layout(shape: Shape, arguments: Arguments) -> Shape:
     """TensorIterator follows the axes that are not indexed, and then the indices."""
     return _index(arguments["self"], arguments["indices"]).strides
 
@@ -80,7 +80,7 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return _picked(x, *_subscripts(x, indices))
 
 
-def _within(x: Tensor, shape: Ints, but: int | None = None) -> Tensor:
+def _within(x: Tensor, shape: Shape, but: int | None = None) -> Tensor:
     """The corner of `x` that has this shape."""
     if x.ndim != len(shape) or any(n > x.shape[a] for a, n in enumerate(shape) if a != but):
         raise ShapeError(f"an index of shape {shape} does not fit {x.shape}")

@@ -12,34 +12,30 @@ from typing import Any, TypeAlias
 
 import torch
 
-from gpu_vectorize._internal import Ints, Tensor, ops, replaced, strides
+from gpu_vectorize._internal import Shape, Tensor, ops, replaced, strides
 from irloom._torch.aten.dtypes import Unsupported
 from irloom._torch.private import OpOverload
 
 Arguments: TypeAlias = Mapping[str, Any]
-Layout: TypeAlias = Callable[[Ints, Arguments], Ints]
+Layout: TypeAlias = Callable[[Shape, Arguments], Shape]
 
 
 def first_tensor(arguments: Arguments) -> Tensor:
     return next(x for x in arguments.values() if isinstance(x, Tensor))
 
 
-def contiguous(shape: Ints, arguments: Arguments) -> Ints:
+def contiguous(shape: Shape, arguments: Arguments) -> Shape:
     return strides.row_major(shape)
-
-
-def channels_last(shape: Ints) -> Ints:
-    return strides.dense_strides(shape, (0, *range(2, len(shape)), 1))
 
 
 def is_contiguous(x: Tensor) -> bool:
     return strides.same_layout(x.shape, x.strides, strides.row_major(x.shape))
 
 
-def elementwise(shape: Ints, arguments: Arguments) -> Ints:
+def elementwise(shape: Shape, arguments: Arguments) -> Shape:
     """The order of the operands, as TensorIterator finds it."""
     operands = [x for x in arguments.values() if isinstance(x, Tensor) and x.shape]
-    if all(x.shape == shape and is_contiguous(x) for x in operands):
+    if all(x.ndim == len(shape) and x.shape == shape and is_contiguous(x) for x in operands):
         return strides.row_major(shape)
     return ops.strides_like(shape, [x.expand(shape) for x in operands])
 
@@ -49,13 +45,13 @@ def led_by(name: str) -> Layout:
     return lambda shape, arguments: elementwise(shape, {name: arguments[name], **arguments})
 
 
-def requested(shape: Ints, arguments: Arguments) -> Ints:
+def requested(shape: Shape, arguments: Arguments) -> Shape:
     """That of `memory_format`, which by default is contiguous."""
     is_image = arguments.get("memory_format") in (torch.channels_last, torch.channels_last_3d)
-    return channels_last(shape) if is_image else strides.row_major(shape)
+    return strides.channels_last(shape) if is_image else strides.row_major(shape)
 
 
-def preserved(shape: Ints, arguments: Arguments) -> Ints:
+def preserved(shape: Shape, arguments: Arguments) -> Shape:
     """That of `memory_format`, which by default keeps the order of the first tensor."""
     memory_format, x = arguments.get("memory_format"), first_tensor(arguments)
     if memory_format not in (None, torch.preserve_format) or x.ndim != len(shape):
@@ -65,7 +61,7 @@ def preserved(shape: Ints, arguments: Arguments) -> Ints:
     return strides.dense_strides(shape, strides.memory_order(x.shape, x.strides))
 
 
-def scattered_into(shape: Ints, arguments: Arguments) -> Ints:
+def scattered_into(shape: Shape, arguments: Arguments) -> Shape:
     """That of `slice_scatter` and its kin, which copy even the gaps between the elements."""
     x = arguments["self"]
     if not (strides.is_dense(shape, x.strides) or 0 in x.strides):
@@ -85,19 +81,19 @@ def looks_channels_last(x: Tensor) -> bool:
     return True
 
 
-def suggested(shape: Ints, arguments: Arguments) -> Ints:
+def suggested(shape: Shape, arguments: Arguments) -> Shape:
     """Channels last if the input looks so, and otherwise contiguous."""
     x = arguments.get("input") or arguments.get("self") or first_tensor(arguments)
     is_image = x.ndim == len(shape) and looks_channels_last(x)
-    return channels_last(shape) if is_image else strides.row_major(shape)
+    return strides.channels_last(shape) if is_image else strides.row_major(shape)
 
 
-def concatenated(shape: Ints, arguments: Arguments) -> Ints:
+def concatenated(shape: Shape, arguments: Arguments) -> Shape:
     is_image = len(shape) in (4, 5) and all(map(looks_channels_last, arguments["tensors"]))
-    return channels_last(shape) if is_image else strides.row_major(shape)
+    return strides.channels_last(shape) if is_image else strides.row_major(shape)
 
 
-def stacked(shape: Ints, arguments: Arguments) -> Ints:
+def stacked(shape: Shape, arguments: Arguments) -> Shape:
     """Unless the new axis is the last, torch concatenates the tensors and views the result."""
     parts, axis = arguments["tensors"], arguments["dim"] % len(shape)
     if axis == parts[0].ndim:
@@ -106,7 +102,7 @@ def stacked(shape: Ints, arguments: Arguments) -> Ints:
     return strides.reshaped_strides(joined, concatenated(joined, arguments), shape) or ()
 
 
-def _like_operands(shape: Ints, arguments: Arguments) -> Ints:
+def _like_operands(shape: Shape, arguments: Arguments) -> Shape:
     """As `elementwise`, for a result that may have been reduced, as a loss is."""
     operands = {
         name: x
@@ -136,7 +132,7 @@ _KERNEL_LAYOUTS: dict[str, Layout | None] = {
 }
 
 
-def of_kernel(op: OpOverload, defined: Tensor, arguments: Arguments) -> Ints:
+def of_kernel(op: OpOverload, defined: Tensor, arguments: Arguments) -> Shape:
     """The strides of an op that eager has a kernel for, given those that its definition gave.
 
     torch's definitions are not exact about strides. So unless the op's rule is known, or its

@@ -16,6 +16,8 @@ from gpu_vectorize._internal import (
     ir,
     ops,
     replaced,
+    sizes,
+    sliced,
     statistics,
     strides,
 )
@@ -91,7 +93,7 @@ def _fills(
         else:
             type_ = dtypes.default_float()
         shape = arguments.get("size", like.shape if like else ())
-        return _as_tensor(filler, type_).expand(tuple(map(int, shape)))
+        return _as_tensor(filler, type_).expand(tuple(shape))
 
     register(names, Rule(lower, layout))
 
@@ -111,17 +113,13 @@ def _arange(
     end: float, start: float = 0, step: float = 1, dtype: torch.dtype | None = None
 ) -> Tensor:
     type_ = type_of(dtype) if dtype else dtypes.result_type([start, end, step, 0])
-    is_whole = all(isinstance(n, int) for n in (start, end, step))
+    is_whole = all(map(sizes.is_size, (start, end, step)))
     if not (is_whole or type_.kind == "float"):
         raise Unsupported("it counts integers in fractional steps")
-    if not step or not 0 <= (end - start) / step < math.inf:
+    if not step or not ((end - start) * step >= 0 and (is_whole or math.isfinite(end - start))):
         raise ShapeError(f"no range goes from {start} to {end} by {step}")
-    count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
-    working = ir.i64 if is_whole else ir.f64
-    numbers = ops.iota(int(count)), ops.scalar(start, working), ops.scalar(step, working)
-    return ops.map(
-        lambda i, first, by, to: (first + i.cast(by.type) * by).cast(to), *numbers, type_
-    )
+    count: Any = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+    return arranging.arange(start, step, count, type_)
 
 
 @lowers("cat concat concatenate", layout=layouts.concatenated)
@@ -129,7 +127,7 @@ def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     if len(tensors) > _MOST_PARTS:
         raise Unsupported(f"it joins more than {_MOST_PARTS} tensors")
     type_ = functools.reduce(dtypes.promote, (x.type for x in tensors))
-    parts = [x for x in tensors if x.shape != (0,)] or tensors[:1]
+    parts = [x for x in tensors if x.ndim != 1 or x.shape[0]] or tensors[:1]
     if not parts[0].shape:
         raise ShapeError("0-d tensors cannot be joined")
     return ops.concat([ops.cast(x, type_) for x in parts], parts[0].axis(dim))
@@ -160,7 +158,7 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
 
 @lowers("repeat")
 def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
-    return arranging.tile(x, list(map(int, repeats)))
+    return arranging.tile(x, repeats)
 
 
 lowers("tril", alone=True)(lambda x, diagonal: arranging.triangle(x, diagonal, upper=False))
@@ -206,15 +204,15 @@ def _slice_scatter(
     x: Tensor, src: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
     axis = x.axis(dim)
-    taken = range(x.shape[axis])[start:end:step]
-    src = ops.cast(src, x.type).expand(replaced(x.shape, axis, len(taken)))
-    parts = [x.slice(axis, 0, taken.start), src, x.slice(axis, taken[-1] + 1, None)]
-    if step > 1 and len(taken) > 1:
+    first, count = sliced(x.shape[axis], start, end, step)
+    last = first + (count - 1) * step
+    src = ops.cast(src, x.type).expand(replaced(x.shape, axis, count))
+    parts = [x.slice(axis, 0, first), src, x.slice(axis, last + 1, None)]
+    if step > 1 and count > 1:
         # Every element of `src` but the last is followed by a gap, which keeps what `x` has there.
-        gaps = x.slice(axis, taken.start, taken[-1]).split_axis(axis, len(taken) - 1, step)
+        gaps = x.slice(axis, first, last).split_axis(axis, count - 1, step)
         pairs = [src.slice(axis, 0, -1).unsqueeze(axis + 1), gaps.slice(axis + 1, 1, None)]
-        length = taken[-1] - taken.start
-        woven = ops.reshape(ops.concat(pairs, axis + 1), replaced(x.shape, axis, length))
+        woven = ops.reshape(ops.concat(pairs, axis + 1), replaced(x.shape, axis, last - first))
         parts[1:2] = woven, src.slice(axis, -1, None)
     return ops.concat(parts, axis)
 
@@ -222,7 +220,7 @@ def _slice_scatter(
 @lowers("select_scatter", layout=layouts.scattered_into)
 def _select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     axis = x.axis(dim)
-    start = index % x.shape[axis]
+    start = index + x.shape[axis] if index < 0 else index
     return _slice_scatter(x, src.unsqueeze(axis), axis, start, start + 1, 1)
 
 

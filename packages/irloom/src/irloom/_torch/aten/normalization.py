@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from gpu_vectorize._internal import (
-    Ints,
+    Shape,
     ShapeError,
     Tensor,
     Value,
@@ -35,7 +36,7 @@ def _softmaxes(names: str, compute: Callable[[Tensor, Sequence[int]], Tensor]) -
 
 _softmaxes("softmax.int _softmax special_softmax", statistics.softmax)
 _softmaxes("log_softmax.int _log_softmax special_log_softmax", statistics.log_softmax)
-_softmaxes("_safe_softmax", statistics.safe_softmax)
+_softmaxes("_safe_softmax", partial(statistics.softmax, masked_rows="empty"))
 
 
 @lowers("_softmax_backward_data")
@@ -119,7 +120,7 @@ def _rms_norm(
     return normalization.rms_norm(x, _trailing(x, normalized_shape), weight, eps)
 
 
-def _batch_norm_layout(shape: Ints, arguments: Arguments) -> Ints:
+def _batch_norm_layout(shape: Shape, arguments: Arguments) -> Shape:
     is_plain = layouts.is_contiguous(arguments["input"])
     return (layouts.contiguous if is_plain else layouts.suggested)(shape, arguments)
 
@@ -152,15 +153,17 @@ def _batch_norm(
     mean, variance = statistics.moments(x, axes)
     rstd = normalization.inverse_root(variance, eps)
 
-    def moved(running: Tensor | None, batch: Tensor, scale: float) -> Tensor | None:
-        weights = ops.scalar(momentum * scale, ir.f64), ops.scalar(1 - momentum, ir.f64)
+    unbiased = statistics.corrected(variance, count, 1)
+
+    def moved(running: Tensor | None, batch: Tensor) -> Tensor | None:
+        weights = ops.scalar(momentum, ir.f64), ops.scalar(1 - momentum, ir.f64)
         return running and ops.map(_running_average, running, batch.squeeze(*axes), *weights)
 
     return [
         normalization.standardized(x, mean, rstd, weight, bias),
         *(ops.cast(each.squeeze(*axes), saved) for each in (mean, rstd)),
-        moved(running_mean, mean, 1),
-        moved(running_var, variance, count / (count - 1)),
+        moved(running_mean, mean),
+        moved(running_var, unbiased),
     ]
 
 

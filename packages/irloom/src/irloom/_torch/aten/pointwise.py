@@ -10,7 +10,7 @@ import torch
 
 from gpu_vectorize._internal import Tensor, ir, ops
 from irloom._torch.aten import dtypes, layouts
-from irloom._torch.aten.dtypes import DynamicFloat, DynamicInt, opmath
+from irloom._torch.aten.dtypes import is_dynamic, opmath
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Lowering, Rule, parameters, register
 from irloom._torch.private import OpOverload
@@ -73,7 +73,7 @@ def pointwise(
                 if name in _CONDITIONS:
                     conversion = _Conversion(ir.boolean, ir.boolean)
                 elif given is not None and kind in ("Tensor", "number"):
-                    is_scalar = not isinstance(given, Tensor) or given.size == 1
+                    is_scalar = not isinstance(given, Tensor) or all(n == 1 for n in given.shape)
                     is_exact = name in exact and is_scalar and type_.kind == "float"
                     conversion = _Conversion(opmath(type_) if is_exact else type_, opmath(type_))
                     if isinstance(given, Tensor) and name == "value":
@@ -103,13 +103,13 @@ def _number(given: Any, conversion: _Conversion, *, wraps: bool) -> Any:
     own_type = dtypes.number_type(given)
     if not wraps:
         dtypes.require_fit(given, conversion.rounded)
-    if isinstance(given, DynamicInt | DynamicFloat):
+    if is_dynamic(given):
         return ops.scalar(given, own_type)
     if conversion.rounded == ir.boolean:
         given = bool(given)
     elif conversion.rounded.is_narrow_float:
         given = torch.tensor(given, dtype=dtypes.DTYPES[conversion.rounded], device="cpu").item()
-    return ops.Constant(given, conversion.widened)
+    return ops.Literal(given, conversion.widened)
 
 
 def _apply(

@@ -10,6 +10,7 @@ from gpu_vectorize._internal import (
     ShapeError,
     Tensor,
     Value,
+    Window,
     functions,
     indexing,
     ir,
@@ -47,13 +48,13 @@ def _pools(pattern: str, ranks: Sequence[int] = (2, 3)) -> Callable[[Lowering], 
     return enter
 
 
-def sliding_windows(rank: int, arguments: Arguments) -> list[pooling.Window]:
+def sliding_windows(rank: int, arguments: Arguments) -> list[Window]:
     def each(name: str, default: Sequence[int]) -> Sequence[int]:
         given = arguments.get(name) or default
-        return [given] * rank if isinstance(given, int) else [*given] * (rank // len(given))
+        return [*given] * (rank // len(given)) if isinstance(given, Sequence) else [given] * rank
 
-    sizes = each("kernel_size", [])
-    options = sizes, each("stride", sizes), each("dilation", [1]), each("padding", [0])
+    kernel = each("kernel_size", [])
+    options = kernel, each("stride", kernel), each("dilation", [1]), each("padding", [0])
     windows = []
     for length, size, step, dilation, pad in zip(
         arguments["self"].shape[-rank:], *options, strict=True
@@ -64,17 +65,17 @@ def sliding_windows(rank: int, arguments: Arguments) -> list[pooling.Window]:
             count -= 1  # the extra window may not start in the padding
         if count < 1:
             raise ShapeError(f"a window of {size} does not fit an axis of {length}")
-        windows.append(pooling.Window(size, step, dilation, pad, count))
+        windows.append(Window(size, step, dilation, pad, count))
     return windows
 
 
 @_pools("max_pool{}d", (1, 2, 3))
-def _max_pool(x: Tensor, windows: Sequence[pooling.Window]) -> Tensor:
+def _max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     return ops.cast(pooling.pool("maximum", widened(x), windows), x.type)
 
 
 @_pools("max_pool{}d_with_indices")
-def _max_pool_with_indices(x: Tensor, windows: Sequence[pooling.Window]) -> tuple[Tensor, Tensor]:
+def _max_pool_with_indices(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
     pooled = _max_pool(x, windows)
     return pooled, pooling.arg_pool(widened(x), windows, widened(pooled))
 
@@ -94,25 +95,25 @@ def _max_pool_backward(x: Tensor, self: Tensor, indices: Tensor, rank: int) -> T
 def _averaged(
     totals: Tensor,
     x: Tensor,
-    windows: Sequence[pooling.Window],
+    windows: Sequence[Window],
     count_include_pad: bool,
     divisor: int | None,
 ) -> Tensor:
     if totals.type.kind != "float":
         raise Unsupported("it averages integers")
     margins = [(each.before * count_include_pad,) * 2 for each in windows]
-    sizes = (
+    counts = (
         ops.scalar(divisor, totals.type)
         if divisor
         else pooling.window_sizes(widened(x), windows, margins)
     )
-    return ops.map(lambda total, size: total / size, totals, sizes)
+    return ops.map(lambda total, size: total / size, totals, counts)
 
 
 @_pools("avg_pool{}d")
 def _avg_pool(
     x: Tensor,
-    windows: Sequence[pooling.Window],
+    windows: Sequence[Window],
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
@@ -124,7 +125,7 @@ def _avg_pool(
 def _avg_pool_backward(
     x: Tensor,
     self: Tensor,
-    windows: Sequence[pooling.Window],
+    windows: Sequence[Window],
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
@@ -148,8 +149,8 @@ def _adaptive_step(x: Tensor, axis: int, length: int, count: int, *, backward: b
         raise Unsupported("its windows are many and uneven")
     shape, folded = replaced(x.shape, axis, count, length), axis + (not backward)
     numbers = (ops.index_along(each, shape) for each in (axis, axis + 1))
-    sizes = ops.scalar(length, ir.i64), ops.scalar(count, ir.i64)
-    shares = ops.map(_uneven_share, x.unsqueeze(axis + backward), *numbers, *sizes)
+    lengths = ops.scalar(length, ir.i64), ops.scalar(count, ir.i64)
+    shares = ops.map(_uneven_share, x.unsqueeze(axis + backward), *numbers, *lengths)
     return statistics.reduce("add", shares, [folded]).squeeze(folded)
 
 

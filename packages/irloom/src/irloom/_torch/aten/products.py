@@ -9,16 +9,17 @@ import math
 from collections.abc import Sequence
 
 from gpu_vectorize._internal import (
-    Ints,
+    Shape,
     ShapeError,
     Tensor,
     attention,
-    contraction,
     convolution,
     functions,
     host,
     ir,
+    matmul,
     ops,
+    strides,
 )
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported
@@ -47,7 +48,7 @@ def _biased(x: Tensor, bias: Tensor | None, type_: ir.Type) -> Tensor:
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     _require_kernels(left, right)
-    return contraction.matmul(left, right, host())
+    return matmul(left, right)
 
 
 @lowers("mm bmm", **_OPTIONS)
@@ -85,7 +86,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _biased(ops.reshape(rows, (*x.shape[:-1], *weight.shape[:-1])), bias, x.type)
 
 
-def _convolution_layout(shape: Ints, arguments: Arguments) -> Ints:
+def _convolution_layout(shape: Shape, arguments: Arguments) -> Shape:
     """Eager adds any missing batch, and takes a 1-D input as a contiguous image of one row."""
     x, weight = arguments["input"], arguments["weight"]
     if x.ndim < weight.ndim:
@@ -93,7 +94,7 @@ def _convolution_layout(shape: Ints, arguments: Arguments) -> Ints:
     if weight.ndim == 3 and layouts.looks_channels_last(weight.unsqueeze(2)):
         return shape[1] * shape[2], 1, shape[1]
     if weight.ndim == 4 and any(map(layouts.looks_channels_last, (x, weight))):
-        return layouts.channels_last(shape)
+        return strides.channels_last(shape)
     return layouts.contiguous(shape, {})
 
 
@@ -123,11 +124,11 @@ def _convolution(
         "dilation": dilation,
     }
     windows = sliding_windows(rank, {"self": x, "ceil_mode": False, **options})
-    result = convolution.convolve(x, weight, windows, groups, host())
+    result = convolution.convolve(x, weight, windows, groups)
     return _biased(result, bias and ops.reshape(bias, (bias.size, *[1] * rank)), x.type)
 
 
-def _attention_layout(shape: Ints, arguments: Arguments) -> Ints:
+def _attention_layout(shape: Shape, arguments: Arguments) -> Shape:
     """torch's fused kernel lays its result out like the queries. It takes only the usual case."""
     query, key, value = (arguments[name] for name in ("query", "key", "value"))
     is_usual = (
@@ -167,7 +168,7 @@ def _attention(
         modifiers.append(attention.masked(attn_mask))
     if is_causal:
         modifiers.append(attention.causal(query.shape[-2], key.shape[-2]))
-    result = attention.attend(query, key, value, modifiers, host())
+    result = attention.attend(query, key, value, modifiers)
     return ops.cast(
         ops.reshape(result, (*shape[:-1], value.shape[-1])) if is_grouped else result, query.type
     )

@@ -92,7 +92,7 @@ _extreme("max", "maximum")
 _extreme("min", "minimum")
 
 
-def _spread(name: str, finish: Callable[[Value, ir.Value], ir.Value]) -> None:
+def _spread(name: str, finish: Callable[[Value], Value]) -> None:
     @lowers(" ".join(f"{name}_mean{overload}" for overload in ("", ".dim", ".correction")))
     def with_mean(
         x: Tensor,
@@ -102,11 +102,9 @@ def _spread(name: str, finish: Callable[[Value, ir.Value], ir.Value]) -> None:
         keepdim: bool = False,
     ) -> tuple[Tensor, Tensor]:
         axes = reduced_axes(x, dim)
-        count = statistics.count(x, axes)
-        freedom = count - (unbiased if correction is None else correction)
         mean, variance = statistics.moments(x, axes)
-        scale = ops.scalar(count / freedom if freedom > 0 else math.inf, ir.f64)
-        spread = ops.map(finish, variance, scale)
+        lost = int(unbiased) if correction is None else correction
+        spread = ops.map(finish, statistics.corrected(variance, statistics.count(x, axes), lost))
         return _finished(spread, axes, keepdim, x.type), _finished(mean, axes, keepdim, x.type)
 
     @lowers(f"{name} {name}.dim {name}.correction")
@@ -120,8 +118,8 @@ def _spread(name: str, finish: Callable[[Value, ir.Value], ir.Value]) -> None:
         return with_mean(x, dim, unbiased, correction, keepdim)[0]
 
 
-_spread("var", lambda variance, scale: variance * scale)
-_spread("std", lambda variance, scale: op("sqrt", variance * scale))
+_spread("var", lambda variance: variance)
+_spread("std", lambda variance: op("sqrt", variance))
 
 
 @lowers("linalg_vector_norm")

@@ -1,4 +1,4 @@
-"""Lowering ATen calls to the tensor IR, for one set of shapes. Nothing is run."""
+"""Lowering ATen calls to the tensor IR, for one class of shapes. Nothing is run."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from torch import fx
 from torch.fx.node import map_arg
 
 from fx_analysis._internal import bind
-from gpu_vectorize._internal import Origin, Reduction, Tensor, claim
+from gpu_vectorize._internal import Origin, Tensor, claim
 from irloom._torch.aten import layouts
 from irloom._torch.aten.aliases import Alias, Spec
 from irloom._torch.aten.decompositions import Expansion, definition_of, is_composite
-from irloom._torch.aten.dtypes import Unsupported, dynamic
+from irloom._torch.aten.dtypes import Unsupported
 from irloom._torch.aten.products import LIBRARY_IS_BEST
 from irloom._torch.aten.table import Rule, functional, rule_for
 from irloom._torch.private import OpOverload
@@ -46,7 +46,7 @@ def trace(
 ) -> Trace:
     """Lower a graph on a `Spec` or number for each input. Raises `Unsupported` or `ShapeError`."""
     given = [
-        Alias.argument(x, is_frozen=n in frozen) if isinstance(x, Spec) else dynamic(x)
+        Alias.argument(x, is_frozen=n in frozen) if isinstance(x, Spec) else x
         for n, x in enumerate(arguments)
     ]
     values = dict(zip(graph.find_nodes(op="placeholder"), given, strict=True))
@@ -75,14 +75,10 @@ def aliases_in(value: Any) -> Iterator[Alias]:
 
 
 def _label(node: fx.Node, result: Any, args: Sequence[Any]) -> None:
-    """Tell the new IR nodes which op they stand for, and the folds whether their sizes vary."""
+    """Tell the new IR nodes which op they stand for."""
     assert isinstance(node.target, OpOverload)
     origin = Origin(op_name(functional(node.target)).strip("_"), node)
-    for new in claim(origin, [x.value for x in aliases_in([result, args])]):
-        if isinstance(new, Reduction) and node.all_input_nodes:
-            sizes = getattr(node.all_input_nodes[0].meta.get("val"), "shape", ())
-            axes = new.axes if len(sizes) == len(new.shape) else range(len(sizes))
-            new.may_grow = any(isinstance(sizes[axis], torch.SymInt) for axis in axes)
+    list(claim(origin, [x.value for x in aliases_in([result, args])]))
 
 
 def _each(value: Any, convert: Any) -> Any:

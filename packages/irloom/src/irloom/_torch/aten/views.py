@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from gpu_vectorize._internal import Ints, ShapeError, Tensor, ops
+from gpu_vectorize._internal import Shape, ShapeError, Tensor, ops, sizes
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import Rule, by_name, register, view
 from irloom._torch.private import OpOverload
@@ -14,16 +14,16 @@ from irloom._torch.private import OpOverload
 
 def axes_of(x: Tensor, dim: int | Sequence[int]) -> list[int]:
     """The axes that `dim` names. A 0-d tensor takes 0 and -1, and has none."""
-    axes = [x.axis(each) for each in ([dim] if isinstance(dim, int) else dim)]
+    axes = [x.axis(each) for each in (dim if isinstance(dim, Sequence) else [dim])]
     if len(set(axes)) < len(axes):
         raise ShapeError(f"the axes {dim} repeat")
     return axes if x.shape else []
 
 
-def inferred(shape: Sequence[int], size: int) -> Ints:
+def inferred(shape: Sequence[int], size: int) -> Shape:
     """A shape with its -1 worked out."""
     known = -math.prod(shape)
-    return tuple(size // (known or 1) if each == -1 else int(each) for each in shape)
+    return tuple(size // (known or 1) if each == -1 else each for each in shape)
 
 
 view("alias detach")(lambda x: x)
@@ -51,9 +51,7 @@ def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
 @view("expand")
 def _expand(x: Tensor, size: Sequence[int]) -> Tensor:
     own = (1,) * (len(size) - x.ndim) + x.shape
-    return x.expand(
-        tuple(old if new == -1 else int(new) for old, new in zip(own, size, strict=False))
-    )
+    return x.expand(tuple(old if new == -1 else new for old, new in zip(own, size, strict=False)))
 
 
 @view("unfold")
@@ -72,15 +70,16 @@ def _split_with_sizes(x: Tensor, split_sizes: Sequence[int], dim: int) -> list[T
 @view("split.Tensor unsafe_split.Tensor")
 def _split(x: Tensor, split_size: int, dim: int) -> list[Tensor]:
     axis = _axis(x, dim)
-    return [x.slice(axis, n, n + split_size) for n in range(0, x.shape[axis], split_size)]
+    starts = (n * split_size for n in range(sizes.ceildiv(x.shape[axis], split_size)))
+    return [x.slice(axis, start, start + split_size) for start in starts]
 
 
 @view("chunk unsafe_chunk")
 def _chunk(x: Tensor, chunks: int, dim: int) -> list[Tensor]:
-    return _split(x, -(-x.shape[_axis(x, dim)] // chunks), dim)
+    return _split(x, sizes.ceildiv(x.shape[_axis(x, dim)], chunks), dim)
 
 
-def _reshapes(names: str, new_shape: Callable[..., Ints]) -> None:
+def _reshapes(names: str, new_shape: Callable[..., Shape]) -> None:
     """Enter ops that give a view where strides allow one, and otherwise a contiguous copy."""
     shape_of = by_name(new_shape)
 
@@ -94,7 +93,7 @@ def _reshapes(names: str, new_shape: Callable[..., Ints]) -> None:
     register(names, Rule(lower, alias=alias, is_view=True))
 
 
-def _flattened(x: Tensor, start_dim: int, end_dim: int) -> Ints:
+def _flattened(x: Tensor, start_dim: int, end_dim: int) -> Shape:
     first, last = x.axis(start_dim), x.axis(end_dim) + 1
     return (*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:])
 

@@ -10,9 +10,9 @@ from torch import fx
 
 import fx_analysis as fa
 from fx_analysis._internal import bind
-from irloom._torch.aten import definition_of, functional, rule_for
+from irloom._torch.aten import definition_of, functional
 from irloom._torch.regions.examples import example
-from irloom._torch.regions.support import is_library_call, may_alias_first, writes
+from irloom._torch.regions.support import writes
 
 aten = torch.ops.aten
 
@@ -51,7 +51,7 @@ _IDENTITIES: dict[Any, Callable[[dict[str, Any], torch.Tensor], bool]] = {
 
 
 def drop_idle_nodes(graph: fx.Graph) -> None:
-    """Erase identities, assertions on dtypes and devices, repeated work and dead code.
+    """Erase identities, assertions on dtypes and devices, and dead code.
 
     The result is right only for inputs of the dtypes and devices that the graph was traced with.
     """
@@ -66,7 +66,6 @@ def drop_idle_nodes(graph: fx.Graph) -> None:
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)
     _split_updates(graph)
-    _merge_repeats(graph)
     for node in reversed(fa.dead_nodes(graph)):
         if node.graph is graph and not node.users:
             graph.erase_node(node)
@@ -89,25 +88,3 @@ def _split_updates(graph: fx.Graph) -> None:
             node.meta | {"val": args[0]},
         )
         graph.erase_node(node)
-
-
-def _merge_repeats(graph: fx.Graph) -> None:
-    """Compute once what several layers compute alike, such as an attention mask as floats.
-
-    Only results that are just read are merged, so nothing can tell that they are one tensor.
-    """
-    known: dict[tuple[Any, str], fx.Node] = {}
-    for node in graph.nodes:
-        if not fa.effects(node).pure:
-            known.clear()
-        elif not is_library_call(node) and all(map(_only_reads, (node, *node.users))):
-            first = known.setdefault((node.target, repr((node.args, node.kwargs))), node)
-            if first is not node:
-                node.replace_all_uses_with(first)
-
-
-def _only_reads(node: fx.Node) -> bool:
-    if is_library_call(node):
-        return True
-    has_rule = rule_for(node.target) is not None
-    return has_rule and not may_alias_first(node) and fa.effects(node).pure

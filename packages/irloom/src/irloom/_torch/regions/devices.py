@@ -9,6 +9,9 @@ import torch
 
 import libdevice_lowering
 from gpu_vectorize._internal import (
+    HOST_ARENAS,
+    Arena,
+    Arenas,
     Compiler,
     Cpu,
     FusedKernel,
@@ -71,3 +74,21 @@ def allocator(device: torch.device) -> Allocate:
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )
+
+
+class _DeviceArenas:
+    """torch's allocator keeps the memory, and knows which stream has used it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._allocate = allocator(device)
+
+    def take(self, nbytes: int) -> Arena:
+        memory = self._allocate((nbytes,), (1,), torch.uint8)
+        return Arena(memory.data_ptr(), memory)
+
+    def give_back(self, arena: Arena) -> None:
+        pass
+
+
+def arenas(device: torch.device) -> Arenas:
+    return HOST_ARENAS if device.type == "cpu" else _DeviceArenas(device)

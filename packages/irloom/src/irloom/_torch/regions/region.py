@@ -1,31 +1,63 @@
-"""The module that stands in a graph for a region, and picks a plan for each call."""
+"""The module that stands in a graph for a region, and the executable that it runs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
-from gpu_vectorize._internal import ShapeError
+from gpu_vectorize._internal import (
+    BoundPlan,
+    Executable,
+    Program,
+    ShapeError,
+    Signature,
+    Size,
+    Traced,
+    Weights,
+    Work,
+)
 from irloom._torch.aten import Spec, Unsupported, trace
 from irloom._torch.regions import devices, guards
-from irloom._torch.regions.binding import BoundPlan, PreparedArrays
+from irloom._torch.regions.binding import Interface, RegionCall, program_of
 from irloom._torch.regions.examples import described, example, tensors_in
 from irloom._torch.regions.kernels import Kernel
-
-# A server may see any number of shapes.
-_MOST_PLANS = 1024
+from irloom._torch.regions.signatures import Parameters, describe
 
 _Run = Callable[[Sequence[Any]], Any]
 
 
+class _Fixed:
+    """The arguments that have no symbolic size, such as a model's weights. They are hashed once."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self.specs: tuple[Any, ...] = tuple(map(describe, arguments))
+        self.devices = {x.device for x in arguments if isinstance(x, torch.Tensor)}
+        self._hash = hash(self.specs)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fixed) and self.specs == other.specs
+
+
+class _Context(NamedTuple):
+    fixed: _Fixed
+    records_gradients: bool
+    default_dtype: torch.dtype
+
+
+_Key = tuple[_Context, tuple[Spec | int | str, ...]]
+
+
 class Planner:
-    """The plans of one region. Regions with equal graphs share it, as a model's layers do.
+    """The plans of one region. Regions with equal graphs share it, as a model's layers may.
 
     `dead` are the arguments that nothing reads after the region, and `frozen` those that never
-    change. `kernels` and `fallbacks`, the reasons why calls ran eagerly, are ordered sets.
+    change. `fallbacks`, the reasons why calls ran eagerly, is an ordered set.
     """
 
     def __init__(
@@ -33,41 +65,55 @@ class Planner:
         eager: fx.GraphModule,
         dead: Collection[int],
         frozen: Collection[int] = (),
-        prepared: PreparedArrays | None = None,
+        weights: Weights | None = None,
     ) -> None:
-        self.eager = eager
-        self.kernels: dict[Kernel, None] = {}
+        self.eager, self.dead, self.frozen, self.weights = eager, dead, frozen, weights
+        self.parameters = Parameters(eager.graph)
         self.fallbacks: dict[str, None] = {}
-        self._dead, self._frozen, self._prepared = (
-            tuple(dead),
-            frozen,
-            PreparedArrays() if prepared is None else prepared,
-        )
-        self._plans: dict[Hashable, _Run] = {}
+        self.executables: dict[torch.device, _RegionExecutable] = {}
         examples = (x for node in eager.graph.nodes for x in tensors_in(example(node)))
         self._device = next((x.device for x in examples), torch.device("cpu"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Planner:
         return self  # it holds no weights
 
-    def plan(self, arguments: Sequence[Any]) -> _Run:
+    @property
+    def kernels(self) -> list[Kernel]:
+        pairs = self.executables.items()
+        return [Kernel(kernel, device) for device, each in pairs for kernel in each.kernels]
+
+    def plan(self, fixed: _Fixed, varying: Sequence[Any]) -> _Run:
         """What runs the region on arguments like these, which meet no obstacle."""
-        places = {x.device for x in arguments if isinstance(x, torch.Tensor)} or {self._device}
+        places = fixed.devices.union(x.device for x in varying if isinstance(x, torch.Tensor))
         if len(places) > 1:
             return self.eagerly("its tensors are on different devices")
-        specs = [
-            Spec(x.dtype, tuple(x.shape), x.stride()) if isinstance(x, torch.Tensor) else x
-            for x in arguments
-        ]
-        return self._plan(specs, *places)
+        device = next(iter(places), self._device)
+        if device not in self.executables:
+            if reason := devices.refusal(device):
+                return self.eagerly(reason)
+            self.executables.setdefault(device, _RegionExecutable(self, device))
+        context = _Context(fixed, torch.is_grad_enabled(), torch.get_default_dtype())
+        return self.executables[device].find((context, tuple(map(describe, varying))))
 
     def prepare(self) -> None:
         """Compile for the shapes that the graph was traced with, where they are known."""
-        if not self._plans:
-            specs = [described(example(x)) for x in self.eager.graph.find_nodes(op="placeholder")]
-            if all(spec is not None for spec in specs):
-                with torch.no_grad():
-                    self._plan(specs, self._device)
+        specs = [described(example(x)) for x in self.eager.graph.find_nodes(op="placeholder")]
+        if not self.executables and all(spec is not None for spec in specs):
+            fixed = _Fixed([specs[n] for n in self.parameters.fixed])
+            with torch.no_grad():
+                self.plan(fixed, [specs[n] for n in self.parameters.varying])
+
+    def preview(self, arguments: Sequence[Any]) -> Sequence[Work]:
+        """What a call would launch, given a `Spec` or a number for each argument."""
+        if reason := devices.refusal(self._device):
+            raise Unsupported(reason)
+        fixed = _Fixed([arguments[n] for n in self.parameters.fixed])
+        varying = tuple(describe(arguments[n]) for n in self.parameters.varying)
+        key = _Context(fixed, False, torch.get_default_dtype()), varying
+        work, interface = _RegionExecutable(self, self._device).preview(key)
+        if isinstance(interface, str):
+            raise Unsupported(interface)
+        return work
 
     def eagerly(self, reason: str) -> _Run:
         def run(arguments: Sequence[Any]) -> Any:
@@ -76,34 +122,50 @@ class Planner:
 
         return run
 
-    def _plan(self, specs: Sequence[Any], device: torch.device) -> _Run:
-        # While gradients are recorded, an earlier op may have saved a tensor that seems dead.
-        dead = () if torch.is_grad_enabled() else self._dead
-        signature = tuple([x if isinstance(x, Spec) else repr(x) for x in specs])
-        key = dead, device, torch.get_default_dtype(), signature
-        if (run := self._plans.get(key)) is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            run = self._plans[key] = self._make(specs, dead, device)
-        return run
 
-    def _make(self, specs: Sequence[Any], dead: Collection[int], device: torch.device) -> _Run:
-        if reason := devices.refusal(device):
-            return self.eagerly(reason)
+class _RegionExecutable(Executable[_Key, _Run]):
+    """A class that kernels cannot take has an empty plan, and the reason as its interface."""
+
+    def __init__(self, planner: Planner, device: torch.device) -> None:
+        super().__init__(devices.compiler_for(device), planner.weights, devices.arenas(device))
+        self._planner, self._device, self._allocate = planner, device, devices.allocator(device)
+
+    def signature(self, key: _Key) -> Signature:
+        return self._planner.parameters.signature(*key)
+
+    def trace(self, kind: Any, sizes: Sequence[Size]) -> Traced:
+        planner, (context, patterns) = self._planner, kind
+        arguments = planner.parameters.arguments(context.fixed.specs, patterns, sizes)
         try:
-            traced = trace(self.eager.graph, specs, device, self._frozen)
+            traced = trace(planner.eager.graph, arguments, self._device, planner.frozen)
         except (Unsupported, ShapeError) as error:
-            return self.eagerly(str(error))
-        plan = BoundPlan(traced, dead, device, self._prepared)
-        self.kernels.update(dict.fromkeys(plan.kernels))
-        if not plan.writes_inputs:
-            return plan
+            reason = str(error)
+            return Traced(Program([], []), lambda _: reason)
+        # While gradients are recorded, an earlier op may have saved a tensor that seems dead.
+        return program_of(traced, () if context.records_gradients else planner.dead)
+
+    def wrap(self, plan: BoundPlan, interface: Interface | str) -> _Run:
+        eagerly = self._planner.eagerly
+        if isinstance(interface, str):
+            return eagerly(interface)
+        call = RegionCall(plan, interface, self._allocate)
+        if not interface.written:
+            return call
 
         def run(arguments: Sequence[Any]) -> Any:
-            reason = plan.obstacle(arguments)
-            return (self.eagerly(reason) if reason else plan)(arguments)
+            reason = call.obstacle(arguments)
+            return (eagerly(reason) if reason else call)(arguments)
 
         return run
+
+
+class _Last(NamedTuple):
+    """One attribute holds it all, so that no thread sees one plan's guard with another's code."""
+
+    same_fixed: guards.Guard
+    fixed: _Fixed
+    same_varying: guards.Guard
+    run: _Run
 
 
 class FusedRegion(nn.Module):
@@ -112,17 +174,29 @@ class FusedRegion(nn.Module):
     def __init__(self, planner: Planner) -> None:
         super().__init__()
         self.planner = planner
-        # One attribute, so that no thread sees the guard of one plan with the code of another.
-        self._last: tuple[guards.Guard, _Run] = guards.never, list
+        self._fixed, self._varying = planner.parameters.fixed, planner.parameters.varying
+        self._last = _Last(guards.never, _Fixed([]), guards.never, list)
 
     def forward(self, *arguments: Any) -> Any:
-        accepts, run = self._last
-        if accepts(arguments):
-            return run(arguments)
-        if reason := guards.obstacle(arguments):
+        same_fixed, known, same_varying, run = self._last
+        if not self._varying:
+            if is_alike := same_fixed(arguments):
+                return run(arguments)
+            fixed: Sequence[Any] = arguments
+            varying = []
+        else:
+            fixed, varying = (
+                [arguments[n] for n in self._fixed],
+                [arguments[n] for n in self._varying],
+            )
+            if (is_alike := same_fixed(fixed)) and same_varying(varying):
+                return run(arguments)
+        if reason := guards.obstacle(varying if is_alike else arguments):
             return self.planner.eagerly(reason)(arguments)
-        run = self.planner.plan(arguments)
-        vars(self)["_last"] = guards.guard(arguments), run
+        if not is_alike:
+            same_fixed, known = guards.guard(fixed), _Fixed(fixed)
+        run = self.planner.plan(known, varying)
+        vars(self)["_last"] = _Last(same_fixed, known, guards.guard(varying), run)
         return run(arguments)
 
     # A region has no hooks, and looking for them costs as much as a small kernel.

@@ -10,15 +10,17 @@ from torch import fx
 from torch.fx.node import map_arg
 
 import fx_analysis as fa
+from gpu_vectorize._internal import Weights
 from irloom._torch.aten import op_name
-from irloom._torch.regions.binding import PreparedArrays
 from irloom._torch.regions.cleanup import drop_idle_nodes
 from irloom._torch.regions.dropout import split_dropouts
 from irloom._torch.regions.examples import example
+from irloom._torch.regions.frozen import FrozenTensors
 from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.region import FusedRegion, Planner
 from irloom._torch.regions.reuse import dead_arguments
 from irloom._torch.regions.selection import Unfused, select
+from irloom._torch.regions.signatures import Parameters
 from irloom._torch.regions.support import does_work
 
 # The key in a placeholder's `meta` which says that its tensor never changes.
@@ -44,12 +46,12 @@ class Fuser:
     Without `shares_plans`, each region has a planner of its own, whose plans name its own nodes.
     """
 
-    prepared: PreparedArrays = field(default_factory=PreparedArrays)
+    prepared: Weights = field(default_factory=lambda: Weights(FrozenTensors()))
     planners: dict[Hashable, Planner] = field(default_factory=dict)
     shares_plans: bool = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Fuser:
-        return self  # it tells weights apart by their memory
+        return self  # it tells weights apart by their identity
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -102,7 +104,7 @@ class Fusion:
         self, body: fx.GraphModule, dead: Collection[int], frozen: Collection[int]
     ) -> Planner:
         kind = _structure(body.graph) if self.fuser.shares_plans else body
-        key = kind, tuple(dead), tuple(frozen)
+        key = kind, Parameters(body.graph).dims, tuple(dead), tuple(frozen)
         if (planner := self.fuser.planners.get(key)) is None:
             planner = self.fuser.planners[key] = Planner(body, dead, frozen, self.fuser.prepared)
         self.planners[planner] = self.planners.get(planner, 0) + 1

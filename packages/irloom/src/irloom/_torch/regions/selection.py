@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,7 @@ import fx_analysis as fa
 from irloom._torch.aten import op_name
 from irloom._torch.regions.examples import example, tensors_in
 from irloom._torch.regions.siblings import join_siblings
-from irloom._torch.regions.stages import cache_dependents, find_stages
-from irloom._torch.regions.support import Support, SupportCheck, does_work
+from irloom._torch.regions.support import Support, SupportCheck, does_work, is_library_call
 
 
 class Unfused(NamedTuple):
@@ -29,23 +29,20 @@ def select(
 ) -> tuple[list[list[fx.Node]], list[Unfused]]:
     """The regions that are worth fusing, and the other nodes that do any work."""
     check, supports = SupportCheck(), dict[fx.Node, Support]()
-    growing = cache_dependents(graph)
     for node in graph.nodes:
         if node.target is operator.getitem:
             whole = supports.get(node.all_input_nodes[0], Support("an item"))
             supports[node] = Support(whole.refusal, does_work=False)
-        elif node.op.startswith("call_") and node in growing:
-            supports[node] = Support("a key-value cache would need a new plan for each token")
         elif node.op.startswith("call_"):
             supports[node] = check.support(node)
     regions = []
-    stages = find_stages(graph, frees_early=frees_early)
+    levels = _levels(graph) if frees_early else {}
     connected = fa.partition(
         graph,
         lambda node: not supports[node].refusal,
-        key=lambda node: (_device(node), stages.get(node)),
+        key=lambda node: (_device(node), levels.get(node)),
     )
-    for region in join_siblings(graph, connected, stages):
+    for region in join_siblings(graph, connected, levels):
         working = [supports[node] for node in region if supports[node].does_work]
         if len(working) > 1 or any(support.gains_alone for support in working):
             regions.append(region)
@@ -57,6 +54,12 @@ def select(
         if support.refusal and does_work(node)
     ]
     return regions, unfused
+
+
+def _levels(graph: fx.Graph) -> dict[fx.Node, int]:
+    """A region holds its inputs until it ends. To free them early, a matmul begins a level."""
+    counts = accumulate(map(is_library_call, graph.nodes))
+    return dict(zip(graph.nodes, map(int, counts), strict=True))
 
 
 def _device(node: fx.Node) -> torch.device | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ class _Fork(NamedTuple):
 
 
 def join_siblings(
-    graph: fx.Graph, regions: list[list[fx.Node]], stages: Mapping[fx.Node, Hashable]
+    graph: fx.Graph, regions: list[list[fx.Node]], levels: Mapping[fx.Node, int]
 ) -> list[list[fx.Node]]:
     """Partition again, over a graph in which each region is one node and each shared input too."""
     members = {region[0]: region for region in regions}
@@ -38,7 +38,7 @@ def join_siblings(
     shared = {
         value: found
         for value, found in readers.items()
-        if len(found) > 1 and len({stages.get(region) for region in found}) == 1
+        if len(found) > 1 and len({levels.get(region) for region in found}) == 1
     }
     if not shared:
         return regions

@@ -96,7 +96,7 @@ def _lowered(node: fx.Node, device: torch.device) -> tuple[Support, list[Any]]:
     @functools.cache
     def argument(given: fx.Node) -> Any:
         value = _guessed(example(given))
-        return aten.Alias.argument(value) if isinstance(value, aten.Spec) else aten.dynamic(value)
+        return aten.Alias.argument(value) if isinstance(value, aten.Spec) else value
 
     try:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
@@ -105,7 +105,7 @@ def _lowered(node: fx.Node, device: torch.device) -> tuple[Support, list[Any]]:
         is_tuned = is_library_call(node) and "no lowering" in str(error)
         return Support(aten.products.LIBRARY_IS_BEST if is_tuned else str(error)), []
     rule = aten.rule_for(node.target)
-    nodes = TensorGraph(x.read().node for x in aten.aliases_in(result)).nodes()
+    nodes = TensorGraph(x.read() for x in aten.aliases_in(result)).nodes()
     if device.type == "cuda" and any(isinstance(x, Scatter) for x in nodes):
         return Support(aten.products.LIBRARY_IS_BEST), []  # it has atomics, and ours is serial
     gains = bool(rule and rule.alone) or arithmetic_of(nodes) >= _COSTLY

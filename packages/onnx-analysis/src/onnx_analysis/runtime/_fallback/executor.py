@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 import graph_protocol as gp
+from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._rewrite.extract import extract
 from onnx_analysis.runtime._api.options import Settings
 from onnx_analysis.runtime._fallback import runtime
@@ -76,9 +77,8 @@ class Executor:
         body = [weight for weight in self._bodies[None] if weight.outputs[0] in wanted]
         for node in filter(set(needed.nodes).__contains__, program.order(program.main)):
             body += self._bodies[node]
-        names = {value: value.name if value in self.inputs else None for value in inputs}
         return Partition(
-            nodes, inputs, outputs, CompiledPartition(self._context, body, names, outputs)
+            nodes, inputs, outputs, CompiledPartition(self._context, body, inputs, outputs)
         )
 
     def _cut(self, placement: Placement, settings: Settings) -> Iterator[Partition]:
@@ -86,6 +86,7 @@ class Executor:
         program = self._context.program
         flat = program.flat[program.main]
         constants = constant_values(program, self.inputs)
+        inferred = propagate(program)
         groups = [*partitions(program, self.fallback_nodes), []]
         home = {
             value: n for n, nodes in enumerate(groups) for node in nodes for value in node.outputs
@@ -115,6 +116,7 @@ class Executor:
                 load = partial(runtime.load_session, part, self._context.weights, options)
                 yield Partition(nodes, inputs, outputs, RuntimePartition(load, names))
             elif outputs:
+                self._context.shapes |= {value: inferred.fact(value).shape for value in inputs}
                 yield self._compiled(nodes, inputs, outputs)
 
     def _run_partitions(self, given: list[Any]) -> list[Any]:

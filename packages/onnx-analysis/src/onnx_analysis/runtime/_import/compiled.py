@@ -1,122 +1,248 @@
-"""A compiled partition: a tree of plans, grown as calls have new shapes and new deciding values."""
+"""A compiled partition: a tree of executables, grown as calls bring new deciding values.
+
+Most partitions are one executable. Where a trace needs a value that only a run can give, such as a
+branch's condition or a computed shape, the plan ends there, and the rest is another executable. A
+deciding integer is one more symbol of that rest. Any other deciding value picks among its plans.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
-from gpu_vectorize._internal import FusedKernel, Plan, ops
+from gpu_vectorize._internal import (
+    BoundPlan,
+    Executable,
+    FrozenNodes,
+    FusedKernel,
+    Program,
+    Shape,
+    Signature,
+    Size,
+    Tensor,
+    Traced,
+    Work,
+    ops,
+    sizes,
+    strides,
+    template,
+)
 from onnx_analysis._collector import collector_paused
-from onnx_analysis.runtime._import.binding import BoundPlan
 from onnx_analysis.runtime._import.instructions import Body, Slot
 from onnx_analysis.runtime._import.tracer import Context, Tracer
-from onnx_analysis.runtime._import.values import Array, Term, type_of
+from onnx_analysis.runtime._import.values import DTYPES, Array, Term, from_elements, type_of
 
-# A server may see any number of shapes. Past either bound, the plans are dropped.
-_MOST_PLANS = 1024
-_MOST_CONSTANT_BYTES = 256 << 20
+_MOST_SYMBOLS = 16  # of one deciding array
 
-
-@dataclass
-class _State:
-    """Where a trace starts. A slot is `known`, or has a position among the call's arrays."""
-
-    pending: Body
-    positions: Mapping[Slot, int]
-    known: Mapping[Slot, Term] = field(default_factory=dict)
-    deciding: Sequence[int] = ()  # the positions of the arrays whose values the trace needs
-    successors: dict[Hashable, _Segment] = field(default_factory=dict)
+_Names: TypeAlias = tuple[str | None, ...]
 
 
-@dataclass
-class _Segment:
-    """A plan gives the partition's results, or else more of the call's arrays for `rest`."""
+class _Interface(NamedTuple):
+    """The results to allocate, the positions of those that kernels fill, and the constant ones."""
 
-    plan: BoundPlan
-    rest: _State | None
+    results: Sequence[tuple[Shape, np.dtype[Any]]]
+    computed: Sequence[int]
+    constants: Sequence[tuple[int, Array]]
+    rest: _Continuation | None
+
+
+class _Call:
+    """A plan that is bound to some sizes. It gives new arrays."""
+
+    def __init__(self, plan: BoundPlan, interface: _Interface) -> None:
+        self.plan, self.rest, self._interface = plan, interface.rest, interface
+        self._is_plain = len(interface.computed) == len(interface.results)
+
+    def __call__(self, arrays: list[Array]) -> list[Array]:
+        new, computed, constants, _ = self._interface
+        results = [np.empty(shape, dtype) for shape, dtype in new]
+        self.plan([*arrays, *(results if self._is_plain else [results[n] for n in computed])])
+        for position, array in constants:
+            results[position][...] = array
+        return results
 
 
 class CompiledPartition:
     """Computes the `outputs` of some instructions from contiguous arrays for their `inputs`."""
 
     def __init__(
-        self,
-        context: Context,
-        body: Body,
-        inputs: Mapping[ir.Value, str | None],
-        outputs: Sequence[Slot],
+        self, context: Context, body: Body, inputs: Sequence[ir.Value], outputs: Sequence[Slot]
     ) -> None:
-        self._context, self._names, self._outputs = context, inputs, outputs
-        self._start = _State(body[::-1], {slot: n for n, slot in enumerate(inputs)})
-        self._lock = threading.Lock()
-        self._plans = self._constant_bytes = 0
+        self.context, self.inputs, self.outputs = context, inputs, outputs
         self.kernels: dict[FusedKernel, None] = {}
+        self._body, self.start = body, _Start(self, body[::-1])
 
     def __call__(self, arrays: list[Array]) -> list[Array]:
-        state = self._start
-        key: Hashable = tuple([array.shape for array in arrays])
-        while True:
-            segment = state.successors.get(key) or self._grow(state, key, arrays)
-            if segment.rest is None:
-                return segment.plan(arrays)
-            state, arrays = segment.rest, arrays + segment.plan(arrays)
-            key = tuple([arrays[position].tobytes() for position in state.deciding])
+        call = self.start.find(tuple([(array.dtype, array.shape) for array in arrays]))
+        while (rest := call.rest) is not None:
+            arrays = arrays + call(arrays)
+            call = rest.find((call.plan.numbers, *[arrays[n].tobytes() for n in rest.deciding]))
+        return call(arrays)
 
-    def preview(self, arrays: Sequence[Array], known: Sequence[int]) -> tuple[Plan, bool]:
-        """The first plan for arrays of these shapes, and whether it is the only one.
+    def preview(self, arrays: Sequence[Array], known: Sequence[int]) -> tuple[Sequence[Work], bool]:
+        """The work of the first plan for arrays like these, and whether no other plan follows.
 
         Only the arrays at the positions `known` are read.
         """
-        segment = self._trace(replace(self._start, deciding=known), arrays)
-        return segment.plan.plan, segment.rest is None
+        start = _Start(self, self._body[::-1], {n: arrays[n] for n in known})
+        work, interface = start.preview(tuple((array.dtype, array.shape) for array in arrays))
+        return work, interface.rest is None
 
-    def _grow(self, state: _State, key: Hashable, arrays: Sequence[Array]) -> _Segment:
-        with self._lock, collector_paused():
-            if key not in state.successors:
-                if self._plans >= _MOST_PLANS or self._constant_bytes > _MOST_CONSTANT_BYTES:
-                    self._start.successors.clear()
-                    self._plans = self._constant_bytes = 0
-                segment = state.successors[key] = self._trace(state, arrays)
-                self._plans += 1
-                self._constant_bytes += segment.plan.nbytes
-                self.kernels.update(dict.fromkeys(segment.plan.kernels))
-            return state.successors[key]
 
-    def _trace(self, state: _State, arrays: Sequence[Array]) -> _Segment:
-        inputs = [ops.placeholder(type_of(array), array.shape) for array in arrays]
+class _Segment(Executable[tuple[Any, ...], _Call]):
+    """The instructions that are `pending`, as far as they can be traced.
+
+    `positions` says which of the call's arrays each live slot has.
+    """
+
+    def __init__(
+        self, partition: CompiledPartition, pending: Body, positions: Mapping[Slot, int]
+    ) -> None:
+        super().__init__(partition.context.compiler, partition.context.prepared)
+        self._partition, self._pending, self._positions = partition, pending, positions
+        self.kernels = partition.kernels
+
+    def wrap(self, plan: BoundPlan, interface: _Interface) -> _Call:
+        return _Call(plan, interface)
+
+    @collector_paused()
+    def traced(
+        self,
+        inputs: Sequence[Tensor],
+        values: Mapping[int, Array],
+        names: _Names,
+        known: Mapping[Slot, Tensor | Array] = {},
+    ) -> Traced:
+        """Some of the call's arrays have `values`. `known` are the live slots with no array."""
+        partition, tracer = self._partition, Tracer(self._partition.context, self._pending)
         given = [
-            Term(array.copy()) if position in state.deciding or not array.size else Term(symbolic=x)
-            for position, (array, x) in enumerate(zip(arrays, inputs, strict=True))
+            tracer.term(from_elements(values[n], x.type) if n in values else x)
+            for n, x in enumerate(inputs)
         ]
-        for term, name in zip(given, self._names.values(), strict=False):
-            term.name = name
-        terms = {slot: _afresh(term) for slot, term in state.known.items()}
-        terms |= {slot: given[position] for slot, position in state.positions.items()}
-        tracer = Tracer(self._context, terms, state.pending)
-        needed = tracer.run()
-        if not needed:
-            results = [tracer.terms[slot] for slot in self._outputs]
-            outputs = [term.tensor if term.array is None else term.array for term in results]
-            return _Segment(BoundPlan(inputs, outputs, self._context.resources), None)
+        for term, value in zip(given, partition.inputs, strict=False):
+            term.name = value.name if value.is_graph_input() else None
+        tracer.terms.update({slot: tracer.term(value) for slot, value in known.items()})
+        tracer.terms.update({slot: given[n] for slot, n in self._positions.items()})
 
-        reads = {slot for each in tracer.pending for inner in each.walk() for slot in inner.inputs}
-        reads.update(self._outputs)
-        live = {slot: term for slot, term in tracer.terms.items() if slot in reads and slot}
-        known = {slot: _afresh(term) for slot, term in live.items() if term.array is not None}
-        order = dict.fromkeys([*given, *(term for term in live.values() if term.array is None)])
-        numbers = {term: n for n, term in enumerate(order)}
-        positions = {slot: numbers[term] for slot, term in live.items() if slot not in known}
-        plan = BoundPlan(
-            inputs, [term.tensor for term in order][len(given) :], self._context.resources
+        rest = None
+        if needed := tracer.run():
+            rest = _Continuation(partition, tracer, given, needed, names)
+        results = rest.stored if rest else [tracer.terms[slot] for slot in partition.outputs]
+        constants = [(n, x.constant) for n, x in enumerate(results) if x.constant is not None]
+        computed = [n for n, x in enumerate(results) if x.constant is None and all(x.shape)]
+        interface = _Interface([(x.shape, x.dtype) for x in results], computed, constants, rest)
+        outputs = [(results[n].tensor, strides.row_major(results[n].shape)) for n in computed]
+        return Traced(Program([x.node for x in inputs], outputs), lambda _: interface)
+
+
+class _Start(_Segment):
+    """A key has each input's dtype and shape. The dimensions that the model leaves open vary."""
+
+    def __init__(
+        self, partition: CompiledPartition, pending: Body, values: Mapping[int, Array] = {}
+    ) -> None:
+        super().__init__(partition, pending, {slot: n for n, slot in enumerate(partition.inputs)})
+        self._values = values
+        self._declared = list(map(partition.context.declared_shape, partition.inputs))
+
+    def signature(self, key: tuple[Any, ...]) -> Signature:
+        inputs, numbers, names = [], [], []
+        for declared, (dtype, shape) in zip(self._declared, key, strict=True):
+            fits = declared is not None and len(declared) == len(shape)
+            fixed = list(shape)
+            for axis, dim in enumerate(declared if declared and fits else [None] * len(shape)):
+                if dim != shape[axis]:
+                    numbers.append(shape[axis])
+                    names.append(dim if isinstance(dim, str) else None)
+                    fixed[axis] = None
+            inputs.append((dtype, tuple(fixed)))
+        return Signature((tuple(inputs), tuple(names)), tuple(numbers), tuple(names))
+
+    def trace(self, kind: Any, numbers: Sequence[Size]) -> Traced:
+        (inputs, names), symbols = kind, iter(numbers)
+        shapes = (tuple([next(symbols) if n is None else n for n in x]) for _, x in inputs)
+        types = (type_of(np.empty(0, dtype)) for dtype, _ in inputs)
+        return self.traced(list(map(ops.placeholder, types, shapes)), self._values, names)
+
+
+class _Continuation(_Segment):
+    """What follows a trace that has stopped, for want of the values of the slots that are `needed`.
+
+    A key has the numbers of the call so far, and then the bytes of each `deciding` array. The
+    segment before must have `stored` the live values that are not known without a run.
+    """
+
+    def __init__(
+        self,
+        partition: CompiledPartition,
+        tracer: Tracer,
+        given: Sequence[Term],
+        needed: Sequence[Slot],
+        names: _Names,
+    ) -> None:
+        live = {slot for each in tracer.pending for inner in each.walk() for slot in inner.inputs}
+        live.update(partition.outputs)
+        numbers, frozen = {term: n for n, term in enumerate(given)}, FrozenNodes()
+        self._constants: dict[Slot, Tensor | Array] = {}
+        positions, known = {}, {}
+        for slot, term in tracer.terms.items():
+            if slot is None or slot not in live:
+                continue
+            if term.constant is not None:
+                self._constants[slot] = term.constant
+            elif (
+                slot not in needed
+                and frozen.weights(term.tensor.node) is not None
+                and _is_static(term.tensor)
+            ):
+                self._constants[slot] = term.tensor
+            elif (array := term.array) is not None:
+                known[slot] = term.tensor.type, array.shape, array.ravel().tolist()
+            else:
+                positions[slot] = numbers.setdefault(term, len(numbers))
+        super().__init__(partition, tracer.pending, positions)
+        self.stored = list(numbers)[len(given) :]
+        self.deciding = list(dict.fromkeys(positions[slot] for slot in needed))
+        self._types, self._names = [term.tensor.type for term in numbers], names
+        # The sizes here are in the symbols of the trace before, and each trace has its own.
+        self._translate = template(([term.shape for term in numbers], known), symbolic=True)
+
+    def signature(self, key: tuple[Any, ...]) -> Signature:
+        numbers, kind = list(key[0]), list[int | bytes]()
+        for position, data in zip(self.deciding, key[1:], strict=True):
+            array = np.frombuffer(data, DTYPES[self._types[position]])
+            is_symbolic = array.dtype in (np.int32, np.int64) and array.size <= _MOST_SYMBOLS
+            numbers += array.tolist() if is_symbolic else []
+            kind.append(array.size if is_symbolic else data)
+        names = self._names + (None,) * (len(numbers) - len(self._names))
+        return Signature(tuple(kind), tuple(numbers), names)
+
+    def trace(self, kind: Any, numbers: Sequence[Size]) -> Traced:
+        shapes, lists = self._translate(numbers)
+        values, symbols = {}, iter(numbers[len(self._names) :])
+        for position, each in zip(self.deciding, kind, strict=True):
+            if isinstance(each, bytes):
+                array = np.frombuffer(each, DTYPES[self._types[position]])
+            else:
+                array = _objects(list(itertools.islice(symbols, each)))
+            values[position] = array.reshape(tuple(map(int, shapes[position])))
+        known = self._constants | {
+            slot: from_elements(_objects(elements).reshape(shape), type_)
+            for slot, (type_, shape, elements) in lists.items()
+        }
+        inputs = list(map(ops.placeholder, self._types, shapes))
+        return self.traced(
+            inputs, values, self._names + (None,) * (len(numbers) - len(self._names)), known
         )
-        return _Segment(
-            plan, _State(tracer.pending, positions, known, [positions[x] for x in needed])
-        )
 
 
-def _afresh(term: Term) -> Term:
-    """A known term without its tensor, since a plan uses up its graph."""
-    return Term(term.array, is_invariant=term.is_invariant)
+def _is_static(x: Tensor) -> bool:
+    return sizes.is_static(*x.shape, *x.strides, x.offset)
+
+
+def _objects(elements: Sequence[Any]) -> Array:
+    return np.fromiter(elements, object, len(elements))

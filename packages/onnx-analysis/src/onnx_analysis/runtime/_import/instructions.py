@@ -36,7 +36,6 @@ class Instruction:
     source: ir.Node | None
     branches: Mapping[str, Body] = field(default_factory=dict)
     path: tuple[ir.Node, ...] = ()
-    is_join: bool = False  # it passes a result of a branch on
 
     @property
     def schema(self) -> Any:
@@ -114,9 +113,6 @@ def _flatten(program: ModelIndex, node: ir.Node, frame: _Frame) -> Body:
             )
             for name, (attribute, home) in given.items()
         }
-        for branch in instruction.branches.values():
-            for step in branch:
-                step.is_join = step.op == "Identity" and step.outputs[0] in outputs
     return [instruction]
 
 

@@ -1,26 +1,39 @@
-"""Running instructions on terms, for one set of input shapes.
+"""Running instructions on terms, for one class of input shapes.
 
-What the shapes decide is folded, and the rest becomes tensor IR. A trace stops at an instruction
-that needs a value which only a run can give, such as a Reshape to a computed shape or an If on the
-data. It is resumed for each such value.
+Every operator becomes tensor IR, shape arithmetic too. Where a rule needs the elements of an
+operand, as a Reshape does, they are evaluated, and may be symbolic sizes. A trace stops at an
+instruction that needs a value which only a run can give, such as an If on the data.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir
 
-from gpu_vectorize._internal import Origin, ShapeError, Tensor, claim, fold, ir, ops
+from gpu_vectorize._internal import (
+    Compiler,
+    Interpreter,
+    Origin,
+    ShapeError,
+    Tensor,
+    claim,
+    ir,
+    ops,
+    sizes,
+)
+from gpu_vectorize._internal import Weights as PreparedWeights
 from graph_protocol import InputError
 from onnx_analysis._program import ModelIndex
-from onnx_analysis.runtime._import import instructions, patterns, weights
-from onnx_analysis.runtime._import.binding import BoundPlan, Resources
+from onnx_analysis._propagation import facts
+from onnx_analysis.runtime._import import instructions
 from onnx_analysis.runtime._import.instructions import Body, Instruction, Slot
 from onnx_analysis.runtime._import.ops import RULES
 from onnx_analysis.runtime._import.ops.table import NEWEST_OPSET
-from onnx_analysis.runtime._import.values import DTYPES, Array, Call, Term, Unsupported
+from onnx_analysis.runtime._import.values import Array, Call, Term, Unsupported
+from onnx_analysis.runtime._import.weights import Weights
 
 # What a rule raises for operands or attributes of the wrong size or value. Their number and their
 # types are checked against the schema first, so any other error is a fault of the rule's.
@@ -46,24 +59,41 @@ def _rule_refusal(instruction: Instruction) -> str | None:
 
 @dataclass
 class Context:
-    """What all the traces of a model share. `invariants` are the values that no input affects."""
+    """What all the traces of a model share. `shapes` has those of values that cross a cut."""
 
     program: ModelIndex
-    weights: weights.Weights
-    resources: Resources
+    weights: Weights
+    compiler: Compiler
     has_fallback: bool
-    invariants: dict[Instruction, list[Array | None]] = field(default_factory=dict)
+    prepared: PreparedWeights = field(default_factory=PreparedWeights)
+    constants: dict[Instruction, Array] = field(default_factory=dict)
     definitions: dict[Instruction, Body] = field(default_factory=dict)
+    shapes: dict[onnx_ir.Value, facts.Shape | None] = field(default_factory=dict)
+
+    def declared_shape(self, value: onnx_ir.Value) -> facts.Shape | None:
+        return self.shapes[value] if value in self.shapes else facts.declared(value).shape
+
+    def constant(self, instruction: Instruction) -> Array:
+        """The same array for every trace, since what is prepared from a weight is found by it."""
+        if instruction not in self.constants:
+            array = self.weights.constant(*instruction.attributes.values())
+            self.constants[instruction] = np.require(array, requirements="A")
+        return self.constants[instruction]
 
 
 class Tracer:
     """`pending` holds the instructions that are still to run, with the next one last."""
 
-    def __init__(
-        self, context: Context, terms: Mapping[Slot, Term], pending: Iterable[Instruction]
-    ) -> None:
-        self._context = context
-        self.terms, self.pending = dict(terms), list(pending)
+    def __init__(self, context: Context, pending: Iterable[Instruction]) -> None:
+        self._context, self._interpreter = context, Interpreter()
+        self.terms: dict[Slot, Term] = {}
+        self.pending = list(pending)
+
+    def term(self, value: Term | Tensor | Array) -> Term:
+        """A tensor without elements depends on nothing, so no kernel ever sees one."""
+        if isinstance(value, Tensor) and not all(value.shape):
+            value = ops.full(value.shape, 0, value.type)
+        return value if isinstance(value, Term) else Term(value, self._interpreter)
 
     def run(self) -> list[Slot]:
         """Go as far as possible, and return the slots whose values the next instruction needs."""
@@ -81,17 +111,10 @@ class Tracer:
         return []
 
     def _step(self, instruction: Instruction) -> list[Slot]:
-        if instruction.op == "Constant" and instruction not in self._context.invariants:
-            self._context.invariants[instruction] = [
-                self._context.weights.constant(*instruction.attributes.values())
-            ]
-        if arrays := self._context.invariants.get(instruction):
-            self._define(instruction, [Term(array, is_invariant=True) for array in arrays])
+        if instruction.op == "Constant":
+            self._define(instruction, [self._context.constant(instruction)])
             return []
         operands = [None if slot is None else self.terms[slot] for slot in instruction.inputs]
-        if instruction.is_join and (term := operands[0]) and term.is_invariant:
-            self._define(instruction, [Term(term.array)])  # another call may take the other branch
-            return []
         if instruction.op == "If":
             return self._branch(instruction, self.terms[instruction.inputs[0]])
         try:
@@ -100,7 +123,7 @@ class Tracer:
             if not instructions.is_defined_by_function(instruction):
                 raise
         if instruction not in self._context.definitions:
-            types = [(DTYPES[x.tensor.type], len(x.shape)) if x else None for x in operands]
+            types = [(x.dtype, len(x.shape)) if x else None for x in operands]
             body = instructions.definition(self._context.program, instruction, types)
             self._context.definitions[instruction] = body
         self.pending += reversed(self._context.definitions[instruction])
@@ -124,59 +147,22 @@ class Tracer:
         call = Call(instruction.op, operands, attributes, instruction.opset, named)
         if needed := RULES[call.op].needs(call):
             return [instruction.inputs[position] for position in needed]
-        given = [term for term in operands if term]
-        if all(term.array is not None for term in given):
-            results = self._folded(call, all(term.is_invariant for term in given))
-            if all(term.is_invariant for term in results):
-                self._context.invariants[instruction] = [term.array for term in results]
-        else:
-            results = self._lowered(call, instruction)
-        self._define(instruction, results)
-        return []
-
-    def _lowered(self, call: Call, instruction: Instruction) -> list[Term]:
-        call = patterns.rewritten(call)
-        results: Sequence[Term | Tensor | Array]
-        if fused := patterns.fused_attention(call):
-            call, results = Call("Attention", ()), [fused]
-        else:
-            results = RULES[call.op](call, has_fallback=self._context.has_fallback)
+        results = RULES[call.op](call, has_fallback=self._context.has_fallback)
         made = [x for x in results if isinstance(x, Tensor)]
         fresh = list(claim(Origin(call.op, instruction.path), made))
         if fresh and not call.op.startswith("Cast"):
             ops.allow_excess_precision(made[0])  # as in ONNX Runtime, only a Cast must round
-        terms = [_term(x) for x in results]
-        if terms[0] is not results[0]:
-            terms[0].call = call
-        return terms
+        self._define(instruction, results)
+        return []
 
-    def _folded(self, call: Call, is_invariant: bool) -> list[Term]:
-        terms = list(map(_term, RULES[call.op](call, has_fallback=False)[: len(call.outputs)]))
-        arrays = [fold(x.tensor) if x.array is None else x.array for x in terms]
-        wanted = [x.tensor if y is None else y for x, y in zip(terms, arrays, strict=True)]
-        if any(array is None for array in arrays):
-            # Their weights are used this once, so the panels are not kept.
-            arrays = [*BoundPlan([], wanted, Resources())([])]
-        return [Term(array, is_invariant=is_invariant) for array in arrays]
-
-    def _define(self, instruction: Instruction, terms: Sequence[Term]) -> None:
-        if any(instruction.outputs[len(terms) :]):
-            raise ShapeError(f"it has at most {len(terms)} results")
-        self.terms.update(zip(instruction.outputs, terms, strict=False))
+    def _define(self, instruction: Instruction, values: Sequence[Term | Tensor | Array]) -> None:
+        if any(instruction.outputs[len(values) :]):
+            raise ShapeError(f"it has at most {len(values)} results")
+        self.terms.update(zip(instruction.outputs, map(self.term, values), strict=False))
 
     def _complaint(self, instruction: Instruction, error: Exception) -> str:
-        shapes = [list(self.terms[slot].shape) for slot in instruction.inputs if slot in self.terms]
+        terms = (self.terms[slot] for slot in instruction.inputs if slot in self.terms)
+        shapes = [list(map(sizes.hint, term.shape)) for term in terms]
         place = self._context.program.main.path(instruction.source)
         listed = ", ".join(map(str, shapes))
         return f"{place}: {instruction.op} cannot take the shapes {listed}: {error}"
-
-
-def _term(result: Term | Tensor | Array) -> Term:
-    """A tensor without elements is known, so no kernel ever sees one."""
-    if isinstance(result, Tensor):
-        return (
-            Term(symbolic=result)
-            if result.size
-            else Term(np.empty(result.shape, DTYPES[result.type]))
-        )
-    return result if isinstance(result, Term) else Term(result)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from gpu_vectorize._internal import Ints, Tensor, ops
+from gpu_vectorize._internal import MOST_ELEMENTS, Interpreter, Shape, Tensor, ops, sizes
 from gpu_vectorize._internal import ir as kernel_ir
 
 Array: TypeAlias = NDArray[Any]
@@ -50,12 +51,65 @@ def type_of(array: Any) -> Type:
     return _TYPES[array.dtype]
 
 
-def constant(array: Array, *, is_frozen: bool = False) -> Tensor:
-    """An array as a tensor. A single number is passed to kernels by value."""
+def constant(array: Array, *, is_weight: bool = False) -> Tensor:
+    """An array as a tensor. A single number is passed to kernels by value.
+
+    Work on it is hoisted if it is a weight, or so small that plans can tell it by its contents.
+    """
     type_ = type_of(array)
     if array.size == 1 and not type_.is_narrow_float:
         return ops.scalar(array.item(), type_).expand(array.shape)
-    return ops.constant(array, type_, is_frozen=is_frozen)
+    return ops.constant(array, type_, is_frozen=is_weight or array.size <= MOST_ELEMENTS)
+
+
+def from_elements(array: Array, type_: Type) -> Tensor:
+    """An array that belongs to one plan alone, and whose elements may be symbolic sizes."""
+    if array.dtype == object and not sizes.is_static(*array.flat):
+        parts = [ops.scalar(size, type_).expand((1,)) for size in array.flat]
+        return ops.reshape(ops.concat(parts, 0), array.shape)
+    array = array.astype(DTYPES[type_])
+    return constant(array) if array.size == 1 else ops.constant(array, type_)
+
+
+class Term:
+    """A value in one trace: a tensor, or a `constant` of any type, which may be a weight."""
+
+    def __init__(self, value: Tensor | Array, interpreter: Interpreter) -> None:
+        self._value, self._interpreter = value, interpreter
+        self.constant = None if isinstance(value, Tensor) else value
+        self.name: str | None = None  # of an input
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        value = self._value
+        return value if isinstance(value, Tensor) else constant(value, is_weight=True)
+
+    @cached_property
+    def array(self) -> Array | None:
+        """The elements, if they are few or a weight's, and the trace can tell them.
+
+        The dtype is `object` if any of them is a symbolic size.
+        """
+        if isinstance(self._value, Tensor):
+            if sizes.is_static(*self.shape) and not all(self.shape):
+                return np.empty(self.shape, self.dtype)
+            return self._interpreter.evaluate(self._value)
+        return self._value
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        value = self._value
+        return DTYPES[value.type] if isinstance(value, Tensor) else value.dtype
+
+    @property
+    def number(self) -> float | None:
+        """The only element, if that is a known number."""
+        array = self.array if all(size == 1 for size in self.shape) else None
+        return None if array is None or array.dtype == object else array.item()
 
 
 @dataclass(eq=False, slots=True)
@@ -64,36 +118,6 @@ class Call:
 
     op: str
     operands: Sequence[Term | None]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-    opset: int = 23
-    outputs: Sequence[bool] = (True,)
-
-
-@dataclass(eq=False, slots=True)
-class Term:
-    """A value for one set of input shapes: an `array` if those decide it, or else a tensor.
-
-    An invariant array is the same for all shapes. `call` made the value, and is there for patterns.
-    """
-
-    array: Array | None = None
-    symbolic: Tensor | None = None
-    is_invariant: bool = False
-    call: Call | None = None
-    name: str | None = None  # of an input
-
-    @property
-    def tensor(self) -> Tensor:
-        if self.symbolic is None:
-            assert self.array is not None
-            self.symbolic = constant(self.array, is_frozen=self.is_invariant)
-        return self.symbolic
-
-    @property
-    def shape(self) -> Ints:
-        return self.tensor.shape if self.array is None else self.array.shape
-
-    @property
-    def number(self) -> float | None:
-        """The only element of a known array."""
-        return None if self.array is None or self.array.size != 1 else self.array.item()
+    attributes: Mapping[str, Any]
+    opset: int
+    outputs: Sequence[bool]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from gpu_vectorize._internal import Plan, Tensor, profiling
+from gpu_vectorize._internal import Work, profiling
 from graph_protocol import InputError, KernelRow, Report
 from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
 from onnx_analysis._analyze import analyze_by_node
@@ -22,7 +22,6 @@ from onnx_analysis._propagation.run import Run
 from onnx_analysis._rewrite.extract import extract
 from onnx_analysis.runtime._fallback import runtime
 from onnx_analysis.runtime._fallback.executor import Executor, Partition
-from onnx_analysis.runtime._import.binding import Resources
 from onnx_analysis.runtime._import.compiled import CompiledPartition
 from onnx_analysis.runtime._import.values import Array, Unsupported, has_kernels
 from onnx_analysis.runtime._session import InferenceSession
@@ -88,7 +87,7 @@ class _Rows:
         """The rows of some nodes of the main graph, and of all that runs inside them."""
         return [row for node in nodes for row in self._within[node]]
 
-    def launch(self, work: profiling.Work) -> Launch:
+    def launch(self, work: Work) -> Launch:
         row = KernelRow(name=work.name, nodes=self._at(work.sources), nbytes=work.nbytes)
         return Launch(row, self._at(work.stored), work.role)
 
@@ -99,13 +98,6 @@ class _Rows:
             prefixes = (path[:length] for length in range(len(path), 0, -1))
             found.update([self._by_path[x] for x in prefixes if x in self._by_path][:1])
         return tuple(sorted(found))
-
-
-class _PlanOnly(Resources):
-    """Its plans describe their work but do none, so they need no machine code and no packing."""
-
-    def compile(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Plan:
-        return dataclasses.replace(super().compile(inputs, outputs), commands=[], preparations=[])
 
 
 class _Session(InferenceSession):
@@ -123,7 +115,6 @@ class _Session(InferenceSession):
             if self._refused:
                 return uncompiled(report, reason)
             return compiled(report, [self._rows.within(self._model.graph)], {}, [], unknown=reason)
-        self._resources = _PlanOnly()
         feed = {str(value.name): _stand_in(run, value) for value in inputs}
         while True:
             _, executor = self._prepare(feed)
@@ -132,7 +123,7 @@ class _Session(InferenceSession):
             except Unsupported as error:
                 self._hand_over(error, executor)
             else:
-                launches = [self._rows.launch(work) for plan, _ in previews for work in plan.work]
+                launches = [self._rows.launch(work) for plan, _ in previews for work in plan]
                 unknown = None if all(is_whole for _, is_whole in previews) else _NEEDS_A_RUN
                 return compiled(report, *self._placement(executor), launches, unknown=unknown)
 
@@ -176,7 +167,7 @@ class _Session(InferenceSession):
 
     def _time_kernels(self, partition: CompiledPartition, given: list[Array]) -> Iterator[Launch]:
         for work, timing in profiling.time_parts(lambda: partition(given)).items():
-            assert isinstance(work, profiling.Work)
+            assert isinstance(work, Work)
             launch = self._rows.launch(work)
             yield launch._replace(row=dataclasses.replace(launch.row, **timing._asdict()))
 
@@ -221,7 +212,7 @@ def _stand_in(run: Run, value: ir.Value) -> Array:
     return np.zeros(fact.sizes or (), fact.dtype.numpy()) if fact.data is None else fact.data
 
 
-def _previews(executor: Executor, run: Run) -> Iterator[tuple[Plan, bool]]:
+def _previews(executor: Executor, run: Run) -> Iterator[tuple[Sequence[Work], bool]]:
     for partition in executor.partitions:
         if isinstance(partition.run, CompiledPartition):
             known = [n for n, x in enumerate(partition.inputs) if run.fact(x).data is not None]

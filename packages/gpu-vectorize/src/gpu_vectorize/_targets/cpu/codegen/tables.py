@@ -13,6 +13,7 @@ from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
 from gpu_vectorize._targets.llvm.values import I1, I8, I32, I64, POINTER, lanes_of, like
 from gpu_vectorize._tensor.ir.layout import CoreDims
+from gpu_vectorize._tensor.ir.sizes import is_static
 
 _PERMUTES = {1: "qi", 2: "hi", 4: "d", 8: "q"}  # by the bytes in an entry
 
@@ -26,7 +27,8 @@ class IndexRange(IntEnum):
 
 
 def index_range_of(core: CoreDims, itemsize: int, processor: Processor) -> IndexRange:
-    if core.strides == (itemsize,) and core.shape[0] <= capacity(itemsize, processor):
+    is_line = is_static(*core.shape, *core.strides) and core.strides == (itemsize,)
+    if is_line and core.shape[0] <= capacity(itemsize, processor):
         return IndexRange.REGISTERS
     span = sum(size * abs(stride) for size, stride in zip(*core, strict=True))
     return IndexRange.NEAR if span < 2**31 - 8 else IndexRange.ANY

@@ -7,39 +7,32 @@ import functools
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.gemm.microkernel import FLOAT_BYTES
-from gpu_vectorize._targets.cpu.native.grid import (
-    WORK_PER_THREAD,
-    StagingBuffer,
-    TilePlan,
-    Tiling,
-    encode,
-)
+from gpu_vectorize._targets.cpu.gemm.operations import PackLaunch
+from gpu_vectorize._targets.cpu.native.grid import TilePlan, Tiling, make_grid
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
 from gpu_vectorize._targets.cpu.native.words import NativeFunction
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.staging import MatrixView, emit_copy, emit_transpose
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._tensor.ir.layout import Layout, Packing
+from gpu_vectorize._tensor.ir.layout import Layout
+from gpu_vectorize._tensor.ir.sizes import maximum, minimum
 
 _TILE_ELEMENTS = 1 << 14
 _COST = 16
 
 
 def plan_packing(layout: Layout, processor: Processor) -> TilePlan:
-    """The panels' stride between lanes is that between panels, divided by their width."""
-    assert isinstance(layout.contraction, Packing)
-    (width,), (*batch, depth, lanes) = layout.contraction, layout.unmerged_axes()
+    """The panels' stride between columns is that between panels, divided by their width."""
+    assert isinstance(layout.operation, PackLaunch)
+    (width,), (*batch, depth, across) = layout.operation, layout.unmerged_axes()
     # A tile follows the matrix through memory.
-    if lanes.strides[0] == FLOAT_BYTES:
-        height, columns = max(16, _TILE_ELEMENTS // lanes.size), lanes.size
+    if across.strides[0] == FLOAT_BYTES:
+        height, columns = maximum(16, _TILE_ELEMENTS // across.size), across.size
     else:
-        height, columns = depth.size, width * max(1, _TILE_ELEMENTS // (width * depth.size))
+        height, columns = depth.size, width * maximum(1, _TILE_ELEMENTS // (width * depth.size))
     tile, work = _tile_function(width, processor), layout.size * _COST
-    tiling = Tiling(batch, depth, lanes, min(height, depth.size), columns)
-    words = encode(
-        tile, tiling, work, row_strides=depth.strides, buffers=[StagingBuffer()] * 2, cores=()
-    )
-    return TilePlan(words, 0, work > WORK_PER_THREAD, [])
+    tiling = Tiling(batch, depth, across, minimum(height, depth.size), columns)
+    return TilePlan(make_grid(tile, tiling, work, row_strides=depth.strides), work, 0, [])
 
 
 @functools.cache
@@ -65,10 +58,10 @@ def _write_tile(width: int, processor: Processor) -> ll.Module:
         with b.if_then(has_lines), f.for_(0, rows) as row:
             whole = b.load(part.at(row, 0).pointer, typ=line, align=FLOAT_BYTES)
             b.store(whole, panel.at(row, 0).pointer, align=FLOAT_BYTES)
-        with b.if_then(b.not_(has_lines)), b.if_else(is_transposed) as (turning, otherwise):
-            with turning:
-                turned = part._replace(row_stride=f.word(FLOAT_BYTES))
-                emit_transpose(f, FLOAT_BYTES, panel, turned, rows, count, processor.float_lanes)
+        with b.if_then(b.not_(has_lines)), b.if_else(is_transposed) as (transposing, otherwise):
+            with transposing:
+                by_column = part._replace(row_stride=f.word(FLOAT_BYTES))
+                emit_transpose(f, FLOAT_BYTES, panel, by_column, rows, count, processor.float_lanes)
             with otherwise:
                 emit_copy(f, FLOAT_BYTES, panel, part, rows, count)
     f.give()

@@ -2,7 +2,7 @@
 
 Python's handler for a signal can run only on the main thread, with the GIL. So every thread of a
 job calls `poll` between tiles and now and then inside loops. On the main thread, at intervals, it
-takes the GIL and runs the handlers that are due. If one raises, it sets the job's `STOP`, which the
+takes the GIL and runs the handlers that are due. If one raises, it sets the job's `stop`, which the
 other threads see at their next poll. If none does, the job goes on.
 """
 
@@ -11,7 +11,8 @@ from __future__ import annotations
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.native import system
-from gpu_vectorize._targets.cpu.native.state import Job, Process, Stop, process_state
+from gpu_vectorize._targets.cpu.native.records import view
+from gpu_vectorize._targets.cpu.native.state import Job, Stop, process_state
 from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word
 
 # Taking the GIL from a busy thread takes 5 ms, so this must be many times that.
@@ -25,16 +26,16 @@ _POLL, _JOB = -1, -2
 def write_poll(module: ll.Module) -> ll.Function:
     """`poll(job)` gives the reason to stop, or 0."""
     f = NativeFunction(module, "poll_signals", 1)
-    (job,), b, clock = f.arguments, f.builder, f.array(2)
-    stop = job.at(Job.STOP)
+    job, b, clock = view(Job, f.arguments[0]), f.builder, f.array(2)
+    stop = job.at("stop")
     with b.if_then(b.and_(stop.peek().eq(0), is_main_thread(f))):
-        now, due = system.milliseconds(f, clock), job[Job.NEXT_POLL]
+        now, due = system.milliseconds(f, clock), job.next_poll
         with b.if_then(now >= due):
-            job[Job.NEXT_POLL] = now + _INTERVAL_MS
+            job.next_poll = now + _INTERVAL_MS
         with b.if_then(b.and_(now >= due, due.ne(0))):
-            has_released = job[Job.PYTHON_THREAD].ne(0)
+            has_released = job.python_thread.ne(0)
             with b.if_then(has_released):
-                f.extern("PyEval_RestoreThread")(job[Job.PYTHON_THREAD])
+                f.extern("PyEval_RestoreThread")(job.python_thread)
             with b.if_then((f.extern("PyErr_CheckSignals")() & 0xFFFF_FFFF).ne(0)):
                 stop.atomic("xchg", Stop.RAISED)
             with b.if_then(has_released):
@@ -45,7 +46,7 @@ def write_poll(module: ll.Module) -> ll.Function:
 
 def is_main_thread(f: NativeFunction) -> ll.Value:
     thread = f.extern("PyThread_get_thread_ident")() & system.THREAD_ID_MASK
-    return thread.eq(process_state(f)[Process.MAIN_THREAD])
+    return thread.eq(process_state(f).main_thread)
 
 
 def offer_poll(scratch: Word, poll: Word, job: Word) -> None:

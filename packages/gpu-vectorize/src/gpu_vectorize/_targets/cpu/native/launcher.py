@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import array
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir as ll
@@ -18,8 +17,9 @@ from gpu_vectorize._targets.cpu.native.job import (
     new_job,
     write_work,
 )
-from gpu_vectorize._targets.cpu.native.program import Header, Step
-from gpu_vectorize._targets.cpu.native.state import STATE_IMPORT, Job, Stop
+from gpu_vectorize._targets.cpu.native.program import PlannedLaunch, Program
+from gpu_vectorize._targets.cpu.native.records import view
+from gpu_vectorize._targets.cpu.native.state import STATE_IMPORT, Stop
 from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word, keep_for_ever
 from gpu_vectorize._tensor.ir.launches import Launch
 
@@ -43,15 +43,12 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def make_launch(program: array.array[int], steps: Sequence[Step]) -> Launch:
-    """A built-in function that runs the program, and keeps alive all the code that it points to."""
-    errors: list[tuple[type[Exception], str]] = [
-        (TypeError, f"this launch takes {program[Header.ARGUMENTS]} operands")
-    ]
-    errors += ((each.exception, each.message) for step in steps for each in step.failures)
-    closure = program.tobytes(), tuple(errors), [step.plan.code for step in steps]
-    launch: Launch = _new_builtin(ctypes.addressof(_definition()), closure, None)
-    return launch
+def launch_maker(arguments: int, launches: Sequence[PlannedLaunch]) -> Callable[[bytes], Launch]:
+    """From an encoded program to a built-in function that runs it, and keeps its code alive."""
+    failures = ((each.exception, each.message) for x in launches for each in x.failures)
+    errors = (TypeError, f"this launch takes {arguments} operands"), *failures
+    definition, code = ctypes.addressof(_definition()), [x.plan.code for x in launches]
+    return lambda program: _new_builtin(definition, (program, errors, code), None)
 
 
 @functools.cache
@@ -74,36 +71,36 @@ def _write_launch(module: ll.Module, work: ll.Function) -> None:
     f = NativeFunction(module, "launch", 3)
     (closure, operands, count), b = f.arguments, f.builder
     item = f.extern("PyTuple_GetItem")
-    program = f.extern("PyBytes_AsString")(item(closure, 0))
+    program = view(Program, f.extern("PyBytes_AsString")(item(closure, 0)))
 
     def raise_(number: Word) -> None:
         error = item(item(closure, 1), number)
         f.extern("PyErr_SetObject")(item(error, 0), item(error, 1))
         f.give(0)
 
-    with b.if_then(count.ne(program[Header.ARGUMENTS])):
+    with b.if_then(count.ne(program.arguments)):
         raise_(f.word(0))
     bases = _addresses(f, operands, count)
-    bases[count], bases[count + 1] = program, 0
+    bases[count], bases[count + 1] = program.numbers, 0
     job = new_job(f, program, bases, f.address(work))
 
-    with b.if_then(program[Header.UNLOCK].ne(0)):
-        job[Job.PYTHON_THREAD] = f.extern("PyEval_SaveThread")()
-    with b.if_else(program[Header.THREADS] > 1) as (together, alone):
+    with b.if_then(program.unlocks.ne(0)):
+        job.python_thread = f.extern("PyEval_SaveThread")()
+    with b.if_else(program.threads > 1) as (together, alone):
         with together:
-            program[Header.POOL](job)
+            program.pool(job.address)
         with alone:
             deal(f, job, f.word(1))
-            job[Job.WORK](job)
-    with b.if_then(job[Job.PYTHON_THREAD].ne(0)):
-        f.extern("PyEval_RestoreThread")(job[Job.PYTHON_THREAD])
+            job.work(job.address)
+    with b.if_then(job.python_thread.ne(0)):
+        f.extern("PyEval_RestoreThread")(job.python_thread)
 
-    with b.if_then(job[Job.STOP].eq(Stop.RAISED)):
+    with b.if_then(job.stop.eq(Stop.RAISED)):
         f.give(0)
-    with b.if_then(job[Job.STOP].eq(Stop.OUT_OF_MEMORY)):
+    with b.if_then(job.stop.eq(Stop.OUT_OF_MEMORY)):
         f.give(f.extern("PyErr_NoMemory")())
-    with b.if_then(job[Job.FAILURE].ne(NO_FAILURE)):
-        raise_(job[Job.FAILURE] % FAILURE_CODES)
+    with b.if_then(job.failure.ne(NO_FAILURE)):
+        raise_(job.failure % FAILURE_CODES)
     none = f.extern("python.None")
     f.extern("Py_IncRef")(none)
     f.give(none)
@@ -111,7 +108,7 @@ def _write_launch(module: ll.Module, work: ll.Function) -> None:
 
 def _addresses(f: NativeFunction, operands: Word, count: Word) -> Word:
     """Each operand's address: an int is one, and anything else has a buffer. Two words follow."""
-    addresses, view, b = f.array(count + 2), f.array(_PY_BUFFER_WORDS), f.builder
+    addresses, buffer, b = f.array(count + 2), f.array(_PY_BUFFER_WORDS), f.builder
     with f.for_(0, count) as i:
         operand = operands[i]
         is_int, is_array = (
@@ -122,9 +119,9 @@ def _addresses(f: NativeFunction, operands: Word, count: Word) -> Word:
         with b.if_then(is_array):
             addresses[i] = operand[_NDARRAY_DATA]
         with b.if_then(b.not_(b.or_(is_int, is_array))):
-            status = f.extern("PyObject_GetBuffer")(operand, view, _PYBUF_STRIDES)
+            status = f.extern("PyObject_GetBuffer")(operand, buffer, _PYBUF_STRIDES)
             with b.if_then((status & 0xFFFF_FFFF).ne(0)):
                 f.give(0)
-            addresses[i] = view[0]
-            f.extern("PyBuffer_Release")(view)  # the caller still holds the operand
+            addresses[i] = buffer[0]
+            f.extern("PyBuffer_Release")(buffer)  # the caller still holds the operand
     return addresses

@@ -5,10 +5,10 @@ another often follows, and then sleep on a lock. The pool serves one caller at a
 works alone. Kernels on torch's tensors run on torch's OpenMP threads instead, which would
 otherwise be spinning on the same cores.
 
-Threads share plain words only through a worker's `STATE`, which is always written with release
+Threads share plain words only through a worker's `state`, which is always written with release
 order and read with acquire order. So a worker that sees `ASSIGNED` sees the job and its operands,
 and a caller that sees it leave `RUNNING` sees its results, on a weakly ordered processor too.
-`BUSY` hands the pool's own words from one caller to the next in the same way.
+`is_busy` hands the pool's own words from one caller to the next in the same way.
 """
 
 from __future__ import annotations
@@ -16,29 +16,31 @@ from __future__ import annotations
 import functools
 import sys
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.native import system
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
-from gpu_vectorize._targets.cpu.native.job import deal
+from gpu_vectorize._targets.cpu.native.job import deal, pause
+from gpu_vectorize._targets.cpu.native.records import view
 from gpu_vectorize._targets.cpu.native.state import (
     LINE_WORDS,
     STATE_IMPORT,
     Job,
-    Process,
     process_state,
 )
-from gpu_vectorize._targets.cpu.native.words import NativeFunction
+from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word
 from gpu_vectorize._targets.llvm.values import I1
 
-_SPINS = 400  # each yields the core, so together they last about 0.1 ms
+# An idle worker pauses for some microseconds, and then yields its core for about 0.1 ms.
+_PAUSES, _YIELDS = 200, 400
 
 
-class _Worker(IntEnum):
-    STATE = 0
-    JOB = 1
-    LOCK = 2
+class _Worker(NamedTuple):
+    state: int
+    job: int
+    lock: int
 
 
 class _State(IntEnum):
@@ -71,17 +73,17 @@ def _torch_pool() -> int:
 
 def _write_torch_pool(*, has_openmp: bool) -> ll.Module:
     f = NativeFunction(ll.Module(), "run", 1)
-    (job,), pool = f.arguments, process_state(f)
+    job, pool = view(Job, f.arguments[0]), process_state(f)
     # Ask torch and not OpenMP, which in a new thread has torch's count only once torch is asked.
     # The team keeps that size whatever the job's limit, since OpenMP ends the threads left out.
     team = f.extern("torch.threads")() & 0xFFFF_FFFF
-    job[Job.SHARES] = f.least(job[Job.SHARES], team)
+    job.shares = f.least(job.shares, team)
     if has_openmp:
-        with f.builder.if_then(pool[Process.FORKED].eq(0)):
-            deal(f, job, job[Job.SHARES])
-            f.extern("torch.parallel")(job[Job.WORK], job, team, 0)
+        with f.builder.if_then(pool.has_forked.eq(0)):
+            deal(f, job, job.shares)
+            f.extern("torch.parallel")(job.work, job.address, team, 0)
             f.give()
-    f.give(f.extern("own.run")(job))
+    f.give(f.extern("own.run")(job.address))
     return f.function.module
 
 
@@ -91,23 +93,32 @@ def _write_pool() -> ll.Module:
     return module
 
 
+def _worker(pool: Any, number: Word) -> Any:
+    return view(_Worker, pool.address.at(number * LINE_WORDS))
+
+
 def _write_worker(module: ll.Module) -> ll.Function:
     f = NativeFunction(module, "worker", 1)
-    (worker,), when = f.arguments, f.builder.if_then
-    state, idle = worker.at(_Worker.STATE), f.variable(0)
+    worker, when = view(_Worker, f.arguments[0]), f.builder.if_then
+    state, idle = worker.at("state"), f.variable(0)
     with f.while_(lambda: I1(1)):
         with (
             when(state.peek().eq(_State.ASSIGNED)),
             when(state.replace(_State.ASSIGNED, _State.RUNNING)),
         ):
-            job = worker[_Worker.JOB]
-            job[Job.WORK](job)
+            job = view(Job, worker.job)
+            job.work(job.address)
             state.atomic("xchg", _State.SPINNING)
             idle.now = 0
-        system.yield_core(f)
+        pause(f)
         idle.now += 1
-        with when(idle.now > _SPINS), when(state.replace(_State.SPINNING, _State.SLEEPING)):
-            f.extern("PyThread_acquire_lock")(worker[_Worker.LOCK], 1)
+        with when(idle.now > _PAUSES):
+            system.yield_core(f)
+        with (
+            when(idle.now > _PAUSES + _YIELDS),
+            when(state.replace(_State.SPINNING, _State.SLEEPING)),
+        ):
+            f.extern("PyThread_acquire_lock")(worker.lock, 1)
             idle.now = 0
     f.give()
     return f.function
@@ -115,36 +126,36 @@ def _write_worker(module: ll.Module) -> ll.Function:
 
 def _write_run(module: ll.Module, worker_main: ll.Function) -> None:
     f = NativeFunction(module, "run", 1)
-    (job,), when = f.arguments, f.builder.if_then
+    job, when = view(Job, f.arguments[0]), f.builder.if_then
     pool = process_state(f)
-    with when(pool.at(Process.BUSY).atomic("xchg", 1).ne(0)):
+    with when(pool.at("is_busy").atomic("xchg", 1).ne(0)):
         deal(f, job, f.word(1))
-        f.give(job[Job.WORK](job))
+        f.give(job.work(job.address))
 
-    threads = f.variable(job[Job.SHARES])
-    with f.while_(lambda: pool[Process.WORKERS] + 1 < threads.now):
-        worker = pool.at((pool[Process.WORKERS] + 1) * LINE_WORDS)
-        with when(worker[_Worker.LOCK].eq(0)):
-            worker[_Worker.LOCK] = f.extern("PyThread_allocate_lock")()
-            f.extern("PyThread_acquire_lock")(worker[_Worker.LOCK], 1)
-        thread = f.extern("PyThread_start_new_thread")(f.address(worker_main), worker)
+    threads = f.variable(job.shares)
+    with f.while_(lambda: pool.workers + 1 < threads.now):
+        worker = _worker(pool, pool.workers + 1)
+        with when(worker.lock.eq(0)):
+            worker.lock = f.extern("PyThread_allocate_lock")()
+            f.extern("PyThread_acquire_lock")(worker.lock, 1)
+        thread = f.extern("PyThread_start_new_thread")(f.address(worker_main), worker.address)
         refused = (thread & system.THREAD_ID_MASK).eq(system.THREAD_ID_MASK)
-        pool[Process.WORKERS] += f.choose(refused, 0, 1)
-        threads.now = f.choose(refused, pool[Process.WORKERS] + 1, threads.now)
+        pool.workers += f.choose(refused, 0, 1)
+        threads.now = f.choose(refused, pool.workers + 1, threads.now)
 
     deal(f, job, threads.now)
     with f.for_(1, threads.now) as number:
-        worker = pool.at(number * LINE_WORDS)
-        worker[_Worker.JOB] = job
-        with when(worker.at(_Worker.STATE).atomic("xchg", _State.ASSIGNED).eq(_State.SLEEPING)):
-            f.extern("PyThread_release_lock")(worker[_Worker.LOCK])
-    job[Job.WORK](job)
+        worker = _worker(pool, number)
+        worker.job = job.address
+        with when(worker.at("state").atomic("xchg", _State.ASSIGNED).eq(_State.SLEEPING)):
+            f.extern("PyThread_release_lock")(worker.lock)
+    job.work(job.address)
 
     with f.for_(1, threads.now) as number:
         # A worker that has not begun is too late to help, and is not waited for.
-        state = pool.at(number * LINE_WORDS + _Worker.STATE)
+        state = _worker(pool, number).at("state")
         state.replace(_State.ASSIGNED, _State.SPINNING)
         with f.while_(lambda: state.peek().eq(_State.RUNNING)):
             system.yield_core(f)
-    pool.at(Process.BUSY).atomic("xchg", 0)
+    pool.at("is_busy").atomic("xchg", 0)
     f.give()

@@ -2,75 +2,96 @@
 
 from __future__ import annotations
 
-import array
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from gpu_vectorize._ir import Failure
-from gpu_vectorize._targets.cpu.native.grid import Field, TilePlan
-from gpu_vectorize._tensor.ir.launches import Place
+from gpu_vectorize._targets.cpu.native.grid import WORK_PER_THREAD, Grid, TilePlan
+from gpu_vectorize._targets.cpu.native.records import encode
+from gpu_vectorize._tensor.ir.launches import Immediate, Place
+from gpu_vectorize._tensor.ir.sizes import Size, Symbolic, maximum
+from gpu_vectorize._tensor.ir.templates import Template, template
 
-
-class Header(IntEnum):
-    """The first words of a program. Its steps follow, and then what they refer to."""
-
-    ARGUMENTS = 0
-    STEPS = 1
-    THREADS = 2  # the most that any step is worth
-    POOL = 3  # the function that runs a job on several threads, if THREADS is above 1
-    UNLOCK = 4  # whether to release the GIL
-    SCRATCH = 5  # bytes per thread
-    OPERANDS = 6  # the most that any step has
-
-
-class StepField(IntEnum):
-    """The words of a step. A place is a base and an offset in bytes.
-
-    The bases are the call's arguments, then the program's own address, and then zero.
-    """
-
-    PLAN = 0  # where its plan begins
-    PLACES = 1  # where its operands' places begin
-    FIRST_FAILURE = 2  # the failures of the steps before it
+Operand = Place | np.generic | Immediate | Size
 
 
 class Step(NamedTuple):
+    """The bases of its places are the call's arguments, then the `numbers`, and then zero."""
+
+    grid: Grid
+    places: Sequence[Place]
+    first_failure: int  # how many failures the steps before it have
+
+
+class Program(NamedTuple):
+    arguments: int
+    threads: Size  # the most that any step is worth
+    pool: int  # the function that runs a job on several threads
+    unlocks: Size  # the GIL is released unless this is zero
+    scratch: Size  # bytes per thread
+    operands: int  # the most that any step has
+    step_count: int
+    steps: Sequence[Step]
+    numbers: Sequence[Size]  # the scalars that are passed by value, in two words each
+
+
+class PlannedLaunch(NamedTuple):
     plan: TilePlan
-    operands: Sequence[Place | np.generic | int]
+    operands: Sequence[Operand]
     failures: Sequence[Failure]
 
 
-def encode_program(steps: Sequence[Step], arguments: int) -> array.array[int]:
+def assemble(launches: Sequence[PlannedLaunch], arguments: int) -> Program:
     """The program, but for its pool."""
-    words = array.array("q", bytes(8 * (len(Header) + len(steps) * len(StepField))))
-    plans = [step.plan for step in steps]
-    words[Header.ARGUMENTS], words[Header.STEPS] = arguments, len(steps)
-    words[Header.THREADS] = max((plan.words[Field.THREADS] for plan in plans), default=1)
-    words[Header.UNLOCK] = any(plan.is_long for plan in plans)
-    words[Header.SCRATCH] = max((plan.scratch for plan in plans), default=0)
-    words[Header.OPERANDS] = max((plan.words[Field.OPERANDS] for plan in plans), default=0)
+    numbers: list[Size] = []
 
-    def place(operand: Place | np.generic | int) -> tuple[int, int]:
+    def place(operand: Operand) -> Place:
         if isinstance(operand, Place):
             return operand
-        if isinstance(operand, int):
-            return arguments + 1, operand
-        words.frombytes(operand.tobytes().ljust(16, b"\0"))
-        return arguments, 8 * (len(words) - 2)
+        if isinstance(operand, Immediate):
+            numbers.extend([operand.size, 0])
+        elif isinstance(operand, np.generic):
+            numbers.extend(np.frombuffer(operand.tobytes().ljust(16, b"\0"), np.int64).tolist())
+        else:
+            return Place(arguments + 1, operand)
+        return Place(arguments, 8 * (len(numbers) - 2))
 
-    starts: dict[int, int] = {}  # a model's layers share their plans
-    failures = 0
-    for number, (plan, operands, raised) in enumerate(steps):
-        if id(plan) not in starts:
-            starts[id(plan)] = len(words)
-            words.extend(plan.words)
-        positions = [0] * (plan.words[Field.OPERANDS] - len(operands))  # that a plan has added
-        places = [word for operand in (*operands, *positions) for word in place(operand)]
-        at = len(Header) + number * len(StepField)
-        words[at : at + len(StepField)] = array.array("q", (starts[id(plan)], len(words), failures))
-        words.extend(places)
+    steps, failures = [], 0
+    for plan, operands, raised in launches:
+        positions = [0] * (plan.grid.operands - len(operands))  # which the tiler has added
+        steps.append(Step(plan.grid, [place(x) for x in (*operands, *positions)], failures))
         failures += len(raised)
-    return words
+    plans = {id(x.plan): x.plan for x in launches}.values()  # a model's layers share theirs
+    work = sum(x.plan.work for x in launches)
+    return Program(
+        arguments=arguments,
+        threads=maximum(1, *(plan.grid.threads for plan in plans)),
+        pool=0,
+        unlocks=any(plan.may_loop for plan in plans) or work // WORK_PER_THREAD,
+        scratch=maximum(0, *(plan.scratch for plan in plans)),
+        operands=max((plan.grid.operands for plan in plans), default=0),
+        step_count=len(steps),
+        steps=steps,
+        numbers=numbers,
+    )
+
+
+def program_bytes(program: Program) -> Template[bytes]:
+    """Encode once. A call's numbers then only fill the words that hold a symbolic size."""
+    words = encode(program)
+    slots = [n for n, word in enumerate(words) if type(word) is Symbolic]
+    sizes = {size: n for n, size in enumerate(dict.fromkeys(words[slot] for slot in slots))}
+    fixed = np.array([0 if type(word) is Symbolic else word for word in words], np.int64)
+    if not slots:
+        return template(fixed.tobytes())
+    places, picks = np.array(slots), np.array([sizes[words[slot]] for slot in slots])
+    evaluate = template(tuple(sizes))
+
+    def fill(numbers: Sequence[int]) -> bytes:
+        filled = fixed.copy()
+        filled[places] = np.array(evaluate(numbers), np.int64)[picks]
+        return filled.tobytes()
+
+    return fill

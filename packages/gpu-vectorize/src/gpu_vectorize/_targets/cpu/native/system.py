@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word
 
@@ -53,6 +54,11 @@ def yield_core(f: NativeFunction) -> None:
     f.extern("SwitchToThread" if _WINDOWS else "sched_yield")()
 
 
+def nap(f: NativeFunction) -> None:
+    """Sleep for about the shortest time that the system can."""
+    f.extern("Sleep")(1) if _WINDOWS else f.extern("usleep")(50)
+
+
 def milliseconds(f: NativeFunction, space: Word) -> Word:
     """Read a monotonic clock. It may use two words of `space`."""
     if sys.platform == "win32":
@@ -61,8 +67,21 @@ def milliseconds(f: NativeFunction, space: Word) -> Word:
     return space[0] * 1000 + space[1] // 10**6
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def physical_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may use. Two threads of one core share its vector units.
+
+    Only Linux says which threads share a core. Elsewhere each counts.
+    """
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    cores = set()
+    for number in os.sched_getaffinity(0):
+        siblings = root / f"sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list"
+        try:
+            cores.add(siblings.read_text())
+        except OSError:
+            cores.add(str(number))
+    return len(cores)
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

@@ -12,28 +12,28 @@ from pathlib import Path, PurePosixPath
 import threadpoolctl
 
 from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS
-from gpu_vectorize._targets.cpu.native.state import STATE, Process
-from gpu_vectorize._targets.cpu.native.system import usable_cores
+from gpu_vectorize._targets.cpu.native.state import PROCESS
+from gpu_vectorize._targets.cpu.native.system import physical_cores
 
 
 def set_num_threads(count: int) -> None:
     """Set the most threads that a CPU kernel uses. Results do not depend on it.
 
-    The default is the number of usable cores, within `OMP_NUM_THREADS` and any cgroup's CPU quota.
-    Kernels on torch tensors also keep to `torch.get_num_threads()`.
+    The default is the number of usable physical cores, within `OMP_NUM_THREADS` and any cgroup's
+    CPU quota. Kernels on torch tensors also keep to `torch.get_num_threads()`.
     """
     if not 1 <= operator.index(count) <= MOST_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, not {count}")
-    STATE[Process.THREADS] = count
+    PROCESS.threads = count
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU kernel uses."""
-    return int(STATE[Process.THREADS])
+    return int(PROCESS.threads)
 
 
 def default_threads() -> int:
-    limits = [usable_cores(), MOST_THREADS, *cgroup_quotas(Path("/"))]
+    limits = [physical_cores(), MOST_THREADS, *cgroup_quotas(Path("/"))]
     with suppress(ValueError):  # it may list a count for each level of nesting
         limits.append(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]))
     return min(limit for limit in limits if limit > 0)

@@ -1,12 +1,13 @@
 """Cutting the launch of a kernel into tiles, and choosing the tile function for them.
 
-The choices depend on the layout alone, and never on the number of threads.
+Only one choice can change a result: whether a reduction runs along the lanes or down them. It reads
+the real sizes, and never the number of threads. The others read typical sizes, and record no guard.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from gpu_vectorize._ir import ArrayType, IndexType, Kernel, Value
@@ -14,25 +15,35 @@ from gpu_vectorize._passes.dataflow import varying
 from gpu_vectorize._targets.cpu.codegen.tables import IndexRange, index_range_of
 from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES, StrideClass, Variant
 from gpu_vectorize._targets.cpu.native.grid import (
-    WORK_PER_THREAD,
     StagingBuffer,
     TilePlan,
     Tiling,
-    encode,
-    round_up,
+    enough_tiles,
+    make_grid,
+    odd_lines,
     tile_work,
 )
 from gpu_vectorize._targets.cpu.native.jit import Code
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.staging import copier
 from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
+from gpu_vectorize._tensor.ir.sizes import (
+    Size,
+    ceildiv,
+    is_static,
+    maximum,
+    minimum,
+    round_up,
+    same,
+    typical,
+)
 
 _SHORT_ROW = 32
 _BUFFERED_ELEMENTS = 4096  # buffers this long stay in the first-level cache
 _TRANSPOSED_ROW_BYTES, _TRANSPOSED_COLUMNS = 256, 256
 # A vertical tile is wide enough to stream from memory, and its states stay in the cache.
 _VERTICAL_WIDTHS = 256, 2048
-_ENOUGH_TILES = 16
+_FEWEST_TILES = 16
 # Below this, no layout is slow enough to be worth a tile function of its own.
 _FEW_ELEMENTS = 1 << 14
 _FEW_LANES = 12
@@ -73,6 +84,7 @@ class Tiler:
     def __init__(
         self, kernel: Kernel, function: Callable[[Variant], TileFunction], processor: Processor
     ) -> None:
+        self.processor = processor
         self._tables, self._lanes = TableSizer(kernel, processor), processor.float_lanes
         self._function, self._operands = function, kernel.operands
         self._sizes = [operand.type.itemsize for operand in kernel.operands]
@@ -93,33 +105,29 @@ class Tiler:
             tuple(StrideClass.FIXED if stays else StrideClass.CONTIGUOUS for stays in fixed)
         )
 
-    def plan(self, layout: Layout) -> TilePlan:
+    def plan(self, layout: Layout, threads: int) -> TilePlan:
         axes = layout.axes(rows=self._has_rows)
         lanes = self._vertical_lanes(axes, layout.size) if self._has_rows else None
         if vertical := lanes is not None:
             rows, columns = axes.pop(), axes.pop(lanes)
         else:
             rows, columns = self._take_horizontal_axes(axes)
-        flat = self._may_flatten and columns.size < _SHORT_ROW <= rows.size // 2
+        flat = self._may_flatten and typical(columns.size) < _SHORT_ROW <= typical(rows.size) // 2
         variant, staged = self._choose_access(rows, columns, flat=flat, vertical=vertical)
         work = self.cost * layout.size
         is_narrow = not flat and self._suits_one_register(columns.size, work)
         index_ranges = self._tables.index_ranges(layout.cores)
         function = self._function(variant._replace(is_narrow=is_narrow, index_ranges=index_ranges))
 
-        elements = tile_work(work) // self.cost
+        elements = tile_work(work, threads) // self.cost
         if staged:
-            elements = min(elements, _BUFFERED_ELEMENTS)
+            elements = minimum(elements, _BUFFERED_ELEMENTS)
         if vertical:
-            others = math.prod(axis.size for axis in axes)
-            height, width = (
-                rows.size,
-                _vertical_width(columns.size, elements // rows.size, others, bool(staged)),
-            )
+            share = layout.size // rows.size // enough_tiles(threads, _FEWEST_TILES)
+            width = _vertical_width(columns.size, elements // rows.size, share, bool(staged))
+            height = rows.size
         else:
-            height, width = self._horizontal_tile(rows, columns, staged, elements)
-            if flat and MOST_LANES < height < rows.size:
-                height &= -MOST_LANES  # so that a tile is whole vectors
+            height, width = self._horizontal_tile(rows, columns, staged, elements, flat=flat)
 
         code, buffers = [function.code], [StagingBuffer()] * len(self._sizes)
         row_strides = list(rows.strides)
@@ -127,8 +135,7 @@ class Tiler:
         scratch = round_up(width, MOST_LANES) * per_column
         for i in staged:
             size, reads = self._sizes[i], i < self._parameters
-            # An odd number of cache lines apart, the rows do not compete for one cache set.
-            line = width * size if flat else round_up(width * size, 64) | 64
+            line = width * size if flat else odd_lines(width * size)
             row_strides[i] = 0 if vertical and not rows.strides[i] else line
             memory, buffer = (rows.strides[i], columns.strides[i]), (row_strides[i], size)
             code.append(
@@ -138,51 +145,50 @@ class Tiler:
             buffers[i] = StagingBuffer(*copies, scratch, size, *memory, row_strides[i])
             scratch += round_up(height * line, 64)
 
-        arrays = [
-            core for core, is_array in zip(layout.cores, self._cores, strict=True) if is_array
-        ]
-        words = encode(
+        arrays = compress(layout.cores, self._cores)
+        grid = make_grid(
             function.code["tile"],
             Tiling(axes, rows, columns, height, width),
             work,
             row_strides=row_strides,
             buffers=buffers,
-            cores=[word for shape, strides in arrays for word in (*shape, *strides)],
-            flat=flat,
+            parameters=tuple(word for shape, strides in arrays for word in (*shape, *strides)),
+            is_flat=flat,
         )
-        return TilePlan(words, scratch, work > WORK_PER_THREAD or self._has_loops, code)
+        return TilePlan(grid, work, scratch, code, self._has_loops)
 
-    def direct(self, rows: Axis, columns: Axis, length: int, work: int) -> TileFunction:
-        """The horizontal tile function for these axes, along which no operand needs a buffer.
-
-        The tiles are cut from rows of this `length`, in a launch of this much `work`.
-        """
+    def direct(self, rows: Axis, columns: Axis, work: Size) -> TileFunction:
+        """The horizontal tile function for these axes, along which no operand needs a buffer."""
         variant, staged = self._choose_access(rows, columns, flat=False, vertical=False)
         assert not staged
-        return self._function(variant._replace(is_narrow=self._suits_one_register(length, work)))
+        is_narrow = self._suits_one_register(columns.size, work)
+        return self._function(variant._replace(is_narrow=is_narrow))
 
-    def _suits_one_register(self, columns: int, work: int) -> bool:
+    def _suits_one_register(self, columns: Size, work: Size) -> bool:
         """Whether rows are short and end on a register's edge, as an image's channels often do."""
+        if self._has_rows or not is_static(columns):
+            return False
         ends_on_register = not columns % self._lanes and columns % (4 * self._lanes) != 0
-        is_short = columns < _NARROW_ROW and work >= _NARROW_WORK
-        return ends_on_register and is_short and not self._has_rows
+        return ends_on_register and columns < _NARROW_ROW and typical(work) >= _NARROW_WORK
 
     def _strided(self, axis: Axis) -> int:
         """How many operands would need a buffer, if the lanes went along this axis."""
         return sum(axis.strides[i] not in (0, self._sizes[i]) for i in self._in_memory)
 
-    def _vertical_lanes(self, axes: Sequence[Axis], size: int) -> int | None:
+    def _vertical_lanes(self, axes: Sequence[Axis], size: Size) -> int | None:
         """The axis to put in the lanes, if that is better than putting the row there."""
         *outer, row = axes
         if not outer:
             return None
         best = min(reversed(range(len(outer))), key=lambda n: self._strided(outer[n]))
-        is_large = size >= _FEW_ELEMENTS
-        if is_large and min(outer[best].size, row.size) < _FEW_LANES:
-            return best if outer[best].size > row.size else None
-        strided = self._strided(outer[best])
-        fits_buffers = row.size * MOST_LANES <= _BUFFERED_ELEMENTS
-        return best if strided < self._strided(row) and (fits_buffers or not strided) else None
+        columns, strided = outer[best].size, self._strided(outer[best])
+        is_better = strided < self._strided(row)
+        is_better = is_better and (not strided or row.size * MOST_LANES <= _BUFFERED_ELEMENTS)
+        # In a large launch, too short a side to fill the lanes gives way to a longer one.
+        chosen, other = (columns, row.size) if is_better else (row.size, columns)
+        if chosen < _FEW_LANES and size >= _FEW_ELEMENTS and other > chosen:
+            is_better = not is_better
+        return best if is_better else None
 
     def _take_horizontal_axes(self, axes: list[Axis]) -> tuple[Axis, Axis]:
         """Remove and return the two axes that a tile spans."""
@@ -195,7 +201,7 @@ class Tiler:
                 and columns.strides[i] not in (0, self._sizes[i])
                 for i in self._in_memory
             )
-            return is_transposed, min(axes[index].size * columns.size, 256), index
+            return is_transposed, min(typical(axes[index].size * columns.size), 256), index
 
         return axes.pop(max(range(len(axes)), key=merit)) if axes else unit, columns
 
@@ -209,7 +215,7 @@ class Tiler:
         for i, (operand, size) in enumerate(zip(self._operands, self._sizes, strict=True)):
             down, across = rows.strides[i], columns.strides[i]
             may_stay = i < self._parameters or (self._has_rows and not vertical)
-            is_contiguous = across == size and not (flat and down != columns.size * size)
+            is_contiguous = across == size and not (flat and not same(down, columns.size * size))
             if may_stay and across == 0 and not (flat and down):
                 stride_classes.append(StrideClass.FIXED)
             elif is_contiguous or isinstance(operand.declared, IndexType):
@@ -219,30 +225,37 @@ class Tiler:
             else:
                 stride_classes.append(StrideClass.CONTIGUOUS)
                 staged.append(i)
-        moves_along_rows = tuple(bool(down) or rows.size == 1 for down in rows.strides)
+        moves_along_rows = tuple(
+            vertical and (bool(down) or rows.size == 1) for down in rows.strides
+        )
         return Variant(tuple(stride_classes), moves_along_rows if vertical else None), staged
 
     def _horizontal_tile(
-        self, rows: Axis, columns: Axis, staged: Sequence[int], elements: int
-    ) -> tuple[int, int]:
+        self, rows: Axis, columns: Axis, staged: Sequence[int], elements: Size, *, flat: bool
+    ) -> tuple[Size, Size]:
         """The height and width of a tile of about this many elements."""
         transposed = [self._sizes[i] for i in staged if rows.strides[i] == self._sizes[i]]
-        if self._has_rows:
+        if self._has_rows or flat:
             width = columns.size
         elif transposed and rows.size > 1:
-            width = min(columns.size, _TRANSPOSED_COLUMNS)
-            elements = max(elements, width * _TRANSPOSED_ROW_BYTES // min(transposed))
+            width = minimum(columns.size, _TRANSPOSED_COLUMNS)
+            elements = maximum(elements, width * (_TRANSPOSED_ROW_BYTES // min(transposed)))
         else:
-            width = min(columns.size, round_up(max(elements, 1), MOST_LANES))
-        return min(rows.size, max(1, elements // width)), width
+            width = minimum(columns.size, round_up(maximum(elements, 1), MOST_LANES))
+        height = maximum(1, elements // width)
+        if flat:  # whole vectors, unless that is more than the tile should have
+            height = maximum(height // MOST_LANES * MOST_LANES, minimum(height, MOST_LANES))
+        return minimum(rows.size, height), width
 
 
-def _vertical_width(columns: int, enough: int, others: int, is_staged: bool) -> int:
-    """The widest tile that leaves the threads enough tiles, given that many `others` outside.
+def _vertical_width(columns: Size, enough: Size, share: Size, is_staged: bool) -> Size:
+    """`enough` columns are worth a tile, and up to `share` still leave the threads enough tiles.
 
-    `enough` columns are worth a tile. All are made equally wide, so that none is left narrow.
+    All are made equally wide, so that none is left narrow.
     """
     least, most = _VERTICAL_WIDTHS
-    shared = max(enough, least, columns * others // _ENOUGH_TILES)
-    tiles = max(1, round(columns / min(max(enough, MOST_LANES) if is_staged else shared, most)))
-    return min(columns, round_up(-(-columns // tiles), MOST_LANES))
+    widest = minimum(
+        maximum(enough, MOST_LANES) if is_staged else maximum(enough, least, share), most
+    )
+    tiles = maximum(1, (2 * columns + widest) // (2 * widest))
+    return minimum(columns, round_up(ceildiv(columns, tiles), MOST_LANES))

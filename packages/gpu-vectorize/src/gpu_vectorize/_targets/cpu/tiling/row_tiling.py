@@ -1,7 +1,7 @@
 """Planning the launch of a kernel whose elements each have arrays of their own, as rows do.
 
 Where it pays, each lane takes one row, and the kernel's loops run for all lanes at once. Element
-`i` of neighbouring rows must then lie side by side. Rows that do not are turned over, a tile at a
+`i` of neighbouring rows must then lie side by side. Rows that do not are transposed, a tile at a
 time, in a buffer of the thread's:
 
     memory   a0 a1 a2 a3 | b0 b1 b2 b3 | c0 ...      buffer   a0 b0 c0 ... | a1 b1 c1 ... | ...
@@ -23,8 +23,8 @@ from gpu_vectorize._targets.cpu.native.grid import (
     StagingBuffer,
     TilePlan,
     Tiling,
-    encode,
-    round_up,
+    make_grid,
+    odd_lines,
     tile_work,
 )
 from gpu_vectorize._targets.cpu.native.words import CACHE_LINE
@@ -32,6 +32,13 @@ from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TableSizer, TileFunction
 from gpu_vectorize._targets.cpu.tiling.staging import copier
 from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
+from gpu_vectorize._tensor.ir.sizes import (
+    is_static,
+    maximum,
+    minimum,
+    round_up,
+    typical,
+)
 
 # With fewer rows the lanes stand idle, and less work is not worth a second tile function.
 FEWEST_ROWS, LEAST_WORK = 8, 1 << 14
@@ -82,21 +89,23 @@ class RowTiler:
             else (StrideClass.FIXED,) * len(stride_classes)
         )
 
-    def plan(self, layout: Layout) -> TilePlan:
+    def plan(self, layout: Layout, threads: int) -> TilePlan:
         cores = [_NUMBER] * len(self._sizes)
         for position, core in zip(self._arrays, layout.cores, strict=True):
             cores[position] = core
-        return self._in_lanes(layout, cores) or self._one_by_one(layout, cores)
+        sizes = [*layout.shape, *(n for core in cores for n in (*core.shape, *core.strides))]
+        in_lanes = self._in_lanes(layout, cores, threads) if is_static(*sizes) else None
+        return in_lanes or self._one_by_one(layout, cores, threads)
 
-    def _one_by_one(self, layout: Layout, cores: Sequence[CoreDims]) -> TilePlan:
+    def _one_by_one(self, layout: Layout, cores: Sequence[CoreDims], threads: int) -> TilePlan:
         axes = layout.axes()
-        rows = axes.pop(max(range(len(axes)), key=lambda n: (min(axes[n].size, 256), n)))
+        rows = axes.pop(max(range(len(axes)), key=lambda n: (min(typical(axes[n].size), 256), n)))
         cost = self._effort(cores, ()).cost + 1
-        height = min(rows.size, max(1, tile_work(cost * layout.size) // cost))
+        height = minimum(rows.size, maximum(1, tile_work(cost * layout.size, threads) // cost))
         tiling = Tiling(axes, rows, Axis(1, (0,) * len(cores)), height, 1)
         return self._encode(layout, cores, Variant((StrideClass.FIXED,) * len(cores)), tiling, cost)
 
-    def _in_lanes(self, layout: Layout, cores: Sequence[CoreDims]) -> TilePlan | None:
+    def _in_lanes(self, layout: Layout, cores: Sequence[CoreDims], threads: int) -> TilePlan | None:
         axes = layout.axes()
 
         def merit(n: int) -> tuple[int, int, int]:
@@ -129,7 +138,7 @@ class RowTiler:
         variant = Variant(stride_classes, None, is_narrow, self._tables.index_ranges(layout.cores))
 
         lanes, cost = self._function(variant).lanes, effort.cost + 1
-        elements = max(1, tile_work(cost * layout.size) // cost)
+        elements = max(1, tile_work(cost * layout.size, threads) // cost)
         # A buffer holds one row of the tile, so a taller one must not move down.
         is_flat = rows.size == 1 or any(
             rows.strides[i] for i in self._staged(stride_classes, columns)
@@ -175,7 +184,10 @@ class RowTiler:
         )
 
     def _effort(self, cores: Sequence[CoreDims], stride_classes: tuple[StrideClass, ...]) -> Effort:
-        shapes = {self._kernel.arguments[i]: cores[i].shape for i in self._arrays}
+        shapes = {
+            self._kernel.arguments[i]: [abs(typical(n)) for n in cores[i].shape]
+            for i in self._arrays
+        }
         return estimate(self._kernel, shapes, self._varying(stride_classes))
 
     def _is_mostly_used(self, i: int, core: CoreDims, effort: Effort) -> bool:
@@ -194,8 +206,7 @@ class RowTiler:
         scratch = round_up(width, CACHE_LINE) * function.scratch_per_column
         for i in [*self._staged(variant.stride_classes, columns), *layout.scratch]:
             size, (count, stride) = self._sizes[i], _as_line(cores[i]) or (0, 1)
-            # An odd number of cache lines apart, the lines do not compete for one cache set.
-            line = round_up(round_up(width, lanes) * size, CACHE_LINE) | CACHE_LINE
+            line = odd_lines(round_up(width, lanes) * size)
             line = lanes * size if i in layout.scratch else line
             memory, buffer = (stride, columns.strides[i]), (line, size)
             is_copied = count > 0 and i not in layout.scratch
@@ -210,15 +221,16 @@ class RowTiler:
             cores[i] = CoreDims(cores[i].shape, tuple(s // stride * line for s in cores[i].strides))
             row_strides[i] = 0
             scratch += round_up(max(count, 1) * line, CACHE_LINE)
-        words = encode(
+        work = cost * layout.size
+        grid = make_grid(
             function.code["tile"],
             tiling,
-            cost * layout.size,
+            work,
             row_strides=row_strides,
             buffers=buffers,
-            cores=[word for i in self._arrays for word in (*cores[i].shape, *cores[i].strides)],
+            parameters=tuple(n for i in self._arrays for n in (*cores[i].shape, *cores[i].strides)),
         )
-        return TilePlan(words, scratch, True, code)
+        return TilePlan(grid, work, scratch, code, may_loop=True)
 
 
 def _as_line(core: CoreDims) -> tuple[int, int] | None:

@@ -15,10 +15,11 @@ from gpu_vectorize._targets.cpu.native.jit import Code, Recipe, runtime_code
 from gpu_vectorize._targets.cpu.native.words import Int, NativeFunction, Word, prefetch
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.llvm.values import lanes_of, shuffle
+from gpu_vectorize._tensor.ir.sizes import Size, is_static, same, same_sizes, typical
 
 _MOST_CHANNELS, _LONGEST_STEP = 8, 4
 _CHEAP_SHUFFLE_BYTES = 16
-# Of the blocks that are turned over. Twice as many registers are needed.
+# Of the blocks that are transposed. Twice as many registers are needed.
 _SMALL_SIDE, _LARGEST_SIDE = 4, 16
 
 
@@ -39,40 +40,42 @@ class MatrixView(NamedTuple):
 
 
 _Writer = Callable[..., None]
-Strides = tuple[int, int]  # in bytes, between rows and between columns
+Strides = tuple[Size, Size]  # in bytes, between rows and between columns
 
 
-def copier(itemsize: int, target: Strides, source: Strides, rows: int, columns: int) -> Code:
+def copier(itemsize: int, target: Strides, source: Strides, rows: Size, columns: Size) -> Code:
     """The best `copy` for these strides, and for tiles that mostly have this shape."""
     write, *options = _choose(itemsize, target, source, rows, columns)
     return _compiled(write, itemsize, *options)
 
 
 def _choose(
-    size: int, target: Strides, source: Strides, rows: int, columns: int
+    size: int, target: Strides, source: Strides, rows: Size, columns: Size
 ) -> tuple[Any, ...]:
     """A writer, and its options."""
     lanes = host().vector_bits // 8 // size
-    if target[1] == source[1] == size and columns * size >= 32:
+    height, width = abs(typical(rows)), abs(typical(columns))
+    writes_rows, reads_rows = same(target[1], size), same(source[1], size)
+    if writes_rows and reads_rows and width * size >= 32:
         return (_copy_rows,)
-    if source[0] == 0 and target == (columns * size, size):
+    if same(source[0], 0) and same_sizes(target, (columns * size, size)):
         return (_repeat_row,)
-    views = (target, source, rows, columns), (target[::-1], source[::-1], columns, rows)
+    views = (target, source, rows, width), (target[::-1], source[::-1], columns, height)
     for flipped, (to, of, count, length) in enumerate(views):
-        if 2 <= count <= _MOST_CHANNELS and 2 <= lanes <= length:
-            if of == (size, count * size) and to[1] == size:
+        if is_static(count) and 2 <= count <= _MOST_CHANNELS and 2 <= lanes <= length:
+            if same_sizes(of, (size, count * size)) and same(to[1], size):
                 return _shuffle_channels, count, True, flipped
-            if to == (size, count * size) and of[1] == size:
+            if same_sizes(to, (size, count * size)) and same(of[1], size):
                 return _shuffle_channels, count, False, flipped
-    step, rest = divmod(source[1], size)
-    if target[1] == size and 2 <= step <= _LONGEST_STEP and not rest and 2 <= lanes < columns:
+    step, rest = divmod(source[1], size) if is_static(source[1]) else (0, 0)
+    if writes_rows and 2 <= step <= _LONGEST_STEP and not rest and 2 <= lanes < width:
         return _pick_channel, step
-    side = min(lanes, _LARGEST_SIDE, 1 << min(rows, columns).bit_length() - 1)
-    if side >= 2 and target[1] == source[0] == size and source[1]:
+    side = min(lanes, _LARGEST_SIDE, 1 << min(height, width).bit_length() - 1)
+    if side >= 2 and writes_rows and same(source[0], size) and not same(source[1], 0):
         return emit_transpose, side, True
-    if side >= 2 and source[1] == target[0] == size:
+    if side >= 2 and reads_rows and same(target[0], size):
         return emit_transpose, side, False
-    return (_copy_columns if columns < 8 else emit_copy,)
+    return (_copy_columns if width < 8 else emit_copy,)
 
 
 @functools.cache
@@ -230,25 +233,25 @@ def emit_transpose(
             ends = target.moved(*corner), source.moved(*corner)
             for line in range(0 if reads else side):  # stores to so many lines at once would wait
                 prefetch(ends[0].at(0, side + line))
-            _turn_block(f, itemsize, side, *(end if reads else end.flipped for end in ends))
+            _transpose_block(f, itemsize, side, *(end if reads else end.flipped for end in ends))
 
 
-def _turn_block(
+def _transpose_block(
     f: NativeFunction, itemsize: int, side: int, target: MatrixView, source: MatrixView
 ) -> None:
     """Copy a square from a source with contiguous columns to a target with contiguous rows."""
     b, vector = f.builder, _vector(itemsize, side)
     lines = [b.load(source.at(0, i).pointer, typ=vector, align=1) for i in range(side)]
-    # Shuffles within 16 bytes are the cheapest. So small squares are turned over where they lie,
+    # Shuffles within 16 bytes are the cheapest. So small squares are transposed where they lie,
     # and then change places.
     small = min(side, max(_CHEAP_SHUFFLE_BYTES // itemsize, 1))
-    groups = [_turned(b, lines[i : i + small], 1) for i in range(0, side, small)]
+    groups = [_transposed(b, lines[i : i + small], 1) for i in range(0, side, small)]
     for first, alike in enumerate(zip(*groups, strict=True)):
-        for number, line in enumerate(_turned(b, alike, small)):
+        for number, line in enumerate(_transposed(b, alike, small)):
             b.store(line, target.at(first + number * small, 0).pointer, align=1)
 
 
-def _turned(b: ll.IRBuilder, lines: Sequence[ll.Value], unit: int) -> Sequence[ll.Value]:
+def _transposed(b: ll.IRBuilder, lines: Sequence[ll.Value], unit: int) -> Sequence[ll.Value]:
     """Transpose each square that the lines hold side by side. Its items are `unit` lanes wide.
 
     Each perfect shuffle rotates the bits of an item's (line, place) index by one position.

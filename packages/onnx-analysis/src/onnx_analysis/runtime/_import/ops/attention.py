@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import ShapeError, Tensor, attention, host, ir, ops
+from gpu_vectorize._internal import ShapeError, Tensor, attention, ir, ops
 from onnx_analysis.runtime._import.ops.indexing import gather
 from onnx_analysis.runtime._import.ops.products import has_microkernels
 from onnx_analysis.runtime._import.ops.table import lowers, require_alike
@@ -68,7 +68,7 @@ def _attention(
         modifiers.append(attention.causal(queries, keys, past + min(reach, keys)))
 
     heads_of = grouped(query), key.unsqueeze(2), value.unsqueeze(2)
-    result = ops.cast(attention.attend(*heads_of, modifiers, host()), query.type)
+    result = ops.cast(attention.attend(*heads_of, modifiers), query.type)
     result = ops.reshape(result, (batch, heads, queries, value.shape[-1]))
     if is_packed:
         result = ops.reshape(result.transpose(1, 2), (batch, queries, heads * value.shape[-1]))

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from gpu_vectorize._internal import ShapeError, Tensor, indexing, ir, ops, replaced
+from gpu_vectorize._internal import ShapeError, Size, Tensor, indexing, ir, ops, replaced, sizes
 from onnx_analysis.runtime._import.ops.table import lowers, require_alike
 from onnx_analysis.runtime._import.values import Array, Term, Unsupported, constant
 
 _COMBINATIONS = {"none": None, "add": "add", "mul": "mul", "min": "minimum", "max": "maximum"}
 
 
-def _checked(indices: Tensor, size: int, source: Term) -> Tensor:
+def _checked(indices: Tensor, size: Size, source: Term) -> Tensor:
     where = f"in {source.name!r}" if source.name else "that the model computes"
     failure = ir.Failure(IndexError, f"an index {where} is out of range")
     if not (size or indices.size):
@@ -32,10 +32,10 @@ def take(x: Tensor, axis: int, indices: Array) -> Tensor:
     if np.array_equal(flat, np.repeat(first + step * np.arange(count), repeats)):
         picked = x.slice(axis, first, None, step).slice(axis, 0, count).unsqueeze(axis + 1)
         return ops.reshape(picked.expand(replaced(picked.shape, axis + 1, repeats)), shape)
-    return _gather_along(x, axis, constant(indices.astype(np.int64)))
+    return gather_along(x, axis, constant(indices.astype(np.int64)))
 
 
-def _gather_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+def gather_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     spread = x
     for _ in range(indices.ndim):
         spread = spread.unsqueeze(axis + 1)
@@ -52,11 +52,12 @@ def _in_range(indices: Array, size: int) -> Array:
 @lowers("Gather")
 def gather(x: Tensor, indices: Term, *, axis: int = 0) -> Tensor:
     axis = x.axis(axis)
-    if indices.array is None:
-        return _gather_along(x, axis, _checked(indices.tensor, x.shape[axis], indices))
-    if not indices.shape:
-        return x.select(axis, int(indices.array))
-    return take(x, axis, _in_range(indices.array, x.shape[axis]))
+    known, size = indices.array, x.shape[axis]
+    if known is not None and known.size == 1:
+        return ops.reshape(x.select(axis, known.item()), replaced(x.shape, axis, *known.shape))
+    if known is None or known.dtype == object or not sizes.is_static(size):
+        return gather_along(x, axis, _checked(indices.tensor, size, indices))
+    return take(x, axis, _in_range(known, size))
 
 
 @lowers("GatherElements")

@@ -9,10 +9,23 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from gpu_vectorize._internal import Ints, ShapeError, Tensor, arranging, ops, strides
+from gpu_vectorize._internal import (
+    Ints,
+    Shape,
+    ShapeError,
+    Size,
+    Tensor,
+    arranging,
+    ir,
+    ops,
+    sizes,
+    strides,
+)
 from onnx_analysis import _geometry
-from onnx_analysis.runtime._import.ops.table import axes_of, lowers
+from onnx_analysis.runtime._import.ops.table import KnownTerm, axes_of, lowers
 from onnx_analysis.runtime._import.values import Array, Term, constant, element_type
+
+_LONGEST_STEP = 1 << 40  # beyond any axis, and still safe to multiply by a stride
 
 
 @lowers("Identity")
@@ -21,49 +34,58 @@ def _identity(x: Term) -> Term:
 
 
 @lowers("Shape")
-def _shape(x: Term, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(x.shape[start:end], np.int64)
+def _shape(x: Term, *, start: int = 0, end: int | None = None) -> Tensor:
+    shape = x.shape[start:end]
+    if sizes.is_static(*shape):
+        return constant(np.array(shape, np.int64))
+    return ops.concat([ops.scalar(size, ir.i64).expand((1,)) for size in shape], 0)
 
 
 @lowers("Size")
-def _size(x: Term) -> Array:
-    return np.array(math.prod(x.shape), np.int64)
+def _size(x: Term) -> Tensor:
+    return ops.scalar(math.prod(x.shape), ir.i64)
 
 
-def _sizes(shape: Ints) -> Ints:
-    if min(shape, default=0) < 0:
+def _sizes(shape: Shape) -> Shape:
+    if any(size < 0 for size in shape):
         raise ShapeError(f"{shape} has a negative size")
     return shape
 
 
 @lowers("ConstantOfShape")
-def _constant_of_shape(shape: Ints, *, value: Array | None = None) -> Array:
-    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), _sizes(shape))
+def _constant_of_shape(shape: Shape, *, value: Array | None = None) -> Tensor:
+    return constant(np.zeros((), np.float32) if value is None else value.reshape(())).expand(
+        _sizes(shape)
+    )
 
 
 @lowers("Range")
-def _range(start: Array, limit: float, delta: float, *, stash_type: int = 1) -> Array:
-    first = start.item()
-    if not delta or not math.isfinite(steps := (limit - first) / delta):
-        raise ShapeError(f"no range goes from {first} to {limit} by {delta}")
-    count = -((first - limit) // delta) if isinstance(delta, int) else math.ceil(steps)
-    return np.asarray(first + np.arange(max(count, 0)) * delta, start.dtype)
+def _range(start: KnownTerm, limit: Size, delta: float, *, stash_type: int = 1) -> Tensor:
+    assert start.array is not None
+    first, type_ = start.array.item(), start.tensor.type
+    if type_.kind == "float":
+        if not delta or not math.isfinite(steps := (float(limit) - float(first)) / float(delta)):
+            raise ShapeError(f"no range goes from {first} to {limit} by {delta}")
+        return arranging.arange(first, delta, max(math.ceil(steps), 0), type_)
+    if not delta:
+        raise ShapeError(f"no range goes from {first} to {limit} by 0")
+    return arranging.arange(first, delta, max(-((first - limit) // delta), 0), type_)
 
 
 @lowers("EyeLike")
 def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    height, width = x.shape
-    return ops.cast(
-        constant(np.eye(height, width, k, bool)), element_type(dtype) if dtype else x.type
-    )
+    (_, _), type_ = x.shape, element_type(dtype) if dtype else x.type
+    row, column = (ops.index_along(axis, x.shape) for axis in range(2))
+    is_on = ops.map(lambda i, j, shift: (j - i).eq(shift), row, column, ops.scalar(k, ir.i64))
+    return ops.cast(is_on, type_)
 
 
 @lowers("Reshape")
-def _reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
-    sizes = [x.shape[axis] if not (size or allowzero) else size for axis, size in enumerate(shape)]
-    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0:
-        sizes[sizes.index(-1)] = x.size // rest
-    return ops.reshape(x, _sizes(tuple(sizes)))
+def _reshape(x: Tensor, shape: Shape, *, allowzero: int = 0) -> Tensor:
+    new = [x.shape[axis] if not (size or allowzero) else size for axis, size in enumerate(shape)]
+    if new.count(-1) == 1 and (rest := -math.prod(new)) > 0:
+        new[new.index(-1)] = x.size // rest
+    return ops.reshape(x, _sizes(tuple(new)))
 
 
 @lowers("Flatten")
@@ -90,28 +112,28 @@ def _transpose(x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 
 @lowers("Expand")
-def _expand(x: Tensor, shape: Ints) -> Tensor:
+def _expand(x: Tensor, shape: Shape) -> Tensor:
     return x.expand(strides.broadcast_shapes(x.shape, _sizes(shape)))
 
 
 @lowers("Tile", since=6)
-def _tile(x: Tensor, repeats: Ints) -> Tensor:
+def _tile(x: Tensor, repeats: Shape) -> Tensor:
     if len(repeats) != x.ndim:
         raise ShapeError(f"the repeats {repeats} do not fit the shape {x.shape}")
     return arranging.tile(x, _sizes(repeats))
 
 
 @lowers("Slice")
-def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ()) -> Tensor:
+def _slice(x: Tensor, starts: Shape, ends: Shape, axes: Ints = (), steps: Ints = ()) -> Tensor:
     count = len(starts)
     for axis, start, end, step in zip(
         axes_of(x, axes or range(count)), starts, ends, steps or [1] * count, strict=True
     ):
         size = x.shape[axis]
         # Unlike Python, ONNX moves a start that lies before the axis to its first element.
-        start = max(start, -size)
-        stop = None if end in _geometry.ENDLESS else end  # backwards too
-        x = x.slice(axis, start, stop, max(-size - 1, min(step, size + 1)))
+        start = max(start, -size) if start < 0 else start
+        stop = None if sizes.is_static(end) and end in _geometry.ENDLESS else end  # backwards too
+        x = x.slice(axis, start, stop, max(-_LONGEST_STEP, min(step, _LONGEST_STEP)))
     return x
 
 
@@ -123,11 +145,11 @@ def _concat(*parts: Tensor, axis: int = 1) -> Tensor:
 
 @lowers("Split", since=2)
 def _split(
-    x: Tensor, split: Ints = (), *, axis: int = 0, num_outputs: int = 0, outputs: Sequence[bool]
+    x: Tensor, split: Shape = (), *, axis: int = 0, num_outputs: int = 0, outputs: Sequence[bool]
 ) -> list[Tensor]:
     axis, count = x.axis(axis), len(outputs)
     size = x.shape[axis]
-    each = -(-size // count)
+    each = sizes.ceildiv(size, count)
     split = split or (*[each] * (count - 1), size - each * (count - 1))
     if sum(_sizes(split)) != size or len(split) != count:
         raise ShapeError(f"an axis of {size} does not fall into {count} parts of {split}")
@@ -137,7 +159,7 @@ def _split(
 @lowers("Pad", since=2)
 def _pad(
     x: Tensor,
-    pads: Ints,
+    pads: Shape,
     constant_value: Tensor | None = None,
     axes: Ints | None = None,
     *,
@@ -159,7 +181,7 @@ def _pad(
 
 
 @lowers("Trilu")
-def _trilu(x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
+def _trilu(x: Tensor, k: Size = 0, *, upper: int = 1) -> Tensor:
     return ops.cast(arranging.triangle(ops.widened(x), k, upper=bool(upper)), x.type)
 
 

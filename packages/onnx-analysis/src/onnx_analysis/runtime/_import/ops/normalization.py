@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from gpu_vectorize._internal import Ints, Tensor, normalization, op, ops, pooling, statistics
+from gpu_vectorize._internal import (
+    Ints,
+    Tensor,
+    Window,
+    normalization,
+    op,
+    ops,
+    pooling,
+    statistics,
+)
 from onnx_analysis.runtime._import.ops.table import axes_of, lowers
 from onnx_analysis.runtime._import.values import Unsupported, element_type
 
@@ -88,7 +97,7 @@ def _local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     wide = ops.widened(x).move_axis(1, -1)
-    window = pooling.Window(max(size, 1), 1, 1, (size - 1) // 2, x.shape[1])
+    window = Window(max(size, 1), 1, 1, (size - 1) // 2, x.shape[1])
     energy = pooling.pool("add", ops.multiply(wide, wide), [window])
     options = alpha / size, beta, bias
     result = ops.map(lambda a, e, k, p, c: a * op("pow", e * k + c, -p), wide, energy, *options)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from gpu_vectorize._internal import (
     ShapeError,
     Tensor,
-    contraction,
-    host,
     ir,
+    matmul,
     ops,
     statistics,
 )
@@ -32,8 +31,8 @@ def product(left: Tensor, right: Tensor, has_fallback: bool) -> Tensor:
     require_alike(left, right)
     if left.shape[-1] != right.shape[-2]:
         raise ShapeError(f"matrices of the shapes {left.shape} and {right.shape} do not multiply")
-    if has_microkernels(left) and left.size and right.size:
-        return contraction.matmul(left, right, host())
+    if has_microkernels(left):
+        return matmul(left, right)
     terms = ops.multiply(ops.widened(left).unsqueeze(-1), ops.widened(right).unsqueeze(-3))
     if has_fallback and terms.size > _MOST_PLAIN_MACS:
         raise Unsupported(LIBRARY_IS_BEST)

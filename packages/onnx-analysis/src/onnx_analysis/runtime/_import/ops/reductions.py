@@ -101,10 +101,9 @@ def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _along_rows(name: str, compute: _Reduction) -> None:
     @lowers(name)
     def lower(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-        if opset >= 13:
-            rows, axes = x, axes_of(x, [-1 if axis is None else axis])
-        else:  # all the axes from `axis` on are one row
-            rows, axes = flatten(x, axis=1 if axis is None else axis), [1]
+        rows, axes = x, axes_of(x, [(-1 if opset >= 13 else 1) if axis is None else axis])
+        if opset < 13 and axes != [x.ndim - 1]:  # all the axes from that one on are one row
+            rows, axes = flatten(x, axis=axes[0]), [1]
         return ops.reshape(ops.cast(compute(ops.widened(rows), axes), x.type), x.shape)
 
 

@@ -1,25 +1,45 @@
-"""Resize, one axis at a time. The places and weights of the samples are tables, made in NumPy."""
+"""Resize, one axis at a time. The places and weights of the samples are small tensors."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 
-import numpy as np
-
-from gpu_vectorize._internal import Ints, Tensor, normalization, ops, statistics
+from gpu_vectorize._internal import (
+    Interpreter,
+    Ints,
+    Shape,
+    Tensor,
+    Value,
+    ir,
+    normalization,
+    op,
+    ops,
+    replaced,
+    statistics,
+)
+from gpu_vectorize._internal import sizes as symbolic
 from onnx_analysis import _geometry
-from onnx_analysis.runtime._import.ops.indexing import take
+from onnx_analysis.runtime._import.ops.indexing import gather_along, take
 from onnx_analysis.runtime._import.ops.table import Floats, axes_of, lowers
-from onnx_analysis.runtime._import.values import Array, Unsupported, constant
+from onnx_analysis.runtime._import.values import Unsupported
 
 _MOST_UNROLLED_TAPS = 4
 _TIE = 1e-6  # ONNX Runtime counts a place this near to a half as one
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda place: np.ceil(place.astype(float) - 0.5 - _TIE),
-    "round_prefer_ceil": lambda place: np.floor(place.astype(float) + 0.5 + _TIE),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "round_prefer_floor": lambda place: op("ceil", place.cast(ir.f64) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda place: op("floor", place.cast(ir.f64) + 0.5 + _TIE),
+    "floor": lambda place: op("floor", place),
+    "ceil": lambda place: op("ceil", place),
+}
+# With a whole factor, these repeat each element that often.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    *(
+        (transformation, rounding)
+        for transformation in ("half_pixel", "pytorch_half_pixel")
+        for rounding in ("round_prefer_floor", "round_prefer_ceil")
+    ),
 }
 
 
@@ -28,7 +48,7 @@ def _resize(
     x: Tensor,
     roi: Floats = (),
     scales: Floats = (),
-    sizes: Ints = (),
+    sizes: Shape = (),
     *,
     mode: str = "nearest",
     coordinate_transformation_mode: str = "half_pixel",
@@ -43,44 +63,65 @@ def _resize(
     if mode != "nearest" and x.type.kind != "float":
         raise Unsupported("it interpolates integers")
     resized, result = axes_of(x, axes or range(x.ndim)), ops.widened(x)
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    transformation = coordinate_transformation_mode
+    crops = transformation == "tf_crop_and_resize"
     roi = roi if crops and roi else (0.0,) * len(resized) + (1.0,) * len(resized)
-    targets = _geometry.resized(
-        [x.shape[a] for a in resized], scales, sizes, keep_aspect_ratio_policy
-    )
+    lengths = [x.shape[axis] for axis in resized]
+    targets = _geometry.resized(lengths, scales, sizes, keep_aspect_ratio_policy)
     regions = zip(roi[: len(resized)], roi[len(resized) :], strict=True)
-    inside = np.ones((1,) * x.ndim, bool)
+    inside = []
     # The last axis goes first, while the tensor is small: only there are the loads scattered.
-    for axis, (size, scale), region in sorted(zip(resized, targets, regions, strict=True))[::-1]:
+    for axis, (size, factor), region in sorted(zip(resized, targets, regions, strict=True))[::-1]:
         length = x.shape[axis]
-        if scale == 1 and region == (0, 1):
+        times = symbolic.exact_quotient(size, length) if length else None
+        is_whole = times is not None and symbolic.is_static(times) and factor in (None, times)
+        if (
+            is_whole
+            and region == (0, 1)
+            and (times == 1 or (mode == "nearest" and (transformation, nearest_mode) in _REPEATING))
+        ):
+            copies = result.unsqueeze(axis + 1).expand(
+                replaced(result.shape, axis, length, times or 0)
+            )
+            result = ops.reshape(copies, replaced(result.shape, axis, size))
             continue
-        places = _source_places(coordinate_transformation_mode, length, size, scale, *region)
+        old, new = (ops.scalar(n, ir.f32) for n in (length, size))
+        scale = (
+            ops.map(Value.__truediv__, new, old)
+            if factor is None
+            else ops.scalar(float(factor), ir.f32)
+        )
+        numbers = ops.cast(ops.iota(size), ir.f32), scale, old, new
+        places = ops.map(_source_place, *numbers, transformation, size == 1, *region)
         if mode == "nearest":
-            nearest = _ROUNDINGS[nearest_mode](places).astype(np.int64)
-            result = take(result, axis, nearest.clip(0, length - 1))
+            result = _sampled(result, axis, ops.map(_ROUNDINGS[nearest_mode], places))
         else:
-            stretch = min(float(scale), 1) if antialias else 1
-            taps, weights = _samples(places, mode, stretch, cubic_coeff_a)
-            if exclude_outside:
-                weights *= (taps >= 0) & (taps < length)
-            weights /= np.where(weights.sum(1, keepdims=True), weights.sum(1, keepdims=True), 1)
-            result = _weighted(result, axis, taps.clip(0, length - 1), weights)
+            shrinks = antialias and (size < length if factor is None else factor < 1)
+            stretch = float(factor or int(size) / int(length)) if shrinks else 1.0
+            taps, weights = _samples(places, old, mode, stretch, cubic_coeff_a, exclude_outside)
+            result = _weighted(result, axis, taps, ops.cast(weights, result.type))
         if crops:
-            inside = inside & _along((places >= 0) & (places <= length - 1), axis, x.ndim)
-    if not inside.all():
-        outside = ops.scalar(extrapolation_value, result.type)
-        result = ops.map(lambda a, keep, b: keep.select(a, b), result, constant(inside), outside)
+            is_inside = ops.map(lambda at, n: (at >= 0) & (at <= n - 1), places, old)
+            inside.append(_along(is_inside, axis, x.ndim))
+    for each in inside:
+        result = ops.map(Value.select, each, result, ops.scalar(extrapolation_value, result.type))
     return ops.cast(result, x.type)
 
 
-def _source_places(
-    mode: str, length: int, size: int, scale: np.float32, start: float, end: float
-) -> Array:
-    """Where each new element lies on the old axis. Runtimes round this to float32."""
-    at, last = np.arange(size, dtype=np.float32), length - 1
+def _source_place(
+    at: Value,
+    scale: Value,
+    length: Value,
+    size: Value,
+    mode: str,
+    is_one: bool,
+    start: float,
+    end: float,
+) -> Value:
+    """Where a new element lies on the old axis. Runtimes round this to float32."""
+    last = length - 1
     match mode:
-        case "pytorch_half_pixel" | "align_corners" if size == 1:
+        case "pytorch_half_pixel" | "align_corners" if is_one:
             return at
         case "half_pixel" | "pytorch_half_pixel":
             return (at + 0.5) / scale - 0.5
@@ -92,38 +133,64 @@ def _source_places(
             return at / scale
         case "tf_half_pixel_for_nn":
             return (at + 0.5) / scale
-        case "tf_crop_and_resize" if size == 1:
+        case "tf_crop_and_resize" if is_one:
             return at + 0.5 * (start + end) * last
         case "tf_crop_and_resize":
             return start * last + at * (end - start) * last / (size - 1)
     raise ValueError(f"{mode!r} is no coordinate transformation")
 
 
-def _samples(places: Array, mode: str, stretch: float, a: float) -> tuple[Array, Array]:
-    """The old elements around each place, and their weights. A `stretch` under 1 adds some."""
+def _samples(
+    places: Tensor, length: Tensor, mode: str, stretch: float, a: float, excludes_outside: int
+) -> tuple[Tensor, Tensor]:
+    """The old elements around each place, and their weights, with a row for each tap.
+
+    A `stretch` under 1 adds some.
+    """
     reach = math.ceil({"linear": 1, "cubic": 2}[mode] / stretch)
-    taps = np.floor(places).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
-    d = abs(taps - places.astype(np.float64)[:, None]) * stretch
+    offsets = ops.cast(ops.iota(2 * reach), ir.f64).unsqueeze(1)
+    wide = ops.cast(places, ir.f64)
+    taps = ops.map(lambda at, n, first: op("floor", at) + n + first, wide, offsets, 1 - reach)
+    weights = ops.map(_weight, taps, wide, ops.scalar(stretch, ir.f64), mode, a)
+    if excludes_outside:
+        weights = ops.map(
+            lambda w, at, n: ((at >= 0) & (at < n.cast(ir.f64))).select(w, 0), weights, taps, length
+        )
+    totals = statistics.reduce("add", weights, [0])
+    return taps, ops.map(lambda w, total: w / total.eq(0).select(1, total), weights, totals)
+
+
+def _weight(tap: Value, place: Value, stretch: Value, mode: str, a: float) -> Value:
+    d = abs(tap - place) * stretch
     if mode == "linear":
-        return taps, np.maximum(1 - d, 0)
+        return op("maximum", 1 - d, 0)
     # Keys' cubic convolution.
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-    return taps, np.where(d <= 1, near, np.where(d < 2, far, 0))
+    return (d <= 1).select(near, (d < 2).select(far, 0))
 
 
-def _weighted(x: Tensor, axis: int, taps: Array, weights: Array) -> Tensor:
-    weights = weights.astype(x.type.dtype)
-    if taps.shape[1] > _MOST_UNROLLED_TAPS:
-        terms = ops.multiply(take(x, axis, taps.T), constant(_along(weights.T, axis, x.ndim + 1)))
+def _sampled(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """The elements at some whole places along an axis, or at its nearest end."""
+    last = ops.scalar(x.shape[axis] - 1, ir.i64)
+    indices = ops.map(
+        lambda at, n: op("maximum", op("minimum", at.cast(ir.i64), n), 0), places, last
+    )
+    known = Interpreter().evaluate(indices) if symbolic.is_static(x.shape[axis]) else None
+    return gather_along(x, axis, indices) if known is None else take(x, axis, known)
+
+
+def _weighted(x: Tensor, axis: int, taps: Tensor, weights: Tensor) -> Tensor:
+    if taps.shape[0] > _MOST_UNROLLED_TAPS:
+        terms = ops.multiply(_sampled(x, axis, taps), _along(weights, axis, x.ndim + 1))
         return statistics.reduce("add", terms, [axis]).squeeze(axis)
     total = None
-    for indices, factors in zip(taps.T, weights.T.copy(), strict=True):
-        factor = constant(_along(factors, axis, x.ndim))
-        total = normalization.affine(take(x, axis, indices), factor, total)
+    for n in range(taps.shape[0]):
+        factor = _along(weights.select(0, n), axis, x.ndim)
+        total = normalization.affine(_sampled(x, axis, taps.select(0, n)), factor, total)
     assert total is not None
     return total
 
 
-def _along(table: Array, axis: int, ndim: int) -> Array:
+def _along(table: Tensor, axis: int, ndim: int) -> Tensor:
     """A table shaped to broadcast from `axis` on."""
-    return table.reshape(*table.shape, *[1] * (ndim - axis - table.ndim))
+    return ops.reshape(table, (*table.shape, *[1] * (ndim - axis - table.ndim)))

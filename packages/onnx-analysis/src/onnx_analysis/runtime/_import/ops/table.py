@@ -4,10 +4,10 @@
     def _tile(x: Tensor, repeats: Ints, *, some_attribute: int = 0) -> Tensor: ...
 
 Positional parameters are the operands, or the attributes that older opsets have in their place. One
-annotated `Array`, `Ints`, `Floats`, `int` or `float` must be known while tracing. A `Term` may be
-known or not, and any other operand is a `Tensor`. Keyword parameters are attributes; a node with
-any other is not compiled. A rule may also take `opset`, `outputs` (which results are named) and
-`has_fallback`.
+annotated `Array`, `Ints`, `Floats`, `int` or `float` must be known while tracing. So must a
+`Shape`, a `Size` or a `KnownTerm`, which may be symbolic. A `Term` need not be, and any other is a
+`Tensor`. Keyword parameters are attributes; a node with any other is not compiled. A rule may also
+take `opset`, `outputs` (which results are named) and `has_fallback`.
 """
 
 from __future__ import annotations
@@ -16,10 +16,13 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from gpu_vectorize._internal import ShapeError, Tensor
 from onnx_analysis.runtime._import.values import Array, Call, Term
 
 Floats: TypeAlias = tuple[float, ...]
+KnownTerm: TypeAlias = Term
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 # The last opset whose operators the rules were written against.
@@ -27,10 +30,18 @@ NEWEST_OPSET = 29
 LIBRARY_IS_BEST = "ONNX Runtime's library does it best"
 
 _CONTEXT = ("opset", "outputs", "has_fallback")
+
+
+def _numbers(array: Array) -> Array:
+    return array.astype(np.int64) if array.dtype == object else array
+
+
 _READERS: dict[str, Callable[[Array], Any]] = {
-    "Array": lambda array: array,
-    **dict.fromkeys(("Ints", "Floats"), lambda array: tuple(array.ravel().tolist())),
-    **dict.fromkeys(("int", "float"), lambda array: array.item()),
+    "Array": _numbers,
+    **dict.fromkeys(("Ints", "Floats"), lambda array: tuple(_numbers(array).ravel().tolist())),
+    **dict.fromkeys(("int", "float"), lambda array: _numbers(array).item()),
+    "Shape": lambda array: tuple(array.ravel().tolist()),
+    "Size": lambda array: array.item(),
 }
 
 
@@ -50,10 +61,10 @@ class Rule:
         return [
             position
             for position, (kind, term) in enumerate(zip(self._kinds, call.operands, strict=False))
-            if kind in _READERS and term and term.array is None
+            if (kind in _READERS or kind == "KnownTerm") and term and term.array is None
         ]
 
-    def __call__(self, call: Call, *, has_fallback: bool) -> Sequence[Tensor | Array | Term]:
+    def __call__(self, call: Call, *, has_fallback: bool) -> Sequence[Tensor | Term]:
         attributes, operands = dict(call.attributes), []
         for position, term in enumerate(call.operands):
             if position >= len(self._operands):
@@ -74,7 +85,7 @@ def _read(term: Term, kind: str) -> Any:
     if kind in _READERS:
         assert term.array is not None
         return _READERS[kind](term.array)
-    return term if kind == "Term" else term.tensor
+    return term if kind.endswith("Term") else term.tensor
 
 
 RULES: dict[str, Rule] = {}

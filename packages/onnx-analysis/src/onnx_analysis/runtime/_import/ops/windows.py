@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from gpu_vectorize._internal import (
     Ints,
     ShapeError,
     Tensor,
+    Window,
+    arranging,
     convolution,
-    host,
     ir,
     normalization,
     op,
@@ -27,13 +24,13 @@ from onnx_analysis import _geometry
 from onnx_analysis._geometry import Sliding
 from onnx_analysis.runtime._import.ops.products import has_microkernels
 from onnx_analysis.runtime._import.ops.table import lowers, require_alike
-from onnx_analysis.runtime._import.values import Unsupported, constant
+from onnx_analysis.runtime._import.values import Unsupported
 
 _PLACEMENT = "strides dilations pads auto_pad"
 
 
-def _windows(axes: Sequence[Sliding]) -> list[pooling.Window]:
-    return [pooling.Window(x.size, x.step, x.dilation, x.before, x.count) for x in axes]
+def _windows(axes: Sequence[Sliding]) -> list[Window]:
+    return [Window(x.size, x.step, x.dilation, x.before, x.count) for x in axes]
 
 
 def _pooling_windows(x: Tensor, placement: Mapping[str, Any]) -> list[Sliding]:
@@ -66,10 +63,7 @@ def _convolution(
 ) -> Tensor:
     _require_kernels(x, weight, bias, kernel_shape)
     windows = _windows(_geometry.sliding(x.shape[2:], weight.shape[2:], **placement))
-    if not (x.size and weight.size):
-        shape = (x.shape[0], weight.shape[0], *(each.count for each in windows))
-        return _biased(ops.full(shape, 0, ir.f32), bias, x.type)
-    return _biased(convolution.convolve(x, weight, windows, group, host()), bias, x.type)
+    return _biased(convolution.convolve(x, weight, windows, group), bias, x.type)
 
 
 @lowers("ConvTranspose", takes=f"{_PLACEMENT} output_padding output_shape")
@@ -84,10 +78,7 @@ def _transposed_convolution(
 ) -> Tensor:
     _require_kernels(x, weight, bias, kernel_shape)
     axes = _geometry.transposed(x.shape[2:], weight.shape[2:], **placement)
-    if not (x.size and weight.size):
-        shape = (x.shape[0], weight.shape[1] * group, *(each.count for each in axes))
-        return _biased(ops.full(shape, 0, ir.f32), bias, x.type)
-    result = convolution.convolve_transposed(x, weight, _windows(axes), group, host())
+    result = convolution.convolve_transposed(x, weight, _windows(axes), group)
     return _biased(result, bias, x.type)
 
 
@@ -101,28 +92,24 @@ def _max_pool(
         return [ops.cast(pooled, x.type)]
     if storage_order:
         raise Unsupported("there is no kernel for indices in column-major order")
-    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(windows))
-    starts, places = (
-        constant(planes * math.prod(x.shape[2:])),
-        pooling.arg_pool(wide, windows, pooled),
-    )
+    planes = arranging.arange(0, math.prod(x.shape[2:]), math.prod(x.shape[:2]), ir.i64)
+    starts = ops.reshape(planes, (*x.shape[:2], *[1] * len(windows)))
+    places = pooling.arg_pool(wide, windows, pooled)
     return [ops.cast(pooled, x.type), ops.map(lambda a, b: a + b, places, starts)]
 
 
 @lowers("AveragePool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
 def _average_pool(x: Tensor, *, count_include_pad: int = 0, **placement: Any) -> Tensor:
     axes, wide = _pooling_windows(x, placement), ops.widened(x)
-    counts = []
-    for length, axis in zip(x.shape[2:], axes, strict=True):
-        size, step, dilation, before, after, count = dataclasses.astuple(axis)
-        places = np.add.outer(np.arange(count) * step - before, np.arange(size) * dilation)
-        if count_include_pad and dilation > 1 and count and places.max() >= length + after:
-            raise Unsupported("ONNX and its runtime disagree on a dilated window past the padding")
-        low, high = (-before, length + after) if count_include_pad else (0, length)
-        counts.append(((places >= low) & (places < high)).sum(1))
-    sizes = np.maximum(functools.reduce(np.multiply.outer, counts), 1).astype(wide.type.dtype)
+    if count_include_pad and any(
+        axis.dilation > 1 and window.reach > axis.before + length + axis.after
+        for length, axis, window in zip(x.shape[2:], axes, _windows(axes), strict=True)
+    ):
+        raise Unsupported("ONNX and its runtime disagree on a dilated window past the padding")
+    margins = [(each.before, each.after) if count_include_pad else (0, 0) for each in axes]
+    counts = pooling.window_sizes(wide, _windows(axes), margins)
     totals = pooling.pool("add", wide, _windows(axes))
-    return ops.cast(ops.map(lambda total, n: total / n, totals, constant(sizes)), x.type)
+    return ops.cast(ops.map(lambda total, n: total / op("maximum", n, 1), totals, counts), x.type)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:

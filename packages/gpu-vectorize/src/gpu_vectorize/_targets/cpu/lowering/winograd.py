@@ -7,8 +7,11 @@ Along one axis, two outputs of the taps `g` over the inputs `d` take four produc
     m2 = (d2 - d1) (g0 - g1 + g2) / 2
     m3 = (d3 - d1) g2
 
-Along both, a 2 x 2 tile takes 16 and not 36. Summed over the channels, each is a matrix product.
+Along both, a 2 x 2 tile takes 16 and not 36. Summed over the channels, each is a matmul.
 Larger tiles save more, but round worse than the direct sum does.
+
+The differences turn an infinite input into NaNs, where the direct sum stays infinite. So this is a
+speculation: a result that is not finite fails the launch, and the call is repeated without it.
 """
 
 from __future__ import annotations
@@ -18,12 +21,14 @@ from collections.abc import Sequence
 
 from gpu_vectorize._functions import op
 from gpu_vectorize._ir import Value, f32, i32
-from gpu_vectorize._targets.cpu.processor import Processor
+from gpu_vectorize._targets.cpu.lowering.matmul import Context, lower_matmul
 from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.launches import Misspeculation
+from gpu_vectorize._tensor.ir.nodes import Window
+from gpu_vectorize._tensor.ir.sizes import ceildiv
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import pooling
-from gpu_vectorize._tensor.library.contraction import is_constant, matmul
 
 # Below these, the transforms or the larger weights cost more than the products save.
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 32
@@ -31,27 +36,28 @@ _FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 32
 _MOST_ELEMENTS = 1 << 22
 
 
-def is_worthwhile(x: Tensor, weight: Tensor, windows: Sequence[pooling.Window]) -> bool:
+def is_worthwhile(x: Tensor, weight: Tensor, windows: Sequence[Window], context: Context) -> bool:
     pixels = x.shape[0] * math.prod(each.count for each in windows)
     return (
         [(each.size, each.step, each.dilation) for each in windows] == [(3, 1, 1)] * 2
-        and is_constant(weight.node)
+        and context.speculate
+        and context.is_frozen(weight.node)
         and x.shape[1] == weight.shape[1]
         and min(weight.shape[:2]) >= _FEWEST_CHANNELS
         and _FEWEST_PIXELS <= pixels <= _MOST_ELEMENTS // sum(weight.shape[:2])
     )
 
 
-def tile_windows(windows: Sequence[pooling.Window]) -> list[pooling.Window]:
+def tile_windows(windows: Sequence[Window]) -> list[Window]:
     """The 4 x 4 inputs of each tile."""
-    return [pooling.Window(4, 2, 1, each.before, -(-each.count // 2)) for each in windows]
+    return [Window(4, 2, 1, each.before, ceildiv(each.count, 2)) for each in windows]
 
 
-def convolve(patches: Tensor, weight: Tensor, processor: Processor) -> Tensor:
+def convolve(patches: Tensor, weight: Tensor, context: Context) -> Tensor:
     """From (batch, channels, tiles down, tiles across, 4, 4) to (batch, rows, columns, filters)."""
     (batch, channels, down, across, _, _), filters = patches.shape, weight.shape[0]
     inputs = ops.reshape(_transformed_inputs(patches), (4, 4, batch * down * across, channels))
-    products = matmul(inputs, _transformed_weights(weight), processor)
+    products = lower_matmul(inputs, _transformed_weights(weight), context)
     tiles = _outputs(ops.reshape(products, (4, 4, batch, down, across, filters)))
     return ops.reshape(tiles, (batch, 2 * down, 2 * across, filters))
 
@@ -64,7 +70,7 @@ def _transformed_inputs(patches: Tensor) -> Tensor:
 
     views = [y for x in terms(patches.permute((4, 5, 0, 2, 3, 1)), 0) for y in terms(x, 2)]
     row, column = (_index(axis, 4, 7).split_axis(axis, 2, 2) for axis in (0, 2))
-    return ops.map(_input, row, column, *views, strides=row_major(views[0].shape))
+    return ops.map(_input, row, column, *views, strides=row_major(views[0].shape), stored=(2,))
 
 
 def _input(row: Value, column: Value, *d: Value) -> Value:
@@ -73,7 +79,7 @@ def _input(row: Value, column: Value, *d: Value) -> Value:
 
 
 def _transformed_weights(weight: Tensor) -> Tensor:
-    taps = pooling.taps(ops.cast(weight, f32).transpose(0, 1), 2)
+    taps = pooling.taps(weight.transpose(0, 1), 2)
     shape = (4, 4, *taps[0].shape)
     return ops.map(_weight, _index(0, 4, 4), _index(1, 4, 4), *taps, strides=row_major(shape))
 
@@ -98,7 +104,9 @@ def _output(row: Value, column: Value, *m: Value) -> Value:
     def line(n: Value, first: Value, middle: Value, last: Value) -> Value:
         return _sum_or_difference(n.eq(0), first, middle) + last
 
-    return line(row, *(line(column, *m[start : start + 3]) for start in (0, 3, 6)))
+    result = line(row, *(line(column, *m[start : start + 3]) for start in (0, 3, 6)))
+    result.builder.check(abs(result) < math.inf, Misspeculation, "a convolution is not finite")
+    return result
 
 
 def _sum_or_difference(adds: Value, a: Value, b: Value) -> Value:

@@ -1,0 +1,155 @@
+"""The arrays that plans prepare from frozen weights. A model's plans share them.
+
+A prepared array lives while some plan has a use for it, and the weights that it came from exist.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from gpu_vectorize._runtime.arenas import aligned_bytes
+from gpu_vectorize._runtime.cache import planning_lock
+from gpu_vectorize._tensor.ir.interpreter import MOST_ELEMENTS
+from gpu_vectorize._tensor.pipeline import compile_preparation
+from gpu_vectorize._tensor.schedule.codegen import Compiler
+from gpu_vectorize._tensor.schedule.plan import Preparation
+
+Array: TypeAlias = NDArray[Any]
+
+
+class Source(NamedTuple):
+    """One weight. `identity` finds what was prepared from it, which holds while `state` stays.
+
+    That is dropped when `owner` is, if there is one. Without one, the source itself is kept.
+    """
+
+    address: int
+    identity: Hashable
+    state: Hashable = None
+    owner: Any = None
+
+
+class FrozenInputs(Protocol):
+    """How a front end whose weights are arguments tells them apart."""
+
+    def fingerprint(self, arrays: Sequence[Any]) -> Hashable:
+        """It is asked for in each call, and must differ wherever a `source` would."""
+
+    def source(self, array: Any) -> Source: ...
+
+
+class _Entry(NamedTuple):
+    array: Array
+    states: tuple[Hashable, ...]
+    constants: Sequence[Array]  # kept, so that no other array takes one's address
+
+
+class _Recipe:
+    """One way to prepare an array, and the arrays that it has given."""
+
+    def __init__(self, compiler: Compiler, preparation: Preparation) -> None:
+        self._compiler, self._preparation = compiler, preparation
+        self.entries: dict[tuple[Hashable, ...], _Entry] = {}
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[Callable[..., None], int]:
+        plan = compile_preparation(self._compiler, self._preparation)
+        return self._compiler.target.link(plan.commands, plan.arguments)(()), plan.arena_bytes
+
+    def run(self, addresses: Sequence[int]) -> Array:
+        (launch, arena_bytes), array = self._compiled, aligned_bytes(self._preparation.nbytes)
+        launch(*addresses, array, aligned_bytes(arena_bytes))
+        return array
+
+
+class Weights:
+    """The prepared arrays of one model."""
+
+    def __init__(self, inputs: FrozenInputs | None = None) -> None:
+        self.inputs = inputs
+        self._recipes: weakref.WeakValueDictionary[Hashable, _Recipe] = (
+            weakref.WeakValueDictionary()
+        )
+        self._users: weakref.WeakSet[PreparedArrays] = weakref.WeakSet()
+        self._owners: dict[int, tuple[weakref.ref[Any], list[tuple[Hashable, Any]]]] = {}
+
+    def __len__(self) -> int:
+        return sum(len(recipe.entries) for recipe in self._recipes.values())
+
+    def __deepcopy__(self, memo: object) -> Weights:
+        return self  # it tells weights apart by their identity
+
+    def for_plan(self, compiler: Compiler, preparations: Sequence[Preparation]) -> PreparedArrays:
+        recipes = [self._recipes.setdefault(x.key, _Recipe(compiler, x)) for x in preparations]
+        self._users.add(arrays := PreparedArrays(self, preparations, recipes))
+        return arrays
+
+    def prepare(self, recipe: _Recipe, preparation: Preparation, inputs: Sequence[Any]) -> Array:
+        sources = [self._source(each, inputs) for each in preparation.sources]
+        key, states = tuple(x.identity for x in sources), tuple(x.state for x in sources)
+        if (entry := recipe.entries.get(key)) and entry.states == states:
+            return entry.array
+        if entry:
+            self._forget_addresses()
+        else:
+            for owner in (x.owner for x in sources if x.owner is not None):
+                self._watch(owner).append((preparation.key, key))
+        constants = [each for each in preparation.sources if not isinstance(each, int)]
+        array = recipe.run([x.address for x in sources])
+        recipe.entries[key] = _Entry(array, states, constants)
+        return array
+
+    def _source(self, source: int | Array, inputs: Sequence[Any]) -> Source:
+        if isinstance(source, int):
+            assert self.inputs is not None
+            return self.inputs.source(inputs[source])
+        # A small constant may have been folded, and so be a new array in each plan.
+        address = source.ctypes.data
+        return Source(address, source.tobytes() if source.size <= MOST_ELEMENTS else address)
+
+    def _watch(self, owner: Any) -> list[tuple[Hashable, Any]]:
+        """The list of the entries to drop when `owner` is gone."""
+        if id(owner) not in self._owners:
+            forget = functools.partial(_forget_owner, weakref.ref(self), id(owner))
+            self._owners[id(owner)] = weakref.ref(owner, forget), []
+        return self._owners[id(owner)][1]
+
+    def _forget_addresses(self) -> None:
+        for user in list(self._users):
+            user.known.clear()
+
+
+def _forget_owner(reference: weakref.ref[Weights], owner: int, _: object) -> None:
+    if (weights := reference()) is not None:
+        weights._forget_addresses()
+        for recipe_key, key in weights._owners.pop(owner)[1]:
+            if recipe := weights._recipes.get(recipe_key):
+                recipe.entries.pop(key, None)
+
+
+class PreparedArrays:
+    """Those of one plan. Layers that share the plan each have their own."""
+
+    def __init__(
+        self, weights: Weights, preparations: Sequence[Preparation], recipes: Sequence[_Recipe]
+    ) -> None:
+        self._weights, self._work = weights, list(zip(recipes, preparations, strict=True))
+        sources = (x for each in preparations for x in each.sources)
+        self._frozen = sorted({x for x in sources if isinstance(x, int)})
+        self.known: dict[Hashable, list[Array]] = {}
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Array]:
+        key = None
+        if self._frozen:
+            assert self._weights.inputs is not None
+            key = self._weights.inputs.fingerprint([inputs[n] for n in self._frozen])
+        if (arrays := self.known.get(key)) is None:
+            with planning_lock():
+                arrays = [self._weights.prepare(*each, inputs) for each in self._work]
+                self.known[key] = arrays
+        return arrays
