@@ -56,12 +56,22 @@ MODELS = {
 }
 
 
-def engines(model, inputs, path: Path):
-    """Each engine on an ONNX export of the model, in float32 and with torch's threads."""
-    if not path.exists():
-        torch.onnx.export(model, (), path, kwargs=inputs, dynamo=True, verbose=False)
-    feeds, threads = {name: x.numpy() for name, x in inputs.items()}, torch.get_num_threads()
-    options = onnxruntime.SessionOptions()
+def export(model, inputs, path: Path, *, dynamic=False):
+    """With `dynamic`, any axis may vary but an image's channels. All inputs have one shape."""
+    axes = {0: "batch", 1: "length"}
+    if "pixel_values" in inputs:
+        axes = {2: "height", 3: "width"}
+    elif dynamic:  # a size of 1 would be fixed
+        inputs = {name: x.repeat(2, 1) for name, x in inputs.items()}
+    shapes = dict.fromkeys(inputs, axes) if dynamic else None
+    torch.onnx.export(
+        model, (), path, kwargs=inputs, dynamic_shapes=shapes, dynamo=True, verbose=False
+    )
+
+
+def engines(path: Path):
+    """Each engine on an ONNX file, with torch's threads. They take a dictionary of arrays."""
+    options, threads = onnxruntime.SessionOptions(), torch.get_num_threads()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     settings = {
@@ -70,12 +80,18 @@ def engines(model, inputs, path: Path):
         "INFERENCE_NUM_THREADS": threads,
     }
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    ours = InferenceSession(path, options, fallback=False)
     return {
-        "`InferenceSession`": lambda: ours.run(None, feeds),
-        "ONNX Runtime": lambda: session.run(None, feeds),
-        "OpenVINO": lambda: request.infer(feeds, share_inputs=True, share_outputs=True),
+        "ONNX Runtime": functools.partial(session.run, None),
+        "OpenVINO": functools.partial(request.infer, share_inputs=True, share_outputs=True),
+        "`InferenceSession`": functools.partial(
+            InferenceSession(path, options, fallback=False).run, None
+        ),
     }
+
+
+def on_tensors(engine):
+    """From a dictionary of tensors to the engine's first result."""
+    return lambda inputs: engine({name: x.numpy() for name, x in inputs.items()})[0]
 
 
 def peak_macs_per_second():

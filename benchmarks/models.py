@@ -8,6 +8,7 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,9 @@ def race(label):
     modules = {"eager": model, "Inductor": inductor, OURS[0]: irloom.fuse(program), OURS[1]: frozen}
     calls = {name: lambda run=run: run(**inputs) for name, run in modules.items()}
     with tempfile.TemporaryDirectory() as folder:
-        calls |= model_zoo.engines(model, inputs, Path(folder, "model.onnx"))
+        model_zoo.export(model, inputs, path := Path(folder, "model.onnx"))
+        feed = {name: x.numpy() for name, x in inputs.items()}
+        calls |= {name: partial(run, feed) for name, run in model_zoo.engines(path).items()}
     for call in calls.values():
         np.testing.assert_allclose(call()[0], model(**inputs)[0], rtol=2e-3, atol=2e-3)
     return harness.race(calls, rounds=6, pause=0.1), fx_analysis.analyze(program).macs, starts
