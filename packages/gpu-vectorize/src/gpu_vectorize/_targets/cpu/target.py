@@ -28,7 +28,7 @@ from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS, TilePlan
 from gpu_vectorize._targets.cpu.native.jit import Code, Recipe, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.native.launcher import launch_maker
 from gpu_vectorize._targets.cpu.native.pool import pool_function
-from gpu_vectorize._targets.cpu.native.program import PlannedLaunch, assemble, program_bytes
+from gpu_vectorize._targets.cpu.native.program import PlannedLaunch, assemble, program_words
 from gpu_vectorize._targets.cpu.native.thread_limits import get_num_threads
 from gpu_vectorize._targets.cpu.native.words import define_words
 from gpu_vectorize._targets.cpu.processor import Processor, host
@@ -70,7 +70,7 @@ class Cpu:
         program = assemble(launches, arguments)
         threads = minimum(program.threads, self.most_threads)
         pool = 0 if same(threads, 1) else pool_function(openmp=self.openmp)
-        encoded = program_bytes(program._replace(threads=threads, pool=pool))
+        encoded = program_words(program._replace(threads=threads, pool=pool))
         make_launch = launch_maker(arguments, launches)
         return lambda numbers: make_launch(encoded(numbers))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir as ll
+from numpy.typing import NDArray
 
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
 from gpu_vectorize._targets.cpu.native.job import (
@@ -43,7 +44,9 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def launch_maker(arguments: int, launches: Sequence[PlannedLaunch]) -> Callable[[bytes], Launch]:
+def launch_maker(
+    arguments: int, launches: Sequence[PlannedLaunch]
+) -> Callable[[NDArray[np.int64]], Launch]:
     """From an encoded program to a built-in function that runs it, and keeps its code alive."""
     failures = ((each.exception, each.message) for x in launches for each in x.failures)
     errors = (TypeError, f"this launch takes {arguments} operands"), *failures
@@ -71,7 +74,7 @@ def _write_launch(module: ll.Module, work: ll.Function) -> None:
     f = NativeFunction(module, "launch", 3)
     (closure, operands, count), b = f.arguments, f.builder
     item = f.extern("PyTuple_GetItem")
-    program = view(Program, f.extern("PyBytes_AsString")(item(closure, 0)))
+    program = view(Program, item(closure, 0)[_NDARRAY_DATA])
 
     def raise_(number: Word) -> None:
         error = item(item(closure, 1), number)

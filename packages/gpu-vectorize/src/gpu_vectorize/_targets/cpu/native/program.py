@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpu_vectorize._ir import Failure
 from gpu_vectorize._targets.cpu.native.grid import WORK_PER_THREAD, Grid, TilePlan
@@ -78,20 +79,20 @@ def assemble(launches: Sequence[PlannedLaunch], arguments: int) -> Program:
     )
 
 
-def program_bytes(program: Program) -> Template[bytes]:
+def program_words(program: Program) -> Template[NDArray[np.int64]]:
     """Encode once. A call's numbers then only fill the words that hold a symbolic size."""
     words = encode(program)
     slots = [n for n, word in enumerate(words) if type(word) is Symbolic]
     sizes = {size: n for n, size in enumerate(dict.fromkeys(words[slot] for slot in slots))}
     fixed = np.array([0 if type(word) is Symbolic else word for word in words], np.int64)
     if not slots:
-        return template(fixed.tobytes())
+        return template(fixed)
     places, picks = np.array(slots), np.array([sizes[words[slot]] for slot in slots])
     evaluate = template(tuple(sizes))
 
-    def fill(numbers: Sequence[int]) -> bytes:
+    def fill(numbers: Sequence[int]) -> NDArray[np.int64]:
         filled = fixed.copy()
         filled[places] = np.array(evaluate(numbers), np.int64)[picks]
-        return filled.tobytes()
+        return filled
 
     return fill
