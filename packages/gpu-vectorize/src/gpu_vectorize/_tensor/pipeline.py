@@ -1,6 +1,6 @@
 """From a tensor program to a plan. `compile_plan` lists every step.
 
-Set the logger `gpu_vectorize.passes` to DEBUG to verify and print the graph after each pass.
+Set the logger `gpu_vectorize.passes` to DEBUG to verify and print the graph as it changes.
 """
 
 from __future__ import annotations
@@ -78,9 +78,10 @@ def _run(
     graph: TensorGraph,
     removes: tuple[type[Node], ...] = (),
 ) -> TensorGraph:
-    graph = step(graph)
-    _report(getattr(step, "func", step).__name__, graph, removes)
-    return graph
+    result = step(graph)
+    if removes or result.outputs() != graph.outputs():
+        _report(getattr(step, "func", step).__name__, result, removes)
+    return result
 
 
 def _report(name: str, graph: TensorGraph, absent: tuple[type[Node], ...] = ()) -> None:
