@@ -6,12 +6,13 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graph_protocol import Finding, InputError
+from graph_protocol import Finding, InputError, _support
 from graph_protocol._cli import (
     add_report_options,
     check_report_outputs,
@@ -255,3 +256,30 @@ def test_a_log_gets_plain_lines(monkeypatch):
         assert sys.stderr.seen.wait(60)
     assert sys.stderr.getvalue().startswith("Reading \\x1b[2J (")
     assert not {"\r", "\x1b"} & set(sys.stderr.getvalue())
+
+
+@pytest.mark.parametrize("stream", [io.StringIO(), None, object()])
+def test_a_library_prints_nothing_to_a_file_and_starts_no_thread(stream, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream)
+    threads = threading.active_count()
+    with _support.progress("Working", 2, delay=0) as advance:
+        advance()
+        assert threading.active_count() == threads
+
+
+def test_a_notebook_gets_one_line_without_escape_codes(monkeypatch):
+    kind = type("OutStream", (Stderr,), {"__module__": "ipykernel.iostream"})
+    monkeypatch.setattr(sys, "stderr", kind(terminal=False, awaited="\rWorking ("))
+    with _support.progress("Working", delay=0):
+        assert sys.stderr.seen.wait(60)
+    assert sys.stderr.getvalue().count("\n") == 1
+    assert "\x1b" not in sys.stderr.getvalue()
+
+
+def test_nested_work_does_not_fight_for_the_line(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", Stderr(terminal=True, awaited="\rOuter"))
+    with _support.progress("Outer", delay=0):
+        assert sys.stderr.seen.wait(60)
+        with _support.progress("Inner", delay=0):
+            time.sleep(0.05)
+    assert "Inner" not in sys.stderr.getvalue()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,11 +11,15 @@ from typing import TYPE_CHECKING
 
 from graph_protocol._report.labels import count_findings, format_finding
 from graph_protocol._report.schema import findings_to_json
+from graph_protocol._support import meter
 from graph_protocol._support.files import check_outputs, write_text
 from graph_protocol._support.findings import Finding
 
 if TYPE_CHECKING:
     from graph_protocol._report.rows import Report
+
+# A command also reports to a log, which someone may be following.
+progress = functools.partial(meter.progress, to_files=True)
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 from graph_protocol._support.files import atomic_path, check_outputs, write_text
 from graph_protocol._support.findings import did_you_mean
+from graph_protocol._support.meter import progress
 from graph_protocol._support.text import (
     format_bytes,
     format_count,
@@ -20,6 +21,7 @@ __all__ = [
     "format_table",
     "plural",
     "printable",
+    "progress",
     "shorten",
     "write_text",
 ]
