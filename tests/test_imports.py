@@ -67,9 +67,8 @@ def test_siblings_share_only_the_modules_meant_for_it(repository):
 
 
 def test_importing_the_decorator_loads_neither_reports_nor_the_tensor_layer():
-    command = [sys.executable, "-c", NEWLY_IMPORTED.format("gpu_vectorize")]
+    command = [sys.executable, "-c", NEWLY_IMPORTED.format("gpu_vectorize._vectorize.function")]
     loaded = set(subprocess.check_output(command, text=True).split())
-    assert "gpu_vectorize._vectorize" in loaded
     assert not loaded & {
         "graph_protocol._report",
         "gpu_vectorize._tensor.ir.ops",

@@ -1,10 +1,10 @@
 """The front end: from a Python function to a kernel."""
 
-from gpu_vectorize._python.buffers import Buffer, Outgrown
+from gpu_vectorize._python.control.buffers import Buffer, Outgrown
 from gpu_vectorize._python.errors import CompileError, ShapeError
 from gpu_vectorize._python.functions import Function, Vectorized, parse
 from gpu_vectorize._python.snapshots import Snapshot, take_snapshot
-from gpu_vectorize._python.text import FORMULA_NAMES, parse_formula, parse_source
+from gpu_vectorize._python.syntax.text import FORMULA_NAMES, parse_formula, parse_source
 from gpu_vectorize._python.translate import (
     ArgumentKind,
     Constant,

@@ -14,8 +14,8 @@ import numpy as np
 
 from gpu_vectorize._ir import Type, type_named
 from gpu_vectorize._python.errors import CompileError
-from gpu_vectorize._python.jitted import Jitted, from_numba
-from gpu_vectorize._python.syntax import FunctionNode, Syntax, syntax_of
+from gpu_vectorize._python.numba.jitted import Jitted, from_numba
+from gpu_vectorize._python.source import FunctionNode, Syntax, syntax_of
 
 _WRAPPERS = (functools.partial, MethodType, functools._lru_cache_wrapper)
 

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_vectorize._python.arrays import MAX_TABLE
+from gpu_vectorize._python.arrays.array import MAX_TABLE
+from gpu_vectorize._python.control.guards import ABSENT, Guards
 from gpu_vectorize._python.errors import library_of
 from gpu_vectorize._python.functions import (
     Definition,
@@ -27,7 +28,6 @@ from gpu_vectorize._python.functions import (
     cells_of,
     is_users,
 )
-from gpu_vectorize._python.guards import ABSENT, Guards
 
 # Nobody changes the attributes of these libraries' modules and classes.
 _LIBRARIES = {"numpy", "scipy", "numba", "gpu_vectorize", *sys.stdlib_module_names} - {"__main__"}

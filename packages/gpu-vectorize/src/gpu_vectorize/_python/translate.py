@@ -10,16 +10,17 @@ from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, f64
-from gpu_vectorize._python.arrays import Array, allocate, as_output, from_parameter
-from gpu_vectorize._python.buffers import Buffer, UnknownShape
-from gpu_vectorize._python.context import Context, Unreachable
+from gpu_vectorize._python.arrays.array import Array, allocate, as_output, from_parameter
+from gpu_vectorize._python.control.buffers import Buffer, UnknownShape
+from gpu_vectorize._python.control.context import Context, Unreachable
+from gpu_vectorize._python.control.facts import Facts
+from gpu_vectorize._python.control.guards import Guards
+from gpu_vectorize._python.control.values import options_of
 from gpu_vectorize._python.errors import CompileError, Place, ShapeError
-from gpu_vectorize._python.facts import Facts
-from gpu_vectorize._python.frame import as_results, call
 from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
-from gpu_vectorize._python.guards import Guards
-from gpu_vectorize._python.library import adopt
-from gpu_vectorize._python.syntax import FLATTEN, TOO_DEEP, syntax_of
+from gpu_vectorize._python.library.table import adopt
+from gpu_vectorize._python.source import FLATTEN, TOO_DEEP, syntax_of
+from gpu_vectorize._python.syntax.frame import as_results, call
 from gpu_vectorize._python.ufuncs import (
     ANY_TYPE,
     Scalar,
@@ -29,7 +30,6 @@ from gpu_vectorize._python.ufuncs import (
     kind_of,
     storage,
 )
-from gpu_vectorize._python.values import options_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sized
 from types import MethodType
@@ -11,6 +10,8 @@ from typing import Any, Protocol, TypeAlias, overload
 
 from numpy import ndarray
 
+from gpu_vectorize._forwarding import _unpickle as _unpickle  # where older pickles look for it
+from gpu_vectorize._pickles import reduced
 from gpu_vectorize._python import (
     CompileError,
     Function,
@@ -46,7 +47,7 @@ from gpu_vectorize._vectorize.shortcut import Shortcut, dialect_of, make_shortcu
 from gpu_vectorize._vectorize.tracebacks import for_the_user, short_traceback
 
 _MOST_SHORTCUTS = 512
-_MOST_SNAPSHOTS = _MOST_UNPICKLED = 32
+_MOST_SNAPSHOTS = 32
 
 
 class _Arithmetic(Protocol):
@@ -257,7 +258,7 @@ class vectorize(UfuncMethods):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (pickle.dumps((self.function, *self._options())),)
+        return reduced(vectorize, self.function, *self._options())
 
     def __copy__(self) -> vectorize:
         """Like a function, it is its own copy. Copying by pickle would freeze its globals."""
@@ -297,9 +298,3 @@ def _run(specializer: Specializer, call: Call, proceed: Callable[[Call], Any]) -
     import gpu_vectorize._vectorize.arrays.torch.dynamo as dynamo
 
     return dynamo.intercept(specializer, call, proceed)
-
-
-@functools.lru_cache(_MOST_UNPICKLED)
-def _unpickle(state: bytes) -> vectorize:
-    """A worker gets the function anew with each task, and should compile it only once."""
-    return vectorize(*pickle.loads(state))

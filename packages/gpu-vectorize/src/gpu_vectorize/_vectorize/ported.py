@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Type
+from gpu_vectorize._pickles import reduced
 from gpu_vectorize._python import (
     CompileError,
     Constant,
@@ -20,8 +21,8 @@ from gpu_vectorize._python import (
     parse,
     written_arguments,
 )
-from gpu_vectorize._python.jitted import Gufunc, Jitted, Ufunc, settings_of
-from gpu_vectorize._python.signatures import Declared, Loop, parse_loop
+from gpu_vectorize._python.numba.jitted import Gufunc, Jitted, Ufunc, settings_of
+from gpu_vectorize._python.numba.signatures import Declared, Loop, parse_loop
 from gpu_vectorize._vectorize.calls.signature import parse_signature
 from gpu_vectorize._vectorize.calls.specializer import describe
 from gpu_vectorize._vectorize.function import vectorize
@@ -127,7 +128,7 @@ class _Ported(Vectorized):
         return args[: self.nin], (*outs, *[None] * (self.nargs - len(args))) if outs else out
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.function, self._options)
+        return reduced(type(self), self.function, self._options)
 
     def __copy__(self) -> Self:
         return self

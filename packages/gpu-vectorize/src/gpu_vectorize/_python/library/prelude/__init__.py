@@ -1,0 +1,20 @@
+"""Library functions that are written in the kernel language, and inlined like the user's own.
+
+Python never runs them. They have NumPy's type rules, whoever calls them.
+"""
+
+from gpu_vectorize._python.library.prelude import (
+    assembling,
+    linalg,
+    lists,
+    numerics,
+    ordering,
+    softmax,
+    statistics,
+)
+from gpu_vectorize._python.library.prelude.table import drop_last, stand_in
+
+__all__ = [
+    "assembling", "drop_last", "linalg", "lists", "numerics", "ordering", "softmax", "stand_in",
+    "statistics",
+]  # fmt: skip
