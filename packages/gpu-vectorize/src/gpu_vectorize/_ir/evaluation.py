@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_vectorize._ir.opcodes import BITS
 from gpu_vectorize._ir.nodes import Op
 from gpu_vectorize._ir.types import Type, bf16
 
@@ -49,6 +50,25 @@ def evaluate(op: Op, operands: Sequence[Any]) -> Any:
     return (
         None if is_narrowing and not _fits(operands[0], type_) else operands[0].astype(type_.dtype)
     )
+
+
+def evaluate_integers(op: Op, operands: Sequence[int]) -> int | None:
+    """As `evaluate`, on Python's ints, for an op of integers and bools. An `exact` one wraps."""
+    if op.opcode == "low_bits":
+        return operands[0]
+    if not can_evaluate_integers(op):
+        return None
+    if op.opcode == "const":
+        return int(op.attribute)
+    scalars = [x.type.dtype.type(n) for x, n in zip(op.operands, operands, strict=True)]
+    if op.opcode == "exact":
+        return int(EVALUATORS[op.arithmetic](*(x.astype(op.result.type.dtype) for x in scalars)))
+    return int(evaluate(op, scalars))
+
+
+def can_evaluate_integers(op: Op) -> bool:
+    is_known = op.opcode in ("exact", "low_bits") or can_evaluate(op)
+    return is_known and all(x.type in BITS for x in (*op.operands, *op.results))
 
 
 def _fits(floats: Any, type_: Type) -> bool:

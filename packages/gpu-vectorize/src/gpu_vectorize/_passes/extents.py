@@ -7,46 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from gpu_vectorize._ir.evaluation import evaluate_integers
 from gpu_vectorize._ir import BRIEF, OPCODES, Block, Op, Value, boolean, i64
 
 Shapes: TypeAlias = Mapping[Value, Sequence[int]]
 
 # A loop that the data may end early is guessed to turn no more often than this.
 _FEW_TURNS = 16
-
-
-def _quotient(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1) if b else 0
-
-
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "and": operator.and_,
-    "or": operator.or_,
-    "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
-    "quot": _quotient,
-    "rem": lambda a, b: a - b * _quotient(a, b) if b else 0,
-    "minimum": min,
-    "maximum": max,
-    "select": lambda condition, a, b: a if condition else b,
-}
-
-
-def evaluate(op: Op, operands: Sequence[int]) -> int | None:
-    """The result of a plain op on known int64s and bools, or None if it is not one of those."""
-    if len(op.results) != 1 or op.result.type not in (i64, boolean):
-        return None
-    is_bool = op.result.type == boolean
-    if op.opcode == "const":
-        return int(op.attribute)
-    if op.opcode == "cast":
-        return int(bool(operands[0])) if is_bool else operands[0]
-    if op.opcode == "not":
-        return 1 - operands[0] if is_bool else ~operands[0]
-    if op.opcode not in _ARITHMETIC:
-        return None
-    return (int(_ARITHMETIC[op.opcode](*operands)) + 2**63) % 2**64 - 2**63
 
 
 class Counted(NamedTuple):
@@ -101,7 +68,7 @@ def estimate(kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = ()) 
             elif op.opcode in ("load", "store"):
                 accesses[op.operands[0]] += times
             elif all(operand in known for operand in op.operands):
-                number = evaluate(op, [known[x] for x in op.operands])
+                number = evaluate_integers(op, [known[x] for x in op.operands])
                 known.update({} if number is None else {op.result: number})
             repeats = turns(op) if op.opcode == "while" else 1
             cost += OPCODES[op.opcode].cost * times

@@ -70,6 +70,10 @@ class ShapeError(CompileError):
     """The shape of a result depends on values. It may compile once those are constants."""
 
 
+class Outgrown(MemoryError):
+    """A kernel needs more room along an axis of a buffer. The message is the axis's label."""
+
+
 def seen_from(place: Place, error: CompileError) -> CompileError:
     """An error that is in a library, at the place that calls the library."""
     library = library_of(error.place.filename)

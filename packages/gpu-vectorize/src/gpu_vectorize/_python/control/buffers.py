@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from gpu_vectorize._ir.evaluation import can_evaluate_integers, evaluate_integers
 from gpu_vectorize._ir import ArrayType, Type, Value
 from gpu_vectorize._python.control.context import Context
+from gpu_vectorize._python.errors import Outgrown
 from gpu_vectorize._python.ufuncs import Unsupported
 
 Shapes: TypeAlias = Sequence[Sequence[int]]
@@ -18,27 +20,9 @@ HostOp: TypeAlias = Callable[[Shapes, dict[Value, Any]], Any]
 
 _FIRST_CAPACITY = 16
 
-_ON_HOST: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs", "xor"]},
-    **{name: getattr(operator, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
-    "and": operator.and_,
-    "or": operator.or_,
-    "shr": operator.rshift,
-    "quot": lambda a, b: int(a / b) if b else 0,
-    "rem": lambda a, b: a - b * int(a / b) if b else 0,
-    "minimum": min,
-    "maximum": max,
-    **dict.fromkeys(("cast", "low_bits"), int),
-    "select": lambda condition, a, b: a if condition else b,
-}
-
 
 class UnknownShape(Unsupported):
     """The shape of a result depends on the values of the arguments."""
-
-
-class Outgrown(MemoryError):
-    """A kernel needs more room along an axis of a buffer. The message is the axis's label."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,14 +141,12 @@ def _plan(context: Context, value: Value, steps: dict[Value, HostOp], *, guess: 
     op = context.definitions.get(value)
     if value in steps or op is None or value.type.kind == "float":
         return value in steps
-    if op.opcode == "const":
-        steps[value] = lambda shapes, known: op.attribute
-    elif op.opcode == "dim":
+    if op.opcode == "dim":
         position = context.arguments.index(op.operands[0])
         steps[value] = lambda shapes, known: shapes[position][op.attribute]
     elif op.opcode == "select" and not plan(op.operands[0]):
         if guess and plan(op.operands[1]):
             steps[value] = lambda shapes, known: known[op.operands[1]]
-    elif (opcode := op.arithmetic) in _ON_HOST and all(map(plan, op.operands)):
-        steps[value] = lambda shapes, known: _ON_HOST[opcode](*map(known.get, op.operands))
+    elif can_evaluate_integers(op) and all(map(plan, op.operands)):
+        steps[value] = lambda shapes, known: evaluate_integers(op, [known[x] for x in op.operands])
     return value in steps

@@ -28,7 +28,8 @@ from gpu_vectorize._ir import (
     i64,
     u8,
 )
-from gpu_vectorize._passes.extents import counted, evaluate
+from gpu_vectorize._passes.extents import counted
+from gpu_vectorize._ir.evaluation import evaluate_integers
 from gpu_vectorize._python.raising.arrays import Contents
 from gpu_vectorize._python.raising.symbols import (
     Affine,
@@ -291,14 +292,14 @@ def _decide(op: Op, operands: Sequence[Symbol]) -> Symbol | None:
     if op.opcode == "select" and isinstance(operands[0], bool):
         return operands[1 if operands[0] else 2]
     numbers = [x for x in operands if isinstance(x, int)]
-    if len(numbers) == len(operands):
-        number = evaluate(op, numbers)
+    if len(numbers) == len(operands) and op.results[0].type in (i64, boolean):
+        number = evaluate_integers(op, numbers)
         return bool(number) if number is not None and op.result.type == boolean else number
-    if op.opcode in _ON_BOOLS and op.result.type == boolean and numbers:
+    if op.opcode in _ON_BOOLS and op.result.type == boolean and len(numbers) == 1:
         (other,) = (x for x in operands if not isinstance(x, int))
         return other if numbers[0] == (op.opcode == "and") else numbers[0]
     forms = [_affine(x) for x in operands if isinstance(x, int | Affine)]
-    if len(forms) < len(operands) or op.operands[0].type != i64:
+    if len(forms) < len(operands) or not operands or op.operands[0].type != i64:
         return None
     result = _decide_affine(op, numbers, *forms)
     if isinstance(result, Affine) and max(-result.span.start, result.span.stop) > _LARGEST_INDEX:
@@ -320,7 +321,7 @@ def _decide_affine(op: Op, numbers: list[int], a: Affine, *rest: Affine) -> Affi
         return a if (most <= 0) == (op.opcode == "minimum") else b
     if op.opcode in _COMPARISONS:
         samples = least, most, min(max(0, least), most)
-        answers = {bool(evaluate(op, [difference, 0])) for difference in samples}
+        answers = {bool(evaluate_integers(op, [difference, 0])) for difference in samples}
         return answers.pop() if len(answers) == 1 else None
     return None
 

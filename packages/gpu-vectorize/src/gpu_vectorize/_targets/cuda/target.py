@@ -97,6 +97,8 @@ class CudaTarget:
 
     def link(self, commands: Sequence[Command], arguments: int) -> Linked:
         """A launch's variant depends on its sizes, so each set of those is bound afresh."""
+        if any(command.kernel is None for command in commands):
+            raise ValueError("the CUDA target cannot run a command that has no kernel")
         fill = template(list(commands))
         return lambda numbers: _in_sequence(fill(numbers))
 
@@ -104,7 +106,7 @@ class CudaTarget:
 def _in_sequence(commands: Sequence[Command]) -> Launch:
     launches = []
     for kernel, layout, operands in commands:
-        assert kernel is not None, "only the CPU has launches without a kernel"
+        assert kernel is not None
         values = [np.int64(x.size) if type(x) is Immediate else x for x in operands]
         launches.append((kernel.bind(layout), values))
 

@@ -1,4 +1,4 @@
-"""Arithmetic on shapes and strides. Every distance here counts elements."""
+"""Arithmetic on shapes and strides. Distances count elements, or bytes given an `itemsize`."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:
                 result[axis] = size
-            elif size not in (1, result[axis]):
-                raise ShapeError(f"the shapes {shapes} do not broadcast")
+            elif size != 1 and size != result[axis]:
+                listed = " ".join(str(tuple(each)) for each in shapes)
+                raise ShapeError(f"operands could not be broadcast together with shapes {listed}")
     return tuple(result)
 
 
@@ -90,14 +91,14 @@ def merged_axes(shape: Shape, layouts: Sequence[Shape]) -> list[tuple[int, Size]
     return merged
 
 
-def extent(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+def extent(shape: Sequence[Size], strides: Sequence[Size], itemsize: int = 1) -> Size:
     """The distance from the lowest element to just past the highest."""
-    return 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True))
+    return itemsize + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True))
 
 
-def overlaps_itself(shape: Shape, strides: Shape) -> bool:
+def overlaps_itself(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:
     """Whether two elements may share a position."""
-    reach = 1
+    reach = itemsize
     for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
         if size > 1 and stride < reach:
             return True

@@ -1,4 +1,4 @@
-"""Shapes and strides: broadcasting, the memory order of a result, and overlap."""
+"""Arrays as NumPy sees them, in bytes: the memory order of a result, and shared memory."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpu_vectorize._tensor.ir.strides import dense_strides, extent
 from gpu_vectorize._tensor.ir.layout import broadcast_strides
 from gpu_vectorize._tensor.ir.sizes import Ints
 
-_OVERLAP_EFFORT: Any = 100  # exact overlap is NP-hard, and a doubt only costs a copy
+_OVERLAP_EFFORT: Any = 100  # exact overlap is NP-hard, and giving up only costs a copy
 
 
 class Geometry(NamedTuple):
@@ -29,21 +30,12 @@ class Span(NamedTuple):
     geometry: Geometry
 
 
-def broadcast_shapes(shapes: Sequence[Ints]) -> Ints:
-    """As NumPy's function of this name, but the sizes may be symbolic."""
-    result = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = size
-            elif size != 1 and size != result[axis]:
-                listed = " ".join(str(tuple(each)) for each in shapes)
-                raise ValueError(f"operands could not be broadcast together with shapes {listed}")
-    return tuple(result)
+def ufunc_order(strides: Sequence[Ints], ndim: int) -> Ints:
+    """The axes from the outermost, as NumPy orders a ufunc's result.
 
-
-def memory_order(strides: Sequence[Ints], ndim: int) -> Ints:
-    """The axes from the outermost, as broadcast operands have them. C order settles a dispute."""
+    C order settles a dispute between operands. In `strides.memory_order`, as in torch, the first
+    operand does.
+    """
     order: list[int] = []
     for axis in reversed(range(ndim)):
         place = 0
@@ -59,22 +51,8 @@ def memory_order(strides: Sequence[Ints], ndim: int) -> Ints:
 
 def dense(shape: Ints, order: Ints, itemsize: int) -> Geometry:
     """A new array whose first axes lie in this order, with any others inside them."""
-    strides, step = [0] * len(shape), itemsize
-    for axis in reversed([*order, *range(len(order), len(shape))]):
-        strides[axis], step = step, step * shape[axis]
-    return Geometry(shape, tuple(strides))
-
-
-def may_repeat(geometry: Geometry, itemsize: int) -> bool:
-    """Whether two elements of one array may share memory. No slice of a dense array does."""
-    if 0 in geometry.shape:
-        return False
-    extent = itemsize
-    for stride, size in sorted(zip(map(abs, geometry.strides), geometry.shape, strict=True)):
-        if size > 1 and stride < extent:
-            return True
-        extent += stride * (size - 1)
-    return False
+    strides = dense_strides(shape, [*order, *range(len(order), len(shape))])
+    return Geometry(shape, tuple(stride * itemsize for stride in strides))
 
 
 def coincide(first: Span, second: Span) -> bool:
@@ -99,13 +77,9 @@ def may_overlap(first: Span, second: Span) -> bool:
 
 def bounds(span: Span) -> tuple[int, int]:
     """The address of the first byte, and that after the last."""
-    low, high = span.address, span.address + span.itemsize
-    for size, stride in zip(*span.geometry, strict=True):
-        if stride < 0:
-            low += (size - 1) * stride
-        else:
-            high += (size - 1) * stride
-    return low, high
+    shape, strides = span.geometry
+    low = span.address + sum((n - 1) * min(step, 0) for n, step in zip(shape, strides, strict=True))
+    return low, low + extent(shape, strides, span.itemsize)
 
 
 def _outline(span: Span) -> np.ndarray[Any, Any]:

@@ -13,15 +13,14 @@ from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
 from gpu_vectorize._passes.overflow import has_exact_ops
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._python import Buffer
+from gpu_vectorize._tensor.ir.strides import broadcast_shapes, overlaps_itself
 from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Launch, Target
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout, broadcast_strides
 from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._vectorize.calls.geometry import (
     Geometry,
-    broadcast_shapes,
     dense,
-    may_repeat,
-    memory_order,
+    ufunc_order,
 )
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.signature import Dims, check_sizes
@@ -160,7 +159,8 @@ class Routine:
         check_sizes([entry for entry in labelled if entry[1]])
         loops = [loop.shape for loop, _ in split]
         given = [(out.shape, core) for out, core in zip(outs, own, strict=False) if out]
-        loop = broadcast_shapes(loops + [shape[: len(shape) - len(core)] for shape, core in given])
+        loops += [shape[: len(shape) - len(core)] for shape, core in given]
+        loop = broadcast_shapes(*loops)
         for shape, core in given:
             if shape != loop + core:
                 raise ValueError(f"out has shape {shape}, but the result has shape {loop + core}")
@@ -170,7 +170,7 @@ class Routine:
         """The order in memory of the axes of a new output."""
         loops = [loop for loop, _ in map(_split, self.parameters, arguments)]
         loops += [Geometry(out.shape[:ndim], out.strides[:ndim]) for out in outs if out]
-        return memory_order([broadcast_strides(*loop, ndim) for loop in loops], ndim)
+        return ufunc_order([broadcast_strides(*loop, ndim) for loop in loops], ndim)
 
     def _derivative(self, mode: Callable[..., Kernel], *choices: Ints) -> Routine:
         def make() -> Routine:
@@ -215,7 +215,8 @@ class Routine:
             for output_buffer, shape in zip(self.output_buffers, shapes, strict=True)
         ]
         for position, out in enumerate(outs):
-            if out and may_repeat(out, self.output_buffers[position].type.itemsize):
+            itemsize = self.output_buffers[position].type.itemsize
+            if out and 0 not in out.shape and overlaps_itself(*out, itemsize):
                 raise ValueError("elements of out share memory, as in a broadcast array; copy it")
             output_buffers[position] = out or output_buffers[position]
 

@@ -1,4 +1,4 @@
-"""CoreDims dimensions, written as for a generalized ufunc: `(n),(n)->()`."""
+"""Core dimensions, written as for a generalized ufunc: `(n),(n)->()`."""
 
 from __future__ import annotations
 

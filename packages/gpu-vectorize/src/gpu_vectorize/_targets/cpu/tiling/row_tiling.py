@@ -31,6 +31,7 @@ from gpu_vectorize._targets.cpu.native.words import CACHE_LINE
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TableSizer, TileFunction
 from gpu_vectorize._targets.cpu.tiling.staging import copier
+from gpu_vectorize._tensor.ir.strides import merged_axes
 from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
 from gpu_vectorize._tensor.ir.sizes import (
     is_static,
@@ -238,10 +239,9 @@ def _as_line(core: CoreDims) -> tuple[int, int] | None:
     if 0 in core.shape:
         return 0, 1
     axes = sorted(zip(*core, strict=True), key=lambda axis: abs(axis[1]))
-    axes = [(size, stride) for size, stride in axes if size > 1 and stride]
-    count, unit = 1, axes[0][1] if axes else 1
-    for size, stride in axes:
-        if stride != count * unit:
-            return None
-        count *= size
-    return count, unit
+    moving = [(size, stride) for size, stride in reversed(axes) if stride]
+    strides = tuple(stride for _, stride in moving)
+    runs = merged_axes(tuple(size for size, _ in moving), [strides])
+    if len(runs) > 1:
+        return None
+    return (runs[0][1], strides[runs[0][0]]) if runs else (1, 1)
