@@ -25,7 +25,8 @@ import harness
 import libdevice_lowering as ld
 from gpu_vectorize import vectorize
 from gpu_vectorize._ir import type_named
-from gpu_vectorize._python import parse, translate
+from gpu_vectorize._python.functions import parse
+from gpu_vectorize._python.translate import translate
 from gpu_vectorize._targets.cuda import ptx_target
 from gpu_vectorize._tensor.ir.layout import Layout, broadcast_strides
 

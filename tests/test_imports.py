@@ -66,11 +66,14 @@ def test_siblings_share_only_the_modules_meant_for_it(repository):
     assert not intrusions
 
 
-def test_importing_the_decorator_loads_neither_reports_nor_the_tensor_layer():
+def test_importing_the_decorator_loads_no_part_of_the_compiler():
     command = [sys.executable, "-c", NEWLY_IMPORTED.format("gpu_vectorize._vectorize.function")]
     loaded = set(subprocess.check_output(command, text=True).split())
     assert not loaded & {
         "graph_protocol._report",
+        "gpu_vectorize._functions",
+        "gpu_vectorize._python.translate",
         "gpu_vectorize._tensor.ir.ops",
+        "llvmlite.binding",
         "libdevice_lowering",
     }

@@ -14,7 +14,7 @@ def build(function, *types):
     return builder.finish([results] if isinstance(results, Value) else results)
 
 
-def fold(opcode, x):
+def reduce(opcode, x):
     """`x` reduced along its row."""
     return x.builder.reduce(combiner(opcode, x.type), x)[0]
 

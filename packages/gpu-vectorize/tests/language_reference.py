@@ -166,7 +166,7 @@ def cast(x, kind):
 
 
 def carry(x, kind):
-    """A variable as it crosses from one turn of a loop to the next."""
+    """A variable as it crosses from one iteration of a loop to the next."""
     try:
         return x if isinstance(x, Exception) else cast(x, kind)
     except OverflowError as error:
@@ -199,7 +199,7 @@ def _merge(*states):
 
 
 def _carried(header, state, assigned):
-    """The one kind that each variable has from turn to turn of a loop. It never narrows."""
+    """The one kind that each variable has in every iteration of a loop. It never narrows."""
     merged = _merge(header, {name: state[name] for name in assigned & state.keys()})
     return {name: _Kinds.of(kinds.kind) for name, kinds in merged.items()}
 
@@ -326,8 +326,8 @@ class _Rewriter:
             "    if not leaving:",
             *(f"        {line}" for line in [*casts, "pass"]),
         ]
-        turn = ["try:", *body, "except Exception:", "    leaving = True", "    raise", *finish]
-        return [*casts, head, *(f"    {line}" for line in turn), "else:", *otherwise]
+        iteration = ["try:", *body, "except Exception:", "    leaving = True", "    raise", *finish]
+        return [*casts, head, *(f"    {line}" for line in iteration), "else:", *otherwise]
 
     For = While
 

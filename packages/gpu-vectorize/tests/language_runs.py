@@ -5,7 +5,8 @@ import pytest
 
 from cuda_emulator import Emulator, Gpu
 from gpu_vectorize._ir import type_named
-from gpu_vectorize._python import parse_source, translate
+from gpu_vectorize._python.syntax.text import parse_source
+from gpu_vectorize._python.translate import translate
 from gpu_vectorize._targets.cpu import Cpu
 from ir_kernels import run
 

@@ -6,7 +6,7 @@ import pytest
 from gpu_vectorize._ir import OPCODES, ArrayType, c128, f16, f32, f64, i32, i64
 from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
 from gpu_vectorize._passes.autodiff.rules import PARTIALS
-from ir_kernels import build, fold, run
+from ir_kernels import build, reduce, run
 
 FLOAT_OPS = [name for name, row in OPCODES.items() if f64 in row.accepts and row.gives(f64) == f64]
 POINTS = np.array([-3.7, -1.0, -0.4, 0.0, 0.3, 1.0, 1.6, 12.5])
@@ -118,7 +118,7 @@ def test_reading_a_sign_bit_is_no_obstacle():
     ("function", "declared", "reason"),
     [
         (lambda b, x: (x.bitcast(i64) + 1).bitcast(f64), f64, "bits of a float"),
-        (lambda b, x: fold("add", x), f64, "reduces a row"),
+        (lambda b, x: reduce("add", x), f64, "reduces a row"),
         (lambda b, x: x.cast(f64), i64, "neither float nor complex"),
         (lambda b, t: b.load(t, [b.const(0, i64)]), ArrayType(f64, 1, True), "is excluded"),
     ],

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from gpu_vectorize._ir import TYPES, ArrayType, f32, f64, i32, i64
 from gpu_vectorize._targets.cpu import Cpu, get_num_threads, set_num_threads
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
-from ir_kernels import build, fold, layout_of, run
+from ir_kernels import build, layout_of, reduce, run
 
 SIZES = st.sampled_from([1, 2, 3, 7, 31, 32, 33, 64, 70, 257, 1000, 5000])
 SHAPES = st.lists(SIZES, max_size=4).filter(lambda shape: np.prod(shape) <= 400_000).map(tuple)
@@ -69,9 +69,9 @@ def test_any_layout_and_no_write_outside_it(data, shape, name):
 @functools.cache
 def softmax_and_peak():
     def function(b, x, bias):
-        peak = fold("maximum", x + bias)
+        peak = reduce("maximum", x + bias)
         e = b.op("exp", x + bias - peak)
-        return [e / fold("add", e), peak, fold("add", x) / fold("add", b.const(1, f32))]
+        return [e / reduce("add", e), peak, reduce("add", x) / reduce("add", b.const(1, f32))]
 
     return Cpu().compile(build(function, f32, f32))
 
@@ -93,7 +93,7 @@ def test_rows_in_any_layout(data, shape):
 def test_a_long_float32_sum_stays_accurate_and_a_maximum_keeps_nan():
     x = np.full((2, 3_000_001), 0.1, np.float32)
     x[1, 77] = np.nan
-    kernel = build(lambda b, x: [fold("add", x), fold("maximum", x)], f32)
+    kernel = build(lambda b, x: [reduce("add", x), reduce("maximum", x)], f32)
     total, peak = run(kernel, x, out=list(np.empty((2, 2, 1), np.float32)))
     np.testing.assert_allclose(total[:, 0], [300_000.1, np.nan], rtol=1e-6)
     np.testing.assert_array_equal(peak[:, 0], np.float32([0.1, np.nan]))

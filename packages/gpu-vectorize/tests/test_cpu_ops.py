@@ -24,7 +24,7 @@ from gpu_vectorize._ir import (
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
-from ir_kernels import build, fold, run
+from ir_kernels import build, reduce, run
 
 INTEGERS = [type_ for type_ in TYPES.values() if type_.is_integer]
 REALS = [boolean, *INTEGERS, f16, f32, f64]
@@ -194,7 +194,7 @@ def test_an_untaken_branch_neither_loads_nor_fails(target):
 def test_other_processors_get_their_own_vectors(name, register):
     def mixed(b, x, n):
         wave = b.op("sin", x.cast(f32)) * b.op("exp", x.cast(f32))
-        total = fold("add", wave) + collatz_steps(b, n.cast(i64))[0].cast(f32)
+        total = reduce("add", wave) + collatz_steps(b, n.cast(i64))[0].cast(f32)
         return (wave / total).cast(f16)
 
     assert register in Cpu(PROCESSORS[name]).compile(build(mixed, f16, u32)).inspect("asm")

@@ -19,7 +19,7 @@ from gpu_vectorize._targets.cuda.sharing import BLOCK
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import Emitter
 from gpu_vectorize._tensor.ir.layout import Layout
-from ir_kernels import build, fold, run
+from ir_kernels import build, reduce, run
 from test_cuda_kernels import aligned
 
 
@@ -94,7 +94,7 @@ def test_an_aligned_barrier_after_a_thread_has_left(monkeypatch):
 
 def centre(length):
     x = np.ones((2, length), np.float32)
-    run(build(lambda b, x: x - fold("add", x), f32), x, target=Emulator())
+    run(build(lambda b, x: x - reduce("add", x), f32), x, target=Emulator())
 
 
 def test_a_missing_barrier(monkeypatch):

@@ -15,7 +15,7 @@ from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.cuda.plan import Access, reciprocal
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
 from graph_protocol import InputError
-from ir_kernels import build, fold, layout_of, run
+from ir_kernels import build, layout_of, reduce, run
 from test_cpu_launch import SIZES, views
 
 SHAPES = st.lists(SIZES, max_size=4).filter(lambda shape: np.prod(shape) <= 20_000).map(tuple)
@@ -196,9 +196,9 @@ def test_an_array_that_is_not_aligned_for_its_type_is_refused(target):
 @functools.cache
 def softmax(target):
     def function(b, x):
-        peak = fold("maximum", x)
+        peak = reduce("maximum", x)
         e = b.op("exp", x - peak)
-        return [e / fold("add", e), peak, fold("add", x) / fold("add", b.const(1, f32))]
+        return [e / reduce("add", e), peak, reduce("add", x) / reduce("add", b.const(1, f32))]
 
     return target.compile(build(function, f32))
 
@@ -231,7 +231,7 @@ def test_rows_of_each_group_size_in_place(target, length):
 def test_reductions_of_each_width(target, name, length):
     type_ = TYPES[name]
     x = np.random.default_rng(0).integers(-(2**40), 2**40, (5, length)).astype(type_.dtype)
-    kernel = build(lambda b, x: [fold(op, x) for op in ("add", "minimum", "maximum")], type_)
+    kernel = build(lambda b, x: [reduce(op, x) for op in ("add", "minimum", "maximum")], type_)
     out = run(kernel, x, target=target, out=list(np.empty((3, 5, 1), type_.dtype)))
     np.testing.assert_array_equal(np.squeeze(out), [x.sum(1, type_.dtype), x.min(1), x.max(1)])
 
@@ -239,14 +239,14 @@ def test_reductions_of_each_width(target, name, length):
 def test_a_whole_row_gets_the_same_zero_and_keeps_a_nan(target):
     x = np.random.default_rng(0).choice(np.float32([0.0, -0.0]), (9, 4100))
     x[3, 4000] = np.nan
-    out = run(build(lambda b, x: fold("maximum", x), f32), x, target=target)
+    out = run(build(lambda b, x: reduce("maximum", x), f32), x, target=target)
     assert np.isnan(out).any(1).tolist() == [row == 3 for row in range(9)]
     assert (out.view(np.uint32) == out.view(np.uint32)[:, :1]).all()
 
 
 def test_a_long_sum_stays_accurate(target):
     x, out = np.full((1, 1_000_000), 0.1, np.float32), np.empty((1, 1), np.float32)
-    run(build(lambda b, x: fold("add", x), f32), x, target=target, out=[out])
+    run(build(lambda b, x: reduce("add", x), f32), x, target=target, out=[out])
     np.testing.assert_allclose(out, 100_000, rtol=2e-5)
 
 
@@ -255,7 +255,7 @@ def test_a_failure_in_a_row_does_not_hang_its_partners(target, length):
     def checked(b, x):
         b.check(x < 5, ValueError, "too large")
         (y,) = b.if_(x > 0, lambda: b.check(x.ne(3), KeyError, "three") or [x], lambda: [-x])
-        return x - fold("add", y)
+        return x - reduce("add", y)
 
     x = np.zeros((20, length), np.int32)
     x[7, 4] = 3

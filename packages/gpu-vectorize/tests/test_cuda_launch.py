@@ -11,7 +11,7 @@ from gpu_vectorize import vectorize
 from gpu_vectorize._ir import TYPES, i32
 from gpu_vectorize._targets.cuda import cuda_target, cupy_device
 from gpu_vectorize._tensor.ir.layout import Layout
-from ir_kernels import build, fold, layout_of, run
+from ir_kernels import build, layout_of, reduce, run
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_shapes_share_code_and_the_cache_holds_ptx(cupy):
         entries.append((key, compile_()))
         return entries[-1][1]
 
-    program = cuda_target("cupy", 0).compile(build(lambda b, x: fold("add", x), i32), cache)
+    program = cuda_target("cupy", 0).compile(build(lambda b, x: reduce("add", x), i32), cache)
     for shape in ((1, 4000), (7, 3600), (3, 4096)):
         x = cupy.asarray(np.ones(shape, np.int32))
         program.bind(Layout(shape, (x.strides,) * 2))(x.data.ptr, x.data.ptr)

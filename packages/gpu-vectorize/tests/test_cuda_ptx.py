@@ -11,7 +11,7 @@ from gpu_vectorize._targets.cuda import ptx_target
 from gpu_vectorize._targets.cuda.cupy_device import architecture
 from gpu_vectorize._tensor.ir.layout import Layout
 from graph_protocol import InputError
-from ir_kernels import build, fold, layout_of
+from ir_kernels import build, layout_of, reduce
 from libdevice_lowering import _backend
 from libdevice_modules import needs_libdevice, needs_ptxas
 
@@ -78,9 +78,9 @@ def everything(b, table, n, x, y):
 
 
 def layer_norm(b, x, weight):
-    x, count = x.cast(f32), fold("add", b.const(1, f32))
-    centred = x - fold("add", x) / count
-    variance = fold("add", (centred * centred).cast(f64)).cast(f32) / count
+    x, count = x.cast(f32), reduce("add", b.const(1, f32))
+    centred = x - reduce("add", x) / count
+    variance = reduce("add", (centred * centred).cast(f64)).cast(f32) / count
     return (centred / b.op("sqrt", variance + 1e-5) * weight.cast(f32)).cast(f16)
 
 

@@ -13,7 +13,7 @@ from gpu_vectorize._tensor.ir.layout import Layout
 from gpu_vectorize._tensor.library import indexing, statistics
 from gpu_vectorize._tensor.passes import splitting
 from gpu_vectorize._tensor.schedule.codegen import Compiler
-from ir_kernels import build, fold, run
+from ir_kernels import build, reduce, run
 from tensor_runs import evaluate
 from test_cuda_kernels import aligned
 
@@ -46,7 +46,7 @@ def test_a_transposed_input_goes_through_shared_memory(target, name):
 @pytest.mark.parametrize("name", ["i8", "i32", "i64"])
 def test_rows_of_odd_length_keep_wide_accesses(target, name):
     type_ = TYPES[name]
-    program = build(lambda b, x, row: x - fold("add", x * row), type_, type_)
+    program = build(lambda b, x, row: x - reduce("add", x * row), type_, type_)
     for past in (0, 1):
         x, out = (numbers(19, 131, dtype=type_.dtype, past=past) for _ in range(2))
         row = numbers(131, dtype=type_.dtype)
@@ -124,14 +124,14 @@ def test_a_look_up_reads_rows_of_any_width_and_alignment(target, width, past):
     ],
 )
 def test_how_rows_are_shared(rows, length, expected):
-    kernel = build(lambda b, x: x - fold("add", x), f32)
+    kernel = build(lambda b, x: x - reduce("add", x), f32)
     assert sharing.share_rows(kernel, rows, length // 4, 4, are_columns=False) == expected
 
 
 def test_a_resident_row_is_read_once_and_each_exponential_is_taken_once():
     def softmax(b, x):
-        terms = b.op("exp", x - fold("maximum", x))
-        return terms / fold("add", terms)
+        terms = b.op("exp", x - reduce("maximum", x))
+        return terms / reduce("add", terms)
 
     program = Emulator().compile(build(softmax, f32))
     code = program.inspect("llvm", Layout((100_000, 768), ((3072, 4),) * 2))
@@ -139,14 +139,14 @@ def test_a_resident_row_is_read_once_and_each_exponential_is_taken_once():
     assert code.count('call float @"__nv_expf"') == 3 * 4
 
 
-@pytest.mark.parametrize("is_scan", [False, True], ids=["fold", "scan"])
+@pytest.mark.parametrize("is_scan", [False, True], ids=["reduce", "scan"])
 @pytest.mark.parametrize("axis", [0, 1], ids=["columns", "rows"])
 @pytest.mark.parametrize("length", [5, 37, 100, 260, 1000, 1030])
 def test_a_batch_that_ends_outside_its_row(target, monkeypatch, length, axis, is_scan):
     """In place and with a check, so that a pack that is read again or run twice would show."""
 
     def centre(b, x):
-        total = b.scan(combiner("add", i32), x)[0] if is_scan else fold("add", x)
+        total = b.scan(combiner("add", i32), x)[0] if is_scan else reduce("add", x)
         b.check(x > 0, ValueError, "not positive")
         return x - total
 

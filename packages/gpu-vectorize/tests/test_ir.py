@@ -21,7 +21,7 @@ from gpu_vectorize._ir import (
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._passes.sweeps import plan_sweeps
 from graph_protocol.testing import check_conformance
-from ir_kernels import build, fold
+from ir_kernels import build, reduce
 
 
 def halvings(b, x):
@@ -87,7 +87,7 @@ def leaks_from_a_branch(b, x):
         (lambda b, t, i: b.load(t, [i, i]), (ArrayType(f32, 1, True), i64), "do not fit"),
         (lambda b, t, i: b.store(t, [i], i) or [], (ArrayType(i64, 1, True), i64), "do not fit"),
         (lambda b, t: -t, (ArrayType(f32, 1, True),), "do not fit"),
-        (lambda b, x: b.if_(x > 0, lambda: [fold("add", x)], lambda: [x]), (f32,), "top level"),
+        (lambda b, x: b.if_(x > 0, lambda: [reduce("add", x)], lambda: [x]), (f32,), "top level"),
         (leaks_from_a_branch, (f32,), "not defined here"),
     ],
 )
@@ -126,8 +126,8 @@ def test_simplify_keeps_checks_and_both_zeros():
 
 def test_softmax_is_three_sweeps_that_compute_exp_once():
     def softmax(b, x):
-        e = b.op("exp", x - fold("maximum", x))
-        return e * (1 / fold("add", e))
+        e = b.op("exp", x - reduce("maximum", x))
+        return e * (1 / reduce("add", e))
 
     kernel = build(softmax, f32)
     sweeps = plan_sweeps(kernel, kernel.arguments, keep_above=5).sweeps

@@ -12,7 +12,8 @@ import pytest
 from gpu_vectorize import from_source, vectorize
 from gpu_vectorize._ir import f32, i8, i64
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._python import parse_source, translate
+from gpu_vectorize._python.syntax.text import parse_source
+from gpu_vectorize._python.translate import translate
 
 MIN, NAN = -(2**63), math.nan
 NUMBERS = np.arange(-6, 31)

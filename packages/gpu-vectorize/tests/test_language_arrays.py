@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from gpu_vectorize import from_source, vectorize
 from gpu_vectorize._ir import ArrayType, f64
-from gpu_vectorize._python import parse_source, translate
+from gpu_vectorize._python.syntax.text import parse_source
+from gpu_vectorize._python.translate import translate
 
 RANDOM = np.random.default_rng(0)
 CORES = {"n": 5, "m": 3, "k": 4}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from array_programs import array_programs, resizing_programs
 from gpu_vectorize import CompileError, from_source
-from gpu_vectorize._python import Weak
+from gpu_vectorize._python.kinds import Weak
 from gpu_vectorize._targets.cpu import Cpu
 from ir_kernels import layout_of
 from language_programs import programs

@@ -15,7 +15,10 @@ import pytest
 
 from gpu_vectorize import from_source, numba_compat, vectorize
 from gpu_vectorize._ir import ArrayType, f32, f64, format_kernel, i64
-from gpu_vectorize._python import CompileError, parse, parse_formula, parse_source, translate
+from gpu_vectorize._python.errors import CompileError
+from gpu_vectorize._python.functions import parse
+from gpu_vectorize._python.syntax.text import parse_formula, parse_source
+from gpu_vectorize._python.translate import translate
 from graph_protocol import InputError
 
 ONE = np.array([1])

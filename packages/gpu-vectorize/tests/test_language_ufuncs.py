@@ -11,7 +11,9 @@ import pytest
 
 from gpu_vectorize import from_source
 from gpu_vectorize._ir import bf16, c64, f32, f64
-from gpu_vectorize._python import Weak, parse_source, translate
+from gpu_vectorize._python.kinds import Weak
+from gpu_vectorize._python.syntax.text import parse_source
+from gpu_vectorize._python.translate import translate
 from gpu_vectorize._python.ufuncs import UFUNCS
 from ir_kernels import run
 from language_runs import (

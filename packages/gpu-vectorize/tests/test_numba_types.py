@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from gpu_vectorize import vectorize
 from gpu_vectorize._ir import Builder, type_named
-from gpu_vectorize._python import Function, parse_source
+from gpu_vectorize._python.functions import Function
 from gpu_vectorize._python.numba.jitted import Jitted
+from gpu_vectorize._python.syntax.text import parse_source
 from gpu_vectorize._python.ufuncs import NUMBA_RULES, OPERATORS, UFUNCS, Scalar
 from language_runs import INTEGERS
 from numba_programs import array_programs, scalar_programs

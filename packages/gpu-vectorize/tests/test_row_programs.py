@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 from array_programs import array_programs
 from gpu_vectorize import from_source, get_num_threads, numba_compat, set_num_threads
-from gpu_vectorize._python import parse_source
+from gpu_vectorize._python.syntax.text import parse_source
 from row_programs import row_programs
 from row_schedules import LAYOUTS, Schedules
 

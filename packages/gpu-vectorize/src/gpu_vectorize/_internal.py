@@ -6,15 +6,11 @@ from gpu_vectorize._functions import APPROXIMATIONS, composites, expand, op
 from gpu_vectorize._ir import Value
 from gpu_vectorize._passes.autodiff import GradientError, vjp
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._python import (
-    FORMULA_NAMES,
-    CompileError,
-    Function,
-    Weak,
-    parse_formula,
-    parse_source,
-    translate,
-)
+from gpu_vectorize._python.errors import CompileError
+from gpu_vectorize._python.functions import Function
+from gpu_vectorize._python.kinds import Weak
+from gpu_vectorize._python.syntax.text import FORMULA_NAMES, parse_formula, parse_source
+from gpu_vectorize._python.translate import translate
 from gpu_vectorize._python.ufuncs import call as call_ufunc
 from gpu_vectorize._runtime import profiling
 from gpu_vectorize._runtime.arenas import HOST_ARENAS, Arena, Arenas

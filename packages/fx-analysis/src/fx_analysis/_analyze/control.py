@@ -119,8 +119,8 @@ def _constant(value: Any) -> Any:
 
 def _count_iterations(test: fx.Graph, step: fx.Graph, start: list[Any]) -> Amount:
     """Run, for real, only the scalar arithmetic that decides when a `while_loop` stops."""
-    (verdict,), updates = _results(test), _results(step)
-    test_nodes, needed = _needs(test, [verdict])
+    (condition,), updates = _results(test), _results(step)
+    test_nodes, needed = _needs(test, [condition])
     while True:
         carried = [i for i in needed if i < len(updates)]
         step_nodes, more = _needs(step, [updates[i] for i in carried])
@@ -132,7 +132,7 @@ def _count_iterations(test: fx.Graph, step: fx.Graph, start: list[Any]) -> Amoun
         return _DECIDED_BY_DATA
     state = pytree.tree_map_only(torch.Tensor, torch.clone, state)
     for count in range(_MAX_ITERATIONS):
-        if not _evaluate(test, test_nodes, state, verdict):
+        if not _evaluate(test, test_nodes, state, condition):
             return count
         state |= _evaluate(step, step_nodes, state, {i: updates[i] for i in carried})
     return Unknown(f"the loop runs at least {_MAX_ITERATIONS:,} times")

@@ -24,11 +24,11 @@ from fx_analysis._schemas import bind
 Arguments: TypeAlias = Mapping[str, Any]
 Rule: TypeAlias = Callable[[Arguments, Tensor], Any]
 
-# Operators of these namespaces count as zero, unless they have a rule or are named as a product.
+# Operators of these namespaces count as zero, unless they have a rule or are named as a matmul.
 _KNOWN_NAMESPACES = frozenset(
     {"aten", "prim", "prims", "profiler", "quantized_decomposed", "_c10d_functional"}
 )
-# Products, convolutions, attention and recurrence in any layout, and the solvers built on products.
+# Matmuls, convolutions, attention and recurrence in any layout, and the solvers built on them.
 _PRODUCT = re.compile(
     r"""(^|_)( \w*mm | matmul | linear | \w*conv(olution|[23]d)? | attention | rnn | lstm | gru
     | [cp]dist | affine_grid | \w*solve | cholesky | geqrf | ormqr | svd
@@ -83,7 +83,7 @@ def _attention(a: Arguments, out: Tensor) -> Any:
 
 
 def _attention_backward(a: Arguments, out: Tensor) -> Any:
-    # Two gradients for each of the two products, and the scores once more.
+    # Two gradients for each of the two matmuls, and the scores once more.
     return 2 * _attention(a, out) + a["query"].numel() * a["key"].shape[-2]
 
 
@@ -161,7 +161,7 @@ _RULES: dict[str, Rule] = {
     "mkldnn_rnn_layer": _recurrent("weight0", "weight1"),
     "_cudnn_rnn": _recurrent("weight"),
     "miopen_rnn": _recurrent("weight"),
-    # These get their products ready-made, and only apply the gates.
+    # These get their matmuls ready-made, and only apply the gates.
     "_thnn_fused_gru_cell": lambda a, out: 0,
     "_thnn_fused_lstm_cell": lambda a, out: 0,
 }

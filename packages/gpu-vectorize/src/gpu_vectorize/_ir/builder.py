@@ -179,7 +179,7 @@ class Builder:
         return self.emit("gather", [pointer, offset], [pointer.type])[0]
 
     def reduce(self, combiner: Combiner, *values: Value) -> tuple[Value, ...]:
-        """Fold `values` over the element's row, in an order that the target chooses.
+        """Reduce `values` over the element's row, in an order that the target chooses.
 
         A row is the last axis of the launch, and is never empty. Every element of a row gets the
         same results. Allowed at the top level only.

@@ -1,4 +1,4 @@
-"""What a `reduce` or a `scan` folds its elements with."""
+"""What a `reduce` or a `scan` combines its elements with."""
 
 from __future__ import annotations
 

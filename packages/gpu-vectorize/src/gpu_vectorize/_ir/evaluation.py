@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir.opcodes import BITS
 from gpu_vectorize._ir.nodes import Op
+from gpu_vectorize._ir.opcodes import BITS
 from gpu_vectorize._ir.types import Type, bf16
 
 

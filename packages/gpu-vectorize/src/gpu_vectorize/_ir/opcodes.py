@@ -97,7 +97,7 @@ MAY_BE_FAST = frozenset({"add", "sub", "mul", "div"})
 ANY_ORDER, LIKE_FLOAT32 = "any order", "like float32"
 # The attribute of an `if` whose condition is seldom true.
 RARE = "rare"
-# The attribute of a `while` that is known to end within about a thousand turns.
+# The attribute of a `while` that is known to end within about a thousand iterations.
 BRIEF = "brief"
 # The ops that look along a row.
 ROW_OPS = ("reduce", "scan")

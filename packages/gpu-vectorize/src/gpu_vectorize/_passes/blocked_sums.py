@@ -53,7 +53,7 @@ class _Blocker(Copier):
 
 
 def _term(loop: Op, slot: int) -> Value | None:
-    """The float32 that each turn adds to this slot, if it is such a sum."""
+    """The float32 that each iteration adds to this slot, if it is such a sum."""
     body = loop.blocks[1]
     definitions = {op.results[0]: op for op in body.ops if op.results}
     step = definitions.get(body.results[slot])

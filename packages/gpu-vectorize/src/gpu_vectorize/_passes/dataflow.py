@@ -34,8 +34,8 @@ def varying(kernel: Kernel, parameters: Iterable[Value]) -> set[Op | Value]:
 
 def varying_between_rows(kernel: Kernel, roots: Iterable[Op | Value]) -> set[Op | Value]:
     """As `varying`, for elements at the same place in neighbouring rows."""
-    folds = [op for op in kernel.ops if op.opcode in ROW_OPS]
-    return _reachable(_reversed(_sources(kernel)), [*roots, *folds])
+    row_ops = [op for op in kernel.ops if op.opcode in ROW_OPS]
+    return _reachable(_reversed(_sources(kernel)), [*roots, *row_ops])
 
 
 def _sources(kernel: Kernel) -> dict[Op | Value, list[Op | Value]]:

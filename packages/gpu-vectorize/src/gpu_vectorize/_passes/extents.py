@@ -1,19 +1,18 @@
-"""What the shapes of a kernel's arrays decide: some integers, and how often loops turn."""
+"""What the shapes of a kernel's arrays decide: some integers, and the trip counts of loops."""
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
+from gpu_vectorize._ir import BRIEF, OPCODES, Block, Op, Value, i64
 from gpu_vectorize._ir.evaluation import evaluate_integers
-from gpu_vectorize._ir import BRIEF, OPCODES, Block, Op, Value, boolean, i64
 
 Shapes: TypeAlias = Mapping[Value, Sequence[int]]
 
-# A loop that the data may end early is guessed to turn no more often than this.
-_FEW_TURNS = 16
+# A loop that the data may end early is guessed to have no more iterations than this.
+_FEW_ITERATIONS = 16
 
 
 class Counted(NamedTuple):
@@ -51,14 +50,18 @@ def estimate(kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = ()) 
     """A loop of unknown length goes along the longest axis, unless it is `unruly` or brief."""
     known: dict[Value, int] = {}
     accesses: Counter[Value] = Counter()
-    longest = max((size for shape in shapes.values() for size in shape), default=_FEW_TURNS)
+    longest = max((size for shape in shapes.values() for size in shape), default=_FEW_ITERATIONS)
 
-    def turns(loop: Op) -> int:
+    def iterations(loop: Op) -> int:
         if (form := counted(loop)) and loop.operands[form.slot] in known:
             bound = known.get(form.bound, form.bound.constant)
             if bound is not None:
                 return max(int(bound) - known[loop.operands[form.slot]], 0)
-        return _FEW_TURNS if loop in unruly or loop.attribute == BRIEF else max(longest, _FEW_TURNS)
+        return (
+            _FEW_ITERATIONS
+            if loop in unruly or loop.attribute == BRIEF
+            else max(longest, _FEW_ITERATIONS)
+        )
 
     def visit(block: Block, times: int) -> int:
         cost = 0
@@ -70,7 +73,7 @@ def estimate(kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = ()) 
             elif all(operand in known for operand in op.operands):
                 number = evaluate_integers(op, [known[x] for x in op.operands])
                 known.update({} if number is None else {op.result: number})
-            repeats = turns(op) if op.opcode == "while" else 1
+            repeats = iterations(op) if op.opcode == "while" else 1
             cost += OPCODES[op.opcode].cost * times
             cost += sum(visit(inner, times * repeats) for inner in op.usual_blocks)
         return cost

@@ -29,8 +29,8 @@ _LOAD_COST = 5
 class Sweep:
     """Run `before` once. Then for each element, fetch `inputs`, run `ops`, and save `kept`.
 
-    An input is a parameter or a value that an earlier sweep kept. `reductions` fold their operands
-    along the way. The last sweep has none, and stores the results instead.
+    An input is a parameter or a value that an earlier sweep kept. `reductions` take in their
+    operands along the way. The last sweep has none, and stores the results instead.
     """
 
     before: list[Op] = field(default_factory=list)

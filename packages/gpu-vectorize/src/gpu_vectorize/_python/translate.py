@@ -18,6 +18,7 @@ from gpu_vectorize._python.control.guards import Guards
 from gpu_vectorize._python.control.values import options_of
 from gpu_vectorize._python.errors import CompileError, Place, ShapeError
 from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
+from gpu_vectorize._python.kinds import ArgumentKind, Constant
 from gpu_vectorize._python.library.table import adopt
 from gpu_vectorize._python.source import FLATTEN, TOO_DEEP, syntax_of
 from gpu_vectorize._python.syntax.frame import as_results, call
@@ -31,15 +32,6 @@ from gpu_vectorize._python.ufuncs import (
     storage,
 )
 
-
-@dataclass(frozen=True, eq=False)
-class Constant:
-    """An argument that is compiled into the kernel, and so is not one of its parameters."""
-
-    value: Any
-
-
-ArgumentKind: TypeAlias = Type | Weak | ArrayType | Constant
 Dims: TypeAlias = Sequence[str]
 _T = TypeVar("_T")
 

@@ -1,4 +1,8 @@
-"""The `vectorize` object."""
+"""The `vectorize` object.
+
+Decorating a function should cost little, so this package imports the translator, the passes and the
+targets where it first needs them.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +10,17 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sized
 from types import MethodType
-from typing import Any, Protocol, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, overload
 
 from numpy import ndarray
 
 from gpu_vectorize._forwarding import _unpickle as _unpickle  # where older pickles look for it
 from gpu_vectorize._pickles import reduced
-from gpu_vectorize._python import (
-    CompileError,
-    Function,
-    Snapshot,
-    parse,
-    parse_source,
-    take_snapshot,
-)
+from gpu_vectorize._python.errors import CompileError
+from gpu_vectorize._python.functions import Function, parse
 from gpu_vectorize._vectorize.arrays.slots import fill
 from gpu_vectorize._vectorize.axes import call_along
 from gpu_vectorize._vectorize.calls.call import Call
-from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.options import (
     Options,
@@ -40,11 +37,15 @@ from gpu_vectorize._vectorize.calls.specializer import (
     constant_key,
     is_compiled_in,
 )
+from gpu_vectorize._vectorize.calls.templates import ARRAY_CLASSES
 from gpu_vectorize._vectorize.dispatch import dispatch, is_lazy, is_under_dynamo
 from gpu_vectorize._vectorize.inspection import inspect_stage
 from gpu_vectorize._vectorize.methods import UfuncMethods
-from gpu_vectorize._vectorize.shortcut import Shortcut, dialect_of, make_shortcut
+from gpu_vectorize._vectorize.shortcut import Shortcut, make_shortcut, templates_of
 from gpu_vectorize._vectorize.tracebacks import for_the_user, short_traceback
+
+if TYPE_CHECKING:
+    from gpu_vectorize._python.snapshots import Snapshot
 
 _MOST_SHORTCUTS = 512
 _MOST_SNAPSHOTS = 32
@@ -122,7 +123,7 @@ class vectorize(UfuncMethods):
         self._specializer = Specializer(self.function, options)
         self._shortcuts: Memo[Shortcut] = Memo(_MOST_SHORTCUTS)
         self._snapshots: Memo[tuple[vectorize, Snapshot, object]] = Memo(_MOST_SNAPSHOTS)
-        self._folds = {}
+        self._reducers = {}
 
     # To a type checker `vectorize(fastmath=True)` is an instance, and decorating is a call of it.
     @overload
@@ -205,6 +206,8 @@ class vectorize(UfuncMethods):
 
     def _as_of_now(self, call: Call) -> tuple[vectorize, Call]:
         """This function and a call of it, which later changes to globals do not reach."""
+        from gpu_vectorize._python.snapshots import take_snapshot
+
         excludes = self._specializer.excludes(len(call.values), call.names)
         positions = [
             n
@@ -227,13 +230,13 @@ class vectorize(UfuncMethods):
         return otypes, self.__doc__, listed, cache, self._signature, fastmath, self.identity
 
     def _learn(self, key: Hashable, call: Call) -> Any:
-        if (dialect := dialect_of(call)) is None:
+        if (templates := templates_of(call)) is None:
             return self._dispatch(call)
-        outcome = call.execute(self._specializer, dialect.library)
-        if shortcut := make_shortcut(call, outcome, dialect):
+        outcome = call.execute(self._specializer, templates.library)
+        if shortcut := make_shortcut(call, outcome, templates):
             self._shortcuts.keep(key, shortcut)
-        if dialect.attach:
-            return dialect.attach(outcome.routine, outcome.operands, outcome.outputs)
+        if templates.attach:
+            return templates.attach(outcome.routine, outcome.operands, outcome.outputs)
         return call.result(outcome)
 
     def _bundle(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, where: Any) -> Call:
@@ -286,6 +289,8 @@ def from_source(
 
     The text is compiled, and never run by Python.
     """
+    from gpu_vectorize._python.syntax.text import parse_source
+
     if not isinstance(source, str):
         raise TypeError(f"from_source takes text, not {type(source).__name__}; use vectorize")
     options = otypes, doc, excluded, cache, signature, fastmath, identity

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._python import Vectorized
+from gpu_vectorize._python.functions import Vectorized
 from gpu_vectorize._tensor.ir.sizes import Ints
-from gpu_vectorize._vectorize import folds
+from gpu_vectorize._vectorize import reductions
 from gpu_vectorize._vectorize.axes import as_array
 from gpu_vectorize._vectorize.calls.options import parse_type
 from gpu_vectorize._vectorize.calls.specializer import Specializer, describe
@@ -19,11 +19,11 @@ from gpu_vectorize._vectorize.tracebacks import short_traceback
 
 
 class UfuncMethods(Vectorized):
-    """Each method is a call of the function itself, or of a fold that inlines it."""
+    """Each method is a call of the function itself, or of a reduction that inlines it."""
 
     identity: Any
     _specializer: Specializer
-    _folds: dict[Hashable, Callable[..., Any]]
+    _reducers: dict[Hashable, Callable[..., Any]]
 
     @abstractmethod
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -43,7 +43,7 @@ class UfuncMethods(Vectorized):
         initial: Any = ...,
         where: Any = True,
     ) -> Any:
-        """Fold a function of two arguments along `axis`, from left to right.
+        """Reduce with a function of two arguments along `axis`, from left to right.
 
         It starts from `initial`, or else the `identity`, or else the first element. Several axes
         are taken in row-major order. Elements where `where` is false are skipped.
@@ -51,15 +51,17 @@ class UfuncMethods(Vectorized):
         array, initial = as_array(array), self.identity if initial is ... else initial
         if not np.shape(array) and axis in (0, -1):
             axis = ()
-        fold: Callable[..., Any] = folds.reduce if initial is None else folds.reduce_from
+        reduction: Callable[..., Any] = (
+            reductions.reduce if initial is None else reductions.reduce_from
+        )
         arguments = [array] if initial is None else [array, initial]
         if where is not True:
             if initial is None:
                 raise ValueError("where= needs initial=, or a function with an identity")
-            fold = folds.reduce_where
+            reduction = reductions.reduce_where
             arguments.append(_spread(as_array(where), array.shape))
-        folder = self._folder("reduce", fold, array, dtype)
-        return folder(*arguments, axis=axis, keepdims=keepdims, out=out)
+        reducer = self._reducer("reduce", reduction, array, dtype)
+        return reducer(*arguments, axis=axis, keepdims=keepdims, out=out)
 
     @short_traceback
     def accumulate(self, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
@@ -67,7 +69,9 @@ class UfuncMethods(Vectorized):
         array = as_array(array)
         if not np.shape(array):
             raise TypeError("cannot accumulate a scalar")
-        return self._folder("accumulate", folds.accumulate, array, dtype)(array, axis=axis, out=out)
+        return self._reducer("accumulate", reductions.accumulate, array, dtype)(
+            array, axis=axis, out=out
+        )
 
     def outer(self, a: Any, b: Any, /, **keywords: Any) -> Any:
         """The function of every pair of elements. The result has the axes of `a`, then of `b`."""
@@ -86,10 +90,10 @@ class UfuncMethods(Vectorized):
         except TypeError:
             raise ValueError(f"{method} needs a function of two arguments") from None
 
-    def _folder(
-        self, method: str, fold: Callable[..., Any], array: Any, dtype: Any
+    def _reducer(
+        self, method: str, reduction: Callable[..., Any], array: Any, dtype: Any
     ) -> Callable[..., Any]:
-        """A fold with this function. Its running value has the type that the function gives."""
+        """A reduction with this function. Its running value has the function's result type."""
         self._require_binary(method)
         if dtype is None:
             element = describe(array, excluded=False)
@@ -99,10 +103,10 @@ class UfuncMethods(Vectorized):
             kind = results[0].type
         else:
             kind = parse_type(dtype)
-        if (fold, kind) not in self._folds:
-            bound = functools.partial(fold, self, kind)
-            self._folds[fold, kind] = self._sibling(bound, folds.SIGNATURES[fold])
-        return functools.partial(self._folds[fold, kind], dtype=dtype)
+        if (reduction, kind) not in self._reducers:
+            bound = functools.partial(reduction, self, kind)
+            self._reducers[reduction, kind] = self._sibling(bound, reductions.SIGNATURES[reduction])
+        return functools.partial(self._reducers[reduction, kind], dtype=dtype)
 
 
 def _spread(mask: Any, shape: Ints) -> Any:

@@ -13,16 +13,12 @@ import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Type
 from gpu_vectorize._pickles import reduced
-from gpu_vectorize._python import (
-    CompileError,
-    Constant,
-    Function,
-    Vectorized,
-    parse,
-    written_arguments,
-)
+from gpu_vectorize._python.errors import CompileError
+from gpu_vectorize._python.functions import Function, Vectorized, parse
+from gpu_vectorize._python.kinds import Constant
 from gpu_vectorize._python.numba.jitted import Gufunc, Jitted, Ufunc, settings_of
 from gpu_vectorize._python.numba.signatures import Declared, Loop, parse_loop
+from gpu_vectorize._python.translate import written_arguments
 from gpu_vectorize._vectorize.calls.signature import parse_signature
 from gpu_vectorize._vectorize.calls.specializer import describe
 from gpu_vectorize._vectorize.function import vectorize

@@ -22,11 +22,11 @@ import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Type
 from gpu_vectorize._vectorize.calls.call import Call
-from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES, Dialect
 from gpu_vectorize._vectorize.calls.execute import Outcome
 from gpu_vectorize._vectorize.calls.geometry import Geometry, Span, bounds
 from gpu_vectorize._vectorize.calls.libraries import NUMPY
 from gpu_vectorize._vectorize.calls.specializer import SCALARS, WEAK_SCALARS
+from gpu_vectorize._vectorize.calls.templates import ARRAY_CLASSES, Templates
 
 # Takes the arguments and then the outs. It returns None, having done nothing, if it does not apply.
 Shortcut: TypeAlias = Callable[..., Any]
@@ -50,21 +50,21 @@ def _numpy_allocator(type_: Type, geometry: Geometry) -> Callable[[], Any]:
     return functools.partial[Any](np.ndarray, shape, type_.dtype, None, 0, strides)
 
 
-_NUMPY = Dialect(NUMPY, "{0}", _numpy_allocator, ("{0}.flags.aligned",), ("{0}.flags.behaved",))
+_NUMPY = Templates(NUMPY, "{0}", _numpy_allocator, ("{0}.flags.aligned",), ("{0}.flags.behaved",))
 
 
-def dialect_of(call: Call) -> Dialect | None:
-    """The dialect of a call on scalars, `ndarray`s and `ARRAY_CLASSES`, unless it mixes them."""
+def templates_of(call: Call) -> Templates | None:
+    """The templates of a call on scalars, `ndarray`s and `ARRAY_CLASSES`, unless it mixes them."""
     classes = {ARRAY_CLASSES.get(type(x)) for x in call.operands if type(x) not in SCALARS}
     if classes <= {None}:
         return _NUMPY
     found = classes.pop()
-    return found.dialect(call) if found and not classes else None
+    return found.templates(call) if found and not classes else None
 
 
-def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | None:
+def make_shortcut(call: Call, outcome: Outcome, templates: Templates) -> Shortcut | None:
     """A function that repeats a call, unless the call took a copy."""
-    routine, library = outcome.routine, dialect.library
+    routine, library = outcome.routine, templates.library
     arguments = {f"a{i}": value for i, value in enumerate(call.values)}
     outs = {f"r{i}": out for i, out in enumerate(call.outs)}
     arrays = {name: x for name, x in (arguments | outs).items() if library.owns(x)}
@@ -72,11 +72,11 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
     if outcome.copied or routine.can_outgrow or is_converted or len(arguments) != len(routine.dims):
         return None
 
-    scope: dict[str, Any] = {**_NAMES, "is_current": routine.is_current, "guard": dialect.guard}
+    scope: dict[str, Any] = {**_NAMES, "is_current": routine.is_current, "guard": templates.guard}
     scope["launch"], geometries, _ = outcome.plan
     buffers = [f"r{i}" for i in range(len(geometries))]
     for name, buffer, geometry in zip(buffers, routine.output_buffers, geometries, strict=True):
-        scope[f"allocate_{name}"] = dialect.allocator(buffer.type, geometry)
+        scope[f"allocate_{name}"] = templates.allocator(buffer.type, geometry)
 
     def strong(name: str) -> str:
         kind = type(arguments.get(name))
@@ -84,10 +84,10 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
 
     def launched(name: str) -> str:
         is_scalar = type(arguments.get(name)) in SCALARS
-        return strong(name) if is_scalar else dialect.operand.format(name)
+        return strong(name) if is_scalar else templates.operand.format(name)
 
     def apart(name: str, out: str) -> str:
-        if dialect is _NUMPY:
+        if templates is _NUMPY:
             return f"not overlap({name}, {out})"
         (low, high), (out_low, out_high) = (
             bounds(Span(0, arrays[x].itemsize, library.geometry(arrays[x]))) for x in (name, out)
@@ -98,14 +98,14 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
     def conditions() -> Iterator[str]:
         """What the general path looks at besides dtypes, shapes and strides."""
         yield "is_current()"
-        if dialect.guard:
+        if templates.guard:
             yield "guard()"
         yield from (f"-2**63 <= {name} < 2**63" for name, x in arguments.items() if type(x) is int)
         for name, array in arrays.items():
-            if dialect.likeness:
-                scope[f"is_like_{name}"] = dialect.likeness(array)
+            if templates.likeness:
+                scope[f"is_like_{name}"] = templates.likeness(array)
                 yield f"is_like_{name}({name})"
-            texts = dialect.out_conditions if name in outs else dialect.conditions
+            texts = templates.out_conditions if name in outs else templates.conditions
             yield from (text.format(name) for text in texts)
         for position, (out, buffer) in enumerate(zip(outs, routine.output_buffers, strict=False)):
             yield from (apart(other, out) for other in buffers[:position])
@@ -117,11 +117,11 @@ def make_shortcut(call: Call, outcome: Outcome, dialect: Dialect) -> Shortcut | 
 
     # NumPy gives a scalar in the place of a new array with no axes.
     returned = ", ".join(
-        f"{name}[()]" if dialect is _NUMPY and not (outs or geometry.shape) else name
+        f"{name}[()]" if templates is _NUMPY and not (outs or geometry.shape) else name
         for name, geometry in zip(buffers[: routine.output_count], geometries, strict=False)
     )
-    if dialect.attach:
-        scope["attach"] = functools.partial(dialect.attach, routine)
+    if templates.attach:
+        scope["attach"] = functools.partial(templates.attach, routine)
         returned = f"attach([{', '.join(map(strong, arguments))}], [{returned}])"
     elif routine.is_tuple:
         returned += ","

@@ -9,8 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from gpu_vectorize._python import CompileError
-from gpu_vectorize._python.errors import Place, library_of, seen_from
+from gpu_vectorize._python.errors import CompileError, Place, library_of, seen_from
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

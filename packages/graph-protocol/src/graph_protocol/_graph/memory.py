@@ -69,11 +69,11 @@ def memory_profile(
 
     steps = len(order) or 1
     known = _totals(steps, ((span, nbytes) for span, nbytes in blocks if nbytes))
-    doubts = _totals(steps, ((span, 1) for span, nbytes in blocks if nbytes is None))
+    unknown = _totals(steps, ((span, 1) for span, nbytes in blocks if nbytes is None))
     peak = known.index(max(known))
     return MemoryProfile(
-        timeline={node: None if doubts[i] else known[i] for i, node in enumerate(order)},
-        peak_bytes=None if any(doubts) else known[peak],
+        timeline={node: None if unknown[i] else known[i] for i, node in enumerate(order)},
+        peak_bytes=None if any(unknown) else known[peak],
         peak_node=order[peak] if order else None,
         peak_values=tuple(v for v, nbytes in sizes.items() if nbytes != 0 and peak in ranges[v]),
         unknown=tuple(value for value, nbytes in sizes.items() if nbytes is None),

@@ -111,10 +111,10 @@ class _Contraction:
         ]
         if len(self._sources[target]) < len(self._targets[source]):
             sides.reverse()
-        turns = cycle(sides)
+        alternating = cycle(sides)
         while self._budget:
             self._budget -= 1
-            search, seen, goal = next(turns)
+            search, seen, goal = next(alternating)
             met = next(search, None)
             if met:
                 break

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
 import threading
 import time
@@ -102,6 +101,8 @@ class _TerminalMeter(_Meter):
 
     def _draw(self, line: str) -> None:
         # A line that wraps cannot be redrawn.
+        import shutil  # which is slow to import, and needed only on a terminal
+
         columns = max(shutil.get_terminal_size().columns - 1, 20)
         self._write(f"\r{shorten(line, columns)}\x1b[K")
 

@@ -1,13 +1,14 @@
-"""Arrays and lists that pass from one turn of a loop to the next.
+"""Arrays and lists that pass from one iteration of a loop to the next.
 
-A loop carries only numbers and flags. So each such variable is encoded at the end of a turn, and
-decoded at the start of the next:
+A loop carries only numbers and flags. So each such variable is encoded at the end of an iteration,
+and decoded at the start of the next:
 
     old, new = new, old    An array from outside the loop becomes a token. Only flags change.
-    y = y * 2              One that a turn made is copied to the variable's own buffer, and
+    y = y * 2              One that an iteration made is copied to the variable's own buffer, and
                            becomes its shape.
 
-This is done only for a variable that is read with a value from an earlier turn, which is a fact.
+This is done only for a variable that is read with a value from an earlier iteration, which is a
+fact.
 """
 
 from __future__ import annotations
@@ -50,14 +51,14 @@ def loop(
     test: Callable[[Variables, Value], Flag],
     body: Callable[[Variables, Value], Flow],
     *,
-    turns: tuple[int, float] = (0, math.inf),
+    iterations: tuple[int, float] = (0, math.inf),
 ) -> Flow:
     """As `loop_of_numbers`, but the variables may hold arrays and lists too."""
     site = context.site, key
     carrier = _Carrier(context, site, variables, assigned)
 
-    def encoded_body(known: Variables, turns: Value) -> Flow:
-        flow = body(carrier.decode(known), turns)
+    def encoded_body(known: Variables, iterations: Value) -> Flow:
+        flow = body(carrier.decode(known), iterations)
         for kind in [kind for kind in flow if kind is not ExitKind.RETURN and carrier.names]:
             flow = resume(context, flow, kind, functools.partial(encoded, kind))
         return flow
@@ -65,11 +66,11 @@ def loop(
     def encoded(kind: ExitKind, known: Variables) -> Flow:
         return leave(kind, carrier.encode(known))
 
-    def decoded_test(known: Variables, turns: Value) -> Flag:
-        return test(carrier.decode(known), turns)
+    def decoded_test(known: Variables, iterations: Value) -> Flag:
+        return test(carrier.decode(known), iterations)
 
     first = carrier.encode(variables)
-    flow = loop_of_numbers(context, site, first, assigned, decoded_test, encoded_body, turns)
+    flow = loop_of_numbers(context, site, first, assigned, decoded_test, encoded_body, iterations)
     return {kind: Exit(flag, carrier.decode(known)) for kind, (flag, known) in flow.items()}
 
 
@@ -159,7 +160,9 @@ class _Carrier:
         arrays = [(name, array) for name, each in made.items() for _, array in each]
         for name, array in arrays:
             if array.sources & self._older and not array.temporary:
-                reason = f"`{name}` passes a view of a changeable array to the next turn of a loop"
+                reason = (
+                    f"`{name}` passes a view of a changeable array to the next iteration of a loop"
+                )
                 raise Unsupported(reason, "Keep its index instead, or take a `.copy()`.")
             if not (array.sources or array.temporary):  # it is part of an argument
                 self._context.facts.shared.add((self._site, name))
@@ -190,7 +193,7 @@ class _Carrier:
         known = self._context.facts.carried
         type_, ndim = known[self._site, name] or (array.type, array.ndim)
         if ndim != array.ndim:
-            raise Unsupported(f"`{name}` has a different number of dimensions on each turn")
+            raise Unsupported(f"`{name}` has a different number of dimensions on each iteration")
         form: tuple[Type, int] = storage(promote([type_, array.type])), ndim
         if form != known[self._site, name]:
             known[self._site, name] = form
@@ -201,5 +204,5 @@ class _Carrier:
 
 
 def _refuse_write(name: str, *_: Any) -> None:
-    reason = f"`{name}` may share memory with another array, from an earlier turn of the loop"
+    reason = f"`{name}` may share memory with another array, from an earlier iteration of the loop"
     raise Unsupported(reason, f"Give it a `.copy()` where the loop assigns `{name}`.")

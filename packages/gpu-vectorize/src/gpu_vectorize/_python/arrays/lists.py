@@ -23,10 +23,10 @@ from gpu_vectorize._python.arrays.sequences import (
     UnknownLength,
     add,
     extreme,
-    fold,
     integer,
     items_of,
     less,
+    reduce_items,
     unpacked,
 )
 from gpu_vectorize._python.control.common_kinds import CommonKind
@@ -147,11 +147,11 @@ def new_list(context: Context, *parts: Any, copies: Any = 1) -> List | ListDispl
     def fill(position: Any, _: Any = None) -> Any:
         for index, source in enumerate(sources):
             with context.within(index):
-                position = fold(context, source, position, put)
+                position = reduce_items(context, source, position, put)
         return position
 
     with context.within("copies"):
-        fold(context, Items(copies, (), lambda *_: None, unrolled=copies == 1), 0, fill)
+        reduce_items(context, Items(copies, (), lambda *_: None, unrolled=copies == 1), 0, fill)
     return made
 
 
@@ -203,4 +203,4 @@ def repeat_in_place(context: Context, x: Any, copies: Any) -> None:
     repeated = new_list(context, x, copies=copies)
     _set_length(context, _resizable(context, x), 0)
     with context.within("refill"):
-        fold(context, repeated, None, lambda _, item: append(context, x, item))
+        reduce_items(context, repeated, None, lambda _, item: append(context, x, item))

@@ -260,7 +260,7 @@ def _listed(context: Context, generator: Generator) -> tuple[Any, ...]:
         unpacked(context, generator.items)  # this explains the problem
     context.spend(generator.items.length**2 // 1000)  # the tuple is copied as it grows
     unrolled = replace(generator, items=replace(generator.items, unrolled=True))
-    result = fold(context, unrolled, (), lambda so_far, x: (*_decided(so_far), x))
+    result = reduce_items(context, unrolled, (), lambda so_far, x: (*_decided(so_far), x))
     return _decided(result)
 
 
@@ -284,24 +284,28 @@ def iterate(
         for index in range(items.length):
             context.spend(1)
             with context.within((key, index)):
-                turn = functools.partial(lambda i, known: body(items.get(context, i), known), index)
+                iteration = functools.partial(
+                    lambda i, known: body(items.get(context, i), known), index
+                )
                 flow = redirect(
                     context,
-                    resume(context, flow, ExitKind.NEXT, turn),
+                    resume(context, flow, ExitKind.NEXT, iteration),
                     ExitKind.CONTINUE,
                     ExitKind.NEXT,
                 )
         return redirect(context, flow, ExitKind.BREAK, ExitKind.BROKEN)
 
-    def run(known: Variables, turns: Value) -> Flow:
-        return body(items.get(context, in_range(Scalar(INT, (turns,)), items.length)), known)
+    def run(known: Variables, iterations: Value) -> Flow:
+        return body(items.get(context, in_range(Scalar(INT, (iterations,)), items.length)), known)
 
     length = convert(context, items.length, i64).value
-    turns = bounds_of(items.length)
-    return loop(context, key, variables, assigned, lambda _, n: n < length, run, turns=turns)
+    iterations = bounds_of(items.length)
+    return loop(
+        context, key, variables, assigned, lambda _, n: n < length, run, iterations=iterations
+    )
 
 
-def fold(
+def reduce_items(
     context: Context,
     sequence: Any,
     start: Any,
@@ -320,7 +324,7 @@ def fold(
         items, body = sequence.items, lambda item, known: sequence.visit(item, known, use)
     else:
         items, body = items_of(context, sequence), use
-    flow = iterate(context, "fold", items, {RESULT: start}, [RESULT], body)
+    flow = iterate(context, "reduce", items, {RESULT: start}, [RESULT], body)
     return variables_after(redirect(context, flow, ExitKind.BROKEN, ExitKind.NEXT))[RESULT]
 
 

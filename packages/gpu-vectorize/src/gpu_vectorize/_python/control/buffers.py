@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from gpu_vectorize._ir.evaluation import can_evaluate_integers, evaluate_integers
 from gpu_vectorize._ir import ArrayType, Type, Value
+from gpu_vectorize._ir.evaluation import can_evaluate_integers, evaluate_integers
 from gpu_vectorize._python.control.context import Context
 from gpu_vectorize._python.errors import Outgrown
 from gpu_vectorize._python.ufuncs import Unsupported

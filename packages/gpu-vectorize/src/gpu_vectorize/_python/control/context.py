@@ -101,7 +101,7 @@ class Context(Builder):
 
     @contextmanager
     def within(self, step: Hashable) -> Iterator[None]:
-        """Extend the site by a call, or by one turn of an unrolled loop."""
+        """Extend the site by a call, or by one iteration of an unrolled loop."""
         outer, self.site = self.site, (*self.site, step)
         try:
             yield

@@ -18,8 +18,9 @@ class Facts:
     # The lists that are assigned into, with the kind of their items, and those that change length.
     lists: dict[Hashable, CommonKind] = field(default_factory=dict)
     resized: set[Hashable] = field(default_factory=set)
-    # Each loop and variable in which an array passes to the next turn; see `carried`. If a turn
-    # makes the array, this has its type and number of dimensions. A `shared` one has an alias.
+    # Each loop and variable in which an array passes to the next iteration; see `carried`. If an
+    # iteration makes the array, this has its type and number of dimensions. A `shared` one has an
+    # alias.
     carried: dict[Hashable, tuple[Type, int] | None] = field(default_factory=dict)
     shared: set[Hashable] = field(default_factory=set)
 

@@ -1,11 +1,11 @@
 """Loops as `while` ops.
 
-A variable that a loop assigns has one *form* on every turn: the kind of number that it can be,
+A variable that a loop assigns has one *form* in every iteration: the kind of number that it can be,
 the forms of its items if it can be a tuple, and whether it can be None or unassigned. The body is
 translated again until no form widens. Forms are remembered by site, so an inner loop is right the
 first time when an outer one is translated again, and nesting costs no exponential time.
 
-    total = 0               first attempt: a Python int, but the turn ends with a float32
+    total = 0               first attempt: a Python int, but the iteration ends with a float32
     for x in row:           second attempt: a float32 before and after, so the form holds
         total += x
 """
@@ -47,12 +47,12 @@ Form: TypeAlias = dict[Hashable, Any]
 
 _NUMBER = "number"
 _MAX_TUPLE_DEPTH = 8
-_BRIEF_TURNS = 1024
+_BRIEF_ITERATIONS = 1024
 
 
 @dataclass(frozen=True)
 class Uncarried:
-    """In place of a value that changes from turn to turn, but is not made of numbers."""
+    """In place of a value that changes between iterations, but is not made of numbers."""
 
     site: Hashable
 
@@ -70,11 +70,12 @@ def loop_of_numbers(
     assigned: Sequence[str],
     test: Callable[[Variables, Value], Flag],
     body: Callable[[Variables, Value], Flow],
-    turns: tuple[int, float],
+    iterations: tuple[int, float],
 ) -> Flow:
-    """Run `body` while `test` holds. Each gets the variables and the number of turns so far.
+    """Run `body` while `test` holds. Each gets the variables and the number of iterations so far.
 
-    `turns` are the least and most times that the test holds. The flow ends by `NEXT` if it fails.
+    `iterations` are the least and most times that the test holds. The flow ends by `NEXT` if it
+    fails.
     """
     forms = context.loop_forms.setdefault(site, {})
     entry = {name: variables.get(name, Missing.unbound(name)) for name in assigned}
@@ -86,14 +87,16 @@ def loop_of_numbers(
             if candidate.translate(body) and not (
                 context.narrowings > narrowings and _settle_python_ints(forms)
             ):
-                return candidate.close(test, entered=turns[0] > 0, brief=turns[1] <= _BRIEF_TURNS)
+                return candidate.close(
+                    test, entered=iterations[0] > 0, brief=iterations[1] <= _BRIEF_ITERATIONS
+                )
             del context.buffers[buffers:]
 
 
 def _settle_python_ints(forms: dict[str, Any]) -> bool:
     """Keep each variable that has stayed a Python int from taking a narrow type that it meets.
 
-    Until the forms hold, one may yet turn out to be a NumPy integer. Says whether any has changed.
+    Until the forms hold, one may yet prove to be a NumPy integer. Says whether any has changed.
     """
     before = {name: form[_NUMBER] for name, form in forms.items() if form and _NUMBER in form}
     after = {name: number.settled() for name, number in before.items()}
@@ -104,7 +107,7 @@ def _settle_python_ints(forms: dict[str, Any]) -> bool:
 
 @dataclass
 class _Slot:
-    """One value of the loop's state: at the start, on each turn, after a turn, and at the end."""
+    """A value of the loop's state: at the start, before and after an iteration, and at the end."""
 
     first: Value
     now: Value
@@ -126,7 +129,7 @@ class _Loop:
         self._context, self._outer, self._forms = context, outer, forms
         self._slots: list[_Slot] = []
         self._body = Block()
-        self._turns = self._slot(context.const(0, i64))
+        self._iterations = self._slot(context.const(0, i64))
         self._header: Variables = {}
         self._carried: dict[str, list[_Slot]] = {}
         self._ends: Variables = {}
@@ -146,8 +149,8 @@ class _Loop:
         """Fill the body, and say whether the forms that it assumed have held."""
         context, before = self._context, dict(self._forms)
         with context.inside(self._body):
-            self._turns.next = self._turns.now + 1
-            flow = attempt(body, self._outer | self._header, self._turns.now)
+            self._iterations.next = self._iterations.now + 1
+            flow = attempt(body, self._outer | self._header, self._iterations.now)
             stops = {
                 kind: context.value(flow[kind].flag)
                 for kind in (ExitKind.BREAK, ExitKind.UNMATCHED, ExitKind.RETURN)
@@ -195,7 +198,7 @@ class _Loop:
         holds: list[Flag] = []
 
         def run_test() -> Any:
-            holds.append(test(self._variables(tested), tested[self._turns.now]))
+            holds.append(test(self._variables(tested), tested[self._iterations.now]))
             return python_bool(holds[0])
 
         with context.inside(block):

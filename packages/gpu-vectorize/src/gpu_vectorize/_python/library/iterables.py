@@ -1,4 +1,4 @@
-"""The functions of Python and `math` that fold a sequence into one number."""
+"""The functions of Python and `math` that reduce a sequence into one number."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_vectorize._ir import f64
-from gpu_vectorize._python.arrays.sequences import fold, zipped
+from gpu_vectorize._python.arrays.sequences import reduce_items, zipped
 from gpu_vectorize._python.arrays.temporaries import made_at
 from gpu_vectorize._python.control.branches import choose
 from gpu_vectorize._python.control.context import Context, Flag
@@ -49,7 +49,7 @@ def _extreme(better: str, name: str) -> Callable[..., Any]:
 
             return choose(context, is_none(context, best), lambda: item, contest)
 
-        best = fold(context, operands[0] if len(operands) == 1 else operands, None, step)
+        best = reduce_items(context, operands[0] if len(operands) == 1 else operands, None, step)
         filled = context.negate(is_none(context, best))
         context.require(filled, ValueError, f"{name}() arg is an empty sequence")
         return without_none(context, best, "an operand is None")
@@ -63,7 +63,7 @@ def _total(name: str, empty: int) -> Callable[..., Any]:
             total = operator(context, name, *definite(context, (total, item)))
             return made_at(context, total, context.site)
 
-        return fold(context, iterable, start, step)
+        return reduce_items(context, iterable, start, step)
 
     return function
 
@@ -73,7 +73,7 @@ def _quantifier(goal: bool) -> Callable[..., Any]:
         def reached(x: Any) -> Flag:
             return flag_of(context, x) if goal else context.negate(flag_of(context, x))
 
-        return fold(
+        return reduce_items(
             context, iterable, not goal, lambda _, x: python_bool(flag_of(context, x)), reached
         )
 
@@ -85,7 +85,7 @@ def _sumprod(context: Context, p: Any, q: Any, /) -> Any:
         product = operator(context, "multiply", *definite(context, pair))
         return operator(context, "add", definite(context, total), product)
 
-    return fold(context, zipped(context, p, q, strict=True), 0, step)
+    return reduce_items(context, zipped(context, p, q, strict=True), 0, step)
 
 
 def _dist(context: Context, p: Any, q: Any, /) -> Any:
@@ -95,7 +95,7 @@ def _dist(context: Context, p: Any, q: Any, /) -> Any:
         )
         return ELEMENTWISE[math.hypot](context, definite(context, length), gap)
 
-    return fold(context, zipped(context, p, q, strict=True), 0.0, step)
+    return reduce_items(context, zipped(context, p, q, strict=True), 0.0, step)
 
 
 def _fsum(context: Context, iterable: Any, /) -> Any:
@@ -110,7 +110,7 @@ def _fsum(context: Context, iterable: Any, /) -> Any:
             lost = (abs(total) >= abs(x)).select(total - new + x, x - new + total)
             return Scalar.of(new), Scalar.of((abs(new) < math.inf).select(error + lost, 0))
 
-    total, error = definite(context, fold(context, iterable, (0.0, 0.0), step))
+    total, error = definite(context, reduce_items(context, iterable, (0.0, 0.0), step))
     return weakened(context, operator(context, "add", total, error))
 
 

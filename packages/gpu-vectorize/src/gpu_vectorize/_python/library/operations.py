@@ -13,7 +13,7 @@ import numpy as np
 from gpu_vectorize._python.arrays.array import Array, as_operand, elementwise
 from gpu_vectorize._python.arrays.constructors import astype, type_of
 from gpu_vectorize._python.arrays.lists import List, is_list
-from gpu_vectorize._python.arrays.sequences import fold
+from gpu_vectorize._python.arrays.sequences import reduce_items
 from gpu_vectorize._python.control.context import Context, Flag
 from gpu_vectorize._python.control.guards import ABSENT
 from gpu_vectorize._python.control.values import (
@@ -102,4 +102,4 @@ def contains(context: Context, sequence: Any, x: Any) -> Flag:
         return x in sequence
     if isinstance(sequence, Mapping) and is_constant(x):
         return context.guards.item(sequence, x) is not ABSENT
-    return flag_of(context, fold(context, sequence, False, step))
+    return flag_of(context, reduce_items(context, sequence, False, step))

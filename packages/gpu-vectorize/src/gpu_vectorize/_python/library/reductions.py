@@ -140,7 +140,7 @@ def _take_in(context: Context, name: str, so_far: Scalar, x: Numeric, goal: Type
     return Scalar.of(context.emit(opcode, [so_far.value, x.value], [x.type], order)[0])
 
 
-def _fold(
+def _reduce(
     context: Context, array: Array, name: str, start: Scalar, goal: Type | None = None
 ) -> Scalar:
     def step(at: Indices, so_far: Scalar) -> list[Numeric]:
@@ -164,7 +164,7 @@ def _inexact(type_: Type) -> Type:
 def _wide_sum(context: Context, array: Array, type_: Type) -> Scalar:
     # Adding in float64 keeps a long float32 sum as accurate as NumPy's pairwise one.
     zero = convert(context, 0, _widest(type_))
-    return _fold(context, asarray(context, array, type_), "add", zero, type_)
+    return _reduce(context, asarray(context, array, type_), "add", zero, type_)
 
 
 def _sum(context: Context, array: Array, dtype: Any = None) -> Scalar:
@@ -174,7 +174,7 @@ def _sum(context: Context, array: Array, dtype: Any = None) -> Scalar:
 
 def _prod(context: Context, array: Array, dtype: Any = None) -> Scalar:
     type_ = _total_type(array.type) if dtype is None else type_from(dtype)
-    return _fold(context, array, "multiply", convert(context, 1, type_))
+    return _reduce(context, array, "multiply", convert(context, 1, type_))
 
 
 def _average(context: Context, array: Array, count: Numeric) -> Scalar:
@@ -212,9 +212,9 @@ def _first(context: Context, array: Array) -> Scalar:
 def _extreme(name: str) -> Callable[..., Any]:
     def whole(context: Context, array: Array, initial: Any = None) -> Scalar:
         if initial is None:
-            return _fold(context, array, name, _first(context, array))
+            return _reduce(context, array, name, _first(context, array))
         start = context.rules.element(context, array.type, initial)
-        return _fold(context, array, name, convert(context, start, array.type))
+        return _reduce(context, array, name, convert(context, start, array.type))
 
     return _reduction(whole, "initial", needs_elements=True)
 
@@ -235,7 +235,7 @@ def _position(better: str) -> Callable[..., Any]:
 
 
 def _logical(name: str, start: bool) -> Callable[..., Any]:
-    return _reduction(lambda c, array: _fold(c, array, name, convert(c, start, boolean)))
+    return _reduction(lambda c, array: _reduce(c, array, name, convert(c, start, boolean)))
 
 
 def matmul(context: Context, a: Any, b: Any, /) -> Any:

@@ -7,8 +7,9 @@ at an affine index is then a view, arithmetic is a map, and a running sum is a r
     for i in range(n): total += exp(a[i])       total = sum(e, -1)  # (rows,)
     for i in range(n): out[i] = a[i] / total    out = a / total[:, None]
 
-That reorders the turns of a loop. So it is done only if no turn reads what another wrote, if every
-running value may be folded in any order, and if no check could fail on only some turns.
+That reorders the iterations of a loop. So it is done only if no iteration reads what another wrote,
+if every running value may be reduced in any order, and if no check could fail on only some
+iterations.
 """
 
 from gpu_vectorize._python.raising.interpreter import Raised, raise_kernel

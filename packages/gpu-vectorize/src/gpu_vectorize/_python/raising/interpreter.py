@@ -28,8 +28,8 @@ from gpu_vectorize._ir import (
     i64,
     u8,
 )
-from gpu_vectorize._passes.extents import counted
 from gpu_vectorize._ir.evaluation import evaluate_integers
+from gpu_vectorize._passes.extents import counted
 from gpu_vectorize._python.raising.arrays import Contents
 from gpu_vectorize._python.raising.symbols import (
     Affine,
@@ -56,7 +56,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class Raised(NamedTuple):
-    """The tensor of each wanted operand, one that makes the checks, and a loop's most turns."""
+    """The tensor of each wanted operand, one that makes the checks, and the greatest trip count."""
 
     tensors: list[Tensor]
     checks: Tensor | None
@@ -153,7 +153,7 @@ class _Interpreter:
             holds = apply("or", boolean, holds, apply("not", boolean, self._predicate))
 
         if ndim_of(holds) > len(self._outer):
-            raise NotRaisable("a check may fail on some turn of a loop")
+            raise NotRaisable("a check may fail on some iteration of a loop")
         self.checks.append((failure, holds))
         return []
 
@@ -239,9 +239,9 @@ class _Interpreter:
         self.symbols[body.arguments[form.slot]] = Affine(start, ((loop, 1),))
         self._loops.append(loop)
         ends = self.block(body)
-        _require_independent_turns(loop, self._accesses[first_access:])
+        _require_independent_iterations(loop, self._accesses[first_access:])
         results = [
-            stop if number == form.slot else self._folded(slot, first, end)
+            stop if number == form.slot else self._reduced(slot, first, end)
             for number, (slot, first, end) in enumerate(
                 zip(body.arguments, state, ends, strict=True)
             )
@@ -249,10 +249,10 @@ class _Interpreter:
         self._loops.pop()
         return results
 
-    def _folded(self, slot: Value, first: Symbol, end: Symbol) -> Symbol:
-        """A slot's value after the innermost loop, from its value after one turn."""
+    def _reduced(self, slot: Value, first: Symbol, end: Symbol) -> Symbol:
+        """A slot's value after the innermost loop, from its value after one iteration."""
         if not isinstance(end, Running) or end.slot is not slot:
-            raise NotRaisable("a value goes from turn to turn, and is no reduction")
+            raise NotRaisable("a value goes from iteration to iteration, and is no reduction")
         if not end.terms:
             return first
         type_, opcode, terms = slot.type, _ON_BOOLS.get(end.opcode, end.opcode), end.terms
@@ -337,7 +337,7 @@ def _combine(opcode: str, attribute: object, type_: Type, *operands: Symbol) -> 
     else:
         is_free = opcode in ("minimum", "maximum")
     if not is_free or len(running) != 1 or running[0].opcode not in ("", opcode):
-        raise NotRaisable("a running value cannot be folded in another order")
+        raise NotRaisable("a running value cannot be reduced in another order")
     if running[0].terms and running[0].attribute != attribute:
         attribute = ANY_ORDER
     return Running(running[0].slot, opcode, attribute, running[0].terms + terms)
@@ -377,14 +377,14 @@ def _as_float32(term: Symbol) -> Symbol | None:
     return None
 
 
-def _require_independent_turns(
+def _require_independent_iterations(
     loop: Loop, accesses: Sequence[tuple[Value, Sequence[Affine], bool]]
 ) -> None:
-    """Of an array that the loop writes, each turn must touch only its own slice along some axis."""
+    """Each iteration must touch only its own slice, along some axis, of an array that changes."""
     touched: defaultdict[Value, list[Sequence[Affine]]] = defaultdict(list)
     for array, indices, _ in accesses:
         touched[array].append(indices)
     for array in {array for array, _, is_store in accesses if is_store}:
         axes = (set(indices) for indices in zip(*touched[array], strict=True))
         if not any(len(axis) == 1 and [*dict(axis.pop().steps)] == [loop] for axis in axes):
-            raise NotRaisable("a turn of a loop may read what another wrote")
+            raise NotRaisable("an iteration of a loop may read what another wrote")

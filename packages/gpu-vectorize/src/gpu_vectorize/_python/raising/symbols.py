@@ -82,7 +82,7 @@ class Expression:
 
 @dataclass(frozen=True, eq=False)
 class Running:
-    """The state of a loop's slot at the start of a turn, combined with `terms` by `opcode`."""
+    """A loop's slot at the start of an iteration, combined with `terms` by `opcode`."""
 
     slot: Value
     opcode: str = ""

@@ -18,7 +18,7 @@ from gpu_vectorize._python.arrays.carried import loop
 from gpu_vectorize._python.arrays.constructors import astype, type_of
 from gpu_vectorize._python.arrays.indexing import store
 from gpu_vectorize._python.arrays.lists import List, append, is_list, repeat_in_place
-from gpu_vectorize._python.arrays.sequences import fold, items_of, iterate, unpacked
+from gpu_vectorize._python.arrays.sequences import items_of, iterate, reduce_items, unpacked
 from gpu_vectorize._python.arrays.temporaries import settled
 from gpu_vectorize._python.arrays.zero_dimensional import note_name, sites_of
 from gpu_vectorize._python.control.branches import (
@@ -134,7 +134,7 @@ class Statements(Expressions):
         right = self.operand(node.value)
         if is_list(old) and isinstance(node.op, ast.Add) and _has_numbers(right):
             with context.within(node):
-                fold(context, right, None, lambda _, item: append(context, old, item))
+                reduce_items(context, right, None, lambda _, item: append(context, old, item))
             return
         if is_list(old) and isinstance(node.op, ast.Mult):
             with context.within(node):

@@ -1,18 +1,10 @@
 """NumPy's type rules and elementwise functions, as kernel IR."""
 
+from gpu_vectorize._python.kinds import PYTHON_INTS, Kind, Weak, describe, storage
 from gpu_vectorize._python.ufuncs.apply import UFUNCS, apply, call, exact
 from gpu_vectorize._python.ufuncs.functions import ELEMENTWISE, as_float
 from gpu_vectorize._python.ufuncs.operators import OPERATORS, construct, operate, weakened
-from gpu_vectorize._python.ufuncs.rules import (
-    PYTHON_INTS,
-    Kind,
-    Unsupported,
-    Weak,
-    describe,
-    limits,
-    promote,
-    storage,
-)
+from gpu_vectorize._python.ufuncs.rules import Unsupported, limits, promote
 from gpu_vectorize._python.ufuncs.scalars import (
     ANY_TYPE,
     Numeric,

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Type, Value, bf16, boolean, f64, i64, u64
+from gpu_vectorize._python.kinds import storage
 from gpu_vectorize._python.ufuncs.complexes import Complex
 from gpu_vectorize._python.ufuncs.floats import FLOAT, NARROW, scalar_power
 from gpu_vectorize._python.ufuncs.integers import BOOLEAN, COMPARISONS, INTEGER
-from gpu_vectorize._python.ufuncs.rules import Unsupported, promote, resolve, storage
+from gpu_vectorize._python.ufuncs.rules import Unsupported, promote, resolve
 from gpu_vectorize._python.ufuncs.scalars import (
     Numeric,
     Scalar,

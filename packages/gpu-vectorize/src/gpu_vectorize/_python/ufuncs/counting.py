@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_vectorize._ir import Builder, Value, f64, i64, u64
+from gpu_vectorize._python.kinds import describe, storage
 from gpu_vectorize._python.ufuncs.integers import INTEGER, by_doubling, opcode, unsigned
-from gpu_vectorize._python.ufuncs.rules import Unsupported, describe, limits, storage
+from gpu_vectorize._python.ufuncs.rules import Unsupported, limits
 from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, bounds_of, convert, kind_of
 
 _LARGEST = limits(i64)[1]
@@ -56,8 +57,10 @@ def _isqrt(builder: Builder, n: Numeric, /) -> Scalar:
 
 def _running(count: Value, possible: Value, step: Callable[[Value, Value], Value]) -> Scalar:
     """`step(so_far, i)` for each `i` below `count`, from 1, or 0 if that is not `possible`."""
-    start, turns = [possible.cast(u64), count.builder.const(0, u64)], possible.select(count, 0)
-    last = count.builder.while_(start, lambda _, i: i < turns, lambda x, i: [step(x, i), i + 1])
+    start, iterations = [possible.cast(u64), count.builder.const(0, u64)], possible.select(count, 0)
+    last = count.builder.while_(
+        start, lambda _, i: i < iterations, lambda x, i: [step(x, i), i + 1]
+    )
     return Scalar.of(last[0].cast(i64))
 
 

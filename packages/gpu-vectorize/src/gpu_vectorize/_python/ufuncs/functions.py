@@ -20,6 +20,7 @@ import numpy as np
 
 from gpu_vectorize._functions import MathFunction, named_in
 from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64, u64
+from gpu_vectorize._python.kinds import PYTHON_INTS, WEAK, storage
 from gpu_vectorize._python.ufuncs.apply import apply, exact, real_op
 from gpu_vectorize._python.ufuncs.counting import COUNTING, modular_power
 from gpu_vectorize._python.ufuncs.floats import fma
@@ -33,14 +34,7 @@ from gpu_vectorize._python.ufuncs.operators import (
     weakened,
 )
 from gpu_vectorize._python.ufuncs.python_ints import nearest_multiple, python_int
-from gpu_vectorize._python.ufuncs.rules import (
-    PYTHON_INTS,
-    WEAK,
-    Unsupported,
-    limits,
-    promote,
-    storage,
-)
+from gpu_vectorize._python.ufuncs.rules import Unsupported, limits, promote
 from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, is_weak, kind_of
 
 Elementwise = Callable[..., Any]

@@ -36,6 +36,7 @@ from gpu_vectorize._ir import (
     u8,
     u64,
 )
+from gpu_vectorize._python.kinds import Kind, Weak, describe, storage
 from gpu_vectorize._python.ufuncs.apply import ORDERINGS, apply
 from gpu_vectorize._python.ufuncs.functions import ELEMENTWISE
 from gpu_vectorize._python.ufuncs.integers import by_doubling
@@ -47,7 +48,7 @@ from gpu_vectorize._python.ufuncs.operators import (
     weakened,
 )
 from gpu_vectorize._python.ufuncs.python_ints import DIVISIONS
-from gpu_vectorize._python.ufuncs.rules import Kind, Unsupported, Weak, describe, promote, storage
+from gpu_vectorize._python.ufuncs.rules import Unsupported, promote
 from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, is_weak
 
 # Up to this size, an integer exponent means repeated multiplication.

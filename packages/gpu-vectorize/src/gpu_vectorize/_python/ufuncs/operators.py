@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Type, bf16, boolean, c128, f64, i64, u64
+from gpu_vectorize._python.kinds import WEAK, storage
 from gpu_vectorize._python.ufuncs.apply import ORDERINGS, apply
-from gpu_vectorize._python.ufuncs.rules import WEAK, Unsupported, limits, storage
+from gpu_vectorize._python.ufuncs.rules import Unsupported, limits
 from gpu_vectorize._python.ufuncs.scalars import (
     Numeric,
     Scalar,

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpu_vectorize._ir import Builder, Type, Value, boolean, c128, f64, i64, u64
 from gpu_vectorize._passes.ranges import RANGE_RULES, Range
+from gpu_vectorize._python.kinds import PYTHON_INTS, WEAK
 from gpu_vectorize._python.ufuncs.apply import ORDERINGS, apply
 from gpu_vectorize._python.ufuncs.integers import NEGATIVE_POWER, repeated
 from gpu_vectorize._python.ufuncs.operators import (
@@ -23,7 +24,7 @@ from gpu_vectorize._python.ufuncs.operators import (
     type_of,
     weakened,
 )
-from gpu_vectorize._python.ufuncs.rules import PYTHON_INTS, WEAK, Unsupported
+from gpu_vectorize._python.ufuncs.rules import Unsupported
 from gpu_vectorize._python.ufuncs.scalars import (
     ANY_TYPE,
     Numeric,

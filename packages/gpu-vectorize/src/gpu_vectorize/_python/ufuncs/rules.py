@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Type, bf16, boolean, c128, f16, f32, f64, i64, type_named, u64
+from gpu_vectorize._ir import Type, bf16, boolean, f16, f32, i64, type_named, u64
+from gpu_vectorize._python.kinds import WEAK, Kind, Weak, describe, storage
 
 
 class Unsupported(TypeError):
@@ -18,41 +18,6 @@ class Unsupported(TypeError):
     def __init__(self, reason: str, remedy: str | None = None) -> None:
         super().__init__(reason)
         self.reason, self.remedy = reason, remedy
-
-
-@dataclass(frozen=True)
-class Weak:
-    """The kind of a Python `bool`, `int`, `float` or `complex`, which adapts to what it meets.
-
-    An int is held in an int64, unless it is known to lie from 0 to 2**64 - 1 and may need them all.
-    """
-
-    python: type
-    is_unsigned: bool = False
-
-    @property
-    def type(self) -> Type:
-        """The type that holds such a number, and that it ends as if it stays weak."""
-        return u64 if self.is_unsigned else _DEFAULTS[self.python]
-
-
-Kind: TypeAlias = Type | Weak
-
-_DEFAULTS = {bool: boolean, int: i64, float: f64, complex: c128}
-WEAK = {type_: Weak(python) for python, type_ in _DEFAULTS.items()} | {u64: Weak(int, True)}
-PYTHON_INTS = WEAK[i64], WEAK[u64]
-
-
-def storage(kind: Kind) -> Type:
-    """The type that holds a number of this kind."""
-    return kind.type if isinstance(kind, Weak) else kind
-
-
-def describe(kind: Kind) -> str:
-    """The name that users know a kind by."""
-    if isinstance(kind, Weak):
-        return f"Python {kind.python.__name__}"
-    return "bfloat16" if kind == bf16 else kind.dtype.name
 
 
 def limits(type_: Type) -> tuple[int, int]:

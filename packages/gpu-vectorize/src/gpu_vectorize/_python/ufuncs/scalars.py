@@ -10,16 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpu_vectorize._ir import Builder, Type, Value, boolean, f32, f64, type_named
-from gpu_vectorize._python.ufuncs.rules import (
-    PYTHON_INTS,
-    WEAK,
-    Kind,
-    Unsupported,
-    Weak,
-    describe,
-    limits,
-    storage,
-)
+from gpu_vectorize._python.kinds import PYTHON_INTS, WEAK, Kind, Weak, describe, storage
+from gpu_vectorize._python.ufuncs.rules import Unsupported, limits
 
 # The least integer that rounds to infinity as a float64.
 _FLOAT_OVERFLOW = 2**1024 - 2**970

@@ -12,8 +12,9 @@ import numpy as np
 from gpu_vectorize._functions import MathFunction, named_in
 from gpu_vectorize._functions.special.polygamma import HIGHEST_ORDER, polygamma
 from gpu_vectorize._ir import Builder, bf16, f32, type_named
+from gpu_vectorize._python.kinds import Kind, Weak, storage
 from gpu_vectorize._python.ufuncs.apply import exact
-from gpu_vectorize._python.ufuncs.rules import Kind, Unsupported, Weak, storage
+from gpu_vectorize._python.ufuncs.rules import Unsupported
 from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, kind_of
 from graph_protocol._support import plural
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_vectorize._ir import Builder, Type
+from gpu_vectorize._python.kinds import Kind
 from gpu_vectorize._python.ufuncs import numba_types, python_ints
 from gpu_vectorize._python.ufuncs.apply import apply
 from gpu_vectorize._python.ufuncs.operators import construct, operate
-from gpu_vectorize._python.ufuncs.rules import Kind, promote
+from gpu_vectorize._python.ufuncs.rules import promote
 from gpu_vectorize._python.ufuncs.scalars import Numeric
 
 

@@ -126,9 +126,9 @@ def _load_tile(
         define_words(module, "scratch", scratch)
         return module
 
-    folds = [op.attribute for op in kernel.ops if isinstance(op.attribute, Combiner)]
-    texts = map(format_kernel, (kernel, *(fold.kernel for fold in folds)))
-    recipe = Recipe(f"{variant} {[fold.identity for fold in folds]} {''.join(texts)}", write)
+    combiners = [op.attribute for op in kernel.ops if isinstance(op.attribute, Combiner)]
+    texts = map(format_kernel, (kernel, *(each.kernel for each in combiners)))
+    recipe = Recipe(f"{variant} {[each.identity for each in combiners]} {''.join(texts)}", write)
     resolve = functools.partial(find_subroutine, kernel, processor)
     code = Code(recipe, processor, cache=cache, resolve=resolve)
     return TileFunction(code, *(ctypes.c_int64 * 3).from_address(code["scratch"]))

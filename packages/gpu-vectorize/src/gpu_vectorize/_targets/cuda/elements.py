@@ -33,10 +33,10 @@ class ElementEmitter(DeviceEmitter):
                 self._produce(index, [], index, 1)
 
     def _produce(
-        self, turn: ll.Value, outer: Sequence[ll.Value], index: ll.Value, lanes: int
+        self, number: ll.Value, outer: Sequence[ll.Value], index: ll.Value, lanes: int
     ) -> None:
         (sweep,) = self._sweeps
-        self._enter(turn, outer)
+        self._enter(number, outer)
         self.ops(sweep.before)
         pack = [dict(self.bound) for _ in range(lanes)]
         self._load(pack, sweep, index)

@@ -119,7 +119,7 @@ class DeviceEmitter(Emitter):
         self._starts: dict[int, ll.Value] = {}  # each operand's address where the inner axis starts
         bulky = sum(op.opcode in _BULKY for op in kernel.walk())
         self._shares_bulky = bulky * plan.variant.lanes * sharing.batch > _MOST_BULKY_COPIES
-        self._turn = self._index(0)  # the number of the pack or row at hand
+        self._number = self._index(0)  # the number of the pack or row at hand
 
     @abstractmethod
     def loops(self) -> None:
@@ -146,7 +146,7 @@ class DeviceEmitter(Emitter):
         b = self.builder
         if "status" in self._given:
             # Inverted, so that the earliest pack or row wins whichever thread gets there first.
-            status = b.not_(b.or_(b.shl(b.zext(self._turn, I64), I64(_CODE_BITS)), I64(code)))
+            status = b.not_(b.or_(b.shl(b.zext(self._number, I64), I64(_CODE_BITS)), I64(code)))
             b.atomic_rmw("umax", self._given["status"], status, "monotonic")
         else:
             threads.assert_fail(b, self._kernel.failures[code - 1].message)
@@ -169,9 +169,9 @@ class DeviceEmitter(Emitter):
             nbytes = b.add(nbytes, b.mul(coordinate, self._given[f"stride{axis}_{position}"]))
         return nbytes
 
-    def _enter(self, turn: ll.Value, coordinates: Sequence[ll.Value]) -> None:
+    def _enter(self, number: ll.Value, coordinates: Sequence[ll.Value]) -> None:
         """Find each operand at these outer coordinates, and bind those that stay there."""
-        b, self._turn = self.builder, turn
+        b, self._number = self.builder, number
         for position, access in enumerate(self._accesses):
             if access != Access.VALUE:
                 nbytes = self._offset(position, coordinates)

@@ -1,4 +1,4 @@
-"""Folding one state per thread across the threads that share a row.
+"""Reducing one state per thread across the threads that share a row.
 
 Within a warp it is a butterfly: each thread exchanges its total with the one 1, 2, 4... away.
 
@@ -62,7 +62,7 @@ class State:
     def combine(self, first: Parts, second: Parts) -> Parts:
         return combine(self._b, self.combiner, first, second)
 
-    def fold(self, parts: Parts) -> None:
+    def add(self, parts: Parts) -> None:
         self.set(self.combine(self.get(), parts))
 
 
@@ -84,8 +84,8 @@ class Group(NamedTuple):
         in_block = b.urem(thread, per_block) if is_spread else b.udiv(thread, type_(self.size))
         return b.add(b.mul(block, per_block), in_block), b.mul(blocks, per_block)
 
-    def fold(self, b: ll.IRBuilder, combiner: Combiner, own: Parts) -> tuple[Parts, Parts]:
-        """The fold of the members before this one, and of all. All get the same bits of that."""
+    def reduce(self, b: ll.IRBuilder, combiner: Combiner, own: Parts) -> tuple[Parts, Parts]:
+        """The total of the members before this one, and of all. All get the same bits of that."""
         earlier, total = State(b, combiner), State(b, combiner)
         total.set(own)
         distance, reach = self.spacing, self.size * self.spacing
@@ -101,7 +101,7 @@ def _across_lanes(b: ll.IRBuilder, earlier: State, total: State, distance: int) 
     """One step of a butterfly of shuffles, which joins two runs of members into one."""
     own = total.get()
     other = [threads.exchange(b, part, I32(distance)) for part in own]
-    # Both partners fold in the same order, which decides the sign of a minimum's zero.
+    # Both partners combine in the same order, which decides the sign of a minimum's zero.
     is_first = b.icmp_unsigned("==", b.and_(threads.special(b, "tid"), I32(distance)), I32(0))
     total.set(total.combine(select(b, is_first, own, other), select(b, is_first, other, own)))
     earlier.set(select(b, is_first, earlier.get(), earlier.combine(other, earlier.get())))
@@ -125,5 +125,5 @@ def _across_warps(b: ll.IRBuilder, earlier: State, total: State, distance: int, 
         owner = b.add(b.urem(thread, I32(distance)), I32(start))
         is_own = b.icmp_unsigned("==", owner, thread)
         earlier.set(select(b, is_own, earlier.combine(total.get(), in_warp), earlier.get()))
-        total.fold([values.load(b, *pair) for pair in zip(slots(owner), types, strict=True)])
-    threads.barrier(b)  # the next fold takes the same slots
+        total.add([values.load(b, *pair) for pair in zip(slots(owner), types, strict=True)])
+    threads.barrier(b)  # the next reduction takes the same slots

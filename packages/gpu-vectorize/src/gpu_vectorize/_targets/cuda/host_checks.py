@@ -8,16 +8,15 @@ condition holds, the launch uses a kernel without those checks.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpu_vectorize._ir import Builder, Kernel, Op, Value, rewrite
 from gpu_vectorize._ir.evaluation import can_evaluate, evaluate
 from gpu_vectorize._ir.opcodes import FAST
-from gpu_vectorize._ir import Builder, Kernel, Op, Value, rewrite
 from gpu_vectorize._tensor.ir.layout import Layout
 
 _REMEMBERED = 64  # sets of scalars, since a call tends to be repeated with the same
@@ -90,5 +89,3 @@ def _has_same_bits(op: Op) -> bool:
 
 def _is_plain(value: Value) -> bool:
     return not value.type.is_narrow_float and value.type.kind != "complex"
-
-

@@ -108,12 +108,12 @@ class RowEmitter(DeviceEmitter):
     def _sweep(self, sweep: Sweep, batches: Iterable[list[_Step]]) -> None:
         b = self.builder
         self.ops(sweep.before)
-        folds = [op for op in (*sweep.ops, *sweep.reductions) if op.opcode in ROW_OPS]
-        self._states = {op: State(b, op.attribute) for op in folds}
+        row_ops = [op for op in (*sweep.ops, *sweep.reductions) if op.opcode in ROW_OPS]
+        self._states = {op: State(b, op.attribute) for op in row_ops}
         for batch in batches:
             self._run(sweep, batch)
         for op in sweep.reductions:
-            _, total = self._group.fold(b, op.attribute, self._states[op].get())
+            _, total = self._group.reduce(b, op.attribute, self._states[op].get())
             self.bound.update(zip(op.results, total, strict=True))
 
     def _run(self, sweep: Sweep, batch: Sequence[_Step]) -> None:
@@ -141,9 +141,9 @@ class RowEmitter(DeviceEmitter):
         b, carry = self.builder, self._states[op]
         running = list(accumulate(_operands(op, step.pack), carry.combine))
         own = select(b, step.is_inside, running[-1], identity(op.attribute))
-        earlier, total = self._group.fold(b, op.attribute, own)
+        earlier, total = self._group.reduce(b, op.attribute, own)
         start = carry.combine(carry.get(), earlier)
-        carry.fold(total)
+        carry.add(total)
         for lane, parts in zip(step.pack, running, strict=True):
             lane.update(zip(op.results, carry.combine(start, parts), strict=True))
 

@@ -56,7 +56,7 @@ class Device(Protocol):
 
     @property
     def max_blocks(self) -> int:
-        """The largest grid to launch. Beyond it each thread takes several turns."""
+        """The largest grid to launch. Beyond it each thread loops over several elements."""
 
     def load(self, module: ll.Module, name: str, cache: CodeCache) -> Any:
         """Make the function `name` ready for `launcher`."""

@@ -111,12 +111,12 @@ class Emitter(ABC):
         b.cbranch(*self.block(test, [op]), again, end)
         b.position_at_end(again)
         following = self.block(body, test.arguments)
-        self.end_turn(op)
+        self.end_iteration(op)
         self.join(state, *self.jump(head, following))
         b.position_at_end(end)
         return state
 
-    def end_turn(self, loop: Op) -> None:  # noqa: B027
+    def end_iteration(self, loop: Op) -> None:  # noqa: B027
         """Emit what the target does at the end of a loop's body."""
 
     def bind_state(self, loop: Op, state: Sequence[ll.Value]) -> None:

@@ -20,7 +20,7 @@ def identity(combiner: Combiner, lanes: int = 1) -> list[ll.Value]:
 def combine(
     builder: ll.IRBuilder, combiner: Combiner, first: Sequence[ll.Value], second: Sequence[ll.Value]
 ) -> list[ll.Value]:
-    """Fold two states, whose parts are all scalars or all vectors of one length."""
+    """Combine two states, whose parts are all scalars or all vectors of one length."""
     kernel, lanes = combiner.kernel, lanes_of(first[0])
     bound = dict(zip(kernel.arguments, (*first, *second), strict=True))
     for op in kernel.ops:

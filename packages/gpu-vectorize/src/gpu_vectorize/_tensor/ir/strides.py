@@ -93,7 +93,9 @@ def merged_axes(shape: Shape, layouts: Sequence[Shape]) -> list[tuple[int, Size]
 
 def extent(shape: Sequence[Size], strides: Sequence[Size], itemsize: int = 1) -> Size:
     """The distance from the lowest element to just past the highest."""
-    return itemsize + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True))
+    return itemsize + sum(
+        (size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True)
+    )
 
 
 def overlaps_itself(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:

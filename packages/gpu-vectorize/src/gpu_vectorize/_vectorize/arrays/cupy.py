@@ -13,7 +13,6 @@ import numpy as np
 from gpu_vectorize._ir import Type, bf16
 from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._vectorize.calls.call import Call
-from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES, ArrayClass, Dialect
 from gpu_vectorize._vectorize.calls.geometry import Geometry
 from gpu_vectorize._vectorize.calls.libraries import (
     NUMPY,
@@ -21,13 +20,14 @@ from gpu_vectorize._vectorize.calls.libraries import (
     type_of_dtype,
 )
 from gpu_vectorize._vectorize.calls.specializer import Specializer
+from gpu_vectorize._vectorize.calls.templates import ARRAY_CLASSES, ArrayClass, Templates
 
 _layout = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
 
 
 def handle(function: Callable[..., Any], specializer: Specializer, call: Call) -> Any:
     cupy = sys.modules["cupy"]
-    ARRAY_CLASSES[cupy.ndarray] = ArrayClass(_layout, _dialect)
+    ARRAY_CLASSES[cupy.ndarray] = ArrayClass(_layout, _templates)
     device = _device_of(cupy, call)
     with device:  # where new arrays and copies go
         return call.result(call.execute(specializer, CuPy(cupy, device.id)))
@@ -37,14 +37,14 @@ def _device_of(cupy: Any, call: Call) -> Any:
     return next(x.device for x in call.operands if isinstance(x, cupy.ndarray))
 
 
-def _dialect(call: Call) -> Dialect | None:
+def _templates(call: Call) -> Templates | None:
     """For arrays on the current device. A launch itself refuses an address that is not aligned."""
     cupy = sys.modules["cupy"]
     index, current = _device_of(cupy, call).id, cupy.cuda.runtime.getDevice
     if current() != index:
         return None
     allocator = functools.partial(_allocator, cupy)
-    return Dialect(CuPy(cupy, index), "{0}.data.ptr", allocator, guard=lambda: current() == index)
+    return Templates(CuPy(cupy, index), "{0}.data.ptr", allocator, guard=lambda: current() == index)
 
 
 def _allocator(cupy: Any, type_: Type, geometry: Geometry) -> Callable[[], Any]:

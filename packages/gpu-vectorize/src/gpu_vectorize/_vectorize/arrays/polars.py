@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gpu_vectorize._python import CompileError
+from gpu_vectorize._python.errors import CompileError
 from gpu_vectorize._vectorize.arrays.columns import Columnar
 from gpu_vectorize._vectorize.arrays.slots import fill
 from gpu_vectorize._vectorize.calls.call import Call

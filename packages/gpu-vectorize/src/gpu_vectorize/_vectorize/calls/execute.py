@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_vectorize._ir import ArrayType
-from gpu_vectorize._python import Outgrown
-from gpu_vectorize._python.ufuncs import describe
+from gpu_vectorize._python.errors import Outgrown
+from gpu_vectorize._python.kinds import describe
 from gpu_vectorize._vectorize.calls.geometry import Span, coincide, may_overlap
 from gpu_vectorize._vectorize.calls.libraries import Library
 from gpu_vectorize._vectorize.calls.routine import CallPlan, Geometries, Routine

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_vectorize._tensor.ir.strides import dense_strides, extent
 from gpu_vectorize._tensor.ir.layout import broadcast_strides
 from gpu_vectorize._tensor.ir.sizes import Ints
+from gpu_vectorize._tensor.ir.strides import dense_strides, extent
 
 _OVERLAP_EFFORT: Any = 100  # exact overlap is NP-hard, and giving up only costs a copy
 

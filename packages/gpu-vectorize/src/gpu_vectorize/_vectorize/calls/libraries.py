@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Protocol
 
 import numpy as np
 
 from gpu_vectorize._ir import TYPES, Type, bf16
-from gpu_vectorize._targets.cpu import Cpu
 from gpu_vectorize._tensor.ir.launches import Target
 from gpu_vectorize._vectorize.calls.geometry import Geometry
 
@@ -67,8 +67,11 @@ def mixed_devices(first: str, second: str) -> TypeError:
 class NumPy:
     """NumPy arrays, and whatever converts to one."""
 
-    def __init__(self) -> None:
-        self.target = Cpu()
+    @functools.cached_property
+    def target(self) -> Target:
+        from gpu_vectorize._targets.cpu import Cpu
+
+        return Cpu()
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, np.ndarray)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_vectorize._ir import Type, type_named
-from gpu_vectorize._python import Function
+from gpu_vectorize._python.functions import Function
 from gpu_vectorize._vectorize.calls.libraries import type_of_dtype
 from gpu_vectorize._vectorize.calls.signature import Signature
 from graph_protocol._support import did_you_mean

@@ -9,14 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, Value, format_kernel
-from gpu_vectorize._passes.autodiff import GradientError, jvp, vjp
 from gpu_vectorize._passes.overflow import has_exact_ops
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._python import Buffer
-from gpu_vectorize._tensor.ir.strides import broadcast_shapes, overlaps_itself
 from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Launch, Target
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout, broadcast_strides
 from gpu_vectorize._tensor.ir.sizes import Ints
+from gpu_vectorize._tensor.ir.strides import broadcast_shapes, overlaps_itself
 from gpu_vectorize._vectorize.calls.geometry import (
     Geometry,
     dense,
@@ -27,6 +25,7 @@ from gpu_vectorize._vectorize.calls.signature import Dims, check_sizes
 from gpu_vectorize._vectorize.calls.transforms import cast_results, cast_stores, mask
 
 if TYPE_CHECKING:
+    from gpu_vectorize._python.control.buffers import Buffer
     from gpu_vectorize._vectorize.calls.raised import Raiser
 
 _MOST_PLANS = 256
@@ -121,10 +120,14 @@ class Routine:
 
     def backward(self, positions: Ints, outputs: Ints) -> Routine:
         """From the arguments and these outputs' gradients, to the gradients at `positions`."""
+        from gpu_vectorize._passes.autodiff import vjp
+
         return self._derivative(vjp, positions, outputs)
 
     def tangent(self, positions: Ints) -> Routine:
         """From the arguments and the tangents at `positions`, to each inexact output's tangent."""
+        from gpu_vectorize._passes.autodiff import jvp
+
         return self._derivative(jvp, positions)
 
     def plan(self, target: Target, arguments: Geometries, outs: Geometries) -> CallPlan:
@@ -173,6 +176,8 @@ class Routine:
         return ufunc_order([broadcast_strides(*loop, ndim) for loop in loops], ndim)
 
     def _derivative(self, mode: Callable[..., Kernel], *choices: Ints) -> Routine:
+        from gpu_vectorize._passes.autodiff import GradientError
+
         def make() -> Routine:
             if any(output_buffer.buffer for output_buffer in self.output_buffers):
                 raise GradientError(self.kernel.name, "it writes to an array")

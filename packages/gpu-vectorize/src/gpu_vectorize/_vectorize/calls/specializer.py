@@ -8,24 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from gpu_vectorize._ir import TYPES, ArrayType, Type
-from gpu_vectorize._python import (
-    ArgumentKind,
-    Buffer,
-    Constant,
-    Function,
-    ShapeError,
-    Translation,
-    Weak,
-    translate,
-)
-from gpu_vectorize._python.ufuncs import describe as describe_kind
-from gpu_vectorize._targets.disk_cache import disk_cache
+from gpu_vectorize._python.errors import ShapeError
+from gpu_vectorize._python.functions import Function
+from gpu_vectorize._python.kinds import ArgumentKind, Constant, Weak
+from gpu_vectorize._python.kinds import describe as describe_kind
 from gpu_vectorize._tensor.ir.launches import no_cache
 from gpu_vectorize._vectorize.calls.libraries import NUMPY, Library, type_of_dtype
 from gpu_vectorize._vectorize.calls.memo import Memo
@@ -34,6 +26,9 @@ from gpu_vectorize._vectorize.calls.routine import OutputBuffer, Routine
 from gpu_vectorize._vectorize.calls.signature import Dims
 from gpu_vectorize._vectorize.calls.transforms import cast_arguments, is_same_kind
 from graph_protocol._support import plural
+
+if TYPE_CHECKING:
+    from gpu_vectorize._python.translate import Translation
 
 _MOST_ROUTINES = 128
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__cuda_array_interface__")
@@ -169,6 +164,9 @@ class Specializer:
         dims: list[Dims],
         otypes: Sequence[Type] | None,
     ) -> Routine:
+        from gpu_vectorize._python.translate import translate
+        from gpu_vectorize._targets.disk_cache import disk_cache
+
         options, count = self.options, len(kinds) - len(names)
         signature = options.signature
         translation = translate(
@@ -256,9 +254,9 @@ def _output_buffers(
     made = [*translation.outputs, *(b for b in translation.buffers if id(b) not in returned)]
     dims: Mapping[int, Dims] = dict(enumerate(output_dims))
     return tuple(
-        OutputBuffer(each.type, each, dims.get(i, ()))
-        if isinstance(each, Buffer)
-        else OutputBuffer(each)
+        OutputBuffer(each)
+        if isinstance(each, Type)
+        else OutputBuffer(each.type, each, dims.get(i, ()))
         for i, each in enumerate(made)
     )
 

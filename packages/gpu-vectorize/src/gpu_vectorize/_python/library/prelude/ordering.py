@@ -18,11 +18,11 @@ def _before(a: Any, b: Any) -> Any:
 def heapsort(items: Any, before: Any = _before) -> None:
     """Sort in place, with no recursion and no further memory."""
     count = len(items)
-    # The first turns build the heap. Each later one moves its top to the end, and repairs it.
-    for turn in range(count + count // 2 - 1, 0, -1):
-        root, end = max(turn - count, 0), min(turn, count)
-        sinking = items[root if turn >= count else end]
-        if turn < count:
+    # The first iterations build the heap. Each later one moves its top to the end, and repairs it.
+    for iteration in range(count + count // 2 - 1, 0, -1):
+        root, end = max(iteration - count, 0), min(iteration, count)
+        sinking = items[root if iteration >= count else end]
+        if iteration < count:
             items[end] = items[0]
         while (child := 2 * root + 1) < end:
             if child + 1 < end and before(items[child], items[child + 1]):

@@ -50,7 +50,7 @@ class Total:
         self._span.set(combine(self._b, self._combiner, self._span.get(), parts))
 
     def end_span(self, is_real: ll.Value) -> None:
-        """Fold the lanes that held real elements into the row's state."""
+        """Combine the lanes that held real elements into the row's state."""
         b = self._b
         parts = [
             b.select(is_real, *pair) for pair in zip(self._span.get(), self._empty, strict=True)

@@ -94,7 +94,7 @@ class SimdEmitter(Emitter):
         results = values.call(b, f"{op.attribute.name}:{lanes}", gives, *operands)
         return [b.extract_value(results, index) for index in range(len(op.results))]
 
-    def end_turn(self, loop: Op) -> None:
+    def end_iteration(self, loop: Op) -> None:
         inner = (op for block in loop.blocks for op in block.walk())
         if self._countdown and (loop.attribute != BRIEF or any(x.opcode == "while" for x in inner)):
             self._countdown.spend(loop.cost)
@@ -228,7 +228,7 @@ class SimdEmitter(Emitter):
         b.position_at_end(again)
         with self._masked(active):
             following = self.block(body, test.arguments)
-        self.end_turn(op)
+        self.end_iteration(op)
         self.join(phis, *self.jump(head, [active, *following, *results]))
         b.position_at_end(end)
         return results

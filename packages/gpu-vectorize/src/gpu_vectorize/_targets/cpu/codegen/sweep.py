@@ -21,7 +21,7 @@ from gpu_vectorize._targets.cpu.native.words import CACHE_LINE, NativeFunction, 
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.values import I32, I64
 
-# A span of a reduction folds this many elements into each lane, which bounds the rounding error.
+# A span of a reduction takes this many elements into each lane, which bounds the rounding error.
 _STEPS_PER_SPAN = 64
 
 
@@ -48,7 +48,7 @@ def emit_sweep(
     writes: Sequence[Stream],
     reductions: Sequence[Op] = (),
 ) -> None:
-    """For each vector: bind `reads`, emit `body`, store `writes` and fold `reductions`."""
+    """For each vector: bind `reads`, emit `body`, store `writes` and advance `reductions`."""
     lanes, done = emitter.lanes, f.variable(0)
     totals = [Total(f, emitter, reduction) for reduction in reductions]
     arrays = {x.value: emitter.bound[x.value] for x in reads if x.value in emitter.arrays}

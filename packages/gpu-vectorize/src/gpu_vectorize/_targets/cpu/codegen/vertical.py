@@ -50,8 +50,8 @@ class _VerticalWriter(TileWriter):
         self._moves_along_rows = moves_along_rows[len(kernel.arguments) :]
 
         # What is the same all down a column has a line if a later loop reads it.
-        folds = [op for op in kernel.ops if op.opcode in ROW_OPS]
-        self._states = {value: self.scratch_line(value) for op in folds for value in op.results}
+        row_ops = [op for op in kernel.ops if op.opcode in ROW_OPS]
+        self._states = {value: self.scratch_line(value) for op in row_ops for value in op.results}
         per_column = [op for sweep in plan.sweeps for op in sweep.before if op in varying]
         read_later = {*kernel.results}
         for sweep in plan.sweeps:
@@ -74,8 +74,8 @@ class _VerticalWriter(TileWriter):
     def _write_prologue(self, sweep: Sweep) -> None:
         """Compute what is the same all down a column, and reset the sweep's states."""
         parameters, results = self.enter_row(self.f.word(0))
-        ops, folds = self._hoist(sweep.before), self._folds(sweep)
-        writes = [self._lines[v] for op in (*ops, *folds) for v in op.results if v in self._lines]
+        ops, row_ops = self._hoist(sweep.before), self._row_ops(sweep)
+        writes = [self._lines[v] for op in (*ops, *row_ops) for v in op.results if v in self._lines]
         final = (
             []
             if sweep.reductions
@@ -84,7 +84,7 @@ class _VerticalWriter(TileWriter):
 
         def body() -> None:
             self.emitter.ops(ops)
-            for op in folds:
+            for op in row_ops:
                 empty = identity(op.attribute, self.emitter.lanes)
                 self.emitter.bound.update(zip(op.results, empty, strict=True))
 
@@ -97,15 +97,15 @@ class _VerticalWriter(TileWriter):
         parameters, results = self.enter_row(row)
         ops, kept = self._hoist(sweep.ops), self._kept_in(row)
         gathers = self.streamed_gathers(ops, parameters)
-        states = [self._states[value] for op in self._folds(sweep) for value in op.results]
+        states = [self._states[value] for op in self._row_ops(sweep) for value in op.results]
         final = [] if sweep.reductions else list(compress(results, self._moves_along_rows))
-        self.emitter.scans = {op: partial(self._fold, op) for op in ops if op.opcode == "scan"}
+        self.emitter.scans = {op: partial(self._combine, op) for op in ops if op.opcode == "scan"}
 
         def body() -> None:
             self.emitter.ops(op for op in ops if op not in gathers)
             for op in sweep.reductions:
-                folded = self._fold(op, list(map(self.emitter.vector, op.operands)))
-                self.emitter.bound.update(zip(op.results, folded, strict=True))
+                combined = self._combine(op, list(map(self.emitter.vector, op.operands)))
+                self.emitter.bound.update(zip(op.results, combined, strict=True))
 
         streams = parameters | self._lines | kept
         reads = [streams[value] for value in self._inputs(ops, sweep.reductions, results=final)]
@@ -113,7 +113,7 @@ class _VerticalWriter(TileWriter):
         reads += (*gathers.values(), *states)
         emit_sweep(self.f, self.emitter, self.columns, reads, body, writes)
 
-    def _fold(self, op: Op, parts: Sequence[ll.Value]) -> list[ll.Value]:
+    def _combine(self, op: Op, parts: Sequence[ll.Value]) -> list[ll.Value]:
         # Frozen, or LLVM makes a select between this and the stored state a slow masked store.
         so_far = [freeze(self.f.builder, self.emitter.bound[value]) for value in op.results]
         return combine(self.f.builder, op.attribute, so_far, parts)
@@ -145,5 +145,5 @@ class _VerticalWriter(TileWriter):
         return streams
 
     @staticmethod
-    def _folds(sweep: Sweep) -> list[Op]:
+    def _row_ops(sweep: Sweep) -> list[Op]:
         return [op for op in (*sweep.ops, *sweep.reductions) if op.opcode in ROW_OPS]

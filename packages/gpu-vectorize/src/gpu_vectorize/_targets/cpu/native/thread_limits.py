@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-import threadpoolctl
-
 from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS
 from gpu_vectorize._targets.cpu.native.state import PROCESS
 from gpu_vectorize._targets.cpu.native.system import physical_cores
@@ -62,21 +60,4 @@ def _read(path: Path) -> str:
         return ""
 
 
-class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
-    """threadpoolctl finds a pool by its shared library. Ours is code that LLVM made."""
-
-    user_api = internal_api = "gpu_vectorize"
-    filename_prefixes = ("libllvmlite", "llvmlite")
-
-    def get_num_threads(self) -> int:
-        return get_num_threads()
-
-    def set_num_threads(self, num_threads: int) -> None:
-        set_num_threads(min(max(num_threads, 1), MOST_THREADS))
-
-    def get_version(self) -> None:
-        return None
-
-
 set_num_threads(default_threads())
-threadpoolctl.register(_Controller)

@@ -31,7 +31,6 @@ from gpu_vectorize._targets.cpu.native.words import CACHE_LINE
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TableSizer, TileFunction
 from gpu_vectorize._targets.cpu.tiling.staging import copier
-from gpu_vectorize._tensor.ir.strides import merged_axes
 from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
 from gpu_vectorize._tensor.ir.sizes import (
     is_static,
@@ -40,6 +39,7 @@ from gpu_vectorize._tensor.ir.sizes import (
     round_up,
     typical,
 )
+from gpu_vectorize._tensor.ir.strides import merged_axes
 
 # With fewer rows the lanes stand idle, and less work is not worth a second tile function.
 FEWEST_ROWS, LEAST_WORK = 8, 1 << 14

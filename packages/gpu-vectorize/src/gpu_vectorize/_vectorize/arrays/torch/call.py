@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from gpu_vectorize._vectorize.arrays.torch.autograd import Eager, Launcher, apply, needs_gradient
-from gpu_vectorize._vectorize.arrays.torch.dialect import CLASSES
 from gpu_vectorize._vectorize.arrays.torch.library import Tensors, device_of, real_tensors
 from gpu_vectorize._vectorize.arrays.torch.private import has_tracer, is_transformed
+from gpu_vectorize._vectorize.arrays.torch.templates import CLASSES
 from gpu_vectorize._vectorize.calls.call import Call
-from gpu_vectorize._vectorize.calls.dialect import ARRAY_CLASSES
 from gpu_vectorize._vectorize.calls.execute import adopt_mask, cast_for, list_outs
 from gpu_vectorize._vectorize.calls.routine import Routine
 from gpu_vectorize._vectorize.calls.specializer import Specializer, classify
+from gpu_vectorize._vectorize.calls.templates import ARRAY_CLASSES
 
 # What stands for each kind of symbolic number while the function is translated.
 _EXAMPLES = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}

@@ -1,6 +1,6 @@
 """The kernels behind `reduce` and `accumulate`. They are compiled like any user's function.
 
-Each takes the function `f` to fold with, and the type `kind` of its running value. They go from
+Each takes the function `f` to reduce with, and the type `kind` of its running value. They go from
 left to right, so `f` need not be associative.
 """
 

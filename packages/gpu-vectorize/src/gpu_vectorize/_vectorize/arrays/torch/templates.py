@@ -19,8 +19,8 @@ from gpu_vectorize._vectorize.arrays.torch.private import (
     likeness,
 )
 from gpu_vectorize._vectorize.calls.call import Call
-from gpu_vectorize._vectorize.calls.dialect import ArrayClass, Dialect
 from gpu_vectorize._vectorize.calls.geometry import Geometry
+from gpu_vectorize._vectorize.calls.templates import ArrayClass, Templates
 
 
 def _key(x: torch.Tensor) -> tuple[Hashable, ...] | None:
@@ -31,12 +31,12 @@ def _key(x: torch.Tensor) -> tuple[Hashable, ...] | None:
         return None
 
 
-def _dialect(call: Call) -> Dialect | None:
+def _templates(call: Call) -> Templates | None:
     tensors = [x for x in call.values if isinstance(x, torch.Tensor)]
     if call.out is not None or has_tracer() or is_transformed() or not all(map(_is_real, tensors)):
         return None
     device = device_of(tensors)
-    return Dialect(
+    return Templates(
         real_tensors(device),
         "{0}.data_ptr()",
         functools.partial(_allocator, device),
@@ -59,5 +59,5 @@ def _allocator(device: torch.device, type_: Type, geometry: Geometry) -> Callabl
 
 
 CLASSES: dict[type, ArrayClass] = dict.fromkeys(
-    (torch.Tensor, torch.nn.Parameter), ArrayClass(_key, _dialect)
+    (torch.Tensor, torch.nn.Parameter), ArrayClass(_key, _templates)
 )

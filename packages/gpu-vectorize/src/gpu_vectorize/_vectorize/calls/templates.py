@@ -12,7 +12,7 @@ from gpu_vectorize._vectorize.calls.libraries import Library
 from gpu_vectorize._vectorize.calls.routine import Routine
 
 
-class Dialect(NamedTuple):
+class Templates(NamedTuple):
     """How a shortcut spells one library's arrays. In each text, `{0}` is an array's name.
 
     `conditions` hold for any array that needs no copy, and `out_conditions` for one that may be
@@ -31,10 +31,10 @@ class Dialect(NamedTuple):
 
 
 class ArrayClass(NamedTuple):
-    """`key` gives the layout of an array, and `dialect` that of a call. None means no shortcut."""
+    """`key` gives the layout of an array, and `templates` those of a call. None is no shortcut."""
 
     key: Callable[[Any], tuple[Hashable, ...] | None]
-    dialect: Callable[[Call], Dialect | None]
+    templates: Callable[[Call], Templates | None]
 
 
 # Besides NumPy's. A library's module enters its classes once it has met one of their arrays.
