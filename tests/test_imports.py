@@ -77,3 +77,9 @@ def test_importing_the_decorator_loads_no_part_of_the_compiler():
         "llvmlite.binding",
         "libdevice_lowering",
     }
+
+
+@pytest.mark.parametrize("module", ["irloom._torch.capture.module", "onnx_analysis.runtime"])
+def test_the_compilers_of_models_do_not_load_the_python_front_end(module):
+    command = [sys.executable, "-c", NEWLY_IMPORTED.format(module)]
+    assert "gpu_vectorize._python" not in subprocess.check_output(command, text=True).split()

@@ -1,17 +1,15 @@
 """What the sibling packages use of this one. Not public: they pin this exact version."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from gpu_vectorize import _functions as functions
 from gpu_vectorize import _ir as ir
 from gpu_vectorize._functions import APPROXIMATIONS, composites, expand, op
+from gpu_vectorize._functions.loops import call_ufunc
 from gpu_vectorize._ir import Value
 from gpu_vectorize._passes.autodiff import GradientError, vjp
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._python.errors import CompileError
-from gpu_vectorize._python.functions import Function
-from gpu_vectorize._python.kinds import Weak
-from gpu_vectorize._python.syntax.text import FORMULA_NAMES, parse_formula, parse_source
-from gpu_vectorize._python.translate import translate
-from gpu_vectorize._python.ufuncs import call as call_ufunc
 from gpu_vectorize._runtime import profiling
 from gpu_vectorize._runtime.arenas import HOST_ARENAS, Arena, Arenas
 from gpu_vectorize._runtime.cache import planning_lock
@@ -19,7 +17,6 @@ from gpu_vectorize._runtime.executable import BoundPlan, Executable, Signature, 
 from gpu_vectorize._runtime.weights import Source, Weights
 from gpu_vectorize._targets.cpu import Cpu, twister
 from gpu_vectorize._targets.cpu.processor import host
-from gpu_vectorize._targets.cuda import cuda_target
 from gpu_vectorize._targets.disk_cache import disk_cache
 from gpu_vectorize._tensor.ir import ops, sizes, strides
 from gpu_vectorize._tensor.ir.graph import TensorGraph, claim
@@ -46,6 +43,14 @@ from gpu_vectorize._tensor.schedule.costs import arithmetic_of
 from gpu_vectorize._tensor.schedule.plan import Plan, Program
 from gpu_vectorize._tensor.schedule.work import Work
 
+if TYPE_CHECKING:
+    from gpu_vectorize._python.errors import CompileError
+    from gpu_vectorize._python.functions import Function
+    from gpu_vectorize._python.kinds import Weak
+    from gpu_vectorize._python.syntax.text import FORMULA_NAMES, parse_formula, parse_source
+    from gpu_vectorize._python.translate import translate
+    from gpu_vectorize._targets.cuda import cuda_target
+
 __all__ = [
     "APPROXIMATIONS", "FORMULA_NAMES", "HOST_ARENAS", "MOST_ELEMENTS", "Arena", "Arenas",
     "BoundPlan", "CompileError", "Compiler", "Cpu", "Executable", "FrozenNodes", "Function",
@@ -58,3 +63,22 @@ __all__ = [
     "pooling", "profiling", "replaced", "simplify", "sizes", "sliced", "statistics", "strides",
     "template", "translate", "twister", "vjp",
 ]  # fmt: skip
+
+# These are imported on first use, since a model that runs on the CPU needs none of them.
+_HOMES = {
+    "CompileError": "_python.errors",
+    "FORMULA_NAMES": "_python.syntax.text",
+    "Function": "_python.functions",
+    "Weak": "_python.kinds",
+    "cuda_target": "_targets.cuda",
+    "parse_formula": "_python.syntax.text",
+    "parse_source": "_python.syntax.text",
+    "translate": "_python.translate",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"gpu_vectorize.{_HOMES[name]}"), name)

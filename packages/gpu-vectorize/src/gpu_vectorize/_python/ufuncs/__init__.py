@@ -1,7 +1,7 @@
 """NumPy's type rules and elementwise functions, as kernel IR."""
 
 from gpu_vectorize._python.kinds import PYTHON_INTS, Kind, Weak, describe, storage
-from gpu_vectorize._python.ufuncs.apply import UFUNCS, apply, call, exact
+from gpu_vectorize._python.ufuncs.apply import UFUNCS, apply, exact
 from gpu_vectorize._python.ufuncs.functions import ELEMENTWISE, as_float
 from gpu_vectorize._python.ufuncs.operators import OPERATORS, construct, operate, weakened
 from gpu_vectorize._python.ufuncs.rules import Unsupported, limits, promote
@@ -29,7 +29,7 @@ from gpu_vectorize._python.ufuncs.type_rules import (
 __all__ = [
     "ANY_TYPE", "ELEMENTWISE", "NUMBA_RULES", "NUMPY_RULES", "OPERATORS", "PRELUDE_RULES",
     "PYTHON_INTS", "RAISING_NUMBA_RULES", "UFUNCS", "Kind", "Numeric", "Scalar", "TypeRules",
-    "Unsupported", "Weak", "apply", "as_float", "bounds_of", "call", "construct", "convert",
+    "Unsupported", "Weak", "apply", "as_float", "bounds_of", "construct", "convert",
     "describe", "exact", "fits", "is_numeric", "kind_of", "limits", "operate", "overflow_message",
     "promote", "special_function", "storage", "truth", "weakened",
 ]  # fmt: skip

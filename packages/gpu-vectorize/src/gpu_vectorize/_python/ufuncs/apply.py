@@ -9,21 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from gpu_vectorize._functions.loops.floats import FLOAT, NARROW, scalar_power, widened
+from gpu_vectorize._functions.loops.integers import BOOLEAN, COMPARISONS, INTEGER
 from gpu_vectorize._ir import Builder, Type, Value, bf16, boolean, f64, i64, u64
 from gpu_vectorize._python.kinds import storage
 from gpu_vectorize._python.ufuncs.complexes import Complex
-from gpu_vectorize._python.ufuncs.floats import FLOAT, NARROW, scalar_power
-from gpu_vectorize._python.ufuncs.integers import BOOLEAN, COMPARISONS, INTEGER
 from gpu_vectorize._python.ufuncs.rules import Unsupported, promote, resolve
-from gpu_vectorize._python.ufuncs.scalars import (
-    Numeric,
-    Scalar,
-    convert,
-    fits,
-    is_weak,
-    kind_of,
-    widened,
-)
+from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, convert, fits, is_weak, kind_of
 from gpu_vectorize._python.ufuncs.slopes import SLOPED_COMPLEX, SLOPED_FLOAT
 
 _LOOPS = {
@@ -50,15 +42,6 @@ ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
     "greater": operator.gt,
     "greater_equal": operator.ge,
 }
-
-
-def call(name: str, *operands: Value | complex) -> Value:
-    """NumPy's ufunc of this name, with one result, on IR values and weak Python numbers."""
-    builder = next(x.builder for x in operands if isinstance(x, Value))
-    result: Scalar = apply(
-        builder, name, *(Scalar.of(x) if isinstance(x, Value) else x for x in operands)
-    )
-    return result.value
 
 
 def apply(builder: Builder, name: str, *operands: Numeric) -> Any:

@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpu_vectorize._functions.loops.floats import copysign, fma, isfinite, isinf, isnan, like, sqrt
+from gpu_vectorize._functions.loops.integers import Loops, identity, opcode, repeated
 from gpu_vectorize._ir import Type, Value, f64, i32
-from gpu_vectorize._python.ufuncs.floats import copysign, fma, isfinite, isinf, isnan, like, sqrt
-from gpu_vectorize._python.ufuncs.integers import Loops, identity, opcode, repeated
 
 exp, log, log1p, sin, cos = map(opcode, ("exp", "log", "log1p", "sin", "cos"))
 sinh, cosh, asinh, atan2, hypot = map(opcode, ("sinh", "cosh", "asinh", "atan2", "hypot"))

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from gpu_vectorize._functions.loops.integers import INTEGER, by_doubling, opcode, unsigned
 from gpu_vectorize._ir import Builder, Value, f64, i64, u64
 from gpu_vectorize._python.kinds import describe, storage
-from gpu_vectorize._python.ufuncs.integers import INTEGER, by_doubling, opcode, unsigned
 from gpu_vectorize._python.ufuncs.rules import Unsupported, limits
 from gpu_vectorize._python.ufuncs.scalars import Numeric, Scalar, bounds_of, convert, kind_of
 

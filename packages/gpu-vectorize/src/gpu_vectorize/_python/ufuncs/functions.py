@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 
 from gpu_vectorize._functions import MathFunction, named_in
+from gpu_vectorize._functions.loops.floats import fma
 from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64, u64
 from gpu_vectorize._python.kinds import PYTHON_INTS, WEAK, storage
 from gpu_vectorize._python.ufuncs.apply import apply, exact, real_op
 from gpu_vectorize._python.ufuncs.counting import COUNTING, modular_power
-from gpu_vectorize._python.ufuncs.floats import fma
 from gpu_vectorize._python.ufuncs.operators import (
     MAX_BITS,
     construct,

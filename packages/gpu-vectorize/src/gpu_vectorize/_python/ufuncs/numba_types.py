@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_vectorize._functions.loops.integers import by_doubling
 from gpu_vectorize._ir import (
     Builder,
     Type,
@@ -39,7 +40,6 @@ from gpu_vectorize._ir import (
 from gpu_vectorize._python.kinds import Kind, Weak, describe, storage
 from gpu_vectorize._python.ufuncs.apply import ORDERINGS, apply
 from gpu_vectorize._python.ufuncs.functions import ELEMENTWISE
-from gpu_vectorize._python.ufuncs.integers import by_doubling
 from gpu_vectorize._python.ufuncs.operators import (
     construct,
     is_constant,

@@ -10,11 +10,11 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+from gpu_vectorize._functions.loops.integers import NEGATIVE_POWER, repeated
 from gpu_vectorize._ir import Builder, Type, Value, boolean, c128, f64, i64, u64
 from gpu_vectorize._passes.ranges import RANGE_RULES, Range
 from gpu_vectorize._python.kinds import PYTHON_INTS, WEAK
 from gpu_vectorize._python.ufuncs.apply import ORDERINGS, apply
-from gpu_vectorize._python.ufuncs.integers import NEGATIVE_POWER, repeated
 from gpu_vectorize._python.ufuncs.operators import (
     construct,
     counted,

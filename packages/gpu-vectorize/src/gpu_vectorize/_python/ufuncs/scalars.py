@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpu_vectorize._ir import Builder, Type, Value, boolean, f32, f64, type_named
+from gpu_vectorize._functions.loops.floats import widened
+from gpu_vectorize._ir import Builder, Type, Value, boolean, f64, type_named
 from gpu_vectorize._python.kinds import PYTHON_INTS, WEAK, Kind, Weak, describe, storage
 from gpu_vectorize._python.ufuncs.rules import Unsupported, limits
 
@@ -153,11 +154,6 @@ def _constant(builder: Builder, x: Any, to: Kind) -> Scalar:
     if source.kind in ("float", "complex"):
         return Scalar(to, (builder.const(x.real, f64).cast(type_),))
     return Scalar(to, (builder.const(int(x), type_),), (int(x), int(x)))
-
-
-def widened(value: Value) -> Value:
-    """A value in a type that has arithmetic: float32 for a 16-bit float."""
-    return value.cast(f32) if value.type.is_narrow_float else value
 
 
 def truth(x: Scalar) -> Value:

@@ -12,10 +12,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpu_vectorize._functions.loops.floats import FLOAT, like
+from gpu_vectorize._functions.loops.integers import Loops
 from gpu_vectorize._ir import Value
 from gpu_vectorize._python.ufuncs.complexes import COMPLEX, Complex
-from gpu_vectorize._python.ufuncs.floats import FLOAT, like
-from gpu_vectorize._python.ufuncs.integers import Loops
 
 
 def _f(name: str, *operands: Complex) -> Complex:

@@ -10,8 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpu_vectorize._functions import named_in
-from gpu_vectorize._ir import Value, i32, scalar_type
-from gpu_vectorize._python.ufuncs.integers import (
+from gpu_vectorize._functions.loops.integers import (
     ARITHMETIC,
     COMPARISONS,
     Loops,
@@ -19,13 +18,18 @@ from gpu_vectorize._python.ufuncs.integers import (
     opcode,
     repeated,
 )
-from gpu_vectorize._python.ufuncs.scalars import widened
+from gpu_vectorize._ir import Value, f32, i32, scalar_type
 
 # Up to this whole exponent, a product with its rounding errors carried beats a call of `pow`.
 _LARGEST_PRODUCT = 16
 
 sqrt, fma = opcode("sqrt"), opcode("fma")
 minimum, maximum = opcode("minimum"), opcode("maximum")
+
+
+def widened(value: Value) -> Value:
+    """A value in a type that has arithmetic: float32 for a 16-bit float."""
+    return value.cast(f32) if value.type.is_narrow_float else value
 
 
 def like(x: Value, number: float) -> Value:
