@@ -134,8 +134,8 @@ def random_node(r, op):
 
 
 def test_no_node_makes_a_rule_raise():
-    r, verdicts = random.Random(0), collections.Counter()
+    r, outcomes = random.Random(0), collections.Counter()
     for op in OPERATORS * max(settings().max_examples // 10, 3):
         report = oa.analyze(oa.load(random_node(r, op)))
-        verdicts[any(finding.severity == "error" for finding in report.findings)] += 1
-    assert min(verdicts[True], verdicts[False]) > verdicts.total() / 5
+        outcomes[any(finding.severity == "error" for finding in report.findings)] += 1
+    assert min(outcomes[True], outcomes[False]) > outcomes.total() / 5

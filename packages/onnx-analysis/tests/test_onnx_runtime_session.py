@@ -292,7 +292,7 @@ def test_silero_runs_with_fallback():
 
 
 @pytest.mark.models
-def test_pipers_encoder_is_compiled_and_its_decoder_handed_over():
+def test_pipers_encoder_is_compiled_and_its_decoder_shared_results():
     feed = {
         "input": np.arange(10, 40)[None],
         "input_lengths": np.array([30]),

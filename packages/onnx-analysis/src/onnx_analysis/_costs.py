@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 import graph_protocol as gp
-from onnx_analysis import _sizes
+from onnx_analysis import _formulas, _sizes
 from onnx_analysis._files.tensors import (
     attribute_tensors,
     packed_bytes,
@@ -95,15 +95,15 @@ class Costs:
             return None
         changes: defaultdict[int, Counter[Size]] = defaultdict(Counter)
         for span, nbytes in blocks:
-            changes[span.start].update(terms := _sizes.terms(nbytes))
+            changes[span.start].update(terms := _formulas.terms(nbytes))
             changes[span.stop].subtract(terms)
         live: Counter[Size] = Counter()
         candidates: list[Counter[Size]] = []
         for index in sorted(changes)[:-1]:
             live.update(changes[index])
             live = Counter({term: count for term, count in live.items() if count})
-            if not any(_sizes.covers(other, live) for other in candidates):
-                candidates = [other for other in candidates if not _sizes.covers(live, other)]
+            if not any(_formulas.covers(other, live) for other in candidates):
+                candidates = [other for other in candidates if not _formulas.covers(live, other)]
                 candidates.append(live.copy())
             if len(candidates) > _MOST_CANDIDATES:
                 return None
@@ -123,7 +123,7 @@ class Costs:
         if node is None or not self._extra(run, node):
             yield run, profile.peak_values
             return
-        theirs = handed_over(run.steps[node])
+        theirs = shared_results(run.steps[node])
         yield run, [value for value in profile.peak_values if value not in theirs]
         yield from self.at_peak(
             max(counted(run.nested[node]), key=lambda r: self.peak(r).value or 0)
@@ -190,14 +190,14 @@ class Costs:
         return None if peak is None or shared is None else _sizes.maximum(peak - shared, 0)
 
     def _shared(self, run: Run, step: Step) -> Size:
-        return total(self._size(run, value) for value in handed_over(step))
+        return total(self._size(run, value) for value in shared_results(step))
 
     def _why_unsized(self, run: Run, value: ir.Value) -> str:
         fact = run.fact(value)
-        return fact.origin.doubt or f"the elements of {value.name!r} have no known size"
+        return fact.origin.reason_unknown or f"the elements of {value.name!r} have no known size"
 
 
-def handed_over(step: Step) -> list[ir.Value]:
+def shared_results(step: Step) -> list[ir.Value]:
     """The node's results that are its graph's own values, and must not count twice."""
     assert step.nested is not None
     kind = step.nested.kind

@@ -131,6 +131,11 @@ def graphs_of(attribute: ir.Attr) -> list[tuple[str, ir.Graph]]:
     return []
 
 
+def default_attributes(function: ir.Function) -> list[ir.Attr]:
+    """The attributes that a function gives a default value."""
+    return [attribute for attribute in function.attributes.values() if attribute.value is not None]
+
+
 def default_bodies(function: ir.Function) -> dict[str, OnnxGraph]:
     """The graphs that a function has as default attribute values."""
     return {

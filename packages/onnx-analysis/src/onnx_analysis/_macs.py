@@ -27,8 +27,10 @@ def own_macs(step: Step) -> int:
 
 def why_open(step: Step) -> str:
     """Why a step's sizes are not all numbers."""
-    doubts = (f.origin.doubt for f in (*step.operands, *step.results) if f and not f.is_static)
-    return next(filter(None, doubts), f"a size of {node_label(step.node)} is not known")
+    reasons = (
+        f.origin.reason_unknown for f in (*step.operands, *step.results) if f and not f.is_static
+    )
+    return next(filter(None, reasons), f"a size of {node_label(step.node)} is not known")
 
 
 def symbolic_macs(step: Step) -> Size:

@@ -9,12 +9,8 @@ from typing import TypeAlias, cast
 import onnx_ir as ir
 
 import graph_protocol as gp
+from onnx_analysis import _calls
 from onnx_analysis._graph import OnnxGraph, default_bodies
-
-MAX_DEPTH = 100
-MAX_NODES = 2_000_000
-# The most nodes that calls may add, where each call takes memory of its own.
-MAX_INLINED = 100_000
 
 Flat: TypeAlias = "gp.Graph[ir.Node, ir.Value]"
 
@@ -60,7 +56,7 @@ class ModelIndex:
         """The version of each domain that the nodes of `scope` may use."""
         function = self.function_of[scope]
         imports = (self.model if function is None else function).opset_imports
-        return {"" if domain == "ai.onnx" else domain: v for domain, v in imports.items()}
+        return _calls.opset_versions(imports.items())
 
     def callee(self, node: ir.Node) -> ir.Function | None:
         """The model's own function that `node` calls."""
@@ -91,43 +87,18 @@ class ModelIndex:
     @cached_property
     def recursive(self) -> Sequence[ir.Function]:
         """The functions that call themselves, directly or not."""
-        groups = gp.strongly_connected_components(gp.DependencyGraph(self.calls))
-        cyclic = (group for group in groups if len(group) > 1 or group[0] in self.calls[group[0]])
-        return [function for group in cyclic for function in group if function is not None]
+        return _calls.recursive_functions(self.calls)
 
     def expanded_size(self, *, inlining: bool = True) -> int:
-        """How many nodes the model would have with every call inlined, up to `MAX_NODES`.
-
-        For a caller that is `inlining` them, at most `MAX_INLINED` more than the model holds.
-        """
+        """How many nodes the model would have with every call inlined. It may raise for that."""
         sizes = dict.fromkeys(self.calls, 0)
         for scope, function in self.function_of.items():
             sizes[function] += len(scope.nodes())
-        written = sum(sizes.values())
-        for function, *others in gp.strongly_connected_components(gp.DependencyGraph(self.calls)):
-            if not others:
-                sizes[function] += sum(sizes[callee] for callee in self.calls[function])
-        if sizes[None] > MAX_NODES:
-            raise too_large()
-        if inlining and sizes[None] > written + MAX_INLINED:
-            raise too_many_calls()
-        return sizes[None]
+        return _calls.expanded_size(self.calls, sizes, inlining=inlining)
 
     def _limit_depth(self) -> None:
         depths: dict[OnnxGraph | None, int] = {None: 0}
         for scope in self.scopes:
             depths[scope] = depths[scope.parent] + 1
-        if max(depths.values()) > MAX_DEPTH:
-            raise too_deep()
-
-
-def too_large() -> gp.InputError:
-    return gp.InputError(f"the model has over {MAX_NODES:,} nodes once its calls are expanded")
-
-
-def too_many_calls() -> gp.InputError:
-    return gp.InputError(f"the model's calls add over {MAX_INLINED:,} nodes once they are expanded")
-
-
-def too_deep() -> gp.InputError:
-    return gp.InputError(f"the model nests graphs and calls more than {MAX_DEPTH} deep")
+        if max(depths.values()) > _calls.MAX_DEPTH:
+            raise _calls.too_deep()

@@ -2,7 +2,8 @@
 
 A shape stores a `Dim`: a number, a name, a `Formula` or None. To compute, `size` turns that into a
 `Size`, which is an `int` or a SymPy expression, and `dim` turns the result back. `+`, `-` and `*`
-work on sizes as they are, and the functions here do the rest. On numbers they never call SymPy.
+work on sizes as they are, and the functions here do the rest. On numbers they never import
+SymPy, which takes longer than starting a session.
 
 The compiler's symbolic sizes answer every question as an int does, so they count as numbers here.
 """
@@ -10,12 +11,8 @@ The compiler's symbolic sizes answer every question as an int does, so they coun
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
-
-import sympy
-from sympy.printing.str import StrPrinter
 
 Dim: TypeAlias = int | str | None
 Size: TypeAlias = Any
@@ -37,15 +34,15 @@ class Formula(str):
 def size(dim: Dim) -> Size:
     """An unknown dimension becomes a symbol of its own, which equals no other."""
     if dim is None:
-        return sympy.Dummy(integer=True, nonnegative=True)
+        return _sympy().Dummy(integer=True, nonnegative=True)
     if isinstance(dim, Formula):
         return dim.expression
-    return dim if isinstance(dim, int) else sympy.Symbol(dim, integer=True, nonnegative=True)
+    return dim if isinstance(dim, int) else _sympy().Symbol(dim, integer=True, nonnegative=True)
 
 
 def element(dim: Dim) -> Size:
     """As `size`, for an element of a tensor, which may be negative."""
-    return sympy.Dummy(integer=True) if dim is None else size(dim)
+    return _sympy().Dummy(integer=True) if dim is None else size(dim)
 
 
 def dim(size: Size) -> Dim:
@@ -64,23 +61,24 @@ def show(size: Size) -> Dim:
 
 def is_known(size: Size) -> bool:
     """Whether a size follows from the named dimensions alone."""
-    return isinstance(size, int) or not size.has(sympy.Dummy)
+    return isinstance(size, int) or not size.has(_sympy().Dummy)
 
 
 def _is_number(size: Size) -> bool:
-    return not isinstance(size, sympy.Basic | str)
+    return not (hasattr(size, "free_symbols") or isinstance(size, str))
 
 
 def number(size: Size) -> int | None:
-    if isinstance(size, sympy.Integer):
-        return int(size)
-    return size if _is_number(size) else None
+    if _is_number(size):
+        return size  # type: ignore[no-any-return]
+    return int(size) if isinstance(size, _sympy().Integer) else None
 
 
 def at_least(first: Size, second: Size) -> bool:
     """Whether `first >= second` for certain."""
     if _is_number(difference := first - second):
         return bool(difference >= 0)
+    sympy = _sympy()
     if isinstance(first, sympy.Min):
         return all(at_least(each, second) for each in first.args)
     if isinstance(second, sympy.Max):
@@ -105,20 +103,22 @@ def differ(first: Size, second: Size) -> bool:
 def add(sizes: Iterable[Size]) -> Size:
     """`sum`, which would take quadratic time on formulas."""
     sizes = list(sizes)
-    return sum(sizes) if all(isinstance(each, int) for each in sizes) else sympy.Add(*sizes)
+    return sum(sizes) if all(isinstance(each, int) for each in sizes) else _sympy().Add(*sizes)
 
 
 def maximum(*sizes: Size) -> Size:
-    return _extreme(sympy.Max, at_least, sizes)
+    return _extreme("Max", at_least, sizes)
 
 
 def minimum(*sizes: Size) -> Size:
-    return _extreme(sympy.Min, lambda first, second: at_least(second, first), sizes)
+    return _extreme("Min", lambda first, second: at_least(second, first), sizes)
 
 
-def _extreme(kind: Any, beats: Callable[[Size, Size], bool], sizes: Sequence[Size]) -> Size:
+def _extreme(kind: str, beats: Callable[[Size, Size], bool], sizes: Sequence[Size]) -> Size:
     kept: list[Size] = []
-    for new in (x for each in sizes for x in (each.args if isinstance(each, kind) else [each])):
+    for new in (
+        x for each in sizes for x in (each.args if type(each).__name__ == kind else [each])
+    ):
         if not any(beats(old, new) for old in kept):
             kept = [*(old for old in kept if not beats(new, old)), new]
     return _unsimplified(kind, kept)
@@ -126,12 +126,12 @@ def _extreme(kind: Any, beats: Callable[[Size, Size], bool], sizes: Sequence[Siz
 
 def largest_of(sizes: Sequence[Size]) -> Size:
     """`maximum`, for sizes that the caller has compared already."""
-    return _unsimplified(sympy.Max, sizes)
+    return _unsimplified("Max", sizes)
 
 
-def _unsimplified(kind: Any, sizes: Sequence[Size]) -> Size:
+def _unsimplified(kind: str, sizes: Sequence[Size]) -> Size:
     # SymPy's own search for redundant arguments takes milliseconds for each pair.
-    return sizes[0] if len(sizes) == 1 else kind(*sizes, evaluate=False)
+    return sizes[0] if len(sizes) == 1 else getattr(_sympy(), kind)(*sizes, evaluate=False)
 
 
 def floor_divide(dividend: Size, divisor: Size) -> Size:
@@ -140,6 +140,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
         raise ZeroDivisionError
     if _is_number(dividend) and _is_number(divisor):
         return dividend // divisor
+    sympy = _sympy()
     if (quotient := sympy.factor_terms(dividend) / sympy.factor_terms(divisor)).is_integer:
         return quotient
     if number(divisor) is None or divisor < 0:
@@ -168,52 +169,17 @@ def broadcast(*shapes: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(result)
 
 
-def terms(size: Size) -> dict[Size, int]:
-    """The coefficient of each product in a sum."""
-    return {term: int(n) for term, n in sympy.sympify(size).as_coefficients_dict().items()}
-
-
-def covers(first: Mapping[Size, int], second: Mapping[Size, int]) -> bool:
-    """Whether one sum of `terms` is at least another, wherever no named dimension is 0.
-
-    With each name `n` replaced by `n + 1`, it is if the difference has no negative coefficient.
-    """
-    shifted: Counter[Size] = Counter()
-    for term in first.keys() | second.keys():
-        count = first.get(term, 0) - second.get(term, 0)
-        for each, factor in _shifted(term, is_subtracted=count < 0).items() if count else ():
-            shifted[each] += count * factor
-    return all(count >= 0 for count in shifted.values())
-
-
-@functools.lru_cache(maxsize=4096)
-def _shifted(term: Size, *, is_subtracted: bool) -> dict[Size, int]:
-    if is_subtracted:  # The minimum of a size and a limit is no more than that size.
-        limited = (x for x in sympy.Mul.make_args(term) if isinstance(x, sympy.Min))
-        term = term.xreplace({x: x.args[-1] for x in limited})
-    opaque = {x: x for x in term.atoms(sympy.floor, sympy.Min, sympy.Max)}
-    return terms(sympy.expand(term.xreplace({x: x + 1 for x in term.free_symbols} | opaque)))
-
-
 @functools.lru_cache(maxsize=4096)
 def _formula(size: Size) -> Formula:
-    text = _Printer().doprint(size)
-    formula = Formula(text[1:-1] if isinstance(size, sympy.floor) else text)
+    from onnx_analysis._formulas import text
+
+    formula = Formula(text(size))
     formula.expression = size
     return formula
 
 
-class _Printer(StrPrinter):  # type: ignore[misc]
-    def _print_Symbol(self, symbol: Size) -> str:
-        return str(symbol.name) if symbol.name.isidentifier() else repr(symbol.name)
+@functools.cache
+def _sympy() -> Any:
+    import sympy
 
-    def _print_floor(self, floor: Size) -> str:
-        parts = floor.args[0].as_numer_denom()
-        above, under = (self._print(x) if x.is_Atom else f"({self._print(x)})" for x in parts)
-        return f"({above}//{under})"
-
-    def _print_LatticeOp(self, extreme: Size) -> str:
-        arguments = sorted(map(self._print, extreme.args))
-        return f"{type(extreme).__name__.lower()}({', '.join(arguments)})"
-
-    _print_Max = _print_Min = _print_LatticeOp
+    return sympy

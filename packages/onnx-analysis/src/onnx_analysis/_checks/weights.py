@@ -10,8 +10,8 @@ import onnx_ir as ir
 from graph_protocol import Finding
 from graph_protocol._support import format_bytes
 from onnx_analysis._checks.names import FIX
+from onnx_analysis._files.external import Damage
 from onnx_analysis._files.tensors import (
-    Damage,
     attribute_tensors,
     damage_of,
     stored_bytes,

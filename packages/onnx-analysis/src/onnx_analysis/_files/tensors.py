@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnx_analysis._files.external import Damage, ExternalData
 from onnx_analysis._graph import OnnxGraph
 
 # The key in an external tensor's `meta` for the real folder of a model that is a symbolic link.
-# Hugging Face's cache links a model and its weights into one other folder.
 LINKED_FOLDER = "onnx_analysis.linked_folder"
 
 
@@ -40,13 +40,6 @@ class SparseTensor(ir.LazyTensor):
         else:
             dense[tuple(indices.T)] = values
         return ir.Tensor(dense, self.dtype, name=self.name)
-
-
-class Damage(NamedTuple):
-    """Why a tensor's data cannot be read, with the code of the finding."""
-
-    code: str
-    message: str
 
 
 def stored_tensors(
@@ -135,25 +128,8 @@ def _sparse_damage(tensor: SparseTensor) -> Damage | None:
 
 def external_damage(tensor: ir.ExternalTensor) -> Damage | None:
     """What is wrong with the file that should hold `tensor`."""
-    location, path = str(tensor.location), Path(tensor.path)
-    folders = [Path(tensor.base_dir).resolve(), tensor.meta.get(LINKED_FOLDER)]
-    if (
-        "\0" in location
-        or Path(location).is_absolute()
-        or not any(folder and path.resolve().is_relative_to(folder) for folder in folders)
-    ):
-        return Damage("external-data-outside", f"{location!r} is outside the model's folder")
-    if not path.is_file():
-        return Damage("external-data-missing", f"{location!r} is missing")
-    needed = stored_bytes(tensor)
-    if tensor.length is not None and tensor.length < needed:
-        return Damage("external-data-truncated", f"the length given in {location!r} is too short")
-    if tensor.length is not None and tensor.length > needed:
-        return Damage("malformed-tensor", f"the length given in {location!r} is too long")
-    size = path.stat().st_size
-    if size < (tensor.offset or 0) + (tensor.length or needed):
-        return Damage("external-data-truncated", f"{location!r} is truncated at {size:,} bytes")
-    return None
+    place = ExternalData(str(tensor.location), tensor.offset or 0, tensor.length)
+    return place.damage(Path(tensor.base_dir), tensor.meta.get(LINKED_FOLDER), stored_bytes(tensor))
 
 
 def read_small(tensor: ir.TensorProtocol) -> np.ndarray[Any, Any] | None:

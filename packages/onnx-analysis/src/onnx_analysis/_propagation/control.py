@@ -93,12 +93,14 @@ def _if(step: Step, interpreter: Interpreter) -> None:
             note += f"; only {possible[0]} can take these shapes"
         step.nested = Nested("branch", runs, possible, note=note)
 
-    doubt = f"the branches of {node_label(step.node)} differ in shape, and it depends on {cause}"
+    reason = f"the branches of {node_label(step.node)} differ in shape, and it depends on {cause}"
     results = []
     for sides in zip(*(runs[key].results() for key in step.nested.possible), strict=True):
         fact = facts.join(*sides) if len(sides) == 2 else sides[0]
         causes = Origin(condition.origin.causes, condition.origin.inputs)
-        results.append(fact.with_origin(facts.merge_origins([fact.origin, causes])).doubted(doubt))
+        results.append(
+            fact.with_origin(facts.merge_origins([fact.origin, causes])).unknown_because(reason)
+        )
     step.results = results
 
 
@@ -223,7 +225,7 @@ def _scan(step: Step, interpreter: Interpreter) -> None:
     if isinstance(length, int) and isinstance(batch, int):
         step.nested.iterations = batch * length
     else:
-        step.nested.unknown = control.origin.doubt or "the scanned length is not known"
+        step.nested.unknown = control.origin.reason_unknown or "the scanned length is not known"
         step.nested.symbolic_iterations = _sizes.dim(_sizes.size(batch) * _sizes.size(length))
 
     outputs = run.results()
@@ -242,7 +244,9 @@ def _sequence_map(step: Step, interpreter: Interpreter) -> None:
     step.nested = Nested("loop", {"body": run}, ["body"])
     step.results = [Fact(f.dtype, f.shape, wrappers=("sequence",)) for f in run.results()]
     if (items := operands[0].items) is None:
-        step.nested.unknown = operands[0].origin.doubt or "the sequence's length is not known"
+        step.nested.unknown = (
+            operands[0].origin.reason_unknown or "the sequence's length is not known"
+        )
     else:
         step.nested.iterations = len(items)
         columns = [f.items or [e] * len(items) for f, e in zip(operands, elements, strict=True)]
@@ -268,14 +272,16 @@ def _settle(
     The carried values are the body's results from `first` on. Each round forgets whatever an
     iteration changes, so this ends.
     """
-    doubt = f"a shape changes from one iteration of {node_label(step.node)} to the next"
+    reason = f"a shape changes from one iteration of {node_label(step.node)} to the next"
     carried = list(initial)
     for round_ in itertools.count():
-        if interpreter.is_hurried:
-            doubt = f"{node_label(step.node)} is among too many nested loops to follow"
-            return one_pass([fact.type_only().doubted(doubt) for fact in carried]), True
+        if interpreter.is_over_budget:
+            reason = f"{node_label(step.node)} is among too many nested loops to follow"
+            return one_pass([fact.type_only().unknown_because(reason) for fact in carried]), True
         run = one_pass(carried)
-        joined = [f.doubted(doubt) for f in map(facts.join, carried, run.results()[first:])]
+        joined = [
+            f.unknown_because(reason) for f in map(facts.join, carried, run.results()[first:])
+        ]
         # No iteration follows a first one that fails.
         if round_ == 0 and run.fails():
             return run, False
@@ -288,9 +294,9 @@ def _settle(
 def _finish(step: Step, results: Sequence[Fact], control: Fact) -> None:
     assert step.nested is not None
     causes = Origin(control.origin.causes, control.origin.inputs)
-    doubt = step.nested.unknown or f"the iterations of {node_label(step.node)} differ in shape"
+    reason = step.nested.unknown or f"the iterations of {node_label(step.node)} differ in shape"
     step.results = [
-        fact.with_origin(facts.merge_origins([fact.origin, causes])).doubted(doubt)
+        fact.with_origin(facts.merge_origins([fact.origin, causes])).unknown_because(reason)
         for fact in results
     ]
 
@@ -310,7 +316,9 @@ def _unstack(fact: Fact, axis: int) -> Fact:
         return fact.type_only()
     axis %= len(fact.shape)
     sliced = Fact(fact.dtype, fact.shape[:axis] + fact.shape[axis + 1 :])
-    return sliced.with_origin(fact.origin._replace(doubt=None) if sliced.is_static else fact.origin)
+    return sliced.with_origin(
+        fact.origin._replace(reason_unknown=None) if sliced.is_static else fact.origin
+    )
 
 
 def _stack(slices: Sequence[Fact], count: Dim, axis: int) -> Fact:

@@ -31,13 +31,13 @@ class Origin(NamedTuple):
     """Where a fact comes from, in words for the report.
 
     `causes` are the input values and dimensions that the contents follow from, and `inputs` the
-    model inputs that the value derives from in any way. `doubt` is the first cause of a gap in the
-    shape, or in contents that were computed from a shape.
+    model inputs that the value derives from in any way. `reason_unknown` is the first cause of a
+    gap in the shape, or in contents that were computed from a shape.
     """
 
     causes: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
-    doubt: str | None = None
+    reason_unknown: str | None = None
 
 
 _NOWHERE = Origin()
@@ -109,11 +109,11 @@ class Fact:
     def type_only(self) -> Fact:
         return Fact(self.dtype, wrappers=self.wrappers, origin=self.origin)
 
-    def doubted(self, doubt: str) -> Fact:
+    def unknown_because(self, reason: str) -> Fact:
         """This fact, with a reason for any gap in its shape that has none yet."""
-        if self.is_static or self.origin.doubt:
+        if self.is_static or self.origin.reason_unknown:
             return self
-        return self.with_origin(self.origin._replace(doubt=doubt))
+        return self.with_origin(self.origin._replace(reason_unknown=reason))
 
     def ir_type(self) -> ir.TypeProtocol | None:
         if self.dtype == UNDEFINED:
@@ -237,7 +237,7 @@ def merge_origins(origins: Iterable[Origin]) -> Origin:
             merged = Origin(
                 tuple(dict.fromkeys(merged.causes + origin.causes))[:MOST_NAMES],
                 tuple(dict.fromkeys(merged.inputs + origin.inputs))[:MOST_NAMES],
-                merged.doubt or origin.doubt,
+                merged.reason_unknown or origin.reason_unknown,
             )
     return merged
 

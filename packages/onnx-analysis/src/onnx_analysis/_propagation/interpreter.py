@@ -17,13 +17,22 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_analysis._graph import OnnxGraph, node_label, operator_name
-from onnx_analysis._program import MAX_DEPTH, MAX_INLINED, ModelIndex, too_deep, too_many_calls
+from onnx_analysis._calls import (
+    MAX_DEPTH,
+    MAX_INLINED,
+    bind_attributes,
+    bind_operands,
+    resolve_attributes,
+    too_deep,
+    too_many_calls,
+)
+from onnx_analysis._graph import OnnxGraph, default_attributes, graphs_of, node_label, operator_name
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation import contrib, control, facts, origins, rules
 from onnx_analysis._propagation.facts import Fact
 from onnx_analysis._propagation.operators import Operators, attempt, schema
 from onnx_analysis._propagation.pins import Pins
-from onnx_analysis._propagation.run import MALFORMED, Closure, Nested, Run, Step, Unknown
+from onnx_analysis._propagation.run import MALFORMED, Call, Closure, Nested, Run, Step, Unknown
 from onnx_analysis._sizes import Mismatch
 
 # The most nodes that are visited to follow loops one iteration at a time.
@@ -51,14 +60,14 @@ class Interpreter:
         # Nested loops multiply their passes, so at some point they must settle for less.
         written = sum(len(scope.nodes()) for scope in program.scopes)
         followed = min(program.expanded_size(inlining=False), written + CALL_BUDGET)
-        self._patience = 4 * followed + 2 * UNROLL_BUDGET
+        self._visit_budget = 4 * followed + 2 * UNROLL_BUDGET
         self._call_budget = written + CALL_BUDGET
         self._calls: dict[Hashable, Run] = {}
         self.unroll_budget = UNROLL_BUDGET
 
     @property
-    def is_hurried(self) -> bool:
-        return self._visits > self._patience
+    def is_over_budget(self) -> bool:
+        return self._visits > self._visit_budget
 
     @contextmanager
     def unrolling(self) -> Iterator[None]:
@@ -67,7 +76,7 @@ class Interpreter:
         yield
         self._unrolling -= 1
 
-    def run(self, body: Closure, arguments: Sequence[Fact | None], call: Step | None = None) -> Run:
+    def run(self, body: Closure, arguments: Sequence[Fact | None], call: Call | None = None) -> Run:
         """One pass over `body`. With `call`, it is a function, whose arguments may be omitted."""
         scope, outer = body
         self._enter(scope)
@@ -91,7 +100,7 @@ class Interpreter:
         self.unroll_budget -= cost if self._unrolling else 0
         if self._depth > MAX_DEPTH:
             raise too_deep()
-        if self._visits > 2 * self._patience + MAX_INLINED:
+        if self._visits > 2 * self._visit_budget + MAX_INLINED:
             raise too_many_calls()
 
     def _bind(
@@ -105,29 +114,32 @@ class Interpreter:
         for value in graph.initializers.values():
             if value.const_value is not None:
                 run.facts[value] = facts.of_tensor(value.const_value)
-        for index, value in enumerate(graph.inputs):
-            fact = arguments[index] if index < len(arguments) else None
+        for value, fact in bind_operands(graph.inputs, arguments).items():
             if fact is None and is_function:
                 run.omitted.add(value)
             elif fact is not None and fact.dtype != facts.UNDEFINED:
                 run.facts[value] = fact
             elif fact is not None or value not in run.facts:
                 fact = facts.fill(fact or Fact(), self.declared(value))
-                run.facts[value] = fact.doubted(f"the shape of {value.name!r} is not declared")
+                run.facts[value] = fact.unknown_because(
+                    f"the shape of {value.name!r} is not declared"
+                )
 
     def _prepare(self, node: ir.Node, run: Run, opsets: Mapping[str, int]) -> Step:
         attributes: dict[str, ir.Attr] = {}
-        bodies = {key: Closure(body, run) for key, body in run.scope.bodies.get(node, {}).items()}
-        for name, attribute in node.attributes.items():
-            target = attribute.ref_attr_name
-            if target is None:
-                if attribute.value is not None:
-                    attributes[name] = attribute
-            elif run.call is not None and target in run.call.attributes:
-                given = run.call.attributes[target]
-                attributes[name] = ir.Attr(name, given.type, given.value)
-                if target in run.call.bodies:
-                    bodies[name] = run.call.bodies[target]
+        bodies: dict[str, Closure] = {}
+        own: Mapping[str, Closure] = {
+            key: Closure(body, run) for key, body in run.scope.bodies.get(node, {}).items()
+        }
+        arguments = resolve_attributes(node.attributes.values(), own, run.call or {})
+        for name, (given, closures) in arguments.items():
+            if given.value is None:
+                continue
+            attributes[name] = (
+                given if given.name == name else ir.Attr(name, given.type, given.value)
+            )
+            for key, _ in graphs_of(given):
+                bodies[name + key.removeprefix(given.name)] = closures[key]
         operands = [None if v is None or v in run.omitted else run.fact(v) for v in node.inputs]
         return Step(node, operator_name(node), opsets, attributes, bodies, operands)
 
@@ -146,21 +158,21 @@ class Interpreter:
                 step.nested = Nested("graph", runs, list(runs), unknown=unknown)
 
     def _call(self, step: Step, function: ir.Function) -> None:
-        defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
-        graphs = {key: Closure(g, None) for key, g in self._program.defaults[function].items()}
-        call = replace(
-            step, attributes={**defaults, **step.attributes}, bodies={**graphs, **step.bodies}
-        )
+        graphs: Mapping[str, Closure] = {
+            key: Closure(graph, None) for key, graph in self._program.defaults[function].items()
+        }
+        given = resolve_attributes(step.attributes.values(), step.bodies, None)
+        call = bind_attributes(default_attributes(function), graphs, given)
         body, operands = Closure(self._program.functions[function], None), step.operands
         if self._call_budget < -CALL_BUDGET:
             # The calls all differ. With less known of their operands, they begin to repeat.
-            doubt = f"{node_label(step.node)} is among too many calls to follow"
-            operands = [fact and fact.type_only().doubted(doubt) for fact in operands]
+            reason = f"{node_label(step.node)} is among too many calls to follow"
+            operands = [fact and fact.type_only().unknown_because(reason) for fact in operands]
         key = (
             function,
             *(fact and (fact.key(), fact.origin) for fact in operands),
-            *((name, id(attribute.value)) for name, attribute in call.attributes.items()),
-            *call.bodies.items(),
+            *((name, id(attribute.value)) for name, attribute in step.attributes.items()),
+            *step.bodies.items(),
         )
         if self._call_budget < 0 and key in self._calls:
             run, note = self._calls[key], "repeats an earlier call"
@@ -217,12 +229,12 @@ class Interpreter:
         for a size that is open only because an operand's is.
         """
         declared = self.declared(value)
-        is_stuck = not step.nested and not any(f and f.origin.doubt for f in step.operands)
+        is_stuck = not step.nested and not any(f and f.origin.reason_unknown for f in step.operands)
         if step.fault or not (is_stuck or fact.dtype == facts.UNDEFINED):
             declared = declared.type_only()
         elif self._pins.is_cautious and declared.shape is not None:
             declared = replace(declared, shape=(None,) * len(declared.shape))
         fact = facts.fill(fact, declared)
         if fact.is_static:
-            return fact.with_origin(fact.origin._replace(doubt=None))
-        return fact.doubted(f"the shape of {value.name!r} is not known")
+            return fact.with_origin(fact.origin._replace(reason_unknown=None))
+        return fact.unknown_because(f"the shape of {value.name!r} is not known")

@@ -167,7 +167,7 @@ class _Operator:
         return self._contents(step) or self._partial_contents(step) or step.results, None
 
     def _inferred(self, step: Step) -> Step:
-        """A copy of `step` with ONNX's verdict, and the reading of the operands that it took."""
+        """A copy of `step` with what ONNX infers, and the reading of the operands that it took."""
         second = _SECOND_READINGS.get(step.op, _as_present)
         errors = []
         for operands in (step.operands, [fact and second(fact) for fact in step.operands]):

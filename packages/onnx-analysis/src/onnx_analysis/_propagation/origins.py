@@ -23,8 +23,8 @@ from onnx_analysis._propagation.run import Run, Step, Unknown
 def of_input(name: str, fact: Fact) -> Fact:
     traced = fact.with_origin(Origin((f"the value of input {name!r}",), (name,)))
     if "sequence" in fact.wrappers:
-        return traced.doubted(f"the length of input {name!r} is not known")
-    return traced.doubted(f"input {name!r} is {show_shape(fact.shape)}; give its shape")
+        return traced.unknown_because(f"the length of input {name!r} is not known")
+    return traced.unknown_because(f"input {name!r} is {show_shape(fact.shape)}; give its shape")
 
 
 def trace(step: Step, run: Run, operators: Operators) -> list[Fact]:
@@ -33,14 +33,18 @@ def trace(step: Step, run: Run, operators: Operators) -> list[Fact]:
     merged = merge_origins([fact.origin for fact in operands])
     if not step.fault and (cause := _measurement(step, run, operators)):
         merged = merged._replace(causes=(cause,))
-    settled = Origin(merged.causes, merged.inputs) if merged.doubt else merged
+    settled = Origin(merged.causes, merged.inputs) if merged.reason_unknown else merged
 
     traced = []
     for result in step.results:
         if not result.is_static:
-            doubt = merged.doubt if merged.doubt and not step.fault else _new_doubt(step)
-            traced.append(result.with_origin(merged._replace(doubt=doubt)))
-        elif merged.doubt and result.data is None and _passes_on_doubt(step, operands):
+            reason = (
+                merged.reason_unknown
+                if merged.reason_unknown and not step.fault
+                else _new_reason(step)
+            )
+            traced.append(result.with_origin(merged._replace(reason_unknown=reason)))
+        elif merged.reason_unknown and result.data is None and _lacks_a_shape(step, operands):
             traced.append(result.with_origin(merged))
         else:
             traced.append(result.with_origin(settled))
@@ -52,12 +56,14 @@ def describe(fact: Fact) -> str:
     return _listed(fact.origin.causes) or "constants of the model"
 
 
-def _passes_on_doubt(step: Step, operands: list[Fact]) -> bool:
+def _lacks_a_shape(step: Step, operands: list[Fact]) -> bool:
     """Whether the result's contents are unknown for want of a shape."""
-    return step.op in ("Shape", "Size") or any(f.is_static and f.origin.doubt for f in operands)
+    return step.op in ("Shape", "Size") or any(
+        f.is_static and f.origin.reason_unknown for f in operands
+    )
 
 
-def _new_doubt(step: Step) -> str:
+def _new_reason(step: Step) -> str:
     label = node_label(step.node)
     if step.fault:
         return f"{label} cannot take its operands"

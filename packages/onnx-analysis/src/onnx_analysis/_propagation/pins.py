@@ -87,7 +87,7 @@ class Pins:
             data = _as_array(name, self._values[name], fact)
             fact = replace(fact, shape=_narrow(name, fact.shape, data.shape), data=data)
         if fact.is_static and value in self:
-            return fact.with_origin(fact.origin._replace(doubt=None))
+            return fact.with_origin(fact.origin._replace(reason_unknown=None))
         return fact
 
     def _refuse_unknown_names(self, names: set[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from onnx_analysis import _sizes
+from onnx_analysis._calls import Argument
 from onnx_analysis._graph import OnnxGraph
 from onnx_analysis._propagation.facts import SMALL, Fact, show_shape
 from onnx_analysis._sizes import Dim, Mismatch, Size
@@ -35,6 +36,10 @@ class Closure(NamedTuple):
 
     scope: OnnxGraph
     run: Run | None
+
+
+# What a function's attribute references stand for. Each comes with the graphs of its node.
+Call: TypeAlias = Mapping[str, Argument[ir.Attr, Mapping[str, Closure]]]
 
 
 @dataclass(eq=False, slots=True)
@@ -162,12 +167,12 @@ class Nested:
 class Run:
     """One pass over a graph. `steps` is in running order, and `facts` includes the captures.
 
-    `call` is the step whose attributes the graph's references stand for, and `omitted` are the
-    parameters that it leaves out. `exact` says that every size, branch and trip count is known.
+    A graph in a function has that function's `call`, and `omitted` are the parameters that it
+    leaves out. `exact` says that every size, branch and trip count is known.
     """
 
     scope: OnnxGraph
-    call: Step | None
+    call: Call | None
     facts: dict[ir.Value, Fact]
     steps: dict[ir.Node, Step] = field(default_factory=dict)
     nested: dict[ir.Node, Nested] = field(default_factory=dict)
@@ -177,7 +182,7 @@ class Run:
 
     def fact(self, value: ir.Value) -> Fact:
         if value not in self.facts:
-            return Fact().doubted(f"{value.name!r} is not defined")
+            return Fact().unknown_because(f"{value.name!r} is not defined")
         return self.facts[value]
 
     def results(self) -> list[Fact]:
@@ -210,5 +215,5 @@ class Run:
 
 def _shape(fact: Fact) -> tuple[Size, ...]:
     if fact.shape is None:
-        raise Unknown(fact.origin.doubt or "a shape is not known")
+        raise Unknown(fact.origin.reason_unknown or "a shape is not known")
     return tuple(map(_sizes.size, fact.shape))

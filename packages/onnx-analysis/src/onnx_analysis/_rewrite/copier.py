@@ -6,24 +6,27 @@ import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
 from graph_protocol import InputError
+from onnx_analysis._calls import Argument, bind_attributes, bind_operands, resolve_attributes
 from onnx_analysis._files.convert import HAS_TRAINING_INFO, as_attribute_of
-from onnx_analysis._graph import OnnxGraph, graphs_of
+from onnx_analysis._graph import OnnxGraph, default_attributes, graphs_of
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.run import Run
 from onnx_analysis._rewrite.tidy import Names
 
 
-class _Argument(NamedTuple):
-    """An attribute with the graphs in it, and the frame that they capture from."""
+class _Home(NamedTuple):
+    """The graphs of the node or function that has an attribute, and the frame that they capture."""
 
-    attribute: ir.Attr
     bodies: Mapping[str, OnnxGraph]
     frame: Frame | None
+
+
+_Argument: TypeAlias = Argument[ir.Attr, _Home]
 
 
 @dataclass
@@ -112,20 +115,18 @@ class Copier:
     def _function(self, function: ir.Function) -> ir.Function:
         graph = self._copy(self._enter(self.program.functions[function], None, None))
         graph.opset_imports.update(function.opset_imports)
-        defaults = (
-            self._attribute(name, given, None) for name, given in self._defaults(function).items()
-        )
+        home = _Home(self.program.defaults[function], None)
+        defaults = [
+            self._attribute(name, Argument(attribute, home), None)
+            for name, attribute in function.attributes.items()
+        ]
         return ir.Function(
             function.domain,
             function.name,
             function.overload,
             graph=graph,
-            attributes=list(defaults),
+            attributes=defaults,
         )
-
-    def _defaults(self, function: ir.Function) -> dict[str, _Argument]:
-        bodies = self.program.defaults[function]
-        return {name: _Argument(a, bodies, None) for name, a in function.attributes.items()}
 
     def _enter(self, scope: OnnxGraph, run: Run | None, outer: Frame | None) -> Frame:
         frame = Frame(scope, run, None if outer is None else outer.arguments)
@@ -159,7 +160,8 @@ class Copier:
             nested = frame.run.nested.get(node) if frame.run is not None else None
             runs = {} if nested is None else nested.runs
             runs = {key: run for key, run in runs.items() if run in self.visit}
-            arguments = self._arguments(frame, node)
+            home = _Home(frame.scope.bodies.get(node, {}), frame)
+            arguments = resolve_attributes(node.attributes.values(), home, frame.arguments)
             if inlined := [(key, run) for key, run in runs.items() if run in self.inline]:
                 inner = self._open(frame, node, arguments, *inlined[0])
                 self._splice(frame, node, inner, body, is_main=is_main)
@@ -175,15 +177,12 @@ class Copier:
     ) -> Frame:
         """The frame of a graph that `node` holds or calls."""
         if (function := self.program.callee(node)) is None:
-            return self._enter(run.scope, run, arguments[key.partition("[")[0]].frame)
+            return self._enter(run.scope, run, arguments[key.partition("[")[0]].home.frame)
         inner = self._enter(run.scope, run, None)
-        defaults = self._defaults(function).items()
-        inner.arguments = {n: d for n, d in defaults if d.attribute.value is not None} | dict(
-            arguments
-        )
-        for index, parameter in enumerate(function.inputs):
-            argument = node.inputs[index] if index < len(node.inputs) else None
-            inner.values.setdefault(parameter, frame.find(argument))
+        home = _Home(self.program.defaults[function], None)
+        inner.arguments = bind_attributes(default_attributes(function), home, arguments)
+        for parameter, operand in bind_operands(function.inputs, node.inputs).items():
+            inner.values.setdefault(parameter, frame.find(operand))
         self._inlined_opsets.update(self.program.opsets(run.scope))
         return inner
 
@@ -232,17 +231,8 @@ class Copier:
     def _result(self, frame: Frame, value: ir.Value) -> ir.Value:
         return fresh(value) if (frame.run, value) in self.given else frame.get(value)
 
-    def _arguments(self, frame: Frame, node: ir.Node) -> dict[str, _Argument]:
-        arguments = {}
-        for name, attribute in node.attributes.items():
-            if attribute.ref_attr_name is None or frame.arguments is None:
-                arguments[name] = _Argument(attribute, frame.scope.bodies.get(node, {}), frame)
-            elif attribute.ref_attr_name in frame.arguments:
-                arguments[name] = frame.arguments[attribute.ref_attr_name]
-        return arguments
-
     def _attribute(self, name: str, argument: _Argument, run: Run | None) -> ir.Attr:
-        attribute, bodies, frame = argument
+        attribute, (bodies, frame) = argument
         value = attribute.value
         if keys := [key for key, _ in graphs_of(attribute)]:
             graphs = [self._copy(self._enter(bodies[key], run, frame)) for key in keys]

@@ -139,7 +139,9 @@ def _typed(copy: ir.Value, place: _Place) -> ir.Value:
     fact = place.run.fact(place.value)
     declare(copy, fact)
     if copy.type is None and MAP_TYPE not in copy.meta:
-        raise gp.InputError(f"the type of {copy.name!r} is not known, as {fact.origin.doubt}")
+        raise gp.InputError(
+            f"the type of {copy.name!r} is not known, as {fact.origin.reason_unknown}"
+        )
     return copy
 
 

@@ -11,8 +11,9 @@ import onnx
 import onnx_ir as ir
 
 from graph_protocol._support import plural
+from onnx_analysis._calls import MAX_DEPTH, too_deep
 from onnx_analysis._graph import OnnxGraph, operator_name
-from onnx_analysis._program import MAX_DEPTH, ModelIndex, too_deep
+from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.operators import schema_of
 from onnx_analysis.runtime._import.values import Unsupported
 
