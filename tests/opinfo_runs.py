@@ -12,6 +12,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from hypothesis import settings
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -21,9 +22,11 @@ from irloom._torch.regions.rewrite import Fusion
 
 
 def _op_infos():
-    """Importing torch's test helpers would load their Hypothesis profile for all later tests."""
-    with mock.patch("hypothesis.settings.load_profile"):
-        from torch.testing._internal.common_methods_invocations import op_db
+    """Importing torch's test helpers loads their Hypothesis profile, so ours is loaded again."""
+    profile = settings.get_current_profile_name()
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    settings.load_profile(profile)
     return op_db
 
 

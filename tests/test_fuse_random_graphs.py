@@ -151,7 +151,9 @@ def test_inference(case):
     for name in SETTINGS:
         traced, fusion = make_fx(function, tracing_mode="fake")(*twins(inputs)), Fusion()
         with thresholds(name):
-            assert_like_eager(fusion.fuse(traced), reference, *inputs, slack=5)
+            fused = fusion.fuse(traced)
+            # An op that stands alone is left to torch, so some programs launch nothing.
+            assert_like_eager(fused, reference, *inputs, slack=5, launches=None)
         assert_kernels_ran(fusion)
 
 

@@ -215,6 +215,7 @@ FORK_WHILE_COMPILING = """
 import os, signal, threading, time
 from llvmlite import binding
 from gpu_vectorize import from_source
+from_source("lambda x: x - 1")(1)
 inside = threading.Event()
 def stay_in_llvm():
     with binding.ffi.lib._lock:
