@@ -85,7 +85,7 @@ def test_code_is_rebuilt_when_the_compilers_source_changes(package, tmp_path, mo
     versions = set()
     for text in ("old", "newer"):
         (tmp_path / "targets" / "launcher.py").write_text(text)
-        versions |= {_disk_cache._source_version(), _disk_cache._source_version()}
+        versions |= {_disk_cache.source_version(_disk_cache._GENERATORS) for _ in range(2)}
     assert len(versions) == 2
 
 

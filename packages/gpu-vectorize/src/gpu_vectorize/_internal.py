@@ -14,10 +14,10 @@ from gpu_vectorize._runtime import profiling
 from gpu_vectorize._runtime.arenas import HOST_ARENAS, Arena, Arenas
 from gpu_vectorize._runtime.cache import planning_lock
 from gpu_vectorize._runtime.executable import BoundPlan, Executable, Signature, Traced
-from gpu_vectorize._runtime.weights import Source, Weights
+from gpu_vectorize._runtime.weights import Source, Weights, release_pages
 from gpu_vectorize._targets.cpu import Cpu, twister
 from gpu_vectorize._targets.cpu.processor import host
-from gpu_vectorize._targets.disk_cache import disk_cache
+from gpu_vectorize._targets.disk_cache import disk_cache, quiet_disk_cache, source_version
 from gpu_vectorize._tensor.ir import ops, sizes, strides
 from gpu_vectorize._tensor.ir.graph import TensorGraph, claim
 from gpu_vectorize._tensor.ir.interpreter import MOST_ELEMENTS, Interpreter
@@ -54,14 +54,14 @@ if TYPE_CHECKING:
 __all__ = [
     "APPROXIMATIONS", "FORMULA_NAMES", "HOST_ARENAS", "MOST_ELEMENTS", "Arena", "Arenas",
     "BoundPlan", "CompileError", "Compiler", "Cpu", "Executable", "FrozenNodes", "Function",
-    "FusedKernel", "GradientError", "Interpreter", "Ints", "Origin", "Plan",
-    "Program", "Scatter", "Shape", "ShapeError", "Signature", "Size", "Source", "Symbolic",
-    "Target", "Tensor", "TensorGraph", "Traced", "Value", "Weak", "Weights", "Window", "Work",
-    "arithmetic_of", "arranging", "attention", "call_ufunc", "claim", "composites",
-    "convolution", "cuda_target", "disk_cache", "expand", "functions", "host", "indexing", "ir",
-    "matmul", "normalization", "op", "ops", "parse_formula", "parse_source", "planning_lock",
-    "pooling", "profiling", "replaced", "simplify", "sizes", "sliced", "statistics", "strides",
-    "template", "translate", "twister", "vjp",
+    "FusedKernel", "GradientError", "Interpreter", "Ints", "Origin", "Plan", "Program", "Scatter",
+    "Shape", "ShapeError", "Signature", "Size", "Source", "Symbolic", "Target", "Tensor",
+    "TensorGraph", "Traced", "Value", "Weak", "Weights", "Window", "Work", "arithmetic_of",
+    "arranging", "attention", "call_ufunc", "claim", "composites", "convolution", "cuda_target",
+    "disk_cache", "expand", "functions", "host", "indexing", "ir", "matmul", "normalization", "op",
+    "ops", "parse_formula", "parse_source", "planning_lock", "pooling", "profiling",
+    "quiet_disk_cache", "release_pages", "replaced", "simplify", "sizes", "sliced",
+    "source_version", "statistics", "strides", "template", "translate", "twister", "vjp",
 ]  # fmt: skip
 
 # These are imported on first use, since a model that runs on the CPU needs none of them.

@@ -5,11 +5,14 @@ A prepared array lives while some plan has a use for it, and the weights that it
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import mmap
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gpu_vectorize._runtime.arenas import aligned_bytes
@@ -102,6 +105,8 @@ class Weights:
         constants = [each for each in preparation.sources if not isinstance(each, int)]
         array = recipe.run([x.address for x in sources])
         recipe.entries[key] = _Entry(array, states, constants)
+        for constant in constants:
+            release_pages(constant)
         return array
 
     def _source(self, source: int | Array, inputs: Sequence[Any]) -> Source:
@@ -122,6 +127,21 @@ class Weights:
     def _forget_addresses(self) -> None:
         for user in list(self._users):
             user.known.clear()
+
+
+def release_pages(array: Array) -> None:
+    """Give back the memory of an array that is a view of a mapped file. A read brings it back."""
+    owner: Any = array
+    while owner is not None and not isinstance(owner, mmap.mmap):
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    if owner is None or not array.size or not hasattr(mmap, "MADV_DONTNEED"):
+        return
+    whole = np.frombuffer(owner, np.uint8)
+    if not whole.flags.writeable:  # a private mapping would lose what was written to it
+        start, end = (n - whole.ctypes.data for n in np.lib.array_utils.byte_bounds(array))
+        start -= start % mmap.PAGESIZE
+        with contextlib.suppress(OSError):  # the process has locked its pages
+            owner.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def _forget_owner(reference: weakref.ref[Weights], owner: int, _: object) -> None:

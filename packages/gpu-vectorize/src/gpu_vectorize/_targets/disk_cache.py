@@ -1,4 +1,4 @@
-"""Machine code on disk, shared between processes.
+"""Machine code on disk, shared between processes. Sessions also keep what they infer here.
 
 An entry is named after a hash of everything that determines the code, and begins with a hash of
 that name and the code. So a file that is damaged, or that belongs under another name, is never
@@ -17,7 +17,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,14 +47,18 @@ def _source_files(folder: str) -> Iterator[str]:
                 yield from _source_files(entry.path)
 
 
-def _source_version() -> str:
-    """Changes with the compiler. As for bytecode, a file's size and time stand for its text."""
+def source_version(packages: Iterable[str], libraries: Iterable[str] = ()) -> str:
+    """Changes with any source file of our `packages`, and when one of the `libraries` is installed.
+
+    As for bytecode, a file's size and time stand for its text. Nothing is imported.
+    """
     stamps = [sys.version, llvmlite.__version__, np.__version__]
     paths = [sys.executable]
-    for package in _GENERATORS:
+    for package in packages:
         spec = importlib.util.find_spec(package)
         assert spec and spec.submodule_search_locations
         paths += sorted(_source_files(spec.submodule_search_locations[0]))
+    paths += [str(spec.origin) for spec in map(importlib.util.find_spec, libraries) if spec]
     for path in paths:
         with suppress(OSError):
             status = os.stat(path)  # noqa: PTH116
@@ -63,7 +67,7 @@ def _source_version() -> str:
 
 
 # Part of every key, which otherwise names only the compiler's input.
-SOURCE_VERSION = _source_version()
+SOURCE_VERSION = source_version(_GENERATORS)
 
 
 def cache_folder() -> Path:
