@@ -5,6 +5,7 @@ Whatever is in that file stays supported. Add a line to it for a new name, and r
 
 import argparse
 import dataclasses
+import enum
 import importlib
 import inspect
 from pathlib import Path
@@ -31,8 +32,8 @@ SCRIPTS = ["irloom", "kernel-codegen", "onnx-analysis"]
 # Users get these from a function or catch them. Only their members are public.
 NOT_CONSTRUCTED = {
     "Assembly", "Binding", "CompileError", "CycleError", "Effects", "FusedModule", "Graph",
-    "Library", "MemoryProfile", "Parameter", "Resources", "Signature", "Slice", "StructuredGroup",
-    "Transfer",
+    "Library", "MemoryProfile", "ModelMetadata", "NodeArg", "OrtEpDevice", "OrtHardwareDevice",
+    "OrtValue", "Parameter", "Resources", "Signature", "Slice", "StructuredGroup", "Transfer",
 }  # fmt: skip
 # For the package's own use, and not in the manual.
 INTERNAL = {"kernel_codegen: Library.formulas", "irloom: FusedModule.__call__(*args, **kwargs)"}
@@ -52,7 +53,7 @@ def describe(name, value):
     if not inspect.isclass(value):
         yield name + (parameters(value) if callable(value) else "")
         return
-    constructed = value.__name__ not in NOT_CONSTRUCTED
+    constructed = value.__name__ not in NOT_CONSTRUCTED and not issubclass(value, enum.Enum)
     yield name + (parameters(value.__init__) if constructed else "")
     fields = [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     if not constructed:

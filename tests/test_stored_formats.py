@@ -8,6 +8,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +17,7 @@ import kernel_codegen as kc
 from capture_checks import run_fused
 from irloom._cli import main
 from irloom._pickles import load_fused_model
+from onnx_runtime_checks import kernels
 from operator_builds import cache_in, needs_compiler
 
 STORED = Path(__file__).with_name("stored")
@@ -84,6 +86,15 @@ def test_a_fused_model_opens_and_is_saved_again_under_the_stable_loader(kind):
 def test_a_fused_model_from_a_later_release_is_refused():
     with pytest.raises(ValueError, match="newer irloom"):
         load_fused_model(2, None)
+
+
+def test_a_session_opens_and_is_saved_again_under_the_stable_loader():
+    session = pickle.loads((STORED / "session_v1.pickle").read_bytes())
+    saved, x = pickle.dumps(session), np.arange(-4, 12, dtype=np.float32).reshape(4, 4)
+    assert b"load_session" in saved
+    for each in session, pickle.loads(saved):
+        np.testing.assert_array_equal(each.run(None, {"x": x, "w": x})[0], x.clip(0) @ x @ x)
+        assert kernels(each)
 
 
 @pytest.fixture

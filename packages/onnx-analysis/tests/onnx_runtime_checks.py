@@ -36,9 +36,8 @@ def agreeing(model, *feeds, tolerance=1e-5, fallback=False):
 
 def kernels(session):
     """The kernels that have been compiled."""
-    partitions = (
-        partition for executor in session._executors.values() for partition in executor.partitions
-    )
+    executors = session._engine.executors.values()
+    partitions = (partition for executor in executors for partition in executor.partitions)
     return [kernel.code for partition in partitions for kernel in partition.run.kernels]
 
 

@@ -89,7 +89,7 @@ def test_an_added_initializer_replaces_the_weight_and_is_pickled():
     for each in session, pickle.loads(pickle.dumps(session)):
         assert_same(each.run(None, {"x": np.ones(2, "f")}), [value.numpy()])
         assert kernels(each)
-        assert each._settings.threads == 1
+        assert each.get_session_options().intra_op_num_threads == 1
     with pytest.raises(InputError, match=r"'w' is FLOAT\[2\], and the model's is FLOAT\[3\]"):
         InferenceSession(model("g (float[3] x) => (y) { y = Mul(x, w) }", w=normal(3)), settings)
 

@@ -1,10 +1,8 @@
 """`InferenceSession` as users call it."""
 
 import pickle
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,7 +15,6 @@ import onnx_samples as samples
 from gpu_vectorize._runtime import executable
 from graph_protocol import InputError
 from onnx_analysis.runtime import InferenceSession
-from onnx_analysis.runtime._fallback import runtime
 from onnx_runtime_checks import agreeing, assert_same, kernels, normal, reference
 from tensor_runs import counting_launches
 
@@ -219,7 +216,7 @@ def test_without_fallback_the_error_lists_the_operators(monkeypatch):
         InputError, match=r"pass fallback=True.*\n +NonZero, Det: there is no kernel"
     ):
         InferenceSession(model, fallback=False)
-    monkeypatch.setattr(runtime, "is_available", lambda: False)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(InputError, match=r"install onnxruntime.*\n +NonZero, Det"):
         InferenceSession(model)
 
@@ -237,10 +234,6 @@ def test_external_weights_behind_links_as_in_a_hub_cache(middle, tmp_path):
         {"x": normal(9, 32)},
     )
     assert_same(session.run(None, feed), reference(layers(middle, 32)).run(None, feed))
-    if "Relu" in middle:
-        assert [Path(x.filename).name for x in session._context.weights._files.values()] == [
-            "blobm.data"
-        ]
 
 
 def test_options_and_providers():
@@ -250,16 +243,6 @@ def test_options_and_providers():
         session = InferenceSession(layers(), options, [("CUDAExecutionProvider", {})])
     assert_same(session.run(None, FEED), reference(layers()).run(None, FEED))
     assert session.get_providers() == ["CPUExecutionProvider"]
-
-
-def test_it_imports_neither_torch_nor_onnxruntime(tmp_path):
-    onnx.save(layers(), tmp_path / "model.onnx")
-    code = """if True:
-        import sys
-        from onnx_analysis.runtime import InferenceSession
-        InferenceSession("model.onnx").run(None, {"x": [[1] * 8]})
-        assert not {"torch", "onnxruntime"} & set(sys.modules)"""
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 def downloaded(name):

@@ -5,6 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
+# Protobuf's limit. A larger model must keep its weights in other files.
+MAX_FILE_BYTES = 2**31 - 1
+
 
 class Damage(NamedTuple):
     """Why a tensor's data cannot be read, with the code of the finding."""

@@ -16,6 +16,7 @@ from google.protobuf import json_format, message, text_format
 from graph_protocol import InputError
 from onnx_analysis._collector import collector_paused
 from onnx_analysis._files.convert import all_tensors, from_proto
+from onnx_analysis._files.external import MAX_FILE_BYTES
 from onnx_analysis._files.tensors import (
     LINKED_FOLDER,
     SparseTensor,
@@ -27,7 +28,6 @@ SOURCES = "onnx_analysis.sources"
 # And the key for the name of its file.
 TITLE = "onnx_analysis.title"
 
-MAX_FILE_BYTES = 2**31 - 1
 _HEAD_BYTES = 4096
 _MAX_BRACKETS = 200
 _BRACKETS = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|=>|([({<])|([)}>])')

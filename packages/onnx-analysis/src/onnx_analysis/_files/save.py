@@ -16,7 +16,8 @@ from google.protobuf.message import EncodeError
 from graph_protocol import InputError
 from graph_protocol._support import atomic_path, check_outputs
 from onnx_analysis._files import convert
-from onnx_analysis._files.load import MAX_FILE_BYTES, SOURCES, TEXT_FORMATS, first_cause
+from onnx_analysis._files.external import MAX_FILE_BYTES
+from onnx_analysis._files.load import SOURCES, TEXT_FORMATS, first_cause
 from onnx_analysis._files.tensors import (
     SparseTensor,
     attribute_tensors,

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 
-from graph_protocol import InputError
-from onnx_analysis._files.convert import MAP_TYPE
-from onnx_analysis._propagation import facts
+from onnx_analysis.runtime._api.values import unwrapped
+from onnx_analysis.runtime._errors import InvalidArgument
+from onnx_analysis.runtime._model import types
+from onnx_analysis.runtime._model.cache import cached
+from onnx_analysis.runtime._model.index import Index
+from onnx_analysis.runtime._model.records import Model, Type, ValueInfo
+from onnx_analysis.runtime._model.wire import decode
+
+_NO_VERSION = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What a model says of itself."""
+
     producer_name: str
     graph_name: str
     domain: str
@@ -35,66 +42,71 @@ class ModelMetadata:
     custom_metadata_map: Mapping[str, str]
 
 
-def metadata(model: ir.Model) -> ModelMetadata:
-    texts = (
+def metadata(model: Model) -> ModelMetadata:
+    return ModelMetadata(
         model.producer_name,
         model.graph.name,
         model.domain,
         model.doc_string,
         model.graph.doc_string,
-    )
-    name, graph, domain, description, details = (text or "" for text in texts)
-    return ModelMetadata(
-        name,
-        graph,
-        domain,
-        description,
-        details,
-        model.model_version or 0,
-        dict(model.metadata_props),
+        model.model_version if model.has("model_version") else _NO_VERSION,
+        {entry.key: entry.value for entry in model.metadata_props},
     )
 
 
-def described(value: ir.Value) -> NodeArg:
-    fact = facts.declared(value)
-    proto = value.meta.get(MAP_TYPE) or fact.type_proto()
-    return NodeArg(
-        str(value.name), _type_name(proto), [] if fact.wrappers else list(fact.shape or ())
-    )
+def described(name: str, type_: Type | None) -> NodeArg:
+    return NodeArg(name, types.type_name(type_), list(types.shape_of(type_) or ()))
 
 
-def _type_name(proto: onnx.TypeProto) -> str:
-    match proto.WhichOneof("value"):
-        case "sequence_type":
-            return f"seq({_type_name(proto.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_name(proto.optional_type.elem_type)})"
-        case "map_type":
-            key = ir.DataType(proto.map_type.key_type).name.lower()
-            return f"map({key},{_type_name(proto.map_type.value_type)})"
-    return f"tensor({ir.DataType(proto.tensor_type.elem_type).name.lower()})"
+def outputs(index: Index) -> list[NodeArg]:
+    """As in ONNX Runtime, ONNX's shape inference fills in what the model leaves open."""
+    infos = index.model.graph.output
+    shapes = [types.shape_of(info.type) for info in infos]
+    if any(shape is None or not all(type(n) is int for n in shape) for shape in shapes):
+        inferred = cached(f"outputs {index.fingerprint}", lambda: _inferred(index.skeleton))
+        infos = [decode(ValueInfo, bytes.fromhex(text)) for text in inferred]
+    return [described(info.name, info.type) for info in infos]
+
+
+def _inferred(model: bytes) -> list[str]:
+    import onnx
+
+    proto = onnx.ModelProto.FromString(model)
+    for info in (*proto.graph.input, *proto.graph.output):
+        for dim in info.type.tensor_type.shape.dim:
+            if dim.dim_value < 0:
+                dim.ClearField("dim_value")
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        proto = onnx.shape_inference.infer_shapes(proto)
+    for info in proto.graph.output:
+        for dim in info.type.tensor_type.shape.dim:
+            # Inference makes up a name for each size that it does not know.
+            if dim.dim_param.startswith("unk__") and dim.dim_param.encode() not in model:
+                dim.ClearField("dim_param")
+    return [info.SerializeToString().hex() for info in proto.graph.output]
 
 
 class Parameter:
-    """One input of the model. Anything but a numeric tensor is left for ONNX Runtime to judge."""
+    """One input of the model. Anything but a numeric tensor is left for ONNX Runtime to check."""
 
-    def __init__(self, value: ir.Value) -> None:
-        fact = facts.declared(value)
-        self.name, self._shape = str(value.name), fact.shape
-        self.is_optional = fact.wrappers[:1] == ("optional",)
-        is_numeric = not fact.wrappers and fact.dtype not in (facts.UNDEFINED, ir.DataType.STRING)
-        self._dtype = fact.dtype.numpy() if is_numeric else None
-        self.is_tensor = is_numeric
+    def __init__(self, name: str, type_: Type, *, has_default: bool) -> None:
+        self.name, self.type, self.has_default = name, type_, has_default
+        self.is_required = not (has_default or type_.optional_type)
+        code = types.element_code(type_)
+        self.is_tensor = code in types.ELEMENT_TYPES and code != types.STRING
+        self._dtype = types.dtype_of(code) if self.is_tensor else None
+        self._shape = types.shape_of(type_)
         self._last_shape: object = None
 
     def checked(self, given: Any) -> Any:
         """What was fed, as an array that a kernel can read."""
         if self._dtype is None:
-            return given
+            return unwrapped(given)
         if type(given) is not np.ndarray:
-            given = self._converted(given)
+            given = self._converted(unwrapped(given))
         if given.dtype != self._dtype:
-            raise InputError(f"the input {self.name!r} must be {self._dtype}, not {given.dtype}")
+            message = f"the input {self.name!r} must be {self._dtype}, not {given.dtype}"
+            raise InvalidArgument(message)
         if given.shape != self._last_shape:
             self._check_shape(given.shape)
         flags = given.flags
@@ -105,16 +117,21 @@ class Parameter:
         try:
             return np.asarray(given, None if hasattr(given, "dtype") else self._dtype)
         except (ValueError, TypeError, OverflowError) as error:
-            raise InputError(
+            raise InvalidArgument(
                 f"the input {self.name!r} is no array of {self._dtype}: {error}"
             ) from error
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
+        """Exporters write an unknown rank as a scalar, so ONNX Runtime takes any shape for one."""
         wanted = self._shape
-        if wanted is not None and (
+        if wanted and (
             len(wanted) != len(shape)
             or any(isinstance(a, int) and a != b for a, b in zip(wanted, shape, strict=True))
         ):
-            shapes = f"{facts.show_shape(wanted)}, not {facts.show_shape(shape)}"
-            raise InputError(f"the input {self.name!r} must have the shape {shapes}")
+            shapes = f"{_shown(wanted)}, not {_shown(shape)}"
+            raise InvalidArgument(f"the input {self.name!r} must have the shape {shapes}")
         self._last_shape = shape
+
+
+def _shown(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

@@ -6,60 +6,66 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import onnx_ir as ir
-
 import graph_protocol as gp
-from onnx_analysis._propagation.interpreter import propagate
-from onnx_analysis._rewrite.extract import extract
-from onnx_analysis.runtime._api.options import Settings
+from onnx_analysis.runtime._api.options import SessionOptions, for_partition, require_running
 from onnx_analysis.runtime._fallback import runtime
-from onnx_analysis.runtime._fallback.placement import Placement, constant_values, partitions
+from onnx_analysis.runtime._fallback.placement import (
+    Placement,
+    constant_values,
+    inputs_of,
+    partitions,
+)
 from onnx_analysis.runtime._fallback.runtime import RuntimePartition
-from onnx_analysis.runtime._import.compiled import CompiledPartition
+from onnx_analysis.runtime._import.compiled import Buffers, CompiledPartition
 from onnx_analysis.runtime._import.instructions import Body
 from onnx_analysis.runtime._import.tracer import Context
+from onnx_analysis.runtime._import.values import has_kernels
+from onnx_analysis.runtime._model import types
+from onnx_analysis.runtime._model.records import Graph, Model, Node, SparseTensor, Tensor, ValueInfo
+from onnx_analysis.runtime._model.wire import decode
+
+# The first version of the format in which a weight need not be an input too.
+_WEIGHTS_APART = 4
 
 
 class Partition(NamedTuple):
-    nodes: Sequence[ir.Node]
-    inputs: Sequence[ir.Value]
-    outputs: Sequence[ir.Value]
+    """`model` is what ONNX Runtime runs of it, if it is not compiled."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
     run: CompiledPartition | RuntimePartition
+    model: Model | None = None
 
 
 class Executor:
-    """Runs a model on values for `inputs`. `fallback_nodes` are the nodes that go to ONNX Runtime.
-
-    `whole` is a session of ONNX Runtime for the whole model, if there is one already.
-    """
+    """Runs a model on values for `inputs`. `fallback_nodes` go to ONNX Runtime."""
 
     def __init__(
         self,
         context: Context,
-        bodies: Mapping[ir.Node | None, Body],
-        inputs: Sequence[ir.Value],
+        bodies: Mapping[Node | None, Body],
+        inputs: Sequence[str],
         placement: Placement,
-        settings: Settings,
-        whole: Any = None,
+        options: SessionOptions,
     ) -> None:
         self._context, self._bodies, self.inputs = context, bodies, inputs
-        program = context.program
-        self._outputs, self.fallback_nodes = program.main.outputs(), placement.reasons
-        nodes = program.order(program.main)
-        if not (self.fallback_nodes or whole):
-            self.partitions = [self._compiled(nodes, inputs, self._outputs)]
-        elif all(node in self.fallback_nodes or node.op_type == "Constant" for node in nodes):
-            options = runtime.session_options(settings, shares_cores=False)
-            load = partial(runtime.load_session, program.model, context.weights, options)
-            run = RuntimePartition(
-                (lambda: whole) if whole else load, [str(x.name) for x in inputs]
-            )
-            self.partitions = [Partition(nodes, inputs, self._outputs, run)]
+        self._main = main = context.index.main
+        self._outputs, self.fallback_nodes = main.outputs(), placement.reasons
+        if not self.fallback_nodes:
+            is_taken = {x: has_kernels(types.element_code(context.types[x])) for x in inputs}
+            taken = [name for name in inputs if is_taken[name] or name in self._outputs]
+            self.partitions = [self._compiled(main.order, taken, self._outputs)]
+        elif all(node in self.fallback_nodes or node.op_type == "Constant" for node in main.order):
+            model, theirs = context.index.model, for_partition(options, shares_cores=False)
+            run = RuntimePartition(partial(runtime.load_session, model, theirs), inputs)
+            self.partitions = [Partition(main.order, inputs, self._outputs, run, model)]
         else:
-            self.partitions = list(self._cut(placement, settings))
+            context.types |= placement.types
+            self.partitions = list(self._cut(placement, options))
         sides = [(list(partition.inputs), list(partition.outputs)) for partition in self.partitions]
         is_direct = sides == [(list(inputs), list(self._outputs))]
-        self.run = self.partitions[0].run if is_direct else self._run_partitions
+        self._only = self.partitions[0].run if is_direct else None
 
     def load_fallback(self) -> None:
         """Raise `RuntimeRefusal` now, and not in a call, if ONNX Runtime cannot run its part."""
@@ -67,60 +73,76 @@ class Executor:
             if isinstance(partition.run, RuntimePartition):
                 partition.run.session()
 
-    def _compiled(
-        self, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
-    ) -> Partition:
-        """The nodes that lead from `inputs` to `outputs`, and their constants."""
-        program = self._context.program
-        needed = gp.backward_slice(program.flat[program.main], outputs, stop=inputs)
-        wanted = set(needed.inputs).difference(inputs)
-        body = [weight for weight in self._bodies[None] if weight.outputs[0] in wanted]
-        for node in filter(set(needed.nodes).__contains__, program.order(program.main)):
-            body += self._bodies[node]
-        return Partition(
-            nodes, inputs, outputs, CompiledPartition(self._context, body, inputs, outputs)
-        )
-
-    def _cut(self, placement: Placement, settings: Settings) -> Iterator[Partition]:
-        """Each side computes the constants that it reads for itself, so that it can fold them."""
-        program = self._context.program
-        flat = program.flat[program.main]
-        constants = constant_values(program, self.inputs)
-        inferred = propagate(program)
-        groups = [*partitions(program, self.fallback_nodes), []]
-        home = {
-            value: n for n, nodes in enumerate(groups) for node in nodes for value in node.outputs
-        }
-        reads = [
-            dict.fromkeys(
-                v
-                for node in nodes
-                for v in flat.reads(node)
-                if home.get(v) != n and v not in constants
-            )
-            for n, nodes in enumerate(groups)
-        ]
-        passed = {value for each in reads for value in each} | set(self._outputs)
-        for nodes, inputs in zip(groups, map(list, reads), strict=True):
-            outputs = [value for node in nodes for value in node.outputs if value in passed]
-            if not nodes:  # the outputs that are inputs, or weights
-                outputs = [value for value in self._outputs if value not in home]
-                inputs = [value for value in self.inputs if value in outputs]
-            if outputs and nodes and nodes[0] in self.fallback_nodes:
-                names, results = ([str(value.name) for value in each] for each in (inputs, outputs))
-                part = extract(program.model, names, results)
-                is_parallel = not set(nodes).isdisjoint(placement.parallel)
-                options = runtime.session_options(
-                    settings, shares_cores=True, is_parallel=is_parallel
-                )
-                load = partial(runtime.load_session, part, self._context.weights, options)
-                yield Partition(nodes, inputs, outputs, RuntimePartition(load, names))
-            elif outputs:
-                self._context.shapes |= {value: inferred.fact(value).shape for value in inputs}
-                yield self._compiled(nodes, inputs, outputs)
-
-    def _run_partitions(self, given: list[Any]) -> list[Any]:
+    def run(self, given: list[Any], buffers: Buffers, run_options: Any) -> list[Any]:
+        """Every output. A compiled partition writes those that have `buffers` into them."""
+        if isinstance(self._only, CompiledPartition):
+            return self._only(given, buffers)
+        if self._only is not None:
+            return self._only(given, run_options)
         values = dict(zip(self.inputs, given, strict=True))
-        for _, inputs, outputs, run in self.partitions:
-            values.update(zip(outputs, run([values[value] for value in inputs]), strict=True))
-        return [values[value] for value in self._outputs]
+        for _, inputs, outputs, run, _ in self.partitions:
+            if run_options is not None:
+                require_running(run_options)
+            operands = [values[name] for name in inputs]
+            if isinstance(run, CompiledPartition):
+                results = run(operands, buffers)
+            else:
+                results = run(operands, run_options)
+            values.update(zip(outputs, results, strict=True))
+        return [values[name] for name in self._outputs]
+
+    def _cut(self, placement: Placement, options: SessionOptions) -> Iterator[Partition]:
+        """Each side computes the constants that it reads for itself, so that it can fold them."""
+        main = self._main
+        constants = constant_values(main, self.inputs)
+        groups = list(partitions(main, self.fallback_nodes))
+        reads = [[x for x in inputs_of(main, nodes) if x not in constants] for nodes in groups]
+        passed = {name for names in reads for name in names} | set(self._outputs)
+        for nodes, inputs in zip(groups, reads, strict=True):
+            outputs = [name for node in nodes for name in node.output if name in passed]
+            if outputs and nodes[0] in self.fallback_nodes:
+                is_parallel = not set(nodes).isdisjoint(placement.parallel)
+                theirs = for_partition(options, shares_cores=True, is_parallel=is_parallel)
+                model = self._submodel(inputs, outputs)
+                run = RuntimePartition(partial(runtime.load_session, model, theirs), inputs)
+                yield Partition(nodes, inputs, outputs, run, model)
+            elif outputs:
+                yield self._compiled(nodes, inputs, outputs)
+        # What is left are the outputs that are inputs, or constants.
+        computed = {name for nodes in groups for node in nodes for name in node.output}
+        if rest := [name for name in self._outputs if name not in computed]:
+            yield self._compiled([], [name for name in self.inputs if name in rest], rest)
+
+    def _slice(self, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[list[Node], set[str]]:
+        """The nodes that lead from `inputs` to `outputs`, and the names of their weights."""
+        needed = gp.backward_slice(self._main, outputs, stop=inputs)
+        nodes = list(filter(set(needed.nodes).__contains__, self._main.order))
+        return nodes, set(needed.inputs).difference(inputs)
+
+    def _compiled(
+        self, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str]
+    ) -> Partition:
+        needed, weights = self._slice(inputs, outputs)
+        body = [weight for weight in self._bodies[None] if weight.outputs[0] in weights]
+        for node in needed:
+            body += self._bodies[node]
+        run = CompiledPartition(self._context, body, inputs, outputs)
+        return Partition(nodes, inputs, outputs, run)
+
+    def _submodel(self, inputs: Sequence[str], outputs: Sequence[str]) -> Model:
+        model, known = self._context.index.model, self._context.types
+        nodes, names = self._slice(inputs, outputs)
+        weights = [weight for name, weight in self._main.weights.items() if name in names]
+        inner = {name for node in nodes for name in node.output}.difference(inputs, outputs)
+        declared = {info.name: info for info in model.graph.output}
+        declared |= {name: ValueInfo(name=name, type=type_) for name, type_ in known.items()}
+        graph = Graph(
+            name=model.graph.name,
+            node=nodes,
+            input=[declared[name] for name in inputs],
+            output=[declared[name] for name in outputs],
+            initializer=[weight for weight in weights if isinstance(weight, Tensor)],
+            sparse_initializer=[weight for weight in weights if isinstance(weight, SparseTensor)],
+            value_info=[x for x in model.graph.value_info if decode(ValueInfo, x).name in inner],
+        )
+        return model.replace(graph=graph, ir_version=max(model.ir_version, _WEIGHTS_APART))

@@ -1,35 +1,30 @@
-"""A partition that runs in ONNX Runtime, which is imported only when one is needed."""
+"""A partition that runs in ONNX Runtime."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
-import onnx_ir as ir
-
+from gpu_vectorize._internal import release_pages
 from graph_protocol import InputError
-from onnx_analysis._files.convert import all_tensors, tensor_protos
-from onnx_analysis._files.save import to_proto
-from onnx_analysis.runtime._api.options import Settings
-from onnx_analysis.runtime._import.weights import Weights, is_external
+from onnx_analysis.runtime import _errors, _onnxruntime
+from onnx_analysis.runtime._api.devices import CPU_PROVIDER
+from onnx_analysis.runtime._api.options import native_run_options
+from onnx_analysis.runtime._model import types, weights
+from onnx_analysis.runtime._model.reading import Source, load_model
+from onnx_analysis.runtime._model.records import Entry, Model, Tensor
+from onnx_analysis.runtime._model.wire import encode
 
-_STOPS_SPINNING = "session.force_spinning_stop"
 _PROFILED_RUNS = 5
 
 
 class RuntimeRefusal(InputError):
-    """ONNX Runtime cannot load a model."""
-
-
-def is_available() -> bool:
-    return importlib.util.find_spec("onnxruntime") is not None
+    """ONNX Runtime cannot load a model. Its own error is the cause."""
 
 
 class RuntimePartition:
@@ -40,103 +35,77 @@ class RuntimePartition:
     def __init__(self, load: Callable[[], Any], inputs: Sequence[str]) -> None:
         self.session, self._inputs = functools.cache(load), inputs
 
-    def __call__(self, values: Sequence[Any]) -> list[Any]:
-        results: list[Any] = self.session().run(None, dict(zip(self._inputs, values, strict=True)))
+    def __call__(self, values: Sequence[Any], run_options: Any = None) -> list[Any]:
+        feed = dict(zip(self._inputs, values, strict=True))
+        results: list[Any] = self.session().run(None, feed, native_run_options(run_options))
         return results
 
 
-def session_options(settings: Settings, *, shares_cores: bool, is_parallel: bool = True) -> Any:
-    """New options. With `shares_cores` the threads rest between calls."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    for name, value in settings.attributes.items():
-        setattr(options, name, type(getattr(options, name))(value))
-    for key, text in {**settings.entries, _STOPS_SPINNING: str(int(shares_cores))}.items():
-        options.add_session_config_entry(key, text)
-    if not is_parallel:
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return options
-
-
 def open_session(source: Path | bytes, options: Any) -> Any:
-    import onnxruntime
-
+    session = _onnxruntime.load().classes.InferenceSession
     try:
-        return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        return session(source, options, [CPU_PROVIDER], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
         cause = str(error).strip().partition("\n")[0]
         raise RuntimeRefusal(f"ONNX Runtime cannot load the model: {cause}") from error
 
 
-def load_session(model: ir.Model, weights: Weights, options: Any) -> Any:
-    """External weights come from `weights`, not from their files, and are added to `options`."""
-    import onnxruntime
+def error_for(refusal: RuntimeRefusal) -> Exception:
+    """The refusal as an error of the class that ONNX Runtime raised."""
+    kind = _errors.CLASSES.get(type(refusal.__cause__).__name__, _errors.Fail)
+    return _errors.translated(kind(str(refusal)), InputError)
 
+
+def load_session(model: Model, options: Any) -> Any:
+    """The large weights are added to `options`, which saves a copy and lifts the 2 GiB limit."""
     # Options can supply only the main graph's initializers, and only in NumPy's own types.
     supplied = {
-        name: tensor
-        for name, value in model.graph.initializers.items()
-        if (tensor := value.const_value) is not None and is_external(tensor)
-        if tensor.dtype.numpy().isbuiltin == 1
+        tensor: weights.elements(tensor)
+        for tensor in model.graph.initializer
+        if tensor.size > weights.MOST_SMALL and types.is_numpys_own(tensor.data_type)
     }
-    values = [
-        onnxruntime.OrtValue.ortvalue_from_numpy(weights.elements(x)) for x in supplied.values()
-    ]
+    values = list(map(_onnxruntime.load().classes.OrtValue.ortvalue_from_numpy, supplied.values()))
     if supplied:
-        options.add_external_initializers(list(supplied), values)
-    proto = self_contained(model, weights, but=supplied.values())
-    return open_session(proto.SerializeToString(), options)
+        options.add_external_initializers([tensor.name for tensor in supplied], values)
+    stubs = {tensor: external_stub(tensor, "supplied") for tensor in supplied}
+    session = open_session(encode(model, stubs), options)
+    for array in supplied.values():
+        release_pages(array)
+    return session
 
 
-def self_contained(
-    model: ir.Model, weights: Weights, but: Iterable[ir.TensorProtocol] = ()
-) -> onnx.ModelProto:
-    """The model with its external weights inside it."""
-    proto, excepted = to_proto(model), set(map(id, but))
-    for tensor, written in zip(all_tensors(model), tensor_protos(proto), strict=True):
-        if isinstance(tensor, ir.ExternalTensor) and id(tensor) not in excepted:
-            written.raw_data = weights.external_bytes(tensor).tobytes()
-            written.data_location = onnx.TensorProto.DEFAULT
-            del written.external_data[:]
-    return proto
+def external_stub(tensor: Tensor, location: str) -> Tensor:
+    place = [Entry(key="location", value=location)]
+    return weights.without_data(tensor).replace(external_data=place, data_location=Tensor.EXTERNAL)
 
 
-def _quiet_options(*, optimize: bool) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
+def quiet_options(*, optimize: bool) -> Any:
+    native = _onnxruntime.load().native
+    options = native.SessionOptions()
     options.log_severity_level = 4
     if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.graph_optimization_level = native.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
 
 
-def reference(model: ir.Model, inputs: Sequence[str], *, optimize: bool = True) -> RuntimePartition:
+def reference(source: Source, inputs: Sequence[str], *, optimize: bool = True) -> RuntimePartition:
     """The whole model in ONNX Runtime, with its default settings and without its log."""
-    options = _quiet_options(optimize=optimize)
-    return RuntimePartition(lambda: load_session(model, Weights(model), options), inputs)
-
-
-def silence() -> None:
-    """Turn off ONNX Runtime's log, for a command. It repeats the errors that are raised."""
-    import onnxruntime
-
-    onnxruntime.set_default_logger_severity(4)
+    options = quiet_options(optimize=optimize)
+    return RuntimePartition(lambda: load_session(load_model(source), options), inputs)
 
 
 def profile(
-    model: ir.Model, inputs: Sequence[str], values: Sequence[Any]
+    model: Model, inputs: Sequence[str], values: Sequence[Any]
 ) -> dict[tuple[str, str], tuple[int, float]]:
     """By name and operator, how often each node runs in a call, and its best time for all those.
 
     The graph is not optimised, since that would replace the nodes.
     """
-    options = _quiet_options(optimize=False)
+    options = quiet_options(optimize=False)
     options.enable_profiling = True
     with tempfile.TemporaryDirectory() as folder:
         options.profile_file_prefix = str(Path(folder, "profile"))
-        partition = RuntimePartition(lambda: load_session(model, Weights(model), options), inputs)
+        partition = RuntimePartition(lambda: load_session(model, options), inputs)
         for _ in range(_PROFILED_RUNS):
             partition(values)
         events = json.loads(Path(partition.session().end_profiling()).read_text(encoding="utf-8"))

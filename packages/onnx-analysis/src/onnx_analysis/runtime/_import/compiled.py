@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 
 from gpu_vectorize._internal import (
     BoundPlan,
@@ -38,6 +37,8 @@ from onnx_analysis.runtime._import.values import DTYPES, Array, Term, from_eleme
 
 _MOST_SYMBOLS = 16  # of one deciding array
 
+# By an output's name, contiguous memory for it that no input or other output shares.
+Buffers: TypeAlias = Mapping[str, Array]
 _Names: TypeAlias = tuple[str | None, ...]
 
 
@@ -51,15 +52,19 @@ class _Interface(NamedTuple):
 
 
 class _Call:
-    """A plan that is bound to some sizes. It gives new arrays."""
+    """A plan that is bound to some sizes. It gives new arrays, or fills the caller's."""
 
     def __init__(self, plan: BoundPlan, interface: _Interface) -> None:
         self.plan, self.rest, self._interface = plan, interface.rest, interface
         self._is_plain = len(interface.computed) == len(interface.results)
 
-    def __call__(self, arrays: list[Array]) -> list[Array]:
+    def __call__(self, arrays: list[Array], bound: Mapping[int, Array] = {}) -> list[Array]:
+        """A result is written into the `bound` array of its position, if that fits it."""
         new, computed, constants, _ = self._interface
         results = [np.empty(shape, dtype) for shape, dtype in new]
+        for position, array in bound.items():
+            if (array.shape, array.dtype) == (results[position].shape, results[position].dtype):
+                results[position] = array
         self.plan([*arrays, *(results if self._is_plain else [results[n] for n in computed])])
         for position, array in constants:
             results[position][...] = array
@@ -70,18 +75,21 @@ class CompiledPartition:
     """Computes the `outputs` of some instructions from contiguous arrays for their `inputs`."""
 
     def __init__(
-        self, context: Context, body: Body, inputs: Sequence[ir.Value], outputs: Sequence[Slot]
+        self, context: Context, body: Body, inputs: Sequence[str], outputs: Sequence[str]
     ) -> None:
         self.context, self.inputs, self.outputs = context, inputs, outputs
         self.kernels: dict[FusedKernel, None] = {}
+        self._positions = {name: position for position, name in enumerate(outputs)}
         self._body, self.start = body, _Start(self, body[::-1])
 
-    def __call__(self, arrays: list[Array]) -> list[Array]:
+    def __call__(self, arrays: list[Array], buffers: Buffers | None = None) -> list[Array]:
         call = self.start.find(tuple([(array.dtype, array.shape) for array in arrays]))
         while (rest := call.rest) is not None:
             arrays = arrays + call(arrays)
             call = rest.find((call.plan.numbers, *[arrays[n].tobytes() for n in rest.deciding]))
-        return call(arrays)
+        if not buffers:
+            return call(arrays)
+        return call(arrays, {n: buffers[x] for x, n in self._positions.items() if x in buffers})
 
     def preview(self, arrays: Sequence[Array], known: Sequence[int]) -> tuple[Sequence[Work], bool]:
         """The work of the first plan for arrays like these, and whether no other plan follows.
@@ -123,8 +131,8 @@ class _Segment(Executable[tuple[Any, ...], _Call]):
             tracer.term(from_elements(values[n], x.type) if n in values else x)
             for n, x in enumerate(inputs)
         ]
-        for term, value in zip(given, partition.inputs, strict=False):
-            term.name = value.name if value.is_graph_input() else None
+        for term, name in zip(given, partition.inputs, strict=False):
+            term.name = name if name in partition.context.index.input_types else None
         tracer.terms.update({slot: tracer.term(value) for slot, value in known.items()})
         tracer.terms.update({slot: given[n] for slot, n in self._positions.items()})
 

@@ -7,18 +7,37 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 
 from graph_protocol._support import plural
-from onnx_analysis._calls import MAX_DEPTH, too_deep
-from onnx_analysis._graph import OnnxGraph, operator_name
-from onnx_analysis._program import ModelIndex
-from onnx_analysis._propagation.operators import schema_of
-from onnx_analysis.runtime._import.values import Unsupported
+from onnx_analysis import _calls
+from onnx_analysis.runtime._import.values import Array, Unsupported
+from onnx_analysis.runtime._model import schemas, types
+from onnx_analysis.runtime._model.index import Index, Scope, opsets
+from onnx_analysis.runtime._model.records import (
+    Attribute,
+    AttributeType,
+    Function,
+    Node,
+    SparseTensor,
+    Type,
+    Weight,
+)
+from onnx_analysis.runtime._model.weights import elements
 
-# What holds a value: an `ir.Value`, which in an inlined function is paired with the call.
+# What holds a value: its name, which in a branch or a function is paired with that visit.
 Slot: TypeAlias = Hashable
+
+_FIELDS: dict[int, str] = {
+    AttributeType.FLOAT: "f",
+    AttributeType.INT: "i",
+    AttributeType.STRING: "s",
+    AttributeType.TENSOR: "t",
+    AttributeType.SPARSE_TENSOR: "sparse_tensor",
+    AttributeType.FLOATS: "floats",
+    AttributeType.INTS: "ints",
+    AttributeType.STRINGS: "strings",
+}
+_LITERALS = {"f": np.float32, "floats": np.float32, "i": np.int64, "ints": np.int64}
 
 
 @dataclass(eq=False, slots=True)
@@ -33,16 +52,14 @@ class Instruction:
     opset: int
     inputs: Sequence[Slot | None]
     outputs: Sequence[Slot | None]
-    attributes: Mapping[str, ir.Attr]
-    source: ir.Node | None
+    attributes: Mapping[str, Attribute]
+    source: Node | None
     branches: Mapping[str, Body] = field(default_factory=dict)
-    path: tuple[ir.Node, ...] = ()
+    path: tuple[Node, ...] = ()
 
     @property
-    def schema(self) -> Any:
-        """Its `onnx.defs.OpSchema`, or None."""
-        domain, _, name = self.op.rpartition(".")
-        return schema_of(domain, name, self.opset)
+    def schema(self) -> schemas.Schema | None:
+        return schemas.schema_of(self.op, self.opset)
 
     def walk(self) -> Iterator[Instruction]:
         """This instruction, and those in its branches."""
@@ -53,173 +70,168 @@ class Instruction:
 
 
 Body: TypeAlias = list[Instruction]
+_Arguments: TypeAlias = "Mapping[str, _calls.Argument[Attribute, _Frame | None]]"
 
 
 class _Frame(NamedTuple):
-    """One inlined call, or the main graph. `arguments` are the slots of its parameters."""
+    """One visit of a graph or a function. A name that has none of its `slots` is the main graph's.
 
-    call: Hashable
-    arguments: Mapping[ir.Value, Slot | None]
-    attributes: Mapping[str, tuple[ir.Attr, _Frame]]
+    `arguments` are those of the call that it is part of.
+    """
+
+    slots: Mapping[str, Slot | None]
+    arguments: _Arguments
     opsets: Mapping[str, int]
-    source: ir.Node | None
-    depth: int = 0
-    path: tuple[ir.Node, ...] = ()
+    path: tuple[Node, ...] = ()
 
-    def slot(self, value: ir.Value | None) -> Slot | None:
-        if value is None or not value.name:
-            return None
-        return self.arguments.get(value, value if self.call is None else (self.call, value))
+    @property
+    def source(self) -> Node | None:
+        return self.path[0] if self.path else None
 
-
-def weights(graph: ir.Graph | ir.GraphView) -> Body:
-    return _weights(graph, _Frame(None, {}, {}, {}, None))
+    def slot(self, name: str) -> Slot | None:
+        return self.slots.get(name, name or None)
 
 
-def of_node(program: ModelIndex, node: ir.Node) -> Body:
+def weights(index: Index) -> Body:
+    """The instructions that define the main graph's weights."""
+    return [_weight(name, weight, None) for name, weight in index.main.weights.items()]
+
+
+def of_node(index: Index, node: Node) -> Body:
     """The instructions of one node of the main graph."""
-    return _flatten(program, node, _Frame(None, {}, {}, program.opsets(program.main), node))
+    return _flatten(index, node, _Frame({}, {}, index.opsets))
 
 
-def _weights(graph: ir.Graph | ir.GraphView, frame: _Frame) -> Body:
-    return [
-        Instruction("Constant", 1, (), [frame.slot(value)], {"value": attribute}, frame.source)
-        for value in graph.initializers.values()
-        if value.const_value is not None
-        and (attribute := ir.AttrTensor("value", value.const_value))
-    ]
+def _weight(slot: Slot | None, weight: Weight, source: Node | None) -> Instruction:
+    if isinstance(weight, SparseTensor):
+        value = Attribute(type=AttributeType.SPARSE_TENSOR, sparse_tensor=weight)
+    else:
+        value = Attribute(type=AttributeType.TENSOR, t=weight)
+    return Instruction("Constant", 1, (), [slot], {"value": value}, source)
 
 
-def _flatten(program: ModelIndex, node: ir.Node, frame: _Frame) -> Body:
-    given = {
-        name: frame.attributes[attribute.ref_attr_name]
-        if attribute.ref_attr_name
-        else (attribute, frame)
-        for name, attribute in node.attributes.items()
-        if not attribute.ref_attr_name or attribute.ref_attr_name in frame.attributes
-    }
-    inputs, outputs = list(map(frame.slot, node.inputs)), list(map(frame.slot, node.outputs))
+def _flatten(index: Index, node: Node, frame: _Frame) -> Body:
+    given: _Arguments = _calls.resolve_attributes(node.attribute, frame, frame.arguments)
+    inputs, outputs = list(map(frame.slot, node.input)), list(map(frame.slot, node.output))
     path = (*frame.path, node)
-    if (function := program.callee(node)) is not None:
-        return _inlined(program, function, inputs, outputs, given, frame._replace(path=path))
+    if len(path) > _calls.MAX_DEPTH:
+        raise _calls.too_deep()
+    if (function := index.callee(node)) is not None:
+        return _inlined(index, index.scopes[function], inputs, outputs, given, path)
     attributes = {name: attribute for name, (attribute, _) in given.items()}
-    opset = frame.opsets.get(node.domain, 0)
-    instruction = Instruction(
-        operator_name(node), opset, inputs, outputs, attributes, frame.source, path=path
-    )
+    opset = frame.opsets.get(node.operator.rpartition(".")[0], 0)
+    instruction = Instruction(node.operator, opset, inputs, outputs, attributes, path[0], path=path)
     if instruction.op == "If":
         instruction.branches = {
-            name: _body(
-                program, attribute.value, home._replace(source=frame.source, path=path), outputs
-            )
-            for name, (attribute, home) in given.items()
+            name: _body(index, index.scopes[x.g], (home or frame)._replace(path=path), outputs)
+            for name, (x, home) in given.items()
+            if x.g is not None
         }
     return [instruction]
 
 
 def _inlined(
-    program: ModelIndex,
-    function: ir.Function,
+    index: Index,
+    scope: Scope,
     inputs: Sequence[Slot | None],
     outputs: Sequence[Slot | None],
-    given: Mapping[str, tuple[ir.Attr, _Frame]],
-    caller: _Frame,
+    given: _Arguments,
+    path: tuple[Node, ...],
 ) -> Body:
-    if caller.depth > MAX_DEPTH:
-        raise too_deep()
-    arguments = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
-    opsets = {
-        "" if domain == "ai.onnx" else domain: v for domain, v in function.opset_imports.items()
-    }
-    attributes: dict[str, tuple[ir.Attr, _Frame]] = {}
-    frame = _Frame(
-        object(), arguments, attributes, opsets, caller.source, caller.depth + 1, caller.path
-    )
-    attributes |= {
-        name: (a, frame) for name, a in function.attributes.items() if a.value is not None
-    }
-    attributes |= given
-    return _body(program, function.graph, frame, outputs)
+    function = scope.body
+    assert isinstance(function, Function)
+    arguments = _calls.bind_attributes(function.attribute_proto, None, given)
+    frame = _Frame({}, arguments, {**index.opsets, **opsets(function)}, path)
+    return _body(index, scope, frame, outputs, _calls.bind_operands(function.input, inputs))
 
 
 def _body(
-    program: ModelIndex, graph: ir.Graph, frame: _Frame, results: Iterable[Slot | None]
+    index: Index,
+    scope: Scope,
+    outer: _Frame,
+    results: Iterable[Slot | None],
+    operands: Mapping[str, Slot | None] = {},
 ) -> Body:
     """The instructions of a branch or a function, which end by filling the slots of `results`."""
-    scope = OnnxGraph(graph)
-    body = _weights(graph, frame)
-    for node in program.order(scope) if scope in program.function_of else graph:
-        body += _flatten(program, node, frame)
-    for value, result in zip(scope.outputs(), results, strict=False):
-        body.append(Instruction("Identity", 1, [frame.slot(value)], [result], {}, frame.source))
+    visit = object()
+    captured = {name: outer.slot(name) for name in scope.captures}
+    own = {name: (visit, name) for name in scope.defined}
+    frame = outer._replace(slots={**captured, **own, **operands})
+    body = [_weight(frame.slot(name), x, frame.source) for name, x in scope.weights.items()]
+    for node in scope.order:
+        body += _flatten(index, node, frame)
+    for name, result in zip(scope.outputs(), results, strict=False):
+        body.append(Instruction("Identity", 1, [frame.slot(name)], [result], {}, frame.source))
     return body
+
+
+def attribute_value(attribute: Attribute) -> Any:
+    """An attribute as a rule takes it: a number, text, an array or a tuple."""
+    if attribute.type not in _FIELDS:
+        raise Unsupported(f"there is no kernel for its attribute {attribute.name!r}")
+    value = getattr(attribute, _FIELDS[attribute.type])
+    if value is None:
+        raise ValueError(f"its attribute {attribute.name!r} has no value")
+    if isinstance(value, Weight):
+        return elements(value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def constant_value(instruction: Instruction) -> Array:
+    """The result of a Constant."""
+    (attribute,) = instruction.attributes.values()
+    value = attribute_value(attribute)
+    if isinstance(value, np.ndarray):
+        return value
+    return np.array(value, _LITERALS.get(_FIELDS[attribute.type], object))
 
 
 def require_well_formed(instruction: Instruction) -> None:
     """Raise `ValueError` unless the operands and the attributes are those that the schema names."""
     schema, count = instruction.schema, len(instruction.inputs)
+    assert schema is not None
     if not schema.min_input <= count <= schema.max_input:
         raise ValueError(f"it has {plural(count, 'operand')}")
     for position, slot in enumerate(instruction.inputs):
-        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
-        if slot is None and formal.option != formal.option.Optional:
+        is_optional = schema.optional_inputs[min(position, len(schema.optional_inputs) - 1)]
+        if slot is None and not is_optional:
             raise ValueError(f"its operand {position} is missing")
-    for name, formal in schema.attributes.items():
+    for name, (type_, is_required) in schema.attributes.items():
         given = instruction.attributes.get(name)
-        if given is None and formal.required:
+        if given is None and is_required:
             raise ValueError(f"its attribute {name!r} is missing")
-        if given is not None and given.type != int(formal.type):
-            raise ValueError(f"its attribute {name!r} is {given.type.name}, not {formal.type.name}")
+        if given is not None and given.type != type_:
+            has, wanted = AttributeType(given.type).name, AttributeType(type_).name
+            raise ValueError(f"its attribute {name!r} is {has}, not {wanted}")
     if unknown := instruction.attributes.keys() - schema.attributes.keys():
         raise Unsupported(f"there is no kernel for its attribute {min(unknown)!r}")
 
 
 def is_defined_by_function(instruction: Instruction) -> bool:
-    schema = instruction.schema
-    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+    return instruction.schema is not None and instruction.schema.has_definition
 
 
 def definition(
-    program: ModelIndex, instruction: Instruction, types: Sequence[tuple[np.dtype[Any], int] | None]
+    index: Index, instruction: Instruction, operands: Sequence[tuple[np.dtype[Any], int] | None]
 ) -> Body:
     """The function that ONNX defines an operator by, for operands of these types and ranks."""
-    proto = onnx.FunctionProto.FromString(_encoded_definition(instruction, types))
-    if not proto.node:
-        raise Unsupported("ONNX has no definition of it for these operands")
-    defined = {name for node in proto.node for name in node.output}
-    proto.output[:] = [name if name in defined else proto.input[0] for name in proto.output]
-    function = ir.serde.deserialize_function(proto)
-    function.opset_imports.setdefault("", program.opsets(program.main).get("", 1))
-    caller = _Frame(None, {}, {}, {}, instruction.source, path=instruction.path)
-    defaults = {
-        name: ir.serde.deserialize_attribute(each.default_value)
-        for name, each in instruction.schema.attributes.items()
-        if each.default_value.type
-    }
-    given = {name: (a, caller) for name, a in {**defaults, **instruction.attributes}.items()}
-    return _inlined(program, function, instruction.inputs, instruction.outputs, given, caller)
-
-
-def _encoded_definition(
-    instruction: Instruction,
-    types: Sequence[tuple[np.dtype[Any], int] | None],
-) -> bytes:
     schema = instruction.schema
-    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
-    version = max((each for each in versions if each <= instruction.opset), default=min(versions))
-    if schema.has_function:
-        return bytes(schema.get_function_with_opset_version(version))
-    inputs, outputs = (
-        [f"{prefix}{n}" if slot else "" for n, slot in enumerate(slots)]
-        for prefix, slots in (("x", instruction.inputs), ("y", instruction.outputs))
+    assert schema is not None
+    node = Node(
+        op_type=schema.name,
+        domain=schema.domain,
+        input=[f"x{n}" if slot else "" for n, slot in enumerate(instruction.inputs)],
+        output=[f"y{n}" if slot else "" for n, slot in enumerate(instruction.outputs)],
+        attribute=[x.replace(name=name) for name, x in instruction.attributes.items()],
     )
-    node = onnx.helper.make_node(schema.name, inputs, outputs, domain=schema.domain)
-    node.attribute.extend(map(ir.serde.serialize_attribute, instruction.attributes.values()))
     declared = [
-        onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(each[0]), [None] * each[1])
-        if each
-        else onnx.TypeProto()
-        for each in types
+        types.tensor_type(types.code_of(x[0]), [None] * x[1]) if x else Type() for x in operands
     ]
-    context = node.SerializeToString(), [each.SerializeToString() for each in declared]
-    return bytes(schema.get_context_dependent_function_with_opset_version(version, *context))
+    function = schemas.definition(schema, instruction.opset, node, declared)
+    if not function.node:
+        raise Unsupported("ONNX has no definition of it for these operands")
+    defined = {name for each in function.node for name in each.output}
+    function.output = [name if name in defined else function.input[0] for name in function.output]
+    given: _Arguments = _calls.resolve_attributes(node.attribute, None, None)
+    scope = index.add_function(function)
+    return _inlined(index, scope, instruction.inputs, instruction.outputs, given, instruction.path)

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnx_ir
 
 from gpu_vectorize._internal import (
     Compiler,
@@ -19,21 +18,21 @@ from gpu_vectorize._internal import (
     Origin,
     ShapeError,
     Tensor,
+    Weights,
     claim,
     ir,
     ops,
     sizes,
 )
-from gpu_vectorize._internal import Weights as PreparedWeights
 from graph_protocol import InputError
-from onnx_analysis._program import ModelIndex
-from onnx_analysis._propagation import facts
 from onnx_analysis.runtime._import import instructions
 from onnx_analysis.runtime._import.instructions import Body, Instruction, Slot
 from onnx_analysis.runtime._import.ops import RULES
 from onnx_analysis.runtime._import.ops.table import NEWEST_OPSET
 from onnx_analysis.runtime._import.values import Array, Call, Term, Unsupported
-from onnx_analysis.runtime._import.weights import Weights
+from onnx_analysis.runtime._model.index import Index
+from onnx_analysis.runtime._model.records import Type
+from onnx_analysis.runtime._model.types import Shape, shape_of
 
 # What a rule raises for operands or attributes of the wrong size or value. Their number and their
 # types are checked against the schema first, so any other error is a fault of the rule's.
@@ -59,24 +58,25 @@ def _rule_refusal(instruction: Instruction) -> str | None:
 
 @dataclass
 class Context:
-    """What all the traces of a model share. `shapes` has those of values that cross a cut."""
+    """What all the traces of a model share. `types` are those of the inputs, and at the cuts."""
 
-    program: ModelIndex
-    weights: Weights
+    index: Index
     compiler: Compiler
     has_fallback: bool
-    prepared: PreparedWeights = field(default_factory=PreparedWeights)
+    types: dict[str, Type]
+    prepared: Weights = field(default_factory=Weights)
     constants: dict[Instruction, Array] = field(default_factory=dict)
     definitions: dict[Instruction, Body] = field(default_factory=dict)
-    shapes: dict[onnx_ir.Value, facts.Shape | None] = field(default_factory=dict)
 
-    def declared_shape(self, value: onnx_ir.Value) -> facts.Shape | None:
-        return self.shapes[value] if value in self.shapes else facts.declared(value).shape
+    def declared_shape(self, name: str) -> Shape | None:
+        """Some exporters name every size that they do not know `?`."""
+        shape = shape_of(self.types.get(name))
+        return shape and tuple(None if size == "?" else size for size in shape)
 
     def constant(self, instruction: Instruction) -> Array:
         """The same array for every trace, since what is prepared from a weight is found by it."""
         if instruction not in self.constants:
-            array = self.weights.constant(*instruction.attributes.values())
+            array = instructions.constant_value(instruction)
             self.constants[instruction] = np.require(array, requirements="A")
         return self.constants[instruction]
 
@@ -124,7 +124,7 @@ class Tracer:
                 raise
         if instruction not in self._context.definitions:
             types = [(x.dtype, len(x.shape)) if x else None for x in operands]
-            body = instructions.definition(self._context.program, instruction, types)
+            body = instructions.definition(self._context.index, instruction, types)
             self._context.definitions[instruction] = body
         self.pending += reversed(self._context.definitions[instruction])
         return []
@@ -141,7 +141,7 @@ class Tracer:
             raise Unsupported(reason)
         instructions.require_well_formed(instruction)
         attributes = {
-            name: self._context.weights.plain(x) for name, x in instruction.attributes.items()
+            name: instructions.attribute_value(x) for name, x in instruction.attributes.items()
         }
         named = [slot is not None for slot in instruction.outputs]
         call = Call(instruction.op, operands, attributes, instruction.opset, named)
@@ -163,6 +163,6 @@ class Tracer:
     def _complaint(self, instruction: Instruction, error: Exception) -> str:
         terms = (self.terms[slot] for slot in instruction.inputs if slot in self.terms)
         shapes = [list(map(sizes.hint, term.shape)) for term in terms]
-        place = self._context.program.main.path(instruction.source)
+        place = self._context.index.main.place(instruction.source)
         listed = ", ".join(map(str, shapes))
         return f"{place}: {instruction.op} cannot take the shapes {listed}: {error}"

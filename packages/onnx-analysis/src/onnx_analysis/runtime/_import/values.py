@@ -8,22 +8,31 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
 from gpu_vectorize._internal import MOST_ELEMENTS, Interpreter, Shape, Tensor, ops, sizes
 from gpu_vectorize._internal import ir as kernel_ir
+from onnx_analysis.runtime._model import types
 
 Array: TypeAlias = NDArray[Any]
 Type: TypeAlias = kernel_ir.Type
 
-DTYPES: dict[Type, np.dtype[Any]] = {
-    type_: ir.DataType.BFLOAT16.numpy() if type_ == kernel_ir.bf16 else type_.dtype
-    for type_ in kernel_ir.TYPES.values()
-    if type_.kind != "complex"
+_ELEMENT_TYPES = {
+    code: type_
+    for code, each in types.ELEMENT_TYPES.items()
+    if (type_ := kernel_ir.type_named(each.numpy_name)) and type_.kind != "complex"
 }
-_TYPES = {dtype: type_ for type_, dtype in DTYPES.items()}
-_ELEMENT_TYPES = {int(ir.DataType.from_numpy(dtype)): type_ for dtype, type_ in _TYPES.items()}
+
+
+class _Dtypes(dict[Type, np.dtype[Any]]):
+    """NumPy's type for each of the kernels'. That of bfloat16 is imported when it is needed."""
+
+    def __missing__(self, type_: Type) -> np.dtype[Any]:
+        self[type_] = types.dtype_of(types.BFLOAT16) if type_ == kernel_ir.bf16 else type_.dtype
+        return self[type_]
+
+
+DTYPES = _Dtypes()
 
 
 class Unsupported(Exception):
@@ -39,16 +48,16 @@ def has_kernels(element_type: int) -> bool:
 def element_type(code: int) -> Type:
     """The kernel type for a `TensorProto.DataType`."""
     if code not in _ELEMENT_TYPES:
-        raise Unsupported(f"there are no kernels for {ir.DataType(code).name.lower()}")
+        raise Unsupported(f"there are no kernels for {types.element_name(code)}")
     return _ELEMENT_TYPES[code]
 
 
 def type_of(array: Any) -> Type:
     if not isinstance(array, np.ndarray):
         raise Unsupported("there are no kernels for sequences, maps and optionals")
-    if array.dtype not in _TYPES:
+    if (code := types.code_of(array.dtype)) not in _ELEMENT_TYPES:
         raise Unsupported(f"there are no kernels for {array.dtype}")
-    return _TYPES[array.dtype]
+    return _ELEMENT_TYPES[code]
 
 
 def constant(array: Array, *, is_weight: bool = False) -> Tensor:

@@ -6,16 +6,14 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-import onnx_ir as ir
-
 from graph_protocol._support import plural, printable
-from onnx_analysis._graph import operator_name
 from onnx_analysis.runtime._fallback.executor import Partition
+from onnx_analysis.runtime._model.records import Node
 
 _WIDTH = 100
 
 
-def explain(partitions: Sequence[Partition], fallback_nodes: Mapping[ir.Node, str]) -> str:
+def explain(partitions: Sequence[Partition], fallback_nodes: Mapping[Node, str]) -> str:
     groups = [
         [node for node in partition.nodes if node.op_type != "Constant"] for partition in partitions
     ]
@@ -35,15 +33,15 @@ def explain(partitions: Sequence[Partition], fallback_nodes: Mapping[ir.Node, st
     return "\n".join(lines)
 
 
-def by_reason(reasons: Mapping[ir.Node, str]) -> list[str]:
-    groups: defaultdict[str, list[ir.Node]] = defaultdict(list)
+def by_reason(reasons: Mapping[Node, str]) -> list[str]:
+    groups: defaultdict[str, list[Node]] = defaultdict(list)
     for node, reason in reasons.items():
         groups[reason].append(node)
     return [_indented(f"{_tally(nodes)}: {reason}") for reason, nodes in groups.items()]
 
 
-def _tally(nodes: Iterable[ir.Node]) -> str:
-    counts = Counter(map(operator_name, nodes)).most_common()
+def _tally(nodes: Iterable[Node]) -> str:
+    counts = Counter(node.operator for node in nodes).most_common()
     return ", ".join(
         f"{n}\N{NO-BREAK SPACE}x\N{NO-BREAK SPACE}{op}" if n > 1 else op for op, n in counts
     )

@@ -16,15 +16,20 @@ from gpu_vectorize._internal import Work, profiling
 from graph_protocol import InputError, KernelRow, Report
 from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
 from onnx_analysis._analyze import analyze_by_node
+from onnx_analysis._files.convert import scopes
+from onnx_analysis._program import ModelIndex
+from onnx_analysis._propagation.facts import Fact
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.pins import Pins, Shapes, Values
-from onnx_analysis._propagation.run import Run
-from onnx_analysis._rewrite.extract import extract
+from onnx_analysis.runtime import _onnxruntime
+from onnx_analysis.runtime._api.options import SessionOptions
+from onnx_analysis.runtime._engines import CompilingEngine
 from onnx_analysis.runtime._fallback import runtime
 from onnx_analysis.runtime._fallback.executor import Executor, Partition
 from onnx_analysis.runtime._import.compiled import CompiledPartition
 from onnx_analysis.runtime._import.values import Array, Unsupported, has_kernels
-from onnx_analysis.runtime._session import InferenceSession
+from onnx_analysis.runtime._model.reading import load_model
+from onnx_analysis.runtime._model.records import Node, bodies
 from onnx_analysis.runtime._tools.examples import example_feed
 
 # Planning folds constants, so it takes time and memory that the analysis alone never would.
@@ -35,7 +40,7 @@ _NEEDS_A_RUN = "the rest depend on the data; --profile runs the model to find th
 # A suffix of a node's name, which stays recognisable when ONNX Runtime inlines a function.
 _TAG = re.compile(r"#(\d+)#")
 
-_Path = tuple[ir.Node, ...]
+_Path = tuple[Node, ...]
 
 
 def inspect(model: ir.Model, shapes: Shapes, values: Values) -> Report:
@@ -46,28 +51,28 @@ def inspect(model: ir.Model, shapes: Shapes, values: Values) -> Report:
     if any(finding.severity == "error" for finding in report.findings):
         return uncompiled(report, "the model has errors")
     try:
-        return _Session(model, _Rows(report, nodes)).planned(shapes, values)
+        return _Inspector(model, report, nodes).planned(shapes, values)
     except InputError as error:
         return uncompiled(report, str(error).partition("\n")[0])
 
 
 def profile(model: ir.Model, shapes: Shapes, values: Values, arrays: Mapping[str, Array]) -> Report:
-    """Analyse a model, and time it on `arrays` and made-up inputs. Its nodes get new names."""
+    """Analyse a model, and time it on `arrays` and made-up inputs."""
     feed = example_feed(model, arrays, shapes, values)
     scalars = {k: x for k, x in arrays.items() if x.size == 1 and x.dtype.kind in "biu"}
     shapes = {**{name: array.shape for name, array in arrays.items()}, **shapes}
     report, nodes = analyze_by_node(model, shapes, {**scalars, **values})
-    return _Session(model, _Rows(report, nodes)).profiled(feed)
+    return _Inspector(model, report, nodes).profiled(feed)
 
 
 class _Rows:
     """Finds the rows of a report. A node has one for each call of the function that it is in."""
 
-    def __init__(self, report: Report, nodes: Sequence[ir.Node]) -> None:
+    def __init__(self, report: Report, nodes: Sequence[Node]) -> None:
         self.report = report
-        self.of_node: defaultdict[ir.Node, list[int]] = defaultdict(list)
+        self.of_node: defaultdict[Node, list[int]] = defaultdict(list)
         self._by_path: dict[_Path, int] = {}
-        self._within: defaultdict[ir.Node, list[int]] = defaultdict(list)
+        self._within: defaultdict[Node, list[int]] = defaultdict(list)
         owners: list[int | None] = []
         idle: set[int | None] = set()
         for index, scope in enumerate(report.scopes):
@@ -83,7 +88,7 @@ class _Rows:
                 self._within[path[0]].append(index)
                 self.of_node[node].append(index)
 
-    def within(self, nodes: Iterable[ir.Node]) -> list[int]:
+    def within(self, nodes: Iterable[Node]) -> list[int]:
         """The rows of some nodes of the main graph, and of all that runs inside them."""
         return [row for node in nodes for row in self._within[node]]
 
@@ -100,52 +105,57 @@ class _Rows:
         return tuple(sorted(found))
 
 
-class _Session(InferenceSession):
-    _will_run = False
+class _Inspector(CompilingEngine):
+    """`nodes` are those of the report's rows."""
 
-    def __init__(self, model: ir.Model, rows: _Rows) -> None:
-        super().__init__(model)
-        self._rows = rows
+    will_run = False
+
+    def __init__(self, model: ir.Model, report: Report, nodes: Sequence[ir.Node]) -> None:
+        super().__init__(load_model(model), SessionOptions(), fallback=True)
+        own: dict[ir.Node, Node] = {}
+        for scope, body in zip(scopes(model), bodies(self.index.model), strict=True):
+            own.update(zip(scope.nodes(), body.node, strict=True))
+        self._model, self._rows = model, _Rows(report, [own[node] for node in nodes])
 
     def planned(self, shapes: Shapes, values: Values) -> Report:
-        report = self._rows.report
-        run = propagate(self._program, Pins(self._program, shapes, values, assume=True))
-        inputs = [value for value in self._model.graph.inputs if value.const_value is None]
-        if reason := _obstacle(report, run, inputs):
-            if self._refused:
+        report, program = self._rows.report, ModelIndex(self._model)
+        run = propagate(program, Pins(program, shapes, values, assume=True))
+        facts = {str(value.name): run.fact(value) for value in program.main.values()}
+        inputs = [each.name for each in self.inputs]
+        if reason := _obstacle(report, [facts[name] for name in inputs]):
+            if self.refused:
                 return uncompiled(report, reason)
-            return compiled(report, [self._rows.within(self._model.graph)], {}, [], unknown=reason)
-        feed = {str(value.name): _stand_in(run, value) for value in inputs}
+            rows = self._rows.within(self.index.main.nodes())
+            return compiled(report, [rows], {}, [], unknown=reason)
         while True:
-            _, executor = self._prepare(feed)
+            _, executor = self.prepare(inputs)
             try:
-                previews = list(_previews(executor, run))
+                previews = list(_previews(executor, facts))
             except Unsupported as error:
-                self._hand_over(error, executor)
+                self.place_again(error, executor)
             else:
                 launches = [self._rows.launch(work) for plan, _ in previews for work in plan]
                 unknown = None if all(is_whole for _, is_whole in previews) else _NEEDS_A_RUN
                 return compiled(report, *self._placement(executor), launches, unknown=unknown)
 
     def profiled(self, feed: Mapping[str, Array]) -> Report:
-        if self._has_fallback:
-            runtime.silence()
+        _onnxruntime.call_when_loaded("set_default_logger_severity", 4)  # it repeats the errors
         try:
-            self.run(None, feed)
+            self.run(feed, {}, None)
         except InputError:
             raise
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"the model fails on these inputs: {cause}") from error
-        seconds = profiling.time_whole(lambda: self.run(None, feed))
-        _, executor = self._prepare(feed)
+        seconds = profiling.time_whole(lambda: self.run(feed, {}, None))
+        _, executor = self.prepare(feed)
         nodes = list(self._rows.of_node)
         for number, node in enumerate(nodes):
             node.name = f"#{number}#"
-        arrays = {value: feed[str(value.name)] for value in self._parameters if value.name in feed}
+        arrays = dict(feed)
         launches: list[Launch] = []
         for partition in executor.partitions:
-            given = [arrays[value] for value in partition.inputs]
+            given = [arrays[name] for name in partition.inputs]
             if isinstance(partition.run, CompiledPartition):
                 launches += self._time_kernels(partition.run, given)
             else:
@@ -172,16 +182,13 @@ class _Session(InferenceSession):
             yield launch._replace(row=dataclasses.replace(launch.row, **timing._asdict()))
 
     def _time_operators(
-        self, partition: Partition, given: list[Array], nodes: Sequence[ir.Node]
+        self, partition: Partition, given: list[Array], nodes: Sequence[Node]
     ) -> Iterator[Launch]:
-        names, results = (
-            [str(x.name) for x in side] for side in (partition.inputs, partition.outputs)
-        )
-        is_whole = len(partition.nodes) == len(self._model.graph)
-        part = self._model if is_whole else extract(self._model, names, results)
+        assert partition.model is not None
+        timings = runtime.profile(partition.model, partition.inputs, given)
         # Each call of a function has its own copy of a node, and its own row.
         copies = {node: itertools.cycle(rows) for node, rows in self._rows.of_node.items()}
-        for (name, op), (launches, seconds) in runtime.profile(part, names, given).items():
+        for (name, op), (launches, seconds) in timings.items():
             if op in ("If", "Loop", "Scan", "SequenceMap"):
                 continue  # Their time is that of the nodes inside them.
             tag = _TAG.search(name)
@@ -192,9 +199,8 @@ class _Session(InferenceSession):
             yield Launch(dataclasses.replace(row, launches=launches, seconds=seconds), rows)
 
 
-def _obstacle(report: Report, run: Run, inputs: Iterable[ir.Value]) -> str | None:
+def _obstacle(report: Report, facts: Sequence[Fact]) -> str | None:
     """Why no plan is made."""
-    facts = list(map(run.fact, inputs))
     if any(fact.wrappers or not has_kernels(fact.dtype) for fact in facts):
         return "an input is not a numeric tensor"
     if not all(fact.is_static for fact in facts):
@@ -206,14 +212,15 @@ def _obstacle(report: Report, run: Run, inputs: Iterable[ir.Value]) -> str | Non
     return None
 
 
-def _stand_in(run: Run, value: ir.Value) -> Array:
+def _stand_in(fact: Fact) -> Array:
     """The value if that is known. Zeros take no memory until they are read."""
-    fact = run.fact(value)
     return np.zeros(fact.sizes or (), fact.dtype.numpy()) if fact.data is None else fact.data
 
 
-def _previews(executor: Executor, run: Run) -> Iterator[tuple[Sequence[Work], bool]]:
+def _previews(
+    executor: Executor, facts: Mapping[str, Fact]
+) -> Iterator[tuple[Sequence[Work], bool]]:
     for partition in executor.partitions:
         if isinstance(partition.run, CompiledPartition):
-            known = [n for n, x in enumerate(partition.inputs) if run.fact(x).data is not None]
-            yield partition.run.preview([_stand_in(run, x) for x in partition.inputs], known)
+            known = [n for n, x in enumerate(partition.inputs) if facts[x].data is not None]
+            yield partition.run.preview([_stand_in(facts[x]) for x in partition.inputs], known)
