@@ -6,8 +6,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from onnx_analysis.runtime._model import records, weights
 from onnx_analysis.runtime._model.cache import cached
-from onnx_analysis.runtime._model.records import Attribute, Function, Node, Type
+from onnx_analysis.runtime._model.records import Attribute, Function, Graph, Model, Node, Type
 from onnx_analysis.runtime._model.wire import decode, encode
 
 
@@ -84,4 +85,5 @@ def definition(schema: Schema, opset: int, node: Node, operands: Sequence[Type])
     encoded, *defaults = map(bytes.fromhex, cached(f"definition {opset} {context}", ask))
     function = decode(Function, encoded)
     function.attribute_proto = [decode(Attribute, default) for default in defaults]
+    weights.keep(records.tensors(Model(graph=Graph(), functions=[function])))
     return function
