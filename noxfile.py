@@ -114,6 +114,13 @@ def numba_corpus(session: nox.Session) -> None:
 
 
 @nox.session
+def drop_in(session: nox.Session) -> None:
+    """Run libraries of ONNX Runtime unchanged on our sessions. Arguments after `--` pick some."""
+    install(session, *group("drop-in"))
+    session.run("python", "tests/drop_in_libraries.py", *session.posargs)
+
+
+@nox.session
 def numba_cuda(session: nox.Session) -> None:
     """Test libdevice's numba functions on numba-cuda, which replaces numba's own CUDA target."""
     parts = "./packages/graph-protocol", "./packages/libdevice-lowering[cuda13]"
