@@ -70,6 +70,7 @@ def test_importing_the_decorator_loads_no_part_of_the_compiler():
     command = [sys.executable, "-c", NEWLY_IMPORTED.format("gpu_vectorize._vectorize.function")]
     loaded = set(subprocess.check_output(command, text=True).split())
     assert not loaded & {
+        "graph_protocol._graph",
         "graph_protocol._report",
         "gpu_vectorize._functions",
         "gpu_vectorize._python.translate",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from graph_protocol import InputError
@@ -12,8 +11,7 @@ from graph_protocol import InputError
 # A longer source line is cut down to the part around the caret.
 _WIDTH = 100
 
-_OWN = Path(__file__).parent.parent
-_STANDARD = Path(functools.__file__).parent
+_OWN = "gpu_vectorize"
 _INSTALLED = ("site-packages", "dist-packages")
 _REWRITE = "Write that part yourself, with `math`, NumPy and `scipy.special`."
 
@@ -21,11 +19,13 @@ _REWRITE = "Write that part yourself, with `math`, NumPy and `scipy.special`."
 @functools.lru_cache(1024)
 def library_of(filename: str) -> str | None:
     """The installed package or standard module that a file belongs to. The user's has none."""
-    path = Path(filename)
+    from pathlib import Path  # which is slow to import
+
+    path, own, standard = Path(filename), Path(__file__).parents[1], Path(functools.__file__).parent
     for root in path.parents:
-        if root == _OWN:
-            return root.name
-        if root.name in _INSTALLED or root == _STANDARD:
+        if root == own:
+            return _OWN
+        if root.name in _INSTALLED or root == standard:
             return path.relative_to(root).parts[0].removesuffix(".py")
     return None
 
@@ -77,6 +77,6 @@ class Outgrown(MemoryError):
 def seen_from(place: Place, error: CompileError) -> CompileError:
     """An error that is in a library, at the place that calls the library."""
     library = library_of(error.place.filename)
-    if library in (None, _OWN.name):
+    if library in (None, _OWN):
         return CompileError(error.reason, error.remedy, place)
     return CompileError(f"in code from {library}: {error.reason}", _REWRITE, place)

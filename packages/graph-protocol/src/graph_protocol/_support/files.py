@@ -1,4 +1,7 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Writing files so that a reader sees the old content or the new, never a part.
+
+Every package imports this module, and `pathlib` is slow to import, so that waits for a call.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,12 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from graph_protocol._support.findings import InputError
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 def check_outputs(
@@ -22,6 +28,8 @@ def check_outputs(
     An output may not be an input or another output under any name, and may exist only with
     `force`. None stands for an option that was not given.
     """
+    from pathlib import Path
+
     taken = {_identity(Path(path)): f"the input {os.fspath(path)}" for path in inputs}
     for path in (Path(output) for output in outputs if output is not None):
         identity = _identity(path)
@@ -54,6 +62,8 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     A file that is replaced keeps its mode, and its owner and group where the user may set them.
     """
+    from pathlib import Path
+
     target = Path(path)
     scratch = target.parent / f".{os.urandom(8).hex()}.part"
     try:
