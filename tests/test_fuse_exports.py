@@ -1,12 +1,15 @@
 """When a fused module exports, and what an export does to the calls and threads around it."""
 
 import builtins
+import io
 import logging
 import signal
 import subprocess
 import sys
 import threading
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -15,6 +18,7 @@ import irloom
 from capture_checks import assert_fused_like, counting_exports, holder, mlp, run_fused
 from fuser_checks import Function, assert_same
 from graph_protocol import InputError
+from irloom._torch.regions import rewrite
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +81,32 @@ def test_a_number_that_varies_becomes_an_input(values):
         for step in values:
             assert_fused_like(fused, function, randn(4, 8), step)
     assert export.call_count == 1
+
+
+def matched(number):
+    match number:
+        case int():
+            return 2
+    return 3
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda n: len(f"{n}"),
+        lambda n: 2 if n.__class__ is int else 3,
+        lambda n: 2 if np.isscalar(n) else 3,
+        lambda n: max(n, 2.5),
+        matched,
+    ],
+)
+def test_a_number_that_is_an_input_acts_as_a_number(factor):
+    def function(x, number):
+        return (x * factor(number)).abs() + 1
+
+    fused = irloom.fuse(Function(function), (torch.arange(4), 2))
+    for number in 3, 1:
+        assert_fused_like(fused, function, torch.arange(4), number)
 
 
 @pytest.mark.parametrize("kind", [int, float])
@@ -330,3 +360,37 @@ def test_exports_are_logged_with_their_causes(caplog):
         model[0].negative_slope = 0.5
         assert_fused_like(fused, model, randn(4))
     assert "Exporting Sequential: self.0.negative_slope has changed" in caplog.messages
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    def write(self, text):
+        if "Exporting Function" in text:
+            self.has_shown.set()
+        return super().write(text)
+
+
+def test_an_export_shows_its_progress_on_a_terminal(monkeypatch):
+    terminal, export = Terminal(), torch.export.export
+    terminal.has_shown = threading.Event()
+
+    def slow_export(*args, **kwargs):
+        terminal.has_shown.wait(60)
+        return export(*args, **kwargs)
+
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(torch.export, "export", slow_export)
+    irloom.fuse(Function(lambda x: x.tanh() + 1), (randn(4),))
+    assert terminal.has_shown.is_set()
+
+
+def test_a_timeout_while_a_graph_is_fused_spoils_no_later_call(monkeypatch):
+    model = mlp()
+    fused = irloom.fuse(model, (randn(4, 8),))
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(rewrite, "dead_arguments", mock.Mock(side_effect=TimeoutError))
+        fused(randn(5, 8))
+    assert_fused_like(fused, model, randn(5, 8))
+    assert [region.copies for region in fused.regions] == [1]

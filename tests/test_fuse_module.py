@@ -146,6 +146,17 @@ def test_subclasses_transforms_and_tracers_see_the_ops():
         assert_same(*(forward_ad.unpack_dual(run(dual)).tangent for run in (fused, chain)))
 
 
+@pytest.mark.parametrize("kind", ["program", "module"])
+def test_a_sparse_csr_input_is_left_to_torch(kind):
+    model = Function(lambda a, b: torch.sparse.mm(a, b, "sum").sin() + 1)
+    inputs = randn(5, 5).relu().to_sparse_csr(), randn(5, 3)
+    given = (torch.export.export(model, inputs),) if kind == "program" else (model, inputs)
+    fused = irloom.fuse(*given)
+    with torch.no_grad():
+        assert_same(fused(*inputs), model(*inputs))
+    assert "not a plain strided tensor" in fused.explain()
+
+
 def test_a_static_program_refuses_other_shapes_as_it_did():
     fused = fuse(lambda x: chain(x) / len(x), randn(5))
     with pytest.raises((AssertionError, RuntimeError), match="5"):

@@ -520,3 +520,27 @@ def test_a_weight_that_the_graph_writes_is_not_frozen(kind):
         fused = irloom.fuse(model, (x,), freeze=True)
     for _ in range(3):
         assert_fused_like(fused, eager, x)
+
+
+def test_frozen_weights_that_were_replaced_are_freed():
+    model, x = mlp(), randn(8, 8)
+    fused = irloom.fuse(model, (x,), freeze=True)
+    for _ in range(2):
+        fused(x)
+        old = weakref.ref(model[0].weight.untyped_storage())
+        fused.load_state_dict(mlp().state_dict(), assign=True)
+        assert_fused_like(fused, model, x)
+        gc.collect()
+        assert old() is None
+
+
+def test_a_frozen_weight_may_take_the_address_of_one_that_has_moved():
+    memory, model, x = randn(2, 32, 32).numpy(), nn.Linear(32, 32, bias=False), randn(8, 32)
+    model.weight = nn.Parameter(torch.from_numpy(memory[0]))
+    fused = irloom.fuse(model, (x,), freeze=True)
+    assert_fused_like(fused, model, x)
+    fused.share_memory()
+    memory[0] = memory[1]
+    assert_fused_like(fused, model, x)
+    model.weight = nn.Parameter(torch.from_numpy(memory[0]))
+    assert_fused_like(fused, model, x)

@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._C._dynamo import guards
 from torch._decomp import decomposition_table, pre_autograd_decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad, profiler
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -30,14 +33,17 @@ COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 _guards: Any = guards  # whose stubs are wrong
 
-assume: Callable[..., None] = torch._check
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 count_function_modes = torch._C._len_torch_function_stack
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+enter_autocast = torch.amp.autocast_mode._enter_autocast
 has_storage = torch._C._has_storage
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+# A graph module that writes its Python code only if it is run.
+lazy_module: Callable[[Any, fx.Graph], fx.GraphModule] = _LazyGraphModule
 # Within it, looking at a real tensor is no part of a trace.
 plain_tensors: Any = torch._C.DisableTorchFunction
+set_grad_enabled = torch._C._set_grad_enabled
 # Half the cost of `torch.empty_strided`, since it goes around the dispatcher.
 empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
 # A tensor on another's memory that autograd does not take for a view of it.
@@ -84,9 +90,89 @@ def is_fake(value: Any) -> bool:
     return isinstance(value, FakeTensor)
 
 
-def forget_value(fake: Any) -> None:
-    """Export leaves each constant in its fake tensor, which would keep it alive."""
-    fake.constant = None
+def is_plain_fake(value: Any) -> bool:
+    """Whether it is a strided fake tensor of which torch knows the layout, and no element."""
+    if type(value) is not FakeTensor or value.layout != torch.strided:
+        return False
+    return value.constant is None or not value.constant.numel()
+
+
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    """They tell, among much else, whether it is a lazy conjugate or negation."""
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+def fake_of(real: torch.Tensor, mode: Any) -> torch.Tensor:
+    """A fake tensor with the static layout of a real one."""
+    if type(real) not in (torch.Tensor, torch.nn.Parameter) or real.layout != torch.strided:
+        fake: Any = mode.from_tensor(real, static_shapes=True)
+        fake.constant = None  # which would keep the real one alive
+        return fake  # type: ignore[no-any-return]
+    meta = torch.empty(0, dtype=real.dtype, device="meta")
+    meta.set_(meta.untyped_storage(), real.storage_offset(), real.shape, real.stride())
+    fake = FakeTensor(mode, meta.requires_grad_(real.requires_grad), real.device)
+    if isinstance(real, torch.nn.Parameter):
+        fake._is_param = True
+    return fake  # type: ignore[no-any-return]
+
+
+def copy_fake(fake: Any) -> torch.Tensor:
+    """Another fake tensor of the same layout, without any arithmetic on its symbolic sizes."""
+    with plain_tensors(), torch._C._DisableTorchDispatch():
+        options = {"dispatch_device": True, "device_for_backend_keys": fake.fake_device}
+        copied = torch.Tensor._make_subclass(FakeTensor, fake, fake.requires_grad, **options)
+    vars(copied).update(vars(fake))
+    return copied
+
+
+def has_unbacked_sizes(value: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return value is not None and bool(free_unbacked_symbols(value))
+
+
+def current_tracer() -> Any:
+    """What records the graph of the export that is running."""
+    return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+
+
+def current_fake_mode() -> Any:
+    return torch._guards.detect_fake_mode()
+
+
+def node_of(fake: torch.Tensor, tracer: Any) -> fx.Node | None:
+    slot = proxy_tensor.get_proxy_slot(fake, tracer, None)
+    return None if slot is None else slot.proxy.node
+
+
+def bind_fake(fake: torch.Tensor, node: fx.Node, tracer: Any) -> None:
+    """Make a node the source of a fake tensor for all later ops."""
+    slot = proxy_tensor._ProxyTensor(fx.Proxy(node, tracer), None)
+    proxy_tensor.set_proxy_slot(fake, tracer, slot)
+
+
+def is_profiler_mark(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target.namespace == "profiler"
+
+
+def finish_trace(root: torch.nn.Module, graph: fx.Graph, fake_mode: Any) -> fx.GraphModule:
+    """Those of export's passes that decide what a graph computes.
+
+    They assert what was assumed of sizes that depend on data, take other sizes from the inputs, and
+    turn the blocks under `autocast` or `enable_grad` into calls of subgraphs.
+    """
+    from torch._export.passes.replace_autocast_with_hop_pass import replace_autocast_with_hop_pass
+    from torch._export.passes.replace_set_grad_with_hop_pass import replace_set_grad_with_hop_pass
+    from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+
+    has_autocast = bool(graph.find_nodes(op="call_function", target=enter_autocast))
+    module = lazy_module(root, graph)
+    insert_deferred_runtime_asserts(module, fake_mode.shape_env, "irloom", export=True)
+    if graph.find_nodes(op="call_function", target=set_grad_enabled):
+        module, _ = replace_set_grad_with_hop_pass(module, None)
+    if has_autocast:
+        module, _ = replace_autocast_with_hop_pass(module, None)
+    return module
 
 
 @contextlib.contextmanager
@@ -190,6 +276,27 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def numbers_as_text(applies: Callable[[], bool]) -> Iterator[None]:
+    """Where it `applies`, a symbolic number prints as its value, to which that ties the trace."""
+
+    def text_of(plain: type, symbol_text: Callable[[Any], str]) -> Callable[[Any], str]:
+        return lambda number: repr(plain(number)) if applies() else symbol_text(number)
+
+    with contextlib.ExitStack() as stack:
+        for kind, plain in (torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool):
+            stack.enter_context(_replaced(kind, "__repr__", text_of(plain, kind.__repr__)))
+        yield
+
+
+def _remove_exports_hook() -> None:
+    """An export of torch 2.11 that is cut short leaves a global hook, which holds its module."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy":
+            del hooks[key]
+
+
+@contextlib.contextmanager
 def export_confined(
     is_here: Callable[[], bool], is_compiling: Callable[[], bool]
 ) -> Iterator[None]:
@@ -212,8 +319,16 @@ def export_confined(
             if not is_here():
                 super().patch_method(*args, **kwargs)
 
+    extremes = max, min
+
     def either(traced: Any, plain: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (traced if is_here() else plain)(*args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # torch's `max` of an int and a float is a float, and Python's is one of the two.
+            is_mixed = len({isinstance(x, float | torch.SymFloat) for x in args}) > 1
+            is_traced = is_here() and not (is_mixed and plain in extremes)
+            return (traced if is_traced else plain)(*args, **kwargs)
+
+        return call
 
     # Export replaces three builtins with ones that treat tensors and ints in other ways.
     overridden = (builtins, "max"), (builtins, "min"), (math, "pow")
@@ -231,6 +346,7 @@ def export_confined(
         return answer()
 
     with contextlib.ExitStack() as stack:
+        stack.callback(_remove_exports_hook)
         stack.enter_context(_replaced(_symbolic_trace, "_Patcher", Patcher))
         stack.enter_context(_replaced(_trace, "_override_builtin_ops", override_builtins_here))
         # The functions stay the same objects, since Dynamo and `from` imports hold on to them.

@@ -12,6 +12,7 @@ from irloom._torch.capture.export import Export, Refusal
 from irloom._torch.capture.shapes import Dynamism
 from irloom._torch.capture.state.recorder import Shared, Unfollowed
 from irloom._torch.capture.tracing import failures, isolation
+from irloom._torch.capture.tracing.shortcuts import Retrace, Shortcuts
 from irloom._torch.capture.tracing.signals import Interrupted
 from irloom._torch.capture.tracing.trace import Call, Trace
 
@@ -32,7 +33,7 @@ class Exporter:
     """Exports the calls of one module, and remembers what it learns about how."""
 
     def __init__(self) -> None:
-        self._uncopied: set[int] = set()
+        self._shortcuts = Shortcuts()
         self.asks_for_grad_mode = False
 
     def export(self, call: Call, attempts: Sequence[Dynamism]) -> tuple[Export, Dynamism] | Failure:
@@ -55,15 +56,15 @@ class Exporter:
         has_filled_caches = False
         while True:
             with_gradients = self.asks_for_grad_mode and torch.is_grad_enabled()
-            trace = Trace(call, dynamism, self._uncopied, with_gradients)
+            trace = Trace(call, dynamism, self._shortcuts, with_gradients)
             try:
-                program = trace.export()
-            except Shared:
+                recording = trace.export()
+            except (Shared, Retrace):
                 continue
             except (Interrupted, Unfollowed, Exception) as error:  # a model may raise anything
                 return trace, error
             try:
-                export = Export(trace, program)
+                export = Export(trace, recording)
             except (Unfollowed, UnknownSize) as error:
                 return trace, error
             if torch.is_grad_enabled in export.getters and not self.asks_for_grad_mode:
@@ -98,7 +99,7 @@ def _failure(failed: Sequence[tuple[Trace, BaseException]]) -> Failure:
         if type(its_error) is type(error) and not _has_symbolic_numbers(each)
     )
     try:
-        wide = Refusal(widest, widest.traced[: len(leaves)], reason)
+        wide = Refusal(widest, widest.inputs.traced[: len(leaves)], reason)
     except UnknownSize:
         wide = Refusal(trace, leaves, reason)
     if not isinstance(error, Exception) or isolation.thread.has_asked:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graph_protocol._support import collector_paused, progress
 from irloom._torch.aten import Unsupported
 from irloom._torch.capture.attempts import Exporter, Failure
 from irloom._torch.capture.budget import Budget, Miss
@@ -126,7 +127,8 @@ class ExportCache:
     def _export(self, call: Call, miss: Miss, attempts: Sequence[Dynamism]) -> Failure | None:
         name, start = type(call.module).__name__, time.perf_counter()
         _log.info("Exporting %s: %s", name, miss.cause)
-        outcome = self._exporter.export(call, attempts)
+        with progress(f"Exporting {name}"), collector_paused():
+            outcome = self._exporter.export(call, attempts)
         if isinstance(outcome, Failure):
             if miss.cause == _HOOKS:
                 outcome.refusal.reason = outcome.wide.reason = (
@@ -136,17 +138,15 @@ class ExportCache:
             self._refuse(outcome.refusal)
             return outcome
         export, dynamism = outcome
-        traced = time.perf_counter()
-        export.compile(self.record.fuser, self.record.freeze)
-        self.record.fusion = export.graph.fusion
+        export.capture(self.record.fuser, self.record.freeze)
+        self.record.latest = export.graph
         self._exports = [export, *self._exports]
         self._recent = [export, *self._recent]
         self._history.note(call.flat)
         self._history.fix(call.flat, attempts[0], dynamism)
         self._budget.spend(miss)
         self._last_refusal.pop(miss.cause, None)
-        seconds = traced - start, time.perf_counter() - traced
-        _log.info("Exported %s in %.1f s, and compiled it in %.1f s", name, *seconds)
+        _log.info("Exported %s in %.1f s", name, time.perf_counter() - start)
         return None
 
     def _refuse(self, refusal: Refusal | None, replaced: Refusal | None = None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -32,21 +32,28 @@ class Conditions:
 
     It takes tensors of the right `kinds`. `hold_for_tensors` leaves out what concerns the numbers.
     With `is_layout_exact`, the trace has looked at strides or offsets, so those must match too.
+    The tensors at the positions `any_gaps` need only have their axes in row-major order.
     """
 
-    def __init__(self, traced: Sequence[Any], is_layout_exact: bool = False) -> None:
+    def __init__(
+        self, traced: Sequence[Any], is_layout_exact: bool = False, any_gaps: Collection[int] = ()
+    ) -> None:
         self.tensors = [n for n, x in enumerate(traced) if isinstance(x, torch.Tensor)]
         self.kinds = [kind_of(traced[n]) for n in self.tensors]
-        self.hold = _Writer(traced, is_layout_exact).function(with_numbers=True)
-        self.hold_for_tensors = _Writer(traced, is_layout_exact).function(with_numbers=False)
+        self.hold = _Writer(traced, is_layout_exact, any_gaps).function(with_numbers=True)
+        self.hold_for_tensors = _Writer(traced, is_layout_exact, any_gaps).function(
+            with_numbers=False
+        )
 
     def have_kinds(self, values: Sequence[Any]) -> bool:
         return [kind_of(values[n]) for n in self.tensors] == self.kinds
 
 
 class _Writer:
-    def __init__(self, traced: Sequence[Any], is_layout_exact: bool) -> None:
-        self._traced, self._is_layout_exact = traced, is_layout_exact
+    def __init__(
+        self, traced: Sequence[Any], is_layout_exact: bool, any_gaps: Collection[int]
+    ) -> None:
+        self._traced, self._is_layout_exact, self._any_gaps = traced, is_layout_exact, any_gaps
         self._source = Source("hold", "values")
         self._bound: set[Any] = set()
         # Where each symbol's value is found. Sizes come first, as they are the quickest to get.
@@ -73,7 +80,7 @@ class _Writer:
         given = ", ".join(f"values[{n}].shape" for n in tensors)
         source.require(f"[{given}] == [{', '.join(map(distinct.__getitem__, shapes))}]")
         for n, x in tensors.items():
-            source.require(self._layout(f"values[{n}]", x))
+            source.require(self._layout(n, x))
         for n, x in enumerate(self._traced):
             if with_numbers and isinstance(x, int | torch.SymInt):
                 source.require(f"values[{n}] == {self._expression(x)}")
@@ -101,7 +108,10 @@ class _Writer:
             if guard.free_symbols and guard.free_symbols.isdisjoint(ignored):
                 yield self._text(guard)
 
-    def _layout(self, name: str, x: torch.Tensor) -> str:
+    def _layout(self, position: int, x: torch.Tensor) -> str:
+        name = f"values[{position}]"
+        if position in self._any_gaps:
+            return f"{self._source.constant(is_row_major)}({name}.shape, {name}.stride())"
         if self._is_layout_exact:
             offset = self._expression(x.storage_offset())
             strides = self._tuple(x.stride())
@@ -158,3 +168,14 @@ def arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[
             order.append((axis, stride == expected))
             expected = stride * size
     return order
+
+
+def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether each axis steps over all of the next, with or without a gap. The last has none."""
+    least = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1:
+            if stride < least or (least == 1 and stride != 1):
+                return False
+            least = stride * size
+    return True

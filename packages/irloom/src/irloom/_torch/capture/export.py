@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from irloom._torch import private
 from irloom._torch.aten import Unsupported
@@ -20,6 +18,7 @@ from irloom._torch.capture.state.guard import Bound, StateGuard
 from irloom._torch.capture.state.patterns import Pattern, Weight, signature
 from irloom._torch.capture.state.recorder import Unfollowed
 from irloom._torch.capture.structure import builder, matcher
+from irloom._torch.capture.tracing.tape import Recording
 from irloom._torch.capture.tracing.trace import Call, Trace
 from irloom._torch.regions.rewrite import Fuser
 
@@ -63,7 +62,7 @@ class Refusal(Scope):
     """Calls that run unfused, without another try at exporting them."""
 
     def __init__(self, trace: Trace, traced: Sequence[Any], reason: str) -> None:
-        super().__init__(trace, trace.guard(), Conditions(traced))
+        super().__init__(trace, trace.guard(), Conditions(traced, False, trace.inputs.any_gaps))
         self.reason = reason
 
     def covers(self, call: Call) -> bool:
@@ -85,8 +84,8 @@ class Export(Scope):
     attributes.
     """
 
-    def __init__(self, trace: Trace, program: ExportedProgram) -> None:
-        self._module, self._constants, self._weights, self._frozen = _lifted(trace, program)
+    def __init__(self, trace: Trace, recording: Recording) -> None:
+        self._module, self._constants, self._weights, self._frozen = _lifted(trace, recording)
         used = set(self._weights)
         self._checked = self._weights + [
             x for x in trace.recorder.weights.values() if x.signature and x not in used
@@ -94,11 +93,10 @@ class Export(Scope):
         count = len(trace.call.flat.leaves)
         names = list(trace.dynamism.attributes)
         self.numbers = [trace.numbers[name] for name in names if name in trace.numbers]
-        values = trace.traced[:count] + [
-            x for name, x in zip(names, trace.traced[count:], strict=True) if name in trace.numbers
-        ]
-        state = trace.guard([*self._checked, *self.numbers])
-        super().__init__(trace, state, Conditions(values, trace.operands.reads_layout))
+        attributes = dict(zip(names, trace.inputs.traced[count:], strict=True))
+        values = trace.inputs.traced[:count] + [attributes[x] for x in names if x in trace.numbers]
+        conditions = Conditions(values, trace.reads_layout, trace.inputs.any_gaps)
+        super().__init__(trace, trace.guard([*self._checked, *self.numbers]), conditions)
         self.match = matcher(self.skeleton)
         self._build = builder(trace.results, len(trace.call.flat.objects))
         self._assigned = [(each.table, each.key) for each in trace.assignments]
@@ -109,8 +107,9 @@ class Export(Scope):
         self._known_weights = Recognizer(any_sizes=False)
         self._known_inputs = Recognizer(any_sizes=True)
 
-    def compile(self, fuser: Fuser, freeze: bool) -> None:
+    def capture(self, fuser: Fuser, freeze: bool) -> None:
         self.graph = CapturedGraph(self._module, fuser, self._frozen if freeze else ())
+        del self._module, self._frozen
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Export:
         clone: Any = super().__deepcopy__(memo)
@@ -174,30 +173,25 @@ def _learn(recognizer: Recognizer, tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _lifted(
-    trace: Trace, program: ExportedProgram
+    trace: Trace, recording: Recording
 ) -> tuple[fx.GraphModule, list[Any], list[Weight], list[fx.Node]]:
-    """A program's graph without the inputs that it does not use.
+    """A trace's graph, with its inputs in the order that `Export` gives them in.
 
     With it come its constants, the patterns of its weights, and the placeholders to freeze.
     """
-    graph, recorder = program.graph, trace.recorder
+    graph, recorder = recording.module.graph, trace.recorder
+    placeholders = graph.find_nodes(op="placeholder")
+    inputs = placeholders[len(recording.tensors) :]
     constants: dict[fx.Node, Any] = {}
     weights: dict[fx.Node, Weight] = {}
-    inputs = []
-    specs = program.graph_signature.input_specs
-    for node, spec in zip(graph.find_nodes(op="placeholder"), specs, strict=True):
-        if spec.kind is InputKind.USER_INPUT:
-            inputs.append(node)
-        elif node.users:
-            target = str(spec.target)
-            real = trace.weights[target] if target in trace.weights else program.constants[target]
-            if id(real) in trace.operands.aliases:
-                _bypass_users(node, aten.alias.default)
-            if pattern := trace.operands.aliases.get(id(real)) or recorder.weights.get(id(real)):
-                weights[node] = pattern
-                private.forget_value(node.meta["val"])
-            else:
-                constants[node] = real
+    for node, tensor in zip(placeholders, recording.tensors, strict=False):
+        if pattern := recorder.weights.get(id(tensor)):
+            weights[node] = pattern
+        else:
+            constants[node] = tensor
+    if weights:
+        for node in constants:
+            next(iter(weights)).prepend(node)
 
     count = len(trace.call.flat.leaves)
     reals = [*trace.call.flat.leaves, *trace.dynamism.attributes.values()]
@@ -205,26 +199,17 @@ def _lifted(
         if type(real) is float:
             _bypass_users(node, aten.item.default)
             node.meta["val"] = real
-    names = trace.dynamism.attributes
-    inputs[count:] = [
-        x for x, name in zip(inputs[count:], names, strict=True) if name in trace.numbers
-    ]
+    for node, name in zip(inputs[count:], trace.dynamism.attributes, strict=True):
+        if name not in trace.numbers:
+            graph.erase_node(node)
 
     if inspected := {node for node, pattern in weights.items() if pattern.values is not None}:
         for node in inspected & written_inputs(graph):
             raise Unfollowed(f"forward reads the values of {weights[node].name}, and changes them")
 
-    lifted = fx.Graph()
-    copies = {node: lifted.placeholder(node.name) for node in (*constants, *weights, *inputs)}
-    for node, placeholder in copies.items():
-        placeholder.meta = dict(node.meta)
-    for node in graph.nodes:
-        if node.op != "placeholder":
-            copies[node] = lifted.node_copy(node, copies.__getitem__)
     assigned: set[Pattern] = {each.old for each in trace.assignments}
-    frozen = [copies[x] for x in (*constants, *weights) if weights.get(x) not in assigned]
-    module = fx.GraphModule(program.graph_module, lifted)
-    return module, list(constants.values()), list(weights.values()), frozen
+    frozen = [x for x in (*constants, *weights) if weights.get(x) not in assigned]
+    return recording.module, list(constants.values()), list(weights.values()), frozen
 
 
 def _bypass_users(node: fx.Node, op: Any) -> None:

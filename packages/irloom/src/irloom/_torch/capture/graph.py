@@ -9,23 +9,52 @@ import torch
 from torch import fx
 
 import fx_analysis as fa
+from gpu_vectorize._internal import planning_lock
+from graph_protocol._support import collector_paused, progress
 from irloom._torch import private
 from irloom._torch.regions import guards
-from irloom._torch.regions.rewrite import FROZEN, Fuser, Fusion
+from irloom._torch.regions.rewrite import FROZEN, Fuser, Fusion, copied
 
 _address = torch.Tensor.data_ptr
 
 
 class CapturedGraph:
-    """`forward` takes the weights, and then the other inputs. `frozen` are placeholders."""
+    """A graph that takes the weights, and then the other inputs. `frozen` are placeholders.
+
+    It is fused when it is first needed.
+    """
 
     def __init__(self, module: fx.GraphModule, fuser: Fuser, frozen: Collection[fx.Node]) -> None:
+        self._module: fx.GraphModule | None = module
+        self._fuser, self._fusion = fuser, Fusion(fuser)
         for node in set(frozen) - written_inputs(module.graph) if frozen else ():
             node.meta[FROZEN] = True
-        self.fusion = Fusion(fuser)
-        self.forward = self.fusion.fuse(module).forward
-        for planner in self.fusion.planners:
+        self.forward: Callable[..., Any] = self._fuse_and_run
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CapturedGraph:
+        return self  # it holds no weights
+
+    def fuse(self) -> None:
+        if self._module is None:
+            return
+        with planning_lock(), progress("Choosing the regions to fuse"), collector_paused():
+            if self._module is None:  # another thread has done it
+                return
+            # A timeout may strike at any line, and must leave the graph whole for the next call.
+            fusion = Fusion(self._fuser)
+            self.forward = fusion.fuse(copied(self._module)).forward
+            self._fusion, self._module = fusion, None
+
+    def compile(self) -> Fusion:
+        """Have kernels for the sizes that were traced, unless a call has brought others."""
+        self.fuse()
+        for planner in self._fusion.planners:
             planner.prepare()
+        return self._fusion
+
+    def _fuse_and_run(self, *inputs: Any) -> Any:
+        self.fuse()
+        return self.forward(*inputs)
 
 
 def written_inputs(graph: fx.Graph) -> set[fx.Node]:

@@ -18,7 +18,7 @@ from irloom._torch.capture.program import FusedProgram
 from irloom._torch.capture.record import Record
 from irloom._torch.capture.shapes import given_shapes
 from irloom._torch.capture.structure import Flattener
-from irloom._torch.capture.tracing import isolation
+from irloom._torch.capture.tracing import failures, isolation
 from irloom._torch.capture.tracing.trace import Call
 from irloom._torch.capture.twins import Family, Twin
 from irloom._torch.regions.explain import explain
@@ -77,17 +77,18 @@ class FusedModule(nn.Module):
     @property
     def kernels(self) -> list[Kernel]:
         """The distinct kernels compiled so far."""
+        _record(self).fusion()
         return _record(self).fuser.kernels
 
     @property
     def regions(self) -> list[Region]:
         """The distinct fused regions of the latest graph."""
-        return _record(self).fusion.regions
+        return _record(self).fusion().regions
 
     @property
     def unfused(self) -> list[Unfused]:
         """The latest graph's ops that are left to torch, with the reasons. Views are not listed."""
-        return list(_record(self).fusion.unfused)
+        return list(_record(self).fusion().unfused)
 
     def explain(self) -> str:
         """What was fused, what was not, and why any calls so far ran eagerly."""
@@ -126,10 +127,7 @@ def _export_example(fused: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
     try:
         call = Call(module, vars(module).get("forward"), flat.flatten((args, kwargs)), flat)
     except Unsupported as reason:
-        raise InputError(
-            f"torch.export cannot trace {type(module).__name__}: {reason}. "
-            'Try torch.compile(model, backend="irloom")'
-        ) from None
+        raise InputError(failures.explanation(type(module).__name__, reason)) from None
     is_strided = all(getattr(x, "layout", torch.strided) == torch.strided for x in flat.leaves)
     if isolation.refusal() or not is_strided:
         return  # each call will say why it runs unfused
@@ -140,6 +138,13 @@ def _export_example(fused: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
         if failure.error:
             raise InputError(failure.refusal.reason) from failure.error
         cache.record.fallbacks[failure.refusal.reason] = None
+    elif not _generates(module):
+        cache.record.fusion()
+
+
+def _generates(module: Any) -> bool:
+    """`generate` calls `forward` with other arguments, so the example's graph may never run."""
+    return callable(getattr(type(module), "generate", None))
 
 
 # Pickles without a version name these two functions.

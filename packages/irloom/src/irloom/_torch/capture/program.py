@@ -43,7 +43,8 @@ class FusedProgram:
         self._addresses: list[int] = []
         frozen = placeholders[: len(names)] if record.freeze else ()
         captured = CapturedGraph(fx.GraphModule(self.unlifted, graph), record.fuser, frozen)
-        self._forward, record.fusion = captured.forward, captured.fusion
+        captured.compile()
+        self._forward, record.latest = captured.forward, captured
 
     def program(self) -> ExportedProgram:
         """The program, with the weights that it has now."""

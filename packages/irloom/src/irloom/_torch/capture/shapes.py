@@ -50,7 +50,8 @@ class History:
         def entry(n: int, least_size: int, with_numbers: bool) -> Any:
             x, path = flat.leaves[n], flat.paths[n]
             if not isinstance(x, torch.Tensor):
-                counts_tokens = is_decoding and n in flat.cached and type(x) is int
+                is_count = n in flat.cached and type(x) is int and not path.endswith("window")
+                counts_tokens = is_decoding and is_count
                 is_free = with_numbers and (path, -1, 0) in varied and self._may_vary(path, x)
                 return Dim.AUTO if counts_tokens or is_free else None
             axes = {axis for axis in range(x.ndim) if (path, x.ndim, axis) in varied}
@@ -59,12 +60,10 @@ class History:
             elif _is_text(x):
                 # Tokens and their masks come in all sizes, but a step of decoding has one token.
                 axes = {0} if is_decoding and x.shape[1] == 1 else {0, 1}
-            elif (
-                x.ndim > 2 and x.shape[:2] in texts
-            ):  # such as an encoder's output, beside its mask
+            elif x.ndim > 2 and x.shape[:2] in texts:
+                # Such as an encoder's output, beside its mask.
                 axes |= {0, 1}
-            least = least_size if x.is_contiguous() else 2
-            return {axis: Dim.AUTO for axis in sorted(axes) if x.shape[axis] >= least} or None
+            return {axis: Dim.AUTO for axis in sorted(axes) if x.shape[axis] >= least_size} or None
 
         def dynamism(least_size: int, with_numbers: bool) -> Dynamism:
             leaves = [entry(n, least_size, with_numbers) for n in range(len(flat.leaves))]

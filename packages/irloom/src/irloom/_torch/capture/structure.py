@@ -10,6 +10,7 @@ decoding step has a hundred leaves and little time.
 from __future__ import annotations
 
 import enum
+import re
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -66,26 +67,27 @@ def _cache_classes() -> tuple[type, ...]:
 class Flattener:
     """The leaves are the tensors, ints and floats. A tensor that is met twice is one leaf.
 
-    `paths` say where each leaf was found. `objects` are the caches so far, and `cached` the
-    positions of the leaves inside them. `code` has the functions and the classes that were met.
+    `paths` say where each leaf was found. `objects` are the caches so far. `cached` has the role of
+    each leaf inside them, by its position: the layers of one class in one cache have the same role.
+    `code` has the functions and the classes that were met.
     """
 
     def __init__(self, objects: Sequence[Any] = ()) -> None:
         self.leaves: list[Any] = []
         self.paths: list[str] = []
         self.objects = list(objects)
-        self.cached: set[int] = set()
+        self.cached: dict[int, Hashable] = {}
         self.code: list[Any] = []
         self._positions: dict[int, int] = {}
         self._opened: set[int] = set()
 
-    def flatten(self, x: Any, path: str = "", in_cache: bool = False) -> Hashable:
+    def flatten(self, x: Any, path: str = "", role: Hashable = None) -> Hashable:
         kind = _SYMBOLIC.get(type(x), type(x))
         if isinstance(x, torch.Tensor):
             position = self._positions.setdefault(id(x), len(self.leaves))
-            return self._leaf(_Leaf(torch.Tensor, position), x, path, in_cache)
+            return self._leaf(_Leaf(torch.Tensor, position), x, path, role)
         if kind is int or kind is float or isinstance(x, torch.SymBool):
-            return self._leaf(_Leaf(kind, len(self.leaves)), x, path, in_cache)
+            return self._leaf(_Leaf(kind, len(self.leaves)), x, path, role)
         if isinstance(x, _PLAIN):
             if callable(x):
                 self.code.append(x)
@@ -97,17 +99,17 @@ class Flattener:
         children, context = node.flatten_fn(x)
         keys = context if kind is dict else range(len(children))
         parts = [
-            self.flatten(child, f"{path}[{key!r}]", in_cache)
+            self.flatten(child, f"{path}[{key!r}]", role)
             for key, child in zip(keys, children, strict=True)
         ]
         return _Node(node.type, tuple(parts), repr(context), context)
 
-    def _leaf(self, leaf: _Leaf, x: Any, path: str, in_cache: bool) -> _Leaf:
+    def _leaf(self, leaf: _Leaf, x: Any, path: str, role: Hashable) -> _Leaf:
         if leaf.position == len(self.leaves):
             self.leaves.append(x)
             self.paths.append(path)
-        if in_cache:
-            self.cached.add(leaf.position)
+        if role:
+            self.cached[leaf.position] = role
         return leaf
 
     def _open(self, x: Any, path: str) -> _Object:
@@ -117,8 +119,9 @@ class Flattener:
             return _Object(type(x), number, None)
         self._opened.add(number)
         self.code.append(type(x))
+        role: Any = type(x), re.sub(r"\[\d+\]$", "", path)
         attributes = [
-            (name, self.flatten(y, f"{path}.{name}", True)) for name, y in vars(x).items()
+            (name, self.flatten(y, f"{path}.{name}", role)) for name, y in vars(x).items()
         ]
         return _Object(type(x), number, tuple(attributes))
 

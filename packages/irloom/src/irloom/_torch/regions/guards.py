@@ -36,6 +36,11 @@ def obstacle(arguments: Sequence[Any]) -> str | None:
     return None
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether kernels can read a tensor."""
+    return type(tensor) in _PLAIN_TYPES and _is_plain_memory(tensor)
+
+
 def _is_plain_memory(tensor: torch.Tensor) -> bool:
     return (
         tensor.layout == torch.strided

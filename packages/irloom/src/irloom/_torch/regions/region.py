@@ -19,6 +19,7 @@ from gpu_vectorize._internal import (
     Weights,
     Work,
 )
+from graph_protocol._support import collector_paused, progress
 from irloom._torch.aten import Spec, Unsupported, trace
 from irloom._torch.regions import devices, guards
 from irloom._torch.regions.binding import Interface, RegionCall, program_of
@@ -143,6 +144,10 @@ class _RegionExecutable(Executable[_Key, _Run]):
             return Traced(Program([], []), lambda _: reason)
         # While gradients are recorded, an earlier op may have saved a tensor that seems dead.
         return program_of(traced, () if context.records_gradients else planner.dead)
+
+    def _compile(self, signature: Signature, speculate: bool) -> Any:
+        with progress("Compiling kernels"), collector_paused():
+            return super()._compile(signature, speculate)
 
     def wrap(self, plan: BoundPlan, interface: Interface | str) -> _Run:
         eagerly = self._planner.eagerly

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 import fx_analysis as fa
 from gpu_vectorize._internal import Weights
 from irloom._torch.aten import op_name
+from irloom._torch.private import lazy_module
 from irloom._torch.regions.cleanup import drop_idle_nodes
 from irloom._torch.regions.dropout import split_dropouts
 from irloom._torch.regions.examples import example
@@ -80,7 +81,7 @@ class Fusion:
         bodies = {}
         for name, child in list(fused.named_children()):
             if isinstance(child, fx.GraphModule) and hasattr(module, name):
-                setattr(fused, name, self.fuse(fx.GraphModule(child, _copied(child.graph))))
+                setattr(fused, name, self.fuse(copied(child)))
             elif isinstance(child, fx.GraphModule):
                 bodies[name] = child
         graphs = {name: body.graph for name, body in bodies.items()}
@@ -111,10 +112,11 @@ class Fusion:
         return planner
 
 
-def _copied(graph: fx.Graph) -> fx.Graph:
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    return copy
+def copied(module: fx.GraphModule) -> fx.GraphModule:
+    """A module with a graph of its own, for a pass to change."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    return lazy_module(module, graph)
 
 
 def _ops(graph: fx.Graph) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ class Action(enum.Enum):
     WRITE_ATTRIBUTE = enum.auto()  # of any name, if the step has none
     WRITE_ITEMS = enum.auto()
     ASK_TYPE = enum.auto()  # the load of a local variable `x` in `type(x)`
+    ASK_CLASS = enum.auto()  # of any value, in a way whose answer cannot be changed
 
 
 class Step(NamedTuple):
@@ -58,6 +59,8 @@ def steps_of(code: types.CodeType) -> dict[int, Step]:
 
 def _step(code: types.CodeType, instructions: Sequence[dis.Instruction], n: int) -> Step | None:
     op, name = instructions[n].opname, instructions[n].argval
+    if op == "MATCH_CLASS" or (op in _LOAD_ATTRIBUTE and name in ("__class__", "isscalar")):
+        return Step(Action.ASK_CLASS, "" if op == "MATCH_CLASS" else name)
     if op in _LOAD_ATTRIBUTE or op == "IMPORT_FROM" or (op == "LOAD_CONST" and type(name) is str):
         return Step(Action.MENTION, name)
     if op == "LOAD_DEREF" and name in code.co_freevars:

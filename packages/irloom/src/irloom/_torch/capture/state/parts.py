@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from irloom._torch.capture.state.authors import Author, author_of_class
-from irloom._torch.capture.state.patterns import Getter, builtin_base, has_value
+from irloom._torch.capture.state.patterns import Getter, builtin_base, has_value, once_per_class
 
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 IMMUTABLE = (
@@ -85,6 +85,7 @@ def fields_of(x: Any) -> dict[str, Getter]:
     return fields
 
 
+@once_per_class
 def slots_of(kind: type) -> dict[str, Any]:
     return {
         name: member

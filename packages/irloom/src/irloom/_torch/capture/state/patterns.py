@@ -14,12 +14,14 @@ An object that is reached along two paths has one pattern, and must still be one
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+_T = TypeVar("_T")
 Getter: TypeAlias = Callable[[Any], Any]
 
 
@@ -149,6 +151,11 @@ def contents_of(container: Any) -> tuple[list[Any], list[Any]]:
     return [], list(base.__iter__(container))
 
 
+def once_per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    return functools.lru_cache(1024)(function)
+
+
+@once_per_class
 def builtin_base(kind: type) -> Any:
     """The nearest class that is built into Python, which decides how instances are laid out."""
     return next(base for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE)

@@ -34,6 +34,7 @@ from irloom._torch.capture.state.patterns import (
     is_same,
 )
 from irloom._torch.capture.state.recorder import Recorder, Unfollowed
+from irloom._torch.capture.state.watcher import unwatched
 from irloom._torch.private import plain_tensors
 
 # transformers installs hooks in the first call that asks for hidden states. They act only within a
@@ -89,7 +90,7 @@ class _Attributes(dict[str, Any]):
     def use(self, key: _Key) -> None:
         if (name := str(key)) not in self.given:
             self.given[name] = None
-            self[key] = self.given[name] = self.replica.attribute(self.table, name)
+            self[key] = self.given[name] = unwatched(self.replica.attribute, self.table, name)
 
     def use_all(self) -> None:
         if not self.table.is_closed or len(self.given) < len(self.table.keys):

@@ -62,16 +62,25 @@ def unwatched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class Watcher:
-    """`checks` maps the code of a function to what must be asked of its frame when it is called."""
+    """`checks` maps the code of a function to what must be asked of its frame when it is called.
+
+    `on_control_flow` is called before `torch.cond` or one of its kin runs. `has_asked_class` tells
+    whether the user's code may have seen that a symbolic number is no int or float.
+    """
 
     def __init__(
-        self, recorder: Recorder, checks: dict[types.CodeType, Callable[[types.FrameType], None]]
+        self,
+        recorder: Recorder,
+        checks: dict[types.CodeType, Callable[[types.FrameType], None]],
+        on_control_flow: Callable[[], None],
     ) -> None:
-        self._recorder, self._checks = recorder, checks
+        self._recorder, self._checks, self._on_control_flow = recorder, checks, on_control_flow
+        self.has_asked_class = False
         self._thread = threading.get_ident()
         self._foreign: types.FrameType | None = None  # all that this frame calls is ignored
         self._after: Callable[[], None] | None = None  # runs once the current instruction has
         self._snapshots: dict[Pattern, tuple[object, list[Any], list[Any]]] = {}
+        self._followers: dict[int, tuple[types.CodeType, Callable[..., Any]]] = {}
         self._stand_ins = {
             "getattr": functools.partial(self._look_up, getattr),
             "hasattr": functools.partial(self._look_up, hasattr),
@@ -92,6 +101,7 @@ class Watcher:
                 raise RuntimeError("a debugger or an interruption stopped it from being watched")
         finally:
             sys.settrace(previous)
+            self._followers.clear()
             if collects:
                 gc.enable()
             self._finish_instruction()
@@ -111,10 +121,11 @@ class Watcher:
                 self._recorder.mention(code.co_name)
                 if code.co_name in ("__getattr__", "__getattribute__") and code.co_argcount == 2:
                     self._recorder.mention(frame.f_locals[code.co_varnames[1]])
-            frame.f_trace, frame.f_trace_lines = self._on_instruction, False
+            frame.f_trace, frame.f_trace_lines = self._follower(code), False
             frame.f_trace_opcodes = True
-            return self._on_instruction
+            return frame.f_trace
         if private.is_control_flow(str(module)):
+            self._on_control_flow()
             with private.plain_tensors():
                 self._read_branches(frame)
             return self._ignore(frame)
@@ -140,13 +151,25 @@ class Watcher:
                     elif step.action is Action.MENTION:
                         self._recorder.mention(step.name)
 
-    def _on_instruction(self, frame: types.FrameType, event: str, argument: Any) -> Any:
-        if self._after is not None:
-            self._finish_instruction()
-        if event == "opcode" and (step := steps_of(frame.f_code).get(frame.f_lasti)):
-            with private.plain_tensors():
-                self._take(step, frame)
-        return self._on_instruction
+    def _follower(self, code: types.CodeType) -> Callable[..., Any]:
+        """What is told of each instruction of some code. Layers run the same code many times."""
+        if id(code) in self._followers:
+            return self._followers[id(code)][1]
+        steps = dict(steps_of(code))
+
+        def on_instruction(frame: types.FrameType, event: str, argument: Any) -> Any:
+            if self._after is not None:
+                self._finish_instruction()
+            if frame.f_lasti in steps and event == "opcode":
+                step = steps[frame.f_lasti]
+                with private.plain_tensors():
+                    self._take(step, frame)
+                if step.action is Action.MENTION:  # which holds from now on
+                    del steps[frame.f_lasti]
+            return on_instruction
+
+        self._followers[id(code)] = code, on_instruction
+        return on_instruction
 
     def _finish_instruction(self) -> None:
         after, self._after = self._after, None
@@ -174,6 +197,8 @@ class Watcher:
             self._protect(step)
         elif action is Action.ASK_TYPE:
             self._show_real_type(frame, name)
+        elif action is Action.ASK_CLASS and is_users:
+            self.has_asked_class = True
 
     def _read_global(self, step: Step, frame: types.FrameType, is_users: bool) -> None:
         name = step.name

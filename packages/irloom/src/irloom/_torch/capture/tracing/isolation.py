@@ -53,7 +53,10 @@ def turn_to_export() -> Any:
 def exporting() -> Iterator[None]:
     try:
         thread.is_exporting, thread.has_asked = True, False
-        with private.export_confined(lambda: thread.is_exporting, _is_compiling):
+        with (
+            private.export_confined(lambda: thread.is_exporting, _is_compiling),
+            private.numbers_as_text(_is_user_formatting),
+        ):
             yield
     finally:
         thread.is_exporting = False
@@ -75,6 +78,11 @@ def _is_compiling() -> bool:
         thread.has_asked = True
         return False
     return not frame.f_globals["__name__"].startswith(_EAGER_MODULES)
+
+
+def _is_user_formatting() -> bool:
+    """The user's code may make a key of a number. Libraries put numbers only in their messages."""
+    return thread.is_exporting and author_of_globals(sys._getframe(2).f_globals) is Author.USER
 
 
 def _is_not_exporting(record: logging.LogRecord) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,41 +10,53 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from irloom._torch import private
-from irloom._torch.capture.state.patterns import Weight
 from irloom._torch.capture.state.recorder import Recorder, Unfollowed
 from irloom._torch.capture.state.watcher import unwatched
+from irloom._torch.capture.tracing.inputs import Inputs
+from irloom._torch.capture.tracing.replay import Replay
 from irloom._torch.capture.tracing.signals import HeldSignals
+from irloom._torch.capture.tracing.tape import Tape
 from irloom._torch.private import pytree
+from irloom._torch.regions import guards
 
 _DATA: Any = torch.Tensor.data
+# What a tensor tells of itself without any op, and whatever its strides.
+_QUERIES = frozenset({"device", "dim", "dtype", "is_floating_point", "ndim", "shape", "size"})
+_CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 
 
 class Operands(TorchFunctionMode):
     """Puts a traced tensor in the place of each real one in the state.
 
     Only `tolist` and `numpy` see a real tensor's values, which are then guarded. `traced` has the
-    traced tensors of the module's weights, by the ids of the real ones. Any other tensor becomes a
-    constant of the program: `aliases` has the pattern of each such constant, by its id.
+    traced tensors so far, by the ids of the real ones.
     """
 
-    def __init__(self, recorder: Recorder, signals: HeldSignals) -> None:
+    def __init__(
+        self, recorder: Recorder, signals: HeldSignals, inputs: Inputs, tape: Tape, replay: Replay
+    ) -> None:
         super().__init__()
-        self._recorder, self._signals = recorder, signals
+        self._recorder, self._signals, self._inputs = recorder, signals, inputs
+        self._tape, self._replay = tape, replay
         self.traced: dict[int, torch.Tensor] = {}
-        self.used: dict[int, torch.Tensor] = {}  # the alias of each real tensor, by that one's id
-        self.aliases: dict[int, Weight] = {}
         self.reads_layout = False
 
     def stand_in(self, x: Any) -> Any:
-        if id(x) in self.traced:
-            return self.traced[id(x)]
-        if id(x) not in self._recorder.weights:
-            return x
-        if id(x) not in self.used:
-            with private.untraced():
-                alias = self.used[id(x)] = x.detach()
-            self.aliases[id(alias)] = self._recorder.weights[id(x)]
-        return torch.ops.aten.alias.default(self.used[id(x)])
+        if id(x) in self._recorder.weights and id(x) not in self.traced:
+            self.add_weights([x])
+        return self.traced.get(id(x), x)
+
+    def add_weights(self, reals: Iterable[torch.Tensor]) -> None:
+        """Any other kind of tensor is left to torch, which makes it a constant."""
+        with private.untraced():
+            for real in reals:
+                if id(real) not in self.traced and guards.is_plain(real):
+                    self.traced[id(real)] = self._tape.add_weight(real)
+
+    def before_control_flow(self) -> None:
+        """Dynamo traces the branches of `torch.cond`, and their ops do not come by here."""
+        self._replay.stop()
+        self._inputs.depend_on_gaps(self._inputs.traced)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -61,13 +74,20 @@ class Operands(TorchFunctionMode):
         if getattr(func, "__self__", None) is _DATA:
             if name == "__set__":
                 raise Unfollowed(f"forward changes {self._name_of(args[0])}.data")
-            func = torch.Tensor.detach  # a trace loses track of `data`
+            func, name = torch.Tensor.detach, "detach"  # a trace loses track of `data`
+        elif name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in _QUERIES and private.is_fake(args[0]):
+            with private.plain_tensors():
+                return func(*args, **kwargs)
         if name in ("tolist", "numpy", "__array__") and id(args[0]) in self._recorder.weights:
             with private.untraced():
                 self._recorder.weights[id(args[0])].values = args[0].tolist()
                 return func(args[0].clone(), *args[1:], **kwargs)
-        if any(id(x) in self._recorder.weights for x in pytree.arg_tree_leaves(*args, **kwargs)):
+        operands = _tensors_in((*args, *kwargs.values()))
+        if any(id(x) in self._recorder.weights for x in operands):
             args, kwargs = pytree.tree_map(self.stand_in, (args, kwargs))
+        self._inputs.depend_on_gaps(_whose_gaps_matter(name, func, operands, kwargs))
         if name in ("stride", "storage_offset"):
             self.reads_layout = True
         elif name.startswith("squeeze"):
@@ -75,14 +95,32 @@ class Operands(TorchFunctionMode):
         elif func is nn.functional.linear and _has_static_features(*args):
             # Its sizes follow from its operands', but torch asks on the way if the batch is 1.
             with private.without_guards(args[0]):
-                return func(*args, **kwargs)
-        return func(*args, **kwargs)
+                return self._replay.call(name, func, args, kwargs)
+        return self._replay.call(name, func, args, kwargs)
 
     def _name_of(self, tensor: torch.Tensor) -> str:
         for real, pattern in self._recorder.weights.items():
             if real == id(tensor) or self.traced.get(real) is tensor:
                 return pattern.name
         return "a tensor's"
+
+
+def _tensors_in(arguments: Iterable[Any]) -> list[Any]:
+    tensors = []
+    for x in arguments:
+        if isinstance(x, torch.Tensor):
+            tensors.append(x)
+        elif isinstance(x, list | tuple | dict):
+            tensors += _tensors_in(x.values() if isinstance(x, dict) else x)
+    return tensors
+
+
+def _whose_gaps_matter(name: str, func: Any, operands: list[Any], kwargs: Any) -> list[Any]:
+    if name == "numel" or (func in _CONCATENATIONS and "out" not in kwargs):
+        return []
+    if func is nn.functional.scaled_dot_product_attention and "query" not in kwargs:
+        return operands[:1]  # the result is laid out as the query is
+    return operands
 
 
 def _has_static_features(x: Any = None, *weights: Any) -> bool:
