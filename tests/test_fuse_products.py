@@ -1,10 +1,8 @@
 """Products, convolutions and attention against eager in float64, with operands at guard pages."""
 
 import ctypes
-import dataclasses
 import math
 import mmap
-import re
 from unittest import mock
 
 import pytest
@@ -18,28 +16,17 @@ from torch.nn import functional as F
 import irloom
 from fuser_checks import assert_fuses, assert_like_eager, assert_same_layouts, fuse
 from gpu_vectorize._internal import Compiler, Cpu, host
-from gpu_vectorize._targets.cpu import PROCESSORS
-from gpu_vectorize._targets.cpu.gemm import microkernel
 from gpu_vectorize._targets.cpu.lowering import nodes, winograd
-from gpu_vectorize._targets.cpu.native import jit
-from gpu_vectorize._targets.cpu.processor import Processor
 from irloom._torch.regions import devices
 from irloom._torch.regions.rewrite import FROZEN, Fusion
+from processors import WIDE
 
 SIZES = st.sampled_from([5, 1, 2, 4, 7, 16, 17, 33, 70, 130])
 SMALL = st.sampled_from([2, 1, 3])
 ORDERS = st.sampled_from(["contiguous", "transposed", "gaps"])
 
 
-@dataclasses.dataclass(frozen=True)
-class WideRegisters(Processor):
-    """This processor, with the register tiles of AVX-512. LLVM splits the vectors."""
-
-    vector_bits = 512
-    register_tiles = PROCESSORS["x86-64-v4"].register_tiles
-
-
-PROCESSOR = st.sampled_from([host(), host(), WideRegisters(*dataclasses.astuple(host()))])
+PROCESSOR = st.sampled_from([host(), host(), WIDE])
 COMPILERS = {}
 
 
@@ -150,7 +137,7 @@ def test_convolution(data, rank, batch, groups):
 def test_a_convolution_stores_into_the_padded_input_of_the_next(batch):
     model = nn.Sequential(
         *(nn.Conv2d(3, 20, 3), nn.ReLU(), nn.Conv2d(20, 70, 1), nn.Tanh()),
-        nn.Conv2d(70, 70, 3, padding=(1, 2), groups=70),
+        nn.Conv2d(70, 8, 3, padding=(1, 2)),
     )
     x = guarded(randn(batch, 3, 7, 61))
     fused = irloom.fuse(model, (x,), freeze=True)
@@ -248,21 +235,6 @@ def test_every_change_to_a_weight_is_seen_unless_it_is_frozen():
     assert_like_eager(shared, model, x)
     model.weight = nn.Parameter(randn(40, 40))
     assert_like_eager(frozen, model, x)
-
-
-@pytest.mark.parametrize(
-    ("name", "instruction"), [("x86-64-v4", "vfmadd231ps"), ("aarch64", "fmla")]
-)
-def test_the_microkernel_keeps_its_sums_in_registers(name, instruction):
-    processor = PROCESSORS[name]
-    width, rows = max(processor.register_tiles.items())
-    shapes = microkernel.Shapes(width, rows, (4,))
-    text = jit.assembly(microkernel.write_multiply(shapes, processor), processor)
-    body = text.partition(f"microkernel{rows}x4:")[2].partition(".Lfunc_end")[0]
-    loop = max(body.split(".LBB"), key=lambda block: block.count(instruction))
-    assert loop.count(instruction) == 4 * rows * 4
-    assert "zmm" in loop or processor.is_arm
-    assert not re.search(r"\[sp|%rsp", loop)
 
 
 def test_a_product_with_no_share_in_the_result_is_ignored():

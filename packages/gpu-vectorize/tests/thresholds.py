@@ -30,7 +30,7 @@ SETTINGS = {
     # What long programs and wide windows take: loops for unrolled code, and more stored tensors.
     "long": {
         pooling: {"_MOST_UNROLLED": 1, "_MOST_UNROLLED_TAPS": 0},
-        convolution: {"_MOST_UNROLLED_TAPS": 1, "FEW_ROWS": 1},
+        convolution: {"FEW_ROWS": 1},
         matmul: {"FEW_ROWS": 1},
         inlining: {"MOST_ELEMENTS": 4, "_MOST_PIECES": 2},
         fusion: {"MOST_ELEMENTS": 8, "_MOST_STORES": 2},

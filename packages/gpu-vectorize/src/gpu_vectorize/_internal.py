@@ -34,6 +34,7 @@ from gpu_vectorize._tensor.library import (
     indexing,
     normalization,
     pooling,
+    quantization,
     statistics,
 )
 from gpu_vectorize._tensor.library.matmul import matmul
@@ -60,7 +61,7 @@ __all__ = [
     "arranging", "attention", "call_ufunc", "claim", "composites", "convolution", "cuda_target",
     "disk_cache", "expand", "functions", "host", "indexing", "ir", "matmul", "normalization", "op",
     "ops", "parse_formula", "parse_source", "planning_lock", "pooling", "profiling",
-    "quiet_disk_cache", "release_pages", "replaced", "simplify", "sizes", "sliced",
+    "quantization", "quiet_disk_cache", "release_pages", "replaced", "simplify", "sizes", "sliced",
     "source_version", "statistics", "strides", "template", "translate", "twister", "vjp",
 ]  # fmt: skip
 

@@ -33,6 +33,7 @@ from gpu_vectorize._tensor.passes.folding import fold_constants
 from gpu_vectorize._tensor.passes.hoisting import Prepared, hoist_frozen_work
 from gpu_vectorize._tensor.passes.merging import merge_repeats
 from gpu_vectorize._tensor.passes.patterns import match_patterns
+from gpu_vectorize._tensor.passes.requantization import fold_requantization
 from gpu_vectorize._tensor.passes.splitting import split_reductions
 from gpu_vectorize._tensor.schedule.codegen import Compiler
 from gpu_vectorize._tensor.schedule.commands import CommandWriter
@@ -58,6 +59,7 @@ def compile_plan(compiler: Compiler, program: Program, *, speculate: bool = Fals
     graph = _run(fuse_attention, graph)
     graph = _run(decompose, graph, removes=(Softmax,))
     graph = _run(partial(target.lower, speculate=speculate), graph, (MatMul, Conv, Attention))
+    graph = _run(fold_requantization, graph)
     graph = _run(merge_repeats, graph)
     graph = _run(partial(split_reductions, on_gpu=target.is_gpu), graph)
     prepared: list[Prepared] = []

@@ -34,12 +34,16 @@ class Processor:
         return self.vector_bits // 32
 
     @property
-    def register_tiles(self) -> dict[int, int]:
-        """For each width of a float32 microkernel, the most rows whose sums fit the registers."""
-        lanes = self.float_lanes
-        if self.is_arm or self.has_mask_registers:  # 32 registers, of which Arm needs more spare
-            return {4 * lanes: 5 if self.is_arm else 6, 2 * lanes: 8, lanes: 8}
-        return {2 * lanes: 6, lanes: 8}
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 32 if self.is_arm or self.has_mask_registers else 16
+
+    @property
+    def has_dot_products(self) -> bool:
+        """Whether one instruction adds four products of bytes to each lane of a whole vector."""
+        if self.is_arm:
+            return self.has("dotprod")
+        return self.has("avx512vnni" if self.has_mask_registers else "avxvnni")
 
     @property
     def has_bf16_products(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -21,9 +21,14 @@ from gpu_vectorize._targets.cpu.codegen.outlining import outline_math
 from gpu_vectorize._targets.cpu.codegen.subroutines import find_subroutine
 from gpu_vectorize._targets.cpu.codegen.tile import TileModule, Variant
 from gpu_vectorize._targets.cpu.codegen.vertical import vertical_tile
-from gpu_vectorize._targets.cpu.gemm.operations import GemmLaunch
-from gpu_vectorize._targets.cpu.gemm.packing import plan_packing
-from gpu_vectorize._targets.cpu.gemm.tiles import plan_attention, plan_gemm
+from gpu_vectorize._targets.cpu.gemm.operations import (
+    AttentionLaunch,
+    DepthwiseLaunch,
+    GemmLaunch,
+    PackLaunch,
+)
+from gpu_vectorize._targets.cpu.gemm.packing import plan_packing, plan_schedules
+from gpu_vectorize._targets.cpu.gemm.tiles import plan_attention, plan_depthwise, plan_gemm
 from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS, TilePlan
 from gpu_vectorize._targets.cpu.native.jit import Code, Recipe, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.native.launcher import launch_maker
@@ -42,6 +47,11 @@ if TYPE_CHECKING:
     from gpu_vectorize._tensor.ir.graph import TensorGraph
 
 _STAGES = {"llvm": optimized_llvm, "asm": assembly}
+_PLANNERS: dict[type, Callable[[Layout, Tiler, int], TilePlan]] = {
+    GemmLaunch: plan_gemm,
+    DepthwiseLaunch: plan_depthwise,
+    AttentionLaunch: plan_attention,
+}
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,8 @@ class Cpu:
         @functools.cache
         def plan(kernel: CpuKernel | None, layout: Layout) -> TilePlan:
             if kernel is None:
-                return plan_packing(layout, self.processor)
+                is_packing = isinstance(layout.operation, PackLaunch)
+                return (plan_packing if is_packing else plan_schedules)(layout, self.processor)
             return kernel.plan(layout, threads)
 
         return [
@@ -103,8 +114,7 @@ class CpuKernel:
         if layout.operation is None:
             return self._tiler.plan(layout, threads)
         assert isinstance(self._tiler, Tiler)
-        plan = plan_gemm if isinstance(layout.operation, GemmLaunch) else plan_attention
-        return plan(layout, self._tiler, threads)
+        return _PLANNERS[type(layout.operation)](layout, self._tiler, threads)
 
     def bind(self, layout: Layout) -> Launch:
         places = tuple(map(Place, range(len(layout.strides))))

@@ -131,6 +131,20 @@ class Map(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Dequantize(Map):
+    """The map `(q - zero) * scale` in float32, or `q - zero` in int32. Each `q` has `bits`."""
+
+    bits: int = 8
+
+
+@dataclass(eq=False, repr=False)
+class Quantize(Map):
+    """The map of `x`, `zero` and `scale` that is `rint(x / scale) + zero`, within `limits`."""
+
+    limits: tuple[int, int] = (0, 255)
+
+
+@dataclass(eq=False, repr=False)
 class Concat(Node):
     """The operands end to end along an axis. None is empty."""
 
@@ -174,7 +188,10 @@ class Softmax(Node):
 
 
 class MatMul(Node):
-    """The matrix product over the last two axes. The operands' other axes are the node's."""
+    """The matrix product over the last two axes. The operands' other axes are the node's.
+
+    It is of float32, or of int32 if both operands are a `Dequantize` of 8 bits. So is a `Conv`.
+    """
 
 
 class Window(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     Scalar,
     Scan,
 )
-from gpu_vectorize._tensor.ir.sizes import Ints, Shape, Size, Symbolic, is_static, typical
+from gpu_vectorize._tensor.ir.sizes import Ints, Shape, Size, Symbolic, is_static, same, typical
 from gpu_vectorize._tensor.ir.strides import (
     ShapeError,
     broadcast_shapes,
@@ -189,6 +189,13 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 def copy(x: Tensor, strides: Shape | None = None) -> Tensor:
     """The same elements as a node of their own."""
     return map(_identity, x, strides=strides)
+
+
+def distinct(x: Tensor, axes: Iterable[int] | None = None) -> Tensor:
+    """With one element along each of these axes, or of all, along which `x` is broadcast."""
+    for axis in range(x.ndim) if axes is None else axes:
+        x = x.slice(axis, 0, 1) if same(x.strides[axis], 0) else x
+    return x
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:

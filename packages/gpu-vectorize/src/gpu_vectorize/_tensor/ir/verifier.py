@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpu_vectorize._ir import VerificationError, f32
+from gpu_vectorize._ir import VerificationError, f32, i32
 from gpu_vectorize._tensor.ir.graph import TensorGraph
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
     Attention,
     Concat,
     Conv,
+    Dequantize,
     Iota,
     Map,
     MatMul,
@@ -69,8 +70,10 @@ def _problems(node: Node) -> Iterator[str]:
         yield "reads outside an operand"
     if isinstance(node, Address | Scatter) and isinstance(node.operands[0].node, Iota | Scalar):
         yield "needs an operand that has memory"
-    if isinstance(node, MatMul | Conv | Attention) and node.type != f32:
-        yield "must give float32"
+    if isinstance(node, MatMul | Conv | Attention):
+        is_exact = all(isinstance(x.node, Dequantize) and x.type == i32 for x in node.operands)
+        if node.type != (i32 if is_exact else f32):
+            yield "must give float32, or int32 for 8-bit integers"
     may_have_gaps = isinstance(node, Address | TargetOp) or 0 in shape
     if not (may_have_gaps or is_dense(shape, _hints(node.strides))):
         yield "has gaps or overlaps"

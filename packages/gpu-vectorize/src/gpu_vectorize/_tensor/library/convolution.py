@@ -1,4 +1,4 @@
-"""Convolutions of floats, in float32. Their results have the channels last in memory."""
+"""Convolutions, in the `product_type`. Their results have the channels last in memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gpu_vectorize._tensor.ir.nodes import Conv, Window
 from gpu_vectorize._tensor.ir.strides import ShapeError, channels_last
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import pooling
-from gpu_vectorize._tensor.library.matmul import matmul
+from gpu_vectorize._tensor.library.matmul import matmul, product_type
 
 
 def convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
@@ -20,10 +20,11 @@ def convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) 
     if x.shape[1] != groups * weight.shape[1] or weight.shape[0] % groups:
         raise ShapeError(f"a weight of shape {weight.shape} does not fit {x.shape[1]} channels")
     shape = (x.shape[0], weight.shape[0], *(each.count for each in windows))
+    type_ = product_type(x, weight)
     if not (x.size and weight.size):
-        return ops.full(shape, 0, f32)
-    operands = ops.cast(x, f32), ops.cast(weight, f32)
-    return Conv(f32, shape, channels_last(shape), operands, tuple(windows), groups).whole
+        return ops.full(shape, 0, type_)
+    operands = ops.cast(x, type_), ops.cast(weight, type_)
+    return Conv(type_, shape, channels_last(shape), operands, tuple(windows), groups).whole
 
 
 def convolve_transposed(

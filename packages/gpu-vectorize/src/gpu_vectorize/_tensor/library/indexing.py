@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from gpu_vectorize._ir import ArrayType, Builder, Failure, Kernel, Type, Value, boolean, f32, i64
 from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.accesses import Split, operand_views
 from gpu_vectorize._tensor.ir.layout import CoreDims
 from gpu_vectorize._tensor.ir.nodes import Address, Iota, Map, Scalar, Scatter
 from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, typical
@@ -16,7 +17,7 @@ from gpu_vectorize._tensor.ir.tensor import Tensor
 
 # A scatter updates up to this many neighbours for each index that it reads.
 _BLOCK = 64
-_MOST_SUNK_MAPS = 3
+_MOST_SUNK_MAPS, _CHEAP = 4, 6
 
 
 def checked(index: Tensor, size: Size, failure: Failure, *, wraps: bool = False) -> Tensor:
@@ -52,10 +53,9 @@ def _gather(x: Tensor, indices: Mapping[int, Tensor], depth: int) -> Tensor:
     shape = broadcast_shapes(first.shape, *(index.shape for index in indices.values()))
     if depth < _MOST_SUNK_MAPS and not any(x.strides[axis] for axis in indices):
         return first.expand(shape)
-    if depth and isinstance(node, Map) and x.is_whole and _may_sink(node, shape):
-        # A few elements of `f(y)` are `f` of a few of `y`, so `f(y)` need not be stored.
-        operands = tuple(_gather(y, indices, depth - 1) for y in node.operands)
-        return Map(x.type, shape, ops.strides_like(shape, operands), operands, node.kernel).whole
+    is_sunk = depth and isinstance(node, Map) and _may_sink(node, shape)
+    if is_sunk and (result := _through_map(x, indices, shape, depth)):
+        return result
     if isinstance(node, Iota | Scalar):
         return _gather(ops.copy(x), indices, 0)
 
@@ -75,9 +75,30 @@ def _gather(x: Tensor, indices: Mapping[int, Tensor], depth: int) -> Tensor:
     return ops.map(lambda base, at: base.builder.gather(base, at), pointers, offset)
 
 
+def _through_map(
+    x: Tensor, indices: Mapping[int, Tensor], shape: Shape, depth: int
+) -> Tensor | None:
+    """A few elements of `f(y)` are `f` of a few of `y`, so `f(y)` need not be stored."""
+    match operand_views(x):
+        case list(views):
+            operands = tuple(_gather(y, indices, depth - 1).expand(shape) for y in views)
+            node = x.node.with_operands(operands)
+            node.shape, node.strides, node.origin = shape, ops.strides_like(shape, operands), None
+            return node.whole
+        case Split(axis, factor) if all(x.shape[axis] == 1 for x in indices.values()):
+            if axis not in indices:  # as for the blocks of a quantised table
+                spread = {n + (n > axis): x.unsqueeze(axis) for n, x in indices.items()}
+                parts = x.split_axis(axis, x.shape[axis] // factor, factor)
+                return ops.reshape(_gather(parts, spread, depth), shape)
+    return None
+
+
 def _may_sink(node: Map, shape: Shape) -> bool:
     is_plain = not (node.kernel.effect or any(p.is_position for p in node.kernel.arguments))
-    return is_plain and 2 * typical(math.prod(shape)) <= typical(node.size)
+    # A cheap map that makes its table no smaller, as dequantising does, never repays being stored.
+    source = max((typical(x.node.size) * x.type.itemsize for x in node.operands), default=0)
+    is_light = node.kernel.cost <= _CHEAP and source <= typical(node.size) * node.type.itemsize
+    return is_plain and (is_light or 2 * typical(math.prod(shape)) <= typical(node.size))
 
 
 def scatter(

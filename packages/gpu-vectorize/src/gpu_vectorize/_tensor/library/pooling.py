@@ -40,7 +40,7 @@ def windowed(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
     return sliding_windows(padded(x, windows, filler), windows)
 
 
-def padded(x: Tensor, windows: Sequence[Window], filler: Number) -> Tensor:
+def padded(x: Tensor, windows: Sequence[Window], filler: Number | Tensor) -> Tensor:
     for axis, each in enumerate(windows, x.ndim - len(windows)):
         after = each.reach - each.before - x.shape[axis]
         x = ops.pad(x, axis, _widest(each.before), max(_widest(after), 0), filler)

@@ -5,12 +5,23 @@ from __future__ import annotations
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
 from gpu_vectorize._tensor.ir.interpreter import Interpreter
-from gpu_vectorize._tensor.ir.nodes import Address, Constant, Iota, Node, Scalar, Scatter
+from gpu_vectorize._tensor.ir.nodes import (
+    Address,
+    Constant,
+    Dequantize,
+    Iota,
+    Node,
+    Scalar,
+    Scatter,
+)
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
 
 def fold_constants(graph: TensorGraph) -> TensorGraph:
-    """Fills and ranges stay as they are, since a kernel computes those for less than a load."""
+    """Fills and ranges stay as they are, since a kernel computes those for less than a load.
+
+    So does a `Dequantize`, whose integers a target may want.
+    """
     interpreter = Interpreter()
     nodes = graph.nodes()
     written = {node.operands[0].node for node in nodes if isinstance(node, Scatter)}
@@ -22,7 +33,11 @@ def fold_constants(graph: TensorGraph) -> TensorGraph:
         sources = [frozen[x.node] for x in node.operands if x.node in frozen]
         if sources:
             frozen[node] = all(sources)
-        if isinstance(node, Iota | Scalar | Address) or node in written or not node.operands:
+        if (
+            isinstance(node, Iota | Scalar | Address | Dequantize)
+            or node in written
+            or not node.operands
+        ):
             return None
         is_number = all(size == 1 for size in node.shape) and node not in indexed
         if not (sources or is_number) or (array := interpreter.evaluate(node.whole)) is None:

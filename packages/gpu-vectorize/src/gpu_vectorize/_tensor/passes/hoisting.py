@@ -11,7 +11,16 @@ from typing import NamedTuple
 
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
-from gpu_vectorize._tensor.ir.nodes import Address, Input, Iota, Node, Scalar, Scatter, TargetOp
+from gpu_vectorize._tensor.ir.nodes import (
+    Address,
+    Input,
+    Iota,
+    Node,
+    Scalar,
+    Scatter,
+    TargetOp,
+    TiledOp,
+)
 from gpu_vectorize._tensor.ir.sizes import is_static
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.passes.merging import operation
@@ -36,11 +45,16 @@ def hoist_frozen_work(graph: TensorGraph) -> tuple[TensorGraph, list[Prepared]]:
     frozen = FrozenNodes()
     needed, roots = set(graph.outputs()), dict[Node, Prepared]()
     written = {node.operands[0].node for node in graph.nodes() if isinstance(node, Scatter)}
+    factors = {x.node for node in graph.nodes() if isinstance(node, TiledOp) for x in node.operands}
     for node in reversed(graph.nodes()):
         if node not in needed:
             continue
         weights = frozen.weights(node)
-        if weights and node not in written and _is_worth_keeping(node, weights):
+        if (
+            weights
+            and node not in written
+            and (node in factors or _is_worth_keeping(node, weights))
+        ):
             roots[node] = _prepared(node)
         else:
             needed.update(x.node for x in node.operands)

@@ -45,7 +45,9 @@ class CostModel:
         self._costs: dict[Node, float] = {}
         for node in order:
             if isinstance(node, Map | Concat):
-                shares = [self._share(x, node, readers[x]) for x in {x.node for x in node.operands}]
+                loaded = {node.operands[n].node for n in getattr(node, "stored", ())}
+                others = {x.node for x in node.operands} - loaded
+                shares = [_LOAD * len(loaded), *(self._share(x, node, readers[x]) for x in others)]
                 own = node.kernel.cost + sum(shares) if isinstance(node, Map) else max(shares)
                 self._costs[node] = own
 

@@ -16,6 +16,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from gpu_vectorize._tensor.ir.accesses import Cut, Split, operands_of
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
     Concat,
@@ -29,7 +30,6 @@ from gpu_vectorize._tensor.ir.nodes import (
 )
 from gpu_vectorize._tensor.ir.strides import memory_order
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.schedule.accesses import Cut, Split, operands_of
 from gpu_vectorize._tensor.schedule.costs import CostModel, is_worth_splitting
 from gpu_vectorize._tensor.schedule.nests import Nest
 

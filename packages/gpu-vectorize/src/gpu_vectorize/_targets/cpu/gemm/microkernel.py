@@ -1,40 +1,35 @@
-"""The float32 matmul of one tile, in registers.
-
-    multiply(out, out_stride, matrix, panels, operands, first_row, rows, first_column, columns)
+"""What the microkernels of all formats have in common.
 
 A microkernel holds a few rows of sums, each a few vectors wide. For each step along K it loads one
-line of a panel, and multiplies it by one element of each row, broadcast from memory. So only one
+line of a panel, and multiplies it by one word of each row, broadcast from memory. So only one
 operand must be packed. The other is read where it lies, through a pointer for each row, which makes
 a convolution the same code: its rows are pixels, and its K is a few runs of channels.
-
-`multiply` takes a panel at a time, and runs all the rows against it while it is in the cache. It
-writes whole vectors, so `out` must be padded. Each sum takes its terms in order, in any
-microkernel.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
-from collections.abc import Sequence
-from operator import mul
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.gemm.operations import GemmLaunch
-from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
+from gpu_vectorize._ir import Type, bf16, f16, f32, i32
+from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES, Format
 from gpu_vectorize._targets.cpu.native.records import view
-from gpu_vectorize._targets.cpu.native.words import NativeFunction, Variable, Word, prefetch
+from gpu_vectorize._targets.cpu.native.words import (
+    CACHE_LINE,
+    Int,
+    NativeFunction,
+    Variable,
+    Word,
+    prefetch,
+)
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._tensor.ir.sizes import Ints, Size, exact_quotient, is_static
+from gpu_vectorize._tensor.ir.sizes import Size
 
-FLOAT_BYTES = 4
-_FLOAT = ll.FloatType()
-_UNROLL = 4
-_ENOUGH_SUMS = 8  # to hide the latency of each
+PACE_LINES = 4  # the `pace` of prefetching is in bytes for this many lines of a panel
 
 
 class RowAxis(NamedTuple):
@@ -43,159 +38,151 @@ class RowAxis(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """How the operands of `multiply` lie in memory. K is in runs of consecutive elements."""
+    """How the operands of a matmul lie in memory. All lengths are in bytes."""
 
-    run_bytes: Size
+    run_bytes: Size  # in the matrix
     run_count: int
     run_offsets: Sequence[Size]
     panel_bytes: Size
+    header_bytes: Size  # for one run of one panel
+    row_header_bytes: Size
     row_axis_count: int
     row_axes: Sequence[RowAxis]  # from the innermost
     streams_rows: int  # whether the rows are what comes from memory, and not the panels
 
 
-def describe(gemm: GemmLaunch) -> Operands:
-    """The last axis of its K must be contiguous."""
-    (*outer, run), (*strides, step) = gemm.depth
-    assert step == FLOAT_BYTES or run == 1
-    offsets = [sum(map(mul, place, strides)) for place in itertools.product(*map(range, outer))]
-    axes = [RowAxis(*axis) for axis in zip(*gemm.rows, strict=True)][::-1]
-    return Operands(
-        run_bytes=run * FLOAT_BYTES,
-        run_count=len(offsets),
-        run_offsets=offsets,
-        panel_bytes=math.prod(gemm.depth.shape) * gemm.width * FLOAT_BYTES,
-        row_axis_count=len(axes),
-        row_axes=axes,
-        streams_rows=gemm.transposed,
-    )
+class Shape(NamedTuple):
+    """A microkernel's sums. Its `vectors` may be more than one panel of `width` columns has."""
 
-
-class Shapes(NamedTuple):
-    """The microkernels of one `multiply`: up to `rows`, by each of some numbers of `vectors`."""
-
-    width: int
     rows: int
-    vectors: Ints  # from the most
+    vectors: int
+    width: int
 
 
-def multiplier(width: int, rows: Size, columns: Size, processor: Processor) -> int:
-    """The address of a `multiply` for panels of this width, and a matmul of this M and N.
+class Run(NamedTuple):
+    """Where a run starts in each row of the matrix, and in each panel and its header."""
 
-    A last panel that is partly empty has narrower microkernels. One or two rows have wider ones,
-    which take several panels at once.
-    """
-    most, whole = processor.register_tiles[width], width // processor.float_lanes
-    vectors = [whole]
-    if is_static(rows) and rows * whole * 2 <= _ENOUGH_SUMS:
-        most, vectors = rows, [_ENOUGH_SUMS // rows // whole * whole, whole]
-    if exact_quotient(columns, width) is None:
-        vectors += range(whole - 1, 0, -1)
-    return _compiled(Shapes(width, most, tuple(vectors)), processor)
+    offset: Word
+    rows: Sequence[Word]
+    panels: Sequence[Word]
+    headers: Sequence[Word]
 
 
-@functools.cache
-def _compiled(shapes: Shapes, processor: Processor) -> int:
-    recipe = Recipe(f"multiply {shapes}", functools.partial(write_multiply, shapes, processor))
-    return runtime_code(recipe, processor)["multiply"]
+class Microkernel:
+    """A microkernel that is being written. It returns how far it has prefetched."""
+
+    def __init__(self, module: ll.Module, form: Format, shape: Shape, processor: Processor) -> None:
+        self.format, self.processor, self.lanes = form, processor, processor.float_lanes
+        self.rows, self.vectors, self.width = shape
+        self.f = f = NativeFunction(module, f"microkernel{self.rows}x{self.vectors}", 9)
+        self.out, self._out_stride, self._pointers, self._panel, self._header = f.arguments[:5]
+        self.row_header, address, ahead, self._pace = f.arguments[5:]
+        self.b, self.operands, self._ahead = f.builder, view(Operands, address), f.variable(ahead)
+        self.line_bytes = self.width * WORD_BYTES
+        self.bytes_per_line = form.per_word * form.element_bytes  # of the matrix
+        # For each vector, its panel and its first column there.
+        self._places = [divmod(n * self.lanes, self.width) for n in range(self.vectors)]
+
+    @contextmanager
+    def runs(self) -> Iterator[Run]:
+        f, operands, panels = self.f, self.operands, range(self._places[-1][0] + 1)
+        count, offsets, header_bytes = (
+            operands.run_count,
+            operands.run_offsets,
+            operands.header_bytes,
+        )
+        run_bytes = self.in_panel(operands.run_bytes)
+        firsts = [self._panel + operands.panel_bytes * n for n in panels]
+        with f.for_(0, count) as run:
+            yield Run(
+                offsets[run],
+                [self._pointers[row] + offsets[run] for row in range(self.rows)],
+                [first + run * run_bytes for first in firsts],
+                [self._header + (count * n + run) * header_bytes for n in panels],
+            )
+
+    def in_panel(self, at: Word) -> Word:
+        """From a distance along a row of the matrix to the same along a panel."""
+        if self.line_bytes % self.bytes_per_line:
+            return at // self.bytes_per_line * self.line_bytes
+        return at * (self.line_bytes // self.bytes_per_line)
+
+    def line(self, panels: Sequence[Word], number: int) -> list[ll.Value]:
+        """The vectors of words of one line."""
+        return self._vectors(panels, number, i32)
+
+    def header_line(self, run: Run, number: int) -> list[ll.Value]:
+        """The scales, which are line 0, or the zero points, as float32."""
+        type_ = self.format.scale
+        assert type_ is not None
+        vectors = self._vectors(run.headers, number, type_)
+        return [as_float(self.b, x, type_, self.processor) for x in vectors]
+
+    def _vectors(self, starts: Sequence[Word], line: int, type_: Type) -> list[ll.Value]:
+        b, pointers, vectors = self.b, [x.pointer for x in starts], []
+        for panel, column in self._places:
+            distance = values.I64((line * self.width + column) * type_.itemsize)
+            vectors.append(
+                values.load(b, values.offset(b, pointers[panel], distance), type_, self.lanes)
+            )
+        return vectors
+
+    def broadcast(self, start: Word, at: Int, type_: Type) -> ll.Value:
+        """One word of a row, in every lane. Quads need not be aligned."""
+        address = values.offset(self.b, start.pointer, (self.f.word(0) + at).value)
+        word = self.b.load(address, typ=values.register_type(type_), align=1)
+        return values.splat(self.b, word, self.lanes)
+
+    def prefetch(self, lines: int) -> None:
+        """Go on fetching the next weights, for each time that so many lines are multiplied."""
+        if self.vectors * self.lanes <= self.width:  # the processor follows several streams itself
+            for n in range(max(1, min(lines * self.line_bytes // (2 * CACHE_LINE), 2))):
+                prefetch(self._ahead.now + n * CACHE_LINE, level=2)
+            self._ahead.now += self._pace * lines // PACE_LINES
+
+    def zeros(self, type_: ll.Type, per_lane: int = 1) -> list[list[Variable]]:
+        """Sums in registers."""
+        zero = values.constant(ll.VectorType(type_, self.lanes * per_lane), 0)
+        return [[Variable(self.f, zero) for _ in self._places] for _ in range(self.rows)]
+
+    def results(self, type_: Type) -> list[list[InMemory]]:
+        rows = (self.out + self._out_stride * row for row in range(self.rows))
+        starts = range(0, self.vectors * self.lanes * WORD_BYTES, self.lanes * WORD_BYTES)
+        return [[InMemory(row + start, type_, self.lanes) for start in starts] for row in rows]
+
+    def store(self, sums: Sequence[Sequence[Variable]], type_: Type) -> None:
+        for places, row in zip(self.results(type_), sums, strict=True):
+            for place, total in zip(places, row, strict=True):
+                place.set(total.get())
+
+    def finish(self) -> ll.Function:
+        self.f.give(self._ahead.now)
+        return self.f.function
 
 
-def write_multiply(shapes: Shapes, processor: Processor) -> ll.Module:
-    module, (width, most, _), lanes = ll.Module(), shapes, processor.float_lanes
-    kernels = {
-        (rows, vectors): _write_microkernel(module, rows, vectors, width, processor)
-        for rows in range(1, most + 1)
-        for vectors in shapes.vectors
-    }
-    f = NativeFunction(module, "multiply", 9)
-    out, out_stride, matrix, panels, address, first_row, rows, first_column, columns = f.arguments
-    operands, pointers = view(Operands, address), f.array(rows)
-    with f.for_(0, rows) as each:
-        pointers[each] = matrix + _row_offset(f, first_row + each, operands)
+class InMemory(NamedTuple):
+    """A vector that is used like a `Variable`."""
 
-    # The rows fall into groups of nearly equal size, since a small group is bound by latency.
-    groups, panel_bytes = (rows + (most - 1)) // most, operands.panel_bytes
-    least, larger = rows // groups, rows % groups
-    panels += first_column // width * panel_bytes
-    # The weights that come next are fetched at an even pace, while these are being multiplied.
-    streams_rows = operands.streams_rows.ne(0)
-    calls = groups * ((columns + (width - 1)) // width)
-    line = _UNROLL * FLOAT_BYTES
-    pace = f.choose(streams_rows, rows * line // calls, f.word(width * line) // groups)
-    next_row = pointers[rows - 1] + operands.row_axes[0].stride
-    ahead, column = (
-        f.variable(f.choose(streams_rows, next_row, panels + panel_bytes)),
-        f.variable(0),
-    )
-    with f.while_(lambda: column.now < columns):
-        left, vectors = (columns - column.now + (lanes - 1)) // lanes, f.word(shapes.vectors[-1])
-        for option in reversed(shapes.vectors[:-1]):
-            vectors = f.choose(left >= option, option, vectors)
-        row, panel = f.variable(0), panels + column.now // width * panel_bytes
-        with f.for_(0, groups) as group:
-            count = least + f.choose(group < larger, 1, 0)
-            corner = out + row.now * out_stride + column.now * FLOAT_BYTES
-            given = corner, out_stride, pointers.at(row.now), panel, address, ahead.now, pace
-            for shape, kernel in kernels.items():
-                with f.builder.if_then(f.builder.and_(count.eq(shape[0]), vectors.eq(shape[1]))):
-                    ahead.now = f.address(kernel)(*given)
-            row.now += count
-        column.now += vectors * lanes
-    f.give()
-    return module
+    address: Word
+    type: Type
+    lanes: int
+
+    def get(self) -> ll.Value:
+        return values.load(self.address.builder, self.address.pointer, self.type, self.lanes)
+
+    def set(self, value: ll.Value) -> None:
+        values.store(self.address.builder, value, self.address.pointer, self.type)
 
 
-def _row_offset(f: NativeFunction, number: Word, operands: Any) -> Word:
-    """The bytes to the row with this number."""
-    rest, offset, last = f.variable(number), f.variable(0), operands.row_axis_count - 1
-    with f.for_(0, last) as index:
-        axis = operands.row_axes[index]
-        offset.now += rest.now % axis.size * axis.stride
-        rest.now //= axis.size
-    return offset.now + rest.now * operands.row_axes[last].stride  # type: ignore[no-any-return]
-
-
-def _write_microkernel(
-    module: ll.Module, rows: int, vectors: int, width: int, processor: Processor
-) -> ll.Function:
-    """It returns how far it has prefetched."""
-    f = NativeFunction(module, f"microkernel{rows}x{vectors}", 7)
-    out, out_stride, pointers, first_line, address, first_ahead, pace = f.arguments
-    b, lanes, operands = f.builder, processor.float_lanes, view(Operands, address)
-    vector, vector_bytes = ll.VectorType(_FLOAT, lanes), lanes * FLOAT_BYTES
-    panel_bytes, spans_panels = operands.panel_bytes, vectors * lanes > width
-    places = [divmod(n * lanes, width) for n in range(vectors)]  # a panel, and a column in it
-    sums = [[Variable(f, values.constant(vector, 0)) for _ in places] for _ in range(rows)]
-    lines = [f.variable(first_line + panel_bytes * n) for n in range(places[-1][0] + 1)]
-    ahead = f.variable(first_ahead)
-
-    def steps(starts: list[Word], at: Word, count: int) -> None:
-        for step in range(count):
-            sources = (lines[n].now + (step * width + column) * FLOAT_BYTES for n, column in places)
-            parts = [b.load(x.pointer, typ=vector, align=FLOAT_BYTES) for x in sources]
-            for start, row in zip(starts, sums, strict=True):
-                address = values.offset(b, start.pointer, (at + step * FLOAT_BYTES).value)
-                element = values.splat(b, b.load(address, typ=_FLOAT, align=FLOAT_BYTES), lanes)
-                for part, total in zip(parts, row, strict=True):
-                    total.set(values.intrinsic(b, "fmuladd", element, part, total.get()))
-        for line in lines:
-            line.now += count * width * FLOAT_BYTES
-
-    length, offsets = operands.run_bytes, operands.run_offsets
-    unrolled = length & -(_UNROLL * FLOAT_BYTES)
-    with f.for_(0, operands.run_count) as run:
-        starts = [pointers[row] + offsets[run] for row in range(rows)]
-        with f.for_(0, unrolled, _UNROLL * FLOAT_BYTES) as at:
-            if not spans_panels:  # the processor follows several plain streams by itself
-                prefetch(ahead.now, level=2)
-                prefetch(ahead.now + 64, level=2)
-                ahead.now += pace
-            steps(starts, at, _UNROLL)
-        with f.for_(unrolled, length, FLOAT_BYTES) as at:
-            steps(starts, at, 1)
-    for number, row in enumerate(sums):
-        for n, total in enumerate(row):
-            target = out + out_stride * number + n * vector_bytes
-            b.store(total.get(), target.pointer, align=FLOAT_BYTES)
-    f.give(ahead.now)
-    return f.function
+def as_float(b: ll.IRBuilder, x: ll.Value, type_: Type, processor: Processor) -> ll.Value:
+    """A vector of another type as float32, exactly."""
+    lanes = values.lanes_of(x)
+    floats, words = (values.register_type(each, lanes) for each in (f32, i32))
+    if type_.is_integer:
+        return b.sitofp((b.sext if type_.kind == "int" else b.zext)(x, words), floats)
+    if type_ == bf16:
+        return b.bitcast(b.shl(b.zext(x, words), values.constant(words, 16)), floats)
+    if type_ == f16:
+        assert processor.has_f16_casts
+        return b.fpext(b.bitcast(x, ll.VectorType(ll.HalfType(), lanes)), floats)
+    return x

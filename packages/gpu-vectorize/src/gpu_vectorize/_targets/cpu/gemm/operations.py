@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpu_vectorize._ir import Type
+from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
 from gpu_vectorize._tensor.ir.layout import CoreDims
+from gpu_vectorize._tensor.ir.nodes import Window
 from gpu_vectorize._tensor.ir.sizes import Size
 
 
 class PackLaunch(NamedTuple):
-    """Copy a float32 matrix of (K, N) into panels of (K, `width`), padded with zeros.
+    """Copy a matrix of 32-bit words into panels of `width` columns, padded with zeros.
 
     There is no kernel. The operands are the matrix and the panels.
     """
@@ -17,20 +20,42 @@ class PackLaunch(NamedTuple):
     width: int
 
 
+class ScheduleLaunch(NamedTuple):
+    """Write a schedule for each run of `lines` in some panels. Those two are the operands."""
+
+    width: int
+    lines: Size
+
+
 class GemmLaunch(NamedTuple):
     """A matmul over the last two loops, whose elements go to a kernel's `parameter`.
 
-    Two more operands follow the kernel's. The first is read where it lies, and has the axes `rows`
-    and `depth`, which are M and K. The second is in panels of `width` columns. If `transposed`, the
-    launch has M along its columns and N down its rows. M may be spread over several `row_loops`.
+    The `factors` follow the kernel's operands. The first is read where it lies, and has the axes
+    `rows` and `depth`, which are M and K. The second is in panels of `width` columns, and any
+    others are headers. If `transposed`, the launch has M along its columns and N down its rows. M
+    may be spread over several `row_loops`.
     """
 
     parameter: int
     rows: CoreDims
     depth: CoreDims
     width: int
+    format: Format = FLOAT32
+    factors: int = 2
     transposed: bool = False
     row_loops: int = 1
+
+
+class DepthwiseLaunch(NamedTuple):
+    """Like a matmul, with the pixels of the result for M and their channels for N.
+
+    The three factors are an `image` of this `type`, the filters, and the image's zero point.
+    """
+
+    parameter: int
+    type: Type
+    image: CoreDims
+    windows: tuple[Window, Window]
 
 
 class AttentionLaunch(NamedTuple):

@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES
-from gpu_vectorize._targets.cpu.gemm.microkernel import FLOAT_BYTES, Operands, describe, multiplier
-from gpu_vectorize._targets.cpu.gemm.operations import AttentionLaunch, GemmLaunch
+from gpu_vectorize._targets.cpu.gemm import depthwise
+from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
+from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
+from gpu_vectorize._targets.cpu.gemm.operations import AttentionLaunch, DepthwiseLaunch, GemmLaunch
 from gpu_vectorize._targets.cpu.native.grid import (
     TilePlan,
     Tiling,
@@ -34,12 +36,13 @@ from gpu_vectorize._targets.cpu.tiling.element_tiling import Tiler
 from gpu_vectorize._targets.cpu.tiling.staging import MatrixView, emit_transpose
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
-from gpu_vectorize._tensor.ir.sizes import Size, ceildiv, maximum, minimum, round_up, typical
+from gpu_vectorize._tensor.ir.sizes import Size, ceildiv, maximum, minimum, round_up, same, typical
 
 # What one thread can count on finding in its second-level cache, in elements.
 _CACHED = 1 << 16
 _FEWEST_TILES = 16
 _SCORES_PER_TILE = 1 << 15
+_DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 400, 96
 
 
 class _Buffer(NamedTuple):
@@ -53,16 +56,17 @@ class _Gemm(NamedTuple):
     epilogue: int  # the kernel's own tile function
     epilogue_operands: int
     parameter: int  # the one that takes the product
+    factors: int  # how many operands follow the kernel's, before the two positions
     multiply: int
-    operands: Operands
+    operands: tuple[Any, ...]  # the record that `multiply` reads
     product: _Buffer
-    second: _Buffer  # for a transposed product, or for attention's output
+    second: _Buffer  # for a transposed product or attention's output, or else `multiply`'s own
 
 
 class _Attention(NamedTuple):
     scores: _Gemm
     multiply: int
-    operands: Operands
+    operands: tuple[Any, ...]
     value_size: Size
     output_stride: Size
 
@@ -71,24 +75,50 @@ def plan_gemm(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     gemm, processor = layout.operation, tiler.processor
     assert isinstance(gemm, GemmLaunch)
     *outer, rows, columns = _axes(layout, gemm.row_loops)
-    batch = math.prod(layout.shape[:-2])
+    batch = math.prod(layout.shape[: -1 - gemm.row_loops])
     height, width = _choose_tile(gemm, batch, rows.size, columns.size, processor, threads)
     tiling = Tiling(outer, rows, columns, height, width)
-    work = layout.size * (math.prod(gemm.depth.shape) + tiler.cost)
-    # A transposed product is multiplied into a second buffer, and then transposed into the first.
-    second = (width, _line(height, gemm.width)) if gemm.transposed else (0, 0)
+    cost = math.prod(gemm.depth.shape) // (1 if gemm.format.kind == "floats" else 2)
+    work = layout.size * (cost + tiler.cost)
     sides = (columns.size, rows.size) if gemm.transposed else (rows.size, columns.size)
-    multiply = multiplier(gemm.width, *sides, processor)
-    epilogue = _Epilogue(tiling, tiler, gemm, [gemm.parameter], 2, work)
+    multiply, scratch = multiplier(gemm, *sides, processor)
+    # A transposed product is multiplied into a second buffer, and then transposed into the first.
+    line = _line(height, gemm.width) if gemm.transposed else 0
+    epilogue = _Epilogue(tiling, tiler, gemm.width, [gemm.parameter], gemm.factors, work)
     tile = _tile_function(_write_transposed if gemm.transposed else _write_gemm, processor)
-    return epilogue.plan(tile, epilogue.parameters(multiply, second[1]), math.prod(second))
+    parameters = epilogue.parameters(multiply, describe(gemm), line)
+    return epilogue.plan(tile, parameters, scratch + width * line)
+
+
+def plan_depthwise(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
+    """A tile is some whole lines of the result. Only an image of one line is cut along it."""
+    launch, processor = layout.operation, tiler.processor
+    assert isinstance(launch, DepthwiseLaunch)
+    (*batch, rows, columns), (down, across) = _axes(layout, 1), launch.windows
+    width = _even_parts(columns.size, _DEPTHWISE_CHANNELS, 32)
+    if same(down.count, 1):
+        lines, pixels = 1, _even_parts(across.count, _DEPTHWISE_PIXELS, depthwise.NEIGHBOURS)
+    else:
+        # A lower tile stages more of the image twice.
+        images = math.prod(layout.shape[:-2]) * ceildiv(columns.size, width)
+        shared = down.count * images // enough_tiles(threads, 0)
+        most = maximum(minimum(_DEPTHWISE_PIXELS // across.count, shared), down.size)
+        lines, pixels = _even_parts(down.count, most, 1), across.count
+    tiling = Tiling(batch, rows, columns, lines * pixels, width)
+    work = layout.size * (2 * down.size * across.size + tiler.cost)
+    multiply, image, scratch = depthwise.prepare(launch, lines, pixels, processor)
+    lanes, spare = processor.float_lanes, depthwise.NEIGHBOURS
+    epilogue = _Epilogue(tiling, tiler, lanes, [launch.parameter], 3, work, spare)
+    parameters = epilogue.parameters(multiply, image, 0)
+    return epilogue.plan(_tile_function(_write_gemm, processor), parameters, scratch)
 
 
 def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     assert isinstance(layout.operation, AttentionLaunch)
     (scores, value_width, value_size), processor = layout.operation, tiler.processor
     *batch, rows, keys = _axes(layout, 1)
-    group, heads = processor.register_tiles[scores.width], math.prod(layout.shape[:-2])
+    group = scores.format.register_tiles(processor)[scores.width]
+    heads = math.prod(layout.shape[:-2])
     cached = minimum(maximum(_SCORES_PER_TILE // keys.size, 4 * group), 16 * group)
     shared = maximum(rows.size * heads // enough_tiles(threads, _FEWEST_TILES), 2 * group)
     height = _even_parts(rows.size, minimum(cached, shared), group)
@@ -96,13 +126,14 @@ def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     work = layout.size * (math.prod(scores.depth.shape) + value_size + tiler.cost)
     # The softmax's one result takes the place of its scores.
     result = len(layout.strides) - 5
-    epilogue = _Epilogue(tiling, tiler, scores, [scores.parameter, result], 4, work)
-    weights = CoreDims((height,), (epilogue.line,)), CoreDims((keys.size,), (FLOAT_BYTES,))
-    line = _line(value_size, value_width)
+    epilogue = _Epilogue(tiling, tiler, scores.width, [scores.parameter, result], 4, work)
+    weights = CoreDims((height,), (epilogue.line,)), CoreDims((keys.size,), (WORD_BYTES,))
+    second, line = GemmLaunch(0, *weights, value_width), _line(value_size, value_width)
+    multiply, _ = multiplier(scores, rows.size, keys.size, processor)
     parameters = _Attention(
-        scores=epilogue.parameters(multiplier(scores.width, rows.size, keys.size, processor), line),
-        multiply=multiplier(value_width, rows.size, value_size, processor),
-        operands=describe(GemmLaunch(0, *weights, value_width)),
+        scores=epilogue.parameters(multiply, describe(scores), line),
+        multiply=multiplier(second, rows.size, value_size, processor)[0],
+        operands=describe(second),
         value_size=value_size,
         output_stride=rows.strides[-3],
     )
@@ -119,7 +150,7 @@ def _axes(layout: Layout, row_loops: int) -> list[Axis]:
 
 def _line(elements: Size, panel: int) -> Size:
     """The stride of a buffer, which holds whole panels."""
-    return odd_lines(round_up(elements, panel) * FLOAT_BYTES)
+    return odd_lines(round_up(elements, panel) * WORD_BYTES)
 
 
 def _even_parts(size: Size, most: Size, multiple: int) -> Size:
@@ -133,13 +164,15 @@ def _choose_tile(
 
     Where that leaves the threads too few tiles, they are made narrower, and then lower.
     """
-    depth, panel = math.prod(gemm.depth.shape), gemm.width
-    down = panel if gemm.transposed else processor.register_tiles[panel]
+    form, panel = gemm.format, gemm.width
+    depth = math.prod(gemm.depth.shape) * form.element_bytes // WORD_BYTES  # in words
+    down = panel if gemm.transposed else form.register_tiles(processor)[panel]
     across = 32 if gemm.transposed else max(panel, 32)
-    if typical(columns * depth) <= _CACHED:
+    is_decoded = form.kind == "floats" and form.bits < 32  # once for each tile down
+    if typical(columns * depth) <= _CACHED and not is_decoded:
         height, width = _even_parts(rows, 48, down), _even_parts(columns, 256, across)
     else:
-        height = _even_parts(rows, min(max(_CACHED // abs(typical(depth)), 256), 384), down)
+        height = _even_parts(rows, min(max(_CACHED // max(typical(depth), 1), 256), 384), down)
         width = 64 if typical(rows) > 32 else 128
 
     wanted = enough_tiles(threads, _FEWEST_TILES)
@@ -153,38 +186,42 @@ def _choose_tile(
 class _Epilogue:
     """The kernel that takes each tile. Its operands at the positions `buffered` are that tile.
 
-    `factors` counts the launch's operands that follow the kernel's.
+    `factors` counts the launch's operands that follow the kernel's. The buffer has room for whole
+    panels, and for some `spare` rows.
     """
 
     def __init__(
         self,
         tiling: Tiling,
         tiler: Tiler,
-        gemm: GemmLaunch,
+        panel: int,
         buffered: Sequence[int],
         factors: int,
         work: Size,
+        spare: int = 0,
     ) -> None:
         _, rows, columns, height, width = tiling
-        self._tiling, self._gemm, self._work = tiling, gemm, work
+        self._tiling, self._work = tiling, work
+        self._parameter, self._factors = buffered[0], factors
         self._count = len(rows.strides) - factors - 2
-        self.line = _line(width, gemm.width)
+        self.line = _line(width, panel)
         down, across = (list(axis.strides[: self._count]) for axis in (rows, columns))
         for operand in buffered:
-            down[operand], across[operand] = self.line, FLOAT_BYTES
+            down[operand], across[operand] = self.line, WORD_BYTES
         self._strides = [*down, *across]
         axes = Axis(height, tuple(down)), Axis(columns.size, tuple(across))
         self._function = tiler.direct(*axes, work)
         self._start = round_up(width, MOST_LANES) * self._function.scratch_per_column
-        self._end = self._start + height * self.line
+        self._end = self._start + (height + spare) * self.line
 
-    def parameters(self, multiply: int, second_stride: Size) -> _Gemm:
+    def parameters(self, multiply: int, operands: tuple[Any, ...], second_stride: Size) -> _Gemm:
         return _Gemm(
             epilogue=self._function.code["tile"],
             epilogue_operands=self._count,
-            parameter=self._gemm.parameter,
+            parameter=self._parameter,
+            factors=self._factors,
             multiply=multiply,
-            operands=describe(self._gemm),
+            operands=operands,
             product=_Buffer(self._start, self.line),
             second=_Buffer(self._end, second_stride),
         )
@@ -208,9 +245,13 @@ class _TileWriter:
     def buffer(self, record: Any) -> tuple[Word, Word]:
         return self.scratch + record.start, record.stride
 
-    def factors(self, gemm: Any, count: int) -> list[Word]:
-        """The operands that follow the kernel's."""
-        return [self.places[gemm.epilogue_operands + n] for n in range(count)]
+    def factors(self, gemm: Any) -> Word:
+        """The address of the operands that follow the kernel's."""
+        return self.places.at(gemm.epilogue_operands)
+
+    def corner(self, gemm: Any) -> tuple[Word, Word]:
+        """The tile's first row and its first column."""
+        return self.factors(gemm)[gemm.factors], self.factors(gemm)[gemm.factors + 1]
 
     def run_epilogue(self, gemm: Any) -> Word:
         self.places[gemm.parameter], _ = self.buffer(gemm.product)
@@ -231,35 +272,34 @@ def _tile_function(write: Callable[[_TileWriter], None], processor: Processor) -
 
 def _write_gemm(t: _TileWriter) -> None:
     gemm = view(_Gemm, t.parameters)
-    matrix, panels, row, column = t.factors(gemm, 4)
-    operands = matrix, panels, gemm.operands.address
-    gemm.multiply(*t.buffer(gemm.product), *operands, row, t.rows, column, t.columns)
+    (row, column), (scratch, _) = t.corner(gemm), t.buffer(gemm.second)
+    operands = t.factors(gemm), gemm.operands
+    gemm.multiply(*t.buffer(gemm.product), *operands, row, t.rows, column, t.columns, scratch)
     t.f.give(t.run_epilogue(gemm))
 
 
 def _write_transposed(t: _TileWriter) -> None:
-    gemm, size = view(_Gemm, t.parameters), t.f.word(FLOAT_BYTES)
-    matrix, panels, row, column = t.factors(gemm, 4)
-    (start, stride), operands = t.buffer(gemm.second), (matrix, panels, gemm.operands.address)
-    gemm.multiply(start, stride, *operands, column, t.columns, row, t.rows)
+    gemm, size = view(_Gemm, t.parameters), t.f.word(WORD_BYTES)
+    (row, column), (start, stride) = t.corner(gemm), t.buffer(gemm.second)
+    gemm.multiply(start, stride, t.factors(gemm), gemm.operands, column, t.columns, row, t.rows, 0)
     target, source = MatrixView(*t.buffer(gemm.product), size), MatrixView(start, size, stride)
-    emit_transpose(t.f, FLOAT_BYTES, target, source, t.rows, t.columns, t.processor.float_lanes)
+    emit_transpose(t.f, WORD_BYTES, target, source, t.rows, t.columns, t.processor.float_lanes)
     t.f.give(t.run_epilogue(gemm))
 
 
 def _write_attention(t: _TileWriter) -> None:
     f, attention = t.f, view(_Attention, t.parameters)
     gemm, size = attention.scores, attention.value_size
-    queries, keys, value_panels, output, row = t.factors(gemm, 5)
+    factors, (row, _) = t.factors(gemm), t.corner(gemm)
     (weights, stride), (result, result_stride) = t.buffer(gemm.product), t.buffer(gemm.second)
-    gemm.multiply(weights, stride, queries, keys, gemm.operands.address, row, t.rows, 0, t.columns)
+    gemm.multiply(weights, stride, factors, gemm.operands, row, t.rows, 0, t.columns, 0)
     t.places[gemm.epilogue_operands - 1] = weights
     t.run_epilogue(gemm)
-    operands = weights, value_panels, attention.operands.address
-    attention.multiply(result, result_stride, *operands, 0, t.rows, 0, size)
+    factors[1], output = weights, factors[3]  # in the place of the keys, and so before the values
+    attention.multiply(
+        result, result_stride, factors.at(1), attention.operands, 0, t.rows, 0, size, 0
+    )
     with f.for_(0, t.rows) as each:
         ends = output + each * attention.output_stride, result + each * result_stride
-        values.call(
-            f.builder, "memcpy", values.I64, *(x.value for x in (*ends, size * FLOAT_BYTES))
-        )
+        values.call(f.builder, "memcpy", values.I64, *(x.value for x in (*ends, size * WORD_BYTES)))
     f.give()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from gpu_vectorize._targets.cpu.lowering.attention import lower_attention
 from gpu_vectorize._targets.cpu.lowering.convolution import lower_convolution
-from gpu_vectorize._targets.cpu.lowering.matmul import Context, lower_matmul
+from gpu_vectorize._targets.cpu.lowering.factors import Context
+from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
 from gpu_vectorize._tensor.ir.nodes import Attention, Conv, MatMul, Node

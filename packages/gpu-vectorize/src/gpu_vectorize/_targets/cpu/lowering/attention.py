@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from gpu_vectorize._functions.approximations.exponential import exp_above
 from gpu_vectorize._functions.approximations.floats import Floats
 from gpu_vectorize._ir import Builder, Combiner, Declared, IndexType, Kernel, combiner, f32, inline
-from gpu_vectorize._targets.cpu.lowering.matmul import Context, lower_matmul, packed
+from gpu_vectorize._targets.cpu.lowering.factors import Context
+from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul
 from gpu_vectorize._targets.cpu.lowering.nodes import FusedAttention
+from gpu_vectorize._targets.cpu.lowering.panels import packed
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Attention, Iota, MaskedRows
 from gpu_vectorize._tensor.ir.strides import row_major
@@ -47,9 +49,7 @@ def _streamed(x: Tensor) -> Tensor:
     """The same elements in a form that a vector of neighbouring keys can read at once."""
     if isinstance(x.node, Iota) or x.strides[-1] in (0, 1):
         return x
-    distinct = x
-    for axis, stride in enumerate(x.strides):
-        distinct = distinct if stride else distinct.slice(axis, 0, 1)
+    distinct = ops.distinct(x)
     return ops.copy(distinct, row_major(distinct.shape)).expand(x.shape)
 
 

@@ -2,90 +2,176 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from gpu_vectorize._functions import op
-from gpu_vectorize._ir import Value, f32
-from gpu_vectorize._targets.cpu.lowering import winograd
-from gpu_vectorize._targets.cpu.lowering.matmul import (
-    FEW_ROWS,
+from gpu_vectorize._ir import f32, i8, i32
+from gpu_vectorize._targets.cpu.gemm.dots import first_operand_type
+from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS
+from gpu_vectorize._targets.cpu.lowering import formats, winograd
+from gpu_vectorize._targets.cpu.lowering.factors import (
     Context,
-    gemm,
-    lower_matmul,
-    packed,
+    Factor,
+    as_factor,
+    is_weight,
+    lengthened,
 )
+from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul
+from gpu_vectorize._targets.cpu.lowering.nodes import Depthwise, gemm, in_runs
+from gpu_vectorize._targets.cpu.lowering.panels import packed
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Window
-from gpu_vectorize._tensor.ir.strides import channels_last, dense_strides, merged_axes
+from gpu_vectorize._tensor.ir.sizes import Shape, is_static, same
+from gpu_vectorize._tensor.ir.strides import channels_last, merged_axes, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import pooling
 
-_MOST_UNROLLED_TAPS = 49
+_MOST_EXACT_TAPS = 2**24 // 255**2  # float32 holds a sum of so many 8-bit products exactly
 
 
 def lower_convolution(
     x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, context: Context
 ) -> Tensor:
-    batch, channels, rank = x.shape[0], x.shape[1], len(windows)
     filters, taps = weight.shape[0], weight.shape[2:]
-    if winograd.is_worthwhile(x, weight, windows, context):
+    narrow, integers = _factors(x, weight, context)
+    is_light = x.shape[1] == groups > 1 and filters <= FEW_ROWS * groups and len(windows) <= 2
+    if is_light and is_static(*taps) and not (integers and math.prod(taps) > _MOST_EXACT_TAPS):
+        result = _depthwise(x, weight, windows, integers, narrow, context)
+    elif not narrow and winograd.is_worthwhile(x, weight, windows, context):
         patches = _channels_last_windows(x, winograd.tile_windows(windows))
         result = winograd.convolve(patches, weight, context)
         return result.slice(1, 0, windows[0].count).slice(2, 0, windows[1].count).move_axis(3, 1)
-
-    spread, pixels = _channels_last_windows(x, windows), (batch, *(each.count for each in windows))
-    if channels == groups > 1 and filters <= FEW_ROWS * groups:
-        by_channel = weight.split_axis(0, groups, filters // groups)
-        parts = [
-            _depthwise(spread, by_channel.select(1, n), rank).move_axis(1, -1).unsqueeze(-1)
-            for n in range(filters // groups)
-        ]
-        return ops.reshape(ops.concat(parts, rank + 2), (*pixels, filters)).move_axis(rank + 1, 1)
-
-    # The axes (groups, pixels..., taps..., channels) against (groups, taps x channels, filters).
-    grouped = spread.split_axis(1, groups, channels // groups).move_axis(2, -1).transpose(0, 1)
-    matrix = weight.split_axis(0, groups, filters // groups).move_axis(2, -1)
-    depth, count = math.prod(taps) * channels // groups, math.prod(pixels)
-    matrix = ops.reshape(matrix, (groups, filters // groups, depth)).transpose(1, 2)
-    if _is_matrix(grouped, rank):
-        result = lower_matmul(ops.reshape(grouped, (groups, count, depth)), matrix, context)
     else:
-        panels = packed(matrix, context.processor)
-        result = gemm((groups, count, filters // groups), grouped, rank + 1, panels, False)
-    return ops.reshape(result.transpose(0, 1), (*pixels, filters)).move_axis(rank + 1, 1)
+        shape = groups, x.shape[0] * math.prod(each.count for each in windows), filters // groups
+        if narrow:
+            result = _narrow_product(shape, x, integers, narrow, windows, context)
+        else:
+            result = _float_product(shape, x, weight, windows, context)
+        result = result.transpose(0, 1)
+    pixels = x.shape[0], *(each.count for each in windows)
+    return ops.reshape(result, (*pixels, filters)).move_axis(len(pixels), 1)
 
 
-def _is_matrix(grouped: Tensor, rank: int) -> bool:
-    """Whether one stride reaches all the pixels, and another all the taps and channels."""
+def _factors(x: Tensor, weight: Tensor, context: Context) -> tuple[Factor | None, Factor | None]:
+    """The weights, if they are narrow, and the image too if they multiply as integers.
+
+    The image then has one zero and one scale, and the weights one for each filter.
+    """
+    weights, image = (as_factor(each, 1, context.processor) for each in (weight, x))
+    if not weights or not (x.type == i32 or is_weight(weights, context)):
+        return None, None
+    if not (weights := _constant_along(weights, range(1, weight.ndim))):
+        return None, None
+    image = image and _constant_along(image, range(x.ndim))
+    is_exact = image and formats.are_exact(image, weights, math.prod(weight.shape[1:]))
+    return weights, image if is_exact or x.type == i32 else None
+
+
+def _constant_along(factor: Factor, axes: range) -> Factor | None:
+    """With a zero and a scale of one element along these axes, if that is all that they have."""
+    firsts = factor.map(lambda x: ops.distinct(x, axes))._replace(values=factor.values)
+    parts = (x for x in (firsts.zero, firsts.scale) if isinstance(x, Tensor))
+    return firsts if all(same(x.shape[axis], 1) for x in parts for axis in axes) else None
+
+
+def _float_product(
+    shape: Shape, x: Tensor, weight: Tensor, windows: Sequence[Window], context: Context
+) -> Tensor:
+    (groups, count, _), rank = shape, len(windows)
+    patches, matrix = _patches(x, windows, groups), _filters(weight, groups)
     sides = slice(1, rank + 2), slice(rank + 2, None)
-    return all(len(merged_axes(grouped.shape[x], [grouped.strides[x]])) <= 1 for x in sides)
+    if all(len(merged_axes(patches.shape[x], [patches.strides[x]])) <= 1 for x in sides):
+        rows = ops.reshape(patches, (groups, count, matrix.shape[1]))
+        return lower_matmul(rows, matrix, context)
+    return gemm(shape, *in_runs(patches, rank + 1), [packed(matrix, context.processor)])
 
 
-def _channels_last_windows(x: Tensor, windows: Sequence[Window]) -> Tensor:
+def _narrow_product(
+    shape: Shape,
+    x: Tensor,
+    integers: Factor | None,
+    weights: Factor,
+    windows: Sequence[Window],
+    context: Context,
+) -> Tensor:
+    """Each group's channels are padded to whole words of weights."""
+    processor, groups, depth_axes = context.processor, shape[0], len(windows) + 1
+    image = integers.in_type(first_operand_type(processor)) if integers else Factor(x, 32)
+    image = image._replace(values=image.values.split_axis(1, groups, x.shape[1] // groups))
+    image = image._replace(zero=_number(image.zero), scale=_number(image.scale))
+    per_word, weights = 32 // weights.bits, weights.in_type(i8) if integers else weights
+    values = lengthened(image, 2, per_word).values
+    values = ops.reshape(values, (x.shape[0], groups * values.shape[2], *x.shape[2:]))
+    patches = _patches(values, windows, groups, image.zero_in(values.type))
+    weights = lengthened(weights, 1, per_word).map(lambda each: _filters(each, groups))
+    if integers:
+        image = image._replace(values=patches)
+        return formats.exact_product(shape, image, depth_axes, weights, processor)
+    return formats.float_product(shape, patches, depth_axes, weights, processor)
+
+
+def _number(x: Any) -> Any:
+    return ops.reshape(x, ()) if isinstance(x, Tensor) else x
+
+
+def _patches(x: Tensor, windows: Sequence[Window], groups: int, filler: Any = 0) -> Tensor:
+    """The axes (groups, batch, pixels..., taps..., channels)."""
+    spread = _channels_last_windows(x, windows, filler)
+    return spread.split_axis(1, groups, x.shape[1] // groups).move_axis(2, -1).transpose(0, 1)
+
+
+def _filters(weight: Tensor, groups: int) -> Tensor:
+    """The axes (groups, taps x channels, filters)."""
+    by_group = weight.split_axis(0, groups, weight.shape[0] // groups).move_axis(2, -1)
+    return ops.reshape(by_group, (*by_group.shape[:2], math.prod(weight.shape[1:]))).transpose(1, 2)
+
+
+def _channels_last_windows(x: Tensor, windows: Sequence[Window], filler: Any = 0) -> Tensor:
     """The windows of `x`, over padded memory in which each pixel's channels are together."""
-    padded = ops.in_memory(pooling.padded(x, windows, 0))
-    if padded.strides[1] != 1 and x.shape[1] > 1:
-        padded = ops.copy(padded, channels_last(padded.shape))
-    return pooling.sliding_windows(padded, windows)
+    return pooling.sliding_windows(_channels_last(pooling.padded(x, windows, filler)), windows)
 
 
-def _depthwise(spread: Tensor, weight: Tensor, rank: int) -> Tensor:
-    """Each channel has a filter of its own, so the lanes are channels and there is no matmul."""
-    taps = ops.copy(weight, dense_strides(weight.shape, (*range(1, weight.ndim), 0)))
-    filters = ops.reshape(taps, (weight.shape[0], *[1] * rank, *weight.shape[2:]))
-    pairs = list(zip(pooling.taps(spread, rank), pooling.taps(filters, rank), strict=True))
-    total = ops.full((), -0.0, f32)
-    for start in range(0, len(pairs), _MOST_UNROLLED_TAPS):
-        factors = itertools.chain(*pairs[start : start + _MOST_UNROLLED_TAPS])
-        total = ops.map(_accumulated, *factors, total, stored=(0, 1, -1) if start else (0, 1))
-    return total
+def _channels_last(x: Tensor) -> Tensor:
+    x = ops.in_memory(x)
+    return ops.copy(x, channels_last(x.shape)) if x.strides[1] != 1 and x.shape[1] > 1 else x
 
 
-def _accumulated(*operands: Value) -> Value:
-    """The last operand, plus the product of each pair of the others."""
-    *factors, total = operands
-    for x, weight in zip(factors[::2], factors[1::2], strict=True):
-        total = op("fma", x, weight, total)
-    return total
+def _depthwise(
+    x: Tensor,
+    weight: Tensor,
+    windows: Sequence[Window],
+    image: Factor | None,
+    weights: Factor | None,
+    context: Context,
+) -> Tensor:
+    """As (batch, pixels, filters). Each channel has a filter of its own, or a few."""
+    channels, lanes, zero = x.shape[1], context.processor.float_lanes, ops.scalar(0, f32)
+    if image and weights:
+        x, zero = image.values, _number(image.zero_in(f32))
+        weight = ops.map(lambda w, z: w.cast(f32) - z, weights.values, weights.zero_in(f32))
+    x = _channels_last(x).move_axis(1, -1)
+    if len(windows) == 1:
+        x, windows = x.unsqueeze(1), [Window(1, 1, 1, 0, 1), *windows]
+    shape, taps = (x.shape[0], windows[0].count * windows[1].count, channels), weight.shape[2:]
+    by_channel = ops.reshape(weight, (channels, weight.shape[0] // channels, math.prod(taps)))
+    by_channel = ops.pad(by_channel, 0, 0, -channels % lanes)
+    parts = []
+    for number in range(by_channel.shape[1]):
+        filters = by_channel.select(1, number).split_axis(0, by_channel.shape[0] // lanes, lanes)
+        filters = filters.transpose(1, 2)
+        others = ops.copy(filters, row_major(filters.shape)), zero
+        operands = x, *(each.expand((shape[0], *each.shape)) for each in others)
+        parts.append(
+            Depthwise(f32, shape, row_major(shape), operands, (windows[0], windows[1])).whole
+        )
+    result = ops.reshape(
+        ops.concat([x.unsqueeze(3) for x in parts], 3), (*shape[:2], weight.shape[0])
+    )
+    if not (image and weights):
+        return result
+    image = image._replace(scale=_number(image.scale))
+    weights = weights._replace(
+        scale=weights.scale and ops.reshape(weights.scale, (weight.shape[0],))
+    )
+    return formats.rescaled(result, image, weights)

@@ -3,64 +3,121 @@
 A microkernel reads one operand where it lies, and the other from panels, so the lowering decides
 which one to pack. Either way each sum takes the same terms in the same order. A matmul of only a
 few rows is bound by memory, and would not repay packing in each call: it is an ordinary reduction.
+Weights that are narrower than float32 are packed as they are, in one of the `formats`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
-from gpu_vectorize._ir import FAST, Value, f32
-from gpu_vectorize._targets.cpu.lowering.nodes import Gemm, Pack
-from gpu_vectorize._targets.cpu.processor import Processor
+from gpu_vectorize._ir import FAST, Value, f32, i8, i32
+from gpu_vectorize._targets.cpu.gemm.dots import first_operand_type
+from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS
+from gpu_vectorize._targets.cpu.lowering import formats
+from gpu_vectorize._targets.cpu.lowering.factors import (
+    Context,
+    Factor,
+    as_factor,
+    is_weight,
+    lengthened,
+)
+from gpu_vectorize._targets.cpu.lowering.nodes import gemm
+from gpu_vectorize._targets.cpu.lowering.panels import packed, unbroadcast
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.nodes import Node
-from gpu_vectorize._tensor.ir.sizes import Shape, Size, ceildiv, is_static, typical
-from gpu_vectorize._tensor.ir.strides import broadcast_shapes, row_major
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, typical
+from gpu_vectorize._tensor.ir.strides import broadcast_shapes
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import statistics
 
-FEW_ROWS = 3
 # Transposing an element of a result in the cache, against copying one in memory.
 _TRANSPOSING_COST = 0.25
 
 
-class Context(NamedTuple):
-    processor: Processor
-    is_frozen: Callable[[Node], bool]
-    speculate: bool
-
-
 def lower_matmul(left: Tensor, right: Tensor, context: Context) -> Tensor:
     """The product over the last two axes. The others broadcast."""
+    if narrow := _with_narrow_weights(left, right, context):
+        return narrow
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    shape, right = (*batch, left.shape[-2], right.shape[-1]), _unbroadcast(right)
-    if batch and all(size == 1 for size in right.shape[:-2]):  # the batch is just more rows
-        left = left.expand((*batch, *left.shape[-2:]))
-        rows = ops.reshape(left, (math.prod(left.shape[:-1]), left.shape[-1]))
-        matrix = right.squeeze(*range(right.ndim - 2))
+    shape, right = (*batch, left.shape[-2], right.shape[-1]), unbroadcast(right)
+    if batch and _is_one_matrix(right):
+        rows, matrix = _as_rows(left.expand((*batch, *left.shape[-2:]))), _as_matrix(right)
         return ops.reshape(lower_matmul(rows, matrix, context), shape)
-    left = _unbroadcast(left)
+    left = unbroadcast(left)
     if not context.is_frozen(right.node) and shape[-2] <= FEW_ROWS:
         return _by_reduction(left, right).expand(shape)
     if not context.is_frozen(left.node) and shape[-1] <= FEW_ROWS:
-        product = _by_reduction(right.transpose(-1, -2), left.transpose(-1, -2))
-        return product.transpose(-1, -2).expand(shape)
+        return _transposed(_by_reduction(_transposed(right), _transposed(left))).expand(shape)
 
     transposed = _prefers_to_pack_left(left, right, math.prod(shape), context)
     if transposed:
-        left, right = right.transpose(-1, -2), left.transpose(-1, -2)
+        left, right = _transposed(right), _transposed(left)
     panels = packed(right, context.processor)
-    left = ops.along_last_axis(left).expand((*batch, *left.shape[-2:]))
-    return gemm(shape, left, 1, panels.expand((*batch, *panels.shape[-3:])), transposed)
+    return gemm(shape, ops.along_last_axis(left), 1, [panels], transposed=transposed)
 
 
-def _unbroadcast(x: Tensor) -> Tensor:
-    """With one matrix along each axis on which they are all the same."""
-    for axis in range(x.ndim - 2):
-        x = x if x.strides[axis] else x.slice(axis, 0, 1)
-    return x
+def _transposed(x: Tensor) -> Tensor:
+    return x.transpose(-1, -2)
+
+
+def _is_one_matrix(x: Tensor) -> bool:
+    """Then the batch is just more rows."""
+    return all(size == 1 for size in x.shape[:-2])
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.squeeze(*range(x.ndim - 2))
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return ops.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _with_narrow_weights(left: Tensor, right: Tensor, context: Context) -> Tensor | None:
+    """Either operand may be the weights. A matmul of integers always has some."""
+    first = as_factor(left, -1, context.processor)
+    second = as_factor(unbroadcast(right), -2, context.processor)
+    if first and not context.is_frozen(right.node):
+        is_only_weight = is_weight(first, context) and not (second and is_weight(second, context))
+        if context.is_frozen(left.node) or (is_only_weight and left.size > typical(right.size)):
+            product = _narrow_product(_transposed(right), _transposed(left), context)
+            return product and _transposed(product)
+    return _narrow_product(left, right, context) if second else None
+
+
+def _narrow_product(left: Tensor, right: Tensor, context: Context) -> Tensor | None:
+    processor, batch = context.processor, broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = left.expand((*batch, *left.shape[-2:])), unbroadcast(right)
+    result = shape = (*left.shape[:-1], right.shape[-1])
+    rows, weights = as_factor(left, -1, processor), as_factor(right, -2, processor)
+    if not weights or not (left.type == i32 or is_weight(weights, context)):
+        return None
+    if is_flat := _is_one_matrix(right):
+        rows, weights = rows and rows.map(_as_rows), weights.map(_as_matrix)
+        shape = math.prod(shape[:-1]), shape[-1]
+
+    depth = left.shape[-1]
+    if rows and (left.type == i32 or formats.are_exact(rows, weights, depth)):
+        return ops.reshape(_exact_product(shape, rows, weights, context), result)
+    if rows and formats.are_blocks(rows, weights):
+        return ops.reshape(formats.block_product(shape, rows, weights, processor), result)
+    per_word, blocks = 32 // weights.bits, weights.blocks(-2)
+    if not context.is_frozen(right.node) and shape[-2] <= FEW_ROWS:
+        return None
+    if blocks > 1 and depth // blocks % per_word:
+        return None
+    matrix = _as_rows(left) if is_flat else left
+    matrix = ops.along_last_axis(ops.pad(matrix, matrix.ndim - 1, 0, -depth % per_word))
+    values = ops.pad(weights.values, weights.values.ndim - 2, 0, -depth % per_word)
+    product = formats.float_product(shape, matrix, 1, weights._replace(values=values), processor)
+    return ops.reshape(product, result)
+
+
+def _exact_product(shape: Shape, rows: Factor, weights: Factor, context: Context) -> Tensor:
+    rows, last = rows.in_type(first_operand_type(context.processor)), len(shape) - 1
+    rows, weights = lengthened(rows, last, 4), weights.in_type(i8)
+    weights = lengthened(weights, weights.values.ndim - 2, 4)
+    rows = rows._replace(values=ops.along_last_axis(rows.values))
+    return formats.exact_product(shape, rows, 1, weights, context.processor)
 
 
 def _prefers_to_pack_left(left: Tensor, right: Tensor, results: Size, context: Context) -> bool:
@@ -69,28 +126,11 @@ def _prefers_to_pack_left(left: Tensor, right: Tensor, results: Size, context: C
         gathered = [in_place] if in_place.strides[-1] != 1 else []
         return sum(x.size for x in (in_panels, *gathered) if not context.is_frozen(x.node))
 
-    as_given, other_way = copied(left, right), copied(right.transpose(-1, -2), left)
+    as_given, other_way = copied(left, right), copied(_transposed(right), left)
     if is_static(right.size) and not is_static(left.size):
         # Copying `left` costs a share of the work at any size, and copying `right` may cost it all.
         return not context.is_frozen(right.node) and right.strides[-2] == 1
     return typical(other_way) + _TRANSPOSING_COST * typical(results) < typical(as_given)
-
-
-def gemm(shape: Shape, matrix: Tensor, depth_axes: int, panels: Tensor, transposed: bool) -> Tensor:
-    return Gemm(f32, shape, row_major(shape), (matrix, panels), depth_axes, transposed).whole
-
-
-def packed(x: Tensor, processor: Processor) -> Tensor:
-    """A matrix of (K, N) as (panels, K, width)."""
-    whole, (depth, columns) = x.shape[:-2], x.shape[-2:]
-    x, widths = ops.in_memory(_unbroadcast(x)), processor.register_tiles
-    width = max(widths)
-    if is_static(
-        columns
-    ):  # a narrow panel has less padding, but loads more for each multiplication
-        width = min(widths, key=lambda width: ceildiv(columns, width) * (width + min(widths) / 3))
-    shape = (*x.shape[:-2], ceildiv(columns, width), depth, width)
-    return Pack(f32, shape, row_major(shape), (x,)).whole.expand((*whole, *shape[-3:]))
 
 
 def product_term(a: Value, b: Value) -> Value:
@@ -102,7 +142,7 @@ def _by_reduction(left: Tensor, right: Tensor) -> Tensor:
     """A sum for each row. They share their loads of `right`, so they become one launch."""
     left, rows = ops.in_memory(left), []
     for row in range(left.shape[-2]):
-        column = left.slice(left.ndim - 2, row, row + 1).transpose(-1, -2)
+        column = _transposed(left.slice(left.ndim - 2, row, row + 1))
         terms = ops.map(product_term, right, column, stored=(1,))
         rows.append(statistics.reduce("add", terms, [terms.ndim - 2]))
     return ops.concat(rows, rows[0].ndim - 2)

@@ -5,12 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_vectorize._ir import Kernel, i64
-from gpu_vectorize._targets.cpu.gemm.operations import AttentionLaunch, GemmLaunch, PackLaunch
+from gpu_vectorize._ir import Kernel, f32, i32, i64
+from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
+from gpu_vectorize._targets.cpu.gemm.integers import SCHEDULE_PREFIX
+from gpu_vectorize._targets.cpu.gemm.operations import (
+    AttentionLaunch,
+    DepthwiseLaunch,
+    GemmLaunch,
+    PackLaunch,
+    ScheduleLaunch,
+)
 from gpu_vectorize._tensor.ir.layout import CoreDims
-from gpu_vectorize._tensor.ir.nodes import Element, Iota, TargetLaunch, TargetOp, TiledOp
-from gpu_vectorize._tensor.ir.sizes import Shape, Size, typical
-from gpu_vectorize._tensor.ir.strides import merged_axes
+from gpu_vectorize._tensor.ir.nodes import Element, Iota, TargetLaunch, TargetOp, TiledOp, Window
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, same, typical
+from gpu_vectorize._tensor.ir.strides import merged_axes, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
 _NOWHERE = Iota(i64, (), (), ())
@@ -18,7 +26,7 @@ _MOST_CACHED_WEIGHTS, _FEWEST_TILE_ROWS = 1 << 17, 12
 
 
 class Pack(TargetOp):
-    """The operand's last two axes, (K, N), as (panels, K, width)."""
+    """The operand's last two axes, (K, N), as (panels, K, width). It copies 32-bit words."""
 
     is_copy = True
 
@@ -28,38 +36,96 @@ class Pack(TargetOp):
         return TargetLaunch(x.shape, elements, PackLaunch(width))
 
 
+class Schedule(TargetOp):
+    """For each run in the operand's panels, the order in which to multiply its lines."""
+
+    is_copy = True
+
+    def launch(self) -> TargetLaunch:
+        (panels,), lines = self.operands, self.shape[-1] - SCHEDULE_PREFIX
+        width, runs = panels.shape[-1], self.size // self.shape[-1]
+        elements = [Element(panels.node, 0, (lines * width,)), Element(self, 0, self.shape[-1:])]
+        return TargetLaunch((runs,), elements, ScheduleLaunch(width, lines))
+
+
 @dataclass(eq=False, repr=False)
 class Gemm(TiledOp):
     """A matmul whose first operand has batch, M and K axes, and whose second is packed.
 
-    M and N are the node's last two axes, or if `transposed` the other way round.
+    The last of the K axes is one run. Any other operands are headers. M and N are the node's last
+    two axes, or if `transposed` the other way round.
     """
 
     depth_axes: int
+    format: Format
     transposed: bool
 
     def with_epilogue(self, loops: Shape, elements: Sequence[Element], own: int) -> TargetLaunch:
-        batch, elements = [a for a, size in enumerate(self.shape[:-2]) if size != 1], [*elements]
-        for size, at in (self.shape[-1], len(loops)), (self.shape[-2], len(batch)):
-            if size == 1:  # a nest has no loop of one step, and a matmul needs both of these
-                loops = (*loops[:at], 1, *loops[at:])
-                elements = [_with_idle_loop(x, at) for x in elements]
-        elements[own] = _in_buffer(len(loops))
-        elements += (_by_batch(x, batch, len(loops)) for x in self.operands)
-
-        matrix, panels = self.operands
-        first, split = len(self.shape) - 2, matrix.ndim - self.depth_axes
-        rows, depth = _axes(matrix, first, split), _axes(matrix, split, matrix.ndim)
-        if depth.strides[-1] != matrix.type.itemsize:  # runs of one element
-            depth = CoreDims((*depth.shape, 1), (*depth.strides, matrix.type.itemsize))
-        row_loops = len(loops) - len(batch) - 1
-        operation = GemmLaunch(own, rows, depth, panels.shape[-1], self.transposed, row_loops)
-        return TargetLaunch(loops, elements, operation)
+        loops, elements, batch = _with_factors(self, loops, elements, own)
+        matrix, panels, *_ = self.operands
+        split = matrix.ndim - self.depth_axes
+        rows, depth = _axes(matrix, len(self.shape) - 2, split), _core(matrix, split, matrix.ndim)
+        operation = GemmLaunch(own, rows, depth, panels.shape[-1], self.format, len(self.operands))
+        row_loops = len(loops) - batch - 1
+        return TargetLaunch(
+            loops, elements, operation._replace(transposed=self.transposed, row_loops=row_loops)
+        )
 
     def may_split_rows(self, length: Size) -> bool:
         """A tile then ends with each line of an image, and reads the weights again."""
         has_few_weights = typical(self.operands[1].node.size) <= _MOST_CACHED_WEIGHTS
         return has_few_weights and not self.transposed and typical(length) >= _FEWEST_TILE_ROWS
+
+
+def gemm(
+    shape: Shape,
+    matrix: Tensor,
+    depth_axes: int,
+    factors: Sequence[Tensor],
+    form: Format = FLOAT32,
+    *,
+    transposed: bool = False,
+) -> Tensor:
+    """The operands' leading axes broadcast to the batch. `factors` are the panels and headers."""
+    batch = shape[:-2]
+    lacking = len(batch) + 3 - factors[0].ndim
+    operands = (
+        [matrix.expand((*batch, *matrix.shape[-2:]))] if matrix.ndim <= len(shape) else [matrix]
+    )
+    operands += (x.expand((*batch, *x.shape[len(batch) - lacking :])) for x in factors)
+    type_ = i32 if form.kind == "exact" else f32
+    return Gemm(type_, shape, row_major(shape), tuple(operands), depth_axes, form, transposed).whole
+
+
+def in_runs(matrix: Tensor, depth_axes: int) -> tuple[Tensor, int]:
+    """With K in the fewest axes of which the last is contiguous, and the number of those."""
+    split = matrix.ndim - depth_axes
+    shape, strides = matrix.shape[split:], matrix.strides[split:]
+    axes = [(size, strides[axis]) for axis, size in merged_axes(shape, [strides])]
+    if not (axes and same(axes[-1][1], 1)):
+        axes.append((1, 1))
+    shape, strides = zip(*axes, strict=True)
+    shape, strides = matrix.shape[:split] + shape, matrix.strides[:split] + strides
+    return Tensor(matrix.node, shape, strides, matrix.offset), len(axes)
+
+
+@dataclass(eq=False, repr=False)
+class Depthwise(TiledOp):
+    """From an image of (batch, rows, columns, channels) to (batch, pixels, channels).
+
+    The other operands are the filters and the image's zero point.
+    """
+
+    windows: tuple[Window, Window]
+
+    def with_epilogue(self, loops: Shape, elements: Sequence[Element], own: int) -> TargetLaunch:
+        loops, elements, _ = _with_factors(self, loops, elements, own)
+        image = self.operands[0]
+        operation = DepthwiseLaunch(own, image.type, _core(image, 1, 3), self.windows)
+        return TargetLaunch(loops, elements, operation)
+
+    def may_split_rows(self, length: Size) -> bool:
+        return False
 
 
 @dataclass(eq=False, repr=False)
@@ -85,6 +151,19 @@ class FusedAttention(TargetOp):
         return TargetLaunch(loops, elements, operation, self.kernel)
 
 
+def _with_factors(
+    node: TiledOp, loops: Shape, elements: Sequence[Element], own: int
+) -> tuple[Shape, list[Element], int]:
+    """An epilogue's loops and operands with the node's own, and how many loops are the batch."""
+    batch, elements = [a for a, size in enumerate(node.shape[:-2]) if size != 1], [*elements]
+    for size, at in (node.shape[-1], len(loops)), (node.shape[-2], len(batch)):
+        if size == 1:  # a nest has no loop of one step, and a tile needs both of these
+            loops = (*loops[:at], 1, *loops[at:])
+            elements = [_with_idle_loop(x, at) for x in elements]
+    elements[own] = _in_buffer(len(loops))
+    return loops, elements + [_by_batch(x, batch, len(loops)) for x in node.operands], len(batch)
+
+
 def _with_idle_loop(x: Element, at: int) -> Element:
     return x._replace(strides=(*x.strides[:at], 0, *x.strides[at:]))
 
@@ -100,10 +179,14 @@ def _by_batch(x: Tensor, batch: Sequence[int], loops: int) -> Element:
     return Element(x.node, x.offset, strides + (0,) * (loops - len(batch)))
 
 
+def _core(x: Tensor, start: int, stop: int) -> CoreDims:
+    return CoreDims(x.shape[start:stop], tuple(n * x.type.itemsize for n in x.strides[start:stop]))
+
+
 def _axes(x: Tensor, start: int, stop: int) -> CoreDims:
     """Some axes of a tensor, merged into the fewest and at least one."""
-    strides = tuple(stride * x.type.itemsize for stride in x.strides[start:stop])
-    runs = merged_axes(x.shape[start:stop], [strides])
+    shape, strides = _core(x, start, stop)
+    runs = merged_axes(shape, [strides])
     if not runs:
         return CoreDims((1,), (x.type.itemsize,))
     return CoreDims(tuple(size for _, size in runs), tuple(strides[axis] for axis, _ in runs))

@@ -21,7 +21,8 @@ from collections.abc import Sequence
 
 from gpu_vectorize._functions import op
 from gpu_vectorize._ir import Value, f32, i32
-from gpu_vectorize._targets.cpu.lowering.matmul import Context, lower_matmul
+from gpu_vectorize._targets.cpu.lowering.factors import Context
+from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.launches import Misspeculation
 from gpu_vectorize._tensor.ir.nodes import Window

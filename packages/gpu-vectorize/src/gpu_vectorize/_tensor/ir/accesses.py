@@ -29,6 +29,7 @@ from gpu_vectorize._tensor.ir.sizes import (
     typical,
 )
 from gpu_vectorize._tensor.ir.strides import merged_axes
+from gpu_vectorize._tensor.ir.tensor import Tensor
 
 
 class Split(NamedTuple):
@@ -69,6 +70,15 @@ def operands_of(element: Element, loops: Shape) -> Outcome:
         return found
     pairs = zip(node.operands, found, strict=True)
     return [Element(x.node, x.offset + offset, strides) for x, (offset, strides) in pairs]
+
+
+def operand_views(x: Tensor) -> list[Tensor] | Split | None:
+    """The operands of a map, in the shape of a view of it. A `Split` names an axis of that."""
+    strides = tuple(0 if same(n, 1) else step for n, step in zip(x.shape, x.strides, strict=True))
+    found = operands_of(Element(x.node, x.offset, strides), x.shape)
+    if isinstance(found, list):
+        return [Tensor(each.node, x.shape, each.strides, each.offset) for each in found]
+    return found if isinstance(found, Split) else None
 
 
 def _part_of(node: Concat, element: Element, loops: Shape) -> Outcome:

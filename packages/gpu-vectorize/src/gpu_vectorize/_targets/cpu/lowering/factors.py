@@ -1,0 +1,122 @@
+"""Seeing through a matmul's operand, to the narrower numbers that it was made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpu_vectorize._ir import Type, Value, bf16, f16, i8, i32, u8
+from gpu_vectorize._targets.cpu.processor import Processor
+from gpu_vectorize._tensor.ir import ops
+from gpu_vectorize._tensor.ir.accesses import Split, operand_views
+from gpu_vectorize._tensor.ir.interpreter import Interpreter
+from gpu_vectorize._tensor.ir.nodes import Dequantize, Input, Map, Node
+from gpu_vectorize._tensor.ir.sizes import Size, is_static, same
+from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
+
+
+class Context(NamedTuple):
+    processor: Processor
+    is_frozen: Callable[[Node], bool]
+    speculate: bool
+
+
+class Factor(NamedTuple):
+    """An operand as `(values - zero) * scale`. The values have `bits`.
+
+    `zero` and `scale` have the axes of the values, but along K only an element for each block.
+    """
+
+    values: Tensor
+    bits: int
+    zero: Tensor | int = 0
+    scale: Tensor | None = None
+
+    def map(self, view: Callable[[Tensor], Tensor]) -> Factor:
+        values, zero, scale = (
+            view(x) if isinstance(x, Tensor) else x for x in (self.values, self.zero, self.scale)
+        )
+        return Factor(values, self.bits, zero, scale)  # type: ignore[arg-type]
+
+    def blocks(self, axis: int) -> Size:
+        """How many there are along this axis."""
+        parts = (x for x in (self.zero, self.scale) if isinstance(x, Tensor))
+        return next((x.shape[axis] for x in parts), 1)
+
+    def in_type(self, type_: Type) -> Factor:
+        """The same numbers as uint8 or as int8, by way of another zero point."""
+        if self.values.type == type_:
+            return self
+        shift, zero = 128 if type_ == u8 else -128, self.zero
+        zero = ops.map(_shifted, zero, shift) if isinstance(zero, Tensor) else zero + shift
+        return self._replace(values=ops.map(_flipped, self.values, type_), zero=zero)
+
+    def zero_in(self, type_: Type) -> Tensor:
+        zero = self.zero
+        return ops.cast(zero, type_) if isinstance(zero, Tensor) else ops.scalar(zero, type_)
+
+
+def _shifted(zero: Value, shift: int) -> Value:
+    return (zero.cast(i32) if zero.type.is_integer else zero) + shift
+
+
+def _flipped(x: Value, type_: Type) -> Value:
+    return (x.bitcast(u8) ^ 128).bitcast(type_)
+
+
+def as_factor(x: Tensor, depth: int, processor: Processor) -> Factor | None:
+    """`depth` is the axis of K. Blocks may lie only along that."""
+    if isinstance(x.node, Dequantize):
+        return _dequantized(x, depth % x.ndim, x.node.bits)
+    narrow = [bf16, i8, u8, *([f16] if processor.has_f16_casts else [])]
+    while isinstance(x.node, Map) and _is_exact_cast(x.node):
+        if not isinstance(views := operand_views(x), list):
+            break
+        (x,) = views
+    return Factor(x, x.type.bits) if x.type in narrow else None
+
+
+def _is_exact_cast(node: Map) -> bool:
+    opcodes, sources = [op.opcode for op in node.kernel.ops], [x.type for x in node.operands]
+    if opcodes != ["cast"] or len(sources) != 1 or node.type.kind != "float":
+        return False
+    return sources[0].bits < node.type.bits and not node.kernel.arguments[0].is_position
+
+
+def _dequantized(x: Tensor, depth: int, bits: int) -> Factor | None:
+    views, blocks = operand_views(x), 1
+    if isinstance(views, Split) and views.loop == depth:
+        blocks = x.shape[depth] // views.factor
+        views = operand_views(x.split_axis(depth, blocks, views.factor))
+    elif isinstance(views, list):
+        views = [each.unsqueeze(depth) for each in views]
+    if bits > 8 or not isinstance(views, list) or not is_static(blocks):
+        return None
+    values, *others = views
+    if not all(same(each.strides[depth + 1], 0) for each in others):
+        return None
+    zero, *scale = (each.select(depth + 1, 0) for each in others)
+    values = ops.reshape(values, x.shape)
+    number = _only_integer(zero)
+    return Factor(values, 4 if bits <= 4 else 8, zero if number is None else number, *scale)
+
+
+def _only_integer(x: Tensor) -> int | None:
+    """The value of all the elements, if they are known to have one."""
+    array = Interpreter().evaluate(ops.distinct(x)) if x.type.is_integer else None
+    return None if array is None or array.min() != array.max() else int(array.min())
+
+
+def is_weight(factor: Factor, context: Context) -> bool:
+    """Whether it is worth keeping narrow. An activation is quicker to widen than to pack."""
+    node = factor.values.node
+    return context.is_frozen(node) or (isinstance(node, Input) and is_static(*node.shape))
+
+
+def lengthened(factor: Factor, axis: int, multiple: int) -> Factor:
+    """With zeros at the end of an axis that is one block."""
+    values = factor.values
+    if not (extra := -values.shape[axis] % multiple):
+        return factor
+    filler = factor.zero_in(values.type).expand(replaced(values.shape, axis, 1))
+    return factor._replace(values=ops.pad(values, axis, 0, extra, filler))
