@@ -33,7 +33,7 @@ from gpu_vectorize._internal import (
 from onnx_analysis._collector import collector_paused
 from onnx_analysis.runtime._import.instructions import Body, Slot
 from onnx_analysis.runtime._import.tracer import Context, Tracer
-from onnx_analysis.runtime._import.values import DTYPES, Array, Term, from_elements, type_of
+from onnx_analysis.runtime._import.values import DTYPES, Array, Term, Value, from_elements, type_of
 
 _MOST_SYMBOLS = 16  # of one deciding array
 
@@ -123,7 +123,7 @@ class _Segment(Executable[tuple[Any, ...], _Call]):
         inputs: Sequence[Tensor],
         values: Mapping[int, Array],
         names: _Names,
-        known: Mapping[Slot, Tensor | Array] = {},
+        known: Mapping[Slot, Value] = {},
     ) -> Traced:
         """Some of the call's arrays have `values`. `known` are the live slots with no array."""
         partition, tracer = self._partition, Tracer(self._partition.context, self._pending)
@@ -143,7 +143,7 @@ class _Segment(Executable[tuple[Any, ...], _Call]):
         constants = [(n, x.constant) for n, x in enumerate(results) if x.constant is not None]
         computed = [n for n, x in enumerate(results) if x.constant is None and all(x.shape)]
         interface = _Interface([(x.shape, x.dtype) for x in results], computed, constants, rest)
-        outputs = [(results[n].tensor, strides.row_major(results[n].shape)) for n in computed]
+        outputs = [(results[n].stored, strides.row_major(results[n].shape)) for n in computed]
         return Traced(Program([x.node for x in inputs], outputs), lambda _: interface)
 
 
@@ -195,19 +195,15 @@ class _Continuation(_Segment):
         live = {slot for each in tracer.pending for inner in each.walk() for slot in inner.inputs}
         live.update(partition.outputs)
         numbers, frozen = {term: n for n, term in enumerate(given)}, FrozenNodes()
-        self._constants: dict[Slot, Tensor | Array] = {}
+        self._constants: dict[Slot, Value] = {}
         positions, known = {}, {}
         for slot, term in tracer.terms.items():
             if slot is None or slot not in live:
                 continue
             if term.constant is not None:
                 self._constants[slot] = term.constant
-            elif (
-                slot not in needed
-                and frozen.weights(term.tensor.node) is not None
-                and _is_static(term.tensor)
-            ):
-                self._constants[slot] = term.tensor
+            elif slot not in needed and _is_fixed(term.stored, frozen):
+                self._constants[slot] = term.sub_byte or term.tensor
             elif (array := term.array) is not None:
                 known[slot] = term.tensor.type, array.shape, array.ravel().tolist()
             else:
@@ -248,8 +244,8 @@ class _Continuation(_Segment):
         )
 
 
-def _is_static(x: Tensor) -> bool:
-    return sizes.is_static(*x.shape, *x.strides, x.offset)
+def _is_fixed(x: Tensor, frozen: FrozenNodes) -> bool:
+    return frozen.weights(x.node) is not None and sizes.is_static(*x.shape, *x.strides, x.offset)
 
 
 def _objects(elements: Sequence[Any]) -> Array:

@@ -10,7 +10,13 @@ import numpy as np
 
 from graph_protocol._support import plural
 from onnx_analysis import _calls
-from onnx_analysis.runtime._import.values import Array, Unsupported
+from onnx_analysis.runtime._import.values import (
+    SUB_BYTE,
+    Array,
+    SubByte,
+    Unsupported,
+    packed_constant,
+)
 from onnx_analysis.runtime._model import schemas, types
 from onnx_analysis.runtime._model.index import Index, Scope, opsets
 from onnx_analysis.runtime._model.records import (
@@ -177,12 +183,14 @@ def attribute_value(attribute: Attribute) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def constant_value(instruction: Instruction) -> Array:
+def constant_value(instruction: Instruction) -> Array | SubByte:
     """The result of a Constant."""
     (attribute,) = instruction.attributes.values()
+    if attribute.t and attribute.t.data_type in SUB_BYTE:
+        return packed_constant(attribute.t)
     value = attribute_value(attribute)
     if isinstance(value, np.ndarray):
-        return value
+        return np.require(value, requirements="A")
     return np.array(value, _LITERALS.get(_FIELDS[attribute.type], object))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from graph_protocol import InputError
 from onnx_analysis.runtime._import.instructions import Body, Instruction
 from onnx_analysis.runtime._import.tracer import refusal
-from onnx_analysis.runtime._import.values import Unsupported, has_kernels
+from onnx_analysis.runtime._import.values import SUB_BYTE, Unsupported, has_kernels
 from onnx_analysis.runtime._model import types
 from onnx_analysis.runtime._model.index import Index
 from onnx_analysis.runtime._model.records import Node
@@ -48,7 +48,7 @@ def _type_refusal(index: Index, name: str) -> str | None:
         code = index.main.weights[name].data_type
     else:
         code = types.element_code(index.input_types[name])
-    if has_kernels(code):
+    if has_kernels(code) or (code in SUB_BYTE and name in index.main.weights):
         return None
     kind = types.element_name(code) if code else types.type_name(index.input_types.get(name))
     return f"there are no kernels for {kind}"

@@ -10,8 +10,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from gpu_vectorize._internal import (
     Compiler,
     Interpreter,
@@ -28,8 +26,8 @@ from graph_protocol import InputError
 from onnx_analysis.runtime._import import instructions
 from onnx_analysis.runtime._import.instructions import Body, Instruction, Slot
 from onnx_analysis.runtime._import.ops import RULES
-from onnx_analysis.runtime._import.ops.table import NEWEST_OPSET
-from onnx_analysis.runtime._import.values import Array, Call, Term, Unsupported
+from onnx_analysis.runtime._import.ops.table import NEWEST_OPSET, attribute_name
+from onnx_analysis.runtime._import.values import Array, Call, SubByte, Term, Unsupported, Value
 from onnx_analysis.runtime._model.index import Index
 from onnx_analysis.runtime._model.records import Type
 from onnx_analysis.runtime._model.types import Shape, shape_of
@@ -48,11 +46,12 @@ def refusal(instruction: Instruction) -> str | None:
 
 def _rule_refusal(instruction: Instruction) -> str | None:
     rule, schema = RULES.get(instruction.op), instruction.schema
-    if rule is None or schema is None:
+    if rule is None or (schema is None and "." not in instruction.op):
         return "there is no kernel for it"
-    if instruction.opset < rule.since or schema.since_version > NEWEST_OPSET:
+    is_newer = schema.since_version > NEWEST_OPSET if schema else instruction.opset > 1
+    if instruction.opset < rule.since or is_newer:
         return f"there is no kernel for it in opset {instruction.opset}"
-    unknown = instruction.attributes.keys() - rule.attributes
+    unknown = set(map(attribute_name, instruction.attributes)) - rule.attributes
     return f"there is no kernel for its attribute {min(unknown)!r}" if unknown else None
 
 
@@ -65,7 +64,7 @@ class Context:
     has_fallback: bool
     types: dict[str, Type]
     prepared: Weights = field(default_factory=Weights)
-    constants: dict[Instruction, Array] = field(default_factory=dict)
+    constants: dict[Instruction, Array | SubByte] = field(default_factory=dict)
     definitions: dict[Instruction, Body] = field(default_factory=dict)
 
     def declared_shape(self, name: str) -> Shape | None:
@@ -73,11 +72,10 @@ class Context:
         shape = shape_of(self.types.get(name))
         return shape and tuple(None if size == "?" else size for size in shape)
 
-    def constant(self, instruction: Instruction) -> Array:
+    def constant(self, instruction: Instruction) -> Array | SubByte:
         """The same array for every trace, since what is prepared from a weight is found by it."""
         if instruction not in self.constants:
-            array = instructions.constant_value(instruction)
-            self.constants[instruction] = np.require(array, requirements="A")
+            self.constants[instruction] = instructions.constant_value(instruction)
         return self.constants[instruction]
 
 
@@ -89,7 +87,7 @@ class Tracer:
         self.terms: dict[Slot, Term] = {}
         self.pending = list(pending)
 
-    def term(self, value: Term | Tensor | Array) -> Term:
+    def term(self, value: Term | Value) -> Term:
         """A tensor without elements depends on nothing, so no kernel ever sees one."""
         if isinstance(value, Tensor) and not all(value.shape):
             value = ops.full(value.shape, 0, value.type)
@@ -139,23 +137,27 @@ class Tracer:
     def _apply(self, instruction: Instruction, operands: Sequence[Term | None]) -> list[Slot]:
         if reason := _rule_refusal(instruction):
             raise Unsupported(reason)
-        instructions.require_well_formed(instruction)
+        if instruction.schema:
+            instructions.require_well_formed(instruction)
         attributes = {
-            name: instructions.attribute_value(x) for name, x in instruction.attributes.items()
+            attribute_name(name): instructions.attribute_value(x)
+            for name, x in instruction.attributes.items()
         }
         named = [slot is not None for slot in instruction.outputs]
         call = Call(instruction.op, operands, attributes, instruction.opset, named)
+        if not instruction.schema:
+            RULES[call.op].require_fitting(call)
         if needed := RULES[call.op].needs(call):
             return [instruction.inputs[position] for position in needed]
         results = RULES[call.op](call, has_fallback=self._context.has_fallback)
         made = [x for x in results if isinstance(x, Tensor)]
-        fresh = list(claim(Origin(call.op, instruction.path), made))
+        fresh = list(claim(Origin(call.op.rpartition(".")[2], instruction.path), made))
         if fresh and not call.op.startswith("Cast"):
             ops.allow_excess_precision(made[0])  # as in ONNX Runtime, only a Cast must round
         self._define(instruction, results)
         return []
 
-    def _define(self, instruction: Instruction, values: Sequence[Term | Tensor | Array]) -> None:
+    def _define(self, instruction: Instruction, values: Sequence[Term | Value]) -> None:
         if any(instruction.outputs[len(values) :]):
             raise ShapeError(f"it has at most {len(values)} results")
         self.terms.update(zip(instruction.outputs, map(self.term, values), strict=False))

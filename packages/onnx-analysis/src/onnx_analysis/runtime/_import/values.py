@@ -5,14 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_vectorize._internal import MOST_ELEMENTS, Interpreter, Shape, Tensor, ops, sizes
+from gpu_vectorize._internal import (
+    MOST_ELEMENTS,
+    Interpreter,
+    Shape,
+    Tensor,
+    ops,
+    quantization,
+    sizes,
+)
 from gpu_vectorize._internal import ir as kernel_ir
-from onnx_analysis.runtime._model import types
+from onnx_analysis.runtime._model import records, types
 
 Array: TypeAlias = NDArray[Any]
 Type: TypeAlias = kernel_ir.Type
@@ -33,6 +41,20 @@ class _Dtypes(dict[Type, np.dtype[Any]]):
 
 
 DTYPES = _Dtypes()
+# The element types of integers under 8 bits, with their bits.
+SUB_BYTE = {
+    code: x.bits for code, x in types.ELEMENT_TYPES.items() if "int" in x.name and x.bits < 8
+}
+
+
+class SubByte(NamedTuple):
+    """Such integers, which only quantisation takes. Each of the `codes` is a uint8."""
+
+    codes: Tensor
+    element_type: int
+
+
+Value: TypeAlias = Tensor | SubByte | Array
 
 
 class Unsupported(Exception):
@@ -71,6 +93,13 @@ def constant(array: Array, *, is_weight: bool = False) -> Tensor:
     return ops.constant(array, type_, is_frozen=is_weight or array.size <= MOST_ELEMENTS)
 
 
+def packed_constant(weight: records.Tensor) -> SubByte:
+    """A weight that stays packed in memory."""
+    packed = constant(np.frombuffer(weight.raw_data, np.uint8), is_weight=True)
+    codes = quantization.unpack(packed, SUB_BYTE[weight.data_type]).slice(0, 0, weight.size)
+    return SubByte(ops.reshape(codes, tuple(weight.dims)), weight.data_type)
+
+
 def from_elements(array: Array, type_: Type) -> Tensor:
     """An array that belongs to one plan alone, and whose elements may be symbolic sizes."""
     if array.dtype == object and not sizes.is_static(*array.flat):
@@ -83,13 +112,22 @@ def from_elements(array: Array, type_: Type) -> Tensor:
 class Term:
     """A value in one trace: a tensor, or a `constant` of any type, which may be a weight."""
 
-    def __init__(self, value: Tensor | Array, interpreter: Interpreter) -> None:
-        self._value, self._interpreter = value, interpreter
-        self.constant = None if isinstance(value, Tensor) else value
+    def __init__(self, value: Value, interpreter: Interpreter) -> None:
+        self.sub_byte = value if isinstance(value, SubByte) else None
+        self._value = value.codes if isinstance(value, SubByte) else value
+        self._interpreter = interpreter
+        self.constant = None if isinstance(self._value, Tensor) else self._value
         self.name: str | None = None  # of an input
 
     @cached_property
     def tensor(self) -> Tensor:
+        if self.sub_byte:
+            raise Unsupported(f"there are no kernels for {self.dtype}")
+        return self.stored
+
+    @cached_property
+    def stored(self) -> Tensor:
+        """The tensor with the bytes of an array of this term."""
         value = self._value
         return value if isinstance(value, Tensor) else constant(value, is_weight=True)
 
@@ -99,6 +137,8 @@ class Term:
 
         The dtype is `object` if any of them is a symbolic size.
         """
+        if self.sub_byte:
+            raise Unsupported(f"there are no kernels for {self.dtype}")
         if isinstance(self._value, Tensor):
             if sizes.is_static(*self.shape) and not all(self.shape):
                 return np.empty(self.shape, self.dtype)
@@ -111,6 +151,8 @@ class Term:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        if self.sub_byte:
+            return types.dtype_of(self.sub_byte.element_type)
         value = self._value
         return DTYPES[value.type] if isinstance(value, Tensor) else value.dtype
 

@@ -22,10 +22,10 @@ class ElementType(NamedTuple):
     field: str = "int32_data"
 
 
-FLOAT, STRING, BFLOAT16 = 1, 8, 16
+FLOAT, UINT8, STRING, BFLOAT16 = 1, 2, 8, 16
 ELEMENT_TYPES = {
     FLOAT: ElementType("float", "float32", 32, "float_data"),
-    2: ElementType("uint8", "uint8", 8),
+    UINT8: ElementType("uint8", "uint8", 8),
     3: ElementType("int8", "int8", 8),
     4: ElementType("uint16", "uint16", 16),
     5: ElementType("int16", "int16", 16),

@@ -7,6 +7,8 @@ from onnx_analysis.runtime._import.ops import (
     normalization,
     pointwise,
     products,
+    quantization,
+    quantized_products,
     reductions,
     resize,
     windows,
@@ -15,5 +17,5 @@ from onnx_analysis.runtime._import.ops.table import RULES, Rule
 
 __all__ = [
     "RULES", "Rule", "attention", "indexing", "movement", "normalization", "pointwise", "products",
-    "reductions", "resize", "windows",
+    "quantization", "quantized_products", "reductions", "resize", "windows",
 ]  # fmt: skip

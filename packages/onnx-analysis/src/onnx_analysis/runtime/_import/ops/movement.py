@@ -138,7 +138,7 @@ def _slice(x: Tensor, starts: Shape, ends: Shape, axes: Ints = (), steps: Ints =
 
 
 @lowers("Concat")
-def _concat(*parts: Tensor, axis: int = 1) -> Tensor:
+def concat(*parts: Tensor, axis: int = 1) -> Tensor:
     filled = [x for x in parts if x.size] or parts
     return ops.concat(filled, filled[0].axis(axis))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from gpu_vectorize._internal import (
@@ -41,9 +41,16 @@ def product(left: Tensor, right: Tensor, has_fallback: bool) -> Tensor:
 
 @lowers("MatMul")
 def _matmul(a: Tensor, b: Tensor, *, has_fallback: bool) -> Tensor:
-    left, right = a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b
-    result = ops.cast(product(left, right, has_fallback), a.type)
-    return result.squeeze(*[result.ndim - 2] * (a.ndim == 1), *[result.ndim - 1] * (b.ndim == 1))
+    return ops.cast(as_matrices(lambda a, b: product(a, b, has_fallback), a, b), a.type)
+
+
+def as_matrices(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A vector on the left is one row, and on the right one column, as in NumPy's `matmul`."""
+    if not (a.ndim and b.ndim):
+        raise ShapeError("a factor has no axes")
+    result = multiply(a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b)
+    added = (axis for axis, x in enumerate((a, b), result.ndim - 2) if x.ndim == 1)
+    return result.squeeze(*added)
 
 
 @lowers("Gemm")

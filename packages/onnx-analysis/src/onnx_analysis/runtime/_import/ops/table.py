@@ -8,6 +8,8 @@ annotated `Array`, `Ints`, `Floats`, `int` or `float` must be known while tracin
 `Shape`, a `Size` or a `KnownTerm`, which may be symbolic. A `Term` need not be, and any other is a
 `Tensor`. Keyword parameters are attributes; a node with any other is not compiled. A rule may also
 take `opset`, `outputs` (which results are named) and `has_fallback`.
+
+ONNX has no schema for the operators of ONNX Runtime's own domain, so there the signature is one.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from gpu_vectorize._internal import ShapeError, Tensor
-from onnx_analysis.runtime._import.values import Array, Call, Term
+from onnx_analysis.runtime._import.values import Array, Call, SubByte, Term
 
 Floats: TypeAlias = tuple[float, ...]
 KnownTerm: TypeAlias = Term
@@ -29,7 +31,13 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 NEWEST_OPSET = 29
 LIBRARY_IS_BEST = "ONNX Runtime's library does it best"
 
+_ATTRIBUTE_TYPES = {"int": int, "float": float, "str": str, "Ints": tuple, "Floats": tuple}
 _CONTEXT = ("opset", "outputs", "has_fallback")
+
+
+def attribute_name(name: str) -> str:
+    """That of the parameter which takes an attribute."""
+    return f"{name}_" if name in _CONTEXT else name
 
 
 def _numbers(array: Array) -> Array:
@@ -50,11 +58,23 @@ class Rule:
 
     def __init__(self, function: Callable[..., Any], since: int, attributes: Iterable[str]) -> None:
         self.function, self.since = function, since
-        parameters = inspect.signature(function).parameters.values()
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
         self.attributes = {*attributes, *(p.name for p in parameters)} - {*_CONTEXT}
         self._context = [p.name for p in parameters if p.name in _CONTEXT]
         self._operands = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         self._kinds = [str(p.annotation).removesuffix(" | None") for p in self._operands]
+
+    def require_fitting(self, call: Call) -> None:
+        """Raise `ValueError` unless the signature takes these operands and attributes."""
+        try:
+            self._signature.bind(*call.operands, **call.attributes, **dict.fromkeys(self._context))
+        except TypeError as error:
+            raise ValueError(error) from None
+        for name, value in call.attributes.items():
+            kind = str(self._signature.parameters[name].annotation).removesuffix(" | None")
+            if not isinstance(value, _ATTRIBUTE_TYPES.get(kind, ())):
+                raise ValueError(f"its attribute {name!r} has the wrong type")
 
     def needs(self, call: Call) -> list[int]:
         """The positions of the operands that must be known, and are not."""
@@ -64,7 +84,7 @@ class Rule:
             if (kind in _READERS or kind == "KnownTerm") and term and term.array is None
         ]
 
-    def __call__(self, call: Call, *, has_fallback: bool) -> Sequence[Tensor | Term]:
+    def __call__(self, call: Call, *, has_fallback: bool) -> Sequence[Tensor | Term | SubByte]:
         attributes, operands = dict(call.attributes), []
         for position, term in enumerate(call.operands):
             if position >= len(self._operands):
@@ -78,7 +98,7 @@ class Rule:
                 operands.append(_read(term, self._kinds[position]))
         context = {"opset": call.opset, "outputs": call.outputs, "has_fallback": has_fallback}
         results = self.function(*operands, **attributes, **{k: context[k] for k in self._context})
-        return results if isinstance(results, list | tuple) else [results]
+        return results if type(results) in (list, tuple) else [results]
 
 
 def _read(term: Term, kind: str) -> Any:
@@ -99,6 +119,17 @@ def lowers(names: str, *, since: int = 1, takes: str = "") -> Callable[[Lowering
         return function
 
     return enter
+
+
+def with_keywords_of(function: Callable[..., Any], other: Callable[..., Any]) -> inspect.Signature:
+    """The signature of a rule that passes its attributes on to another function."""
+    operands, attributes = (inspect.signature(x).parameters.values() for x in (function, other))
+    return inspect.Signature(
+        [
+            *(p for p in operands if p.kind == p.POSITIONAL_OR_KEYWORD),
+            *(p for p in attributes if p.kind == p.KEYWORD_ONLY),
+        ]
+    )
 
 
 def axes_of(x: Tensor, axes: Iterable[int], extra: int = 0) -> list[int]:

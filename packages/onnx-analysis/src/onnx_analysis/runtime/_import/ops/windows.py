@@ -18,6 +18,7 @@ from gpu_vectorize._internal import (
     op,
     ops,
     pooling,
+    quantization,
     statistics,
 )
 from onnx_analysis import _geometry
@@ -26,7 +27,7 @@ from onnx_analysis.runtime._import.ops.products import has_microkernels
 from onnx_analysis.runtime._import.ops.table import lowers, require_alike
 from onnx_analysis.runtime._import.values import Unsupported
 
-_PLACEMENT = "strides dilations pads auto_pad"
+PLACEMENT = "strides dilations pads auto_pad"
 
 
 def _windows(axes: Sequence[Sliding]) -> list[Window]:
@@ -37,12 +38,22 @@ def _pooling_windows(x: Tensor, placement: Mapping[str, Any]) -> list[Sliding]:
     return _geometry.sliding(x.shape[2:], **placement, is_pooling=True)
 
 
-def _require_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, kernel_shape: Ints) -> None:
+def _require_kernels(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     require_alike(x, weight, bias)
     if not has_microkernels(x):
         raise Unsupported(f"there is no kernel for a convolution in {x.type.dtype}")
+
+
+def _require_fitting(x: Tensor, weight: Tensor, kernel_shape: Ints) -> None:
     if x.ndim != weight.ndim or kernel_shape not in ((), weight.shape[2:]):
         raise ShapeError(f"a weight of shape {weight.shape} does not fit the kernel or the input")
+
+
+def of_filters(
+    x: Tensor, weight: Tensor, kernel_shape: Ints, placement: Mapping[str, Any]
+) -> list[Window]:
+    _require_fitting(x, weight, kernel_shape)
+    return _windows(_geometry.sliding(x.shape[2:], weight.shape[2:], **placement))
 
 
 def _biased(x: Tensor, bias: Tensor | None, type_: ir.Type) -> Tensor:
@@ -51,7 +62,7 @@ def _biased(x: Tensor, bias: Tensor | None, type_: ir.Type) -> Tensor:
     )
 
 
-@lowers("Conv", takes=_PLACEMENT)
+@lowers("Conv", takes=PLACEMENT)
 def _convolution(
     x: Tensor,
     weight: Tensor,
@@ -61,12 +72,12 @@ def _convolution(
     kernel_shape: Ints = (),
     **placement: Any,
 ) -> Tensor:
-    _require_kernels(x, weight, bias, kernel_shape)
-    windows = _windows(_geometry.sliding(x.shape[2:], weight.shape[2:], **placement))
+    _require_kernels(x, weight, bias)
+    windows = of_filters(x, weight, kernel_shape, placement)
     return _biased(convolution.convolve(x, weight, windows, group), bias, x.type)
 
 
-@lowers("ConvTranspose", takes=f"{_PLACEMENT} output_padding output_shape")
+@lowers("ConvTranspose", takes=f"{PLACEMENT} output_padding output_shape")
 def _transposed_convolution(
     x: Tensor,
     weight: Tensor,
@@ -76,18 +87,19 @@ def _transposed_convolution(
     kernel_shape: Ints = (),
     **placement: Any,
 ) -> Tensor:
-    _require_kernels(x, weight, bias, kernel_shape)
+    _require_kernels(x, weight, bias)
+    _require_fitting(x, weight, kernel_shape)
     axes = _geometry.transposed(x.shape[2:], weight.shape[2:], **placement)
     result = convolution.convolve_transposed(x, weight, _windows(axes), group)
     return _biased(result, bias, x.type)
 
 
-@lowers("MaxPool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
+@lowers("MaxPool", takes=f"{PLACEMENT} ceil_mode kernel_shape")
 def _max_pool(
     x: Tensor, *, storage_order: int = 0, outputs: Sequence[bool], **placement: Any
 ) -> list[Tensor]:
     windows, wide = _windows(_pooling_windows(x, placement)), ops.widened(x)
-    pooled = pooling.pool("maximum", wide, windows)
+    pooled = quantization.on_integers(lambda x: pooling.pool("maximum", x, windows), wide)
     if not any(outputs[1:]):
         return [ops.cast(pooled, x.type)]
     if storage_order:
@@ -98,8 +110,8 @@ def _max_pool(
     return [ops.cast(pooled, x.type), ops.map(lambda a, b: a + b, places, starts)]
 
 
-@lowers("AveragePool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
-def _average_pool(x: Tensor, *, count_include_pad: int = 0, **placement: Any) -> Tensor:
+@lowers("AveragePool", takes=f"{PLACEMENT} ceil_mode kernel_shape")
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **placement: Any) -> Tensor:
     axes, wide = _pooling_windows(x, placement), ops.widened(x)
     if count_include_pad and any(
         axis.dilation > 1 and window.reach > axis.before + length + axis.after
@@ -120,7 +132,7 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return ops.map(lambda a, p: op("pow", abs(a), p), x, exponent)
 
 
-@lowers("LpPool", takes=f"{_PLACEMENT} ceil_mode kernel_shape")
+@lowers("LpPool", takes=f"{PLACEMENT} ceil_mode kernel_shape")
 def _lp_pool(x: Tensor, *, p: int = 2, **placement: Any) -> Tensor:
     windows = _windows(_pooling_windows(x, placement))
     return ops.cast(_power(pooling.pool("add", _power(ops.widened(x), p), windows), 1 / p), x.type)
