@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from graph_protocol import InputError
 from graph_protocol._cli import Commands
 from irloom._commands.formats import add_trust_option, is_torch_file, refuse_onnx_options
 from onnx_analysis import _cli as onnx_cli
@@ -14,7 +15,8 @@ Compile a model and run it beside its reference: eager torch for a program that 
 wrote, and ONNX Runtime for an ONNX model. Prints what was compiled, the compile time, both times
 and the largest error, and exits with 1 if the results differ by more than rounding. A .pt2 file
 runs on its example inputs. An ONNX input that is not given is random if it holds floats, and
-otherwise all ones.
+otherwise all ones. With --quantize, it also prints the size of the weights and the relative error,
+and a difference is expected: it exits with 1 only if a shape differs or a result is not finite.
 """
 
 
@@ -26,6 +28,9 @@ def add_command(commands: Commands) -> None:
     add_trust_option(parser)
     onnx_cli.add_pin_options(parser)
     parser.add_argument("--inputs", type=Path, metavar="FILE", help="an .npz file of named inputs")
+    parser.add_argument(
+        "--quantize", choices=("int8", "int4"), help="quantise a .pt2 file's linear layers"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=_run)
 
@@ -33,6 +38,11 @@ def add_command(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     path, as_json = arguments.model, arguments.json
     if not is_torch_file(path):
+        if arguments.quantize:
+            raise InputError(
+                f"{path}: --quantize takes a .pt2 file. onnxruntime.quantization writes "
+                "quantised ONNX files, which this command runs"
+            )
         from irloom._commands import onnx_trial
 
         return onnx_trial.report(
@@ -42,4 +52,5 @@ def _run(arguments: argparse.Namespace) -> int:
     import fx_analysis as fa
     from irloom._commands import torch_trial
 
-    return torch_trial.report(fa.load(path, arguments.trust), str(path), as_json=as_json)
+    program = fa.load(path, arguments.trust)
+    return torch_trial.report(program, str(path), as_json=as_json, quantize=arguments.quantize)

@@ -14,28 +14,41 @@ _FEWEST_ROUNDS = 3
 TOLERANCES = {1: 0.25, 2: 0.05, 4: 1e-3, 8: 1e-9}
 
 
+class Quantization(NamedTuple):
+    original_bytes: int
+    quantized_bytes: int
+    relative_error: float
+
+
 class Figures(NamedTuple):
     compile_seconds: float
     reference_seconds: float
     fused_seconds: float
     largest_error: float
     matches: bool
+    quantization: Quantization | None = None
 
     def text(self, name: str, explanation: str, reference: str) -> str:
         speedup = self.reference_seconds / self.fused_seconds
-        verdict = "matches" if self.matches else "DOES NOT MATCH"
-        return (
-            f"{name}\n{explanation}\n\n"
-            f"compile time   {self.compile_seconds:.2f} s\n"
-            f"{reference:15}{self.reference_seconds * 1e3:.3f} ms\n"
-            f"fused          {self.fused_seconds * 1e3:.3f} ms ({speedup:.2f}x)\n"
-            f"largest error  {self.largest_error:.2g} ({verdict} {reference})"
-        )
+        verdict = f"{'matches' if self.matches else 'DOES NOT MATCH'} {reference}"
+        lines = [
+            f"{name}\n{explanation}\n",
+            f"compile time   {self.compile_seconds:.2f} s",
+            f"{reference:15}{self.reference_seconds * 1e3:.3f} ms",
+            f"fused          {self.fused_seconds * 1e3:.3f} ms ({speedup:.2f}x)",
+        ]
+        if self.quantization:
+            before, after, error = self.quantization
+            lines.append(f"weights        {after / 1e6:.2f} MB, from {before / 1e6:.2f} MB")
+            verdict = f"relative error {error:.2%}" if self.matches else verdict
+        return "\n".join([*lines, f"largest error  {self.largest_error:.2g} ({verdict})"])
 
     def json(self, reference: str, **details: object) -> str:
         record = {key.replace("reference", reference): x for key, x in self._asdict().items()}
-        if math.isinf(self.largest_error):
-            record["largest_error"] = None  # JSON has no infinity
+        if quantization := record.pop("quantization"):
+            record |= quantization._asdict()
+        # JSON has no infinity.
+        record = {key: None if x == math.inf else x for key, x in record.items()}
         return json.dumps(record | details, indent=2)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from graph_protocol import InputError
-from irloom._commands.racing import Figures, is_rounding, race
+from irloom._commands.racing import Figures, Quantization, is_rounding, race
 from irloom._torch.capture.module import FusedModule, fuse
 from irloom._torch.private import pytree
 
@@ -20,17 +20,17 @@ from irloom._torch.private import pytree
 _Written: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]
 
 
-def report(program: ExportedProgram, name: str, *, as_json: bool) -> int:
+def report(program: ExportedProgram, name: str, *, as_json: bool, quantize: Any = None) -> int:
     """Print how a program fares when fused, and return the exit status."""
     if program.example_inputs is None:
         raise InputError(f"{name}: the program was saved without example inputs")
     with torch.no_grad():
-        fused, figures = _measure(program, name)
+        fused, figures = _measure(program, name, quantize)
     print(_json(fused, figures) if as_json else figures.text(name, fused.explain(), "eager"))
     return 0 if figures.matches else 1
 
 
-def _measure(program: ExportedProgram, name: str) -> tuple[FusedModule, Figures]:
+def _measure(program: ExportedProgram, name: str, quantize: Any) -> tuple[FusedModule, Figures]:
     eager, inputs = program.module(), program.example_inputs
     try:
         written = _find_writes(eager, program)
@@ -39,12 +39,35 @@ def _measure(program: ExportedProgram, name: str) -> tuple[FusedModule, Figures]
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(f"{name}: the program fails on its example inputs: {cause}") from error
     start = time.perf_counter()
-    fused = fuse(program)
+    fused = fuse(program, quantize=quantize)
     compile_seconds = time.perf_counter() - start
-    errors = list(map(_error, _observe(fused, inputs, written), expected))
+    actual = _observe(fused, inputs, written)
+    errors = list(map(_error, actual, expected))
     before, after = _race([eager, fused], inputs, written)
     largest = max((error for error, _ in errors), default=0.0)
-    return fused, Figures(compile_seconds, before, after, largest, all(fine for _, fine in errors))
+    figures = Figures(compile_seconds, before, after, largest, all(fine for _, fine in errors))
+    if quantize:
+        cost = Quantization(_bytes(eager), _bytes(fused), _relative_error(actual, expected))
+        figures = figures._replace(matches=math.isfinite(largest), quantization=cost)
+    return fused, figures
+
+
+def _bytes(module: nn.Module) -> int:
+    tensors = {x.data_ptr(): x.nbytes for x in module.state_dict().values() if not x.is_sparse}
+    return sum(tensors.values())
+
+
+def _relative_error(actual: list[Any], expected: list[Any]) -> float:
+    """The norm of the difference over the norm of eager's, in the float result that fares worst."""
+    errors = [0.0]
+    for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, torch.Tensor) and theirs.is_floating_point():
+            if ours.shape != theirs.shape:
+                return math.inf
+            is_finite = theirs.isfinite()
+            ours, theirs = (x[is_finite].double() for x in (ours, theirs))
+            errors.append(((ours - theirs).norm() / theirs.norm()).nan_to_num(0, math.inf).item())
+    return max(errors)
 
 
 def _find_writes(module: nn.Module, program: ExportedProgram) -> _Written:

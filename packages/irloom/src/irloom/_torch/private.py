@@ -49,6 +49,12 @@ empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
 # A tensor on another's memory that autograd does not take for a view of it.
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
+# Within it, a tensor subclass's own `__torch_function__` is not called.
+plain_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+calls_subclasses = torch._C._is_torch_function_enabled
+# A tensor of a subclass that has a shape and a dtype, but no memory of its own.
+wrapper_tensor: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+
 
 def _versions_show_stores() -> bool:
     """Python 3.13.0 does not tell of a store to an attribute that an object keeps inline."""
@@ -84,6 +90,15 @@ def likeness_but_for_sizes(*tensors: torch.Tensor) -> Callable[..., bool]:
     """`likeness`, for any sizes and strides of the same rank."""
     free: Any = [[None] * x.ndim for x in tensors]
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+
+
+def is_wrapper_type(kind: type) -> bool:
+    """Whether it is a tensor subclass that keeps its elements in other tensors, and names them."""
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__")
+
+
+def is_wrapper(value: Any) -> bool:
+    return is_wrapper_type(type(value))
 
 
 def is_fake(value: Any) -> bool:
@@ -233,6 +248,16 @@ def with_weights(program: Any, weights: Mapping[str, torch.Tensor]) -> Any:
     changed = copy.copy(program)
     changed._state_dict = dict(weights)
     return changed
+
+
+def with_graph(
+    program: Any, graph: fx.Graph, inputs: Sequence[Any], weights: Mapping[str, torch.Tensor]
+) -> Any:
+    """An exported program like this one, with another graph, input specs and state dict."""
+    signature = type(program.graph_signature)(inputs, program.graph_signature.output_specs)
+    module = fx.GraphModule(program.graph_module, graph)
+    module.meta.update(program.graph_module.meta)
+    return program._update(module, signature, state_dict=dict(weights))
 
 
 def sizes_may_be_one(enabled: bool) -> Any:

@@ -8,6 +8,7 @@ from irloom._torch.aten import (
     normalization,
     pooling,
     products,
+    quantized,
     reductions,
     views,
 )
@@ -21,5 +22,5 @@ __all__ = [
     "DTYPES", "RULES", "TYPES", "Alias", "DynamicFloat", "Rule", "Spec", "Storage", "Trace",
     "Tracer", "Unsupported", "activations", "aliases_in", "arithmetic", "definition_of",
     "functional", "indexing", "is_composite", "movement", "normalization", "op_name", "pooling",
-    "products", "reductions", "rule_for", "trace", "views",
+    "products", "quantized", "reductions", "rule_for", "trace", "views",
 ]  # fmt: skip

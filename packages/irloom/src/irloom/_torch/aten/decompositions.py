@@ -37,15 +37,15 @@ _DECLINED = re.compile(
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether eager itself runs the op as other ops."""
-    return op.namespace == "aten" and op.has_kernel_for_dispatch_key(COMPOSITE)
+    """Whether eager itself runs the op as other ops. An unknown library's may do more besides."""
+    return op.namespace in ("aten", "torchao") and op.has_kernel_for_dispatch_key(COMPOSITE)
 
 
 @functools.cache
 def definition_of(op: OpOverload) -> Callable[..., Any] | None:
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
-    if op.namespace != "aten":
+    if op.namespace != "aten" and not is_composite(op):
         # An elementwise operator of another library, such as a formula, may offer its definition.
         return pre_autograd_decomposition_table.get(op) if torch.Tag.pointwise in op.tags else None
     is_random = torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op)

@@ -28,7 +28,7 @@ from irloom._torch.aten.pooling import sliding_windows
 from irloom._torch.aten.table import lowers
 
 LIBRARY_IS_BEST = "torch's tuned library does it best"
-_OPTIONS = {"alone": True, "cpu_only": True}
+OPTIONS = {"alone": True, "cpu_only": True}
 
 
 def _require_kernels(*operands: Tensor) -> None:
@@ -36,11 +36,11 @@ def _require_kernels(*operands: Tensor) -> None:
     if len({x.type for x in operands}) > 1:
         raise ShapeError("its operands have different dtypes")
     type_ = operands[0].type
-    if not (type_ == ir.f32 or (type_ == ir.bf16 and not host().has_bf16_products)):
+    if not (type_ in (ir.f32, ir.f16) or (type_ == ir.bf16 and not host().has_bf16_products)):
         raise Unsupported(LIBRARY_IS_BEST)
 
 
-def _biased(x: Tensor, bias: Tensor | None, type_: ir.Type) -> Tensor:
+def biased(x: Tensor, bias: Tensor | None, type_: ir.Type) -> Tensor:
     if bias:
         x = ops.map(lambda a, b: a + b.cast(a.type), x, bias.expand(x.shape))
     return ops.cast(x, type_)
@@ -51,12 +51,12 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return matmul(left, right)
 
 
-@lowers("mm bmm", **_OPTIONS)
+@lowers("mm bmm", **OPTIONS)
 def _mm(x: Tensor, mat2: Tensor) -> Tensor:
     return ops.cast(_product(x, mat2), x.type)
 
 
-@lowers("addmm baddbmm", **_OPTIONS)
+@lowers("addmm baddbmm", **OPTIONS)
 def _addmm(
     x: Tensor,
     beta: float,
@@ -72,18 +72,18 @@ def _addmm(
     elif alpha != 1:
         product = ops.map(lambda a, n: a * n, product, ops.scalar(alpha, ir.f32))
     if beta in (0, 1):  # with 0, even a NaN is ignored
-        return _biased(product, x if beta else None, x.type)
+        return biased(product, x if beta else None, x.type)
     operands = x.expand(product.shape), ops.scalar(beta, ir.f32), product
     return ops.cast(
         ops.map(lambda a, n, p: functions.op("fma", a.cast(n.type), n, p), *operands), x.type
     )
 
 
-@lowers("linear", **_OPTIONS)
+@lowers("linear", **OPTIONS)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     matrix = weight if weight.ndim == 2 else weight.unsqueeze(0)
     rows = _product(ops.reshape(x, (x.size // x.shape[-1], x.shape[-1])), matrix.transpose(0, 1))
-    return _biased(ops.reshape(rows, (*x.shape[:-1], *weight.shape[:-1])), bias, x.type)
+    return biased(ops.reshape(rows, (*x.shape[:-1], *weight.shape[:-1])), bias, x.type)
 
 
 def _convolution_layout(shape: Shape, arguments: Arguments) -> Shape:
@@ -98,7 +98,7 @@ def _convolution_layout(shape: Shape, arguments: Arguments) -> Shape:
     return layouts.contiguous(shape, {})
 
 
-@lowers("convolution conv1d conv2d", layout=_convolution_layout, **_OPTIONS)
+@lowers("convolution conv1d conv2d", layout=_convolution_layout, **OPTIONS)
 def _convolution(
     x: Tensor,
     weight: Tensor,
@@ -125,7 +125,7 @@ def _convolution(
     }
     windows = sliding_windows(rank, {"self": x, "ceil_mode": False, **options})
     result = convolution.convolve(x, weight, windows, groups)
-    return _biased(result, bias and ops.reshape(bias, (bias.size, *[1] * rank)), x.type)
+    return biased(result, bias and ops.reshape(bias, (bias.size, *[1] * rank)), x.type)
 
 
 def _attention_layout(shape: Shape, arguments: Arguments) -> Shape:
@@ -142,7 +142,7 @@ def _attention_layout(shape: Shape, arguments: Arguments) -> Shape:
     return layouts.preserved(shape, {"self": query}) if is_usual else layouts.contiguous(shape, {})
 
 
-@lowers("scaled_dot_product_attention", layout=_attention_layout, **_OPTIONS)
+@lowers("scaled_dot_product_attention", layout=_attention_layout, **OPTIONS)
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -174,7 +174,7 @@ def _attention(
     )
 
 
-@lowers("_scaled_dot_product_flash_attention_for_cpu", layout=_attention_layout, **_OPTIONS)
+@lowers("_scaled_dot_product_flash_attention_for_cpu", layout=_attention_layout, **OPTIONS)
 def _flash_attention(
     query: Tensor,
     key: Tensor,

@@ -85,9 +85,10 @@ def view(names: str) -> Callable[[Lowering], Lowering]:
 
 def rule_for(target: object) -> Rule | None:
     """The rule for a node's target. An in-place op has the rule of its functional twin."""
-    if not isinstance(target, OpOverload) or target.namespace != "aten":
+    if not isinstance(target, OpOverload):
         return None
-    rule = RULES.get(functional(target).__name__)
+    prefix = "" if target.namespace == "aten" else f"{target.namespace}::"
+    rule = RULES.get(prefix + functional(target).__name__)
     return None if rule and rule.alias and functional(target) is not target else rule
 
 

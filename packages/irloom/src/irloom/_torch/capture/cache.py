@@ -25,6 +25,7 @@ from irloom._torch.capture.structure import Flattener
 from irloom._torch.capture.tracing import isolation
 from irloom._torch.capture.tracing.trace import Call, run_forward
 from irloom._torch.private import function_modes
+from irloom._torch.regions.guards import unwrapped
 
 _log = logging.getLogger("irloom")
 
@@ -100,7 +101,7 @@ class ExportCache:
     def _miss(self, module: Any, override: Any, arguments: Any) -> tuple[Any, ...] | _Unfused:
         flat = Flattener()
         call = Call(module, override, flat.flatten(arguments), flat)
-        weights = [*module.parameters(), *module.buffers()]
+        weights = unwrapped([*module.parameters(), *module.buffers()])
         if reason := obstacle([*flat.leaves, *weights]) or self._refusal(call):
             return _Unfused(reason)
         if not all(hasattr(mode, "device") for mode in function_modes()):

@@ -87,8 +87,11 @@ class Export(Scope):
     def __init__(self, trace: Trace, recording: Recording) -> None:
         self._module, self._constants, self._weights, self._frozen = _lifted(trace, recording)
         used = set(self._weights)
+        # A wrapper is guarded as an object, and the tensors in it are weights.
         self._checked = self._weights + [
-            x for x in trace.recorder.weights.values() if x.signature and x not in used
+            x
+            for x in trace.recorder.weights.values()
+            if x.signature and x not in used and not private.is_wrapper_type(x.signature[0])
         ]
         count = len(trace.call.flat.leaves)
         names = list(trace.dynamism.attributes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from irloom._torch.capture.structure import Flattener
 from irloom._torch.capture.tracing import failures, isolation
 from irloom._torch.capture.tracing.trace import Call
 from irloom._torch.capture.twins import Family, Twin
+from irloom._torch.quantization import BITS, quantized_module, quantized_program
 from irloom._torch.regions.explain import explain
 from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.rewrite import Region
@@ -36,6 +37,7 @@ def fuse(
     *,
     dynamic_shapes: Any = None,
     freeze: bool = False,
+    quantize: Literal["int8", "int4"] | None = None,
 ) -> FusedModule:
     """Compile a model for inference.
 
@@ -43,12 +45,19 @@ def fuse(
     those of `torch.export.export`. The result shares the model's weights. With `freeze`, you
     promise not to change them in place, and they may be packed once. Kernels run when no gradient
     is being recorded, as under `torch.no_grad()`; other calls run as they did before.
+
+    With `quantize`, the result is a frozen copy of the model, whose linear layers have weights of
+    8 or 4 bits. It needs no calibration data, and does not keep the layers' float weights alive.
     """
+    if quantize not in (None, *BITS):
+        raise ValueError(f"quantize must be 'int8', 'int4' or None, not {quantize!r}")
+    freeze = freeze or quantize is not None
     has_examples = example_inputs is not None or example_kwargs is not None
     if isinstance(model, ExportedProgram):
         if has_examples or dynamic_shapes is not None:
             raise TypeError("an exported program takes no example inputs or dynamic shapes")
-        return FusedModule(FusedProgram(model, Record(freeze)))
+        program = quantized_program(model, BITS[quantize]) if quantize else model
+        return FusedModule(FusedProgram(program, Record(freeze)))
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an ExportedProgram or an nn.Module, not {type(model).__name__}")
     if not has_examples:
@@ -56,7 +65,7 @@ def fuse(
     args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs or ()
     if not isinstance(args, tuple | list):
         raise TypeError(f"example_inputs must be a tuple, not {type(args).__name__}")
-    fused = _wrap(model, freeze)
+    fused = _wrap(quantized_module(model, BITS[quantize]) if quantize else model, freeze)
     _export_example(fused, tuple(args), dict(example_kwargs or {}), dynamic_shapes)
     return fused
 

@@ -7,12 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gpu_vectorize._internal import Source
+from irloom._torch.private import plain_tensors
 
 _VERSION = attrgetter("_version")
+_passed_on = WeakIdKeyDictionary()  # the count of each wrapper's writes
 
 
 class FrozenTensors:
@@ -32,3 +36,18 @@ class FrozenTensors:
 def _counted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Those whose writes torch counts."""
     return [x for x in tensors if not x.is_inference()]
+
+
+def write_count(wrapper: torch.Tensor) -> int:
+    with plain_tensors():
+        return 0 if wrapper.is_inference() else wrapper._version
+
+
+def pass_on_writes(wrapper: Any) -> int:
+    """Count a write to a tensor subclass against the tensors that it wraps, as torch does not."""
+    count = write_count(wrapper)
+    if _passed_on.setdefault(wrapper, count) != count:
+        parts = [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+        torch.autograd.graph.increment_version(_counted(parts))
+        _passed_on[wrapper] = count
+    return count

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -39,6 +39,16 @@ def obstacle(arguments: Sequence[Any]) -> str | None:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether kernels can read a tensor."""
     return type(tensor) in _PLAIN_TYPES and _is_plain_memory(tensor)
+
+
+def unwrapped(tensors: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """With the tensors that a subclass wraps in its place, where they are plain attributes."""
+    for x in tensors:
+        names = x.__tensor_flatten__()[0] if private.is_wrapper(x) else []
+        if names and vars(x).keys() >= set(names):
+            yield from unwrapped(vars(x)[name] for name in names)
+        else:
+            yield x
 
 
 def _is_plain_memory(tensor: torch.Tensor) -> bool:

@@ -32,7 +32,8 @@ from irloom._torch.capture.state.patterns import (
     is_same,
     signature,
 )
-from irloom._torch.private import dict_version
+from irloom._torch.private import dict_version, is_wrapper
+from irloom._torch.regions.frozen import pass_on_writes, write_count
 
 # A table and a key in it.
 _Place = tuple[Any, Any]
@@ -188,6 +189,12 @@ class Binding:
                 self._differ(pattern, repr(value.tolist()))
             elif pattern.attributes is not None:
                 self._match_table(pattern.attributes, vars(value))
+                # `swap_tensors`, with which a module converts its weights, replaces the dictionary.
+                self._probes.append(lambda: vars(place[0][place[1]]))
+                self._probe_ids.append(id(vars(value)))
+            if is_wrapper(value):
+                self._readers.append(lambda: write_count(place[0][place[1]]))
+                self._readings.append(pass_on_writes(value))
             if pattern.values is not None:
                 self._readers.append(lambda: place[0][place[1]].tolist())
                 self._readings.append(pattern.values)

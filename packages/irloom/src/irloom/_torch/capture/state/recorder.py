@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import gc
 import types
@@ -26,6 +27,7 @@ from irloom._torch.capture.state.patterns import (
     contents_of,
     signature,
 )
+from irloom._torch.private import is_wrapper
 
 _SCALARS = frozenset({bool, bytes, str, types.NoneType, types.CodeType})
 _HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "hooks" in name)
@@ -102,6 +104,8 @@ class Recorder:
         elif isinstance(pattern, Weight) and not _TENSOR_FLAGS.issuperset(vars(value)):
             pattern.attributes = self._table(vars(value), name)
             self._open(pattern.attributes, Author.LIBRARY)
+            if is_wrapper(value):
+                self._read_all(pattern.attributes)
         elif isinstance(value, type):
             self._open_class(value)
         elif isinstance(value, types.ModuleType):
@@ -270,6 +274,16 @@ class Recorder:
             if author is Author.USER:
                 self.protected.append(table)
             self._expose_entries(table, self.names.intersection(table.keys))
+
+    def _read_all(self, table: Table) -> None:
+        """A tensor subclass's own code runs unwatched, and may read any of its settings."""
+        table.is_closed = True
+        for key in table.keys:
+            entry = self.read(table, key)
+            if not (isinstance(entry, Composite) and dataclasses.is_dataclass(entry.kind)):
+                continue
+            if entry.attributes is not None and not entry.attributes.is_closed:
+                self._read_all(entry.attributes)
 
     def _close(self, pattern: Composite) -> None:
         if (table := pattern.attributes) is not None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from irloom._torch import private
+from irloom._torch.aten import quantized
 from irloom._torch.capture.state.recorder import Recorder, Unfollowed
 from irloom._torch.capture.state.watcher import unwatched
 from irloom._torch.capture.tracing.inputs import Inputs
@@ -50,8 +51,20 @@ class Operands(TorchFunctionMode):
         """Any other kind of tensor is left to torch, which makes it a constant."""
         with private.untraced():
             for real in reals:
-                if id(real) not in self.traced and guards.is_plain(real):
-                    self.traced[id(real)] = self._tape.add_weight(real)
+                if id(real) not in self.traced and all(
+                    map(guards.is_plain, guards.unwrapped([real]))
+                ):
+                    self.traced[id(real)] = self._add_weight(real)
+
+    def _add_weight(self, real: Any) -> torch.Tensor:
+        """A subclass that wraps other tensors, as a quantised weight does, wraps their fakes."""
+        if not private.is_wrapper(real):
+            return self._tape.add_weight(real)
+        names, context = real.__tensor_flatten__()
+        self.add_weights(getattr(real, name) for name in names)
+        parts = {name: self.traced[id(getattr(real, name))] for name in names}
+        traced: torch.Tensor = real.__tensor_unflatten__(parts, context, real.shape, real.stride())
+        return traced
 
     def before_control_flow(self) -> None:
         """Dynamo traces the branches of `torch.cond`, and their ops do not come by here."""
@@ -63,13 +76,13 @@ class Operands(TorchFunctionMode):
             return func(*args, **kwargs or {})
         was_in_model, self._signals.is_in_model = self._signals.is_in_model, False
         try:
-            result = unwatched(self._call, func, args, kwargs or {})
+            result = unwatched(self._call, func, types, args, kwargs or {})
         finally:
             self._signals.is_in_model = was_in_model
         self._signals.deliver()
         return result
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(func, "__name__", "")
         if getattr(func, "__self__", None) is _DATA:
             if name == "__set__":
@@ -87,12 +100,16 @@ class Operands(TorchFunctionMode):
         operands = _tensors_in((*args, *kwargs.values()))
         if any(id(x) in self._recorder.weights for x in operands):
             args, kwargs = pytree.tree_map(self.stand_in, (args, kwargs))
+        for kind in filter(private.is_wrapper_type, types):
+            if private.calls_subclasses():
+                with self:  # the ops on its parts come by here too
+                    return kind.__torch_function__(func, types, args, kwargs)
         self._inputs.depend_on_gaps(_whose_gaps_matter(name, func, operands, kwargs))
         if name in ("stride", "storage_offset"):
             self.reads_layout = True
         elif name.startswith("squeeze"):
             _guard_squeezed_sizes(*args, **kwargs)
-        elif func is nn.functional.linear and _has_static_features(*args):
+        elif func in (nn.functional.linear, quantized.linear) and _has_static_features(*args):
             # Its sizes follow from its operands', but torch asks on the way if the batch is 1.
             with private.without_guards(args[0]):
                 return self._replay.call(name, func, args, kwargs)

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from irloom._torch import private
+from irloom._torch.capture.state.recorder import Unfollowed
 
 
 class Recording(NamedTuple):
@@ -73,6 +74,9 @@ class Tape:
             constant = getattr(self.tracer.root, str(node.target))
             if not isinstance(constant, torch.Tensor):
                 continue
+            if private.is_wrapper(constant):
+                kind = type(constant).__name__
+                raise Unfollowed(f"forward gives a tensor subclass ({kind}) to one of torch's ops")
             if id(constant) not in placeholders:
                 fake = private.fake_of(constant, self.fake_mode)
                 placeholders[id(constant)] = self.add_input(fake, "constant")
