@@ -23,14 +23,15 @@ import importlib, pickle, re, sys
 session = importlib.import_module(sys.argv[1]).InferenceSession(sys.argv[2])
 for feed in pickle.load(sys.stdin.buffer):
     session.run(None, feed)
-print(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0])
+print(*re.findall(r"(?:VmHWM|RssAnon):\\s*(\\d+)", open("/proc/self/status").read()))
 """
 
 
-def peak_bytes(module, path, requests):
-    """Of a process that imports only the engine, and serves the requests."""
+def memory(module, path, requests):
+    """The peak of a process that only serves the requests, and what it holds that is no file's."""
     command = [sys.executable, "-c", _SERVER, module, path]
-    return 1024 * int(subprocess.check_output(command, input=pickle.dumps(requests)))
+    kibibytes = subprocess.check_output(command, input=pickle.dumps(requests)).split()
+    return "{} ({}) MiB".format(*(int(x) // 1024 for x in kibibytes))
 
 
 def cosine(a, b):
@@ -55,7 +56,7 @@ def race(label):
             seconds[name] += (time.perf_counter() - began) / REQUESTS
             answers[name].append(answer.flatten())
     ours, *others = (np.concatenate(answers[name]) for name in (OURS, *PEERS))
-    peaks = [peak_bytes(x, path, first) for x in ("onnxruntime", "onnx_analysis.runtime")]
+    peaks = [memory(x, path, first) for x in ("onnxruntime", "onnx_analysis.runtime")]
     return seconds, max(cosine(ours, each) for each in others), peaks
 
 
@@ -71,8 +72,7 @@ def main():
         assert agreement > 0.9, f"{label}: neither peer agrees with irloom"
         ratios.append(min(seconds[name] for name in PEERS) / seconds[OURS])
         times = (harness.duration(seconds[name]) for name in (*PEERS, OURS))
-        memory = (f"{peak / 2**20:.0f} MiB" for peak in peaks)
-        rows.append([label, *times, f"**{ratios[-1]:.2f}x**", f"{agreement:.4f}", *memory])
+        rows.append([label, *times, f"**{ratios[-1]:.2f}x**", f"{agreement:.4f}", *peaks])
     header = ["file", *PEERS, "irloom", "speed", "cosine", "ONNX Runtime's peak", "irloom's"]
     summary = f"geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
     text = f"{harness.table(header, rows)}\n\nAgainst the faster engine: {summary}."

@@ -17,6 +17,8 @@ import mobilenet
 import model_zoo
 import traffic
 
+logging.disable(logging.WARNING)  # importing the quantiser turns on every library's log
+
 FOLDER = Path.home() / ".cache" / "irloom-benchmarks"
 CALIBRATION_REQUESTS = 8
 
@@ -43,7 +45,6 @@ def published(name):
 def made(name, write):
     if not (path := FOLDER / f"{name}.onnx").exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        logging.disable(logging.WARNING)
         write(partial := path.with_suffix(".part"))
         partial.rename(path)
     return path

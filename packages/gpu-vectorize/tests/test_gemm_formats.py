@@ -16,6 +16,7 @@ from gpu_vectorize._ir import bf16, f16, f32, i8, type_named, u8
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from gpu_vectorize._targets.cpu.gemm import dots, multiply
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
+from gpu_vectorize._targets.cpu.gemm.integers import BOUNDS
 from gpu_vectorize._targets.cpu.gemm.operations import DepthwiseLaunch, GemmLaunch
 from gpu_vectorize._targets.cpu.native import jit
 from gpu_vectorize._targets.cpu.processor import Processor, host
@@ -94,21 +95,26 @@ def test_a_matmul_of_bytes_is_exact(random, processor, left, right, rows, depth,
 
 
 @pytest.mark.parametrize("processor", integer_processors(), ids=lambda x: x.name)
-@pytest.mark.parametrize("sign", [1, -1])
-def test_weights_on_both_sides_of_saturation(processor, sign):
-    """In each panel, some lines share a total of 128 or 129 between the bytes of one 16-bit sum."""
-    b = np.zeros((80, 20, 2, 64), np.int8)
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_operands_on_both_sides_of_saturation(processor, bound):
+    """In each matrix, some lines share about the most weight that one 16-bit sum can take."""
+    b, most = np.zeros((160, 20, 2, 64), np.int8), (2**15 - 1) // bound
     for number in range(len(b)):
-        lines, excess = divmod(number, 4)
-        shares = np.array_split(np.ones(127 + excess, int), 2 * lines + 2)
-        b[number, : lines + 1, :, number % 64] = sign * np.reshape(list(map(sum, shares)), (-1, 2))
-    b = np.concatenate([b, np.zeros_like(b)], 2).reshape(len(b), -1, 64)
-    a, zero = np.full((6, b.shape[1]), 255, np.uint8), ops.scalar(0, u8)
+        lines, excess, is_negative = np.unravel_index(number, (20, 4, 2))
+        shares = list(map(sum, np.array_split(np.ones(most - 1 + excess, int), 2 * lines + 2)))
+        shares = np.clip(np.multiply(shares, -1 if is_negative else 1), -128, 127)
+        b[number, : lines + 1, :, number % 64] = shares.reshape(-1, 2)
+    b, zero = np.concatenate([b, np.zeros_like(b)], 2).reshape(len(b), -1, 64), ops.scalar(0, u8)
+    b[-8:] = b[-8:, ::-1]  # in the last bytes of a row too
 
     def function(a):
         return matmul(quantization.centre(a, zero), quantization.centre(frozen(b), zero))
 
-    assert_array_equal(run(function, a, processor=processor)[0], a.astype(int) @ b)
+    compiled = Compiled(function, None, compiler(processor))
+    for place in np.s_[:0], np.s_[:], np.s_[5, :4], np.s_[2, -4:]:
+        a = np.full((6, b.shape[1]), bound, np.uint8)
+        a[place] = min(2 * bound + 1, 255)
+        assert_array_equal(compiled(a), a.astype(int) @ b)
 
 
 def by_windows(x, weight, windows, groups):

@@ -14,22 +14,27 @@ run of a panel gets a *schedule*, which sorts its lines by how they are multipli
 
 Integer sums are the same in any order. A schedule is a list of int32: where the entries of each
 kind end, and then the entries. One is `line << 8 | kind << 5 | the number of lines`.
+
+Activations after a ReLU seldom reach the top of their range. So a run has a schedule for each of
+the `BOUNDS`, and a group of rows takes the last one that all its bytes are within.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import i8, i32
+from gpu_vectorize._ir import i8, i32, u8
 from gpu_vectorize._targets.cpu.gemm.dots import I16, Dots, has_saturating_pairs
 from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
 from gpu_vectorize._targets.cpu.gemm.microkernel import Microkernel, Run
 from gpu_vectorize._targets.cpu.native.words import Int, NativeFunction, Variable, Word
 from gpu_vectorize._targets.llvm import values
-from gpu_vectorize._targets.llvm.values import I32, I64
+from gpu_vectorize._targets.llvm.values import I8, I32, I64
 from gpu_vectorize._tensor.ir.sizes import Ints
 
 # The three ways to pair the bytes of a quad. Each is a kind of entry, and two more kinds follow.
@@ -37,7 +42,8 @@ _PAIRINGS = (0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)
 _UNSAFE, _GROUPS = 3, 4
 SCHEDULE_PREFIX = 5
 _LONGEST_GROUP = 16
-_MOST_WEIGHT = 128  # 255 times this fits 16 bits
+BOUNDS = 255, 127, 63
+_SCANNED_BYTES = 32
 
 _Sums = Sequence[Sequence[Variable]]
 
@@ -132,10 +138,45 @@ def _store(f: NativeFunction, array: Word, index: Int, number: Word) -> None:
     values.store(f.builder, f.builder.trunc(number.value, I32), (array + index * 4).pointer, i32)
 
 
-def emit_schedule(
-    f: NativeFunction, panel: Word, lines: Word, width: int, schedule: Word, scratch: Word
+def emit_bound(f: NativeFunction, row: Word, operands: Any) -> Word:
+    """The number of the last bound that holds for a row. Short runs are not worth looking at."""
+    b, length = f.builder, operands.run_bytes
+    bytes_ = values.register_type(u8, _SCANNED_BYTES)
+    bits = Variable(f, values.constant(bytes_, 0))
+    runs = f.choose(length < _SCANNED_BYTES, 0, operands.run_count)
+    with f.for_(0, runs) as run:
+        start, last = row + operands.run_offsets[run], length - _SCANNED_BYTES
+        with f.for_(0, length, _SCANNED_BYTES) as at:
+            found = values.load(b, (start + f.least(at, last)).pointer, u8, _SCANNED_BYTES)
+            bits.set(b.or_(bits.get(), found))
+    name = f"llvm.vector.reduce.or.{values.suffix(bytes_)}"
+    most = f.choose(runs > 0, Word(b, b.zext(values.call(b, name, I8, bits.get()), I64)), 255)
+    return sum((f.choose(most > bound, 0, 1) for bound in BOUNDS[1:]), f.word(0))
+
+
+def emit_schedules(
+    f: NativeFunction, panel: Word, lines: Word, width: int, schedules: Word, scratch: Word
 ) -> None:
-    """Groups are as long as they can be. `scratch` has an int32 for each line.
+    """Those of one run. `scratch` has an int32 for each line."""
+    with f.for_(0, len(BOUNDS)) as number:
+        most_weight = f.word(0)
+        for each, bound in enumerate(BOUNDS):
+            most_weight = f.choose(number.eq(each), (2**15 - 1) // bound, most_weight)
+        safe_lines = functools.partial(_safe_lines, f, width, most_weight)
+        schedule = schedules + number * (lines + SCHEDULE_PREFIX) * WORD_BYTES
+        _emit_schedule(f, safe_lines, panel, lines, width, schedule, scratch)
+
+
+def _emit_schedule(
+    f: NativeFunction,
+    safe_lines: Callable[[Word, Word, Ints], Word],
+    panel: Word,
+    lines: Word,
+    width: int,
+    schedule: Word,
+    scratch: Word,
+) -> None:
+    """Groups are as long as they can be.
 
     They are sorted by length, so that the processor can predict where each one's loop ends.
     """
@@ -145,12 +186,12 @@ def emit_schedule(
             panel + first.now * (width * WORD_BYTES),
             f.least(lines - first.now, _LONGEST_GROUP),
         )
-        safe = _safe_lines(f, start, most, width, _PAIRINGS[0])
+        safe = safe_lines(start, most, _PAIRINGS[0])
         kind, length = f.variable(f.choose(safe > 1, _GROUPS, 0)), f.greatest(safe & -2, 1)
         with f.builder.if_then(safe.eq(0)):
             kind.now = _UNSAFE
             for number in 2, 1:
-                is_safe = _safe_lines(f, start, f.word(1), width, _PAIRINGS[number]) > 0
+                is_safe = safe_lines(start, f.word(1), _PAIRINGS[number]) > 0
                 kind.now = f.choose(is_safe, number, kind.now)
         _store(f, scratch, count.now, first.now * 256 + kind.now * 32 + length)
         first.now += length
@@ -169,7 +210,9 @@ def emit_schedule(
         _store(f, schedule, wanted, end.now)
 
 
-def _safe_lines(f: NativeFunction, start: Word, most: Word, width: int, pairing: Ints) -> Word:
+def _safe_lines(
+    f: NativeFunction, width: int, most_weight: Word, start: Word, most: Word, pairing: Ints
+) -> Word:
     """How many lines from here can share their 16-bit sums."""
     b, count, limit = f.builder, f.variable(0), f.variable(most)
     pairs = ll.VectorType(I16, 2 * width)
@@ -184,7 +227,7 @@ def _safe_lines(f: NativeFunction, start: Word, most: Word, width: int, pairing:
             negative.set(b.sub(negative.get(), values.intrinsic(b, "smin", weights, zeros)))
         both = values.intrinsic(b, "smax", positive.get(), negative.get())
         largest = values.call(b, f"llvm.vector.reduce.smax.{values.suffix(pairs)}", I16, both)
-        is_safe = b.icmp_signed("<=", largest, I16(_MOST_WEIGHT))
+        is_safe = b.icmp_signed("<=", largest, b.trunc(most_weight.value, I16))
         limit.now = f.choose(is_safe, limit.now, 0)
         count.now += f.choose(is_safe, 1, 0)
     return count.now

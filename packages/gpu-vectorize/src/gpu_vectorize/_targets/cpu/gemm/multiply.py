@@ -21,7 +21,12 @@ from gpu_vectorize._targets.cpu.gemm.blocks import write_blocks
 from gpu_vectorize._targets.cpu.gemm.dots import has_saturating_pairs
 from gpu_vectorize._targets.cpu.gemm.floats import write_decoder, write_floats
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS, FLOAT32, WORD_BYTES, Format
-from gpu_vectorize._targets.cpu.gemm.integers import SCHEDULE_PREFIX, write_exact
+from gpu_vectorize._targets.cpu.gemm.integers import (
+    BOUNDS,
+    SCHEDULE_PREFIX,
+    emit_bound,
+    write_exact,
+)
 from gpu_vectorize._targets.cpu.gemm.microkernel import (
     PACE_LINES,
     Microkernel,
@@ -48,7 +53,7 @@ def describe(gemm: GemmLaunch) -> Operands:
     axes = [RowAxis(*axis) for axis in zip(*gemm.rows, strict=True)][::-1]
     lines, header_bytes = run // form.per_word, 0
     if form.kind == "exact":
-        header_bytes = (SCHEDULE_PREFIX + lines) * WORD_BYTES
+        header_bytes = len(BOUNDS) * (SCHEDULE_PREFIX + lines) * WORD_BYTES
     elif form.scale:
         header_bytes = (2 if form.zero is None else 1) * gemm.width * form.scale.itemsize
     return Operands(
@@ -117,9 +122,13 @@ def write_multiply(variant: Variant, processor: Processor) -> ll.Module:
     f = NativeFunction(module, "multiply", 9)
     out, out_stride, factors, address, first_row, rows, first_column, columns, scratch = f.arguments
     operands, pointers = view(Operands, address), f.array(rows)
+    has_schedules = form.kind == "exact" and has_saturating_pairs(processor)
+    bounds = f.array(rows) if has_schedules else None
     with f.for_(0, rows) as each:
         pointers[each] = factors[0] + _row_offset(f, first_row + each, operands)
-    has_headers = form.scale or (form.kind == "exact" and has_saturating_pairs(processor))
+        if bounds is not None:
+            bounds[each] = emit_bound(f, pointers[each], operands)
+    has_headers = form.scale or has_schedules
     headers = factors[2] if has_headers else f.word(0)
     row_headers = factors[3] if form.block else f.word(0)
 
@@ -149,7 +158,11 @@ def write_multiply(variant: Variant, processor: Processor) -> ll.Module:
             count = least + f.choose(group < larger, 1, 0)
             corner = out + row.now * out_stride + column.now * WORD_BYTES
             row_header = row_headers + (first_row + row.now) * operands.row_header_bytes
-            given = pointers.at(row.now), panel, header, row_header, address, ahead.now, pace
+            own = header
+            if bounds is not None:
+                bound = _least(f, bounds.at(row.now), count)
+                own = header + bound * (operands.header_bytes // len(BOUNDS))
+            given = pointers.at(row.now), panel, own, row_header, address, ahead.now, pace
             for shape, kernel in kernels.items():
                 with f.builder.if_then(f.builder.and_(count.eq(shape[0]), vectors.eq(shape[1]))):
                     ahead.now = f.address(kernel)(corner, out_stride, *given)
@@ -157,6 +170,13 @@ def write_multiply(variant: Variant, processor: Processor) -> ll.Module:
         column.now += vectors * lanes
     f.give()
     return module
+
+
+def _least(f: NativeFunction, array: Word, count: Word) -> Word:
+    least = f.variable(array[0])
+    with f.for_(1, count) as each:
+        least.now = f.least(least.now, array[each])
+    return least.now
 
 
 def _row_offset(f: NativeFunction, number: Word, operands: Any) -> Word:

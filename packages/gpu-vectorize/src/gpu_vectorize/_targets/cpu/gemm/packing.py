@@ -7,7 +7,7 @@ import functools
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
-from gpu_vectorize._targets.cpu.gemm.integers import emit_schedule
+from gpu_vectorize._targets.cpu.gemm.integers import emit_schedules
 from gpu_vectorize._targets.cpu.gemm.operations import PackLaunch, ScheduleLaunch
 from gpu_vectorize._targets.cpu.native.grid import TilePlan, Tiling, make_grid
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
@@ -86,7 +86,7 @@ def _scheduling_function(width: int, processor: Processor) -> int:
         addresses, strides, runs, _, parameters, scratch = f.arguments
         with f.for_(0, runs) as run:
             panel, schedule = (addresses[n] + run * strides[n] for n in (0, 1))
-            emit_schedule(f, panel, parameters[0], width, schedule, scratch)
+            emit_schedules(f, panel, parameters[0], width, schedule, scratch)
         f.give()
         return f.function.module
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gpu_vectorize._ir import Kernel, f32, i32, i64
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
-from gpu_vectorize._targets.cpu.gemm.integers import SCHEDULE_PREFIX
+from gpu_vectorize._targets.cpu.gemm.integers import BOUNDS, SCHEDULE_PREFIX
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
     DepthwiseLaunch,
@@ -37,12 +37,12 @@ class Pack(TargetOp):
 
 
 class Schedule(TargetOp):
-    """For each run in the operand's panels, the order in which to multiply its lines."""
+    """For each run in the operand's panels, the orders in which to multiply its lines."""
 
     is_copy = True
 
     def launch(self) -> TargetLaunch:
-        (panels,), lines = self.operands, self.shape[-1] - SCHEDULE_PREFIX
+        (panels,), lines = self.operands, self.shape[-1] // len(BOUNDS) - SCHEDULE_PREFIX
         width, runs = panels.shape[-1], self.size // self.shape[-1]
         elements = [Element(panels.node, 0, (lines * width,)), Element(self, 0, self.shape[-1:])]
         return TargetLaunch((runs,), elements, ScheduleLaunch(width, lines))

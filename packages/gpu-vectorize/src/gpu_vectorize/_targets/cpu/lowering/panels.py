@@ -7,7 +7,7 @@ import operator
 
 from gpu_vectorize._ir import Type, Value, f32, i32, scalar_type, u32
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
-from gpu_vectorize._targets.cpu.gemm.integers import SCHEDULE_PREFIX
+from gpu_vectorize._targets.cpu.gemm.integers import BOUNDS, SCHEDULE_PREFIX
 from gpu_vectorize._targets.cpu.lowering.nodes import Pack, Schedule
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir import ops
@@ -54,7 +54,7 @@ def _word(form: Format, *weights: Value) -> Value:
 def schedules(panels: Tensor, lines: Size) -> Tensor:
     """Those of exact integers, for runs of so many lines."""
     node = panels.node
-    shape = (*node.shape[:-2], node.shape[-2] // lines, SCHEDULE_PREFIX + lines)
+    shape = (*node.shape[:-2], node.shape[-2] // lines, len(BOUNDS) * (SCHEDULE_PREFIX + lines))
     schedule = Schedule(i32, shape, row_major(shape), (node.whole,)).whole
     return schedule.expand((*panels.shape[:-2], *shape[-2:]))
 
