@@ -40,6 +40,7 @@ from gpu_vectorize._tensor.ir.sizes import Size, ceildiv, maximum, minimum, roun
 
 # What one thread can count on finding in its second-level cache, in elements.
 _CACHED = 1 << 16
+_BYTE_COST = 4  # of one that comes from memory
 _FEWEST_TILES = 16
 _SCORES_PER_TILE = 1 << 15
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 400, 96
@@ -79,8 +80,10 @@ def plan_gemm(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     height, width = _choose_tile(gemm, batch, rows.size, columns.size, processor, threads)
     tiling = Tiling(outer, rows, columns, height, width)
     cost = math.prod(gemm.depth.shape) // (1 if gemm.format.kind == "floats" else 2)
-    work = layout.size * (cost + tiler.cost)
     sides = (columns.size, rows.size) if gemm.transposed else (rows.size, columns.size)
+    # With few rows, most of the time goes to fetching the panels.
+    panel_bytes = sides[1] * math.prod(gemm.depth.shape) * gemm.format.bits // 8
+    work = layout.size * (cost + tiler.cost) + panel_bytes * _BYTE_COST
     multiply, scratch = multiplier(gemm, *sides, processor)
     # A transposed product is multiplied into a second buffer, and then transposed into the first.
     line = _line(height, gemm.width) if gemm.transposed else 0
