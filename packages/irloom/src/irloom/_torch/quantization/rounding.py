@@ -7,12 +7,15 @@ least. Scales are bfloat16, which has the whole range of float32.
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections.abc import Collection, Hashable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
+import gpu_vectorize
 from graph_protocol._support import progress
 from irloom._torch.aten.quantized import BLOCK, FOUR_BIT_ZERO
 
@@ -21,7 +24,6 @@ _Name = TypeVar("_Name", bound=Hashable)
 BITS = {"int8": 8, "int4": 4}
 # What the greatest weight of a block may be divided by, to give its scale.
 _DIVISORS = {8: (-128, -127, -126), 4: (-8.8, -8.4, -8, -7.7, -7.4, -7.1, -6.8)}
-_CHUNK = 1 << 17  # weights that are rounded together, and stay in the cache meanwhile
 _SMALL = 1 / 4  # of the mean size of a layer
 
 
@@ -53,43 +55,38 @@ def _can_be_rounded(x: torch.Tensor) -> bool:
     is_plain = type(x.data) is torch.Tensor and x.layout == torch.strided and not x.is_meta
     if not (is_plain and x.is_floating_point() and x.ndim == 2):
         return False
-    return len(x) > 0 and x.shape[1] >= BLOCK and bool(x.abs().max().float().isfinite())
+    return len(x) > 0 and x.shape[1] >= BLOCK and all(end.float().isfinite() for end in x.aminmax())
 
 
 def round_weight(weight: torch.Tensor, bits: int) -> Rounded:
-    rows, columns = weight.shape
-    blocks = -(-columns // BLOCK)
-    dtype = torch.int8 if bits == 8 else torch.uint8
-    codes = weight.new_empty((rows, blocks * BLOCK * bits // 8), dtype=dtype)
-    scales = weight.new_empty((rows, blocks), dtype=torch.bfloat16)
-    step = max(_CHUNK // columns, 1)
-    for start in range(0, rows, step):
-        part = slice(start, start + step)
-        padded = torch.nn.functional.pad(weight[part].float(), (0, -columns % BLOCK))
-        integers, scales[part] = _round_blocks(padded.reshape(-1, blocks, BLOCK), bits)
-        integers = integers.flatten(1)
-        if bits == 4:
-            integers += FOUR_BIT_ZERO
-            integers = integers[:, ::2] + 16 * integers[:, 1::2]
-        codes[part] = integers
-    return Rounded(codes, scales)
+    padding = 0, -weight.shape[1] % BLOCK
+    floats = torch.nn.functional.pad(weight, padding) if any(padding) else weight
+    blocks = floats.cpu().float().contiguous().view(len(weight), -1, BLOCK)
+    codes, scales = _kernel()(blocks, torch.tensor(_DIVISORS[bits]).float(), 2 ** (bits - 1))
+    codes = codes.flatten(1)
+    if bits == 4:
+        codes = codes.add_(FOUR_BIT_ZERO).view(torch.uint8)
+        codes = codes[:, ::2].add(codes[:, 1::2], alpha=16)
+    return Rounded(codes.to(weight.device), scales.to(weight.device, torch.bfloat16))
 
 
-def _round_blocks(x: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
-    peak = torch.where(-low > high, low, high)
+@functools.cache
+def _kernel() -> Any:
+    """It is made on first use, since a model that is only run needs no Python front end."""
+    return gpu_vectorize.vectorize(_round_block, signature="(n),(k),()->(n),()")
 
-    def steps(scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        exact = x / torch.where(scale == 0, 1, scale)
-        return exact, exact.round().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
-    def error(scale: torch.Tensor) -> torch.Tensor:
-        """As a share of the peak, so that no square overflows."""
-        exact, integers = steps(scale)
-        in_steps: torch.Tensor = torch.linalg.vector_norm(exact - integers, dim=-1, keepdim=True)
-        return in_steps * (scale / peak).abs()
-
-    candidates = torch.stack([peak / divisor for divisor in _DIVISORS[bits]]).bfloat16().float()
-    errors = torch.stack(list(map(error, candidates))).nan_to_num()
-    best = candidates.gather(0, errors.min(0, keepdim=True).indices)[0]
-    return steps(best)[1], best.squeeze(-1)
+def _round_block(x: Any, divisors: Any, limit: Any) -> Any:
+    """The integers, from `-limit` and under `limit`, and their scale."""
+    peak = x.min() if -x.min() > x.max() else x.max()
+    best, least = np.float32(0), np.float32(np.inf)
+    for divisor in divisors:
+        # Rounded to bfloat16, which is the upper half of a float32.
+        scale = (((peak / divisor).view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+        steps = x / scale
+        misses = steps - np.clip(np.rint(steps), -limit, limit - 1)
+        error = np.sum(misses * misses) * (scale / peak) ** 2  # so that no square overflows
+        if error < least:
+            best, least = scale, error
+    integers = np.clip(np.rint(x / best), -limit, limit - 1)
+    return np.where(best == 0, 0, integers).astype(np.int8), best
