@@ -12,7 +12,9 @@ import torch
 
 import harness
 from elementwise import FAR_BEHIND, Result, report, threaded_copy
+from gpu_vectorize import vectorize
 from kernel_peers import Arrays, Call
+from loop_suite import LOOPS, Loop
 from row_suite import CASES, Case
 
 PEERS = ["numba", "numba parallel", "numbagg", "jax.jit", "torch", "SciPy"]
@@ -55,9 +57,22 @@ def measure(case: Case, size: int, names: Sequence[str]) -> Result:
     return Result(case, seconds, seconds.pop("copy"))
 
 
+def race_loop(loop: Loop) -> list[str]:
+    """A line of the table. The pause lets BLAS's threads, which numba's `@` uses, go to sleep."""
+    arguments = loop.draw(np.random.default_rng(0), 1 << 20)
+    ours = partial(vectorize(loop.function, signature=loop.signature), *arguments)
+    theirs = partial(numba.njit(loop.function), *arguments)
+    first = harness.once(ours)
+    np.testing.assert_allclose(ours(), theirs(), 1e-4, err_msg=loop.name)
+    seconds = harness.race({"irloom": ours, "numba": theirs}, rounds=2, samples=2, pause=0.15)
+    name = f"{loop.name} (stencil)" if loop.is_stencil else loop.name
+    ratio = f"**{seconds['numba'] / seconds['irloom']:.2f}**"
+    return [name, harness.duration(seconds["irloom"]), ratio, harness.duration(first)]
+
+
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[20, 24], help="powers of two")
+    parser.add_argument("--sizes", type=int, nargs="*", default=[20, 24], help="powers of two")
     parser.add_argument("--only", default="", help="the kernels whose names contain this")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     arguments = parser.parse_args()
@@ -66,6 +81,9 @@ def main() -> None:
     for power in arguments.sizes:
         results = [measure(case, 1 << power, names) for case in cases]
         harness.publish(f"rows-{power}", report(results, names), write=arguments.write)
+    lines = [race_loop(loop) for loop in LOOPS if arguments.only in loop.name]
+    table = harness.table(["loop", "irloom", "numba.njit", "first call"], lines)
+    harness.publish("loops", table, write=arguments.write)
 
 
 if __name__ == "__main__":

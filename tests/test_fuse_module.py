@@ -170,7 +170,7 @@ def test_dynamic_shapes_compile_nothing_new(monkeypatch):
     shapes = [({0: Dim("batch"), 1: Dim("length")}, None)]
     fused = fuse(function, randn(3, 5, 8), randn(3, 5, 8)[:1, :1, :1], dynamic_shapes=shapes)
     kernels = fused.kernels
-    monkeypatch.setattr(target, "_build_tile", None)
+    monkeypatch.setattr(target.CpuKernel, "_build_tile", None)
     for batch, length in [(3, 5), (2, 7), (9, 130), (3, 5)]:
         assert_like_eager(fused, function, randn(batch, length, 8), randn(3, 5, 8)[:1, :1, :1])
     assert fused.kernels == kernels

@@ -18,6 +18,14 @@ def f(n):
 """)
 count = from_source("lambda n: sum(i ^ j for i in range(n) for j in range(n))")
 pairs = from_source("lambda x: sum((x * y).sum() for y in x)", signature="(n)->()")
+steps = from_source("""
+def f(start, count):
+    a = start.copy()
+    for _ in range(count):
+        for i in range(len(a)): a[i] += 1
+    return a[0]
+""", signature="(n),()->()")
+shared = lambda count: steps(ones, count)
 ones = np.ones(200_000, int)
 last_is_zero = np.append(ones[1:], 0)
 huge = np.broadcast_to(1.0, (1 << 40,))
@@ -28,6 +36,7 @@ for function, harmless, endless in [
     (collatz, ones, ones * 0),
     (collatz, ones, last_is_zero),  # only another thread's share never ends
     (count, 3, 1 << 40),
+    (shared, 3, 1 << 40),
     (pairs, huge[:3], huge),
 ]:
     before = function(harmless)
@@ -75,7 +84,7 @@ for moment in range(1, 200, 23):
 
 
 def test_ctrl_c_stops_a_kernel_on_any_thread():
-    assert output_of(KERNELS) == [*["True"] * 5, "7"]
+    assert output_of(KERNELS) == [*["True"] * 6, "7"]
 
 
 def test_ctrl_c_at_any_point_in_llvm():

@@ -4,12 +4,14 @@ Each expression is run on rows `x` and `y` and a small count `k`. The length of 
 from row to row, so it is padded.
 """
 
+import itertools
 import warnings
 
 import numpy as np
 import pytest
 
 from gpu_vectorize import CompileError, from_source
+from long_runs import long_cases, long_only
 
 TEMPLATE = """
 def f(x, y, k):
@@ -60,6 +62,10 @@ EXPRESSIONS = {
         "[np.allclose(x, x + 1e-9), np.array_equal(x[:k], x[:2]), np.isin(k, whole)]",
         "np.average(m, 1, abs(y[:3])) + np.ptp(x)", "np.add(whole, whole, dtype=np.int64)",
     ],
+    "summaries": [
+        "np.histogram(x, 3)[0]", "np.corrcoef(x, y)", "np.pad(x, k, 'reflect')",
+        "np.maximum.accumulate(m, 1)",
+    ],
     "options": [
         "m - m.mean(axis=1, keepdims=1)", "np.median(m, 0, keepdims=1)", "np.trace(m, 1)",
         "np.sum(x[0], keepdims=True)", "np.linspace(0, 1, 3, dtype=complex)", "np.inner(x[0], m)",
@@ -73,6 +79,15 @@ EXPRESSIONS = {
         "np.linalg.inv(np.linalg.cholesky(square @ square.T + np.eye(3)))",
     ],
 }  # fmt: skip
+MORE_SUMMARIES = [
+    "np.concatenate(np.histogram(x, k + 1))", "np.histogram(x, [-1, 0, 2], weights=y)[0]",
+    "np.histogram(whole, 3, (-9, 9), density=True)[0]", "np.histogram(whole * 0)[1]",
+    "np.cov(m, rowvar=False)", "np.cov(x, y, ddof=2)", "np.corrcoef(square)", "np.cov(whole)",
+    *(f"np.pad(m, ((0, 1), (k, 4)), {x!r})" for x in ("edge", "symmetric", "wrap", "reflect")),
+    "np.pad(m, k // 2, constant_values=(1, 2))", "np.logical_or.accumulate(x > 0)",
+    "np.add.accumulate(whole)", "np.subtract.reduce(m) + np.add.outer(x[:2], y[:3])",
+    "x[np.argpartition(x, k)[k]]", "np.isin(whole, [0, 1, k], invert=True)",
+]  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -81,7 +96,8 @@ EXPRESSIONS = {
         (expression, "float32" if n % 2 else "float64")
         for group in EXPRESSIONS.values()
         for n, expression in enumerate(group)
-    ],
+    ]
+    + long_cases(*itertools.product(MORE_SUMMARIES, ["float32", "float64"])),
 )
 def test_an_expression_agrees_with_numpy(expression, dtype):
     source = TEMPLATE.format(expression)
@@ -127,6 +143,14 @@ def test_sorting_and_selecting_long_rows_with_ties():
     np.testing.assert_array_equal(middle, np.nanmedian(x, 1))
 
 
+@long_only
+def test_isin_of_long_rows():
+    a, b = np.random.default_rng(0).integers(0, 400, (2, 3, 200)).astype(float)
+    a[:, 0] = b[:, 1] = np.nan
+    found = from_source("lambda a, b: np.isin(a, b)", signature="(n),(m)->(n)")(a, b)
+    np.testing.assert_array_equal(found, [*map(np.isin, a, b)])
+
+
 @pytest.mark.parametrize(
     ("expression", "error"),
     [
@@ -147,6 +171,8 @@ def test_sorting_and_selecting_long_rows_with_ties():
         ("np.diff(x, -1)[0]", ValueError),
         ("np.linalg.norm(x, 'fro')", ValueError),
         ("np.array(x[::2], copy=False, order='C')[0]", ValueError),
+        ("np.histogram(x * np.nan)[0][0]", ValueError),
+        ("np.pad(x, len(x) - 5)[0]", ValueError),
         ("np.interp(x[0] * 1j, x, x)", TypeError),
     ],
 )

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 from array_programs import array_programs
 from gpu_vectorize import from_source, get_num_threads, numba_compat, set_num_threads
 from gpu_vectorize._python.syntax.text import parse_source
+from long_runs import long_cases
 from row_programs import row_programs
 from row_schedules import LAYOUTS, Schedules
 
@@ -92,11 +93,12 @@ def test_a_program_on_both_sides_of_the_thresholds(source, dtype, is_gufunc, see
             check(function, python, rows, length, dtype, layout, random)
 
 
+@pytest.mark.parametrize("ways", ["scalar lanes tensor", *long_cases("loops")])
 @settings(max_examples=settings.default.max_examples // 5)
 @given(row_programs(), DTYPES, st.booleans(), st.integers(0, 2**16))
-def test_a_program_in_each_way(source, dtype, is_gufunc, seed):
+def test_a_program_in_each_way(ways, source, dtype, is_gufunc, seed):
     python, random = python_of(source), np.random.default_rng(seed)
-    for way in ("scalar", "lanes", "tensor"):
+    for way in ways.split():
         rows, layout = [(19,), (3, 11)][random.integers(2)], random.choice([*LAYOUTS])
         note(f"{way=} {rows=} {layout=}")
         with pytest.MonkeyPatch.context() as monkeypatch:
@@ -115,7 +117,7 @@ def test_the_shapes_lie_on_both_sides_of_the_thresholds(monkeypatch):
             check(function, scope["f"], rows, length, "float32", "rows", random)
         ways[group] = schedules.taken
     assert ways["small calls"] == {"scalar"}
-    assert ways["lanes"] >= {"scalar", "lanes"}
+    assert ways["lanes"] >= {"loops", "lanes"}
     assert ways["tensor programs"] >= {"tensor"} and ways["pairs"] >= {"lanes", "tensor"}
     assert ways["long rows"] >= {"tensor"}
 

@@ -27,6 +27,11 @@ class Builder:
         self._kernel = Kernel(name=name)
         self._block: Block = self._kernel
 
+    @property
+    def current_block(self) -> Block:
+        """Where ops are appended."""
+        return self._block
+
     def parameter(self, declared: Declared, name: str = "") -> Value:
         """Add a parameter to the kernel."""
         self._kernel.arguments.append(Value(self, declared, name))
@@ -45,7 +50,7 @@ class Builder:
         self,
         opcode: str,
         operands: Iterable[Value],
-        types: Iterable[Type],
+        types: Iterable[Declared],
         attribute: Any = None,
         blocks: Iterable[Block] = (),
     ) -> tuple[Value, ...]:

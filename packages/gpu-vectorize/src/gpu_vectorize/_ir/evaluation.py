@@ -68,7 +68,7 @@ def evaluate_integers(op: Op, operands: Sequence[int]) -> int | None:
 
 def can_evaluate_integers(op: Op) -> bool:
     is_known = op.opcode in ("exact", "low_bits") or can_evaluate(op)
-    return is_known and all(x.type in BITS for x in (*op.operands, *op.results))
+    return is_known and all(x.declared in BITS for x in (*op.operands, *op.results))
 
 
 def _fits(floats: Any, type_: Type) -> bool:

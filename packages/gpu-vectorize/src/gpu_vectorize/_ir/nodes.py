@@ -133,6 +133,10 @@ class Block:
             for block in reversed(op.blocks):
                 pending += reversed(block.ops)
 
+    def definitions(self) -> dict[Value, Op]:
+        """The op that gives each result, at every depth."""
+        return {value: op for op in self.walk() for value in op.results}
+
     def nodes(self) -> Sequence[Op]:
         return self.ops
 

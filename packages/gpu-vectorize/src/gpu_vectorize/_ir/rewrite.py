@@ -26,6 +26,13 @@ def inline(builder: Builder, block: Block, arguments: Sequence[Value]) -> list[V
     return Copier(builder).block(block, arguments)
 
 
+def copy_whole(copier: Copier, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+    """Copy an op and all that it holds as they are, whatever the copier would do to them."""
+    plain = Copier(copier.builder)
+    plain.copies = copier.copies
+    return plain.op(op, operands)
+
+
 class Copier:
     """Emits copies of ops through a builder. `copies` maps each old value to its new one."""
 
@@ -50,7 +57,7 @@ class Copier:
         if self._rule and (replacement := self._rule(self.builder, op, operands)) is not None:
             return replacement
         blocks = [self.nested(block) for block in op.blocks]
-        types = [result.type for result in op.results]
+        types = [result.declared for result in op.results]
         return self.builder.emit(op.opcode, operands, types, op.attribute, blocks)
 
     def nested(self, block: Block) -> Block:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from gpu_vectorize._ir.nodes import Block, Exact, Failure, Kernel, Op, Subroutine
 from gpu_vectorize._ir.opcodes import NUMBERS, OPCODES, ORDERED, ROW_OPS
@@ -48,7 +49,7 @@ def _verify_block(kernel: Kernel, block: Block, visible: set[Value], seen: set[V
 
 def _is_well_typed(op: Op) -> bool:
     for operand in op.operands:
-        if operand.has_core and op.opcode not in ("dim", "load", "store", "gather"):
+        if operand.has_core and op.opcode not in ("dim", "load", "store", "gather", "select"):
             return False
     try:
         return _RULES.get(op.opcode, _plain)(op)
@@ -72,7 +73,12 @@ def _const(op: Op) -> bool:
 
 
 def _select(op: Op) -> bool:
+    """Only the CPU's scalar code may select between arrays."""
     type_ = op.result.type
+    if isinstance(array := op.result.declared, ArrayType):
+        flag, *sides = _types(op.operands)
+        alike = (replace(array, shared=False), array)
+        return flag == boolean and len(sides) == 2 and all(side in alike for side in sides)
     return _types(op.operands) == [boolean, type_, type_] and type_.kind != "complex"
 
 
@@ -164,7 +170,7 @@ def _gather(op: Op) -> bool:
     return _types(op.operands) == [PointerType(op.result.type), i64]
 
 
-def _fold(op: Op) -> bool:
+def _row_op(op: Op) -> bool:
     types = op.attribute.types
     return _types(op.operands) == _types(op.results) == types and NUMBERS.issuperset(types)
 
@@ -186,5 +192,5 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "load": _load,
     "store": _store,
     "gather": _gather,
-    **dict.fromkeys(ROW_OPS, _fold),
+    **dict.fromkeys(ROW_OPS, _row_op),
 }

@@ -46,8 +46,13 @@ class Effort(NamedTuple):
     accesses: Counter[Value]
 
 
-def estimate(kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = ()) -> Effort:
-    """A loop of unknown length goes along the longest axis, unless it is `unruly` or brief."""
+def estimate(
+    kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = (), *, at_least: bool = False
+) -> Effort:
+    """A loop of unknown length goes along the longest axis, unless it is `unruly` or brief.
+
+    With `at_least`, it runs once.
+    """
     known: dict[Value, int] = {}
     accesses: Counter[Value] = Counter()
     longest = max((size for shape in shapes.values() for size in shape), default=_FEW_ITERATIONS)
@@ -57,11 +62,10 @@ def estimate(kernel: Block, shapes: Shapes, unruly: Container[Op | Value] = ()) 
             bound = known.get(form.bound, form.bound.constant)
             if bound is not None:
                 return max(int(bound) - known[loop.operands[form.slot]], 0)
-        return (
-            _FEW_ITERATIONS
-            if loop in unruly or loop.attribute == BRIEF
-            else max(longest, _FEW_ITERATIONS)
-        )
+        if at_least:
+            return 1
+        is_short = loop in unruly or loop.attribute == BRIEF
+        return _FEW_ITERATIONS if is_short else max(longest, _FEW_ITERATIONS)
 
     def visit(block: Block, times: int) -> int:
         cost = 0

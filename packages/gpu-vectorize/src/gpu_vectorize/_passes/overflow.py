@@ -128,11 +128,11 @@ def _fits(opcode: str, result: Value, a: Value, b: Value | None = None) -> Value
     if opcode == "shl":
         return (result >> b.cast(result.type)).eq(a.cast(result.type))
     if {a.type, b.type, result.type} == {i64}:
-        # A sum has wrapped if its sign is not that of either term.
+        # A result has wrapped if it lies on the wrong side of `a`.
         if opcode == "add":
-            return (a ^ result) & (b ^ result) >= 0
+            return (result < a).eq(b < 0)
         if opcode == "sub":
-            return (a ^ result) & (a ^ b) >= 0
+            return (result > a).eq(b < 0)
         for x, factor in (a, b.constant), (b, a.constant):
             if factor and factor > 0:
                 low, high = Range.of(i64)

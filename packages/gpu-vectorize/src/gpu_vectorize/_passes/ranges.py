@@ -118,7 +118,7 @@ class Ranges:
 
     def __init__(self, kernel: Kernel, longest: int, checked: Container[Op]) -> None:
         self._kernel, self._longest, self._checked = kernel, longest, checked
-        self._definitions = {value: op for op in kernel.walk() for value in op.results}
+        self._definitions = kernel.definitions()
         self._ranges: dict[Value, Range] = {}
         self._drifts: dict[Value, dict[Value, _Drift]] = {}  # from each state that it builds on
 

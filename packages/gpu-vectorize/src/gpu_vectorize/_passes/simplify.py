@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
+from typing import Any
 
+from gpu_vectorize._ir import boolean
 from gpu_vectorize._ir.builder import Builder
+from gpu_vectorize._ir.evaluation import EVALUATORS, evaluate_integers
 from gpu_vectorize._ir.nodes import Block, Kernel, Op
+from gpu_vectorize._ir.opcodes import BITS
 from gpu_vectorize._ir.printer import format_attribute
 from gpu_vectorize._ir.rewrite import Copier
+from gpu_vectorize._ir.types import Declared
 from gpu_vectorize._ir.values import Value
 from gpu_vectorize._ir.verifier import verify
 from gpu_vectorize._passes.dataflow import needed
 from gpu_vectorize._passes.overflow import has_exact_ops, lower_exact_ops
 from gpu_vectorize._passes.ranges import MAX_LENGTH
+
+_FOLDED = {*EVALUATORS, "cast"}
+_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "quot": 1}
 
 
 def simplify(kernel: Kernel, *, keep_slopes: bool = False, longest: int = MAX_LENGTH) -> Kernel:
@@ -30,10 +38,45 @@ def simplify(kernel: Kernel, *, keep_slopes: bool = False, longest: int = MAX_LE
 
 
 def _merge_and_prune(kernel: Kernel, keep_slopes: bool) -> Kernel:
-    merged = _Merger(Builder(kernel.name), keep_slopes).kernel(kernel)
+    merged = _Merger(FoldingBuilder(kernel.name), keep_slopes).kernel(kernel)
     pruned = Kernel(merged.arguments, merged.results, kernel.name)
     _keep_ops(merged, pruned, needed(merged))
     return pruned
+
+
+class FoldingBuilder(Builder):
+    """Emits no op of integers or bools whose result is a constant or one of its operands."""
+
+    def emit(
+        self,
+        opcode: str,
+        operands: Iterable[Value],
+        types: Iterable[Declared],
+        attribute: Any = None,
+        blocks: Iterable[Block] = (),
+    ) -> tuple[Value, ...]:
+        operands, types = tuple(operands), tuple(types)
+        known = [int(x.constant) for x in operands if x.constant is not None and x.type in BITS]
+        if opcode == "check" and any(known):
+            return ()
+        if known and len(known) == len(operands) and opcode in _FOLDED:
+            op = Op(opcode, operands, (Value(self, types[0]),))
+            if (number := evaluate_integers(op, known)) is not None:
+                return (self.const(number, op.result.type),)
+        if known and len(operands) == 2 and (same := _unchanged(opcode, *operands)) is not None:
+            return (same,)
+        return super().emit(opcode, operands, types, attribute, blocks)
+
+
+def _unchanged(opcode: str, a: Value, b: Value) -> Value | None:
+    """The operand that an op with one constant gives, if it gives one."""
+    if opcode in ("add", "mul", "and", "or") and b.constant is None:
+        a, b = b, a
+    if a.is_position:  # which must not become a result
+        return None
+    if b.type == boolean and opcode in ("and", "or"):
+        return a if b.constant == (opcode == "and") else b
+    return a if opcode in _IDENTITIES and b.constant == _IDENTITIES[opcode] else None
 
 
 class _Merger(Copier):
@@ -64,7 +107,11 @@ class _Merger(Copier):
         attribute = None if op.attribute is None else format_attribute(op.attribute)
         key = (op.opcode, attribute, op.results[0].type, *operands)
         if (results := self._known.get(key)) is None:
-            results = self._known[key] = super().op(op, operands)
+            results = super().op(op, operands)
+            if op.operands and (number := results[0].constant) is not None:  # it was folded
+                same = ("const", format_attribute(number), results[0].type)
+                results = self._known.setdefault(same, results)
+            self._known[key] = results
         return results
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -126,14 +127,16 @@ def _attempt(
     core_ndims = None if output_dims is None else [*map(len, output_dims)]
     parameters = function.signature.parameters.values()
     names = iter([p.name for p in parameters if p.kind < inspect.Parameter.VAR_POSITIONAL])
-    positional = [_argument(context, kind, next(names, "")) for kind in args]
-    named = {name: _argument(context, kind, name) for name, kind in kwargs.items()}
+    labels = [*(next(names, "") for _ in args), *kwargs]
+    given = list(map(functools.partial(_argument, context), [*args, *kwargs.values()], labels))
     context.line = str(_place(function))
-    sizes = {
-        name: size
-        for x, dims in zip([*positional, *named.values()], input_dims, strict=False)
-        for name, size in zip(dims, getattr(x, "shape", ()), strict=False)
-    }
+
+    # The caller has made sure that dimensions of one name are equal, so one value serves for them.
+    sizes: dict[str, Any] = {}
+    for n, (x, dims) in enumerate(zip(given, input_dims, strict=False)):
+        if dims and isinstance(x, Array):
+            given[n] = replace(x, shape=tuple(map(sizes.setdefault, dims, x.shape)))
+    positional, named = given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True))
     shapes = [
         [int(name) if name.isdecimal() else sizes.get(name) for name in dims]
         for dims in output_dims or ()

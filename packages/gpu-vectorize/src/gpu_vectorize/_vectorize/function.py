@@ -253,7 +253,8 @@ class vectorize(UfuncMethods):
         """The code for contiguous arguments of these dtypes, as text. It needs no GPU.
 
         `stage` is `ir`, `llvm` or `asm` for this processor, or `ptx` for the GPU named by `arch`.
-        An example argument, such as an array or a Python number, may stand in for a dtype.
+        An example argument, such as an array or a Python number, may stand in for a dtype. If all
+        are examples, the code is that call's, and the stage `plan` says how it will run, and why.
         """
         return inspect_stage(self._specializer, dtypes, stage, arch)
 

@@ -298,6 +298,7 @@ def sweep(
         return [Scalar(x.kind, tuple(next(parts) for _ in x.parts)) for x in state]
 
     def body(counter: Value, *values: Value) -> list[Value]:
+        counter.name = context.counter_name
         indices = [*outer, Scalar(INT, (counter,), (0, MAX_LENGTH))]
         if len(shape) > 1:
             after: Sequence[Numeric] = sweep(context, shape[1:], unpack(values), step, indices)

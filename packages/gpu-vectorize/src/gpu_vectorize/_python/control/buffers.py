@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ Shapes: TypeAlias = Sequence[Sequence[int]]
 HostOp: TypeAlias = Callable[[Shapes, dict[Value, Any]], Any]
 
 _FIRST_CAPACITY = 16
+_SMALL = 64  # a cap on a size that costs less to allocate than a guess would
 
 
 class UnknownShape(Unsupported):
@@ -121,6 +123,9 @@ def _plan_ceilings(context: Context, size: Value, steps: dict[Value, HostOp]) ->
             ceilings.append(value)
             continue
         op = context.definitions.get(value)
+        if op and op.opcode == "minimum" and (op.operands[1].constant or math.inf) <= _SMALL:
+            ceilings.append(op.operands[1])
+            continue
         above = op.operands[1:] if op and op.opcode == "select" else context.ceilings.get(value)
         if above is None:
             return None

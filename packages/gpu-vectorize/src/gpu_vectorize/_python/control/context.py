@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from gpu_vectorize._ir import OPCODES, Block, Builder, Failure, Op, Type, Value, boolean
+from gpu_vectorize._ir import OPCODES, Block, Builder, Failure, Op, Value, boolean
+from gpu_vectorize._ir.types import Declared
 from gpu_vectorize._python.control.facts import Facts
 from gpu_vectorize._python.control.guards import Guards
 from gpu_vectorize._python.control.hazards import Hazards
@@ -55,6 +56,11 @@ class Context(Builder):
         """The parameters of the kernel."""
         return self._kernel.arguments
 
+    @property
+    def counter_name(self) -> str:
+        """The name for a loop's counter, by which `inspect` tells the user of its line."""
+        return f"line{self.line.rpartition(':')[2]}"
+
     def spend(self, work: int) -> None:
         self._work += work
         if self._work > MAX_WORK:
@@ -65,7 +71,7 @@ class Context(Builder):
         self,
         opcode: str,
         operands: Iterable[Value],
-        types: Iterable[Type],
+        types: Iterable[Declared],
         attribute: Any = None,
         blocks: Iterable[Block] = (),
     ) -> tuple[Value, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable
-from types import MethodType, ModuleType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def same(a: Any, b: Any) -> bool:
         return alike and len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, MethodType):
         return a.__func__ is b.__func__ and a.__self__ is b.__self__
-    return isinstance(a, int | str | range) and a == b
+    return isinstance(a, int | str | range | BuiltinMethodType) and a == b
 
 
 def _unchanged(now: Any, then: tuple[Any, ...]) -> bool:

@@ -79,10 +79,10 @@ def loop_of_numbers(
     """
     forms = context.loop_forms.setdefault(site, {})
     entry = {name: variables.get(name, Missing.unbound(name)) for name in assigned}
-    buffers = len(context.buffers)
+    buffers, counter_name = len(context.buffers), context.counter_name
     with context.hazards.loop():
         while True:
-            candidate = _Loop(context, variables, entry, forms, Uncarried(site))
+            candidate = _Loop(context, variables, entry, forms, Uncarried(site), counter_name)
             narrowings = context.narrowings
             if candidate.translate(body) and not (
                 context.narrowings > narrowings and _settle_python_ints(forms)
@@ -125,11 +125,13 @@ class _Loop:
         entry: Variables,
         forms: dict[str, Form | None],
         uncarried: Uncarried,
+        counter_name: str,
     ) -> None:
         self._context, self._outer, self._forms = context, outer, forms
         self._slots: list[_Slot] = []
         self._body = Block()
         self._iterations = self._slot(context.const(0, i64))
+        self._iterations.now.name = counter_name
         self._header: Variables = {}
         self._carried: dict[str, list[_Slot]] = {}
         self._ends: Variables = {}

@@ -29,6 +29,7 @@ from gpu_vectorize._python.arrays.array import (
     elementwise,
     index_values,
     size_of,
+    stored_copy,
     sweep,
     ufunc,
     view,
@@ -244,6 +245,14 @@ def matmul(context: Context, a: Any, b: Any, /) -> Any:
         raise Unsupported("a matrix product needs arrays of one or two dimensions")
     context.require(equal(context, a.shape[-1], b.shape[0]), ValueError, "shapes are not aligned")
     type_, split = storage(promote([a.type, b.type])), a.ndim - 1
+    if type_ in (f32, f64):
+        # An element that is read many times is computed once, and in memory for the microkernel.
+        a, b = (
+            stored_copy(context, x, type_)
+            if other.ndim == 2 and (x.weight or x.type != type_)
+            else x
+            for x, other in ((a, b), (b, a))
+        )
 
     def entry(at: Indices) -> Scalar:
         def step(k: Indices, total: Scalar) -> list[Numeric]:

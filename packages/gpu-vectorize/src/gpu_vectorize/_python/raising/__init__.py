@@ -13,5 +13,6 @@ iterations.
 """
 
 from gpu_vectorize._python.raising.interpreter import Raised, raise_kernel
+from gpu_vectorize._python.raising.symbols import NotRaisable
 
-__all__ = ["Raised", "raise_kernel"]
+__all__ = ["NotRaisable", "Raised", "raise_kernel"]

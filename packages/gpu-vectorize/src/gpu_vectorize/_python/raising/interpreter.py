@@ -70,14 +70,14 @@ def raise_kernel(
     shapes: Mapping[int, Ints],
     undefined: Container[int],
     wanted: Sequence[int],
-) -> Raised | None:
-    """Raise a launch over the shape `outer`, or give None if that could change its results.
+) -> Raised:
+    """Raise a launch over the shape `outer`. `NotRaisable` says why that cannot be done.
 
     Operands go by their positions. The first are `given`, broadcast to `outer` and with their own
     axes after those. The other parameters are arrays of these `shapes`, which the kernel fills.
     """
     if any(x.type.kind == "complex" for x in kernel.operands):
-        return None
+        raise NotRaisable("it has complex numbers")
     run, count = _Interpreter(kernel, outer), len(outer)
     for position, parameter in enumerate(kernel.arguments):
         x = given[position] if position < len(given) else None
@@ -89,19 +89,16 @@ def raise_kernel(
         run.arrays[parameter] = array
         if x:
             array.write(array.box, x)
-    try:
-        results = run.block(kernel)
-        tensors = []
-        for position in wanted:
-            if position < len(kernel.arguments):
-                array = run.arrays[kernel.arguments[position]]
-                tensors.append(array.read(array.box))
-            else:
-                result = results[position - len(kernel.arguments)]
-                tensors.append(tensor_of(result, count).expand(outer))
-        checks = tensor_of(_checked(run.checks), count) if run.checks else None
-    except NotRaisable:
-        return None
+    results = run.block(kernel)
+    tensors = []
+    for position in wanted:
+        if position < len(kernel.arguments):
+            array = run.arrays[kernel.arguments[position]]
+            tensors.append(array.read(array.box))
+        else:
+            result = results[position - len(kernel.arguments)]
+            tensors.append(tensor_of(result, count).expand(outer))
+    checks = tensor_of(_checked(run.checks), count) if run.checks else None
     return Raised(tensors, checks, run.longest_loop)
 
 

@@ -177,6 +177,8 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         return constant
     if isinstance(callee, Method):
         return call(context, callee.function, [callee.owner, *args], kwargs)
+    if isinstance(ufunc := getattr(callee, "__self__", None), np.ufunc):
+        return call(context, getattr(np.ufunc, callee.__name__), [ufunc, *args], kwargs)
     if function := library.find(context, callee):
         given = _library_arguments(context, callee, args, kwargs)
         return library.call_library(context, function, *given)

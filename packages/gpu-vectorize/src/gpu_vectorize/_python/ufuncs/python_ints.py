@@ -210,8 +210,13 @@ def python_int(builder: Builder, x: Numeric) -> Numeric:
     if is_constant(x) and abs(x) < float("inf"):
         return int(x)
     real = convert(builder, x, f64 if type_of(x).is_narrow_float else type_of(x)).value
-    builder.require(real.eq(real), ValueError, "cannot convert float NaN to integer")
-    builder.require((real >= -(2.0**63)) & (real < 2.0**63), OverflowError, _FLOAT_TOO_LARGE)
+
+    def refuse() -> list[Value]:
+        builder.require(real.eq(real), ValueError, "cannot convert float NaN to integer")
+        builder.require(real.eq(-(2.0**63)), OverflowError, _FLOAT_TOO_LARGE)
+        return []
+
+    builder.if_(~(abs(real) < 2.0**63), refuse, rare=True)
     return Scalar.of(real.cast(i64), weak=True)
 
 

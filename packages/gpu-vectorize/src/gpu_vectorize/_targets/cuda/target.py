@@ -177,6 +177,9 @@ class _CudaKernel:
             return str(module)
         return off_main_thread(libdevice_lowering.compile_ptx)(module, self.device.arch)
 
+    def explain(self, layout: Layout) -> list[str]:
+        return ["one element for each thread of the GPU"]
+
     def function(self, plan: GridPlan) -> Any:
         with self._lock:
             if plan.variant not in self._functions:

@@ -33,7 +33,7 @@ class Emitter(ABC):
     def __init__(self, builder: ll.IRBuilder, kernel: Kernel) -> None:
         self.builder = builder
         self.bound: dict[Value, ll.Value | ArrayRef] = {}
-        self._codes = {failure: code for code, failure in enumerate(kernel.failures, 1)}
+        self.codes = {failure: code for code, failure in enumerate(kernel.failures, 1)}
         self._tables: dict[tuple[Type, str], ll.GlobalVariable] = {}
 
     @abstractmethod
@@ -129,17 +129,17 @@ class Emitter(ABC):
 
     def fail_if(self, failed: ll.Value, check: Op) -> None:
         with self.builder.if_then(failed, likely=False):
-            self.fail(self._codes[check.attribute])
+            self.fail(self.codes[check.attribute])
 
     def emit_dim(self, op: Op) -> Sequence[ll.Value]:
         return [self.bound[op.operands[0]].shape[op.attribute]]
 
     def emit_load(self, op: Op) -> Sequence[ll.Value]:
-        return [self.read(self._element_address(op), op.result.type)]
+        return [self.read(self.element_address(op), op.result.type)]
 
     def emit_store(self, op: Op) -> Sequence[ll.Value]:
         value = op.operands[-1]
-        self.write(self.get(value, op), self._element_address(op), value.type)
+        self.write(self.get(value, op), self.element_address(op), value.type)
         return []
 
     def emit_gather(self, op: Op) -> Sequence[ll.Value]:
@@ -155,7 +155,7 @@ class Emitter(ABC):
         """Store one element of an array parameter."""
         values.store(self.builder, value, address, type_)
 
-    def _element_address(self, op: Op) -> ll.Value:
+    def element_address(self, op: Op) -> ll.Value:
         b, array = self.builder, self.bound[op.operands[0]]
         address = array.base
         for index, stride in zip(op.operands[1:], array.strides, strict=False):

@@ -42,8 +42,11 @@ class CompiledKernel(Hashable, Protocol):
     def bind(self, layout: Layout) -> Launch:
         """Plan a launch. Planning costs far more than launching, so callers keep the result."""
 
-    def inspect(self, stage: str) -> str:
-        """The code for contiguous operands: `llvm`, or the target's own `asm` or `ptx`."""
+    def inspect(self, stage: str, layout: Layout | None = None) -> str:
+        """The code, by default for contiguous operands: `llvm`, or the target's `asm` or `ptx`."""
+
+    def explain(self, layout: Layout) -> list[str]:
+        """For the user: how a launch runs, and then the reasons."""
 
 
 class Place(NamedTuple):

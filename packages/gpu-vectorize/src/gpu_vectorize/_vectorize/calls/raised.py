@@ -10,8 +10,9 @@ import numpy as np
 
 from gpu_vectorize._ir import Kernel
 from gpu_vectorize._passes.extents import estimate
+from gpu_vectorize._passes.loops.matmuls import large_matmul_test
 from gpu_vectorize._passes.simplify import simplify
-from gpu_vectorize._python.raising import raise_kernel
+from gpu_vectorize._python.raising import NotRaisable, raise_kernel
 from gpu_vectorize._runtime.executable import BoundPlan, Executable, Signature, Traced
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.launches import CodeCache, Launch, Target
@@ -45,10 +46,21 @@ class Raiser(Executable[Layout, Launch | None]):
     def __init__(self, kernel: Kernel, arity: int, target: Target, cache: CodeCache) -> None:
         super().__init__(Compiler(target, cache))
         self._kernel, self._arity = simplify(kernel), arity
+        self._has_large_matmul = large_matmul_test(self._kernel)
 
     def signature(self, key: Layout) -> Signature:
-        """Raising needs every loop's length, so each layout is a kind of its own."""
-        return Signature(key)
+        """The number of rows is symbolic. Raising needs the lengths of the loops inside a row."""
+        if not key.shape:
+            return Signature(key)
+        return Signature(key._replace(shape=(0, *key.shape[1:])), key.shape[:1])
+
+    def obstacle(self, layout: Layout) -> str:
+        """Why `find` gives no launch."""
+        try:
+            self._raised(layout)
+        except NotRaisable as reason:
+            return str(reason)
+        return "on a GPU it may have no temporary array and no check"
 
     def wrap(self, plan: BoundPlan, interface: _Interface | None) -> Launch | None:
         if interface is None:
@@ -59,18 +71,23 @@ class Raiser(Executable[Layout, Launch | None]):
         return lambda *operands: plan(pick(operands))
 
     def trace(self, kind: Layout, sizes: Sequence[Size]) -> Traced:
-        return self._raised(kind) or Traced(Program([], []), lambda _: None)
+        try:
+            return self._raised(kind._replace(shape=(*sizes, *kind.shape[1:])))
+        except NotRaisable:
+            return Traced(Program([], []), lambda _: None)
 
-    def _raised(self, layout: Layout) -> Traced | None:
+    def _raised(self, layout: Layout) -> Traced:
         kernel, is_gpu = self._kernel, self.compiler.target.is_gpu
         positions = [n for n, x in enumerate(kernel.arguments) if x.has_core]
         cores = dict(zip(positions, layout.cores, strict=True))
         shapes = {n: core.shape for n, core in cores.items()}
         cost = estimate(kernel, {kernel.arguments[n]: shapes[n] for n in positions}).cost
         if cost * layout.size < LEAST_WORK or any(0 in shape for shape in shapes.values()):
-            return None
+            raise NotRaisable("the call is small")
         if is_gpu and None in layout.strides:  # a linked plan takes only device addresses
-            return None
+            raise NotRaisable("on a GPU it may take no Python number")
+        if not is_gpu and self._has_large_matmul([*shapes.values()]):
+            raise NotRaisable("its matmuls are large enough for the microkernel")
 
         views: dict[int, tuple[Ints, Ints]] = {}
         for n, (operand, outer) in enumerate(zip(kernel.operands, layout.strides, strict=True)):
@@ -80,12 +97,12 @@ class Raiser(Executable[Layout, Launch | None]):
             views[n] = (*layout.shape, *shape), tuple(stride // size for stride in strides)
         wanted = [n for n in range(self._arity, len(views)) if n not in layout.scratch]
         if not all(_is_dense(*views[n]) for n in wanted):
-            return None
+            raise NotRaisable("`out` has gaps")
         inputs = [ops.placeholder(kernel.arguments[n].type, *views[n]) for n in range(self._arity)]
         undefined = (*layout.undefined, *layout.scratch)
         raised = raise_kernel(kernel, layout.shape, inputs, shapes, undefined, wanted)
-        if raised is None or (not is_gpu and _suits_lanes(layout, cores, raised.longest_loop)):
-            return None
+        if not is_gpu and _suits_lanes(layout, cores, raised.longest_loop):
+            raise NotRaisable("its rows are many and short")
 
         outputs = [(x, views[n][1]) for x, n in zip(raised.tensors, wanted, strict=True)]
         if raised.checks:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, Value, format_kernel
+from gpu_vectorize._passes.bounds import remove_proven_checks
 from gpu_vectorize._passes.overflow import has_exact_ops
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Launch, Target
@@ -210,9 +211,45 @@ class Routine:
             self._lowered[bits] = self._lowered.setdefault(format_kernel(kernel), kernel)
         return self._lowered[bits]
 
+    def explain(self, target: Target, arguments: Geometries) -> list[str]:
+        """For the user: how a call will run, and then the reasons."""
+        layout = self._layout(arguments, (), ())[0]
+        programs = self._programs_for(target, layout)
+        if not any(self.dims):
+            return programs.direct.explain(layout)
+        if programs.raiser.preview(layout)[1]:
+            return ["a tensor program, in SIMD along or across the rows"]
+        way, *reasons = programs.direct.explain(layout)
+        return [way, f"not a tensor program, since {programs.raiser.obstacle(layout)}", *reasons]
+
+    def inspect(self, target: Target, arguments: Geometries, stage: str) -> str:
+        """The code of the kernel as it stands, for a call with these arguments."""
+        layout = self._layout(arguments, (), ())[0]
+        return self._programs_for(target, layout).direct.inspect(stage, layout)
+
+    def _programs_for(self, target: Target, layout: Layout) -> _Programs:
+        kernel = self._kernel_for(max((n for core in layout.cores for n in core.shape), default=0))
+        if (id(target), kernel) not in self._programs:
+            self._programs[id(target), kernel] = _Programs(self, kernel, target)
+        return self._programs[id(target), kernel]
+
     def _plan(
         self, target: Target, arguments: Geometries, outs: Geometries, outgrown: tuple[str, ...]
     ) -> CallPlan:
+        layout, output_buffers = self._layout(arguments, outs, outgrown)
+        programs, launch = self._programs_for(target, layout), None
+        # One launch may write an element over an argument's, and several may not.
+        elements = (g for g, x in zip(arguments, self.parameters, strict=True) if not x.has_core)
+        if any(self.dims) and not (any(outs) and any(elements)):
+            launch = programs.raiser.find(layout)
+        if launch or not target.is_gpu:
+            output_buffers[self.output_count :] = [Geometry((0,), (0,))] * len(layout.scratch)
+        return CallPlan(launch or programs.direct.bind(layout), tuple(output_buffers), outgrown)
+
+    def _layout(
+        self, arguments: Geometries, outs: Geometries, outgrown: tuple[str, ...]
+    ) -> tuple[Layout, list[Geometry]]:
+        """That of a launch, and of each output buffer."""
         loop, shapes = self.shapes(arguments, outs, outgrown)
         order = self.order(arguments, outs, len(loop))
         output_buffers = [
@@ -242,25 +279,15 @@ class Routine:
             undefined=tuple(operands[n] for n in range(self.output_count) if n not in given),
             scratch=tuple(operands[n] for n in spare),
         )
-        kernel = self._kernel_for(max((size for core in cores for size in core.shape), default=0))
-        if (id(target), kernel) not in self._programs:
-            self._programs[id(target), kernel] = _Programs(self, kernel, target)
-        programs = self._programs[id(target), kernel]
-        launch = None
-        # One launch may write an element over an argument's, and several may not.
-        elements = (g for g, x in zip(arguments, self.parameters, strict=True) if not x.has_core)
-        if any(self.dims) and not (given and any(elements)):
-            launch = programs.raiser.find(layout)
-        if launch or not target.is_gpu:
-            output_buffers[self.output_count :] = [Geometry((0,), (0,))] * len(spare)
-        return CallPlan(launch or programs.direct.bind(layout), tuple(output_buffers), outgrown)
+        return layout, output_buffers
 
 
 class _Programs:
     """The two ways to run a routine on one target. Each is prepared when it is first needed."""
 
     def __init__(self, routine: Routine, kernel: Kernel, target: Target) -> None:
-        self._kernel, self._arity, self._cache = kernel, len(routine.dims), routine.cache
+        self._kernel = remove_proven_checks(kernel)
+        self._arity, self._cache = len(routine.dims), routine.cache
         self._target = target
 
     @functools.cached_property

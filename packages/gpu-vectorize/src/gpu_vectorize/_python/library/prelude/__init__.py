@@ -7,14 +7,16 @@ from gpu_vectorize._python.library.prelude import (
     assembling,
     linalg,
     lists,
+    methods,
     numerics,
     ordering,
     softmax,
     statistics,
+    summaries,
 )
 from gpu_vectorize._python.library.prelude.table import drop_last, stand_in
 
 __all__ = [
-    "assembling", "drop_last", "linalg", "lists", "numerics", "ordering", "softmax", "stand_in",
-    "statistics",
+    "assembling", "drop_last", "linalg", "lists", "methods", "numerics", "ordering", "softmax",
+    "stand_in", "statistics", "summaries",
 ]  # fmt: skip

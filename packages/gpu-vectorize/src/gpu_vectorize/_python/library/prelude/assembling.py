@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gpu_vectorize._python.library.prelude.table import copy_of, flat, implements
+from gpu_vectorize._python.library.prelude.table import flat, implements
 
 
 @implements(np.arange)
@@ -227,23 +227,56 @@ def _triu(m: Any, k: Any = 0) -> Any:
     return np.where(_is_lower(m, int(k) - 1), np.zeros_like(m, shape=()), m)
 
 
-def _accumulated(combine: Any, a: Any, axis: Any, dtype: Any) -> Any:
-    array = flat(a) if axis is None else np.atleast_1d(a)
-    if dtype is None and array.dtype.kind in "biu":
-        dtype = np.uint64 if array.dtype.kind == "u" else np.int64
-    totals = copy_of(array, dtype)
-    rows = np.moveaxis(totals, axis or 0, 0)
-    for i in range(1, len(rows)):
-        for index in np.ndindex(rows.shape[1:]):
-            rows[i, *index] = combine(rows[i - 1, *index], rows[i, *index])
-    return totals
+def _pair(given: Any, ndim: Any, axis: Any) -> Any:
+    """What `pad` has for the two ends of an axis, from one number, one pair or a pair for each."""
+    if np.ndim(given) == 0:
+        return given, given
+    if np.ndim(given) > 2 or (np.ndim(given) == 2 and len(given) != 1 and len(given) != ndim):
+        raise ValueError("pad takes a number, a pair, or a pair for each axis")
+    pair = given if np.ndim(given) == 1 else given[min(axis, len(given) - 1)]
+    if not 1 <= len(pair) <= 2:
+        raise ValueError("pad takes a number, a pair, or a pair for each axis")
+    return pair[0], pair[-1]
 
 
-@implements(np.cumsum)
-def _cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return _accumulated(np.add, a, axis, dtype)
+def _padded_source(position: Any, size: Any, mode: str) -> Any:
+    """The index that is copied to a position, which may be past either end."""
+    if mode == "edge":
+        return min(max(position, 0), size - 1)
+    if mode == "wrap":
+        return position % size
+    period = 2 * size if mode == "symmetric" else max(2 * size - 2, 1)
+    turned = position % period
+    return turned if turned < size else period - turned - (mode == "symmetric")
 
 
-@implements(np.cumprod)
-def _cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return _accumulated(np.multiply, a, axis, dtype)
+@implements(np.pad)
+def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise ValueError("a kernel pads by constant, edge, reflect, symmetric or wrap")
+    if np.asarray(pad_width).dtype.kind not in "iu":
+        raise TypeError("`pad_width` must be of integral type")
+    inner = np.asarray(array)
+    widths = [_pair(pad_width, inner.ndim, axis) for axis in tuple(range(inner.ndim))]
+    if any(min(pair) < 0 for pair in widths):
+        raise ValueError("`pad_width` may not be negative")
+    ends = [
+        (int(before), int(before) + size, int(after))
+        for (before, after), size in zip(widths, inner.shape, strict=True)
+    ]
+    padded = np.empty(tuple(stop + after for _, stop, after in ends), inner.dtype)
+    padded[tuple(slice(start, stop) for start, stop, _ in ends)] = inner
+    # The corners are first filled from what is not yet there, and then again along a later axis.
+    for axis, (start, stop, _) in enumerate(ends):
+        rows = np.moveaxis(padded, axis, 0)
+        if mode == "constant":
+            rows[:start], rows[stop:] = _pair(constant_values, inner.ndim, axis)
+            continue
+        if start == stop and len(rows):
+            raise ValueError("an empty axis can only be padded by a constant")
+        for i in range(len(rows) - (stop - start)):
+            row = i if i < start else i + stop - start
+            source = start + _padded_source(row - start, stop - start, mode)
+            for index in np.ndindex(rows.shape[1:]):
+                rows[row, *index] = rows[source, *index]
+    return padded

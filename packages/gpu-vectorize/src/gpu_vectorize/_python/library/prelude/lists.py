@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._python.library.prelude.ordering import heapsort
+from gpu_vectorize._python.library.prelude.ordering import introsort
 from gpu_vectorize._python.library.prelude.table import drop_last, implements
 
 
@@ -53,7 +53,7 @@ def _reverse(items: Any, /) -> None:
 
 @implements(list.sort)
 def _sort(items: Any, /, *, reverse: Any = False) -> None:
-    heapsort(items)
+    introsort(items)
     if reverse:
         items.reverse()
 

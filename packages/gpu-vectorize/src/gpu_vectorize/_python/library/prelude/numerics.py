@@ -8,6 +8,8 @@ import numpy as np
 
 from gpu_vectorize._python.library.prelude.table import flat, implements, require_real
 
+_FEW = 32  # items, for which a search is not worth a sort
+
 
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
@@ -114,8 +116,19 @@ def _array_equal(a1: Any, a2: Any) -> Any:
 
 
 @implements(np.isin)
-def _isin(element: Any, test_elements: Any) -> Any:
-    return np.any(np.expand_dims(element, -1) == flat(test_elements), -1).copy()
+def _isin(element: Any, test_elements: Any, assume_unique: Any = False, invert: Any = False) -> Any:
+    if np.ndim(element) == 0:
+        return np.asarray(np.any(np.asarray(element) == flat(test_elements)) != invert)
+    wanted, known = flat(element), flat(test_elements)
+    found = np.empty(len(wanted), bool)
+    if min(len(wanted), len(known)) <= _FEW:
+        for i in range(len(wanted)):
+            found[i] = np.any(wanted[i] == known)
+    else:
+        known = np.sort(known)
+        for i in range(len(wanted)):
+            found[i] = wanted[i] == known[np.searchsorted(known[:-1], wanted[i])]
+    return (found != invert).reshape(np.shape(element))
 
 
 @implements(np.isreal)

@@ -35,6 +35,22 @@ _LONG_SIDE = 24
 _LOGIC = ("and", "or", "xor", "not")
 
 
+def _is_brief(loop: Op) -> bool:
+    inner = (op for block in loop.blocks for op in block.walk())
+    return loop.attribute == BRIEF and not any(op.opcode == "while" for op in inner)
+
+
+def _unpolled_cost(block: Block) -> int:
+    """The cost of a block, less that of the loops in it which count their own."""
+    cost = 0
+    for op in block.ops:
+        if op.opcode == "if":
+            cost += sum(map(_unpolled_cost, op.usual_blocks))
+        elif op.opcode != "while" or _is_brief(op):
+            cost += op.cost
+    return cost
+
+
 class _Spill:
     """A vector on the stack, to be read and written in `count` parts."""
 
@@ -95,9 +111,8 @@ class SimdEmitter(Emitter):
         return [b.extract_value(results, index) for index in range(len(op.results))]
 
     def end_iteration(self, loop: Op) -> None:
-        inner = (op for block in loop.blocks for op in block.walk())
-        if self._countdown and (loop.attribute != BRIEF or any(x.opcode == "while" for x in inner)):
-            self._countdown.spend(loop.cost)
+        if self._countdown and not _is_brief(loop):
+            self._countdown.spend(sum(map(_unpolled_cost, loop.blocks)) + 1)
 
     def op(self, op: Op) -> Sequence[ll.Value]:
         if op not in self._varying or op.opcode not in INSTRUCTIONS or op.opcode in _LOGIC:

@@ -30,6 +30,7 @@ from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
+from gpu_vectorize._tensor.ir.sizes import Ints
 
 MOST_LANES = 64
 # A value that costs more than this is kept for a later sweep rather than computed again.
@@ -49,6 +50,17 @@ class StrideClass(IntEnum):
     PRIVATE = 4  # scratch arrays for one vector's lanes, which each vector uses in turn
 
 
+class Scalar(NamedTuple):
+    """What the optimized scalar code of one row assumes.
+
+    `lengths` are as `optimize_loops` takes them. A stride is in bytes, or None if it may vary.
+    """
+
+    lengths: tuple[Ints, ...]
+    strides: tuple[tuple[int | None, ...], ...]
+    is_alone: bool
+
+
 class Variant(NamedTuple):
     """All that a tile function depends on. A vertical one has `moves_along_rows`.
 
@@ -59,6 +71,7 @@ class Variant(NamedTuple):
     moves_along_rows: tuple[bool, ...] | None = None
     is_narrow: bool = False
     index_ranges: tuple[IndexRange, ...] = ()
+    scalar: Scalar | None = None
 
 
 class TileModule(NamedTuple):

@@ -13,7 +13,7 @@ from llvmlite import ir as ll
 from gpu_vectorize._targets.cpu.native import system
 from gpu_vectorize._targets.cpu.native.records import view
 from gpu_vectorize._targets.cpu.native.state import Job, Stop, process_state
-from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word
+from gpu_vectorize._targets.cpu.native.words import Int, NativeFunction, Word
 
 # Taking the GIL from a busy thread takes 5 ms, so this must be many times that.
 _INTERVAL_MS = 100
@@ -54,6 +54,11 @@ def offer_poll(scratch: Word, poll: Word, job: Word) -> None:
     scratch[_POLL], scratch[_JOB] = poll, job
 
 
+def offered_poll(scratch: Word) -> tuple[Word, Word]:
+    """The function and the job that `offer_poll` has left."""
+    return scratch[_POLL], scratch[_JOB]
+
+
 class Countdown:
     """Makes a tile function poll whenever its loops have done a certain amount of work."""
 
@@ -61,10 +66,11 @@ class Countdown:
         self._f, self._scratch = f, scratch
         self._left = f.variable(_WORK_BETWEEN_POLLS)
 
-    def spend(self, work: int) -> None:
+    def spend(self, work: Int) -> None:
         f, left = self._f, self._left
-        left.now -= min(work, _WORK_BETWEEN_POLLS)
+        left.now -= work
         with f.seldom(left.now < 0):
-            with f.seldom(self._scratch[_POLL](self._scratch[_JOB]).ne(0)):
+            poll, job = offered_poll(self._scratch)
+            with f.seldom(poll(job).ne(0)):
                 f.give(1)  # as if a check had failed
             left.now = _WORK_BETWEEN_POLLS

@@ -28,6 +28,7 @@ _LIBRARIES_PER_JIT = 32
 # LLVM's scheduler, register allocator and strength reduction take quadratic time: about a second
 # for this many instructions. A longer module is compiled without them, and runs about half as fast.
 _MOST_OPTIMIZED = 12_000
+_LOOP_PASSES = "loop.passes"
 
 # A fork waits for other threads to leave LLVM, or the child could never take llvmlite's lock.
 _LOCK = binding.ffi.lib._lock
@@ -145,6 +146,11 @@ _LOADER = _Loader()
 keep_for_ever(_LOADER)  # threads may still run its code while the interpreter shuts down
 
 
+def want_loop_passes(module: ll.Module) -> None:
+    """Have a module of scalar loops go through all of LLVM's passes, with its vectorizer."""
+    module.add_named_metadata(_LOOP_PASSES, [_LOOP_PASSES])
+
+
 def optimized_llvm(module: ll.Module, processor: Processor) -> str:
     return _compile(str(module), processor, True, lambda _, parsed: str(parsed))
 
@@ -163,17 +169,26 @@ def _compile(
     """What `emit` makes of the module, once that is ready for instruction selection.
 
     What we emit is already vectorised, simplified and hoisted. LLVM's middle end would find little
-    to do and double the compile time, so it only turns stack slots into registers.
+    to do and double the compile time, so it only turns stack slots into registers. The exception
+    is a module that asks for more, through `want_loop_passes`.
     """
-    machine = _machine(processor, optimize and text.count("\n") <= _MOST_OPTIMIZED)
+    optimize = optimize and text.count("\n") <= _MOST_OPTIMIZED
+    machine = _machine(processor, optimize)
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_aggressive_dce_pass()
-        tuning = binding.create_pipeline_tuning_options(speed_level=0)
-        passes.run(module, binding.create_pass_builder(machine, tuning))
+        if optimize and f"!{_LOOP_PASSES} =" in text:
+            tuning = binding.create_pipeline_tuning_options(speed_level=3)
+            tuning.loop_vectorization = tuning.slp_vectorization = True
+            builder = binding.create_pass_builder(machine, tuning)
+            passes = builder.getModulePassManager()
+        else:
+            tuning = binding.create_pipeline_tuning_options(speed_level=0)
+            builder = binding.create_pass_builder(machine, tuning)
+            passes = binding.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_aggressive_dce_pass()
+        passes.run(module, builder)
         return emit(machine, module)
 
 

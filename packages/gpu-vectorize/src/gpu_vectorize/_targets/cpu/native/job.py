@@ -44,7 +44,7 @@ def new_job(f: NativeFunction, program: Any, bases: Word, work: Word) -> Any:
     job.arrived, job.failure, job.finished = 0, NO_FAILURE, 0
     job.stop, job.python_thread, job.next_poll = 0, 0, 0
     job.shares = f.least(program.threads, process_state(f).threads)
-    job.float_mode = _float_mode(f)
+    job.float_mode = float_mode(f)
     return job
 
 
@@ -75,20 +75,20 @@ def write_work(module: ll.Module) -> ll.Function:
             f.give()
         scratch.now = memory.now + 2 * CACHE_LINE & -CACHE_LINE
 
-    own_mode = _float_mode(f)
+    own_mode = float_mode(f)
     differs = own_mode.ne(job.float_mode)
     with when(differs):
-        _set_float_mode(f, job.float_mode)
+        set_float_mode(f, job.float_mode)
     f.address(run_steps)(job.address, scratch.now)
     with when(differs):
-        _set_float_mode(f, own_mode)
+        set_float_mode(f, own_mode)
     with when(size > 0):
         f.extern("free")(memory.now)
     f.give()
     return f.function
 
 
-def _float_mode(f: NativeFunction) -> Word:
+def float_mode(f: NativeFunction) -> Word:
     """The thread's floating-point control bits, among them flush-to-zero."""
     b = f.builder
     if host().is_arm:
@@ -98,7 +98,7 @@ def _float_mode(f: NativeFunction) -> Word:
     return Word(b, b.zext(b.load(slot, typ=I32), I64)) & ~0x3F  # less the exception flags
 
 
-def _set_float_mode(f: NativeFunction, mode: Word) -> None:
+def set_float_mode(f: NativeFunction, mode: Word) -> None:
     b = f.builder
     if host().is_arm:
         call(b, "llvm.aarch64.set.fpcr", ll.VoidType(), mode.value)

@@ -6,7 +6,7 @@ time, in a buffer of the thread's:
 
     memory   a0 a1 a2 a3 | b0 b1 b2 b3 | c0 ...      buffer   a0 b0 c0 ... | a1 b1 c1 ... | ...
 
-Otherwise each row runs as scalar code. The operations and their order are the same either way.
+Otherwise each row runs as scalar code, whose own loops are optimized if it is large.
 """
 
 from __future__ import annotations
@@ -29,10 +29,12 @@ from gpu_vectorize._targets.cpu.native.grid import (
 )
 from gpu_vectorize._targets.cpu.native.words import CACHE_LINE
 from gpu_vectorize._targets.cpu.processor import Processor
+from gpu_vectorize._targets.cpu.tiling import scalar_tiling
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TableSizer, TileFunction
 from gpu_vectorize._targets.cpu.tiling.staging import copier
 from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
 from gpu_vectorize._tensor.ir.sizes import (
+    Ints,
     is_static,
     maximum,
     minimum,
@@ -59,12 +61,26 @@ def has_own_arrays(kernel: Kernel) -> bool:
     )
 
 
+class _NoLanes(Exception):
+    """Why rows are better run one at a time."""
+
+
 class RowTiler:
-    """Plans the launches of one kernel with `has_own_arrays`."""
+    """Plans the launches of a kernel with `has_own_arrays`, or of one element that loops for long.
+
+    `threads` gives the pool's function and the most threads, for a row that has them to itself.
+    """
 
     def __init__(
-        self, kernel: Kernel, function: Callable[[Variant], TileFunction], processor: Processor
+        self,
+        kernel: Kernel,
+        function: Callable[[Variant], TileFunction],
+        processor: Processor,
+        threads: Callable[[], Ints],
+        has_large_matmul: Callable[[Layout], bool],
     ) -> None:
+        self._threads, self._has_large_matmul = threads, has_large_matmul
+        self._has_long_loops = scalar_tiling.has_loops_over_arguments(kernel)
         self._kernel, self._function, self._processor = kernel, function, processor
         self._sizes = [operand.type.itemsize for operand in kernel.operands]
         self._arrays = [i for i, x in enumerate(kernel.arguments) if x.has_core]
@@ -91,12 +107,24 @@ class RowTiler:
         )
 
     def plan(self, layout: Layout, threads: int) -> TilePlan:
+        cores = self._cores(layout)
+        try:
+            return self._in_lanes(layout, cores, threads)
+        except _NoLanes:
+            return self._one_by_one(layout, cores, threads)
+
+    def choose(self, layout: Layout) -> tuple[Variant, str]:
+        """The variant that `plan` takes, and why if that is not one with a row in each lane."""
+        try:
+            return self._lanes_variant(layout, self._cores(layout))[0], ""
+        except _NoLanes as reason:
+            return self._scalar_variant(layout), str(reason)
+
+    def _cores(self, layout: Layout) -> list[CoreDims]:
         cores = [_NUMBER] * len(self._sizes)
         for position, core in zip(self._arrays, layout.cores, strict=True):
             cores[position] = core
-        sizes = [*layout.shape, *(n for core in cores for n in (*core.shape, *core.strides))]
-        in_lanes = self._in_lanes(layout, cores, threads) if is_static(*sizes) else None
-        return in_lanes or self._one_by_one(layout, cores, threads)
+        return cores
 
     def _one_by_one(self, layout: Layout, cores: Sequence[CoreDims], threads: int) -> TilePlan:
         axes = layout.axes()
@@ -104,9 +132,25 @@ class RowTiler:
         cost = self._effort(cores, ()).cost + 1
         height = minimum(rows.size, maximum(1, tile_work(cost * layout.size, threads) // cost))
         tiling = Tiling(axes, rows, Axis(1, (0,) * len(cores)), height, 1)
-        return self._encode(layout, cores, Variant((StrideClass.FIXED,) * len(cores)), tiling, cost)
+        return self._encode(layout, cores, self._scalar_variant(layout), tiling, cost)
 
-    def _in_lanes(self, layout: Layout, cores: Sequence[CoreDims], threads: int) -> TilePlan | None:
+    def _scalar_variant(self, layout: Layout) -> Variant:
+        is_optimized = self.is_worth_optimizing(layout)
+        scalar = scalar_tiling.scalar_variant(self._kernel, layout) if is_optimized else None
+        return Variant((StrideClass.FIXED,) * len(self._sizes), scalar=scalar)
+
+    def is_worth_optimizing(self, layout: Layout) -> bool:
+        """Whether rows that run one at a time get LLVM's loop passes."""
+        if not _is_static(layout):
+            return False
+        return self._has_long_loops or scalar_tiling.is_much_work(self._kernel, layout)
+
+    def _lanes_variant(
+        self, layout: Layout, cores: Sequence[CoreDims]
+    ) -> tuple[Variant, Tiling, int, int]:
+        """The variant, the axes, a row's cost, and the bytes of buffer that a row needs."""
+        if not _is_static(layout):
+            raise _NoLanes("the sizes are symbolic")
         axes = layout.axes()
 
         def merit(n: int) -> tuple[int, int, int]:
@@ -117,14 +161,18 @@ class RowTiler:
         columns = axes.pop(max(range(len(axes)), key=merit))
         rows = axes.pop() if axes else Axis(1, (0,) * len(cores))
         stride_classes = tuple(self._stride_class(i, columns, layout) for i in range(len(cores)))
-        if columns.size < FEWEST_ROWS or not self._suits_lanes(stride_classes):
-            return None
+        if columns.size < FEWEST_ROWS:
+            raise _NoLanes(f"there are fewer than {FEWEST_ROWS} rows")
+        if not self._suits_lanes(stride_classes):
+            raise _NoLanes("the place of a store depends on the data, or a row is complex")
+        if self._has_large_matmul(layout):
+            raise _NoLanes("its matmuls are large enough for the microkernel")
         effort = self._effort(cores, stride_classes)
-        copied = [i for i in self._arrays if stride_classes[i] is StrideClass.BUFFERED]
-        if effort.cost * layout.size < LEAST_WORK or not all(
-            _as_line(cores[i]) and self._is_mostly_used(i, cores[i], effort) for i in copied
-        ):
-            return None
+        if effort.cost * layout.size < LEAST_WORK:
+            raise _NoLanes("the call is small")
+        for i in (i for i in self._arrays if stride_classes[i] is StrideClass.BUFFERED):
+            if not (_as_line(cores[i]) and self._is_mostly_used(i, cores[i], effort)):
+                raise _NoLanes("a row has gaps, or little of it is read")
 
         def bytes_per_row(kind: StrideClass) -> int:
             held = (i for i in self._arrays if stride_classes[i] is kind)
@@ -133,12 +181,16 @@ class RowTiler:
         buffered, private = bytes_per_row(StrideClass.BUFFERED), bytes_per_row(StrideClass.PRIVATE)
         register = self._processor.vector_bits // 8 // max(self._sizes)
         if (buffered + private) * register > _MOST_BYTES:
-            return None
+            raise _NoLanes("the rows are too long to transpose in the cache")
         is_narrow = (buffered + private) * register * 4 > _WIDE_VECTOR_BYTES
         is_narrow |= columns.size < register * 4 or layout.size < register * 4 * _FEWEST_VECTORS
         variant = Variant(stride_classes, None, is_narrow, self._tables.index_ranges(layout.cores))
 
-        lanes, cost = self._function(variant).lanes, effort.cost + 1
+        return variant, Tiling(axes, rows, columns, 1, 1), effort.cost + 1, buffered
+
+    def _in_lanes(self, layout: Layout, cores: Sequence[CoreDims], threads: int) -> TilePlan:
+        variant, (axes, rows, columns, _, _), cost, buffered = self._lanes_variant(layout, cores)
+        lanes, stride_classes = self._function(variant).lanes, variant.stride_classes
         elements = max(1, tile_work(cost * layout.size, threads) // cost)
         # A buffer holds one row of the tile, so a taller one must not move down.
         is_flat = rows.size == 1 or any(
@@ -223,15 +275,24 @@ class RowTiler:
             row_strides[i] = 0
             scratch += round_up(max(count, 1) * line, CACHE_LINE)
         work = cost * layout.size
+        parameters = [n for i in self._arrays for n in (*cores[i].shape, *cores[i].strides)]
+        if variant.scalar:
+            parameters += self._threads() if variant.scalar.is_alone else (0, 1)
         grid = make_grid(
             function.code["tile"],
             tiling,
             work,
             row_strides=row_strides,
             buffers=buffers,
-            parameters=tuple(n for i in self._arrays for n in (*cores[i].shape, *cores[i].strides)),
+            parameters=tuple(parameters),
         )
         return TilePlan(grid, work, scratch, code, may_loop=True)
+
+
+def _is_static(layout: Layout) -> bool:
+    return is_static(
+        *layout.shape, *(n for core in layout.cores for n in (*core.shape, *core.strides))
+    )
 
 
 def _as_line(core: CoreDims) -> tuple[int, int] | None:

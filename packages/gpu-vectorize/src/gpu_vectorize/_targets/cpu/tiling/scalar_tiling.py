@@ -1,0 +1,59 @@
+"""Deciding when a kernel that runs one element at a time is worth optimizing, and for what."""
+
+from __future__ import annotations
+
+import math
+
+from gpu_vectorize._ir import Kernel
+from gpu_vectorize._ir.opcodes import BRIEF
+from gpu_vectorize._passes.dataflow import varying
+from gpu_vectorize._passes.extents import estimate
+from gpu_vectorize._passes.loops import MOST_FIXED
+from gpu_vectorize._passes.loops.typical import shapes_of
+from gpu_vectorize._targets.cpu.codegen.tile import Scalar
+from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
+
+# LLVM's loop passes take about a tenth of a second, which less work seldom repays.
+LEAST_WORK = 1 << 15
+# From this many elements, loops whose lengths depend on the data are taken to be long.
+_MANY_ELEMENTS = 1000
+# What stands for every length up to the first of these, and for every greater one.
+_SHORT, _LONG = 64, 4096
+
+
+def has_loops_over_arguments(kernel: Kernel) -> bool:
+    """Whether a number among the arguments, such as a count of steps, decides a loop's length."""
+    decided = varying(kernel, (x for x in kernel.arguments if not x.has_core))
+    return any(
+        op.opcode == "while" and op.attribute != BRIEF and op in decided for op in kernel.walk()
+    )
+
+
+def is_much_work(kernel: Kernel, layout: Layout) -> bool:
+    shapes = [core.shape for core in layout.cores]
+    is_small = layout.size * max(map(math.prod, shapes), default=1) < _MANY_ELEMENTS
+    effort = estimate(kernel, shapes_of(kernel, shapes), at_least=is_small)
+    return effort.cost * layout.size >= LEAST_WORK
+
+
+def scalar_variant(kernel: Kernel, layout: Layout) -> Scalar:
+    arrays = (x for x in kernel.arguments if x.has_core)
+    return Scalar(
+        tuple(tuple(map(_length_class, core.shape)) for core in layout.cores),
+        tuple(
+            _known_strides(core, x.type.itemsize)
+            for x, core in zip(arrays, layout.cores, strict=True)
+        ),
+        layout.size == 1,
+    )
+
+
+def _length_class(length: int) -> int:
+    if length <= MOST_FIXED:
+        return length
+    return _SHORT if length <= _SHORT else _LONG
+
+
+def _known_strides(core: CoreDims, itemsize: int) -> tuple[int | None, ...]:
+    """Those that are one element, or a few, as from one pixel to the next."""
+    return tuple(x if 0 < x <= MOST_FIXED * itemsize else None for x in core.strides)

@@ -1,0 +1,121 @@
+"""Loops over one large array give Python's answers once they are split, shared and vectorized.
+
+`pytest --hypothesis-profile=long` runs many more generated ones.
+"""
+
+import numpy as np
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gpu_vectorize import from_source, get_num_threads, set_num_threads, vectorize
+from loop_programs import loop_programs
+from row_schedules import Schedules
+
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def several_threads():
+    before = get_num_threads()
+    set_num_threads(3)
+    yield
+    set_num_threads(before)
+
+
+def outcome(function, *arguments):
+    try:
+        return function(*arguments)
+    except IndexError:
+        return "IndexError"
+
+
+@settings(max_examples=settings.default.max_examples // 25)
+@given(loop_programs(), st.sampled_from(["int64", "float64", "int32"]), st.integers(0, 2**16))
+def test_a_generated_nest(source, dtype, seed):
+    note(source)
+    exec(source, scope := {})
+    random = np.random.default_rng(seed)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        (schedules := Schedules(monkeypatch)).force("loops")
+        function = from_source(source, signature="(n,m),()->(n,m),()")
+        for k in (1, 0, 2, -1, 6):
+            a = random.integers(0, 9, (random.integers(5, 12), random.integers(5, 40))).astype(
+                dtype
+            )
+            note(f"{k=} {a.shape=}")
+            np.testing.assert_equal(outcome(function, a, k), outcome(scope["f"], a, k))
+    assert schedules.taken == {"loops"}
+
+
+def heat(start, steps):
+    old, new, n = start.copy(), start.copy(), len(start)
+    for _ in range(steps):
+        for i in range(n):
+            new[i] = (old[max(i - 1, 0)] + old[i] + old[(i + 1) % n]) / 3
+        old, new = new, old
+    return old
+
+
+def test_a_stencil_with_swapped_buffers_is_split_and_shared():
+    f, x = vectorize(heat, signature="(n),()->(n)"), RANDOM.random(100_003)
+    expected = x
+    for _ in range(3):
+        expected = (np.append(expected[0], expected[:-1]) + expected + np.roll(expected, -1)) / 3
+    assert_array_equal(f(x, 3), expected)
+    plan, line = f.inspect(x, 3, stage="plan"), heat.__code__.co_firstlineno
+    assert plan.startswith("heat runs as one row at a time")
+    assert f"line {line + 2}: a loop runs in order" in plan
+    assert f"line {line + 3}: a loop is shared among the threads" in plan
+    assert f"line {line + 3}: a loop's interior is split from its edges" in plan
+
+
+def test_a_shared_loop_raises_its_first_error_and_adds_alike_on_any_threads():
+    source = """def f(a):
+        total = 0.0
+        for x in a:
+            if x < 0: raise ValueError("negative")
+            if x > 1: raise KeyError("large")
+            total += x
+        return total"""
+    f, x = from_source(source, signature="(n)->()", fastmath=True), RANDOM.random(1_000_000)
+    assert "shared among the threads" in f.inspect(x, stage="plan")
+    together = f(x)
+    set_num_threads(1)
+    alone = f(x)
+    set_num_threads(3)
+    assert together == alone == pytest.approx(x.sum(), rel=1e-13)
+    x[300_000], x[400_000:] = -1, 2
+    with pytest.raises(ValueError, match="negative"):
+        f(x)
+
+
+def test_a_matmul_reaches_the_microkernel():
+    f = from_source("lambda a, b: (a @ b, a[0] @ b)", signature="(n,k),(k,m)->(n,m),(m)")
+    for n, k, m in (131, 300, 277), (65, 4200, 70):
+        a, b = RANDOM.normal(size=(n, k)), RANDOM.normal(size=(m, k)).T
+        assert "a matmul, by the microkernel" in f.inspect(a, b, stage="plan")
+        for found, expected in zip(f(a, b), (a @ b, a[0] @ b), strict=True):
+            assert_allclose(found, expected, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("body", "checks"),
+    [
+        ("for i in range(1, len(a) - 1): s += a[i - 1] * b[i + 1]", 0),
+        ("for i in range(len(a)): s += a[min(i + 1, len(a) - 1)] if i > 0 else b[i]", 0),
+        ("for i in range(len(a)): s += a[i + 1]", 1),
+    ],
+)
+def test_only_the_checks_that_the_bounds_prove_are_removed(body, checks):
+    f = from_source(f"def f(a, b):\n s = 0.0\n {body}\n return s", signature="(n),(n)->()")
+    assert f.inspect("f8", "f8").count("IndexError") == checks
+
+
+def test_inspect_says_how_a_call_runs():
+    f = from_source("lambda a: a.max()", signature="(n)->()")
+    assert "runs as a tensor program" in f.inspect(np.ones((40, 9000)), stage="plan")
+    assert "the call is small" in f.inspect(np.ones(3), stage="plan")
+    with pytest.raises(TypeError, match="depends on its shapes"):
+        f.inspect("float32", stage="plan")
