@@ -102,6 +102,56 @@ def test_xarray_broadcasts_by_name(xr):
     assert take(xr.DataArray([3, 0], dims="k"), a[0]).to_dict()["data"] == [9, 0]
 
 
+@pytest.fixture
+def climate(xr):
+    values = np.random.default_rng(0).integers(0, 99, (4, 3, 2)).astype(float)
+    return xr.DataArray(values, {"time": range(4), "lat": [5, 6, 7]}, ["time", "lat", "lon"], "t")
+
+
+total = from_source("lambda a: a.sum()", signature="(n)->()")
+running = from_source("lambda a: (a.cumsum(), a.max())", signature="(n)->(n),()")
+
+
+def test_dim_names_the_core_dimensions(xr, da, climate):
+    for x in climate, climate.chunk(2):
+        for dim in "time", ["lat"], {"n": "time"}, ["time", "lon"]:
+            xr.testing.assert_identical(
+                total(x, dim=dim), x.sum("time" if dim == {"n": "time"} else dim)
+            )
+        xr.testing.assert_identical(running(x, dim="time")[0], x.cumsum("time"))
+    assert pairs(climate, dim={"n": "time", "m": "gap"}).dims == ("lat", "lon", "gap")
+    weighted = from_source("lambda a, w, k: a @ w * k", signature="(n),(n),()->()")
+    weights, scale = climate.isel(lon=0).T[:, ::-1], climate.isel(time=0, lat=0, drop=True)
+    found = weighted(climate, weights, scale, dim="time")
+    xr.testing.assert_equal(found, (climate * weights).sum("time") * scale)
+    corner = from_source("lambda a: a[1, 0]", signature="(n,m)->()")
+    xr.testing.assert_equal(
+        corner(climate, dim=["lon", "time"]), climate[0, :, 1].drop_vars("time")
+    )
+
+
+def test_dim_of_a_dataset(xr, climate):
+    dataset = xr.Dataset({"t": climate, "u": climate.T[0], "height": climate.sum("time")})
+    xr.testing.assert_equal(total(dataset, dim="time"), dataset.sum("time"))
+    sums, greatest = running(dataset, dim="time")
+    xr.testing.assert_equal(sums, dataset.cumsum("time").assign_coords(time=dataset.time))
+    xr.testing.assert_equal(greatest, dataset.max("time"))
+
+
+def test_a_bad_dim_is_refused(climate):
+    for call, error, text in [
+        (lambda: total(climate, dim="day"), ValueError, "no dimension 'day' among"),
+        (lambda: running(climate, dim=["time", "lat"]), ValueError, "a name for each"),
+        (lambda: total(climate, dim={"k": "time"}), ValueError, "the signature's: n"),
+        (lambda: total(climate, dim="time", axis=0), TypeError, "dim or axis"),
+        (lambda: total(climate.values, dim="time"), TypeError, "use axis"),
+        (lambda: total(climate.to_dataset()), TypeError, "with dim="),
+        (lambda: subtract(climate, 1, dim="time"), TypeError, "needs core dimensions"),
+    ]:
+        with pytest.raises(error, match=text):
+            call()
+
+
 def test_dask_stays_lazy(da):
     def refuse(chunk):
         raise AssertionError("a chunk was computed")

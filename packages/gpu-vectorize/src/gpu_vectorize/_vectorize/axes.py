@@ -1,4 +1,4 @@
-"""The keywords `axis`, `axes` and `keepdims`, as NumPy's generalized ufuncs take them.
+"""The keywords `axis`, `axes` and `keepdims`, as NumPy's generalized ufuncs take them, and `dim`.
 
 The core dimensions are moved to the end of each array, and those of the outputs are moved back.
 Only views are made, so the kernel still reads and writes the caller's own memory.
@@ -81,6 +81,22 @@ def call_along(
         )
     ]
     return tuple(results) if isinstance(result, tuple) else results[0]
+
+
+def call_by_name(
+    function: Callable[..., Any], specializer: Specializer, call: Call, dim: Any
+) -> Any:
+    """Make a call whose core dimensions are those that `dim` names in its xarray objects."""
+    if specializer.options.signature is None:
+        raise TypeError(
+            f"dim needs core dimensions; give {specializer.function.name} a signature such as "
+            "'(n)->()'"
+        )
+    if not any(hasattr(x, "dims") and hasattr(x, "isel") for x in call.values):
+        raise TypeError("dim names the dimensions of xarray objects; for other arrays, use axis")
+    from gpu_vectorize._vectorize.arrays import xarray
+
+    return xarray.handle(function, specializer, call, dim)
 
 
 def as_array(x: Any) -> Any:

@@ -19,7 +19,7 @@ from gpu_vectorize._pickles import reduced
 from gpu_vectorize._python.errors import CompileError
 from gpu_vectorize._python.functions import Function, parse
 from gpu_vectorize._vectorize.arrays.slots import fill
-from gpu_vectorize._vectorize.axes import call_along
+from gpu_vectorize._vectorize.axes import call_along, call_by_name
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.options import (
@@ -138,7 +138,8 @@ class vectorize(UfuncMethods):
         `out` is an array to write to, or a tuple with an array or None for each output. Where
         `where` is false the function is not run: `out` keeps its values, and a new output is zero.
         `dtype` is the type to compute in. With a signature, `axis`, `axes` and `keepdims` say where
-        the core dimensions are. A function's own parameter of one of these four names comes first.
+        the core dimensions are, and `dim` names them in xarray objects. A function's own parameter
+        of one of these five names comes first.
         """
         # This is most of the cost of a small call, so it is written out in one piece.
         key: tuple[Any, ...] = ()
@@ -184,6 +185,10 @@ class vectorize(UfuncMethods):
         keywords = {name: kwargs.pop(name) for name in self._keywords if name in kwargs}
         call, dtype = self._bundle(args, kwargs, out, where), keywords.pop("dtype", None)
         function = self if dtype is None else functools.partial(self, dtype=dtype)
+        if (dim := keywords.pop("dim", None)) is not None:
+            if keywords:
+                raise TypeError(f"give dim or {' and '.join(keywords)}, not both")
+            return call_by_name(function, self._specializer, call, dim)
         if keywords:
             return call_along(function, self._specializer, call, **keywords)
         if dtype is None:

@@ -96,4 +96,4 @@ def call_keywords(function: Function) -> tuple[str, ...]:
     if any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters):
         return ()
     own = {p.name for p in parameters if p.kind is not inspect.Parameter.POSITIONAL_ONLY}
-    return tuple(name for name in ("axis", "axes", "keepdims", "dtype") if name not in own)
+    return tuple(name for name in ("axis", "axes", "keepdims", "dim", "dtype") if name not in own)
