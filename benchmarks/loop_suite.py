@@ -370,6 +370,26 @@ def garch(returns):
     return total
 
 
+@case("Monte Carlo, one option", "()->()", lambda random, size: (size,))
+def european_call(paths):
+    total = 0.0
+    for _ in range(paths):
+        total += max(100 * math.exp(0.2 * np.random.normal() - 0.02) - 80, 0.0)
+    return total / paths
+
+
+@case("Monte Carlo, paths of 64 steps", "()->()", lambda random, size: (size // 64,))
+def asian_call(paths):
+    total = 0.0
+    for _ in range(paths):
+        price, mean = 100.0, 0.0
+        for _ in range(64):
+            price *= math.exp(0.01 * np.random.normal())
+            mean += price / 64
+        total += max(mean - 80, 0.0)
+    return total / paths
+
+
 @case("np.sort", "(n)->(n)", vector())
 def sort(a):
     return np.sort(a)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_vectorize._ir.nodes import Block, Exact, Failure, Kernel, Op, Subroutine
 from gpu_vectorize._ir.opcodes import BRIEF, FAST, MAY_BE_FAST, OPCODES, RARE
-from gpu_vectorize._ir.types import Declared, IndexType, Type, boolean, f32, f64, i64
+from gpu_vectorize._ir.types import Declared, IndexType, Type, boolean, f32, f64, i64, u64
 from gpu_vectorize._ir.values import Number, Operand, Value
 from gpu_vectorize._ir.verifier import verify
 
@@ -110,6 +110,13 @@ class Builder:
     def low_bits(self, value: Value, count: int) -> Value:
         """`value`, for a use that ignores all but its lowest `count` bits."""
         return self.emit("low_bits", [value], [value.type], count)[0]
+
+    def random(self, *seed: Value) -> Value:
+        """The next uint64 of the element's random stream. With an int64 `seed`, it starts anew.
+
+        `_passes.random_streams` turns this op into plain ones, before any other pass runs.
+        """
+        return self.emit("random", seed, [u64])[0]
 
     def new_block(self, types: Iterable[Type] = ()) -> Block:
         """An empty block with arguments of these types, to fill through `inside`."""

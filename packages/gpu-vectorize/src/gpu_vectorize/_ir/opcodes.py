@@ -76,6 +76,7 @@ OPCODES: dict[str, Opcode] = {
     "slopes": Opcode(cost=0),
     "exact": Opcode(effect=Effect.READS),  # it may fail where it was not meant to run
     "low_bits": Opcode(cost=0),
+    "random": Opcode(cost=12, effect=Effect.WRITES),
     "lookup": Opcode(cost=8),
     "call": Opcode(cost=8),
     "if": Opcode(),

@@ -183,6 +183,7 @@ _RULES: dict[str, Callable[[Op], bool]] = {
     "slopes": lambda op: set(_types(op.operands)) == {op.result.type} and callable(op.attribute),
     "exact": _exact,
     "low_bits": _low_bits,
+    "random": lambda op: _types(op.operands) in ([], [i64]) and op.result.type == u64,
     "lookup": _lookup,
     "call": _call,
     "if": _if,

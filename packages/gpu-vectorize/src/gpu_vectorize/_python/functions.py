@@ -14,6 +14,7 @@ import numpy as np
 
 from gpu_vectorize._ir import Type, type_named
 from gpu_vectorize._python.errors import CompileError
+from gpu_vectorize._python.generators import random_name
 from gpu_vectorize._python.numba.jitted import Jitted, from_numba
 from gpu_vectorize._python.source import FunctionNode, Syntax, syntax_of
 
@@ -64,6 +65,7 @@ class Vectorized:
 
     function: Function
     result_types: tuple[Type, ...] | None
+    is_elementwise = False  # whether it was written for numbers, and has no signature
 
 
 class Inlined(Vectorized):
@@ -108,7 +110,7 @@ def unwrap(target: Any) -> functools.partial[Any] | None:
     """The simpler callable, with some arguments given, that a wrapper stands for."""
     if isinstance(target, functools.partial):
         return target
-    if isinstance(target, MethodType):
+    if isinstance(target, MethodType) and not random_name(target):
         return functools.partial(target.__func__, target.__self__)
     if isinstance(target, np.vectorize):
         return functools.partial(target.pyfunc)
@@ -165,6 +167,15 @@ class _Module:
         return importlib.import_module, (self.name,)
 
 
+@dataclass
+class _Member:
+    module: str
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (_Module(self.module), self.name)
+
+
 class Detacher:
     """Copies a value, with functions as `Definition`s, so that another process can load it."""
 
@@ -176,6 +187,8 @@ class Detacher:
             return self._copies[id(value)]
         if isinstance(value, ModuleType):
             return _Module(value.__name__)
+        if member := random_name(value):
+            return _Member(*member)
         if type(value) in (tuple, list):
             return type(value)(map(self.detach, value))
         if type(value) is dict:
@@ -199,6 +212,7 @@ class Detacher:
     def _inline(self, original: object, target: Any, result_types: Any) -> Inlined:
         copy = self._copies[id(original)] = Inlined()
         copy.function, copy.result_types = Function(self.detach(target), "", None), result_types
+        copy.is_elementwise = getattr(original, "is_elementwise", True)
         return copy
 
     def _read(self, function: FunctionType) -> Definition:

@@ -28,6 +28,7 @@ from gpu_vectorize._python.functions import (
     cells_of,
     is_users,
 )
+from gpu_vectorize._python.generators import random_name
 
 # Nobody changes the attributes of these libraries' modules and classes.
 _LIBRARIES = {"numpy", "scipy", "numba", "gpu_vectorize", *sys.stdlib_module_names} - {"__main__"}
@@ -79,6 +80,8 @@ class _Copier(Detacher):
             )
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return tuple.__new__(self.detach(type(value)), map(self.detach, value))
+        if random_name(value):
+            return value
         if isinstance(value, Vectorized):
             return self._inline(value, value.function.target, value.result_types)
         copy = value if isinstance(value, ModuleType) else super().detach(value)

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from gpu_vectorize._ir import ArrayType, Kernel, Type, f64
+from gpu_vectorize._passes.random_streams import add_stream
 from gpu_vectorize._python.arrays.array import Array, allocate, as_output, from_parameter
 from gpu_vectorize._python.control.buffers import Buffer, UnknownShape
 from gpu_vectorize._python.control.context import Context, Unreachable
@@ -43,6 +44,7 @@ class Translation:
 
     `outputs` has, for each returned value, the type of the kernel's next result or else a buffer.
     Those come first in `buffers`. `is_current()` is false once anything that was read has changed.
+    A kernel that `draws` random numbers takes its stream's number after the arguments.
     """
 
     kernel: Kernel
@@ -50,6 +52,7 @@ class Translation:
     outputs: tuple[Type | Buffer, ...]
     buffers: tuple[Buffer, ...]
     is_current: Callable[[], bool]
+    draws: bool
 
 
 def translate(
@@ -167,7 +170,10 @@ def _attempt(
     buffers = tuple(dict.fromkeys(x for x in (*outputs, *context.buffers) if isinstance(x, Buffer)))
     context.arguments.extend(buffer.parameter for buffer in buffers)
     kernel, is_tuple = context.finish(results), isinstance(result, tuple)
-    return Translation(kernel, is_tuple, tuple(outputs), buffers, context.guards.compile())
+    if is_random := context.draws > 0:
+        kernel = add_stream(kernel, len(kernel.arguments) - len(buffers))
+    is_current = context.guards.compile()
+    return Translation(kernel, is_tuple, tuple(outputs), buffers, is_current, is_random)
 
 
 def _argument(context: Context, kind: ArgumentKind, name: str) -> Any:

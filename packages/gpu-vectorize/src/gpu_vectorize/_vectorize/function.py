@@ -112,7 +112,7 @@ class vectorize(UfuncMethods):
         self._keywords = call_keywords(self.function)
         self.identity = parse_identity(identity)
         self.result_types = parse_otypes(otypes)
-        self._signature = signature
+        self._signature, self.is_elementwise = signature, signature is None
         options = Options(
             self.result_types,
             parse_excluded(excluded, self.function),

@@ -20,6 +20,7 @@ from gpu_vectorize._vectorize.calls.specializer import (
     describe,
     is_array,
 )
+from gpu_vectorize._vectorize.calls.streams import seeded, with_streams
 
 _STAGES = ("ir", "llvm", "asm", "ptx", "plan")
 
@@ -47,7 +48,8 @@ def inspect_stage(specializer: Specializer, given: Sequence[Any], stage: str, ar
 
 def _inspect_call(specializer: Specializer, arguments: Sequence[Any], stage: str) -> str:
     routine, operands = specializer.prepare(NUMPY, arguments, ())
-    layouts = geometries(NUMPY, operands)
+    with seeded(0):  # which leaves NumPy's global state alone
+        layouts = geometries(NUMPY, with_streams(routine, operands))
     if stage in ("llvm", "asm"):
         return routine.inspect(NUMPY.target, layouts, stage)
     way, *reasons = routine.explain(NUMPY.target, layouts)

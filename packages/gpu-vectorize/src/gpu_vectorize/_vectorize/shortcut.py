@@ -63,13 +63,15 @@ def templates_of(call: Call) -> Templates | None:
 
 
 def make_shortcut(call: Call, outcome: Outcome, templates: Templates) -> Shortcut | None:
-    """A function that repeats a call, unless the call took a copy."""
+    """A function that repeats a call, unless the call took a copy or needs a new seed."""
     routine, library = outcome.routine, templates.library
     arguments = {f"a{i}": value for i, value in enumerate(call.values)}
     outs = {f"r{i}": out for i, out in enumerate(call.outs)}
     arrays = {name: x for name, x in (arguments | outs).items() if library.owns(x)}
     is_converted = any(library.adopt(array) is not array for array in arrays.values())
-    if outcome.copied or routine.can_outgrow or is_converted or len(arguments) != len(routine.dims):
+    if outcome.copied or routine.can_outgrow or routine.draws or is_converted:
+        return None
+    if len(arguments) != len(routine.dims):
         return None
 
     scope: dict[str, Any] = {**_NAMES, "is_current": routine.is_current, "guard": templates.guard}

@@ -407,11 +407,13 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
     broadcast = functools.partial(_broadcast_size, context)
     shape = tuple(functools.reduce(broadcast, sizes) for sizes in zip(*padded, strict=True))
     layout = Layout(common_order([(array.shape, array.layout) for array in arrays], ndim))
+    draws = context.draws
     with context.probe() as block:
         zeros = (convert(context, 0, x.type) if isinstance(x, Array) else x for x in operands)
         sample = function(context, *zeros)
     whole = [y for x in operands if isinstance(x, tuple) for y in x if isinstance(y, Array)]
     can_fail = any(op.opcode == "check" for op in block.walk())
+    is_random = context.draws > draws
 
     def part(sample: Numeric, pick: Callable[[Any], Numeric]) -> Array:
         def read(context: Context, held: Any, indices: Indices) -> Numeric:
@@ -419,7 +421,8 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
             return convert(context, pick(function(context, *elements)), storage(kind_of(sample)))
 
         made = derived(arrays + whole, storage(kind_of(sample)), shape, (shape, operands), read)
-        return replace(made, can_fail=made.can_fail or can_fail, known_layout=layout)
+        made = replace(made, can_fail=made.can_fail or can_fail, known_layout=layout)
+        return stored_copy(context, made) if is_random else made  # or each read would draw again
 
     if isinstance(sample, tuple):
         return tuple(part(x, operator.itemgetter(n)) for n, x in enumerate(sample))

@@ -48,6 +48,7 @@ class Context(Builder):
         self.site: tuple[Hashable, ...] = ()
         self.line = ""  # the file and line of the statement in progress
         self.narrowings = 0  # how often a Python int has taken a type that it may not fit
+        self.draws = 0  # how many random draws have been translated
         self.depth = 0  # of the blocks around the code in progress
         self._work = 0
 

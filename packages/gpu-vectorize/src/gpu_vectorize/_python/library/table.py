@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import Type, bf16, type_named
+from gpu_vectorize._ir import Type, bf16, i64, type_named
 from gpu_vectorize._python.arrays.array import Array, as_operand, assign, elementwise, from_table
 from gpu_vectorize._python.arrays.constructors import (
     ARRAY_FUNCTIONS,
@@ -249,6 +249,11 @@ def _isinstance(context: Context, x: Any, classes: Any, /) -> bool:
         raise Unsupported(str(error)) from None
 
 
+def _random_bits(context: Context, *seed: Any) -> Scalar:
+    context.draws += 1
+    return Scalar.of(context.random(*(convert(context, x, i64).value for x in seed)))
+
+
 LIBRARY: dict[Any, Callable[..., Any]] = {
     **{function: _numpy_ufunc(function) for function in UFUNCS},
     **{python: _lifted(function) for python, function in ELEMENTWISE.items()},
@@ -273,6 +278,7 @@ LIBRARY: dict[Any, Callable[..., Any]] = {
     list: lambda context, x=(), /: new_list(context, x),
     list.append: append,
     prelude.drop_last: drop_last,
+    prelude.random_bits: _random_bits,
     slice: lambda context, *ends: Slice(
         *(None, *ends, None) if len(ends) == 1 else (*ends, None)[:3]
     ),

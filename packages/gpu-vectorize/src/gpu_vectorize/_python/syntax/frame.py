@@ -13,7 +13,7 @@ import numpy as np
 
 from gpu_vectorize._ir import Type
 from gpu_vectorize._python import library
-from gpu_vectorize._python.arrays.array import as_array
+from gpu_vectorize._python.arrays.array import Array, as_array
 from gpu_vectorize._python.arrays.constructors import astype, type_from, type_of
 from gpu_vectorize._python.arrays.lists import new_list
 from gpu_vectorize._python.arrays.sequences import Generator, items_of, iterate
@@ -50,6 +50,7 @@ from gpu_vectorize._python.functions import (
     signature_of,
     unwrap,
 )
+from gpu_vectorize._python.generators import is_generator, random_name
 from gpu_vectorize._python.library.attributes import (
     Method,
     is_named_tuple_class,
@@ -72,6 +73,10 @@ from gpu_vectorize._python.ufuncs import (
 
 _CALL_WORK = 20
 
+_DRAWS = (
+    "Use `np.random`'s `random`, `uniform`, `normal`, `randint`, `exponential`, `gamma` or "
+    "`poisson`, and call `np.random.seed` to repeat them."
+)
 _INSTEAD = {
     "print": "Remove it, or return the value.",
     "map": "Use a generator expression.",
@@ -186,6 +191,10 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         given = _library_arguments(context, callee, args, kwargs)
         with context.using(PRELUDE_RULES):
             return _inline(context, function, *given)
+    if member := random_name(callee):
+        raise Unsupported(f"kernels do not have `{'.'.join(member)}`", _DRAWS)
+    if is_generator(getattr(callee, "__self__", None)):
+        raise Unsupported("kernels cannot draw from a generator object", _DRAWS)
     if is_named_tuple_class(callee):
         return library.adopt(context, named_tuple(callee, args, kwargs))
     if callee is replace_fields:
@@ -197,14 +206,17 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         return call_jitted(context, callee, args, kwargs, inline)
     if isinstance(callee, Vectorized):
         with context.using(NUMPY_RULES):
-            result = call(context, callee.function.target, args, kwargs)
+            draws, result = context.draws, call(context, callee.function.target, args, kwargs)
+            if callee.is_elementwise:
+                _refuse_shared_draws(context, draws, result)
             is_filled = isinstance(callee.function.target, Gufunc)
             return result if is_filled else as_results(context, result, callee.result_types)
     if callable(callee) and (partial := unwrap(callee)) is not None:
         if partial.func is type(callee).__call__:  # which a snapshot has pinned
             partial = functools.partial(context.guards.attribute(type(callee), "__call__"), callee)
-        result = _call_partial(context, partial, args, kwargs)
+        draws, result = context.draws, _call_partial(context, partial, args, kwargs)
         if isinstance(callee, np.vectorize):
+            _refuse_shared_draws(context, draws, result)
             return as_results(context, result, [*map(type_from, callee.otypes or "")] or None)
         return result
     if not callable(callee):
@@ -212,6 +224,14 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
     name = getattr(callee, "__name__", type(callee).__name__)
     remedy = "Write it in Python, with `math` and NumPy's elementwise functions."
     raise Unsupported(f"kernels do not have `{name}`", _INSTEAD.get(name, remedy))
+
+
+def _refuse_shared_draws(context: Context, before: int, result: Any) -> None:
+    """A function of elements is inlined on whole arrays, whose elements would share each draw."""
+    items = result if isinstance(result, tuple) else (result,)
+    if context.draws > before and any(isinstance(x, Array) for x in items):
+        reason = "a vectorized function that draws random numbers cannot take arrays in a kernel"
+        raise Unsupported(reason, "Call it on each element, in a loop.")
 
 
 def _library_arguments(

@@ -38,7 +38,10 @@ from gpu_vectorize._python.source import bound_names
 from gpu_vectorize._python.syntax.expressions import Arm, Expressions
 from gpu_vectorize._python.ufuncs import Unsupported, convert, describe, is_numeric
 
-_KNOWN_MODULES = ("cmath", "math", "numba", "numpy.linalg", "operator", "scipy", "scipy.special")
+_KNOWN_MODULES = (
+    *("cmath", "math", "operator", "random"),
+    *("numba", "numpy.linalg", "numpy.random", "scipy", "scipy.special"),
+)
 
 
 class Statements(Expressions):

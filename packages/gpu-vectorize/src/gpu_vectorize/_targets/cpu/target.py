@@ -44,7 +44,7 @@ from gpu_vectorize._targets.cpu.native.words import define_words
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TileFunction, Tiler
 from gpu_vectorize._targets.cpu.tiling.matmul import matmul_address
-from gpu_vectorize._targets.cpu.tiling.row_tiling import RowTiler, has_own_arrays
+from gpu_vectorize._targets.cpu.tiling.row_tiling import RowTiler, has_own_arrays, has_pointers
 from gpu_vectorize._tensor.ir.launches import CodeCache, Command, Launch, Linked, Place, no_cache
 from gpu_vectorize._tensor.ir.layout import Layout
 from gpu_vectorize._tensor.ir.sizes import minimum, same
@@ -112,8 +112,7 @@ class CpuKernel:
         self.failures = self._kernel.failures
         self._function = functools.cache(self._load_tile)
         has_loops = any(op.opcode == "while" for op in self._kernel.walk())
-        is_plain = not (kernel.has_rows or any(x.is_position for x in kernel.arguments))
-        self._may_run_alone = has_loops and is_plain
+        self._may_run_alone = has_loops and not (kernel.has_rows or has_pointers(kernel))
         self._tiler: RowTiler | Tiler = (
             self._row_tiler
             if has_own_arrays(kernel)

@@ -12,9 +12,10 @@ import numpy as np
 from gpu_vectorize._ir import ArrayType
 from gpu_vectorize._python.errors import Outgrown
 from gpu_vectorize._python.kinds import describe
-from gpu_vectorize._vectorize.calls.geometry import Span, coincide, may_overlap
+from gpu_vectorize._vectorize.calls.geometry import Geometry, Span, coincide, may_overlap
 from gpu_vectorize._vectorize.calls.libraries import Library
 from gpu_vectorize._vectorize.calls.routine import CallPlan, Geometries, Routine
+from gpu_vectorize._vectorize.calls.streams import Streams, with_streams
 from gpu_vectorize._vectorize.calls.transforms import is_same_kind
 
 
@@ -39,10 +40,11 @@ def execute(
                 library.claim(given)
         stand_ins = [None if given is None else library.adopt(given) for given in outs]
         routine = cast_for(routine, library, stand_ins)
+    mask = True if where is True else adopt_mask(library, where)
+    operands = with_streams(routine, operands, stand_ins, mask)
     if where is not True:
         routine = routine.masked(tuple(given is not None for given in outs))
-        kept = [given for given in stand_ins if given is not None]
-        operands = [*operands, adopt_mask(library, where), *kept]
+        operands = [*operands, mask, *(given for given in stand_ins if given is not None)]
     safe = operands
     if out is not None:
         _require_disjoint(library, stand_ins)
@@ -83,16 +85,27 @@ def _launch(
         if arrays[position] is None:
             arrays[position] = library.empty(routine.output_buffers[position].type, geometry)
     plan.launch(
-        *[x if isinstance(x, np.generic) else library.address(x) for x in operands],
+        *[_launched(library, x) for x in operands],
         *[library.address(arrays[position]) for position in routine.launch_order],
     )
     return arrays[: routine.output_count]
 
 
-def geometries(library: Library, arrays: Sequence[Any]) -> Geometries:
-    return tuple(
-        [None if x is None or isinstance(x, np.generic) else library.geometry(x) for x in arrays]
-    )
+def _launched(library: Library, operand: Any) -> Any:
+    """A number goes by value, and an array by its address."""
+    if isinstance(operand, Streams):
+        return operand.seed
+    return operand if isinstance(operand, np.generic) else library.address(operand)
+
+
+def geometries(library: Library, operands: Sequence[Any]) -> Geometries:
+    return tuple([_geometry(library, x) for x in operands])
+
+
+def _geometry(library: Library, operand: Any) -> Geometry | None:
+    if isinstance(operand, Streams):
+        return operand.geometry
+    return None if operand is None or isinstance(operand, np.generic) else library.geometry(operand)
 
 
 def list_outs(routine: Routine, library: Library, out: Any) -> list[Any]:

@@ -84,6 +84,8 @@ class Raiser(Executable[Layout, Launch | None]):
         cost = estimate(kernel, {kernel.arguments[n]: shapes[n] for n in positions}).cost
         if cost * layout.size < LEAST_WORK or any(0 in shape for shape in shapes.values()):
             raise NotRaisable("the call is small")
+        if any(x.is_position for x in kernel.arguments):
+            raise NotRaisable("it draws random numbers")
         if is_gpu and None in layout.strides:  # a linked plan takes only device addresses
             raise NotRaisable("on a GPU it may take no Python number")
         if not is_gpu and self._has_large_matmul([*shapes.values()]):

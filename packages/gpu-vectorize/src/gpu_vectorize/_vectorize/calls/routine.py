@@ -55,7 +55,8 @@ class Routine:
     """A function compiled for one set of argument types.
 
     The kernel takes the arguments and then the buffers. `dims` has an entry per argument.
-    `output_buffers` are the outputs and then the scratch buffers.
+    `output_buffers` are the outputs and then the scratch buffers. If it `draws` random numbers,
+    the function's own arguments are followed by its `Streams`.
     """
 
     kernel: Kernel
@@ -65,6 +66,7 @@ class Routine:
     is_tuple: bool
     is_current: Callable[[], bool]
     cache: CodeCache
+    draws: bool = False
     serial: int = field(default_factory=itertools.count().__next__, init=False)
     _derived: dict[Hashable, Routine] = field(default_factory=dict, init=False)
     _programs: dict[tuple[int, Kernel], _Programs] = field(default_factory=dict, init=False)
@@ -172,7 +174,8 @@ class Routine:
 
     def order(self, arguments: Geometries, outs: Geometries, ndim: int) -> Ints:
         """The order in memory of the axes of a new output."""
-        loops = [loop for loop, _ in map(_split, self.parameters, arguments)]
+        pairs = zip(self.parameters, arguments, strict=True)
+        loops = [_split(x, geometry)[0] for x, geometry in pairs if not x.is_position]
         loops += [Geometry(out.shape[:ndim], out.strides[:ndim]) for out in outs if out]
         return ufunc_order([broadcast_strides(*loop, ndim) for loop in loops], ndim)
 

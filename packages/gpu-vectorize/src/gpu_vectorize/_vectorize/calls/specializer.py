@@ -178,14 +178,16 @@ class Specializer:
             output_dims=signature.outputs if signature else None,
             fastmath=options.fastmath,
         )
+        taken = [own for own, k in zip(dims, kinds, strict=True) if not isinstance(k, Constant)]
         return Routine(
             translation.kernel,
-            tuple(own for own, k in zip(dims, kinds, strict=True) if not isinstance(k, Constant)),
+            (*taken, ()) if translation.draws else tuple(taken),
             _output_buffers(translation, signature.outputs if signature else ()),
             len(translation.outputs),
             translation.is_tuple,
             translation.is_current,
             disk_cache if options.cache else no_cache,
+            translation.draws,
         )
 
 

@@ -5,6 +5,7 @@ Python never runs them. They have NumPy's type rules, whoever calls them.
 
 from gpu_vectorize._python.library.prelude import (
     assembling,
+    distributions,
     linalg,
     lists,
     methods,
@@ -14,9 +15,9 @@ from gpu_vectorize._python.library.prelude import (
     statistics,
     summaries,
 )
-from gpu_vectorize._python.library.prelude.table import drop_last, stand_in
+from gpu_vectorize._python.library.prelude.table import drop_last, random_bits, stand_in
 
 __all__ = [
-    "assembling", "drop_last", "linalg", "lists", "methods", "numerics", "ordering", "softmax",
-    "stand_in", "statistics", "summaries",
+    "assembling", "distributions", "drop_last", "linalg", "lists", "methods", "numerics",
+    "ordering", "random_bits", "softmax", "stand_in", "statistics", "summaries",
 ]  # fmt: skip

@@ -9,12 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from gpu_vectorize._python.generators import random_name
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # By the `id` of the callable that each function stands in for.
 _BY_ID: dict[int, Callable[..., Any]] = {}
 # By name in `scipy.special`, which is never imported here.
 _SPECIAL: dict[str, Callable[..., Any]] = {}
+# By module and name, so that neither `random` nor `numpy.random` need be imported.
+_RANDOM: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
 def implements(*callees: Any) -> Callable[[_F], _F]:
@@ -33,15 +37,29 @@ def implements_special(name: str) -> Callable[[_F], _F]:
     return enter
 
 
+def implements_random(module: str, *names: str) -> Callable[[_F], _F]:
+    def enter(function: _F) -> _F:
+        _RANDOM.update({(module, name): function for name in names})
+        return function
+
+    return enter
+
+
 def stand_in(callee: Any) -> Callable[..., Any] | None:
     """The prelude's function for a library's, if it has one."""
+    if name := random_name(callee):
+        return _RANDOM.get(name)
     special = sys.modules.get("scipy.special")
-    matches = (x for name, x in _SPECIAL.items() if special and getattr(special, name) is callee)
+    matches = (x for key, x in _SPECIAL.items() if special and getattr(special, key) is callee)
     return _BY_ID.get(id(callee)) or next(matches, None)
 
 
 def drop_last(items: Any) -> None:
     """Shorten a list by one item. The front end translates a call of this itself."""
+
+
+def random_bits(*seed: Any) -> Any:
+    """The `random` op, as a uint64. The front end translates a call of this itself."""
 
 
 def flat(a: Any) -> Any:

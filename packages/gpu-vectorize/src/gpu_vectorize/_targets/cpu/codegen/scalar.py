@@ -58,11 +58,12 @@ def scalar_tile(
     with f.for_(0, rows) as row:
         places = [(first + row * stride).pointer for first, stride in firsts]
         for x, place in zip(kernel.arguments, places, strict=False):
-            emitter.bound[x] = (
-                ArrayRef(place, *layouts[x])
-                if x.has_core
-                else values.load(f.builder, place, x.type)
-            )
+            if x.has_core:
+                emitter.bound[x] = ArrayRef(place, *layouts[x])
+            elif x.is_position:
+                emitter.bound[x] = f.builder.ptrtoint(place, values.register_type(x.type))
+            else:
+                emitter.bound[x] = values.load(f.builder, place, x.type)
         emitter.ops(kernel.ops)
         for x, place in zip(kernel.results, places[len(kernel.arguments) :], strict=True):
             values.store(f.builder, emitter.bound[x], place, x.type)

@@ -15,7 +15,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from gpu_vectorize._ir import ArrayType, Kernel, Op, Value
+from gpu_vectorize._ir import ArrayType, Kernel, Op, PointerType, Value
 from gpu_vectorize._passes.dataflow import varying
 from gpu_vectorize._passes.extents import Effort, estimate
 from gpu_vectorize._targets.cpu.codegen.tile import StrideClass, Variant
@@ -59,6 +59,10 @@ def has_own_arrays(kernel: Kernel) -> bool:
     return any(
         isinstance(x.declared, ArrayType) and not x.declared.shared for x in kernel.arguments
     )
+
+
+def has_pointers(kernel: Kernel) -> bool:
+    return any(isinstance(x.declared, PointerType) for x in kernel.arguments)
 
 
 class _NoLanes(Exception):
@@ -214,12 +218,14 @@ class RowTiler:
         return StrideClass.CONTIGUOUS if in_place or i not in self._arrays else StrideClass.BUFFERED
 
     def _staged(self, stride_classes: Sequence[StrideClass], columns: Axis) -> list[int]:
-        return [
-            i
-            for i, stride_class in enumerate(stride_classes)
-            if stride_class is StrideClass.BUFFERED
-            or (stride_class is StrideClass.CONTIGUOUS and columns.strides[i] != self._sizes[i])
-        ]
+        staged = []
+        for i, operand in enumerate(self._kernel.operands):
+            is_spread = columns.strides[i] != self._sizes[i] and not operand.is_position
+            if stride_classes[i] is StrideClass.BUFFERED or (
+                stride_classes[i] is StrideClass.CONTIGUOUS and is_spread
+            ):
+                staged.append(i)
+        return staged
 
     def _find_varying(self, stride_classes: tuple[StrideClass, ...]) -> set[Op | Value]:
         pairs = zip(self._kernel.arguments, stride_classes, strict=False)
@@ -232,7 +238,7 @@ class RowTiler:
         kernel, varies = self._kernel, self._varying(stride_classes)
         return not (
             any(index in varies for op in self._stores for index in op.operands[1:-1])
-            or any(x.is_position for x in kernel.arguments)
+            or has_pointers(kernel)
             or any(kernel.arguments[i].type.kind == "complex" for i in self._arrays)
         )
 

@@ -14,6 +14,7 @@ from gpu_vectorize._vectorize.arrays.torch.library import device_of, real_tensor
 from gpu_vectorize._vectorize.arrays.torch.private import count_forward_modes, is_transformed
 from gpu_vectorize._vectorize.calls.execute import launch
 from gpu_vectorize._vectorize.calls.routine import Routine
+from gpu_vectorize._vectorize.calls.streams import Streams
 
 
 class Launcher(Protocol):
@@ -40,7 +41,7 @@ class Eager(NamedTuple):
 
     def run(self, version: torch.Tensor | None, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
         library = real_tensors(device_of(operands))
-        adopted = [x if isinstance(x, np.generic) else library.adopt(x) for x in operands]
+        adopted = [x if isinstance(x, np.generic | Streams) else library.adopt(x) for x in operands]
         return launch(self.routine, library, adopted)[0]
 
 
@@ -140,6 +141,12 @@ class Transformable(torch.autograd.Function):
             x if dim is None else x.movedim(dim, 0)[:, *[None] * (max(loop_ndims) - ndim)]
             for x, dim, ndim in zip(operands, in_dims[2:], loop_ndims, strict=True)
         ]
+        if launcher.routine.draws and info.randomness == "error":
+            raise RuntimeError("the function draws random numbers; give vmap its randomness=")
+        for n, x in enumerate(batched):
+            if isinstance(x, Streams) and info.randomness == "different":
+                padding = [1] * (max(loop_ndims) - x.ndim)
+                batched[n] = Streams(x.seed, (info.batch_size, *padding, *x.shape))
         return tuple(apply(launcher, version, batched)), 0
 
 

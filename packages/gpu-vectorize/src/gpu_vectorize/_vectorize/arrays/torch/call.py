@@ -16,6 +16,7 @@ from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.execute import adopt_mask, cast_for, list_outs
 from gpu_vectorize._vectorize.calls.routine import Routine
 from gpu_vectorize._vectorize.calls.specializer import Specializer, classify
+from gpu_vectorize._vectorize.calls.streams import with_streams
 from gpu_vectorize._vectorize.calls.templates import ARRAY_CLASSES
 
 # What stands for each kind of symbolic number while the function is translated.
@@ -46,6 +47,8 @@ def _call_visibly(specializer: Specializer, call: Call, library: Tensors, is_rec
     mask = None
     if call.where is not True:
         mask = _as_tensor(adopt_mask(library, call.where), library.device)
+    operands = [*with_streams(launcher.routine, operands, outs, True if mask is None else mask)]
+    if mask is not None:
         launcher, operands = (
             launcher.derive(Routine.masked, (False,) * len(outs)),
             [*operands, mask],
@@ -88,7 +91,12 @@ def _record(
     def translate() -> Routine:
         return specializer.routine(arguments, call.names)
 
-    launcher = record(translate(), translate)
+    if (routine := translate()).draws:
+        raise NotImplementedError(
+            f"{specializer.function.name} draws random numbers, so a graph cannot hold it; call it "
+            "from a function under torch.compiler.disable"
+        )
+    launcher = record(routine, translate)
     return launcher, launcher.version() if needs_gradient(operands) else None, operands
 
 
