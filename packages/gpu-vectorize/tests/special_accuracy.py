@@ -119,6 +119,55 @@ def betaincc(a, b, x):
     return betainc(b, a, mp.fsub(1, x, exact=True))
 
 
+def stdtr(df, t):
+    tail = betainc(df / 2, mp.mpf(0.5), df / (df + t * t)) / 2 if t else mp.mpf(0.5)
+    return 1 - tail if t > 0 else tail
+
+
+def inverse_of(forward, name):
+    """Newton's method on mpmath's function, from a start that need only be near."""
+
+    def inverse(*arguments):
+        *parameters, level = arguments
+        x = mp.mpf(float(ours(name)(*map(float, arguments))))
+        if not x or (x == 1 and name.startswith("beta")):
+            return x
+        for _ in range(4):
+            step = x * mp.ldexp(1, -60)
+            here = forward(*parameters, x)
+            x -= (here - level) * step / (here - forward(*parameters, x - step))
+        return x
+
+    return inverse
+
+
+def order_and_argument(rng, n, info):
+    v = mixed((-4, 4), (-30, 30), (0, 300))(rng, n, info)
+    x = rng.permutation(mixed((0, 70), powers(-10, 9))(rng, n, info))
+    return [v, np.where(rng.random(n) < 0.3, abs(v) * rng.uniform(0.7, 1.3, n), x)]
+
+
+def besselk(v, x):
+    with mp.extraprec(500):  # mpmath loses digits unawares where the order is near `x`
+        return mp.besselk(v, x)
+
+
+def scaled(function, sign):
+    return lambda v, x: function(v, x) * mp.exp(sign * x)
+
+
+def oscillating_unit(y, v, x):
+    """The phase, and the length of the recurrence, grow with the order."""
+    height = mp.hypot(mp.besselj(v, x), mp.bessely(v, x)) if x > v else y
+    return through_exp(height) * (1 + abs(v) / 32)
+
+
+def modified_unit(y, v, x):
+    """For a negative order, I is the difference of two terms."""
+    size = abs(y) * (mp.besseli(-v, x) / abs(mp.besseli(v, x)) + 1) if v < 0 else y
+    return through_exp(size) * (1 + abs(v) / 32)
+
+
 def log_gamma(x):
     return mp.loggamma(x).real
 
@@ -143,6 +192,8 @@ SIGNED = mixed((-10, 10), (-100, 100), (-720, 720), ANY_SIZE)
 BELOW_1 = powers(-23, -1, lambda x: 1 - x)
 PROBABILITY = mixed((0, 1), (0.4, 0.6), TINY, BELOW_1)
 TWO_SIZES = together(*[mixed((0, 12), powers(-30, 30))] * 2)
+LEVEL = mixed((0, 1), (0, 1), powers(-100, 0), BELOW_1)
+SHAPE = mixed((0.5, 30), powers(-1, 12))
 CLOSE = together(*[mixed((1, 1.5), (0, 10), powers(-100, 100))] * 2)
 
 # fmt: off
@@ -183,6 +234,20 @@ CASES = [
     Case("i1e", "all", lambda x: mp.besseli(1, x) * mp.exp(-abs(x)), SIGNED, 8),
     Case("j0", "all", functools.partial(mp.besselj, 0), SIGNED, 8, envelope),
     Case("j1", "all", functools.partial(mp.besselj, 1), SIGNED, 12, envelope),
+    Case("stdtr", "1 < df < 4096", stdtr,
+         together(mixed((1, 30), powers(0, 12)), mixed((-5, 5), (-99, 9))), 128, through_exp),
+    Case("stdtrit", "1 < df < 4096", inverse_of(stdtr, "stdtrit"),
+         together(mixed((1, 30), powers(0, 12)), LEVEL), 128, through_exp),
+    *(Case(f"{f.__name__}inv", "1/2 < a < 4096", inverse_of(f, f"{f.__name__}inv"),
+           together(SHAPE, LEVEL), 32, through_exp) for f in (gammainc, gammaincc)),
+    *(Case(f"{f.__name__}inv", "1/2 < a, b < 4096", inverse_of(f, f"{f.__name__}inv"),
+           together(SHAPE, SHAPE, LEVEL), 128, through_exp) for f in (betainc, betaincc)),
+    Case("jv", "-30 < v < 300", mp.besselj, order_and_argument, 64, oscillating_unit),
+    Case("yv", "-30 < v < 300", mp.bessely, order_and_argument, 64, oscillating_unit),
+    Case("iv", "-30 < v < 300", mp.besseli, order_and_argument, 64, modified_unit),
+    Case("ive", "-30 < v < 300", scaled(mp.besseli, -1), order_and_argument, 64, modified_unit),
+    Case("kv", "-30 < v < 300", besselk, order_and_argument, 64, modified_unit),
+    Case("kve", "-30 < v < 300", scaled(besselk, 1), order_and_argument, 64, modified_unit),
 ]
 # fmt: on
 

@@ -18,16 +18,25 @@ from gpu_vectorize._functions import named_in
 from gpu_vectorize._ir import f32, f64
 from gpu_vectorize._passes.autodiff import vjp
 from ir_kernels import build, run
+from long_runs import LONG, long_only
 from special_accuracy import CASES, arguments, errors, ours, scipys
 
 RECORDS = named_in("scipy")
 NAMES = sorted({case.name for case in CASES} | {"gammasgn"})
 EDGES = [0.0, 0.25, 1, 2, 3, 7.5, 40, np.inf, np.nan]
 EDGES += [-edge for edge in EDGES]
+QUANTILES = "stdtr", "stdtrit", "gammaincinv", "gammainccinv", "betaincinv", "betainccinv"
+OF_ANY_ORDER = "jv", "yv", "iv", "ive", "kv", "kve"
+
+
+def marked(items):
+    """mpmath is slow at some functions, which the short run compares with SciPy instead."""
+    slow = QUANTILES + OF_ANY_ORDER
+    return [pytest.param(x, marks=LONG if getattr(x, "name", x) in slow else ()) for x in items]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("case", CASES, ids=repr)
+@pytest.mark.parametrize("case", marked(CASES), ids=repr)
 def test_errors_are_within_the_stated_bound(case, dtype):
     inputs = arguments(case, dtype, 16 if "inc" in case.name else 60)
     got = ours(case.name)(*inputs)
@@ -37,7 +46,13 @@ def test_errors_are_within_the_stated_bound(case, dtype):
     assert found.max() <= case.bound
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["stdtr", "gammaincinv", "betaincinv", "jv", "ive", "kv"])
+def test_against_scipy(name):
+    inputs = arguments(next(case for case in CASES if case.name == name), np.float64, 300)
+    np.testing.assert_allclose(ours(name)(*inputs), scipys(name)(*inputs), 1e-9, 1e-280)
+
+
+@pytest.mark.parametrize("name", marked(NAMES))
 def test_poles_limits_and_arguments_outside_the_domain(name):
     arity = len(RECORDS[name].parameters) if name in RECORDS else 1
     inputs = np.array(list(itertools.product(EDGES, repeat=arity))).T.copy()
@@ -48,6 +63,11 @@ def test_poles_limits_and_arguments_outside_the_domain(name):
     if name == "beta":  # a pole has no sign
         got, want = (np.where(np.isinf(y), np.inf, y) for y in (got, want))
     compared = largest < np.inf if name in ("beta", "betaln", "trigamma") else slice(None)
+    if name in QUANTILES + OF_ANY_ORDER:  # SciPy's signs of infinity, and its limits, vary
+        compared = np.isnan(inputs).any(axis=0) | (largest < np.inf) & (inputs[0] != 0)
+        compared &= ~np.isinf(got) | np.isfinite(want)
+        want = np.where(np.isnan(inputs).any(axis=0), np.nan, want)
+        compared &= (inputs[0] != -7.5) | (inputs[-1] != 0)  # where Y is ±J, and so is zero
     np.testing.assert_allclose(got[compared], want[compared], rtol=1e-11)
 
 
@@ -80,12 +100,15 @@ POINTS = {
 MORE = {"gammainc": [[800.0, 790.0]], "gammaincc": [[800.0, 830.0]], "erfcx": [[-2.0], [25.0]]}
 WHOLE_LINE = "digamma", "gamma", "i0", "i1", "i0e", "i1e", "j0", "j1", "log_ndtr"
 MORE |= dict.fromkeys(WHOLE_LINE, ([-2.5], [13.0]))
+MORE |= {name: [[0.0, 2.0], [-2.0, 3.0], [-1.3, 0.5], [70.0, 66.0]] for name in OF_ANY_ORDER}
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", marked(EXACT))
 def test_gradient_against_mpmath(name):
     arity = len(RECORDS[name].parameters)
     points = [*POINTS[arity], *MORE.get(name, [])]
+    if name in QUANTILES[1:]:
+        points = [[*point[:-1], level] for point in points for level in (0.02, 0.7)]
     kernel = vjp(build(lambda b, *xs: RECORDS[name](*xs), *[f64] * arity), range(arity))
     got = np.atleast_2d(run(kernel, *np.array(points).T.copy(), np.ones(1)))
     with mp.workprec(100):
@@ -120,6 +143,16 @@ def test_cuda_code_on_the_emulator(type_):
     for name, got in zip(names, run(kernel, x, target=Emulator()), strict=True):
         want = scipys(name)(*operands(name, x))
         np.testing.assert_allclose(got, want, 1e-5 if type_ == f32 else 1e-12, err_msg=name)
+
+
+@long_only
+@pytest.mark.parametrize("name", ["stdtrit", "gammaincinv", "jv", "iv"])
+def test_cuda_code_of_the_longest_functions(name):
+    from cuda_emulator import Emulator
+
+    inputs = arguments(next(case for case in CASES if case.name == name), np.float64, 9)
+    got = run(build(lambda b, *xs: RECORDS[name](*xs), f64, f64), *inputs, target=Emulator())
+    np.testing.assert_allclose(got, scipys(name)(*inputs), 1e-10, 1e-280)
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "i8", "f2", "f4"])

@@ -3,9 +3,19 @@
 from gpu_vectorize._functions import composites, primitives
 from gpu_vectorize._functions.expansion import APPROXIMATIONS, expand
 from gpu_vectorize._functions.record import FUNCTIONS, MathFunction, named_in, op
-from gpu_vectorize._functions.special import bessel, beta, entropy, incomplete, normal, polygamma
+from gpu_vectorize._functions.special import (
+    bessel,
+    bessel_orders,
+    beta,
+    entropy,
+    incomplete,
+    normal,
+    polygamma,
+    quantiles,
+)
 
 __all__ = [
-    "APPROXIMATIONS", "FUNCTIONS", "MathFunction", "bessel", "beta", "composites", "entropy",
-    "expand", "incomplete", "named_in", "normal", "op", "polygamma", "primitives",
+    "APPROXIMATIONS", "FUNCTIONS", "MathFunction", "bessel", "bessel_orders", "beta", "composites",
+    "entropy", "expand", "incomplete", "named_in", "normal", "op", "polygamma", "primitives",
+    "quantiles",
 ]  # fmt: skip

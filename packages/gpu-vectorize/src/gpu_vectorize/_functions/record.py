@@ -55,7 +55,7 @@ class MathFunction:
         builder = next(operand.builder for operand in operands if isinstance(operand, Value))
         values = builder.alike(*operands)
         result = self.definition(*values)
-        return builder.with_slopes(result, values, self._slope) if self.slopes else result
+        return builder.with_slopes(result, values, self.slope) if self.slopes else result
 
     def gradient(self, seed: Value, x: Value) -> Value:
         """`seed` times the derivative at `x`, for a function of one operand."""
@@ -63,7 +63,8 @@ class MathFunction:
         forward = builder.finish([self(builder.parameter(x.type))])
         return inline(x.builder, vjp(forward, [0]), [x, seed])[0]
 
-    def _slope(self, position: int, *operands: Value) -> Value:
+    def slope(self, position: int, *operands: Value) -> Value:
+        """The derivative along one operand, for a function that has `slopes`."""
         if slope := self.slopes[position]:
             return slope(*operands)
         builder, x = Builder(self.name), operands[position]

@@ -12,7 +12,14 @@ from gpu_vectorize._functions.approximations.special_coefficients import (
 from gpu_vectorize._functions.primitives import exp, lgamma, log, log1p
 from gpu_vectorize._functions.record import composite, op
 from gpu_vectorize._functions.special.polygamma import digamma
-from gpu_vectorize._functions.special.tools import branch, floats, in_float64, polynomial
+from gpu_vectorize._functions.special.tools import (
+    branch,
+    floats,
+    in_float64,
+    is_odd,
+    is_whole,
+    polynomial,
+)
 from gpu_vectorize._ir import Value
 
 
@@ -22,18 +29,10 @@ def stirling_rest(a: Value) -> Value:
     return inverse * polynomial(inverse * inverse, STIRLING)
 
 
-def _is_whole(x: Value) -> Value:
-    return op("floor", x).eq(x)
-
-
-def _is_odd(whole: Value) -> Value:
-    return ~_is_whole(whole * 0.5)
-
-
 @composite(scipy="gammasgn")
 def gammasgn(x: Value) -> Value:
-    sign = ((x < 0) & _is_odd(op("floor", x))).select(floats(x).const(-1), 1)
-    undefined = x.ne(x) | (x < 0) & _is_whole(x)
+    sign = ((x < 0) & is_odd(op("floor", x))).select(floats(x).const(-1), 1)
+    undefined = x.ne(x) | (x < 0) & is_whole(x)
     return undefined.select(math.nan, x.eq(0).select(op("copysign", 1, x), sign))
 
 
@@ -48,9 +47,9 @@ def _arranged(a: Value, b: Value) -> tuple[Value, Value, Value]:
     Where the poles of Γ(a) and Γ(a + b) cancel, the limit is `(-1)^b B(1 - a - b, b)`.
     """
     a, b = op("minimum", a, b), op("maximum", a, b)
-    cancels = _is_whole(a) & _is_whole(b) & (b > 0) & (a + b <= 0)
+    cancels = is_whole(a) & is_whole(b) & (b > 0) & (a + b <= 0)
     a = cancels.select(1 - a - b, a)
-    return op("minimum", a, b), op("maximum", a, b), cancels & _is_odd(b)
+    return op("minimum", a, b), op("maximum", a, b), cancels & is_odd(b)
 
 
 def _log_beta(a: Value, b: Value) -> Value:
@@ -72,7 +71,7 @@ def _log_beta(a: Value, b: Value) -> Value:
         return first.eq(math.inf).select(first, first + ratio)
 
     value = branch(a >= STIRLING_FROM, both_large, a_small)
-    is_pole = (b <= 0) & _is_whole(b)
+    is_pole = (b <= 0) & is_whole(b)
     return is_pole.select(math.inf, (b.eq(math.inf) & (a > 0)).select(-math.inf, value))
 
 

@@ -10,7 +10,7 @@ The slope along `x` is the density. The slope along a parameter is that of the m
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,54 +19,27 @@ from gpu_vectorize._functions.primitives import exp, expm1, lgamma, log, log1p
 from gpu_vectorize._functions.record import composite, op
 from gpu_vectorize._functions.special.beta import betaln, stirling_rest
 from gpu_vectorize._functions.special.entropy import xlog1py, xlogy
-from gpu_vectorize._functions.special.tools import branch, floats, in_float64
+from gpu_vectorize._functions.special.tools import (
+    branch,
+    continued_fraction,
+    floats,
+    in_float64,
+    series,
+)
 from gpu_vectorize._ir import Value, f64, i32
 
 _LARGE = 500  # parameters from here on are integrated
-_MOST_TERMS = 1000  # several times what any smaller parameter needs
-_NEGLIGIBLE = 2.0**-55
 _NODES = 32
 _DECAY = 50  # the integral stops about where the density has fallen by e^_DECAY
 _SMALL_X = 1.1  # below this, the upper gamma function's continued fraction is slow
 
-# Given `n`, a continued fraction's nth numerator, a bound on its size, and the nth denominator.
-_Term = Callable[[Value], tuple[Value, Value, Value]]
 
+class Tails(NamedTuple):
+    """The probability on each side of `x`, and the density there of its logarithm or its logit."""
 
-def _series(first: Value, ratio: Callable[[Value], Value]) -> Value:
-    """The sum of terms of which the nth is `ratio(n)` times the one before."""
-
-    def goes_on(n: Value, term: Value, total: Value) -> Value:
-        return (abs(term) > abs(total) * _NEGLIGIBLE) & (n < _MOST_TERMS)
-
-    def step(n: Value, term: Value, total: Value) -> list[Value]:
-        term = term * ratio(n)
-        return [n + 1, term, total + term]
-
-    return first.builder.while_([floats(first).const(1), first, first], goes_on, step, brief=True)[
-        -1
-    ]
-
-
-def _continued_fraction(first: Value, term: _Term) -> Value:
-    """`1 / (first + a1 / (b1 + a2 / (b2 + ...)))`, as a sum of differences (Steed's method).
-
-    It stops by a bound on the differences. They vanish themselves once a numerator does, while
-    their slopes do not.
-    """
-
-    def goes_on(n: Value, _: Value, __: Value, bound: Value, total: Value) -> Value:
-        return (bound > abs(total) * _NEGLIGIBLE) & (n < _MOST_TERMS)
-
-    def step(n: Value, last: Value, change: Value, bound: Value, total: Value) -> list[Value]:
-        above, size, below = term(n)
-        ratio = 1 / op("fma", above, last, below)
-        change = change * (-above * last * ratio)
-        return [n + 1, ratio, change, bound * abs(size * last * ratio), total + change]
-
-    start = 1 / first
-    state = [floats(first).const(1), start, start, abs(start), start]
-    return first.builder.while_(state, goes_on, step, brief=True)[-1]
+    below: Value
+    above: Value
+    density: Value
 
 
 def _tail_integral(slope: Value, *factors: tuple[Value, Value]) -> Value:
@@ -92,9 +65,9 @@ def _bend(excess: Value, ratio: Value | None = None) -> Value:
     """`excess - log(ratio)`, where `ratio` is `1 + excess`, with no cancellation near 1."""
     # log(1 + e) = 2 atanh(s), where s = e / (2 + e), and e - 2 s = e s.
     s = excess / (2 + excess)
-    series = floats(s).polynomial(s * s, {64: [2 / k for k in range(3, 37, 2)]})
+    odd_terms = floats(s).polynomial(s * s, {64: [2 / k for k in range(3, 37, 2)]})
     far = excess - log(1 + excess if ratio is None else ratio)
-    return (abs(s) < 1 / 3).select(s * op("fma", -s * s, series, excess), far)
+    return (abs(s) < 1 / 3).select(s * op("fma", -s * s, odd_terms, excess), far)
 
 
 def _poisson(a: Value, x: Value) -> Value:
@@ -113,7 +86,8 @@ def _lgamma1p(a: Value) -> Value:
     return op("fma", (a < 0.25).select(a - (rounded - 1), 0), -np.euler_gamma, lgamma(rounded))
 
 
-def _incomplete_gamma(a: Value, x: Value, *, upper: bool) -> Value:
+def gamma_tails(a: Value, x: Value, *, exact_above: bool) -> Tails:
+    """For positive, finite operands. Without `exact_above`, a tiny `a` loses the upper tail."""
     beyond = (x > a) & (x > _SMALL_X)
 
     def integrated() -> Value:
@@ -126,23 +100,28 @@ def _incomplete_gamma(a: Value, x: Value, *, upper: bool) -> Value:
     def summed() -> Value:
         return branch(
             beyond,
-            lambda: a * _continued_fraction(x - a + 1, term),
-            lambda: _series(floats(a).const(1), lambda n: x / (a + n)),
+            lambda: a * continued_fraction(x - a + 1, term),
+            lambda: series(floats(a).const(1), lambda n: x / (a + n)),
         )
-
-    def usual() -> Value:
-        is_integrated = (a >= _LARGE) & (abs(x - a) < a * 0.5)
-        tail = op("minimum", _poisson(a, x) * branch(is_integrated, integrated, summed), 1)
-        return beyond.select(tail, 1 - tail) if upper else beyond.select(1 - tail, tail)
 
     def nearly_all_below() -> Value:
         # 1 - x^a / Γ(a + 1) (1 + a Σ (-x)^n / (n! (a + n))), with the ones cancelled exactly.
         exponent = a * log(x) - _lgamma1p(a)
-        total = _series(x / (a + 1), lambda n: -x * (a + n) / ((n + 1) * (a + n + 1)))
+        total = series(x / (a + 1), lambda n: -x * (a + n) / ((n + 1) * (a + n + 1)))
         return op("fma", a * total, exp(exponent), -expm1(exponent))
 
+    mass = _poisson(a, x)
+    is_integrated = (a >= _LARGE) & (abs(x - a) < a * 0.5)
+    tail = op("minimum", mass * branch(is_integrated, integrated, summed), 1)
+    below, above = beyond.select(1 - tail, tail), beyond.select(tail, 1 - tail)
+    exact = branch((a < 1) & ~beyond, nearly_all_below, lambda: above) if exact_above else above
+    return Tails(below, exact, a * mass)
+
+
+def _incomplete_gamma(a: Value, x: Value, *, upper: bool) -> Value:
     def inside() -> Value:
-        return branch((a < 1) & ~beyond, nearly_all_below, usual) if upper else usual()
+        tails = gamma_tails(a, x, exact_above=upper)
+        return tails.above if upper else tails.below
 
     def edge() -> Value:
         none, whole = x.eq(0) | a.eq(math.inf), a.eq(0) | x.eq(math.inf)
@@ -199,37 +178,44 @@ def _binomial(a: Value, b: Value, x: Value) -> Value:
     )
 
 
+def beta_tails(a: Value, b: Value, x: Value) -> Tails:
+    """For positive, finite parameters, and an `x` between 0 and 1."""
+    # I(a, b, x) = 1 - I(b, a, 1 - x), so only the lower tail of `p`, `q` and `u` is needed.
+    below = _shortfall(a, b, x)
+    beyond = below + 1 < x + x
+    p, q, gap = beyond.select(b, a), beyond.select(a, b), beyond.select(-below, below)
+    u, v = beyond.select(1 - x, x), beyond.select(x, 1 - x)
+
+    def integrated() -> Value:
+        slope = (gap + u - v) / (u * v)
+        return _tail_integral(slope, (p - 1, -1 / u), (q - 1, 1 / v)) / (u * v)
+
+    def term(n: Value) -> tuple[Value, Value, Value]:
+        """DiDonato and Morris's fraction (1992), which stays accurate for a `u` near 1."""
+        middle = p + (n + n - 1)
+        share = n * u / middle
+        common = (p + (n - 1)) / middle * (p + q + (n - 1)) * u * share
+        rest = (p + n) / (middle + 2) * (gap + 1 + n * (1 + v))
+        return (
+            common * (q - n),
+            common * op("maximum", abs(q - n), 0.5),
+            n + share * (q - n) + rest,
+        )
+
+    def summed() -> Value:
+        return continued_fraction(p / (p + 1) * (gap + 1), term)
+
+    lesser = op("minimum", a, b)
+    is_integrated = (lesser >= _LARGE) & (abs(gap) < lesser * 0.5)
+    mass = _binomial(a, b, x)
+    tail = op("minimum", mass * branch(is_integrated, integrated, summed), 1)
+    return Tails(beyond.select(1 - tail, tail), beyond.select(tail, 1 - tail), mass)
+
+
 def _incomplete_beta(a: Value, b: Value, x: Value, *, upper: bool) -> Value:
     def inside() -> Value:
-        # I(a, b, x) = 1 - I(b, a, 1 - x), so only the lower tail of `p`, `q` and `u` is needed.
-        below = _shortfall(a, b, x)
-        beyond = below + 1 < x + x
-        p, q, gap = beyond.select(b, a), beyond.select(a, b), beyond.select(-below, below)
-        u, v = beyond.select(1 - x, x), beyond.select(x, 1 - x)
-
-        def integrated() -> Value:
-            slope = (gap + u - v) / (u * v)
-            return _tail_integral(slope, (p - 1, -1 / u), (q - 1, 1 / v)) / (u * v)
-
-        def term(n: Value) -> tuple[Value, Value, Value]:
-            """DiDonato and Morris's fraction (1992), which stays accurate for a `u` near 1."""
-            middle = p + (n + n - 1)
-            share = n * u / middle
-            common = (p + (n - 1)) / middle * (p + q + (n - 1)) * u * share
-            rest = (p + n) / (middle + 2) * (gap + 1 + n * (1 + v))
-            return (
-                common * (q - n),
-                common * op("maximum", abs(q - n), 0.5),
-                n + share * (q - n) + rest,
-            )
-
-        def summed() -> Value:
-            return _continued_fraction(p / (p + 1) * (gap + 1), term)
-
-        lesser = op("minimum", a, b)
-        is_integrated = (lesser >= _LARGE) & (abs(gap) < lesser * 0.5)
-        tail = op("minimum", _binomial(a, b, x) * branch(is_integrated, integrated, summed), 1)
-        return beyond.select(tail, 1 - tail) if upper else beyond.select(1 - tail, tail)
+        tails = beta_tails(a, b, x)
+        return tails.above if upper else tails.below
 
     def edge() -> Value:
         # With a parameter at its limit, all the probability is at one end.

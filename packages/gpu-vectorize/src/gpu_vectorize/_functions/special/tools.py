@@ -6,7 +6,14 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from gpu_vectorize._functions.approximations.floats import Floats
+from gpu_vectorize._functions.record import op
 from gpu_vectorize._ir import Value, f64
+
+NEGLIGIBLE = 2.0**-55
+_MOST_TERMS = 1000  # several times what a sum needs, wherever it is the method
+
+# Given `n`, a continued fraction's nth numerator, a bound on its size, and the nth denominator.
+_Term = Callable[[Value], tuple[Value, Value, Value]]
 
 
 def floats(x: Value) -> Floats:
@@ -31,3 +38,46 @@ def in_float64(definition: Callable[..., Value]) -> Callable[..., Value]:
         return definition(*(x.cast(f64) for x in operands)).cast(operands[0].type)
 
     return widened
+
+
+def is_whole(x: Value) -> Value:
+    return op("floor", x).eq(x)
+
+
+def is_odd(whole: Value) -> Value:
+    return ~is_whole(whole * 0.5)
+
+
+def series(first: Value, ratio: Callable[[Value], Value]) -> Value:
+    """The sum of terms of which the nth is `ratio(n)` times the one before."""
+
+    def goes_on(n: Value, term: Value, total: Value) -> Value:
+        return (abs(term) > abs(total) * NEGLIGIBLE) & (n < _MOST_TERMS)
+
+    def step(n: Value, term: Value, total: Value) -> list[Value]:
+        term = term * ratio(n)
+        return [n + 1, term, total + term]
+
+    state = [floats(first).const(1), first, first]
+    return first.builder.while_(state, goes_on, step, brief=True)[-1]
+
+
+def continued_fraction(first: Value, term: _Term, most_terms: float = _MOST_TERMS) -> Value:
+    """`1 / (first + a1 / (b1 + a2 / (b2 + ...)))`, as a sum of differences (Steed's method).
+
+    It stops by a bound on the differences. They vanish themselves once a numerator does, while
+    their slopes do not.
+    """
+
+    def goes_on(n: Value, _: Value, __: Value, bound: Value, total: Value) -> Value:
+        return (bound > abs(total) * NEGLIGIBLE) & (n < most_terms)
+
+    def step(n: Value, last: Value, change: Value, bound: Value, total: Value) -> list[Value]:
+        above, size, below = term(n)
+        ratio = 1 / op("fma", above, last, below)
+        change = change * (-above * last * ratio)
+        return [n + 1, ratio, change, bound * abs(size * last * ratio), total + change]
+
+    start = 1 / first
+    state = [floats(first).const(1), start, start, abs(start), start]
+    return first.builder.while_(state, goes_on, step, brief=most_terms <= _MOST_TERMS)[-1]
