@@ -120,7 +120,11 @@ def test_reading_a_sign_bit_is_no_obstacle():
         (lambda b, x: (x.bitcast(i64) + 1).bitcast(f64), f64, "bits of a float"),
         (lambda b, x: reduce("add", x), f64, "reduces a row"),
         (lambda b, x: x.cast(f64), i64, "neither float nor complex"),
-        (lambda b, t: b.load(t, [b.const(0, i64)]), ArrayType(f64, 1, True), "is excluded"),
+        (
+            lambda b, t: b.op("real", b.load(t, [b.const(0, i64)])),
+            ArrayType(c128, 1, True),
+            "arrays of complex numbers",
+        ),
     ],
 )
 def test_what_has_no_derivative_raises(function, declared, reason):

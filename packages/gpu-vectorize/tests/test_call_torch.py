@@ -242,11 +242,9 @@ def test_gradients_flow_through_out():
     assert gradcheck(into, (random(3), random(1), random(2, 3)), check_forward_ad=True)
 
 
-def test_an_excluded_tensor_is_read_but_gets_no_gradient():
+def test_an_excluded_tensor_gets_a_gradient():
     assert gradcheck(lambda x: lookup(x, random(2, grad=False)), random(5))
-    y = lookup(random(5), random(2))
-    with pytest.raises(NotImplementedError, match="'t' is excluded"):
-        y.sum().backward()
+    assert gradcheck(lookup, (random(5), random(2)))
 
 
 @pytest.mark.parametrize("source", ["lambda x: np.nextafter(x, 9.0)", "lambda x: np.frexp(x)[0]"])

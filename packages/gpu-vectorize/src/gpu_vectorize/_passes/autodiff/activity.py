@@ -24,12 +24,18 @@ class GradientError(InputError, NotImplementedError):
 
 
 def active_values(kernel: Kernel, inputs: Iterable[Value], outputs: Iterable[Value]) -> set[Value]:
-    """The values through which a small change of the inputs can reach the outputs."""
+    """The values through which a small change of the inputs can reach the outputs.
+
+    An array counts as one value, whatever the indices.
+    """
     graph = DependencyGraph(_sources(kernel))
     active = set(descendants(graph, inputs)).intersection(ancestors(graph, outputs))
     for op in kernel.walk():
         if op.opcode in _OBSTACLES and not active.isdisjoint(op.results):
             raise GradientError(kernel.name, _OBSTACLES[op.opcode])
+        tested = op.blocks[0].walk() if op.opcode == "while" else ()
+        if any(x.opcode == "store" and x.operands[0] in active for x in tested):
+            raise GradientError(kernel.name, "the test of a `while` makes or changes an array")
     return active
 
 
@@ -44,6 +50,10 @@ def _sources(kernel: Kernel) -> dict[Value, list[Value]]:
             for slot, result in enumerate(op.results):
                 sources[result] = [op.operands[slot], body.results[slot]]
                 sources[body.arguments[slot]], sources[test.arguments[slot]] = [result], []
+        elif op.opcode == "load":
+            sources[op.result] = [op.operands[0]]
+        elif op.opcode == "store":
+            sources[op.operands[0]].append(op.operands[-1])
         elif op.opcode in _OBSTACLES:
             sources.update((result, [*op.operands]) for result in op.results)
         elif op.results:
@@ -57,6 +67,6 @@ def _continuous_operands(op: Op) -> list[Value]:
     if kind == "float" and (op.opcode in PARTIALS or op.opcode == "slopes"):
         pairs = zip(op.operands, partials_of(op), strict=True)
         return [operand for operand, partial in pairs if partial and operand.type.kind == kind]
-    if op.result.type.is_integer and op.opcode not in ("dim", "load", "lookup"):
+    if op.result.type.is_integer and op.opcode not in ("dim", "lookup"):
         return [operand for operand in op.operands if operand.type.is_integer]
     return []

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 from gpu_vectorize._ir import Block, Builder, Copier, Op, Value
 from gpu_vectorize._passes.autodiff.derivative import Derivative, from_slots, to_slots, working_type
 from gpu_vectorize._passes.autodiff.rules import chain
+from gpu_vectorize._passes.autodiff.shadows import Shadow
 
 
 class Forward(Copier):
     """Set `tangents` for some values, copy the ops that use them, and read it for the results."""
 
-    def __init__(self, builder: Builder, active: Set[Value]) -> None:
+    def __init__(
+        self, builder: Builder, active: Set[Value], shadows: Mapping[Value, Shadow]
+    ) -> None:
         super().__init__(builder)
         self.tangents: dict[Value, Derivative] = {}
-        self._active = active
+        self._active, self._shadows = active, shadows
 
     def op(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        if op.opcode in ("load", "store") and (shadow := self._shadows.get(op.operands[0])):
+            if op.opcode == "load":
+                self.tangents[op.result] = shadow.load(operands[1:])
+            else:
+                shadow.store(operands[1:-1], self.tangents.get(op.operands[-1]))
+            return super().op(op, operands)
         if self._active.isdisjoint(op.results):
             return super().op(op, operands)
         if op.blocks:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from gpu_vectorize._ir import ArrayType, Type, Value
+from gpu_vectorize._ir import ArrayType, Type, Value, i64
 from gpu_vectorize._ir.evaluation import can_evaluate_integers, evaluate_integers
 from gpu_vectorize._python.control.context import Context
 from gpu_vectorize._python.errors import Outgrown
@@ -18,7 +18,7 @@ Shapes: TypeAlias = Sequence[Sequence[int]]
 # Computes one value before the launch, from the shapes and the values computed so far.
 HostOp: TypeAlias = Callable[[Shapes, dict[Value, Any]], Any]
 
-_FIRST_CAPACITY = 16
+_FIRST_CAPACITY, _FIRST_TAPE = 16, 128
 _SMALL = 64  # a cap on a size that costs less to allocate than a guess would
 
 
@@ -38,6 +38,7 @@ class Buffer:
     sizes: tuple[Sequence[Value], ...]
     steps: dict[Value, HostOp]
     serial: int
+    first_capacity: int = _FIRST_CAPACITY
 
     @property
     def type(self) -> Type:
@@ -50,7 +51,7 @@ class Buffer:
     @property
     def growing_axes(self) -> dict[int, str]:
         """The label of each axis that grows."""
-        return {n: f"buffer {self.serial}, axis {n}" for n, by in enumerate(self.sizes) if not by}
+        return {n: growth_label(self.serial, n) for n, by in enumerate(self.sizes) if not by}
 
     def shape(self, shapes: Shapes, outgrown: Sequence[str] = ()) -> tuple[int, ...]:
         """Its shape, given each argument's core shape. An axis doubles each time it is outgrown."""
@@ -59,10 +60,36 @@ class Buffer:
             known[value] = step(shapes, known)
         sizes = [max([0, *(known[size] for size in axis)]) for axis in self.sizes]
         # A vector is most often no longer than some argument.
-        guess = max([_FIRST_CAPACITY, *(n for shape in shapes for n in shape if self.ndim == 1)])
+        guess = max(
+            [self.first_capacity, *(n for shape in shapes for n in shape if self.ndim == 1)]
+        )
         for axis, label in self.growing_axes.items():
             sizes[axis] = guess << outgrown.count(label)
         return tuple(sizes)
+
+
+def buffer_like_argument(parameter: Value, position: int, serial: int) -> Buffer:
+    """One with the core shape of the argument at this position."""
+    assert isinstance(parameter.declared, ArrayType)
+    steps: dict[Value, HostOp] = {
+        Value(parameter.builder, i64): _length(position, axis)
+        for axis in range(parameter.declared.ndim)
+    }
+    return Buffer(parameter, tuple([size] for size in steps), steps, serial)
+
+
+def tape_buffer(parameter: Value, serial: int) -> Buffer:
+    """A vector that grows, for the tape of a backward pass."""
+    return Buffer(parameter, ((),), {}, serial, _FIRST_TAPE)
+
+
+def _length(position: int, axis: int) -> HostOp:
+    return lambda shapes, known: shapes[position][axis]
+
+
+def growth_label(serial: int, axis: int) -> str:
+    """The message of the `Outgrown` that asks for more room along a buffer's axis."""
+    return f"buffer {serial}, axis {axis}"
 
 
 def scratch_buffer(context: Context, type_: Type, sizes: Sequence[Value | None]) -> Buffer:
@@ -146,8 +173,7 @@ def _plan(context: Context, value: Value, steps: dict[Value, HostOp], *, guess: 
     if value in steps or op is None or value.type.kind == "float":
         return value in steps
     if op.opcode == "dim":
-        position = context.arguments.index(op.operands[0])
-        steps[value] = lambda shapes, known: shapes[position][op.attribute]
+        steps[value] = _length(context.arguments.index(op.operands[0]), op.attribute)
     elif op.opcode == "select" and not plan(op.operands[0]):
         if guess and plan(op.operands[1]):
             steps[value] = lambda shapes, known: known[op.operands[1]]

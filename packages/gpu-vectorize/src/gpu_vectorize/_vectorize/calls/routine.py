@@ -8,10 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpu_vectorize._ir import ArrayType, Kernel, Type, Value, format_kernel
+from gpu_vectorize._ir import ArrayType, Failure, Kernel, Type, Value, format_kernel
 from gpu_vectorize._passes.bounds import remove_proven_checks
 from gpu_vectorize._passes.overflow import has_exact_ops
 from gpu_vectorize._passes.simplify import simplify
+from gpu_vectorize._python.errors import Outgrown
 from gpu_vectorize._tensor.ir.launches import CodeCache, CompiledKernel, Launch, Target
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout, broadcast_strides
 from gpu_vectorize._tensor.ir.sizes import Ints
@@ -26,6 +27,7 @@ from gpu_vectorize._vectorize.calls.signature import Dims, check_sizes
 from gpu_vectorize._vectorize.calls.transforms import cast_results, cast_stores, mask
 
 if TYPE_CHECKING:
+    from gpu_vectorize._passes.autodiff import Derived
     from gpu_vectorize._python.control.buffers import Buffer
     from gpu_vectorize._vectorize.calls.raised import Raiser
 
@@ -123,15 +125,33 @@ class Routine:
 
     def backward(self, positions: Ints, outputs: Ints) -> Routine:
         """From the arguments and these outputs' gradients, to the gradients at `positions`."""
-        from gpu_vectorize._passes.autodiff import vjp
 
-        return self._derivative(vjp, positions, outputs)
+        def make() -> Routine:
+            from gpu_vectorize._passes.autodiff import reverse_mode
+            from gpu_vectorize._python.control.buffers import growth_label
+
+            def overflow(place: int) -> Failure:
+                return Failure(Outgrown, growth_label(self._next_serial + place, 0))
+
+            seeded = [self._operand_of(n) for n in outputs]
+            derived = reverse_mode(self.kernel, len(self.dims), positions, seeded, overflow)
+            return self._derivative(derived, positions)
+
+        return self._derive(("backward", positions, outputs), make)
 
     def tangent(self, positions: Ints) -> Routine:
         """From the arguments and the tangents at `positions`, to each inexact output's tangent."""
-        from gpu_vectorize._passes.autodiff import jvp
 
-        return self._derivative(jvp, positions)
+        def make() -> Routine:
+            from gpu_vectorize._passes.autodiff import forward_mode, is_continuous
+
+            outputs = [
+                self._operand_of(n) for n, x in enumerate(self.outputs) if is_continuous(x.type)
+            ]
+            derived = forward_mode(self.kernel, len(self.dims), positions, outputs)
+            return self._derivative(derived, outputs)
+
+        return self._derive(("tangent", positions), make)
 
     def plan(self, target: Target, arguments: Geometries, outs: Geometries) -> CallPlan:
         """Plan a call. None stands for an argument passed by value, or an output to allocate."""
@@ -179,19 +199,36 @@ class Routine:
         loops += [Geometry(out.shape[:ndim], out.strides[:ndim]) for out in outs if out]
         return ufunc_order([broadcast_strides(*loop, ndim) for loop in loops], ndim)
 
-    def _derivative(self, mode: Callable[..., Kernel], *choices: Ints) -> Routine:
-        from gpu_vectorize._passes.autodiff import GradientError
+    def _operand_of(self, output: int) -> int:
+        """The position of an output buffer among the kernel's operands."""
+        return len(self.dims) + self.launch_order.index(output)
 
-        def make() -> Routine:
-            if any(output_buffer.buffer for output_buffer in self.output_buffers):
-                raise GradientError(self.kernel.name, "it writes to an array")
-            kernel = mode(self.kernel, *choices)
-            dims = self.dims + ((),) * (len(kernel.arguments) - len(self.dims))
-            output_buffers = tuple(OutputBuffer(result.type) for result in kernel.results)
-            count = len(output_buffers)
-            return Routine(kernel, dims, output_buffers, count, True, self.is_current, self.cache)
+    @property
+    def _next_serial(self) -> int:
+        return 1 + max((x.buffer.serial for x in self.output_buffers if x.buffer), default=0)
 
-        return self._derive((mode, choices), make)
+    def _derivative(self, derived: Derived, operands: Sequence[int]) -> Routine:
+        """The routine whose outputs are the derivatives of these operands."""
+        from gpu_vectorize._python.control.buffers import buffer_like_argument, tape_buffer
+
+        kernel, arity = derived.kernel, len(derived.kernel.arguments) - len(derived.shapes)
+        arrays = []
+        for place, (like, x) in enumerate(
+            zip(derived.shapes, kernel.arguments[arity:], strict=True)
+        ):
+            buffer: Buffer | None
+            if like is None:
+                buffer = tape_buffer(x, self._next_serial + place)
+            elif like < len(self.dims):
+                buffer = buffer_like_argument(x, like, self._next_serial + place)
+            else:
+                buffer = self.output_buffers[self.launch_order[like - len(self.dims)]].buffer
+            arrays.append(OutputBuffer(x.type, buffer))
+        filled, results = iter(arrays), (OutputBuffer(x.type) for x in kernel.results)
+        outputs = [next(filled if self.kernel.operands[n].has_core else results) for n in operands]
+        dims = self.dims + ((),) * (arity - len(self.dims))
+        buffers = (*outputs, *filled)
+        return Routine(kernel, dims, buffers, len(outputs), True, self.is_current, self.cache)
 
     def _derive(self, key: Hashable, make: Callable[[], Routine]) -> Routine:
         """A routine that is made from this one once, and then lives as long as it."""

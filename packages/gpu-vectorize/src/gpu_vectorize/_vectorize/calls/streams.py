@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._ir import ArrayType
+from gpu_vectorize._ir import ArrayType, Value
 from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._tensor.ir.strides import broadcast_shapes
 from gpu_vectorize._vectorize.calls.geometry import Geometry, dense
@@ -36,6 +36,17 @@ class Streams:
     def geometry(self) -> Geometry:
         return dense(self.shape, tuple(range(self.ndim)), 1)
 
+    def narrow(self, axis: int, start: int, length: int) -> Streams:
+        """A slice along the first axis that has more than one element."""
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return Streams(self.seed + start * self.geometry.strides[axis], shape)
+
+
+def loop_shape(parameter: Value, operand: Any) -> Ints:
+    """The axes of an operand that a launch runs over."""
+    core_ndim = parameter.declared.ndim if isinstance(parameter.declared, ArrayType) else 0
+    return tuple(operand.shape[: operand.ndim - core_ndim])
+
 
 def draw_seed() -> int:
     """One draw from NumPy's global state, unless the call is `seeded`."""
@@ -59,10 +70,7 @@ def with_streams(
     """The operands of a call, and after them new streams if the routine draws random numbers."""
     if not routine.draws:
         return operands
-    loops = [tuple(np.shape(where))]
-    for x, parameter in zip(operands, routine.parameters, strict=False):
-        core_ndim = parameter.declared.ndim if isinstance(parameter.declared, ArrayType) else 0
-        loops.append(tuple(x.shape[: x.ndim - core_ndim]))
+    loops = [tuple(np.shape(where)), *map(loop_shape, routine.parameters, operands)]
     for out, output in zip(outs, routine.outputs, strict=False):
         if out is not None:
             loops.append(tuple(out.shape[: out.ndim - len(output.dims)]))

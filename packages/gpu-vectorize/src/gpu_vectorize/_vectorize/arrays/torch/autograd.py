@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,11 +11,14 @@ import torch
 
 from gpu_vectorize._ir import ArrayType
 from gpu_vectorize._passes.autodiff import GradientError, is_continuous
+from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._vectorize.arrays.torch.library import device_of, real_tensors
 from gpu_vectorize._vectorize.arrays.torch.private import count_forward_modes, is_transformed
 from gpu_vectorize._vectorize.calls.execute import launch
 from gpu_vectorize._vectorize.calls.routine import Routine
-from gpu_vectorize._vectorize.calls.streams import Streams
+from gpu_vectorize._vectorize.calls.streams import Streams, loop_shape
+
+_MOST_UNSUMMED = 1 << 22  # elements of gradients
 
 
 class Launcher(Protocol):
@@ -103,9 +107,8 @@ class Transformable(torch.autograd.Function):
         found = {}
         if seeds:
             launcher = ctx.launcher.derive(Routine.backward, positions, tuple(seeds))
-            full = apply(launcher, version, [*operands, *seeds.values()])
-            for position, gradient in zip(positions, full, strict=True):
-                found[position] = gradient.sum_to_size(operands[position].shape)
+            summed = _gradients(launcher, version, [*operands, *seeds.values()], positions)
+            found = dict(zip(positions, summed, strict=True))
         return None, None, *map(found.get, range(len(operands)))
 
     @staticmethod
@@ -170,6 +173,41 @@ class Launched(Vectorized):
         launcher, outputs, *operands = inputs
         Transformable.setup_context(ctx, (launcher, None, *operands), outputs)
         return tuple(outputs)
+
+
+def _gradients(
+    launcher: Launcher, version: torch.Tensor | None, operands: Sequence[Any], positions: Ints
+) -> list[torch.Tensor]:
+    """The gradient of the operand at each position, summed over the elements that share it.
+
+    Each element fills a whole gradient of its own for an array. So if they share one, a large call
+    is cut in two along its first axis, again and again.
+    """
+    loops = list(map(loop_shape, launcher.routine.parameters, operands))
+    shape = torch.broadcast_shapes(*loops)
+    shared = [
+        math.prod(operands[n].shape[len(loops[n]) :])
+        for n in positions
+        if launcher.routine.parameters[n].has_core and math.prod(loops[n]) < math.prod(shape)
+    ]
+    if not shared or math.prod(shape) * sum(shared) <= _MOST_UNSUMMED:
+        full = apply(launcher, version, operands)
+        return [x.sum_to_size(operands[n].shape) for x, n in zip(full, positions, strict=True)]
+
+    axis = next(n for n, size in enumerate(shape) if size > 1)
+    axes = [axis - (len(shape) - len(loop)) for loop in loops]
+    is_cut = [own >= 0 and loop[own] > 1 for own, loop in zip(axes, loops, strict=True)]
+    halves, middle = [], shape[axis] // 2
+    for start, length in (0, middle), (middle, shape[axis] - middle):
+        half = [
+            x.narrow(own, start, length) if cut else x
+            for x, own, cut in zip(operands, axes, is_cut, strict=True)
+        ]
+        halves.append(_gradients(launcher, version, half, positions))
+    return [
+        torch.cat((first, second), axes[n]) if is_cut[n] else first + second
+        for n, first, second in zip(positions, *halves, strict=True)
+    ]
 
 
 def _saved(ctx: Any) -> list[Any]:
