@@ -147,7 +147,11 @@ class RowTiler:
         """Whether rows that run one at a time get LLVM's loop passes."""
         if not _is_static(layout):
             return False
-        return self._has_long_loops or scalar_tiling.is_much_work(self._kernel, layout)
+        if self._has_long_loops:
+            work = self._effort(self._cores(layout), ()).cost * layout.size
+            if layout.size < FEWEST_ROWS or work >= scalar_tiling.LEAST_GUESSED_WORK:
+                return True
+        return scalar_tiling.is_much_work(self._kernel, layout)
 
     def _lanes_variant(
         self, layout: Layout, cores: Sequence[CoreDims]

@@ -15,6 +15,8 @@ from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
 
 # LLVM's loop passes take about a tenth of a second, which less work seldom repays.
 LEAST_WORK = 1 << 15
+# The same for many rows whose loops depend on an argument, and so have guessed lengths.
+LEAST_GUESSED_WORK = 1 << 18
 # From this many elements, loops whose lengths depend on the data are taken to be long.
 _MANY_ELEMENTS = 1000
 # What stands for every length up to the first of these, and for every greater one.
