@@ -74,6 +74,15 @@ def symlinks(tmp_path_factory):
         pytest.skip("needs symbolic links")
 
 
+@pytest.fixture
+def fused_operators_fall_back(monkeypatch):
+    """Sessions lack these rules, which leaves light and heavy operators to cut a model around."""
+    from onnx_analysis.runtime._import.ops import RULES
+
+    for name in "FastGelu", "FusedMatMul", "QuickGelu":
+        monkeypatch.delitem(RULES, f"com.microsoft.{name}")
+
+
 @pytest.fixture(scope="session")
 def repository():
     return Path(__file__).parent

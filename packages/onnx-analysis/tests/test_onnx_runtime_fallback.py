@@ -14,6 +14,7 @@ from graph_protocol import InputError
 from onnx_analysis.runtime import InferenceSession
 from onnx_runtime_checks import agreeing, assert_same, kernels, normal, reference
 
+pytestmark = pytest.mark.usefixtures("fused_operators_fall_back")
 FEED = {"x": normal(256, 512)}
 
 

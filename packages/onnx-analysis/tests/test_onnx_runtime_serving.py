@@ -15,6 +15,8 @@ from onnx_analysis.runtime import InferenceSession
 from onnx_runtime_checks import assert_same, normal, reference
 from tensor_runs import counting_launches
 
+pytestmark = pytest.mark.usefixtures("fused_operators_fall_back")
+
 # An embedding, causal attention with a mask that the shapes decide, a branch on the data that picks
 # a weight, a default that may be overridden, and a mean over the sequence.
 ENCODER = """g (int64[B,N] words, bool flag, float[16] gain) => (y, pooled)

@@ -182,6 +182,7 @@ def test_hard_models(name):
     assert launches.called
 
 
+@pytest.mark.usefixtures("fused_operators_fall_back")
 def test_a_small_model_with_an_unknown_operator_is_handed_over_whole():
     session = agreeing(layers("h = com.microsoft.QuickGelu(a)"), FEED, fallback=True)
     assert "com.microsoft.QuickGelu: there is no kernel for it" in session.explain()
@@ -222,7 +223,7 @@ def test_without_fallback_the_error_lists_the_operators(monkeypatch):
 
 
 @pytest.mark.parametrize("middle", ["h = Relu(a)", "h = com.microsoft.QuickGelu(a)"])
-@pytest.mark.usefixtures("symlinks")
+@pytest.mark.usefixtures("symlinks", "fused_operators_fall_back")
 def test_external_weights_behind_links_as_in_a_hub_cache(middle, tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     blobs.mkdir(), snapshot.mkdir()

@@ -35,6 +35,8 @@ from onnx_analysis.runtime._model.types import Shape, shape_of
 # What a rule raises for operands or attributes of the wrong size or value. Their number and their
 # types are checked against the schema first, so any other error is a fault of the rule's.
 _MALFORMED = (ValueError, LookupError, ArithmeticError, ir.VerificationError)
+# ONNX Runtime has these in the default domain, even where ONNX does not.
+_IN_EVERY_OPSET = "LayerNormalization", "SimplifiedLayerNormalization"
 
 
 def refusal(instruction: Instruction) -> str | None:
@@ -46,9 +48,12 @@ def refusal(instruction: Instruction) -> str | None:
 
 def _rule_refusal(instruction: Instruction) -> str | None:
     rule, schema = RULES.get(instruction.op), instruction.schema
-    if rule is None or (schema is None and "." not in instruction.op):
+    is_contrib = "." in instruction.op
+    if rule is None or not (schema or is_contrib or instruction.op in _IN_EVERY_OPSET):
         return "there is no kernel for it"
-    is_newer = schema.since_version > NEWEST_OPSET if schema else instruction.opset > 1
+    is_newer = (
+        schema.since_version > NEWEST_OPSET if schema else is_contrib and instruction.opset > 1
+    )
     if instruction.opset < rule.since or is_newer:
         return f"there is no kernel for it in opset {instruction.opset}"
     unknown = set(map(attribute_name, instruction.attributes)) - rule.attributes

@@ -2,6 +2,8 @@
 
 from onnx_analysis.runtime._import.ops import (
     attention,
+    contrib,
+    contrib_attention,
     indexing,
     movement,
     normalization,
@@ -16,6 +18,7 @@ from onnx_analysis.runtime._import.ops import (
 from onnx_analysis.runtime._import.ops.table import RULES, Rule
 
 __all__ = [
-    "RULES", "Rule", "attention", "indexing", "movement", "normalization", "pointwise", "products",
-    "quantization", "quantized_products", "reductions", "resize", "windows",
+    "RULES", "Rule", "attention", "contrib", "contrib_attention", "indexing", "movement",
+    "normalization", "pointwise", "products", "quantization", "quantized_products", "reductions",
+    "resize", "windows",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import ShapeError, Tensor, attention, ir, ops
+from gpu_vectorize._internal import ShapeError, Size, Tensor, attention, ir, ops
 from onnx_analysis.runtime._import.ops.indexing import gather
 from onnx_analysis.runtime._import.ops.products import has_microkernels
 from onnx_analysis.runtime._import.ops.table import lowers, require_alike
@@ -34,49 +34,77 @@ def _attention(
     outputs: Sequence[bool],
     opset: int,
 ) -> list[Tensor]:
-    require_alike(query, key)
-    is_plain = has_microkernels(query) and softmax_precision != 11 and query.size and value.size
-    if any(outputs[3:]) or not is_plain:
+    if any(outputs[3:]) or softmax_precision == 11:
         raise Unsupported("the fused kernel keeps no scores, and works in float32")
     is_packed = query.ndim == 3
     if is_packed:
-        query = _by_head(query, q_num_heads)
-        key, value = _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+        query = by_head(query, q_num_heads)
+        key, value = by_head(key, kv_num_heads), by_head(value, kv_num_heads)
     if past_key and past_value:
         key, value = ops.concat([past_key, key], 2), ops.concat([past_value, value], 2)
-    (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
-    if heads % groups:
-        raise ShapeError(f"{heads} heads of queries do not share {groups} heads of keys")
+    (_, _, queries, _), (_, _, keys, _) = query.shape, key.shape
 
-    def grouped(x: Tensor) -> Tensor:
-        """The axes (batch, key head, query head in its group, queries, last)."""
-        return x.expand((batch, heads, queries, x.shape[-1])).split_axis(1, groups, heads // groups)
-
-    modifiers = [attention.scaled(1 / math.sqrt(depth) if scale is None else scale)]
-    if softcap > 0:
-        modifiers.append(attention.capped(softcap))
+    masks, causal_past = [], None
     if mask:
         if opset >= 24 and mask.shape:  # a short mask is padded, where it used to broadcast
             excluded = False if mask.type == ir.boolean else -math.inf
             mask = ops.pad(mask, mask.ndim - 1, 0, max(keys - mask.shape[-1], 0), excluded)
-        modifiers.append(attention.masked(grouped(mask.expand((*mask.shape[:-1], keys)))))
+        masks.append(mask)
     past, reach = past_key.shape[2] if past_key else 0, 0 if is_causal else right_window_size
     if key_counts or left_window_size >= 0:
-        visible = _visible(queries, keys, past, key_counts, left_window_size, reach)
-        modifiers.append(attention.masked(grouped(visible)))
+        masks.append(_visible(queries, keys, past, key_counts, left_window_size, reach))
     elif reach >= 0:
-        modifiers.append(attention.causal(queries, keys, past + min(reach, keys)))
-
-    heads_of = grouped(query), key.unsqueeze(2), value.unsqueeze(2)
-    result = ops.cast(attention.attend(*heads_of, modifiers), query.type)
-    result = ops.reshape(result, (batch, heads, queries, value.shape[-1]))
-    if is_packed:
-        result = ops.reshape(result.transpose(1, 2), (batch, queries, heads * value.shape[-1]))
-    return [result, key, value]
+        causal_past = past + min(reach, keys)
+    result = attend(query, key, value, masks, causal_past, scale=scale, softcap=softcap)
+    return [merge_heads(result) if is_packed else result, key, value]
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Sequence[Tensor],
+    causal_past: Size | None,
+    *,
+    scale: float | None,
+    softcap: float = 0.0,
+) -> Tensor:
+    """Attention on the axes (batch, head, position, feature). Heads of queries may share keys.
+
+    With a `causal_past`, query `i` sees only the keys up to `i + causal_past`.
+    """
+    require_alike(query, key)
+    if not (has_microkernels(query) and query.size and value.size):
+        raise Unsupported("the fused kernel works in float32, on operands that are not empty")
+    (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
+    if heads % groups:
+        raise ShapeError(f"{heads} heads of queries do not share {groups} heads of keys")
+
+    def grouped(x: Tensor, width: Size) -> Tensor:
+        """The axes (batch, key head, query head in its group, queries, last)."""
+        return x.expand((batch, heads, queries, width)).split_axis(1, groups, heads // groups)
+
+    modifiers = [attention.scaled(1 / math.sqrt(depth) if scale is None else scale)]
+    if softcap > 0:
+        modifiers.append(attention.capped(softcap))
+    modifiers += [attention.masked(grouped(mask, keys)) for mask in masks]
+    if causal_past is not None:
+        modifiers.append(attention.causal(queries, keys, causal_past))
+    operands = grouped(query, depth), key.unsqueeze(2), value.unsqueeze(2)
+    result = ops.cast(attention.attend(*operands, modifiers), query.type)
+    return ops.reshape(result, (batch, heads, queries, value.shape[-1]))
+
+
+def by_head(x: Tensor, heads: Size) -> Tensor:
+    """From (batch, position, feature) to (batch, head, position, feature)."""
+    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
+        raise ShapeError(f"the shape {x.shape} does not fall into {heads} heads")
     return x.split_axis(2, heads, x.shape[2] // heads).transpose(1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    batch, heads, length, depth = x.shape
+    return ops.reshape(x.transpose(1, 2), (batch, length, heads * depth))
 
 
 def _visible(
@@ -106,13 +134,19 @@ def _rotary_embedding(
     rotary_embedding_dim: int = 0,
     num_heads: int = 0,
 ) -> Tensor:
-    """Turn pairs of a head's features: neighbours if `interleaved`, or else one from each half."""
-    heads = ops.widened(_by_head(x, num_heads) if x.ndim == 3 else x)
-    turned = rotary_embedding_dim or heads.shape[3]
-    cos, sin = (
-        ops.widened(gather(table, positions) if positions else table).unsqueeze(1)
-        for table in (cosines, sines)
-    )
+    heads = by_head(x, num_heads) if x.ndim == 3 else x
+    cos, sin = (gather(table, positions) if positions else table for table in (cosines, sines))
+    heads = rotate(heads, cos, sin, rotary_embedding_dim or heads.shape[3], interleaved)
+    return merge_heads(heads) if x.ndim == 3 else heads
+
+
+def rotate(x: Tensor, cosines: Tensor, sines: Tensor, turned: Size, interleaved: int) -> Tensor:
+    """Turn pairs of a head's first features: neighbours if `interleaved`, or one from each half.
+
+    The angles have the axes (batch, position, pair).
+    """
+    heads = ops.widened(x)
+    cos, sin = (ops.widened(table).unsqueeze(1) for table in (cosines, sines))
     axis, sizes = (4, (turned // 2, 2)) if interleaved else (3, (2, turned // 2))
     pairs = heads.slice(3, 0, turned).split_axis(3, *sizes)
     operands = pairs.select(axis, 0), pairs.select(axis, 1), cos, sin
@@ -122,4 +156,4 @@ def _rotary_embedding(
     result = ops.concat(
         [ops.reshape(pairs, (*heads.shape[:3], turned)), heads.slice(3, turned, None)], 3
     )
-    return ops.cast(ops.reshape(result.transpose(1, 2), x.shape) if x.ndim == 3 else result, x.type)
+    return ops.cast(result, x.type)

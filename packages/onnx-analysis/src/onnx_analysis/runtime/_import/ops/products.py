@@ -67,16 +67,16 @@ def _gemm(
 ) -> Tensor:
     require_alike(a, b, c)
     rows = a.unsqueeze(0) if a.ndim == 1 else a.transpose(-1, -2) if transA else a
-    result = _times(product(rows, b.permute((1, 0) if transB else (0, 1)), has_fallback), alpha)
+    result = times(product(rows, b.permute((1, 0) if transB else (0, 1)), has_fallback), alpha)
     result = result.squeeze(0) if a.ndim == 1 else result
     if c and beta:
         result = ops.map(
-            lambda p, q: p + q, result, _times(ops.widened(c), beta).expand(result.shape)
+            lambda p, q: p + q, result, times(ops.widened(c), beta).expand(result.shape)
         )
     return ops.cast(result, a.type)
 
 
-def _times(x: Tensor, factor: float) -> Tensor:
+def times(x: Tensor, factor: float) -> Tensor:
     if factor != 1 and x.type.kind != "float":
         raise Unsupported("it scales integers")
     return x if factor == 1 else ops.multiply(x, ops.scalar(factor, x.type))
