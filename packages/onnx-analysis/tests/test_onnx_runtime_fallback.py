@@ -60,9 +60,10 @@ def options(**attributes):
 
 def test_a_cut_that_leaves_one_stage_keeps_the_order_of_inputs_and_outputs():
     text = """g (float[1,2048] a, float[1,2048] b) => (y, m)
-        { t = Transpose(w)  m = com.microsoft.FusedMatMul(b, t)  y = Sub(m, a) }"""
+        { unused = Mul(a, w)  m = com.microsoft.FusedMatMul(b, w)  y = Sub(m, a) }"""
     feed = {"a": normal(1, 2048), "b": normal(1, 2048, seed=1)}
-    agreeing(model(text, w=np.eye(2048, dtype="f")), feed, fallback=True)
+    session = agreeing(model(text, w=np.eye(2048, dtype="f")), feed, fallback=True)
+    assert "In ONNX Runtime: 2 nodes" in session.explain()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot replace a mapped file")
@@ -144,3 +145,20 @@ def test_a_call_that_has_no_kernel_does_not_spoil_the_others():
     with pytest.raises(InputError, match="it interpolates integers"):
         session.run(None, good | {"flag": np.array(True)})
     assert_same(session.run(None, good), reference(model(text)).run(None, good))
+
+
+@pytest.mark.parametrize(("state", "is_cut"), [("memory", True), ("past_0", False)])
+def test_a_decoder_is_cut_only_where_that_pays_for_one_token(state, is_cut):
+    text = f"""g (float[B,N,512] x, float[B,P,512] {state}) => (y)
+        {{ h = MatMul(x, w)  a = com.microsoft.FastGelu(h)  y = Concat<axis=1>({state}, a) }}"""
+    feed = {"x": normal(1, 1, 512), state: normal(1, 3, 512)}
+    session = agreeing(model(text, w=normal(512, 512)), feed, fallback=True)
+    assert bool(kernels(session)) == is_cut
+
+
+def test_work_on_weights_alone_does_not_pay_for_a_cut():
+    text = """g (float[1,2048] x) => (y)
+        { t = Transpose(w)  h = MatMul(x, t)  y = com.microsoft.FastGelu(h) }"""
+    proto = model(text, w=np.eye(2048, dtype="f"))
+    session = agreeing(proto, {"x": normal(1, 2048)}, fallback=True)
+    assert "MatMul: too little work" in session.explain()

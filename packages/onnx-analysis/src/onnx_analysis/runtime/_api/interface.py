@@ -96,6 +96,7 @@ class Parameter:
         self.is_tensor = code in types.ELEMENT_TYPES and code != types.STRING
         self._dtype = types.dtype_of(code) if self.is_tensor else None
         self._shape = types.shape_of(type_)
+        self._fixed = [(axis, n) for axis, n in enumerate(self._shape or ()) if isinstance(n, int)]
         self._last_shape: object = None
 
     def checked(self, given: Any) -> Any:
@@ -124,10 +125,10 @@ class Parameter:
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         """Exporters write an unknown rank as a scalar, so ONNX Runtime takes any shape for one."""
         wanted = self._shape
-        if wanted and (
-            len(wanted) != len(shape)
-            or any(isinstance(a, int) and a != b for a, b in zip(wanted, shape, strict=True))
-        ):
+        fits = not wanted or len(wanted) == len(shape)
+        for axis, size in self._fixed:
+            fits = fits and shape[axis] == size
+        if wanted and not fits:
             shapes = f"{_shown(wanted)}, not {_shown(shape)}"
             raise InvalidArgument(f"the input {self.name!r} must have the shape {shapes}")
         self._last_shape = shape

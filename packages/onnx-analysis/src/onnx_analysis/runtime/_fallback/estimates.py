@@ -6,6 +6,7 @@ This module imports the analyses, so it is imported only if the disk cache lacks
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -42,7 +43,7 @@ def estimate(encoded_model: bytes) -> dict[str, Any]:
 
 
 def _typical_shapes(program: ModelIndex) -> dict[str, list[int]]:
-    """A size for each open dimension of the inputs: 1 for what looks like a batch."""
+    """A size for each open dimension of the inputs: 1 for a batch, and for a decoder's tokens."""
     declared = {
         str(value.name): fact.shape
         for value in program.main.graph.inputs
@@ -56,7 +57,24 @@ def _typical_shapes(program: ModelIndex) -> dict[str, list[int]]:
             return dim
         return 1 if dim in batches or (axis == 0 and _has_batch(shape)) else _TYPICAL_SIZE
 
-    return {name: [typical(x, axis) for axis in range(len(x))] for name, x in declared.items()}
+    shapes = {name: [typical(x, axis) for axis in range(len(x))] for name, x in declared.items()}
+    if any(name.startswith("past") for name in declared):
+        _shorten_to_one_token(shapes, declared)
+    return shapes
+
+
+def _shorten_to_one_token(
+    shapes: Mapping[str, list[int]], declared: Mapping[str, facts.Shape]
+) -> None:
+    """Nearly all of a decoder's calls bring one token. Its first input has the tokens."""
+    first, dims = next(iter(declared.items()))
+    if len(dims) not in (2, 3) or isinstance(tokens := dims[1], int):
+        return
+    shapes[first][1] = 1
+    for name, shape in declared.items():
+        for axis, dim in enumerate(shape):
+            if tokens is not None and dim == tokens:
+                shapes[name][axis] = 1
 
 
 def _has_batch(shape: facts.Shape) -> bool:

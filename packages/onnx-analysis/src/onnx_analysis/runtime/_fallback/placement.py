@@ -67,7 +67,8 @@ def place(index: Index, refused: Mapping[Node, str]) -> Placement:
             reasons[node] = reason
     kept = {node for node in main.nodes() if node not in reasons and node.op_type != "Constant"}
     for region in gp.partition(main, kept.__contains__):
-        if sum(estimates[node].work for node in region) < _LEAST_WORK:
+        in_each_call = (node for node in region if not constants.issuperset(main.defines(node)))
+        if sum(estimates[node].work for node in in_each_call) < _LEAST_WORK:
             reasons |= dict.fromkeys(region, "too little work to be worth a cut")
 
     groups = list(partitions(main, reasons))

@@ -37,8 +37,14 @@ class RuntimePartition:
 
     def __call__(self, values: Sequence[Any], run_options: Any = None) -> list[Any]:
         feed = dict(zip(self._inputs, values, strict=True))
-        results: list[Any] = self.session().run(None, feed, native_run_options(run_options))
+        results: list[Any] = self._run(feed, native_run_options(run_options))
         return results
+
+    @functools.cached_property
+    def _run(self) -> Callable[..., Any]:
+        """The native session's. Its Python class would check the feed a second time."""
+        session = self.session()
+        return functools.partial(session._sess.run, [each.name for each in session.get_outputs()])
 
 
 def open_session(source: Path | bytes, options: Any) -> Any:
