@@ -40,8 +40,17 @@ def phonemes(length):
     return {"input": ids, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])}
 
 
+def optimised():
+    """MiniLM with the fused attention and norms of ONNX Runtime's optimiser for transformers."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = optimize_model(str(onnx_downloads.minilm()), "bert", num_heads=12, hidden_size=384)
+    return model.model.SerializeToString()
+
+
 MODELS = {
     "MiniLM, 128 tokens": (onnx_downloads.minilm, functools.partial(words, 1, 128)),
+    "MiniLM, optimised": (optimised, functools.partial(words, 1, 128)),
     "Silero VAD, one chunk": (onnx_downloads.silero, audio),
     "Piper, 60 phonemes": (onnx_downloads.piper, functools.partial(phonemes, 60)),
 }

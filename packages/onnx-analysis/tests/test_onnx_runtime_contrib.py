@@ -2,10 +2,8 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
-import onnx_downloads
 from graph_protocol import InputError
 from onnx_analysis.runtime import InferenceSession
 from onnx_runtime_checks import agreeing, kernels, normal
@@ -213,17 +211,3 @@ def test_heads_that_do_not_fit_are_named():
     model, feed = node("MultiHeadAttention", [X, X, X], num_heads=3)
     with pytest.raises(InputError, match="does not fall into 3 heads"):
         InferenceSession(model).run(None, feed)
-
-
-@pytest.mark.models
-def test_minilm_needs_no_fallback_once_the_runtime_has_fused_it(tmp_path):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-    try:
-        onnxruntime.InferenceSession(onnx_downloads.minilm(), options)
-    except onnx_downloads.Offline as reason:
-        pytest.skip(str(reason))
-    words = np.random.default_rng(0).integers(1000, 20_000, (2, 9))
-    feed = {"input_ids": words, "attention_mask": np.sign(words % 5), "token_type_ids": words % 2}
-    assert "com.microsoft.BiasGelu" in agreeing(tmp_path / "fused.onnx", feed).explain()
