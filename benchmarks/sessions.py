@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx  # noqa: F401  # with an empty cache a session imports it, and imports are not timed
 import onnxruntime
 import openvino
 
