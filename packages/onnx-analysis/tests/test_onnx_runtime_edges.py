@@ -125,6 +125,32 @@ def test_constant_strings_come_out_as_text():
     assert InferenceSession(model(text)).run(None, {"x": normal(2)})[1].tolist() == ["cat", "dög"]
 
 
+def test_a_chain_deeper_than_pythons_stack_before_a_product():
+    chain = " ".join(f"x{n + 1} = Neg(x{n})" for n in range(1101))
+    text = f"g (float[8,8] x0) => (y) {{ {chain} y = MatMul(x1101, x0) }}"
+    agreeing(model(text), {"x0": normal(8, 8)})
+
+
+def test_work_on_constants_keeps_only_its_result():
+    chain = " ".join(f"c{n + 1} = Add(c{n}, one)" for n in range(20))
+    body = f"c0 = ConstantOfShape(size) {chain} top = ReduceMax(c20) y = Add(x, top)"
+    text = f"g (float[1] x) => (y) {{ {body} }}"
+    session, results = InferenceSession(model(text, size=[MIB], one=np.float32(1))), []
+    held, _ = held_and_peak(lambda: results.extend(session.run(None, {"x": np.float32([2])})))
+    assert results == [22]
+    assert held < 12  # each step has 4
+
+
+def test_a_view_of_a_weight_is_packed_once_for_all_sizes():
+    text = "g (float[N,512] x) => (y) { v = Slice(w, back, end, axis, back) y = MatMul(x, v) }"
+    reversed_ = model(text, w=normal(512, 512), back=[-1], end=[-999], axis=[0])  # 1 MiB
+    session = agreeing(reversed_, {"x": normal(4, 512)})
+    held, _ = held_and_peak(
+        lambda: [session.run(None, {"x": normal(n, 512)}) for n in range(1, 20)]
+    )
+    assert held < 1
+
+
 @pytest.mark.parametrize(("filters", "groups"), [(3, 1), (4, 2), (64, 32)])
 def test_a_convolution_to_few_channels_makes_no_copy_for_each_tap(filters, groups):
     text = f"g (float[1,32,H,W] x) => (y) {{ y = Conv<pads=[4,4,4,4], group={groups}>(x, w) }}"
