@@ -24,8 +24,9 @@ import irloom
 import model_zoo
 import traffic
 from gpu_vectorize._internal import BoundPlan, Cpu, Executable, sizes, template
+from onnx_analysis.runtime import InferenceSession
 
-WARM_UPS, REQUESTS, TURN = 20, 120, 10
+WARM_UPS, REQUESTS, TURN = 20, 60, 10
 PEERS, OURS = ("ONNX Runtime", "OpenVINO"), ("`fuse`, frozen", "`InferenceSession`")
 CORES = 16, 64
 
@@ -121,7 +122,8 @@ def scaling(label):
     torch.set_grad_enabled(False)
     model, request = model_zoo.MODELS[label]()
     with tempfile.TemporaryDirectory() as folder:
-        call = contenders(model, request, folder)[OURS[1]]
+        model_zoo.export(model, request, path := Path(folder, "model.onnx"), dynamic=True)
+        call = model_zoo.on_tensors(functools.partial(InferenceSession(path).run, None))
     return [label, *(f"{modelled_speedup(call, request, cores):.0f}x" for cores in CORES)]
 
 
@@ -133,7 +135,7 @@ def growth(name):
     """How resident memory moves over many shapes. The model is small, so that runs are short."""
     torch.set_grad_enabled(False)
     config = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
-    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=6, **config)).eval()
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=2, **config)).eval()
     shapes = list(itertools.product(range(1, 41), range(1, 251)))
     random.Random(0).shuffle(shapes)
 
@@ -159,34 +161,39 @@ def speed_row(label, seconds):
     return [label, *(times[name] for name in PEERS), *ours]
 
 
-def main():
-    parser = harness.parser(__doc__)
-    parser.add_argument("only", nargs="*", help="run only models whose label holds one of these")
-    arguments = parser.parse_args()
-    labels = [x for x in MODELS if not arguments.only or any(word in x for word in arguments.only)]
-    speeds, bindings = [], []
-    for label in labels:
+def speeds():
+    rows, bindings = [], []
+    for label in MODELS:
         new, again, binding = harness.in_fresh_process(race, label)
-        speeds += speed_row(f"{label}, new shapes", new), speed_row("the same again", again)
+        rows += speed_row(f"{label}, new shapes", new), speed_row("the same again", again)
         bindings.append([label, *map(harness.duration, binding)])
-    parts = [
+    return [
         f"The mean time of {REQUESTS} requests, and irloom's speed against the faster engine:",
-        harness.table(["requests", *PEERS, *OURS], speeds),
+        harness.table(["requests", *PEERS, *OURS], rows),
         "What a new size costs, of that time:",
         harness.table(["model", *OURS], bindings),
     ]
-    if not arguments.only:
-        changes = " and ".join(harness.in_fresh_process(growth, name) for name in OURS)
-        fixed = "MiniLM, 16 tokens", "MiniLM, 128 tokens", "BERT-base, 128 tokens", "ResNet-50"
-        parts += [
-            f"From a small BERT's 1,000th shape to its 10,000th, memory moves by {changes}.",
-            "**A model, not a measurement:** the speed-up that a session's plan allows.",
-            harness.table(
-                ["request", *(f"{cores} cores" for cores in CORES)],
-                [harness.in_fresh_process(scaling, label) for label in fixed],
-            ),
-        ]
-    harness.publish("serving", "\n\n".join(parts), write=arguments.write)
+
+
+def scale():
+    changes = " and ".join(harness.in_fresh_process(growth, name) for name in OURS)
+    labels = "MiniLM, 16 tokens", "MiniLM, 128 tokens", "BERT-base, 128 tokens", "ResNet-50"
+    return [
+        f"From a small BERT's 1,000th shape to its 10,000th, memory moves by {changes}.",
+        "**A model, not a measurement:** the speed-up that a session's plan allows.",
+        harness.table(
+            ["request", *(f"{cores} cores" for cores in CORES)],
+            [harness.in_fresh_process(scaling, label) for label in labels],
+        ),
+    ]
+
+
+def main():
+    parts, parser = {"speeds": speeds, "scale": scale}, harness.parser(__doc__)
+    parser.add_argument("--part", choices=parts, help="run only this part")
+    arguments = parser.parse_args()
+    for name in [arguments.part] if arguments.part else parts:
+        harness.publish(f"serving-{name}", "\n\n".join(parts[name]()), write=arguments.write)
 
 
 if __name__ == "__main__":
