@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 _PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=50, derandomize=True, **_PATIENT)
+settings.register_profile("quick", max_examples=32, derandomize=True, **_PATIENT)
 settings.register_profile("long", max_examples=2000, derandomize=False, **_PATIENT)
 settings.load_profile("quick")
 

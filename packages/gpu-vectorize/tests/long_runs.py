@@ -3,8 +3,8 @@
 import pytest
 from hypothesis import settings
 
-_IS_LONG = settings.default.max_examples == settings.get_profile("long").max_examples
-LONG = [pytest.mark.hypothesis, pytest.mark.skipif(not _IS_LONG, reason="only in a long run")]
+IS_LONG = settings.default.max_examples == settings.get_profile("long").max_examples
+LONG = [pytest.mark.hypothesis, pytest.mark.skipif(not IS_LONG, reason="only in a long run")]
 
 
 def long_only(test):

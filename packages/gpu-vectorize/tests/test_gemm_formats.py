@@ -28,7 +28,7 @@ from gpu_vectorize._tensor.schedule.codegen import Compiler
 from processors import integer_processors
 from tensor_runs import Compiled
 
-FEWER = settings(max_examples=settings().max_examples // 4)  # each compiles new microkernels
+FEWER = settings(max_examples=settings().max_examples // 3)  # each compiles new microkernels
 PROCESSOR = st.sampled_from(integer_processors())
 RANDOM = st.integers(0, 2**16).map(np.random.default_rng)
 BYTES = st.sampled_from([np.uint8, np.int8])

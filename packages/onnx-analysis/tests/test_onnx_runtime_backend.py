@@ -10,6 +10,7 @@ import pytest
 from onnx.backend.test.runner import Runner
 
 from graph_protocol import InputError
+from long_runs import IS_LONG
 from onnx_analysis.runtime import Backend
 from onnx_runtime_checks import reference
 
@@ -25,7 +26,10 @@ def cases():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        return collect_testcases(None)
+        found = collect_testcases(None)
+    # An expanded case repeats another in simpler operators, and they take most of the time.
+    step = 1 if IS_LONG or os.environ.get("UPDATE_COMPILED_CASES") else 5
+    return [x for n, x in enumerate(found) if "_expanded" not in x.name or n % step == 0]
 
 
 def arrays(values):
@@ -40,6 +44,7 @@ def difference(case, results):
     return None
 
 
+@pytest.mark.hypothesis  # so that `nox -s fuzz` runs all the cases
 def test_the_listed_cases_compile_none_is_wrong_and_the_rest_run_as_in_the_runtime(cases):
     compiled, handed, wrong = set(), 0, []
     for case in cases:
