@@ -110,6 +110,14 @@ def test_weights_are_saved_as_integers_and_rounded_as_they_are_loaded():
         fused[0].weight.mul_(2)
 
 
+def test_a_quantised_model_takes_another_dtype():
+    model, x = mlp(), torch.randn(3, 70)
+    fused = irloom.fuse(model, (x,), quantize="int8")
+    run(fused, x)
+    assert error(run(fused.half(), x.half()), model(x).half()) < ERRORS["int8"]
+    assert len(bits_of(fused)) == 2
+
+
 def test_layers_that_cannot_be_rounded_stay():
     model = nn.Sequential(nn.Linear(31, 32), nn.Linear(32, 32), nn.Linear(32, 32))
     model[2].weight[0, 0] = torch.inf

@@ -202,12 +202,14 @@ def is_control_flow(module: str) -> bool:
     return module.startswith("torch._higher_order_ops")
 
 
+def is_exporting() -> bool:
+    """Whether this thread's ops are being recorded by `torch.export`."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
 def is_tracing() -> bool:
-    return (
-        torch._C._is_tracing()
-        or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-    )
+    has_mode = any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    return torch._C._is_tracing() or has_mode or is_exporting()
 
 
 def is_forward_mode() -> bool:

@@ -10,22 +10,11 @@ from torch.nn import functional
 
 from irloom import _pickles
 from irloom._torch.aten import quantized
-from irloom._torch.private import is_fake, plain_subclasses, pytree, wrapper_tensor
+from irloom._torch.private import is_exporting, plain_subclasses, pytree, wrapper_tensor
 from irloom._torch.quantization.rounding import round_weight
 
 aten = torch.ops.aten
 
-# Methods that do not need the elements. Nor do attributes, but for the transposes.
-_BOOKKEEPING = frozenset({
-    "__deepcopy__", "__dir__", "__get__", "__hash__", "__len__", "__set__", "__setitem__",
-    "_has_compatible_shallow_copy_type", "_is_view", "data_ptr", "dim", "element_size",
-    "is_complex", "is_contiguous", "is_floating_point", "is_inference", "ndimension", "nelement",
-    "numel", "size", "storage_offset", "stride", "untyped_storage",
-})  # fmt: skip
-# These give another quantised weight, except in a trace, which records only ops on plain tensors.
-_CONVERSIONS = frozenset({
-    "bfloat16", "clone", "cpu", "cuda", "detach", "double", "float", "half", "to",
-})  # fmt: skip
 _TRANSPOSES = frozenset({"H", "T", "mH", "mT"})
 
 
@@ -73,13 +62,11 @@ class QuantizedWeight(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if (layer := _LAYERS.get(func)) and (result := layer(*args, **kwargs)) is not None:
             return result
-        is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-        is_transpose = name == "__get__" and getattr(func.__self__, "__name__", "") in _TRANSPOSES
-        is_conversion = name in _CONVERSIONS and not any(map(_is_traced, args))
-        if is_transpose or not (name in _BOOKKEEPING or is_in_place or is_conversion):
+        # Export records an op before it is dispatched, and a graph takes only plain tensors.
+        if is_exporting() and _reads_elements(func):
             return _on_floats(func, args, kwargs)
         with plain_subclasses():
             return func(*args, **kwargs)
@@ -120,8 +107,13 @@ class QuantizedWeight(torch.Tensor):
         return self
 
 
-def _is_traced(x: Any) -> bool:
-    return isinstance(x, QuantizedWeight) and is_fake(x.codes)
+def _reads_elements(function: Any) -> bool:
+    """Whether a function may do that, and no more. Most attributes do not."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", "") in _TRANSPOSES
+    is_in_place = name.startswith(("__i", "__set")) or (name.endswith("_") and name[-2] != "_")
+    return not (is_in_place or name in ("__hash__", "stride"))
 
 
 def _on_floats(function: Any, args: Any, kwargs: Any) -> Any:

@@ -14,9 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gpu_vectorize._internal import Source
 from irloom._torch.private import plain_tensors
+from irloom._torch.regions.guards import unwrapped
 
 _VERSION = attrgetter("_version")
-_passed_on = WeakIdKeyDictionary()  # the count of each wrapper's writes
+# The count of each wrapper's writes, by its first part. torch cannot convert a wrapper that has a
+# weak reference.
+_passed_on = WeakIdKeyDictionary()
 
 
 class FrozenTensors:
@@ -45,9 +48,8 @@ def write_count(wrapper: torch.Tensor) -> int:
 
 def pass_on_writes(wrapper: Any) -> int:
     """Count a write to a tensor subclass against the tensors that it wraps, as torch does not."""
-    count = write_count(wrapper)
-    if _passed_on.setdefault(wrapper, count) != count:
-        parts = [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+    count, parts = write_count(wrapper), list(unwrapped([wrapper]))
+    if _passed_on.setdefault(parts[0], count) != count:
         torch.autograd.graph.increment_version(_counted(parts))
-        _passed_on[wrapper] = count
+        _passed_on[parts[0]] = count
     return count
