@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 import graph_protocol as gp
+from graph_protocol._support import collector_paused
 from onnx_analysis._checks import findings_of
-from onnx_analysis._collector import collector_paused
 from onnx_analysis._costs import Amount, Costs, Weight
 from onnx_analysis._describe import attributes_of, tensor_row
 from onnx_analysis._files.load import TITLE

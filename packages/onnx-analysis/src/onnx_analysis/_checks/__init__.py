@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from graph_protocol import Finding
+from graph_protocol._support import collector_paused
 from onnx_analysis._checks import names, structure, types, weights
-from onnx_analysis._collector import collector_paused
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.run import Run

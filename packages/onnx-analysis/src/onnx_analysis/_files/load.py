@@ -14,7 +14,7 @@ import onnx_ir as ir
 from google.protobuf import json_format, message, text_format
 
 from graph_protocol import InputError
-from onnx_analysis._collector import collector_paused
+from graph_protocol._support import collector_paused
 from onnx_analysis._files.convert import all_tensors, from_proto
 from onnx_analysis._files.external import MAX_FILE_BYTES
 from onnx_analysis._files.tensors import (

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 import graph_protocol as gp
-from graph_protocol._support import did_you_mean
-from onnx_analysis._collector import collector_paused
+from graph_protocol._support import collector_paused, did_you_mean
 from onnx_analysis._files.convert import MAP_TYPE
 from onnx_analysis._graph import OnnxGraph
 from onnx_analysis._program import ModelIndex

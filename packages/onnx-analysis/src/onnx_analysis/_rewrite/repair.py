@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import onnx_ir as ir
 
 from graph_protocol import Finding
+from graph_protocol._support import collector_paused
 from onnx_analysis._checks import names, structure
-from onnx_analysis._collector import collector_paused
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._rewrite import tidy
 from onnx_analysis._rewrite.copier import Copier

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_analysis._collector import collector_paused
+from graph_protocol._support import collector_paused
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation.interpreter import propagate
 from onnx_analysis._propagation.pins import Pins, Shapes, Values

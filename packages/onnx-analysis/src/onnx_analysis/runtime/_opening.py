@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graph_protocol import InputError
-from graph_protocol._support import progress
-from onnx_analysis._collector import collector_paused
+from graph_protocol._support import collector_paused, progress
 from onnx_analysis.runtime import _errors, _onnxruntime
 from onnx_analysis.runtime._api import options
 from onnx_analysis.runtime._api.options import Additions, SessionOptions

@@ -30,7 +30,7 @@ from gpu_vectorize._internal import (
     strides,
     template,
 )
-from onnx_analysis._collector import collector_paused
+from graph_protocol._support import collector_paused
 from onnx_analysis.runtime._import.instructions import Body, Slot
 from onnx_analysis.runtime._import.tracer import Context, Tracer
 from onnx_analysis.runtime._import.values import DTYPES, Array, Term, Value, from_elements, type_of
