@@ -21,6 +21,9 @@
 - func: formulas::mix(Tensor self, Tensor other, int shift) -> Tensor
   formula: (self ^ other >> shift) // 3 % 5
 
+- func: formulas::split(Tensor self, Tensor? bias=None) -> (Tensor, Tensor)
+  formula: (sqrt(self) + detach(self * self), self * self if bias is None else self * bias * bias)
+
 # Keywords, macros and the names that generated code uses.
 - func: formulas::delete(Tensor new, Tensor from, float lambda=0.5, int errno=2, bool math=True, str note="\"*/ \\\n#error {}", *, float NAN=3, Tensor where) -> Tensor
   formula: |

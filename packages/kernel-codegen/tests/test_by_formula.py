@@ -181,6 +181,39 @@ def test_gradients(ops, name, device):
     assert gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
 
+def split(x, bias=None):
+    return x.sqrt() + (x * x).detach(), x * x if bias is None else x * bias * bias
+
+
+@pytest.mark.parametrize("shape", [None, (2, 1)])
+def test_several_results_an_optional_tensor_and_detach(ops, shape, device):
+    inputs = [sample(*each, device=device).abs() for each in [(3,), shape] if each]
+    expected = torch.broadcast_tensors(*split(*inputs))
+    assert_close(ops.split(*inputs), expected)
+    assert_close(ops.split(*inputs, out=(inputs[0].new_empty(0), inputs[0].new_empty(0))), expected)
+    assert ops.split(*(x.to("meta") for x in inputs))[1].shape == expected[1].shape
+
+    def loss(operator):
+        return lambda *xs: torch.mul(*operator(*xs)).sum()
+
+    every = tuple(range(len(inputs)))
+    for transform in jacrev, jacfwd, hessian, lambda f, at: jacrev(jacrev(f, at), at):
+        assert_close(*(transform(loss(f), every)(*inputs) for f in (ops.split, split)))
+    # The root of a negative number has no part in the gradient of the other result.
+    x = inputs[0].neg().requires_grad_()
+    assert_close(*(torch.autograd.grad(f(x, *inputs[1:])[1].sum(), x) for f in (ops.split, split)))
+
+
+def test_a_recorded_call_runs_no_python_and_keeps_its_inputs_safe(ops):
+    x, gate = sample(3, requires_grad=True), sample(3)
+    y = ops.swiglu(x, gate)
+    assert type(y.grad_fn).__name__ == "CppFunction"
+    y.sum().backward(retain_graph=True)
+    gate.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_an_unused_derivative_that_is_nan_does_no_harm(ops):
     x = torch.tensor([-2.0, 3.0], dtype=torch.float64, requires_grad=True)
     three = torch.tensor(3.0, dtype=torch.float64)
@@ -288,6 +321,7 @@ class Mixed(torch.nn.Module):
     def forward(self, x, gate, counts):
         y = self.ops.swiglu(x * 2, gate, 0.5) + self.ops.wave(x)
         self.ops.axpy_(y, self.ops.gated(x, gate), alpha=3)
+        y = y + self.ops.split(x.abs())[1] * self.ops.split(x.abs(), gate)[0]
         return y.relu(), self.ops.mix(counts, counts + 1, 2), self.ops.above(0.5, y)
 
     @staticmethod

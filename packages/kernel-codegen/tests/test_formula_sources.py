@@ -33,6 +33,7 @@ FLOAT_FORMULAS = [
     "x // y + x % y",
     "logaddexp(abs(x), y)",
 ]
+SPECIAL = "erfinv(x) + digamma(y) + gammaincc(y, x)"
 INTEGER_FORMULAS = [
     "x * y - abs(x) + -y",
     "x // y + x % y",
@@ -61,10 +62,12 @@ def loops(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loops")
     entry = "- func: lib::f{}(Tensor x, Tensor y) -> Tensor\n  formula: {}\n"
     formulas = [*FLOAT_FORMULAS, *INTEGER_FORMULAS]
-    (folder / "ops.yaml").write_text("".join(entry.format(*pair) for pair in enumerate(formulas)))
-    kc.generate(folder / "ops.yaml", folder)
     cases = [(n, "float32" if n < len(FLOAT_FORMULAS) else "int8") for n in range(len(formulas))]
     cases += [(n, "int64") for n in range(len(FLOAT_FORMULAS), len(formulas))]
+    cases.append((len(formulas), "float64"))
+    formulas.append(SPECIAL)
+    (folder / "ops.yaml").write_text("".join(entry.format(*pair) for pair in enumerate(formulas)))
+    kc.generate(folder / "ops.yaml", folder)
     cases += [(formulas.index(text), "float64") for text in ("log(x)", "sin(x)", "power(x, y)")]
     source = folder / "lib/csrc/formulas_cpu.cpp"
     functions = "".join(HARNESS.format(name=f"f{n}_{dtype}") for n, dtype in cases)
@@ -99,10 +102,15 @@ def inputs_of(dtype):
 
 
 def test_printed_formulas_agree_with_numpy(loops):
+    special = pytest.importorskip("scipy.special")
     for (formula, dtype), loop in loops.items():
-        x, y = inputs_of(dtype)
+        x, y = (
+            np.linspace([0.01, 2], [0.99, 9], 50).T.copy()
+            if formula == SPECIAL
+            else inputs_of(dtype)
+        )
         with np.errstate(all="ignore"):
-            expected = eval(formula, vars(np) | {"x": x, "y": y})
+            expected = eval(formula, vars(special) | vars(np) | {"x": x, "y": y})
         result = np.empty_like(expected)
         operands = result, x, y
         strides = array_of(ctypes.c_int64, [a.itemsize for a in operands] + [0, 0, 0])

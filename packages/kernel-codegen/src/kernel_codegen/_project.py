@@ -21,7 +21,7 @@ _SHARED = (
 _FOR_GROUPS = ("_structured.py", "csrc/structured.h")
 _FOR_FORMULAS = (
     "_elementwise.py",
-    *(f"csrc/{name}.h" for name in ("cpu_loops", "elementwise", "loops", "scalars")),
+    *(f"csrc/{name}.h" for name in ("cpu_loops", "elementwise", "gradient", "loops", "scalars")),
     *(f"csrc/{name}.cuh" for name in ("cuda_loops", "narrow_floats")),
 )
 

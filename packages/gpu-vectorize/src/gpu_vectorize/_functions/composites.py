@@ -31,6 +31,16 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
     return op("fma", near.select(weight, weight - 1), end - start, near.select(start, end))
 
 
+@composite(takes_integers=True)
+def detach(x: Value) -> Value:
+    """`x`, which depends on nothing as far as autodiff can see."""
+    return x.builder.with_slopes(x, [], _no_slope)
+
+
+def _no_slope(*_: object) -> Value:
+    raise AssertionError("there is no input to take a slope along")
+
+
 def _sigmoid_slope(x: Value) -> Value:
     lesser = sigmoid(-abs(x))
     return lesser * (1 - lesser)

@@ -38,11 +38,12 @@ def native_sources(
 
         name = Namer(cpp_name)
         structs: dict[str, tuple[Order, ir.Kernel]] = {}
+        recorded = {id(f.orders[0]): f.orders[1] for f in formulas if len(f.orders) > 1}
         for order in (order for formula in formulas for order in formula.orders):
             stem = str(order.variants.functional.name).replace(".", "_").lstrip("_")
             names = {dtype: name(f"{stem}_{dtype}") for dtype, k in order.kernels.items() if k}
             structs |= {names[d]: (order, k) for d, k in order.kernels.items() if k}
-            statements += _registration(order, names)
+            statements += _registration(order, names, recorded.get(id(order)))
         files |= formula_sources(structs)
         includes.append("elementwise.h")
         declarations = "".join(f"struct {struct};\n" for struct in structs)
@@ -65,7 +66,9 @@ def native_sources(
     return files | {"library.cpp": "\n".join(lines)}
 
 
-def _registration(order: Order, structs: Mapping[str, str]) -> Iterator[str]:
+def _registration(
+    order: Order, structs: Mapping[str, str], backward: Order | None
+) -> Iterator[str]:
     schema = order.variants.functional
     roles = ", ".join(f"Role::{role}" for role in order.roles)
     yield f"  add_formula(library, {structured.variant_names(order.variants)}, {{"
@@ -79,4 +82,7 @@ def _registration(order: Order, structs: Mapping[str, str]) -> Iterator[str]:
         else:
             types = f"{given}, at::k{_SCALAR_TYPES[result]}"
             yield f"          overload<formulas::{structs[dtype]}>({types}),"
-    yield "      }});"
+    if backward:
+        yield f'      }},\n      .backward = "{backward.variants.functional.name.name}"}});'
+    else:
+        yield "      }});"

@@ -1,8 +1,8 @@
-"""PyTorch's names for what NumPy lacks."""
+"""PyTorch's and SciPy's names for what NumPy lacks."""
 
 from __future__ import annotations
 
-from gpu_vectorize._internal import functions
+from gpu_vectorize._internal import FORMULA_NAMES, functions
 
 
 def clamp(x: float, min: float | None = None, max: float | None = None) -> float:
@@ -14,4 +14,10 @@ def clamp(x: float, min: float | None = None, max: float | None = None) -> float
     return x
 
 
-ACTIVATIONS: dict[str, object] = {**functions.named_in("formula"), "clamp": clamp}
+# A name that `math` or NumPy has keeps its meaning there.
+_RECORDS = {**functions.FUNCTIONS, **functions.named_in("scipy")}
+ACTIVATIONS: dict[str, object] = {
+    **{name: function for name, function in _RECORDS.items() if name not in FORMULA_NAMES},
+    **functions.named_in("formula"),
+    "clamp": clamp,
+}

@@ -20,7 +20,6 @@ from itertools import count
 
 from gpu_vectorize._internal import ir, simplify
 from kernel_codegen._formulas.lowering import Order
-from kernel_codegen._schema.model import TENSOR
 
 _TYPES = {ir.boolean, ir.u8, ir.i8, ir.i16, ir.i32, ir.i64, ir.f32, ir.f64}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -60,14 +59,14 @@ def _quotient(a, b):
 
 def decomposable(order: Order) -> dict[str, ir.Kernel]:
     """The kernels that PyTorch's operators can express, by dtype. They have no loop or check."""
-    kernels = {dtype: simplify(kernel) for dtype, kernel in order.kernels.items() if kernel}
+    kernels = {dtype: simplify(k, keep_slopes=True) for dtype, k in order.kernels.items() if k}
     return {dtype: k for dtype, k in kernels.items() if all(map(_is_expressible, k.walk()))}
 
 
 def _is_expressible(op: ir.Op) -> bool:
     """PyTorch has the wider unsigned types, but can do little more than convert them."""
     is_typed = op.opcode == "cast" or all(x.type in _TYPES for x in (*op.operands, *op.results))
-    return is_typed and (op.opcode in _EXPRESSIONS or op.opcode in ("const", "if"))
+    return is_typed and (op.opcode in _EXPRESSIONS or op.opcode in ("const", "if", "slopes"))
 
 
 def decomposition_source(functions: Sequence[tuple[str, Order, ir.Kernel]]) -> str:
@@ -79,7 +78,9 @@ def _function(name: str, order: Order, kernel: ir.Kernel) -> str:
     names = {value: f"x{index}" for index, value in enumerate(kernel.arguments)}
     header = f"def {name}({', '.join(['scalar', *names.values()])}):"
     numbers = (
-        value for value, x in zip(kernel.arguments, order.operands, strict=True) if x.type != TENSOR
+        value
+        for value, x in zip(kernel.arguments, order.operands, strict=True)
+        if x.type.base != "Tensor"
     )
     lines = [f"{names[x]} = scalar({names[x]}, {_dtype(x)})" for x in numbers]
     serial = count()
@@ -104,6 +105,8 @@ def _definitions(block: ir.Block, names: dict[ir.Value, str]) -> Iterator[tuple[
         if op.opcode == "const":
             number = op.attribute if math.isfinite(op.attribute) else f"float('{op.attribute}')"
             yield op.result, f"scalar({number}, {dtype})"
+        elif op.opcode == "slopes":  # which has no inputs if it is `detach`
+            yield op.result, operands[0] if operands[1:] else f"{operands[0]}.detach()"
         else:
             template = _EXPRESSIONS[op.opcode]
             yield op.result, template.format(*operands, operands=", ".join(operands), dtype=dtype)

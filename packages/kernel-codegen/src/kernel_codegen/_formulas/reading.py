@@ -6,7 +6,7 @@ import ast
 import builtins
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from functools import partial
 
 from gpu_vectorize._internal import (
@@ -19,25 +19,33 @@ from gpu_vectorize._internal import (
 from kernel_codegen._formulas.activations import ACTIVATIONS
 from kernel_codegen._schema.dispatcher import with_python_names
 from kernel_codegen._schema.entries import Entry
-from kernel_codegen._schema.model import TENSOR, Schema
+from kernel_codegen._schema.model import TENSOR, Argument, Schema
 from kernel_codegen._schema.parser import BASE_TYPES, MAX_LENGTH
 from kernel_codegen._schema.problems import Problems, suggest
 
 # The types that a formula can read, each with its member of `runtime::Role`.
-ROLES = {"Tensor": "Tensor", "Scalar": "Scalar"} | dict.fromkeys(
+ROLES = {"Tensor": "Tensor", "Tensor?": "Optional", "Scalar": "Scalar"} | dict.fromkeys(
     ("float", "int", "SymInt", "bool"), "Number"
 )
 # With more, the second derivative's operands overflow the 4 KB of a CUDA kernel's parameters.
 MAX_TENSORS = MAX_NUMBERS = 16
+# A formula is compiled for each way to leave some optional tensors out.
+MAX_OPTIONAL, MAX_RESULTS = 4, 8
 
 _SCOPE = {**FORMULA_NAMES, **ACTIVATIONS}
-_FUNCTIONS = f"The functions are those of `math`, NumPy's ufuncs, and {', '.join(ACTIVATIONS)}."
+_FUNCTIONS = (
+    "The functions are those of `math`, NumPy's ufuncs, most of `scipy.special`, and PyTorch's "
+    "activations, such as `gelu`."
+)
 _EXPRESSION_KEYWORDS = {"and", "or", "not", "if", "else", "for", "in", "is"}
 _EXPRESSION_KEYWORDS |= {"False", "None", "True"}
 
 
 def read_formula(entry: Entry, problems: Problems) -> Function | None:
-    """The formula as a function of the tensors and numbers, or None after reporting mistakes."""
+    """The formula as a function, or None after reporting mistakes.
+
+    It takes the tensors and numbers, and then whether each optional tensor is given.
+    """
     errors = problems.errors
     for message, remedy in _unsuitable(entry.schema):
         problems.error(entry.line, "bad-variant", message, remedy)
@@ -56,6 +64,8 @@ def read_formula(entry: Entry, problems: Problems) -> Function | None:
     try:
         parse_formula(text, parameters)  # It checks that this is one expression.
         function = parse_source(f"lambda {', '.join(parameters)}: (\n{text}\n)", _SCOPE)
+        if optional := {argument.name for argument in arguments if is_optional(argument)}:
+            function = _with_flags(function, parameters, optional)
     except CompileError as error:
         report(error, entry, problems)
         return None
@@ -66,6 +76,26 @@ def read_formula(entry: Entry, problems: Problems) -> Function | None:
         argument.type.base in BASE_TYPES for argument in arguments
     )
     return function if is_sound and problems.errors == errors else None
+
+
+def is_optional(argument: Argument) -> bool:
+    return str(argument.type) == "Tensor?"
+
+
+def _with_flags(function: Function, parameters: Sequence[str], optional: Set[str]) -> Function:
+    """For `(x, bias)`, this is `lambda x0, x1, has1: f(x0, x1) if has1 else f(x0, None)`."""
+    names = [f"x{n}" for n in range(len(parameters))]
+    positions = [n for n, name in enumerate(parameters) if name in optional]
+
+    def choose(given: list[str], open_positions: Sequence[int]) -> str:
+        if not open_positions:
+            return f"f({', '.join(given)})"
+        n, *rest = open_positions
+        without = [*given[:n], "None", *given[n + 1 :]]
+        return f"({choose(given, rest)} if has{n} else {choose(without, rest)})"
+
+    header = ", ".join([*names, *(f"has{n}" for n in positions)])
+    return parse_source(f"lambda {header}: {choose(names, positions)}", {"f": function.target})
 
 
 def report(error: CompileError, entry: Entry, problems: Problems) -> None:
@@ -80,13 +110,22 @@ def _unsuitable(schema: Schema) -> Iterator[tuple[str, str]]:
     if schema.kind != "functional" or any(argument.alias for argument in schema.arguments):
         remedy = "Give only the functional variant. The in-place and out ones come with it."
         yield f"{schema.name} has a formula, but writes to an argument or aliases one", remedy
-    elif [(result.type, result.alias) for result in schema.returns] != [(TENSOR, "")]:
-        yield "a formula gives one new tensor", "End the schema with `-> Tensor`."
+    elif {(result.type, result.alias) for result in schema.returns} != {(TENSOR, "")}:
+        remedy = "End the schema with `-> Tensor`, or `-> (Tensor, Tensor)` for a tuple."
+        yield "a formula gives new tensors", remedy
     roles = [ROLES.get(str(argument.type)) for argument in schema.arguments]
     if all(a.type.base in BASE_TYPES and a.type != TENSOR for a in schema.arguments):
-        yield "a formula needs a tensor argument", "Start the arguments with `Tensor self`."
+        yield (
+            "a formula needs a tensor argument that is not optional",
+            "Start the arguments with `Tensor self`.",
+        )
     numbers = roles.count("Number") + roles.count("Scalar")
-    if roles.count("Tensor") > MAX_TENSORS or numbers > MAX_NUMBERS:
+    if roles.count("Optional") > MAX_OPTIONAL or len(schema.returns) > MAX_RESULTS:
+        message = f"a formula has at most {MAX_OPTIONAL} optional tensors and {MAX_RESULTS} results"
+        yield message, "Split the operator."
+    # A result counts as a tensor in the derivatives, which take its gradient.
+    tensors = roles.count("Tensor") + roles.count("Optional") + len(schema.returns[1:])
+    if tensors > MAX_TENSORS or numbers > MAX_NUMBERS:
         message = f"a formula takes at most {MAX_TENSORS} tensors and {MAX_NUMBERS} numbers"
         yield message, "Split the operator."
 
@@ -98,12 +137,13 @@ def _check_names(tree: ast.AST, entry: Entry, problems: Problems) -> None:
     arguments = {a.name: a for a in with_python_names(entry.schema.arguments)}
     nodes = list(ast.walk(tree))
     names = sorted((n for n in nodes if isinstance(n, ast.Name)), key=lambda n: n.col_offset)
-    known = {*arguments, *_SCOPE, "np", "math"}
+    known = {*arguments, *FORMULA_NAMES, "np", "math"}
     known.update(name.id for name in names if isinstance(name.ctx, ast.Store))
     known.update(node.arg for node in nodes if isinstance(node, ast.arg))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     for name in names:
-        if name.id not in known and not (name in called and hasattr(builtins, name.id)):
+        is_function = name.id in ACTIVATIONS or hasattr(builtins, name.id)
+        if name.id not in known and not (name in called and is_function):
             near = _SCOPE if name in called else arguments
             remedy = _FUNCTIONS if name in called else f"The arguments are {', '.join(arguments)}."
             message = f"the formula uses {name.id!r}, which is no argument and no math function"
@@ -114,7 +154,7 @@ def _check_names(tree: ast.AST, entry: Entry, problems: Problems) -> None:
         # A tensor is never ignored, since it takes part in broadcasting.
         is_read = key in used or type_.base == "Tensor"
         if is_read and str(type_) not in ROLES and type_.base in BASE_TYPES:
-            remedy = "A formula reads Tensor, Scalar, float, int and bool arguments."
+            remedy = "A formula reads Tensor, Scalar, float, int and bool arguments, and `Tensor?`."
             error("unsupported-type", f"a formula cannot take `{type_} {key}`", remedy)
         elif key not in used:
             message = f"the formula does not use {key!r}"

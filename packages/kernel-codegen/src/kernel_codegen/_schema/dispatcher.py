@@ -41,9 +41,10 @@ class Variants:
 
 
 def formula_variants(entry: Entry) -> Variants:
-    """A formula has an in-place variant if its first argument is a positional tensor."""
+    """A formula of one result has an in-place variant if it starts with a positional tensor."""
     first = entry.schema.arguments[:1]
     has_in_place = any(a.type == TENSOR and not a.keyword_only for a in first)
+    has_in_place &= len(entry.schema.returns) == 1
     return _variants(entry.schema, entry.name.overload if has_in_place else None)
 
 

@@ -18,6 +18,7 @@ from ._private import (
 from ._registration import Operator, lookup
 
 _NARROW = (torch.float16, torch.bfloat16)
+_OPTIONAL = "Optional[Tensor]"
 
 
 @dataclass(kw_only=True)
@@ -58,7 +59,7 @@ class Elementwise(Operator):
         op = rules.op
         self._register(library, rules, partial(self._fake, op))
         # `register_vmap` refuses keyword-only tensors. For those PyTorch loops over the batch.
-        if not any(a.kwarg_only and str(a.type) == "Tensor" for a in op._schema.arguments):
+        if not any(op._schema.arguments[at].kwarg_only for at in _tensor_slots(op)):
             torch.library.register_vmap(op, partial(self._vmap, op), lib=library)
         if self.decompositions:
             # In the usual table, a decomposition would also replace the fake rule, and make
@@ -90,6 +91,14 @@ class Elementwise(Operator):
         if (function := self.decompositions.get(_computed(common))) is None:
             return NotImplemented
         operands = [arguments[at] for at in self.operands]
+        stand_in = next(x for x in operands if isinstance(x, torch.Tensor))
+        declared = (op._schema.arguments[at].type for at in self.operands)
+        flags = [
+            x is not None
+            for x, kind in zip(operands, declared, strict=True)
+            if str(kind) == _OPTIONAL
+        ]
+        operands = [*(stand_in if x is None else x for x in operands), *flags]
         positions = _tensor_positions(operands)
         shape = torch.broadcast_shapes(*(operands[at].shape for at in positions))
         for at in positions:
@@ -142,40 +151,48 @@ class Elementwise(Operator):
 
 
 class _FirstOrder(Derivatives):
-    """The rules of `y = f(x...)`, from the operator `(g, x...) -> (g * df/dx)...`.
+    """The rules of `y... = f(x...)`, from the operator `(g..., x...) -> (g . df/dx)...`.
 
-    Autograd itself sums a gradient over the broadcast dimensions, and casts it.
+    With several results, a `g` may be None. Autograd itself sums a gradient over the broadcast
+    dimensions, and casts it.
     """
 
     def __init__(self, op: Any, backward: Any) -> None:
         super().__init__(op, "")
-        self._backward = backward
+        self._backward, self._slots = backward, _tensor_slots(op)
 
     def backward(self, grads: Tensors, arguments: list[Any], results: Tensors) -> list[Any]:
-        found = iter(as_tuple(self._backward(*_filled(grads), *arguments)))
-        return [next(found) if isinstance(x, torch.Tensor) else None for x in arguments]
+        found = dict(zip(self._slots, as_tuple(self._backward(*grads, *arguments)), strict=True))
+        return [None if x is None else found.get(at) for at, x in enumerate(arguments)]
 
     def jvp(self, tangents: list[Any], arguments: list[Any], results: Tensors) -> Tensors:
-        # The Jacobian is diagonal, so it is its own transpose.
-        terms = [
-            as_tuple(self._backward(tangents[at], *arguments))[number]
-            for number, at in enumerate(_tensor_positions(arguments))
-            if tangents[at] is not None
-        ]
-        return [reduce(torch.add, terms)]
+        # The Jacobian of one result by one argument is diagonal, so it is its own transpose.
+        count, found = len(self.op._schema.returns), []
+        for result in range(count):
+            terms = []
+            for number, at in enumerate(self._slots):
+                if tangents[at] is not None:
+                    grads = [tangents[at] if n == result else None for n in range(count)]
+                    terms.append(as_tuple(self._backward(*grads, *arguments))[number])
+            found.append(reduce(torch.add, terms))
+        return found
 
 
 class _SecondOrder(_FirstOrder):
-    """The rules of that operator, from `(c..., g, x...) -> (c . df/dx, (g * c . d2f/dx2)...)`."""
+    """That operator's rules, from `(c..., g..., x...) -> (c . df/dx..., g . c . d2f/dx2...)`."""
+
+    def backward(self, grads: Tensors, arguments: list[Any], results: Tensors) -> list[Any]:
+        return super().backward(_filled(grads), arguments, results)
 
     def jvp(self, tangents: list[Any], arguments: list[Any], results: Tensors) -> Tensors:
-        of_grad, *of_inputs = (tangents[at] for at in _tensor_positions(arguments))
+        count = len(self._slots) - len(self.op._schema.returns)
+        of_grads, of_inputs = tangents[:count], [tangents[at] for at in self._slots[count:]]
         parts = []
-        if of_grad is not None:
-            parts.append(as_tuple(self.op(of_grad, *arguments[1:])))
+        if any(tangent is not None for tangent in of_grads):
+            parts.append(as_tuple(self.op(*of_grads, *arguments[count:])))
         if any(tangent is not None for tangent in of_inputs):
             # The Hessian is symmetric, so it too is its own transpose.
-            parts.append(self._backward(*_filled(of_inputs), *arguments)[1:])
+            parts.append(self._backward(*_filled(of_inputs), *arguments)[count:])
         return [reduce(torch.add, terms) for terms in zip(*parts, strict=True)]
 
 
@@ -208,6 +225,12 @@ def _new(result: torch.Tensor, shape: torch.Size, others: Sequence[Any]) -> torc
         if is_whole and not any(result is x for x in others)
         else result.expand(shape).clone()
     )
+
+
+def _tensor_slots(op: Any) -> list[int]:
+    """The positions of the arguments that are tensors, or may be."""
+    declared = enumerate(op._schema.arguments)
+    return [at for at, argument in declared if str(argument.type) in ("Tensor", _OPTIONAL)]
 
 
 def _tensor_positions(arguments: list[Any]) -> list[int]:

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._functions import MathFunction, named_in
+from gpu_vectorize._functions import FUNCTIONS, MathFunction, named_in
 from gpu_vectorize._functions.loops.floats import fma
 from gpu_vectorize._ir import Builder, Type, bf16, boolean, c64, c128, f32, f64, i64, u64
 from gpu_vectorize._python.kinds import PYTHON_INTS, WEAK, storage
@@ -424,7 +424,7 @@ _PYTHON: dict[Any, Elementwise] = {
 # Each callable that works number by number, other than the ufuncs.
 ELEMENTWISE: dict[Any, Elementwise] = {
     **{python: _python(function, python) for python, function in _PYTHON.items()},
-    **{function: _of_formulas(function) for function in named_in("formula").values()},
+    **{function: _of_formulas(function) for function in FUNCTIONS.values()},
     pow: _python(modular_power),
     round: _round,
     **{python: _python(function, _if_small(python)) for python, function in COUNTING.items()},

@@ -179,7 +179,6 @@ void cpu_loop(const Rows& rows, const Number* numbers, Storage storage) {
   alignas(64) Output out[outputs][tile_size];
   Arrays<Formula> arrays;
   std::copy_n(numbers, Formula::numbers, arrays.numbers);
-  const bool is_in_place = std::count(rows.data + outputs, rows.data + operands, rows.data[0]);
 
   // Short rows share a tile.
   const int64_t rows_per_tile = std::max<int64_t>(1, tile_size / std::max<int64_t>(1, rows.length));
@@ -199,6 +198,7 @@ void cpu_loop(const Rows& rows, const Number* numbers, Storage storage) {
       }
       for (int k = 0; k < outputs; ++k) {
         const Tile tile = tile_of(k);
+        const bool is_in_place = std::count(rows.data + outputs, rows.data + operands, rows.data[k]);
         const bool is_direct = writer.is_direct(tile) && !is_in_place;
         arrays.out[k] = is_direct ? reinterpret_cast<Output*>(tile.data) : out[k];
       }

@@ -100,18 +100,25 @@ class Call {
   c10::SmallVector<at::Tensor, 4> results_;
 };
 
+inline bool has_tangent(const at::Tensor& tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
+
+inline void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                               Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset);
+  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+}
+
 // Derivatives are written in Python, under the key AutogradOther. Only a call that needs one, in
 // reverse or in forward mode, pays for going there.
 inline void autograd_gate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const bool records = c10::GradMode::is_enabled();
   const auto is_differentiated = [records](const at::Tensor& tensor) {
-    return (records && tensor.requires_grad()) || tensor._fw_grad(/*level=*/0).defined();
+    return (records && tensor.requires_grad()) || has_tangent(tensor);
   };
   if (any_tensor(torch::jit::last(*stack, op.schema().arguments().size()), is_differentiated)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::AutogradOther, *stack);
   }
-  const c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset);
-  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  run_below_autograd(op, keys, stack);
 }
 
 // Without this, a backward pass would not notice that a tensor it saved has been overwritten.
@@ -136,11 +143,17 @@ class Operator {
     std::string functional, in_place, out;
   };
 
-  Operator(torch::Library& library, int outputs, const Names& names)
+  static torch::CppFunction gate() {
+    return torch::CppFunction::makeFromBoxedFunction<autograd_gate>();
+  }
+
+  // `autograd` is the functional variant's kernel for that key.
+  Operator(torch::Library& library, int outputs, const Names& names,
+           torch::CppFunction autograd = gate())
       : library_(library), outputs_(outputs) {
-    add(Variant::Functional, names.functional);
-    add(Variant::InPlace, names.in_place);
-    add(Variant::Out, names.out);
+    add(Variant::Functional, names.functional, std::move(autograd));
+    add(Variant::InPlace, names.in_place, gate());
+    add(Variant::Out, names.out, gate());
   }
 
   Operator& on(c10::DispatchKey key, const Kernel& kernel) {
@@ -167,11 +180,11 @@ class Operator {
     int outputs;
   };
 
-  void add(Variant variant, const std::string& name) {
+  void add(Variant variant, const std::string& name, torch::CppFunction autograd) {
     using torch::CppFunction;
     if (name.empty()) return;
     variants_.emplace_back(variant, name);
-    impl(name, c10::DispatchKey::Autograd, CppFunction::makeFromBoxedFunction<autograd_gate>());
+    impl(name, c10::DispatchKey::Autograd, std::move(autograd));
     if (variant == Variant::Functional) return;
     impl(name, c10::DispatchKey::ADInplaceOrView,
          CppFunction::makeFromBoxedFunction<bump_versions>());

@@ -7,6 +7,7 @@
 #include <c10/core/DefaultDtype.h>
 
 #include "dispatch.h"
+#include "gradient.h"
 #include "loops.h"
 #include "stream.h"
 
@@ -29,12 +30,15 @@ Overload overload(at::ScalarType input, at::ScalarType result) {
 }
 
 // A `Scalar` takes part in type promotion. A `float`, `int` or `bool` is only a `Number`.
-enum class Role { Tensor, Scalar, Number, Unused };
+// The loop gets another tensor in the place of an `Optional` one that is None. After its numbers, it
+// gets whether each was given.
+enum class Role { Tensor, Optional, Scalar, Number, Unused };
 
 struct Elementwise {
   int outputs;
   std::vector<Role> roles;
   std::vector<Overload> overloads;
+  std::string backward = {};  // the operator for its gradients, if C++ is to record them
 
   void operator()(Call& call) const {
     const Plan plan = plan_for(call);
@@ -67,15 +71,24 @@ struct Elementwise {
     } else if (c10::isFloatingType(loop.result)) {
       plan.promised = c10::get_default_dtype_as_scalartype();
     }
+    const size_t required = std::find(roles.begin(), roles.end(), Role::Tensor) - roles.begin();
     for (size_t index = 0; index < roles.size(); ++index) {
-      if (roles[index] == Role::Tensor) {
-        plan.tensors.push_back(&call[index].toTensor());
+      if (roles[index] == Role::Tensor || roles[index] == Role::Optional) {
+        plan.tensors.push_back(&call[has_tensor(call, index) ? index : required].toTensor());
       } else if (roles[index] != Role::Unused) {
         const at::Scalar number = call[index].toScalar();
         plan.numbers.push_back({number.toDouble(), number.isFloatingPoint() ? 0 : number.toLong()});
       }
     }
+    for (size_t index = 0; index < roles.size(); ++index) {
+      if (roles[index] == Role::Optional) plan.numbers.push_back({0, has_tensor(call, index)});
+    }
     return plan;
+  }
+
+  bool has_tensor(const Call& call, size_t index) const {
+    if (roles[index] != Role::Optional) return roles[index] == Role::Tensor;
+    return call[index].isTensor() && call[index].toTensor().defined();
   }
 
   // One of the inputs, if they need no iterator, which would cost more than the loop.
@@ -132,7 +145,7 @@ struct Elementwise {
   at::ScalarType common_type(const Call& call) const {
     at::native::ResultTypeState state;
     for (size_t index = 0; index < roles.size(); ++index) {
-      if (roles[index] == Role::Tensor) {
+      if (has_tensor(call, index)) {
         state = at::native::update_result_type_state(call[index].toTensor(), state);
       } else if (roles[index] == Role::Scalar) {
         state = at::native::update_result_type_state(call[index].toScalar(), state);
@@ -188,7 +201,16 @@ struct Elementwise {
 
 inline void add_formula(torch::Library& library, const Operator::Names& names,
                         const Elementwise& kernel) {
-  Operator(library, kernel.outputs, names)
+  std::vector<size_t> tensors;
+  for (size_t index = 0; index < kernel.roles.size(); ++index) {
+    const Role role = kernel.roles[index];
+    if (role == Role::Tensor || role == Role::Optional) tensors.push_back(index);
+  }
+  auto autograd = kernel.backward.empty()
+                      ? Operator::gate()
+                      : torch::CppFunction::makeFromBoxedFunctor(
+                            std::make_unique<FormulaRecorder>(kernel.backward, tensors));
+  Operator(library, kernel.outputs, names, std::move(autograd))
       .on(c10::DispatchKey::CPU, kernel)
       .on(c10::DispatchKey::CUDA, kernel);
 }
