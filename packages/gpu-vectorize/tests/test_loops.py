@@ -91,6 +91,24 @@ def test_a_shared_loop_raises_its_first_error_and_adds_alike_on_any_threads():
         f(x)
 
 
+def test_loops_that_end_early():
+    source = """def f(a, level):
+        out = a.copy()
+        for i in range(1, len(out)):
+            x, j = out[i], i - 1
+            while j >= 0 and out[j] > x:
+                out[j + 1] = out[j]
+                j -= 1
+            out[j + 1] = x
+        for i in range(len(out)):
+            if out[i] > level: return out, i
+        return out, -1"""
+    f, x = from_source(source, signature="(n),()->(n),()"), RANDOM.permutation(1001)
+    assert "not optimized" not in f.inspect(x, 0, stage="plan")
+    assert_array_equal(f(x, 0)[0], np.arange(1001))
+    assert [f(x, level)[1] for level in (-1, 0, 1, 2, 3, 999, 1000)] == [0, 1, 2, 3, 4, 1000, -1]
+
+
 def test_a_matmul_reaches_the_microkernel():
     f = from_source("lambda a, b: (a @ b, a[0] @ b)", signature="(n,k),(k,m)->(n,m),(m)")
     for n, k, m in (131, 300, 277), (65, 4200, 70):
@@ -106,6 +124,9 @@ def test_a_matmul_reaches_the_microkernel():
         ("for i in range(1, len(a) - 1): s += a[i - 1] * b[i + 1]", 0),
         ("for i in range(len(a)): s += a[min(i + 1, len(a) - 1)] if i > 0 else b[i]", 0),
         ("for i in range(len(a)): s += a[i + 1]", 1),
+        ("j = len(a) - 2\n while j >= 0 and a[j] > 0: s += a[j + 1]; j -= 1", 0),
+        ("j = len(a) - 1\n while j >= 0 and a[j] > 0: s += a[j + 1]; j -= 1", 1),
+        ("j = len(a) - 1\n while j < 0 or a[j] > 0: s += b[j]; j -= 1", 2),
     ],
 )
 def test_only_the_checks_that_the_bounds_prove_are_removed(body, checks):

@@ -83,7 +83,27 @@ class _Prover(Copier):
             return [self._under(block, op.operands[0], block is first) for block in op.blocks]
         states = [self._form(x) for x in first.arguments]
         self._forms.update(zip(second.arguments, states, strict=True))
+        for slot, state in enumerate(states):
+            # A state that only rises or only falls is bounded by its start, in and after the loop.
+            if op.operands[slot].constant is None and (direction := self._direction(second, slot)):
+                for now in state, self._form(op.results[slot]):
+                    gained = now.plus(self._form(op.operands[slot]), -1)
+                    (atom,) = now.terms
+                    self._facts.append((atom, _number(0).plus(gained, direction)))
         return [self._under(first, None, True), self._under(second, first.results[0], True)]
+
+    def _direction(self, body: Block, slot: int) -> int:
+        """The sign of the constant that each iteration adds to an int64 of the state, or else 0."""
+        step = self._definitions.get(body.results[slot])
+        if not step or step.opcode not in ("add", "sub") or step.result.type != i64:
+            return 0
+        now, amount = step.operands
+        if now is not body.arguments[slot] or not amount.constant or not self._cannot_wrap(step):
+            return 0
+        return 1 if (amount.constant > 0) == (step.opcode == "add") else -1
+
+    def _cannot_wrap(self, op: Op) -> bool:
+        return Range.of(i64).holds(self._ranges.unwrapped(op))
 
     def _under(self, block: Block, condition: Value | None, truth: bool) -> Block:
         known = len(self._facts)
@@ -100,7 +120,7 @@ class _Prover(Copier):
     def _decide(self, op: Op) -> Value | None:
         """Note the form of an op on int64s, and give what replaces it, if anything does."""
         a, b = self._form(op.operands[0]), self._form(op.operands[-1])
-        if op.opcode in ("add", "sub", "mul") and Range.of(i64).holds(self._ranges.unwrapped(op)):
+        if op.opcode in ("add", "sub", "mul") and self._cannot_wrap(op):
             if op.opcode != "mul":
                 self._forms[op.result] = a.plus(b, 1 if op.opcode == "add" else -1)
             elif not (a.terms and b.terms):
@@ -140,6 +160,12 @@ class _Prover(Copier):
                 pending.append((op.operands[0], not holds))
             elif op.opcode == ("and" if holds else "or"):
                 pending += ((x, holds) for x in op.operands)
+            elif op.opcode == "if":
+                # As for `a and b`: if one side gives the other truth, the other side has run.
+                sides = [block.results[op.results.index(value)] for block in op.blocks]
+                for n, side in enumerate(sides):
+                    if side.constant is (not holds):
+                        pending += [(op.operands[0], n == 1), (sides[1 - n], holds)]
             elif op.opcode in _ORDERS and op.operands[0].declared == i64:
                 self._add_fact(self._slack(op, holds))
 

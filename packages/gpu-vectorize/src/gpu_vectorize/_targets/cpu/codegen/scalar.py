@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import Failure, Kernel, Op, Value
+from gpu_vectorize._ir import Block, Failure, Kernel, Op, Value
 from gpu_vectorize._ir.opcodes import ANY_ORDER, BRIEF, FAST, LIKE_FLOAT32, MATMUL, PARALLEL
 from gpu_vectorize._passes.extents import counted
 from gpu_vectorize._passes.loops.hoisting import is_index_arithmetic, parameters_of
@@ -29,7 +29,7 @@ from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._targets.llvm.emitter import ArrayRef
 from gpu_vectorize._targets.llvm.instructions import INSTRUCTIONS
-from gpu_vectorize._targets.llvm.values import I8, I32, I64
+from gpu_vectorize._targets.llvm.values import I1, I8, I32, I64
 from graph_protocol import captures
 
 _SHORT_BODY, _UNROLLED = 64, 4
@@ -162,7 +162,12 @@ class ScalarEmitter(SimdEmitter):
             exits.append((state, b.block))
             b.cbranch(holds, again := b.append_basic_block("do"), end)
             b.position_at_end(again)
-            state = self.block(body, test.arguments)
+            state = list(self.block(body, test.arguments))
+            for slot in _stop_flags(test):  # which makes a `break` one plain branch
+                exits.append(([*state[:slot], I1(1), *state[slot + 1 :]], b.block))
+                b.cbranch(state[slot], end, again := b.append_basic_block("on"))
+                b.position_at_end(again)
+                state[slot] = I1(0)
         assert self._countdown
         self._countdown.spend(_UNROLLED * (test.cost + body.cost))
         self.join(first, *self.jump(head, state))
@@ -285,6 +290,18 @@ class ScalarEmitter(SimdEmitter):
         )
         f.give()
         return f.function
+
+
+def _stop_flags(test: Block) -> list[int]:
+    """The slots of a loop's state that end it if they are true."""
+    definitions, pending, slots = test.definitions(), [*test.results], []
+    for value in pending if not test.effect else ():
+        op = definitions.get(value)
+        if op and op.opcode == "and":
+            pending += op.operands
+        elif op and op.opcode == "not" and op.operands[0] in test.arguments:
+            slots.append(test.arguments.index(op.operands[0]))
+    return slots
 
 
 def _fields(table: Word, kind: ll.Type, index: Word) -> Iterator[ll.Value]:
