@@ -31,8 +31,9 @@ from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import pooling
 
-# Below these, the transforms or the larger weights cost more than the products save.
-_FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 32
+# Below these, the transforms or the larger weights cost more than the products save. Near 16
+# pixels they cost a little more, but each threshold that ordinary images cross is one more plan.
+_FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 16
 # The transformed input and output are four times as large as these, and are both stored.
 _MOST_ELEMENTS = 1 << 22
 
