@@ -2,7 +2,6 @@
 
 import io
 import os
-import pickle
 import subprocess
 import sys
 import threading
@@ -236,8 +235,9 @@ def test_assigning_to_the_data_of_a_buffer_is_not_lost():
         assert_like_eager(fused, eager, randn(4), launches=False)
 
 
-SECOND_PROCESS = """
-import pickle, sys, torch
+PROCESS = """
+import pathlib, sys, torch, irloom
+from gpu_vectorize._runtime import executable
 from gpu_vectorize._targets.cpu.native import jit
 
 prepared = jit._compile
@@ -247,17 +247,21 @@ def counting(text, *rest):
     return prepared(text, *rest)
 
 jit._compile = counting
-with torch.no_grad():
-    pickle.load(sys.stdin.buffer)(torch.ones(20, 8))
+torch.set_grad_enabled(False)
+path, x = pathlib.Path(sys.argv[1]), torch.randn(20, 8)
+if path.exists():
+    torch.export.export = executable.compile_plan = None
+    fused, model = torch.load(path, weights_only=False)
+    torch.testing.assert_close(fused(x), model(x))
+else:
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.LayerNorm(8))
+    torch.save((irloom.fuse(model, (x,)), model), path)
 """
 
 
-def test_a_second_process_compiles_no_kernel(tmp_path):
-    saved = pickle.dumps(irloom.fuse(mlp(), (randn(20, 8),)))
+def test_a_second_process_neither_exports_nor_plans_nor_compiles(tmp_path):
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
-    command = [sys.executable, "-c", SECOND_PROCESS]
-    first, second = (
-        subprocess.check_output(command, input=saved, env=environment) for _ in range(2)
-    )
+    command = [sys.executable, "-W", "error:irloom ran", "-c", PROCESS, tmp_path / "fused.pt"]
+    first, second = (subprocess.check_output(command, env=environment) for _ in range(2))
     assert b"compiled" in first
     assert b"compiled" not in second

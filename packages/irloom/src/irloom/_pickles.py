@@ -9,7 +9,7 @@ VERSION = 1
 
 
 def load_fused_model(version: int, model: Any, *others: Any) -> Any:
-    """Version 1 has a module and `freeze`, or a saved program, its state dict and `freeze`."""
+    """Version 1 has a module, or a saved program and its state dict; `freeze`; and the programs."""
     _require_known("fused model", version)
     # It imports this module, and torch.
     capture = importlib.import_module("irloom._torch.capture.module")

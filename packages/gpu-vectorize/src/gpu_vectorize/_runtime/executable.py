@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import pickle
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +21,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from gpu_vectorize._runtime.arenas import HOST_ARENAS, Arenas
 from gpu_vectorize._runtime.cache import LruCache, planning_lock
 from gpu_vectorize._runtime.profiling import Stopwatch
+from gpu_vectorize._runtime.saved import SavedPlan, dump_plans
 from gpu_vectorize._runtime.weights import Weights
 from gpu_vectorize._tensor.ir.launches import Launch, Linked, Misspeculation
 from gpu_vectorize._tensor.ir.sizes import Ints, Size, SizeClass
@@ -72,6 +74,7 @@ class Executable(ABC, Generic[_Key, _Bound]):
         self.kernels: dict[FusedKernel, None] = {}  # an ordered set
         self._bound: LruCache[_Key, _Bound] = LruCache(_MOST_BOUND)
         self._classes: LruCache[_Class, Hashable] = LruCache(_MOST_CLASSES)
+        self._saved: list[SavedPlan] = []  # those of another process that no call has needed yet
 
     @abstractmethod
     def signature(self, key: _Key) -> Signature: ...
@@ -101,6 +104,18 @@ class Executable(ABC, Generic[_Key, _Bound]):
         """Those that have a plan, from the one that was used last."""
         return [each.sizes for each, _ in self._classes.items()]
 
+    def save(self) -> tuple[str, bytes]:
+        """Its plans, and the target that they are for."""
+        plans = [
+            SavedPlan.of(key, x.sizes, x.plan, x.interface) for x, key in self._classes.items()
+        ]
+        return repr(self.compiler.target), dump_plans([*plans, *self._saved][:_MOST_CLASSES])
+
+    def restore(self, target: str, plans: bytes) -> None:
+        """Take what the same program has saved, with this very source of the compiler."""
+        if target == repr(self.compiler.target):
+            self._saved = pickle.loads(plans)
+
     def _bind(self, signature: Signature, *, speculate: bool) -> tuple[BoundPlan, Any]:
         if (found := self._class_of(signature, speculate)) is None:
             with planning_lock():
@@ -127,15 +142,31 @@ class Executable(ABC, Generic[_Key, _Bound]):
         return sizes, plan, traced.interface(plan)
 
     def _compile(self, signature: Signature, speculate: bool) -> _Class:
-        start = time.perf_counter()
-        made = _Class(self, *self._plan(signature, speculate))
+        start, key = time.perf_counter(), (signature.kind, signature.names, speculate)
+        made = self._link_saved(key, signature.numbers)
+        if made is not None:
+            return made
+        made = self._add(key, *self._plan(signature, speculate))
         sizes, plan = made.sizes, made.plan
-        self.kernels.update(dict.fromkeys(plan.kernels))
-        self._classes.put(made, (signature.kind, signature.names, speculate))
         if _log.isEnabledFor(logging.INFO):
             seconds, guards = time.perf_counter() - start, ", ".join(map(str, sizes.guards))
             message = "planned %d launches in %.3f s, for %s"
             _log.info(message, len(plan.commands), seconds, guards or "fixed sizes")
+        return made
+
+    def _link_saved(self, key: Hashable, numbers: Ints) -> _Class | None:
+        for saved in self._saved:
+            if saved.key == key and membership(saved.sizes.guards)(numbers):
+                made = self._add(key, saved.sizes, saved.plan(self.compiler), saved.interface)
+                self._saved = [each for each in self._saved if each is not saved]
+                if made.admits(numbers):  # tiles for other threads may have narrowed the class
+                    return made
+        return None
+
+    def _add(self, key: Hashable, sizes: SizeClass, plan: Plan, interface: Any) -> _Class:
+        made = _Class(self, sizes, plan, interface)
+        self.kernels.update(dict.fromkeys(plan.kernels))
+        self._classes.put(made, key)
         return made
 
 
@@ -145,7 +176,7 @@ class _Class:
     def __init__(
         self, owner: Executable[Any, Any], sizes: SizeClass, plan: Plan, interface: Any
     ) -> None:
-        self.sizes, self.plan, self.arenas = sizes, plan, owner.arenas
+        self.sizes, self.plan, self.interface, self.arenas = sizes, plan, interface, owner.arenas
         self._target = owner.compiler.target
         self.linked = self._target.link(plan.commands, plan.arguments)
         self.prepared = owner.weights.for_plan(owner.compiler, plan.preparations)

@@ -87,6 +87,9 @@ class Weights:
     def __deepcopy__(self, memo: object) -> Weights:
         return self  # it tells weights apart by their identity
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weights, (self.inputs,)  # the arrays are prepared again
+
     def for_plan(self, compiler: Compiler, preparations: Sequence[Preparation]) -> PreparedArrays:
         recipes = [self._recipes.setdefault(x.key, _Recipe(compiler, x)) for x in preparations]
         self._users.add(arrays := PreparedArrays(self, preparations, recipes))

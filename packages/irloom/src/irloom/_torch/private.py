@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch._C._dynamo import guards
 from torch._decomp import decomposition_table, pre_autograd_decomposition_table
-from torch._ops import OpOverload
+from torch._ops import OperatorBase, OpOverload
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad, profiler
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = [
     "OpOverload",
+    "OperatorBase",
     "TorchDispatchMode",
     "decomposition_table",
     "pre_autograd_decomposition_table",
@@ -41,6 +42,7 @@ has_storage = torch._C._has_storage
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 # A graph module that writes its Python code only if it is run.
 lazy_module: Callable[[Any, fx.Graph], fx.GraphModule] = _LazyGraphModule
+write_code: Callable[[fx.GraphModule], None] = _LazyGraphModule.force_recompile
 # Within it, looking at a real tensor is no part of a trace.
 plain_tensors: Any = torch._C.DisableTorchFunction
 set_grad_enabled = torch._C._set_grad_enabled

@@ -4,4 +4,5 @@
 takes a call if the arguments have its `structure`, the sizes meet its `conditions` and the module's
 `state` is as it was. On a miss, and within the `budget`, `attempts` are made at `tracing` the call,
 with the sizes that `shapes` chooses to be dynamic. An exported `program` has just one graph.
+`saving` keeps the graphs and their plans in a pickle.
 """

@@ -45,6 +45,13 @@ class _Unfused(NamedTuple):
     failure: Failure | None = None
 
 
+class Programs(NamedTuple):
+    """What a saved model keeps of a cache."""
+
+    exports: list[Export]
+    history: History
+
+
 class ExportCache:
     """It holds no reference to its module, which each call passes in."""
 
@@ -62,6 +69,16 @@ class ExportCache:
         clone = ExportCache(copy.deepcopy(self.record, memo))
         clone._exports, clone._history = copy.deepcopy((self._exports, self._history), memo)
         return clone
+
+    def programs(self) -> Programs:
+        """Each graph is fused first, which leaves it no fake tensors that matter."""
+        exports = self._exports
+        for export in exports:
+            export.graph.fuse()
+        return Programs(exports, self._history)
+
+    def restore(self, programs: Programs) -> None:
+        self._exports, self._history = programs
 
     def call(
         self, module: Any, override: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -25,7 +25,7 @@ class CapturedGraph:
     """
 
     def __init__(self, module: fx.GraphModule, fuser: Fuser, frozen: Collection[fx.Node]) -> None:
-        self._module: fx.GraphModule | None = module
+        self._module, self._is_fused = module, False
         self._fuser, self._fusion = fuser, Fusion(fuser)
         for node in set(frozen) - written_inputs(module.graph) if frozen else ():
             node.meta[FROZEN] = True
@@ -34,16 +34,19 @@ class CapturedGraph:
     def __deepcopy__(self, memo: dict[int, Any]) -> CapturedGraph:
         return self  # it holds no weights
 
+    def __getstate__(self) -> dict[str, Any]:
+        self.fuse()
+        return vars(self) | {"forward": self._fuse_and_run}
+
     def fuse(self) -> None:
-        if self._module is None:
+        if self._is_fused:
             return
         with planning_lock(), progress("Choosing the regions to fuse"), collector_paused():
-            if self._module is None:  # another thread has done it
-                return
-            # A timeout may strike at any line, and must leave the graph whole for the next call.
-            fusion = Fusion(self._fuser)
-            self.forward = fusion.fuse(copied(self._module)).forward
-            self._fusion, self._module = fusion, None
+            if not self._is_fused:  # unless another thread has done it
+                # A timeout may strike at any line, and must leave the graph for the next call.
+                fusion = Fusion(self._fuser)
+                fused = fusion.fuse(copied(self._module))
+                self._module, self._fusion, self._is_fused = fused, fusion, True
 
     def compile(self) -> Fusion:
         """Have kernels for the sizes that were traced, unless a call has brought others."""
@@ -54,6 +57,8 @@ class CapturedGraph:
 
     def _fuse_and_run(self, *inputs: Any) -> Any:
         self.fuse()
+        private.write_code(self._module)
+        self.forward = self._module.forward
         return self.forward(*inputs)
 
 
@@ -98,6 +103,9 @@ class Recognizer:
         self._any_sizes = any_sizes
         # One attribute, so that no thread sees half of it.
         self._last: tuple[Callable[..., bool], bool, list[int]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
 
     def knows(self, tensors: Sequence[torch.Tensor]) -> bool:
         if self._last is None:

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from graph_protocol import InputError
 from irloom import _pickles
 from irloom._torch.aten import Unsupported
+from irloom._torch.capture import saving
 from irloom._torch.capture.program import FusedProgram
 from irloom._torch.capture.record import Record
 from irloom._torch.capture.shapes import given_shapes
@@ -120,9 +121,10 @@ class FusedModule(nn.Module):
         return clone
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Only the program is saved. It is fused again where it is loaded."""
+        """The graph is fused again where it is loaded, and its regions then find their plans."""
         torch.export.save(self._program.program(), file := io.BytesIO())
-        saved = file.getvalue(), self.state_dict(), _record(self).freeze
+        record = _record(self)
+        saved = file.getvalue(), self.state_dict(), record.freeze, saving.save(record.fuser)
         return _pickles.load_fused_model, (_pickles.VERSION, *saved)
 
 
@@ -157,13 +159,19 @@ def _generates(module: Any) -> bool:
 
 
 # Pickles without a version name these two functions.
-def _wrap(model: nn.Module, freeze: bool) -> FusedModule:
+def _wrap(model: nn.Module, freeze: bool, programs: bytes | None = None) -> FusedModule:
     module = model._irloom[0] if isinstance(model, Twin) else model
-    fused: FusedModule = Family(Record(freeze)).twin(module, (FusedModule,))
+    family = Family(Record(freeze))
+    family.restore(module, programs)
+    fused: FusedModule = family.twin(module, (FusedModule,))
     return fused
 
 
-def _load_program(saved: bytes, weights: Mapping[str, torch.Tensor], freeze: bool) -> FusedModule:
-    fused = fuse(torch.export.load(io.BytesIO(saved)), freeze=freeze)
+def _load_program(
+    saved: bytes, weights: Mapping[str, torch.Tensor], freeze: bool, programs: bytes | None = None
+) -> FusedModule:
+    record = Record(freeze)
+    record.fuser = saving.load(programs) or record.fuser
+    fused = FusedModule(FusedProgram(torch.export.load(io.BytesIO(saved)), record))
     fused.load_state_dict(weights, assign=True)
     return fused

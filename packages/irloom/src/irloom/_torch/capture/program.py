@@ -44,7 +44,7 @@ class FusedProgram:
         frozen = placeholders[: len(names)] if record.freeze else ()
         captured = CapturedGraph(fx.GraphModule(self.unlifted, graph), record.fuser, frozen)
         captured.compile()
-        self._forward, record.latest = captured.forward, captured
+        self._graph = record.latest = captured
 
     def program(self) -> ExportedProgram:
         """The program, with the weights that it has now."""
@@ -55,7 +55,7 @@ class FusedProgram:
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         leaves = self._signature.flatten(args, kwargs)
         if leaves is not None and (weights := self._admit(leaves, args, kwargs)) is not None:
-            return self._signature.pack(self._forward(*weights, *leaves))
+            return self._signature.pack(self._graph.forward(*weights, *leaves))
         given = [*(leaves or ()), *self.unlifted.parameters(), *self.unlifted.buffers()]
         self.record.note(obstacle(given) or "the inputs are unlike those that were exported")
         return self.unlifted(*args, **kwargs)

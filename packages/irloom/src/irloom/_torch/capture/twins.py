@@ -7,6 +7,7 @@ nothing in the module has been replaced.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -21,6 +22,7 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from irloom import _pickles
+from irloom._torch.capture import saving
 from irloom._torch.capture.cache import ExportCache
 from irloom._torch.capture.record import Record
 from irloom._torch.capture.state.parts import slots_of
@@ -55,6 +57,21 @@ class Family:
             object.__setattr__(twin, "__dict__", vars(module))
             object.__setattr__(twin, "_irloom", (module, cache, self))
         return twin
+
+    def save(self, root: nn.Module) -> bytes | None:
+        """The programs of a module and of those inside it."""
+        modules = {name: x for name, x in root.named_modules() if x in self.caches}
+        programs = {name: self.caches[x].programs() for name, x in modules.items()}
+        return saving.save((programs, self.record.fuser, self.record.latest))
+
+    def restore(self, root: nn.Module, saved: bytes | None) -> None:
+        if loaded := saving.load(saved):
+            programs, self.record.fuser, self.record.latest = loaded
+            for name, own in programs.items():
+                # A module that refers to its own twin is still empty while that is unpickled.
+                with contextlib.suppress(AttributeError):
+                    module = root.get_submodule(name)
+                    self.caches.setdefault(module, ExportCache(self.record)).restore(own)
 
 
 class _Calls(threading.local):
@@ -176,9 +193,9 @@ class Twin:
         return memo.get(id(self)) or self._copied(module, memo)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Only the module is saved. It is fused again where it is loaded."""
         module, _, family = self._irloom
-        return _pickles.load_fused_model, (_pickles.VERSION, module, family.record.freeze)
+        saved = module, family.record.freeze, family.save(module)
+        return _pickles.load_fused_model, (_pickles.VERSION, *saved)
 
     def _copied(self, module: nn.Module, memo: dict[int, Any]) -> Any:
         cache = copy.deepcopy(self._irloom[1], memo)

@@ -28,6 +28,7 @@ from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.signatures import Parameters, describe
 
 _Run = Callable[[Sequence[Any]], Any]
+_CPU = torch.device("cpu")
 
 
 class _Fixed:
@@ -43,6 +44,9 @@ class _Fixed:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Fixed) and self.specs == other.specs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Fixed, (self.specs,)  # a hash holds only in one process
 
 
 class _Context(NamedTuple):
@@ -73,7 +77,14 @@ class Planner:
         self.fallbacks: dict[str, None] = {}
         self.executables: dict[torch.device, _RegionExecutable] = {}
         examples = (x for node in eager.graph.nodes for x in tensors_in(example(node)))
-        self._device = next((x.device for x in examples), torch.device("cpu"))
+        self._device = next((x.device for x in examples), _CPU)
+        self._examples = [described(example(x)) for x in eager.graph.find_nodes(op="placeholder")]
+        self._saved: tuple[str, bytes] | None = None  # the plans of another process
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Of its plans, it keeps those for the CPU."""
+        saved = self.executables[_CPU].save() if _CPU in self.executables else self._saved
+        return vars(self) | {"executables": {}, "fallbacks": {}, "_saved": saved}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Planner:
         return self  # it holds no weights
@@ -92,13 +103,17 @@ class Planner:
         if device not in self.executables:
             if reason := devices.refusal(device):
                 return self.eagerly(reason)
-            self.executables.setdefault(device, _RegionExecutable(self, device))
+            executable = _RegionExecutable(self, device)
+            if self._saved:
+                with collector_paused():
+                    executable.restore(*self._saved)
+            self.executables.setdefault(device, executable)
         context = _Context(fixed, torch.is_grad_enabled(), torch.get_default_dtype())
         return self.executables[device].find((context, tuple(map(describe, varying))))
 
     def prepare(self) -> None:
         """Compile for the shapes that the graph was traced with, where they are known."""
-        specs = [described(example(x)) for x in self.eager.graph.find_nodes(op="placeholder")]
+        specs = self._examples
         if not self.executables and all(spec is not None for spec in specs):
             fixed = _Fixed([specs[n] for n in self.parameters.fixed])
             with torch.no_grad():
@@ -181,6 +196,9 @@ class FusedRegion(nn.Module):
         self.planner = planner
         self._fixed, self._varying = planner.parameters.fixed, planner.parameters.varying
         self._last = _Last(guards.never, _Fixed([]), guards.never, list)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedRegion, (self.planner,)
 
     def forward(self, *arguments: Any) -> Any:
         same_fixed, known, same_varying, run = self._last

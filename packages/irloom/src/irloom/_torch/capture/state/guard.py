@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from irloom._torch.capture.state.fingerprints import Fingerprint
 from irloom._torch.capture.state.patterns import (
     Composite,
     Constant,
@@ -276,6 +277,8 @@ class Binding:
 def _fits(pattern: Constant, value: Any) -> bool:
     if isinstance(pattern, Number) and pattern.is_input:
         return type(value) is type(pattern.value)
+    if type(pattern.value) is Fingerprint and pattern.value.matches(value):
+        pattern.value = value
     return is_same(value, pattern.value)
 
 
@@ -311,11 +314,11 @@ class StateGuard:
         roots: Sequence[tuple[Any, Pattern]],
         fetched: Sequence[Pattern] = (),
     ) -> None:
-        self._module, self._forward, self._roots, self.fetched = module, forward, roots, fetched
+        self.module, self.forward, self.roots, self.fetched = module, forward, roots, fetched
         self._bound: Bound | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> StateGuard:
-        return StateGuard(self._module, self._forward, self._roots, self.fetched)
+        return StateGuard(self.module, self.forward, self.roots, self.fetched)
 
     def check(self, module: Any, forward: Any) -> Bound | None:
         """Where a call finds what it needs, or None if the state is not as it was."""
@@ -334,7 +337,7 @@ class StateGuard:
         return Binding(self._all_roots(module, forward), is_thorough=True)
 
     def _all_roots(self, module: Any, forward: Any) -> list[tuple[Any, Pattern]]:
-        return [(module, self._module), (forward, self._forward), *self._roots]
+        return [(module, self.module), (forward, self.forward), *self.roots]
 
     def _bind(self, module: Any, forward: Any) -> Bound | None:
         try:

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import enum
 import functools
+import gc
 import logging
 import threading
 import types
@@ -94,6 +95,12 @@ def slots_of(kind: type) -> dict[str, Any]:
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     }
+
+
+def members_of(kind: type) -> dict[str, Any]:
+    """The dictionary behind the proxy that `vars` gives."""
+    members: dict[str, Any] = gc.get_referents(vars(kind))[0]
+    return members
 
 
 def slot_contents(slot: Any, x: Any) -> Any:

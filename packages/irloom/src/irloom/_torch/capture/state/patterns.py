@@ -58,12 +58,14 @@ class Table(Pattern):
 
     `keys` are all that it had. A key that it gains matters only if it is among `names`, those that
     the call may have looked for. If the table `is_closed`, the call went through all of its keys.
+    `owner` is the class whose members it has, if any.
     """
 
     keys: Collection[Any]
     names: Set[str]
     entries: dict[Any, Pattern] = field(default_factory=dict)
     is_closed: bool = False
+    owner: type | None = None
 
     def key_that_differs(self, table: dict[Any, Any]) -> Any:
         """A key whose coming or going would have been noticed, or None."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import gc
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -67,7 +66,6 @@ class Recorder:
         self.copied: set[Pattern] = set()
         self.roots: list[tuple[Any, Pattern]] = []  # reached without going through the module
         self.weights: dict[int, Weight] = {}
-        self.classes: dict[Pattern, type] = {}  # by the tables of their members
         self.live_code: set[types.CodeType] = set()
         self.protected: list[Pattern] = []  # the user's live containers and tables
         self.memoized: dict[Any, int] = {}  # functions under `lru_cache`, and their misses so far
@@ -253,9 +251,9 @@ class Recorder:
     def _open_class(self, kind: type) -> None:
         for base in kind.__mro__:
             if (author := author_of_class(base)) is not Author.RUNTIME:
-                (members,) = gc.get_referents(vars(base))  # the dictionary behind the proxy
+                members = parts.members_of(base)
                 table = self._root_table(members, base.__name__)
-                self.classes[table] = base
+                table.owner = base
                 self._open(table, author)
                 if author is Author.USER:  # code uses operators without naming their methods
                     special = [k for k, x in members.items() if _is_operator(k, x)]

@@ -278,7 +278,7 @@ class Watcher:
 
     def _restore_attribute(self, table: Pattern, name: str, old: Any) -> None:
         # A class caches its attributes, so its dictionary must not be written directly.
-        if kind := self._recorder.classes.get(table):
+        if isinstance(table, Table) and (kind := table.owner):
             if old is _ABSENT:
                 type.__delattr__(kind, name)
             else:
