@@ -12,7 +12,7 @@ import torch
 from torch import nn, randn
 
 import irloom
-from capture_checks import assert_fused_like, counting_exports, run_fused
+from capture_checks import assert_fused_like, counting_exports, counting_plans_run, run_fused
 from fuser_checks import Function, assert_like_eager, assert_same, fuse
 from irloom._torch.regions import region
 
@@ -82,6 +82,11 @@ def test_generate_gives_the_same_tokens_and_plans_nothing_for_each(decoder, monk
     # One for any prompt and one for any step, but an older torch treats a batch of one apart.
     assert export.call_count <= (2 if torch.__version__ >= "2.13" else 4)
     assert "aten::mm" not in events(lambda: fused.generate(**prompt, **options))
+
+    # A prompt and each step are one native call, which leaves no op between the layers.
+    with counting_plans_run() as runs:
+        fused.generate(**prompt, **options)
+    assert len(runs) == options["max_new_tokens"]
 
     monkeypatch.setattr(region, "trace", None)
     assert fused.generate(**prompt, **options | {"min_new_tokens": 8, "max_new_tokens": 8}).numel()

@@ -111,7 +111,8 @@ class _Writer:
     def _layout(self, position: int, x: torch.Tensor) -> str:
         name = f"values[{position}]"
         if position in self._any_gaps:
-            return f"{self._source.constant(is_row_major)}({name}.shape, {name}.stride())"
+            function = self._source.constant(is_row_major)
+            return f"{name}.is_contiguous() or {function}({name}.shape, {name}.stride())"
         if self._is_layout_exact:
             offset = self._expression(x.storage_offset())
             strides = self._tuple(x.stride())

@@ -27,8 +27,11 @@ class FrozenTensors:
 
     def fingerprint(self, arrays: Sequence[torch.Tensor]) -> Hashable:
         storages = map(id, map(torch.Tensor.untyped_storage, arrays))
-        counted = arrays if not any(map(torch.Tensor.is_inference, arrays)) else _counted(arrays)
-        return *storages, *map(torch.Tensor.data_ptr, arrays), *map(_VERSION, counted)
+        try:
+            versions = list(map(_VERSION, arrays))
+        except RuntimeError:  # an inference tensor has none
+            versions = list(map(_VERSION, _counted(arrays)))
+        return *storages, *map(torch.Tensor.data_ptr, arrays), *versions
 
     def source(self, array: torch.Tensor) -> Source:
         storage, address = array.untyped_storage(), array.data_ptr()

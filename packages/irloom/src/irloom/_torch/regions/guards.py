@@ -59,17 +59,22 @@ def _is_plain_memory(tensor: torch.Tensor) -> bool:
     )
 
 
-def guard(arguments: Sequence[Any]) -> Guard:
-    """A test that a later call has this one's types, layouts and numbers, and no obstacle."""
+def guard(arguments: Sequence[Any], *, any_sizes: bool = False) -> Guard:
+    """A test that a later call has this one's types, layouts and numbers, and no obstacle.
+
+    With `any_sizes`, the sizes, the strides and the numbers may be others.
+    """
+    likeness = private.likeness_but_for_sizes if any_sizes else private.likeness
+    summary: Callable[[Any], object] = type if any_sizes else repr
     firsts: dict[int, int] = {}  # where each tensor first stands, since the check takes it once
     repeats, others = [], []
     for i, argument in enumerate(arguments):
         if not isinstance(argument, torch.Tensor):
-            others.append((i, repr(argument)))
+            others.append((i, summary(argument)))
         elif (first := firsts.setdefault(id(argument), i)) != i:
             repeats.append((i, first))
     tensors = list(firsts.values())
-    check = private.likeness(*(arguments[i] for i in tensors))
+    check = likeness(*(arguments[i] for i in tensors))
     is_grad_enabled, count_modes = torch.is_grad_enabled, private.count_dispatch_modes
     grad, default = is_grad_enabled(), torch.get_default_dtype()
 
@@ -84,7 +89,7 @@ def guard(arguments: Sequence[Any]) -> Guard:
 
     def same_arguments(now: Sequence[Any]) -> bool:
         return (
-            all(repr(now[i]) == text for i, text in others)
+            all(summary(now[i]) == known for i, known in others)
             and all(now[i] is now[first] for i, first in repeats)
             and same_tensors([now[i] for i in tensors])
         )

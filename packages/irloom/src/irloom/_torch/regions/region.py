@@ -184,6 +184,7 @@ class _Last(NamedTuple):
 
     same_fixed: guards.Guard
     fixed: _Fixed
+    same_kinds: guards.Guard  # of the varying arguments, at any sizes
     same_varying: guards.Guard
     run: _Run
 
@@ -195,13 +196,13 @@ class FusedRegion(nn.Module):
         super().__init__()
         self.planner = planner
         self._fixed, self._varying = planner.parameters.fixed, planner.parameters.varying
-        self._last = _Last(guards.never, _Fixed([]), guards.never, list)
+        self._last = _Last(guards.never, _Fixed([]), guards.never, guards.never, list)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedRegion, (self.planner,)
 
     def forward(self, *arguments: Any) -> Any:
-        same_fixed, known, same_varying, run = self._last
+        same_fixed, known, same_kinds, same_varying, run = self._last
         if not self._varying:
             if is_alike := same_fixed(arguments):
                 return run(arguments)
@@ -214,12 +215,15 @@ class FusedRegion(nn.Module):
             )
             if (is_alike := same_fixed(fixed)) and same_varying(varying):
                 return run(arguments)
-        if reason := guards.obstacle(varying if is_alike else arguments):
-            return self.planner.eagerly(reason)(arguments)
+        # In a step of decoding only the sizes are new, and they make no obstacle.
+        if not (is_alike and same_kinds(varying)):
+            if reason := guards.obstacle(varying if is_alike else arguments):
+                return self.planner.eagerly(reason)(arguments)
+            same_kinds = guards.guard(varying, any_sizes=True)
         if not is_alike:
             same_fixed, known = guards.guard(fixed), _Fixed(fixed)
         run = self.planner.plan(known, varying)
-        vars(self)["_last"] = _Last(same_fixed, known, guards.guard(varying), run)
+        vars(self)["_last"] = _Last(same_fixed, known, same_kinds, guards.guard(varying), run)
         return run(arguments)
 
     # A region has no hooks, and looking for them costs as much as a small kernel.
