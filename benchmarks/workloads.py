@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import time
 
 import torch
 import transformers
@@ -47,11 +46,9 @@ def generation():
     def generate(run, given, count=NEW_TOKENS):
         return run.generate(**given, max_new_tokens=count, min_new_tokens=count, do_sample=False)
 
-    start = time.perf_counter()
     fused = irloom.fuse(model, example_kwargs=short)
     for given in (short, longer):
         generate(fused, given, 3)
-    warming = time.perf_counter() - start
     expected = generate(model, prompt)
     first = [harness.once(lambda run=run: generate(run, prompt)) for run in (model, fused)]
     assert torch.equal(generate(fused, prompt), expected)
@@ -67,7 +64,6 @@ def generation():
             "",
         ],
         row(f"{label}, again", calls, rounds=2, samples=1),
-        ["SmolLM2, exporting its graphs", "", harness.duration(warming), "", "", ""],
     ]
 
 
