@@ -19,8 +19,9 @@ USES_JITLINK = not _WINDOWS
 CODE_MODEL = "large" if _WINDOWS else "small"
 # The bits of C's `unsigned long`, in which Python gives a thread's identity.
 THREAD_ID_MASK = 0xFFFF_FFFF if _WINDOWS else -1
-# What LLVM calls of its own accord, and its linker does not find: here, to probe a large frame.
-IMPLICIT_IMPORTS = ("__chkstk",) if _WINDOWS else ()
+# What LLVM calls of its own accord, and its linker does not find: to probe a large frame, and in
+# the place of a loop that fills or copies.
+IMPLICIT_IMPORTS = ("__chkstk", "memcpy", "memmove", "memset") if _WINDOWS else ()
 
 _LIBRARIES = [ctypes.pythonapi, *map(ctypes.CDLL, ("ucrtbase", "kernel32", "ntdll") * _WINDOWS)]
 
