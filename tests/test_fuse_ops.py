@@ -43,8 +43,9 @@ ROWS = [name for name in POINTWISE + DECOMPOSED if name != "log_sigmoid_backward
 
 
 def overload(name):
-    packet, _, which = name.partition(".")
-    return getattr(getattr(aten, packet), which)
+    namespace, _, own = name.rpartition("::")
+    packet, _, which = own.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), which)
 
 
 def grid(dtype, turn=0, *, finite=False):
