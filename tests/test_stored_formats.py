@@ -88,6 +88,17 @@ def test_a_fused_model_from_a_later_release_is_refused():
         load_fused_model(2, None)
 
 
+def test_quantised_weights_open_and_are_saved_again_under_the_stable_loader():
+    weights = pickle.loads((STORED / "quantized_weights_v1.pickle").read_bytes())
+    saved, numbers = pickle.dumps(weights), torch.arange(64).reshape(2, 32)
+    assert b"irloom._torch" not in saved
+    scales = torch.tensor([[0.5], [2.0]])
+    for eight_bits, four_bits in weights, pickle.loads(saved):
+        assert isinstance(eight_bits, torch.nn.Parameter)
+        assert torch.equal(eight_bits, (numbers - 32) * scales)
+        assert torch.equal(four_bits, ((numbers % 16 - 8) * scales).T)
+
+
 def test_a_session_opens_and_is_saved_again_under_the_stable_loader():
     session = pickle.loads((STORED / "session_v1.pickle").read_bytes())
     saved, x = pickle.dumps(session), np.arange(-4, 12, dtype=np.float32).reshape(4, 4)
