@@ -108,6 +108,18 @@ def test_weights_are_saved_as_integers_and_rounded_as_they_are_loaded():
     assert error(before, model(x)) < ERRORS["int4"]
     with pytest.raises(RuntimeError, match="cannot change a quantised weight"):
         fused[0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="cannot change a quantised weight"):
+        fused[0].weight[3] = 0
+    with pytest.raises(RuntimeError, match="cannot hold an infinity or a NaN"):
+        fused[0].weight.copy_(torch.full((96, 70), torch.nan))
+    assert torch.equal(run(fused, x), before)
+
+
+def test_a_weight_takes_the_values_of_one_that_is_stored_transposed():
+    matrices, shape = torch.randn(2, 32, 32), torch.Size([32, 32])
+    target = QuantizedWeight(*round_weight(matrices[0], 8), shape, torch.float32, False)
+    source = QuantizedWeight(*round_weight(matrices[1].T, 8), shape, torch.float32, True)
+    assert error(target.copy_(source).dequantize(), matrices[1]) < ERRORS["int8"]
 
 
 def test_a_quantised_model_takes_another_dtype():

@@ -65,6 +65,8 @@ class QuantizedWeight(torch.Tensor):
         kwargs = kwargs or {}
         if (layer := _LAYERS.get(func)) and (result := layer(*args, **kwargs)) is not None:
             return result
+        if func is torch.Tensor.__setitem__ and isinstance(args[0], QuantizedWeight):
+            raise _read_only("An assignment")  # which would write to a copy in floats
         # Export records an op before it is dispatched, and a graph takes only plain tensors.
         if is_exporting() and _reads_elements(func):
             return _on_floats(func, args, kwargs)
@@ -84,9 +86,7 @@ class QuantizedWeight(torch.Tensor):
                 return first._with(lambda x: x.to(device, copy=True), dtype)
         if op._schema.is_mutable and isinstance(first, QuantizedWeight):
             if op is not aten.copy_.default:
-                raise RuntimeError(
-                    f"{op} cannot change a quantised weight. Quantise the model again"
-                )
+                raise _read_only(op)
             return first._assign(args[1])
         return _on_floats(op, args, kwargs)
 
@@ -94,17 +94,26 @@ class QuantizedWeight(torch.Tensor):
         parts = convert(self.codes), convert(self.scales)
         return QuantizedWeight(*parts, self.shape, dtype, self.is_transposed)
 
+    def _layout(self) -> tuple[Any, ...]:
+        return self.shape, self.codes.dtype, self.is_transposed
+
     def _assign(self, source: torch.Tensor) -> QuantizedWeight:
         """As `load_state_dict` does."""
-        if isinstance(source, QuantizedWeight) and source.codes.shape == self.codes.shape:
+        if isinstance(source, QuantizedWeight) and source._layout() == self._layout():
             parts = source.codes, source.scales
         else:
             matrix = source.expand(self.shape)
+            if not matrix.float().isfinite().all():
+                raise RuntimeError("a quantised weight cannot hold an infinity or a NaN")
             bits = 8 if self.codes.dtype == torch.int8 else 4
             parts = round_weight(matrix.T if self.is_transposed else matrix, bits)
         self.codes.copy_(parts[0])
         self.scales.copy_(parts[1])
         return self
+
+
+def _read_only(writer: object) -> RuntimeError:
+    return RuntimeError(f"{writer} cannot change a quantised weight. Quantise the model again")
 
 
 def _reads_elements(function: Any) -> bool:
