@@ -113,24 +113,39 @@ def test_bfloat16_is_summed_in_float32(data, rows, depth, columns):
     torch.testing.assert_close(actual.double(), exact, rtol=2**-8, atol=1e-4)
 
 
-@given(st.data(), st.sampled_from([2, 1]), SMALL, st.sampled_from([1, 1, 2, 6]))
-def test_convolution(data, rank, batch, groups):
+def draw_convolution(data):
+    """A convolution of any kind as a function, and an input, a weight and a bias for it."""
+    rank, groups = (data.draw(st.sampled_from(x)) for x in ([2, 1, 2, 3], [1, 1, 2, 6]))
+    transposed, is_last = data.draw(st.booleans()), rank == 2 and data.draw(st.booleans())
+
     def each(*choices):
         return data.draw(st.tuples(*[st.sampled_from(choices)] * rank))
 
-    kernel, options = each(3, 1, 2, 5), (each(1, 2, 3), each(1, 0, 2), each(1, 2), groups)
+    kernel, stride, padding, dilation = each(3, 1, 2, 5), each(1, 2, 3), each(1, 0, 2), each(1, 2)
+    extra = [data.draw(st.integers(0, step - 1)) * transposed for step in stride]
     inputs, outputs = (data.draw(st.sampled_from([3, 1, 1, 8, 17])) for _ in range(2))
-    x, weight = (
-        randn(batch, groups * inputs, *each(9, 12, 21)),
-        randn(groups * outputs, inputs, *kernel),
-    )
-    is_last = rank == 2 and data.draw(st.booleans())
+    space = each(9, 10) if rank == 3 else each(9, 12, 21)
+    x = randn(data.draw(SMALL), groups * inputs, *space)
+    channels = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
 
     def function(x, weight, bias):
         x = x.contiguous(memory_format=torch.channels_last) if is_last else x
-        return (F.conv1d, F.conv2d)[rank - 1](x, weight, bias, *options).relu()
+        options = stride, padding, dilation, transposed, extra, groups
+        return torch.convolution(x, weight, bias, *options)
 
-    check(data, function, x, weight, randn(groups * outputs), frozen=[1])
+    return function, x, randn(*channels, *kernel) / 4, randn(groups * outputs)
+
+
+@given(st.data())
+def test_convolution(data):
+    function, *inputs = draw_convolution(data)
+    check(data, lambda *x: function(*x).relu(), *inputs, frozen=[1])
+
+
+def test_a_transposed_convolution_spreads_a_nan_no_further_than_its_taps():
+    model, x = nn.ConvTranspose2d(4, 8, 3, 2, 1), randn(1, 4, 5, 6)
+    x[0, 0, 2, 2] = math.nan
+    assert_like_eager(irloom.fuse(model, (x,)), model, x)
 
 
 @pytest.mark.parametrize("batch", [1, 3])

@@ -3,6 +3,7 @@
 from irloom._torch.aten import (
     activations,
     arithmetic,
+    convolutions,
     indexing,
     movement,
     normalization,
@@ -20,7 +21,7 @@ from irloom._torch.aten.tracer import Trace, Tracer, aliases_in, op_name, trace
 
 __all__ = [
     "DTYPES", "RULES", "TYPES", "Alias", "DynamicFloat", "Rule", "Spec", "Storage", "Trace",
-    "Tracer", "Unsupported", "activations", "aliases_in", "arithmetic", "definition_of",
-    "functional", "indexing", "is_composite", "movement", "normalization", "op_name", "pooling",
-    "products", "quantized", "reductions", "rule_for", "trace", "views",
+    "Tracer", "Unsupported", "activations", "aliases_in", "arithmetic", "convolutions",
+    "definition_of", "functional", "indexing", "is_composite", "movement", "normalization",
+    "op_name", "pooling", "products", "quantized", "reductions", "rule_for", "trace", "views",
 ]  # fmt: skip

@@ -48,10 +48,14 @@ def _pools(pattern: str, ranks: Sequence[int] = (2, 3)) -> Callable[[Lowering], 
     return enter
 
 
+def for_each_axis(given: Sequence[int] | int, rank: int) -> list[int]:
+    """An option may have one number for all axes."""
+    return [*given] * (rank // len(given)) if isinstance(given, Sequence) else [given] * rank
+
+
 def sliding_windows(rank: int, arguments: Arguments) -> list[Window]:
     def each(name: str, default: Sequence[int]) -> Sequence[int]:
-        given = arguments.get(name) or default
-        return [*given] * (rank // len(given)) if isinstance(given, Sequence) else [given] * rank
+        return for_each_axis(arguments.get(name) or default, rank)
 
     kernel = each("kernel_size", [])
     options = kernel, each("stride", kernel), each("dilation", [1]), each("padding", [0])

@@ -1,4 +1,4 @@
-"""Matrix products, convolution and attention on the CPU.
+"""Matrix products and attention on the CPU.
 
 torch writes `matmul`, `einsum`, `linear` and their kin in terms of these.
 """
@@ -6,32 +6,28 @@ torch writes `matmul`, `einsum`, `linear` and their kin in terms of these.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from gpu_vectorize._internal import (
     Shape,
     ShapeError,
     Tensor,
     attention,
-    convolution,
     functions,
     host,
     ir,
     matmul,
     ops,
-    strides,
 )
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported
 from irloom._torch.aten.layouts import Arguments
-from irloom._torch.aten.pooling import sliding_windows
 from irloom._torch.aten.table import lowers
 
 LIBRARY_IS_BEST = "torch's tuned library does it best"
 OPTIONS = {"alone": True, "cpu_only": True}
 
 
-def _require_kernels(*operands: Tensor) -> None:
+def require_kernels(*operands: Tensor) -> None:
     """The microkernels sum in float32. Where the processor multiplies bfloat16, torch is faster."""
     if len({x.type for x in operands}) > 1:
         raise ShapeError("its operands have different dtypes")
@@ -47,7 +43,7 @@ def biased(x: Tensor, bias: Tensor | None, type_: ir.Type) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    _require_kernels(left, right)
+    require_kernels(left, right)
     return matmul(left, right)
 
 
@@ -86,48 +82,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return biased(ops.reshape(rows, (*x.shape[:-1], *weight.shape[:-1])), bias, x.type)
 
 
-def _convolution_layout(shape: Shape, arguments: Arguments) -> Shape:
-    """Eager adds any missing batch, and takes a 1-D input as a contiguous image of one row."""
-    x, weight = arguments["input"], arguments["weight"]
-    if x.ndim < weight.ndim:
-        return _convolution_layout((1, *shape), {"input": x.unsqueeze(0), "weight": weight})[1:]
-    if weight.ndim == 3 and layouts.looks_channels_last(weight.unsqueeze(2)):
-        return shape[1] * shape[2], 1, shape[1]
-    if weight.ndim == 4 and any(map(layouts.looks_channels_last, (x, weight))):
-        return strides.channels_last(shape)
-    return layouts.contiguous(shape, {})
-
-
-@lowers("convolution conv1d conv2d", layout=_convolution_layout, **OPTIONS)
-def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-    transposed: bool = False,
-) -> Tensor:
-    _require_kernels(x, weight)
-    rank = weight.ndim - 2
-    if transposed or rank > 2:
-        raise Unsupported(LIBRARY_IS_BEST)
-    if x.ndim < weight.ndim:
-        return _convolution(
-            x.unsqueeze(0), weight, bias, stride, padding, dilation, groups
-        ).squeeze(0)
-    options = {
-        "kernel_size": weight.shape[2:],
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-    }
-    windows = sliding_windows(rank, {"self": x, "ceil_mode": False, **options})
-    result = convolution.convolve(x, weight, windows, groups)
-    return biased(result, bias and ops.reshape(bias, (bias.size, *[1] * rank)), x.type)
-
-
 def _attention_layout(shape: Shape, arguments: Arguments) -> Shape:
     """torch's fused kernel lays its result out like the queries. It takes only the usual case."""
     query, key, value = (arguments[name] for name in ("query", "key", "value"))
@@ -152,7 +106,7 @@ def _attention(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    _require_kernels(query, key, value)
+    require_kernels(query, key, value)
     if dropout_p:
         raise Unsupported("it draws from torch's random stream")
     shape, scale = query.shape, 1 / math.sqrt(query.shape[-1]) if scale is None else scale

@@ -23,9 +23,10 @@ from gpu_vectorize._targets.cpu.lowering.panels import packed
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Window
 from gpu_vectorize._tensor.ir.sizes import Shape, is_static, same
-from gpu_vectorize._tensor.ir.strides import channels_last, merged_axes, row_major
+from gpu_vectorize._tensor.ir.strides import merged_axes, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import pooling
+from gpu_vectorize._tensor.library.convolution import with_channels_last
 
 _MOST_EXACT_TAPS = 2**24 // 255**2  # float32 holds a sum of so many 8-bit products exactly
 
@@ -129,12 +130,7 @@ def _filters(weight: Tensor, groups: int) -> Tensor:
 
 def _channels_last_windows(x: Tensor, windows: Sequence[Window], filler: Any = 0) -> Tensor:
     """The windows of `x`, over padded memory in which each pixel's channels are together."""
-    return pooling.sliding_windows(_channels_last(pooling.padded(x, windows, filler)), windows)
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    x = ops.in_memory(x)
-    return ops.copy(x, channels_last(x.shape)) if x.strides[1] != 1 and x.shape[1] > 1 else x
+    return pooling.sliding_windows(with_channels_last(pooling.padded(x, windows, filler)), windows)
 
 
 def _depthwise(
@@ -150,7 +146,7 @@ def _depthwise(
     if image and weights:
         x, zero = image.values, _number(image.zero_in(f32))
         weight = ops.map(lambda w, z: w.cast(f32) - z, weights.values, weights.zero_in(f32))
-    x = _channels_last(x).move_axis(1, -1)
+    x = with_channels_last(x).move_axis(1, -1)
     if len(windows) == 1:
         x, windows = x.unsqueeze(1), [Window(1, 1, 1, 0, 1), *windows]
     shape, taps = (x.shape[0], windows[0].count * windows[1].count, channels), weight.shape[2:]

@@ -1,0 +1,72 @@
+"""Convolutions on the CPU, in one to three dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpu_vectorize._internal import Shape, ShapeError, Tensor, Window, convolution, ops, strides
+from irloom._torch.aten import layouts
+from irloom._torch.aten.layouts import Arguments
+from irloom._torch.aten.pooling import for_each_axis, sliding_windows
+from irloom._torch.aten.products import OPTIONS, biased, require_kernels
+from irloom._torch.aten.table import lowers
+
+
+def _layout(shape: Shape, arguments: Arguments) -> Shape:
+    """Eager adds any missing batch, and takes a 1-D input as a contiguous image of one row."""
+    x, weight = arguments["input"], arguments["weight"]
+    if x.ndim < weight.ndim:
+        return _layout((1, *shape), {"input": x.unsqueeze(0), "weight": weight})[1:]
+    if len(shape) == 3 and layouts.looks_channels_last(weight.unsqueeze(2)):
+        return shape[1] * shape[2], 1, shape[1]
+    if len(shape) > 3 and any(map(layouts.looks_channels_last, (x, weight))):
+        return strides.channels_last(shape)
+    return layouts.contiguous(shape, {})
+
+
+def _windows(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> list[Window]:
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "ceil_mode": False}
+    return sliding_windows(weight.ndim - 2, {"self": x, "kernel_size": weight.shape[2:], **options})
+
+
+def _transposed_windows(x: Tensor, weight: Tensor, *options: Sequence[int]) -> list[Window]:
+    """The options are the stride, the padding, the dilation and the padding of the result."""
+    windows = []
+    for length, size, step, pad, dilation, extra in zip(
+        x.shape[2:], weight.shape[2:], *(for_each_axis(n, x.ndim - 2) for n in options), strict=True
+    ):
+        count = Window(size, step, dilation, pad, length).reach - 2 * pad + extra
+        if count < 1:
+            raise ShapeError(f"a padding of {pad} leaves nothing of a transposed convolution")
+        windows.append(Window(size, step, dilation, pad, count))
+    return windows
+
+
+@lowers("convolution conv1d conv2d conv3d", layout=_layout, **OPTIONS)
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    transposed: bool = False,
+    output_padding: Sequence[int] = (0,),
+) -> Tensor:
+    require_kernels(x, weight)
+    batch = x if x.ndim == weight.ndim else x.unsqueeze(0)
+    if transposed:
+        windows = _transposed_windows(batch, weight, stride, padding, dilation, output_padding)
+        result = convolution.convolve_transposed(batch, weight, windows, groups)
+    else:
+        windows = _windows(batch, weight, stride, padding, dilation)
+        result = convolution.convolve(batch, weight, windows, groups)
+    result = biased(result, bias and ops.reshape(bias, (bias.size, *[1] * len(windows))), x.type)
+    return result if batch is x else result.squeeze(0)
