@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from gpu_vectorize import CompileError, from_source
+from gpu_vectorize import CompileError, from_source, vectorize
+from gpu_vectorize._vectorize.calls.libraries import NUMPY
 
 # It shows the elements, their order in memory, and whether a later write to the source shows.
 PROBE = """
@@ -46,6 +47,66 @@ def test_a_result_is_laid_out_and_shared_as_in_numpy(expression):
     assert_agrees(PROBE.format(expression), "(3,24)")
 
 
+WEIGHED = "sum(v * i for i, v in enumerate({}))"
+LAYOUTS = {
+    "row-major": X,
+    "Fortran": np.asfortranarray(X),
+    "permuted": X.transpose(1, 0, 2),
+    "reversed": X[:, ::-1],
+    "with gaps": np.asfortranarray(X)[::-1, :, ::2],
+    "broadcast": np.broadcast_to(X[:, :1], X.shape),
+    "windows": np.lib.stride_tricks.sliding_window_view(X.reshape(4, 6), 5, axis=1),
+}
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        "np.nditer(x)", "np.nditer(x[:, :, ::3])", "x.ravel('K')", "x[:, :, 1].flatten('A')",
+        "np.nditer(x.reshape((2, -1), order='A'))", "np.nditer(np.copy(x))",
+        "np.nditer(x.copy('A'))", "np.nditer(x * 2)", "np.nditer(x.sum(1) + x.argmax(1))",
+    ],
+)  # fmt: skip
+def test_an_arguments_layout_counts_as_in_numpy(items):
+    source = f"lambda x: {WEIGHED.format(items)}"
+    f, expected = from_source(source, signature="(a,b,c)->()"), eval(source, {"np": np})
+    assert {name: f(x) for name, x in LAYOUTS.items()} == {
+        name: expected(x) for name, x in LAYOUTS.items()
+    }
+
+
+def test_an_arguments_layout_decides_what_is_a_view_and_passes_through_a_loop():
+    source = f"""
+def f(x):
+    y = x
+    for _ in range(len(x)):
+        y = y + 1
+    z = x * 2
+    z.reshape(-1)[1] = 100
+    return z.sum() + {WEIGHED.format("np.nditer(y)")}
+"""
+    exec(source, scope := {"np": np})
+    f = from_source(source, signature="(n,m)->()")
+    for rows in X, np.asfortranarray(X):
+        assert f(rows).tolist() == [*map(scope["f"], rows)]
+
+
+def test_the_layout_of_an_excluded_or_a_global_array_counts_too():
+    table = np.asfortranarray(X[0])[::-1]
+
+    def f(k, excluded):
+        pairs = enumerate(zip(np.nditer(table), np.nditer(excluded), strict=True))
+        return k * sum(i * (a + b / 8) for i, (a, b) in pairs)
+
+    assert vectorize(f, excluded={1})(2.0, table.T) == f(2.0, table.T)
+
+
+def test_one_kernel_serves_all_layouts_where_they_cannot_count():
+    f = from_source("lambda x: (x * 2).sum() + x.flatten()[1]", signature="(a,b,c)->()")
+    routines = {f._specializer.prepare(NUMPY, [x], ())[0] for x in LAYOUTS.values()}
+    assert len(routines) == 1
+
+
 @pytest.mark.parametrize(
     "statements",
     [
@@ -73,7 +134,7 @@ def test_an_array_with_no_axes_that_has_one_name_takes_no_memory():
 
 def test_an_order_that_only_the_run_decides_is_never_guessed():
     source = "lambda x, k: sum(v * i for i, v in enumerate(np.nditer(x if k else x.T)))"
-    with pytest.raises(NotImplementedError, match="give nditer an order"):
+    with pytest.raises(NotImplementedError, match="give the order C or F"):
         from_source(source, signature="(n,m),()->()")(X, [1, 0])
 
 

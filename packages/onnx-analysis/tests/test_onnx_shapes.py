@@ -301,3 +301,10 @@ def test_scales_are_float32_in_old_opsets_too(op, opset):
     proto = samples.parse(text, opset)
     (y,) = samples.run(proto, **samples.ones_for(proto))
     assert oa.analyze(oa.load(proto)).outputs[0].shape == y.shape == (1, 4, 7, 13)
+
+
+@pytest.mark.parametrize("dims", ["", "[3]", "[2,3]"])
+def test_nonzero_has_a_row_for_each_axis_and_one_for_a_scalar(dims):
+    proto = samples.parse(f"g (float{dims} x) => (y) {{ y = NonZero(x) }}")
+    (y,) = samples.run(proto, **samples.ones_for(proto))
+    assert oa.analyze(oa.load(proto)).outputs[0].shape[0] == len(y)

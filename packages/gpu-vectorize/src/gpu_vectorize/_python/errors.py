@@ -70,6 +70,10 @@ class ShapeError(CompileError):
     """The shape of a result depends on values. It may compile once those are constants."""
 
 
+class LayoutNeeded(Exception):
+    """A result may depend on how an argument lies in memory, and its kind does not say."""
+
+
 class Outgrown(MemoryError):
     """A kernel needs more room along an axis of a buffer. The message is the axis's label."""
 

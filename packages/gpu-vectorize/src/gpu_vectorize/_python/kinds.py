@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -31,8 +32,52 @@ class Constant:
     value: Any
 
 
+@dataclass(frozen=True)
+class Strided:
+    """An array whose layout is known: `order` lists its axes from the outermost in memory.
+
+    An axis's stride is its `factor` times the span of the axes inside it. So it is 1 where there is
+    no gap, 2 for a gap of any size, negative if the axis is reversed, and 0 if it is broadcast.
+    Arrays of all shapes then share a few kinds. If the axes `overlap`, the factors are the strides.
+    """
+
+    declared: ArrayType
+    order: tuple[int, ...]
+    factors: tuple[int, ...]
+    overlap: bool = False
+
+    @classmethod
+    def row_major(cls, declared: ArrayType) -> Strided:
+        return cls(declared, tuple(range(declared.ndim)), (1,) * declared.ndim)
+
+    @classmethod
+    def of(cls, declared: ArrayType, shape: Sequence[int], strides: Sequence[int]) -> Strided:
+        """The kind of an array with these strides, in bytes."""
+        if 0 in shape:
+            return cls.row_major(declared)
+        itemsize = declared.element.itemsize
+        moving = [axis for axis, size in enumerate(shape) if size != 1]
+        order = list(range(declared.ndim))
+        for place, axis in zip(moving, sorted(moving, key=lambda n: -abs(strides[n])), strict=True):
+            order[place] = axis
+        factors, span, reach = [1] * declared.ndim, itemsize, 0
+        for axis in reversed(order):
+            if axis not in moving:
+                continue
+            stride = abs(strides[axis])
+            if stride == 0:
+                factors[axis] = 0
+                continue
+            if stride <= reach:
+                return cls(declared, tuple(order), tuple(int(n) // itemsize for n in strides), True)
+            factor = 1 if stride == span else 2
+            factors[axis] = -factor if strides[axis] < 0 else factor
+            span, reach = stride * shape[axis], reach + stride * (shape[axis] - 1)
+        return cls(declared, tuple(order), tuple(factors))
+
+
 Kind: TypeAlias = Type | Weak
-ArgumentKind: TypeAlias = Kind | ArrayType | Constant
+ArgumentKind: TypeAlias = Kind | ArrayType | Strided | Constant
 
 _DEFAULTS = {bool: boolean, int: i64, float: f64, complex: c128}
 WEAK = {type_: Weak(python) for python, type_ in _DEFAULTS.items()} | {u64: Weak(int, True)}

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 from gpu_vectorize._ir import ArrayType, Kernel, Type, f64
 from gpu_vectorize._passes.random_streams import add_stream
 from gpu_vectorize._python.arrays.array import Array, allocate, as_output, from_parameter
+from gpu_vectorize._python.arrays.strides import layout_of
 from gpu_vectorize._python.control.buffers import Buffer, UnknownShape
 from gpu_vectorize._python.control.context import Context, Unreachable
 from gpu_vectorize._python.control.facts import Facts
@@ -20,7 +21,7 @@ from gpu_vectorize._python.control.guards import Guards
 from gpu_vectorize._python.control.values import options_of
 from gpu_vectorize._python.errors import CompileError, Place, ShapeError
 from gpu_vectorize._python.functions import Definition, Function, innermost, is_users
-from gpu_vectorize._python.kinds import ArgumentKind, Constant
+from gpu_vectorize._python.kinds import ArgumentKind, Constant, Strided
 from gpu_vectorize._python.library.table import adopt
 from gpu_vectorize._python.source import FLATTEN, TOO_DEEP, syntax_of
 from gpu_vectorize._python.syntax.frame import as_results, call
@@ -65,7 +66,10 @@ def translate(
     output_dims: Sequence[Dims] | None = None,
     fastmath: bool = False,
 ) -> Translation:
-    """Translate one call. A signature names the core dimensions of each argument and output."""
+    """Translate one call. A signature names the core dimensions of each argument and output.
+
+    This raises `LayoutNeeded` if the arrays' kinds must be `Strided`.
+    """
 
     def attempt(context: Context) -> Translation:
         return _attempt(context, function, args, kwargs, otypes, input_dims, output_dims)
@@ -78,7 +82,7 @@ def written_arguments(function: Function, args: Sequence[ArgumentKind]) -> set[i
     written: set[int] = set()
 
     def watched(context: Context, position: int, kind: ArgumentKind) -> Any:
-        x = _argument(context, kind, "")
+        x = _argument(context, Strided.row_major(kind) if isinstance(kind, ArrayType) else kind, "")
         return replace(x, write=lambda *_: written.add(position)) if isinstance(x, Array) else x
 
     def attempt(context: Context) -> None:
@@ -180,7 +184,11 @@ def _argument(context: Context, kind: ArgumentKind, name: str) -> Any:
     if isinstance(kind, Constant):
         return adopt(context, kind.value)
     if isinstance(kind, ArrayType):
+        context.knows_layouts = False
         return from_parameter(context, context.parameter(kind, name), kind)
+    if isinstance(kind, Strided):
+        array = from_parameter(context, context.parameter(kind.declared, name), kind.declared)
+        return replace(array, known_layout=layout_of(context, array.shape, kind))
     number = Scalar.of(context.parameter(storage(kind), name), weak=isinstance(kind, Weak))
     return replace(number, must_fit=ANY_TYPE)
 

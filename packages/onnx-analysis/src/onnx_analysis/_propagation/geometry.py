@@ -254,6 +254,11 @@ def _prelu(step: Step) -> list[Fact]:
     return [shaped(step.shape(0) if is_per_channel else broadcast(step.shape(0), step.shape(1)))]
 
 
+def _nonzero(step: Step) -> list[Fact]:
+    """A scalar counts as a vector, as in NumPy 1. ONNX gives its result no rows."""
+    return [shaped((max(len(step.shape(0)), 1), None))]
+
+
 RULES: dict[str, ShapeRule] = {
     "Conv": convolution,
     "ConvInteger": partial(convolution, bias=None),
@@ -266,6 +271,7 @@ RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow"], _window),
     "Attention": _attention,
     "Einsum": _einsum,
+    "NonZero": _nonzero,
     "Pad": _pad,
     "PRelu": _prelu,
     "Slice": _slice,

@@ -23,6 +23,7 @@ from gpu_vectorize._python.control.context import Context, Flag, Unreachable
 from gpu_vectorize._python.control.guards import same
 from gpu_vectorize._python.control.hazards import Temporary
 from gpu_vectorize._python.control.values import Composite, definite, flag_of, noun, unboxed, unify
+from gpu_vectorize._python.kinds import Strided
 from gpu_vectorize._python.ufuncs import (
     Numeric,
     Scalar,
@@ -246,6 +247,10 @@ def from_table(table: np.ndarray[Any, Any]) -> Array:
     if table.size > MAX_TABLE:
         reason = f"a global array may have {MAX_TABLE:,} elements, and this has {table.size:,}"
         raise Unsupported(reason, "Pass it as an argument, and name that in `excluded`.")
+    kind = Strided.of(ArrayType(type_, table.ndim, shared=True), table.shape, table.strides)
+    strides = tuple(stride // table.itemsize for stride in table.strides)
+    is_dense = set(kind.factors) == {1} and not kind.overlap
+    layout, table = Layout(kind.order, None if is_dense else strides), table.copy()
     stored = u8 if type_ == boolean else f32 if type_.is_narrow_float else type_.part
     parts = [table.real, table.imag] if type_.kind == "complex" else [table]
     columns = [part.ravel().tolist() or [0] for part in parts]
@@ -259,8 +264,7 @@ def from_table(table: np.ndarray[Any, Any]) -> Array:
         (at,) = index_values(context, [position])
         return Scalar(type_, tuple(context.lookup(c, at, stored).cast(type_.part) for c in columns))
 
-    order = sorted(range(table.ndim), key=lambda axis: -abs(table.strides[axis]))
-    return Array(type_, table.shape, (), read, _read_only, known_layout=Layout(tuple(order)))
+    return Array(type_, table.shape, (), read, _read_only, known_layout=layout)
 
 
 def view(

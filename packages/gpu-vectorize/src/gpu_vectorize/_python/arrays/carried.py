@@ -20,8 +20,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpu_vectorize._ir import Type, Value
+from gpu_vectorize._ir import Value
 from gpu_vectorize._python.arrays.array import Array, assign, growing_like, resized, stored_copy
+from gpu_vectorize._python.arrays.strides import Layout
 from gpu_vectorize._python.control.branches import (
     Exit,
     ExitKind,
@@ -98,7 +99,9 @@ class _Carrier:
                     self._outer[Token(f"{name} {n}")] = option
         for name in self.names:
             if form := context.facts.carried[site, name]:
-                self._own[name] = growing_like(context, *form)
+                type_, order = form
+                empty = growing_like(context, type_, len(order))
+                self._own[name] = replace(empty, known_layout=Layout(order))
 
     def _token(self, x: Any) -> Token | None:
         return next((token for token, outer in self._outer.items() if outer is x), None)
@@ -191,10 +194,10 @@ class _Carrier:
 
     def _widen(self, name: str, array: Array) -> None:
         known = self._context.facts.carried
-        type_, ndim = known[self._site, name] or (array.type, array.ndim)
-        if ndim != array.ndim:
+        type_, order = known[self._site, name] or (array.type, array.layout.order)
+        if len(order) != array.ndim:
             raise Unsupported(f"`{name}` has a different number of dimensions on each iteration")
-        form: tuple[Type, int] = storage(promote([type_, array.type])), ndim
+        form = storage(promote([type_, array.type])), order
         if form != known[self._site, name]:
             known[self._site, name] = form
             raise Unsupported(f"`{name}` needs a buffer of its own")  # the next attempt has one

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -27,9 +27,16 @@ from gpu_vectorize._python.arrays.array import (
 )
 from gpu_vectorize._python.arrays.indexing import subscript
 from gpu_vectorize._python.arrays.sequences import integer
-from gpu_vectorize._python.arrays.strides import Layout, is_contiguous, named_order
+from gpu_vectorize._python.arrays.strides import (
+    Layout,
+    is_contiguous,
+    new_layout,
+    order_letter,
+    strides_of,
+)
 from gpu_vectorize._python.arrays.temporaries import made_at
 from gpu_vectorize._python.arrays.zero_dimensional import as_vector, new_array, sites_of
+from gpu_vectorize._python.control.branches import choose
 from gpu_vectorize._python.control.context import Context, Flag
 from gpu_vectorize._python.control.values import constant_flag, noun
 from gpu_vectorize._python.ufuncs import (
@@ -72,8 +79,18 @@ def astype(context: Context, x: Any, dtype: Any, /) -> Any:
 
 def view_or_copy(context: Context, is_view: Flag, view: Array, copy: Array) -> Array:
     """The one that NumPy would give. Its strides may leave that to the run."""
-    if not (isinstance(is_view, Value) and view.can_change):
-        return view if is_view is True else copy
+    if not isinstance(is_view, Value):
+        return view if is_view else copy
+    if not view.can_change:  # so only its strides tell it from the copy
+        if view.layout.strides is None:
+            return copy
+        strides = choose(
+            context,
+            is_view,
+            lambda: view.layout.strides,
+            lambda: strides_of(context, copy.shape, copy.layout),
+        )
+        return replace(copy, known_layout=Layout(view.layout.order, strides))
     watched = made_at(context, copy, (context.site, "copy"))
     return Array.one_of(context, [(is_view, view), (context.negate(is_view), watched)])
 
@@ -105,7 +122,7 @@ def _array(
             result = new_array(context, result)
         else:
             like = object if isinstance(object, Array) else result
-            layout = Layout(named_order(order, like.shape, like.layout))
+            layout = new_layout(context, order, like.shape, like.shape, like.layout)
             result = replace(result, known_layout=layout)
             if isinstance(object, Array):
                 result = replace(
@@ -116,9 +133,11 @@ def _array(
 
 
 def _has_order(context: Context, array: Array, order: Any) -> Flag:
-    axes = named_order(order, array.shape, array.layout)
-    if order.upper() in "AK":
+    letter = order_letter(order)
+    if letter in "AK":
         return True
+    context.require_layouts()
+    axes = range(array.ndim)[:: 1 if letter == "C" else -1]
     shape = [array.shape[axis] for axis in axes]
     return is_contiguous(context, shape, array.layout.transposed(axes))
 
@@ -145,7 +164,7 @@ def _copy_method(context: Context, a: Any, /, order: Any = "C") -> Any:
     return _astype(context, a, type_of(a), order or "C")
 
 
-def _new(context: Context, type_: Type, shape: Any, order: Sequence[int], fill_value: Any) -> Any:
+def _new(context: Context, type_: Type, shape: Any, layout: Layout, fill_value: Any) -> Any:
     if not shape:
         number = as_operand(context, 0 if fill_value is None else fill_value)
         if not is_numeric(number):
@@ -154,7 +173,7 @@ def _new(context: Context, type_: Type, shape: Any, order: Sequence[int], fill_v
     array = allocate(context, type_, shape)
     if fill_value is not None:
         assign(context, array, as_operand(context, fill_value))
-    return replace(array, known_layout=Layout(tuple(order)))
+    return replace(array, known_layout=layout)
 
 
 def _sizes(context: Context, shape: Any) -> list[Numeric]:
@@ -166,8 +185,10 @@ def _full(
 ) -> Any:
     sizes = _sizes(context, shape)
     type_ = type_of(as_array(context, fill_value)) if dtype is None else type_from(dtype)
-    axes = named_order(order or "C", sizes, Layout.row_major(len(sizes)), "CF")
-    return _new(context, type_, sizes, axes, fill_value)
+    layout = new_layout(
+        context, order_letter(order or "C", "CF"), sizes, sizes, Layout.row_major(len(sizes))
+    )
+    return _new(context, type_, sizes, layout, fill_value)
 
 
 def _full_like(
@@ -184,7 +205,7 @@ def _full_like(
     is_alike = isinstance(a, Array) and a.ndim == len(sizes)
     like = (a.shape, a.layout) if is_alike else (sizes, Layout.row_major(len(sizes)))
     type_ = type_of(a) if dtype is None else type_from(dtype)
-    return _new(context, type_, sizes, named_order(order or "K", *like), fill_value)
+    return _new(context, type_, sizes, new_layout(context, order or "K", sizes, *like), fill_value)
 
 
 def _filled(value: int | None) -> Callable[..., Any]:

@@ -357,14 +357,14 @@ def select(context: Context, array: Array, parts: Sequence[Any]) -> Any:
 
 def _selected_layout(context: Context, array: Array, parts: Sequence[Any]) -> Layout | None:
     cuts = [part for part in parts if part is not None]
-    # For no gaps, only the first axis that remains may be cut, and none strided or reversed.
-    inner = [
-        *itertools.dropwhile(lambda cut: is_numeric(cut[0]), zip(cuts, array.shape, strict=True))
-    ]
-    if array.layout.is_row_major(array.shape) and all(
+    # For no gaps, only the outermost axis that remains may be cut, and none strided or reversed.
+    nested = ((cuts[axis], array.shape[axis]) for axis in array.layout.order)
+    inner = itertools.dropwhile(lambda cut: is_numeric(cut[0]), nested)
+    is_dense = array.layout.strides is None and all(
         isinstance(part, tuple) and same(part[1], 1) and (n == 0 or same(part[2], size))
         for n, (part, size) in enumerate(inner)
-    ):
+    )
+    if is_dense and array.layout.is_row_major(array.shape):
         return None
     old_axes = iter(enumerate(strides_of(context, array.shape, array.layout)))
     depths: list[int] = []
@@ -374,4 +374,8 @@ def _selected_layout(context: Context, array: Array, parts: Sequence[Any]) -> La
         if not is_numeric(part):
             depths.append(-1 if axis is None else array.layout.order.index(axis))
             strides.append(0 if part is None else times(context, stride, part[1]))
-    return Layout(tuple(sorted(range(len(depths)), key=depths.__getitem__)), tuple(strides))
+    known = [-abs(stride) for stride in strides if isinstance(stride, int) and stride]
+    if len(known) == len(strides) and not is_dense:  # a step may reorder axes that overlap
+        depths = known
+    order = tuple(sorted(range(len(depths)), key=depths.__getitem__))
+    return Layout(order, None if is_dense else tuple(strides))

@@ -1,7 +1,7 @@
 """How NumPy would lay out an array, which tells a view from a copy and decides the order "K".
 
-This is only a model: a kernel's own memory is always row-major, and so, to the model, is each
-argument. Strides count elements, and are computed at run time only where a program can tell.
+This is only a model: a kernel's own memory is always row-major, and an argument is read
+where it lies. Strides count elements, and are computed at run time only where a program can tell.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from gpu_vectorize._python.control.branches import choose
 from gpu_vectorize._python.control.context import Context, Flag
 from gpu_vectorize._python.control.guards import same
 from gpu_vectorize._python.control.values import flag_of
+from gpu_vectorize._python.kinds import Strided
 from gpu_vectorize._python.ufuncs import Numeric, Unsupported, operate
 
 Shape = Sequence[Numeric]
@@ -55,15 +56,56 @@ def strides_of(context: Context, shape: Shape, layout: Layout) -> tuple[Numeric,
     return tuple(strides)
 
 
-def named_order(order: Any, shape: Shape, layout: Layout, allowed: str = "CFAK") -> tuple[int, ...]:
-    """The axes from the outermost, as NumPy's `order` argument asks for an array like this one."""
+def layout_of(context: Context, shape: Shape, kind: Strided) -> Layout:
+    """The layout of an argument."""
+    if kind.overlap:
+        return Layout(kind.order, kind.factors)
+    if set(kind.factors) == {1}:
+        return Layout(kind.order)
+    strides: list[Numeric] = [0] * len(shape)
+    span: Numeric = 1
+    for axis in reversed(kind.order):
+        if factor := kind.factors[axis]:
+            strides[axis] = times(context, span, factor)
+            span = times(context, times(context, span, abs(factor)), shape[axis])
+    return Layout(kind.order, tuple(strides))
+
+
+def order_letter(order: Any, allowed: str = "CFAK") -> str:
+    """NumPy's `order` argument, in upper case."""
     if not (isinstance(order, str) and len(order) == 1 and order.upper() in allowed):
         raise Unsupported(f"`order` must be one of {', '.join(map(repr, allowed))}")
-    rows = tuple(range(len(shape)))
-    is_fortran = layout.transposed(rows[::-1]).is_row_major(shape[::-1])
-    if order.upper() == "A":
-        return rows[::-1] if is_fortran and not layout.is_row_major(shape) else rows
-    return {"C": rows, "F": rows[::-1], "K": layout.order}[order.upper()]
+    return order.upper()
+
+
+def is_fortran(context: Context, shape: Shape, layout: Layout) -> Flag:
+    """Whether the order "A" means "F"."""
+    if layout.is_row_major(shape):
+        return False
+    transposed = layout.transposed(range(len(shape))[::-1])
+    return is_contiguous(context, shape[::-1], transposed)
+
+
+def new_layout(
+    context: Context, order: Any, shape: Shape, like_shape: Shape, like: Layout
+) -> Layout:
+    """That of a new array, as NumPy's `order` argument asks for one like this."""
+    letter, rows = order_letter(order), Layout.row_major(len(shape))
+    columns = Layout(rows.order[::-1])
+    if letter == "K":  # which sorts the axes by stride, so those that are broadcast go innermost
+        still = (axis for axis, stride in enumerate(like.strides or ()) if same(stride, 0))
+        broadcast = [axis for axis in still if not same(like_shape[axis], 1)]
+        return Layout((*(axis for axis in like.order if axis not in broadcast), *broadcast))
+    flag = is_fortran(context, like_shape, like) if letter == "A" else letter == "F"
+    if isinstance(flag, bool):
+        return columns if flag else rows
+    strides = choose(
+        context,
+        flag,
+        lambda: strides_of(context, shape, columns),
+        lambda: strides_of(context, shape, rows),
+    )
+    return Layout(rows.order, strides)
 
 
 def common_order(operands: Sequence[tuple[Shape, Layout]], ndim: int) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from gpu_vectorize._ir.types import Declared
 from gpu_vectorize._python.control.facts import Facts
 from gpu_vectorize._python.control.guards import Guards
 from gpu_vectorize._python.control.hazards import Hazards
+from gpu_vectorize._python.errors import LayoutNeeded
 from gpu_vectorize._python.source import FLATTEN, TOO_DEEP
 from gpu_vectorize._python.ufuncs import NUMPY_RULES, TypeRules, Unsupported
 
@@ -49,6 +50,7 @@ class Context(Builder):
         self.line = ""  # the file and line of the statement in progress
         self.narrowings = 0  # how often a Python int has taken a type that it may not fit
         self.draws = 0  # how many random draws have been translated
+        self.knows_layouts = True  # of all the arguments
         self.depth = 0  # of the blocks around the code in progress
         self._work = 0
 
@@ -67,6 +69,11 @@ class Context(Builder):
         if self._work > MAX_WORK:
             reason = f"this function is too large: over {MAX_WORK:,} steps with its calls inlined"
             raise Unsupported(reason, "Use loops for repeated code, or split the function.")
+
+    def require_layouts(self) -> None:
+        """Call this before a layout decides anything but another layout."""
+        if not self.knows_layouts:
+            raise LayoutNeeded
 
     def emit(
         self,

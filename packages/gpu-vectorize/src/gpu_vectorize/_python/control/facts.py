@@ -19,9 +19,9 @@ class Facts:
     lists: dict[Hashable, CommonKind] = field(default_factory=dict)
     resized: set[Hashable] = field(default_factory=set)
     # Each loop and variable in which an array passes to the next iteration; see `carried`. If an
-    # iteration makes the array, this has its type and number of dimensions. A `shared` one has an
-    # alias.
-    carried: dict[Hashable, tuple[Type, int] | None] = field(default_factory=dict)
+    # iteration makes the array, this has its type and the order of its axes in memory. A `shared`
+    # one has an alias.
+    carried: dict[Hashable, tuple[Type, tuple[int, ...]] | None] = field(default_factory=dict)
     shared: set[Hashable] = field(default_factory=set)
 
     def copy(self) -> Facts:

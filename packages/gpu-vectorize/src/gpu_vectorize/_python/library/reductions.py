@@ -45,7 +45,7 @@ from gpu_vectorize._python.arrays.constructors import (
 )
 from gpu_vectorize._python.arrays.indexing import subscript
 from gpu_vectorize._python.arrays.sequences import Slice, less
-from gpu_vectorize._python.arrays.strides import Layout, equal
+from gpu_vectorize._python.arrays.strides import Layout, common_order, equal
 from gpu_vectorize._python.control.context import Context
 from gpu_vectorize._python.control.values import constant_flag
 from gpu_vectorize._python.library.views import flat
@@ -98,7 +98,10 @@ def _lane(array: Array, axis: int, others: Indices) -> Array:
 
 
 def _reduction(
-    whole: Callable[..., Numeric], *allowed: str, needs_elements: bool = False
+    whole: Callable[..., Numeric],
+    *allowed: str,
+    needs_elements: bool = False,
+    keeps_order: bool = True,
 ) -> Callable[..., Any]:
     """A reduction of a whole array, with NumPy's `axis` and `keepdims`."""
 
@@ -121,8 +124,9 @@ def _reduction(
             result = _tabulate(
                 context, shape, lambda at: whole(context, _lane(array, n, at), **named)
             )
-            if shape:
-                order = tuple(each - (each > n) for each in array.layout.order if each != n)
+            if shape and keeps_order:
+                walked = common_order([(array.shape, array.layout)], array.ndim)
+                order = tuple(each - (each > n) for each in walked if each != n)
                 result = replace(result, known_layout=Layout(order))
             kept = (Slice(None, None, None),) * n + (None,) * bool(shape_of(context, a))
         return subscript(context, result, kept) if constant_flag(keepdims, "keepdims") else result
@@ -232,7 +236,7 @@ def _position(better: str) -> Callable[..., Any]:
         zero = convert(context, 0, i64)
         return sweep(context, array.shape, [_first(context, array), zero, zero], step)[1]
 
-    return _reduction(whole, needs_elements=True)
+    return _reduction(whole, needs_elements=True, keeps_order=False)
 
 
 def _logical(name: str, start: bool) -> Callable[..., Any]:

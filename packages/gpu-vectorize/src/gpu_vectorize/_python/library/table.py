@@ -73,7 +73,7 @@ def adopt(context: Context, x: Any) -> Any:
     if id(x) not in context.adopted:
         adopted: Any
         if isinstance(x, np.ndarray):
-            adopted = from_table(x.copy("K")) if x.ndim else x[()]
+            adopted = from_table(x) if x.ndim else x[()]
             context.guards.array(x)
         elif isinstance(x, list | set | frozenset | tuple):
             items = x if isinstance(x, tuple) else context.guards.contents(x)

@@ -44,12 +44,15 @@ from gpu_vectorize._python.arrays.strides import (
     Layout,
     Shape,
     can_reshape,
+    common_order,
     equal,
     is_contiguous,
-    named_order,
+    is_fortran,
+    order_letter,
     strides_of,
     times,
 )
+from gpu_vectorize._python.arrays.temporaries import made_at
 from gpu_vectorize._python.arrays.zero_dimensional import require_memory
 from gpu_vectorize._python.control.branches import choose
 from gpu_vectorize._python.control.context import Context
@@ -103,38 +106,60 @@ def flat(context: Context, a: Any) -> Array:
     return replace(_as_line(context, a), is_flat=True)
 
 
-def _in_order(context: Context, a: Any, order: Any, allowed: str = "CFAK") -> Array:
-    """The view whose row-major order is the one that is named."""
+def _in_order(context: Context, a: Any, letter: str, arrange: Callable[[Array, bool], Any]) -> Any:
+    """`arrange(view, is_transposed)`, for the view whose row-major order is the one named."""
     array = at_least_vector(context, a)
-    return _permuted(array, named_order(order or "C", array.shape, array.layout, allowed))
+    if letter in "AK":
+        context.require_layouts()
+    if letter == "K":
+        array = _permuted(array, common_order([(array.shape, array.layout)], array.ndim))
+        if array.layout.strides:
+            _require_sorted_strides(context, array.shape, array.layout.strides)
+        return arrange(array, False)
+    flag = is_fortran(context, array.shape, array.layout) if letter == "A" else letter == "F"
+    if isinstance(flag, bool):
+        return arrange(transpose(context, array) if flag else array, flag)
+    options = []
+    for is_transposed, when in (False, context.negate(flag)), (True, flag):
+        with context.within(is_transposed):
+            made = arrange(transpose(context, array) if is_transposed else array, is_transposed)
+            options.append((when, made_at(context, made, context.site)))
+    return Array.one_of(context, options)
 
 
 def _flatten(context: Context, a: Any, /, order: Any = "C") -> Array:
-    return lazy_copy(_as_line(context, _in_order(context, a, order)))
+    line = _in_order(context, a, order_letter(order or "C"), lambda x, _: _as_line(context, x))
+    return lazy_copy(line)
 
 
 def _ravel(context: Context, a: Any, order: Any = "C") -> Any:
-    array = _in_order(context, a, order)
-    line = replace(_as_line(context, array), known_layout=None, is_flat=False)
-    is_view = is_contiguous(context, array.shape, array.layout)
-    return view_or_copy(context, is_view, line, lazy_copy(line))
+    def ravelled(array: Array, _: bool) -> Array:
+        line = replace(_as_line(context, array), known_layout=None, is_flat=False)
+        is_view = is_contiguous(context, array.shape, array.layout)
+        return view_or_copy(context, is_view, line, lazy_copy(line))
+
+    context.require_layouts()
+    return _in_order(context, a, order_letter(order or "C"), ravelled)
 
 
 def _reshape(context: Context, a: Any, /, *given: Any, shape: Any = None, order: Any = "C") -> Any:
     if shape is None and not given:
         raise Unsupported("`reshape` needs a shape")
     sizes, total = _sizes(context, given if shape is None else [shape]), size_of(context, a)
-    sizes = _with_unknown_size(context, sizes, total)
-    original = at_least_vector(context, a)
-    array = _in_order(context, original, order, "CFA")
+    sizes, letter = _with_unknown_size(context, sizes, total), order_letter(order or "C", "CFA")
     if not sizes:
-        return subscript(context, _as_line(context, array), (0, ...))
-    is_fortran = array is not original or (order or "C").upper() == "F"
-    sizes = sizes[::-1] if is_fortran else sizes
-    reshaped = _reshaped(array, sizes, _reshaped_layout(context, array, sizes))
-    is_view = can_reshape(context, array.shape, array.layout, sizes)
-    result = view_or_copy(context, is_view, reshaped, lazy_copy(reshaped))
-    return transpose(context, result) if is_fortran else result
+        return subscript(context, _as_line(context, a), (0, ...))
+
+    def reshaped(array: Array, is_transposed: bool) -> Any:
+        new = sizes[::-1] if is_transposed else sizes
+        result = _reshaped(array, new, _reshaped_layout(context, array, new))
+        is_view = can_reshape(context, array.shape, array.layout, new)
+        copy = replace(lazy_copy(result), known_layout=None)
+        result = view_or_copy(context, is_view, result, copy)
+        return transpose(context, result) if is_transposed else result
+
+    context.require_layouts()
+    return _in_order(context, a, letter, reshaped)
 
 
 def _with_unknown_size(context: Context, sizes: list[Numeric], total: Numeric) -> list[Numeric]:
@@ -251,13 +276,16 @@ def _nditer(context: Context, op: Any, /, *, order: Any = "K") -> Items:
     """In the order "K", an axis that runs backwards through memory is taken from its end."""
     if type(op) is tuple or isinstance(op, ListDisplay):
         raise Unsupported("`nditer` takes one array here", "Use `zip` of each array's `flat`.")
-    array = _in_order(context, op, order)
-    if order.upper() == "K" and array.layout.strides:
-        _require_sorted_strides(context, array.shape, array.layout.strides)
-        are_reversed = (less(context, stride, 0) for stride in array.layout.strides)
-        steps = (choose(context, flag, lambda: -1, lambda: 1) for flag in are_reversed)
-        array = subscript(context, array, tuple(Slice(None, None, step) for step in steps))
-    return items_of(context, _as_line(context, array))
+    letter = order_letter(order)
+
+    def walked(array: Array, _: bool) -> Array:
+        if letter == "K" and array.layout.strides:
+            are_reversed = (less(context, stride, 0) for stride in array.layout.strides)
+            steps = (choose(context, flag, lambda: -1, lambda: 1) for flag in are_reversed)
+            array = subscript(context, array, tuple(Slice(None, None, step) for step in steps))
+        return _as_line(context, array)
+
+    return items_of(context, _in_order(context, op, letter, walked))
 
 
 def _require_sorted_strides(context: Context, shape: Shape, strides: Shape) -> None:
@@ -269,7 +297,7 @@ def _require_sorted_strides(context: Context, shape: Shape, strides: Shape) -> N
         is_sorted = context.either(
             *is_idle, context.negate(less(context, steps[outer], steps[inner]))
         )
-        message = "only the run decides this array's order in memory; give nditer an order"
+        message = "only the run decides this array's order in memory; give the order C or F"
         context.require(is_sorted, NotImplementedError, message)
 
 

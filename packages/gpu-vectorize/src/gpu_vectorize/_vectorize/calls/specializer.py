@@ -14,11 +14,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gpu_vectorize._ir import TYPES, ArrayType, Type
-from gpu_vectorize._python.errors import ShapeError
+from gpu_vectorize._python.errors import LayoutNeeded, ShapeError
 from gpu_vectorize._python.functions import Function
-from gpu_vectorize._python.kinds import ArgumentKind, Constant, Weak
+from gpu_vectorize._python.kinds import ArgumentKind, Constant, Strided, Weak
 from gpu_vectorize._python.kinds import describe as describe_kind
 from gpu_vectorize._tensor.ir.launches import no_cache
+from gpu_vectorize._vectorize.calls.geometry import Geometry
 from gpu_vectorize._vectorize.calls.libraries import NUMPY, Library, type_of_dtype
 from gpu_vectorize._vectorize.calls.memo import Memo
 from gpu_vectorize._vectorize.calls.options import Options, parse_type
@@ -47,6 +48,7 @@ class Elements(NamedTuple):
 
     type: Type
     ndim: int
+    geometry: Geometry | None = None  # without one, it counts as C-contiguous
 
 
 Argument = Elements | Weak | Constant
@@ -65,6 +67,7 @@ class Specializer:
         self._routines: Memo[tuple[Routine, Sequence[ArgumentKind]]] = Memo(_MOST_ROUTINES)
         self._converting: dict[Type, Specializer] = {}
         self._is_sized_by_integers = False
+        self._needs_layouts = False
 
     def converting(self, dtype: Type) -> Specializer:
         """The specializer for calls with this `dtype=`."""
@@ -107,6 +110,15 @@ class Specializer:
         dims = self.core_dims([isinstance(argument, Constant) for argument in arguments], names)
         labels = (*range(len(dims) - len(names)), *names)
         kinds = list(map(_kind, arguments, self.excludes(len(dims), names), dims, labels))
+        if not self._needs_layouts:
+            with contextlib.suppress(LayoutNeeded):
+                return self._routine_of(kinds, names, dims)
+            self._needs_layouts = True
+        return self._routine_of(list(map(_with_layout, kinds, arguments)), names, dims)
+
+    def _routine_of(
+        self, kinds: list[ArgumentKind], names: tuple[str, ...], dims: list[Dims]
+    ) -> Routine:
         key = names, *(constant_key(k.value) if isinstance(k, Constant) else k for k in kinds)
         entry = self._routines.get(key)
         if entry is None or not entry[0].is_current():
@@ -154,7 +166,7 @@ class Specializer:
                     f"{describe_kind(dtype)} under the 'same_kind' rule; convert it in the function"
                 )
             routine = self._translate(wanted, names, dims, (dtype,) * routine.output_count)
-        given = [k.type if isinstance(k, Weak) else k for k in kinds if not isinstance(k, Constant)]
+        given = [_declared(kind) for kind in kinds if not isinstance(kind, Constant)]
         return replace(routine, kernel=cast_arguments(routine.kernel, given))
 
     def _translate(
@@ -206,9 +218,11 @@ def is_compiled_in(value: Any, excluded: bool) -> bool:
 def classify(library: Library, value: Any, excluded: bool) -> tuple[Argument, Any]:
     """What a value is to the compiler, and what a launch takes for it, if anything."""
     if library.owns(value) or is_array(value, excluded):
-        value = library.adopt(value)
+        given, value = value, library.adopt(value)
         if not isinstance(value, np.generic):
-            return Elements(library.type_of(value), value.ndim), value
+            is_numpy = isinstance(given, np.ndarray)  # of which `adopt` may have made a copy
+            geometry = NUMPY.geometry(given) if is_numpy else library.geometry(value)
+            return Elements(library.type_of(value), value.ndim, geometry), value
     if isinstance(value, np.generic) and not isinstance(value, str):
         return Elements(type_of_dtype(value.dtype), 0), value
     for python_type, numpy_type in WEAK_SCALARS.items():
@@ -242,8 +256,27 @@ def _kind(argument: Argument, excluded: bool, dims: Dims, label: int | str) -> A
     return ArrayType(argument.type, len(dims), shared=False) if dims else argument.type
 
 
+def _with_layout(kind: ArgumentKind, argument: Argument) -> ArgumentKind:
+    """An array's kind, with the layout of the axes that the function sees."""
+    if not (isinstance(kind, ArrayType) and isinstance(argument, Elements)):
+        return kind
+    if argument.geometry is None:
+        return Strided.row_major(kind)
+    shape, strides = argument.geometry
+    return Strided.of(kind, shape[-kind.ndim :], strides[-kind.ndim :])
+
+
+def _declared(kind: Type | Weak | ArrayType | Strided) -> Type | ArrayType:
+    """The type of the kernel's parameter."""
+    if isinstance(kind, Strided):
+        return kind.declared
+    return kind.type if isinstance(kind, Weak) else kind
+
+
 def _as_type(kind: ArgumentKind, dtype: Type) -> ArgumentKind:
     """An array's kind under `dtype=`. One that would lose its kind of number stays as it is."""
+    if isinstance(kind, Strided) and is_same_kind(kind.declared.element, dtype):
+        return replace(kind, declared=replace(kind.declared, element=dtype))
     if isinstance(kind, ArrayType) and is_same_kind(kind.element, dtype):
         return replace(kind, element=dtype)
     return dtype if isinstance(kind, Type) and is_same_kind(kind, dtype) else kind

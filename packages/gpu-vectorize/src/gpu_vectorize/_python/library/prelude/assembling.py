@@ -58,7 +58,7 @@ def _empty_beside(parts: Any, shape: Any) -> Any:
     """A new array with the type, and the order in memory, that the parts have in common."""
     like = parts[0]
     if len(shape) > 1:  # an elementwise result has that order, even if it has no elements
-        like = sum(each[(slice(0),) * each.ndim] != 0 for each in parts)
+        like = sum(np.copy(each)[(slice(0),) * each.ndim] != 0 for each in parts)
     return np.empty_like(like, np.result_type(*parts), shape=shape)
 
 
@@ -166,7 +166,15 @@ def _tile(A: Any, reps: Any) -> Any:
 def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     is_kept = np.ones(np.size(arr, axis), bool)
     is_kept[obj] = False
-    return np.take(arr, np.flatnonzero(is_kept), axis)
+    if axis is None or np.ndim(arr) < 2:
+        return np.take(arr, np.flatnonzero(is_kept), axis)
+    before: Any = (slice(None),) * normalize_axis_index(axis, np.ndim(arr))
+    kept = np.asarray(arr)[*before, np.flatnonzero(is_kept)]
+    if not (isinstance(obj, slice) or np.ndim(obj) == 0):
+        return kept
+    result = np.empty_like(arr, order="A", shape=kept.shape)
+    result[...] = kept
+    return result
 
 
 @implements(np.flatnonzero)

@@ -23,7 +23,7 @@ def _accumulate(ufunc: Any, /, array: Any, axis: Any = 0, dtype: Any = None) -> 
     items = np.asarray(array)
     if items.ndim == 0:
         raise TypeError("cannot accumulate on a scalar")
-    totals = np.empty_like(items, _running_type(ufunc, items, dtype))
+    totals = np.empty_like(items != 0, _running_type(ufunc, items, dtype))
     rows, terms = np.moveaxis(totals, axis, 0), np.moveaxis(items, axis, 0)
     for i in range(len(rows)):
         for index in np.ndindex(rows.shape[1:]):

@@ -99,12 +99,12 @@ def _position_of(vector: Any, find: Any, filler: float) -> Any:
 
 @implements(np.nanargmin)
 def _nanargmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return along(_position_of, a, axis, keepdims, np.argmin, math.inf)
+    return along(_position_of, a, axis, keepdims, np.argmin, math.inf, order="C")
 
 
 @implements(np.nanargmax)
 def _nanargmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return along(_position_of, a, axis, keepdims, np.argmax, -math.inf)
+    return along(_position_of, a, axis, keepdims, np.argmax, -math.inf, order="C")
 
 
 def _known(vector: Any, skips_nan: bool) -> Any:
@@ -156,8 +156,10 @@ def _quantile_of(vector: Any, q: Any, skips_nan: bool) -> Any:
 def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> Any:
     require_real(a)
     if np.ndim(q) == 0:
-        return along(_quantile_of, a, axis, keepdims, q, skips_nan)
-    return np.stack([along(_quantile_of, a, axis, keepdims, each, skips_nan) for each in q])
+        return along(_quantile_of, a, axis, keepdims, q, skips_nan, order="C")
+    return np.stack(
+        [along(_quantile_of, a, axis, keepdims, each, skips_nan, order="C") for each in q]
+    )
 
 
 def _fraction(percent: Any) -> Any:

@@ -85,8 +85,8 @@ def inexact(a: Any) -> Any:
     return np.asarray(array, np.result_type(array, 1.0))
 
 
-def along(function: Any, a: Any, axis: Any, keepdims: bool, *more: Any) -> Any:
-    """Reduce with a function of one vector."""
+def along(function: Any, a: Any, axis: Any, keepdims: bool, *more: Any, order: str = "K") -> Any:
+    """Reduce with a function of one vector. `order` is that of the result in memory."""
     array = np.asarray(a)
     if axis is None or (array.ndim < 2 and normalize_axis_index(axis, 1) == 0):
         result = function(array.flat, *more)
@@ -94,4 +94,8 @@ def along(function: Any, a: Any, axis: Any, keepdims: bool, *more: Any) -> Any:
     lanes = np.moveaxis(array, axis, -1)
     results = [function(lanes[index], *more) for index in np.ndindex(lanes.shape[:-1])]
     result = np.reshape(results, lanes.shape[:-1])
+    if order == "K" and result.ndim > 1:
+        like = np.empty_like(lanes[..., :0].any(-1), result.dtype)
+        like[...] = result
+        result = like
     return np.expand_dims(result, axis) if keepdims else result
