@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpu_vectorize._ir import Combiner, Kernel, combiner
+from gpu_vectorize._tensor.ir.launches import Command, LoopLaunch
 from gpu_vectorize._tensor.ir.nodes import Node, Origin
 from gpu_vectorize._tensor.ir.sizes import SizeClass
 from gpu_vectorize._tensor.schedule.codegen import Compiler
@@ -21,29 +22,34 @@ _SHARED_COMBINERS = ("add", "mul", "minimum", "maximum")
 
 
 class SavedPlan(NamedTuple):
-    """The plan for a class of sizes. `choices` has the number of each command's kernel."""
+    """The plan for a class of sizes. A command of `bare` has the number of its kernel."""
 
     key: Hashable
     sizes: SizeClass
     interface: Any
     bare: Plan
     kernels: Sequence[tuple[Kernel, tuple[str, ...]]]
-    choices: Sequence[int | None]
 
     @classmethod
     def of(cls, key: Hashable, sizes: SizeClass, plan: Plan, interface: Any) -> SavedPlan:
-        numbers: dict[object, int] = {x.compiled: n for n, x in enumerate(plan.kernels)}
-        choices = [None if x.kernel is None else numbers[x.kernel] for x in plan.commands]
-        bare = plan._replace(commands=[x._replace(kernel=None) for x in plan.commands], kernels=[])
-        return cls(key, sizes, interface, bare, [(x.code, x.ops) for x in plan.kernels], choices)
+        numbers = {x.compiled: n for n, x in enumerate(plan.kernels)}
+        bare = plan._replace(commands=_with_kernels(plan.commands, numbers), kernels=[])
+        return cls(key, sizes, interface, bare, [(x.code, x.ops) for x in plan.kernels])
 
     def plan(self, compiler: Compiler) -> Plan:
         kernels = [compiler.kernel(code, ops) for code, ops in self.kernels]
-        commands = [
-            command if number is None else command._replace(kernel=kernels[number].compiled)
-            for command, number in zip(self.bare.commands, self.choices, strict=True)
-        ]
+        commands = _with_kernels(self.bare.commands, {n: x.compiled for n, x in enumerate(kernels)})
         return self.bare._replace(commands=commands, kernels=kernels)
+
+
+def _with_kernels(commands: Sequence[Command], replacements: Mapping[Any, Any]) -> list[Command]:
+    result = []
+    for kernel, layout, operands in commands:
+        if isinstance(layout.operation, LoopLaunch):
+            body = _with_kernels(layout.operation.body, replacements)
+            layout = layout._replace(operation=LoopLaunch(body))
+        result.append(Command(None if kernel is None else replacements[kernel], layout, operands))
+    return result
 
 
 def dump_plans(plans: Sequence[SavedPlan]) -> bytes:

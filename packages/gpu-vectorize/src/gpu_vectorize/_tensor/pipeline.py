@@ -15,10 +15,12 @@ from gpu_vectorize._tensor.ir.nodes import (
     Attention,
     Constant,
     Conv,
+    Empty,
     Input,
     Iota,
     MatMul,
     Node,
+    Overwritten,
     Scalar,
     Softmax,
 )
@@ -39,6 +41,7 @@ from gpu_vectorize._tensor.schedule.codegen import Compiler
 from gpu_vectorize._tensor.schedule.commands import CommandWriter
 from gpu_vectorize._tensor.schedule.fusion import Task, fuse_nests
 from gpu_vectorize._tensor.schedule.inlining import build_nests
+from gpu_vectorize._tensor.schedule.loops import outline_loops
 from gpu_vectorize._tensor.schedule.memory import plan_memory
 from gpu_vectorize._tensor.schedule.plan import Plan, Preparation, Program
 from gpu_vectorize._tensor.schedule.work import describe
@@ -66,6 +69,7 @@ def compile_plan(compiler: Compiler, program: Program, *, speculate: bool = Fals
     if not target.is_gpu:  # the runtime prepares arrays in the host's memory
         graph, prepared = hoist_frozen_work(graph)
         _report("hoist_frozen_work", graph)
+    graph = _run(partial(outline_loops, schedule=partial(_schedule_body, compiler)), graph)
     return _schedule(compiler, program, graph, prepared)
 
 
@@ -73,6 +77,11 @@ def compile_preparation(compiler: Compiler, preparation: Preparation) -> Plan:
     """Its graph has been through the passes already. Its constants are taken as inputs."""
     program = preparation.program
     return _schedule(compiler, program, TensorGraph(x for x, _ in program.outputs), [])
+
+
+def _schedule_body(compiler: Compiler, body: Program) -> Plan:
+    graph = TensorGraph([*(x for x, _ in body.outputs), *body.updates.values()])
+    return _schedule(compiler, body, graph, [])
 
 
 def _run(
@@ -115,6 +124,7 @@ def _schedule(
         memory.places |= {copy: memory.places[old], copy.operands[0].node: memory.places[content]}
         tasks += _tasks(TensorGraph([copy.whole]))
 
+    tasks = [task for task in tasks if not isinstance(task.work, Empty | Overwritten)]
     writer = CommandWriter(compiler, memory.places)
     commands = [writer.command(task.work) for task in tasks]
     names: dict[object, str] = {x.compiled: x.code.name for x in writer.kernels}

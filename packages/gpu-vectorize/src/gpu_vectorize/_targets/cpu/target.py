@@ -38,14 +38,28 @@ from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS, TilePlan
 from gpu_vectorize._targets.cpu.native.jit import Code, Recipe, assembly, optimized_llvm
 from gpu_vectorize._targets.cpu.native.launcher import launch_maker
 from gpu_vectorize._targets.cpu.native.pool import pool_function
-from gpu_vectorize._targets.cpu.native.program import PlannedLaunch, assemble, program_words
+from gpu_vectorize._targets.cpu.native.program import (
+    PlannedLaunch,
+    PlannedLoop,
+    assemble,
+    launches_in,
+    program_words,
+)
 from gpu_vectorize._targets.cpu.native.thread_limits import get_num_threads
 from gpu_vectorize._targets.cpu.native.words import define_words
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TileFunction, Tiler
 from gpu_vectorize._targets.cpu.tiling.matmul import matmul_address
 from gpu_vectorize._targets.cpu.tiling.row_tiling import RowTiler, has_own_arrays, has_pointers
-from gpu_vectorize._tensor.ir.launches import CodeCache, Command, Launch, Linked, Place, no_cache
+from gpu_vectorize._tensor.ir.launches import (
+    CodeCache,
+    Command,
+    Launch,
+    Linked,
+    LoopLaunch,
+    Place,
+    no_cache,
+)
 from gpu_vectorize._tensor.ir.layout import Layout
 from gpu_vectorize._tensor.ir.sizes import minimum, same
 
@@ -83,10 +97,12 @@ class Cpu:
         threads = minimum(program.threads, self.most_threads)
         pool = 0 if same(threads, 1) else pool_function(openmp=self.openmp)
         encoded = program_words(program._replace(threads=threads, pool=pool))
-        make_launch = launch_maker(arguments, launches)
+        make_launch = launch_maker(arguments, launches_in(launches))
         return lambda numbers: make_launch(encoded(numbers))
 
-    def plan_launches(self, commands: Sequence[Command], threads: int) -> list[PlannedLaunch]:
+    def plan_launches(
+        self, commands: Sequence[Command], threads: int
+    ) -> list[PlannedLaunch | PlannedLoop]:
         """Cut each command into tiles that suit this many threads. Any number can run them."""
 
         @functools.cache
@@ -96,11 +112,15 @@ class Cpu:
                 return (plan_packing if is_packing else plan_schedules)(layout, self.processor)
             return kernel.plan(layout, threads)
 
-        return [
-            PlannedLaunch(plan(kernel, layout), operands, getattr(kernel, "failures", ()))
-            for kernel, layout, operands in commands
-            if all(layout.shape)
-        ]
+        def planned(command: Command) -> PlannedLaunch | PlannedLoop:
+            kernel, layout, operands = command
+            if isinstance(layout.operation, LoopLaunch):
+                ((iterations, advances),) = layout.unmerged_axes()
+                body = self.plan_launches(layout.operation.body, threads)
+                return PlannedLoop(iterations, operands, advances, body)
+            return PlannedLaunch(plan(kernel, layout), operands, getattr(kernel, "failures", ()))
+
+        return [planned(command) for command in commands if all(command.layout.shape)]
 
 
 class CpuKernel:

@@ -70,6 +70,15 @@ class Command(NamedTuple):
     operands: tuple[Place | np.generic | Immediate | Size, ...]
 
 
+class LoopLaunch(NamedTuple):
+    """The operation of a command that has no kernel, and runs a `body` of others many times.
+
+    The layout has one loop. Each iteration's operands are the arguments of the body.
+    """
+
+    body: Sequence[Command]
+
+
 # Linked commands. Given the numbers of a call in their class of sizes, it gives their launch.
 Linked: TypeAlias = Callable[[Sequence[int]], Launch]
 

@@ -228,6 +228,71 @@ class Attention(Node):
     masked_rows: MaskedRows
 
 
+@dataclass(frozen=True, eq=False)
+class Iterations:
+    """Those of one counted loop. There are at least two."""
+
+    count: Size
+
+
+@dataclass(eq=False, repr=False)
+class Varying(Node):
+    """What differs between the iterations of a loop. Its body is all that depends on these."""
+
+    iterations: Iterations
+
+
+@dataclass(eq=False, repr=False)
+class Carried(Varying):
+    """A loop's state of this `number`, as an iteration finds it. The operand is its first value."""
+
+    number: int
+
+
+class Sliced(Varying):
+    """An iteration's own element along the operand's first axis, where that lies in memory."""
+
+
+@dataclass(eq=False, repr=False)
+class Loop(Node):
+    """The operands are pairs: a `Carried` state, and its value for the next iteration.
+
+    Only `Final` and `Stacked` read it.
+    """
+
+    iterations: Iterations
+
+
+class Final(Node):
+    """The second operand, which is a state, after the first, which is its loop."""
+
+
+class Stacked(Node):
+    """The second operand in each iteration of the first, along a new first axis."""
+
+
+@dataclass(eq=False, repr=False)
+class Repeat(Node):
+    """A loop whose body has been scheduled. It `overwrites` so many of its first operands.
+
+    Each of the body's `arguments` is an operand's number, an offset, and a step for each iteration.
+    """
+
+    count: Size
+    overwrites: int
+    arguments: Sequence[tuple[int, Size, Size]] = field(compare=False)
+    body: Hashable = field(compare=False)
+    kernels: Sequence[Any] = field(compare=False)
+
+
+class Empty(Node):
+    """Memory for a `Repeat` to write."""
+
+
+class Overwritten(Node):
+    """The first operand, in its own memory, after the second has written to it."""
+
+
 class Element(NamedTuple):
     """The element of a node at position `offset + sum(strides * loop counters)`.
 

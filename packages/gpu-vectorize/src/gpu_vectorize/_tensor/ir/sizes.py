@@ -457,6 +457,20 @@ def owner_of(*sizes: Size) -> SizeClass | None:
     return next((size.owner for size in sizes if isinstance(size, Symbolic)), None)
 
 
+def symbols_of(sizes: Iterable[Size]) -> dict[int, Size]:
+    """The symbols that some sizes use, by their positions among a call's numbers."""
+    found: dict[int, Size] = {}
+    for size in sizes:
+        if isinstance(size, Symbolic):
+            for number in sorted({x for atoms in size.terms for x in atoms}):
+                opcode, operands, *_ = size.owner.atoms[number]
+                if opcode == "symbol":
+                    found[operands[0]] = size.owner.polynomial({(number,): 1})
+                else:
+                    found |= symbols_of(operands)
+    return found
+
+
 def is_size(value: object) -> TypeGuard[Size]:
     return isinstance(value, int | Symbolic | np.integer)
 

@@ -20,6 +20,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     Reduction,
     Scalar,
     Scatter,
+    Sliced,
     Softmax,
     TargetOp,
 )
@@ -68,13 +69,15 @@ def _problems(node: Node) -> Iterator[str]:
     shape, shapes = _hints(node.shape), [_hints(x.shape) for x in node.operands]
     if not all(map(_is_inside, node.operands)):
         yield "reads outside an operand"
-    if isinstance(node, Address | Scatter) and isinstance(node.operands[0].node, Iota | Scalar):
+    if isinstance(node, Address | Scatter | Sliced) and isinstance(
+        node.operands[0].node, Iota | Scalar
+    ):
         yield "needs an operand that has memory"
     if isinstance(node, MatMul | Conv | Attention):
         is_exact = all(isinstance(x.node, Dequantize) and x.type == i32 for x in node.operands)
         if node.type != (i32 if is_exact else f32):
             yield "must give float32, or int32 for 8-bit integers"
-    may_have_gaps = isinstance(node, Address | TargetOp) or 0 in shape
+    may_have_gaps = isinstance(node, Address | Sliced | TargetOp) or 0 in shape
     if not (may_have_gaps or is_dense(shape, _hints(node.strides))):
         yield "has gaps or overlaps"
     if (expected := _result_shape(node, shapes)) not in (None, shape):

@@ -13,6 +13,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     Node,
     Scalar,
     Scatter,
+    Sliced,
 )
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
@@ -25,7 +26,7 @@ def fold_constants(graph: TensorGraph) -> TensorGraph:
     interpreter = Interpreter()
     nodes = graph.nodes()
     written = {node.operands[0].node for node in nodes if isinstance(node, Scatter)}
-    indexed = {node.operands[0].node for node in nodes if isinstance(node, Address)}
+    indexed = {node.operands[0].node for node in nodes if isinstance(node, Address | Sliced)}
     # For each node that depends on a constant array, whether all those are frozen.
     frozen: dict[Node, bool] = {x: x.is_frozen for x in graph.inputs() if isinstance(x, Constant)}
 

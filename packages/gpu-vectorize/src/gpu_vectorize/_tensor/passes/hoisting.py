@@ -11,15 +11,19 @@ from typing import NamedTuple
 
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
+from gpu_vectorize._tensor.ir.interpreter import MOST_ELEMENTS
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
+    Constant,
     Input,
     Iota,
+    Loop,
     Node,
     Scalar,
     Scatter,
     TargetOp,
     TiledOp,
+    Varying,
 )
 from gpu_vectorize._tensor.ir.sizes import is_static
 from gpu_vectorize._tensor.ir.tensor import Tensor
@@ -85,6 +89,7 @@ class FrozenNodes:
                 if isinstance(each, Input):
                     parts.append(frozenset([each]) if each.is_frozen else None)
                 is_fixed = None not in parts and _is_static(each)
+                is_fixed = is_fixed and not isinstance(each, Varying | Loop)
                 known[each] = frozenset().union(*parts) if is_fixed else None  # type: ignore[arg-type]
         return known[node]
 
@@ -102,8 +107,22 @@ def _is_worth_keeping(node: Node, weights: frozenset[Node]) -> bool:
     return isinstance(node, TargetOp) or node.size * node.type.itemsize <= room
 
 
+def fingerprint(x: Tensor) -> Hashable:
+    """Equal for tensors that compute the same from the same constants, while those live."""
+    key, sources = _structure(x.node)
+    arrays = (source.memory for source in sources if isinstance(source, Constant))
+    contents = tuple(y.tobytes() if y.size <= MOST_ELEMENTS else y.ctypes.data for y in arrays)
+    return key, contents, x.shape, x.strides, x.offset
+
+
 def _prepared(root: Node) -> Prepared:
-    """The key lists the nodes from the root, since plans create them in different orders."""
+    key, sources = _structure(root)
+    stand_in = ops.placeholder(root.type, root.shape, root.strides).node
+    return Prepared(stand_in, TensorGraph([root.whole]), sources, key)
+
+
+def _structure(root: Node) -> tuple[Hashable, list[Node]]:
+    """A key and the inputs. It lists nodes from the root, since plans make them in any order."""
     numbers: dict[Node, int] = {root: 0}
     visited, key = [root], list[Hashable]()
     for node in visited:
@@ -113,6 +132,4 @@ def _prepared(root: Node) -> Prepared:
                 visited.append(x.node)
         views = [(numbers[x.node], x.shape, x.strides, x.offset) for x in node.operands]
         key.append((operation(node), *views))
-    stand_in = ops.placeholder(root.type, root.shape, root.strides).node
-    sources = [node for node in visited if isinstance(node, Input)]
-    return Prepared(stand_in, TensorGraph([root.whole]), sources, tuple(key))
+    return tuple(key), [node for node in visited if isinstance(node, Input)]

@@ -8,7 +8,16 @@ import numpy as np
 
 from gpu_vectorize._tensor.ir.launches import Command, Immediate, Place
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
-from gpu_vectorize._tensor.ir.nodes import Address, Element, Iota, Node, Scalar, Scatter, TargetOp
+from gpu_vectorize._tensor.ir.nodes import (
+    Address,
+    Element,
+    Iota,
+    Node,
+    Repeat,
+    Scalar,
+    Scatter,
+    TargetOp,
+)
 from gpu_vectorize._tensor.ir.sizes import Shape, Size
 from gpu_vectorize._tensor.schedule.codegen import Compiler, FusedKernel, op_names
 from gpu_vectorize._tensor.schedule.nests import Nest
@@ -26,10 +35,14 @@ class CommandWriter:
             return self._nest(work)
         if isinstance(work, Scatter):
             return self._scatter(work)
+        if isinstance(work, Repeat):
+            self.kernels.update(dict.fromkeys(work.kernels))
+            elements = [Element(work.operands[n].node, at, (by,)) for n, at, by in work.arguments]
+            return self._launch(None, (work.count,), elements, (), work.body)
         assert isinstance(work, TargetOp), f"the target has not lowered {work}"
-        loops, elements, operation, code = work.launch()
+        loops, operands, operation, code = work.launch()
         kernel = None if code is None else self._compiler.kernel(code, op_names([work]))
-        return self._launch(kernel, loops, elements, (), operation)
+        return self._launch(kernel, loops, operands, (), operation)
 
     def _nest(self, nest: Nest) -> Command:
         kernel, loads = self._compiler.nest_kernel(nest)

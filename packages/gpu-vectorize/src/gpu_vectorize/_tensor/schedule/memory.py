@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from gpu_vectorize._tensor.ir.launches import Place
-from gpu_vectorize._tensor.ir.nodes import Node, Scatter
+from gpu_vectorize._tensor.ir.nodes import Node, Overwritten, Scatter
 from gpu_vectorize._tensor.ir.sizes import Size, maximum, round_up, same, typical
 from gpu_vectorize._tensor.ir.strides import extent, is_dense
 from gpu_vectorize._tensor.schedule.fusion import Task
@@ -28,6 +28,7 @@ from gpu_vectorize._tensor.schedule.nests import Nest, arrays_of
 from graph_protocol import live_ranges
 
 _ALIGNMENT = 64
+_InPlace = Scatter | Overwritten
 
 
 @dataclass
@@ -87,13 +88,13 @@ def plan_memory(
     """`updates` maps an input to its new content. Outputs may take the `donated` inputs' memory."""
     graph = _TaskGraph(tasks, [*inputs, *resident], [*outputs, *updates.values()])
     lives = live_ranges(graph, free_inputs=True)
-    # A scatter goes on in the memory of its first operand.
-    in_place = {t.work.operands[0].node: t.work for t in tasks if isinstance(t.work, Scatter)}
+    # A scatter goes on in the memory of its first operand, and so does the result of a loop.
+    in_place = {t.work.operands[0].node: t.work for t in tasks if isinstance(t.work, _InPlace)}
     plan = MemoryPlan({node: Place(n) for n, node in enumerate(inputs)})
     plan.places |= {node: Place(n) for n, node in enumerate(resident, len(inputs) + len(outputs))}
 
     def can_overwrite(old: Node, new: Node) -> bool:
-        first = lives[new.operands[0].node if isinstance(new, Scatter) else new].start
+        first = lives[new.operands[0].node if isinstance(new, _InPlace) else new].start
         return lives[old].stop <= first or (
             lives[old].stop == first + 1 and _reads_in_step(tasks[first], old, new)
         )

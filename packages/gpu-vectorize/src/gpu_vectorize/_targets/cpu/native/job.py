@@ -5,6 +5,8 @@ per thread. A thread that has finished its own share goes on to the others', so 
 thread that is late to wake cost little. It then waits for the step's tiles, and not for the other
 threads, which may never come. `finished` is added to with release order and read with acquire
 order, so whoever sees a step finished also sees its results and its failure.
+
+Each thread goes through a counted loop by itself. Tiles are numbered through all its iterations.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ from gpu_vectorize._targets.cpu.native.state import (
     Stop,
     process_state,
 )
-from gpu_vectorize._targets.cpu.native.words import CACHE_LINE, NativeFunction, Word
+from gpu_vectorize._targets.cpu.native.words import CACHE_LINE, NativeFunction, Word, WordVariable
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.llvm.values import I32, I64, call
 
@@ -64,7 +66,7 @@ def pause(f: NativeFunction) -> None:
 
 def write_work(module: ll.Module) -> ll.Function:
     """`work(job)` runs tiles until none is left, in the caller's floating-point mode."""
-    run_steps, f = _write_run_steps(module), NativeFunction(module, "work", 1)
+    run_job, f = _write_run_job(module), NativeFunction(module, "work", 1)
     job, when = view(Job, f.arguments[0]), f.builder.if_then
     size, memory = view(Program, job.program).scratch, f.variable(0)
     scratch = f.variable(f.array(LINE_WORDS) + CACHE_LINE)  # a line before it is for `offer_poll`
@@ -79,7 +81,7 @@ def write_work(module: ll.Module) -> ll.Function:
     differs = own_mode.ne(job.float_mode)
     with when(differs):
         set_float_mode(f, job.float_mode)
-    f.address(run_steps)(job.address, scratch.now)
+    f.address(run_job)(job.address, scratch.now)
     with when(differs):
         set_float_mode(f, own_mode)
     with when(size > 0):
@@ -108,53 +110,83 @@ def set_float_mode(f: NativeFunction, mode: Word) -> None:
         call(b, "llvm.x86.sse.ldmxcsr", ll.VoidType(), slot)
 
 
-def _write_run_steps(module: ll.Module) -> ll.Function:
-    f = NativeFunction(module, "run_steps", 2)
-    (address, scratch), when, poll = f.arguments, f.builder.if_then, f.address(write_poll(module))
-    job = view(Job, address)
-    program = view(Program, job.program)
-    addresses, places, held = (f.array(program.operands * n) for n in (1, 1, 3))
+def _write_run_job(module: ll.Module) -> ll.Function:
+    poll = write_poll(module)
+    run_steps, f = _write_run_steps(module, poll), NativeFunction(module, "run_job", 2)
+    (address, scratch), when = f.arguments, f.builder.if_then
+    job, earlier = view(Job, address), f.array(1)
     own = job.at("arrived").atomic("add", 1)
-    offer_poll(scratch, poll, address)
+    offer_poll(scratch, f.address(poll), address)
     with when(own >= job.shares):  # OpenMP's team may be larger than the job
         f.give()
+    earlier[0] = 0
+    is_whole = f.address(run_steps)(address, scratch, job.program, job.bases, own, earlier).ne(0)
+    with when(is_whole), when(job.shares > 1), when(is_main_thread(f)):
+        _wait(f, job, f.address(poll), earlier[0])  # a pool would wait without polling
+    f.give()
+    return f.function
 
-    earlier = f.variable(0)  # the tiles of the steps before this one
-    with f.for_(0, program.step_count) as number:
-        _wait(f, job, poll, earlier.now)
-        step, finished = program.steps[number], f.variable(0)
-        grid = step.grid
+
+def _write_run_steps(module: ll.Module, poll_function: ll.Function) -> ll.Function:
+    """It gives 0 if the job is to end early. `earlier` counts the tiles of all steps so far."""
+    f = NativeFunction(module, "run_steps", 6)
+    (address, scratch, code, bases, own, earlier), b = f.arguments, f.builder
+    job, program, poll = view(Job, address), view(Program, code), f.address(poll_function)
+    addresses, places, held = (f.array(program.operands * n + 2) for n in (1, 1, 3))
+
+    def run_loop(step: Any) -> None:
+        body = step.body[0]
+        with f.for_(0, body.arguments) as i:
+            addresses[i] = bases[step.places[i].argument] + step.places[i].offset
+        addresses[body.arguments], addresses[body.arguments + 1] = body.numbers, 0
+        with f.for_(0, step.iterations):
+            outcome = f.address(f.function)(address, scratch, body.address, addresses, own, earlier)
+            with b.if_then(outcome.eq(0)):
+                f.give()
+            with f.for_(0, body.arguments) as i:
+                addresses[i] += step.advances[i]
+
+    def run_share(step: Any, share: Word, shares: Word, finished: WordVariable) -> None:
+        grid, tile, before = step.grid, f.variable(0), earlier[0]
+        first, end = (before + grid.tiles * n // shares for n in (share, share + 1))
+        counter = address.at((share + JOB_LINES) * LINE_WORDS)
+
+        def next_tile() -> ll.Value:
+            tile.now = counter.peek()
+            return f.greatest(tile.now, first) < end
+
+        with f.while_(next_tile):
+            taken = f.greatest(tile.now, first)
+            with b.if_then(counter.replace(tile.now, taken + 1)):
+                with b.if_then(taken > 0), b.if_then(poll(address).ne(0)):
+                    f.give()
+                shape = _locate(f, bases, step, taken - before, addresses)
+                failure = _run(f, grid, addresses, places, held, *shape, scratch)
+                with b.if_then(failure.ne(0)):
+                    record = taken * FAILURE_CODES + step.first_failure + failure
+                    job.at("failure").atomic("umin", record)
+                finished.now += 1
+
+    def run_launch(step: Any) -> None:
+        _wait(f, job, poll, earlier[0])
+        grid, finished = step.grid, f.variable(0)
         shares = f.least(job.shares, grid.threads)
         with f.for_(0, grid.buffer_count) as i:
             held[i * 3 + 1] = 0
-        with when(own < shares), f.for_(own, own + shares) as visit:
-            share, tile = visit % shares, f.variable(0)
-            first, end = (earlier.now + grid.tiles * n // shares for n in (share, share + 1))
-            counter = address.at((share + JOB_LINES) * LINE_WORDS)
-
-            def next_tile(
-                counter: Word = counter, first: Word = first, end: Word = end
-            ) -> ll.Value:
-                tile.now = counter.peek()
-                return f.greatest(tile.now, first) < end
-
-            with f.while_(next_tile):
-                taken = f.greatest(tile.now, first)
-                with when(counter.replace(tile.now, taken + 1)):
-                    with when(taken > 0), when(poll(address).ne(0)):
-                        f.give()
-                    shape = _locate(f, job.bases, step, taken - earlier.now, addresses)
-                    code = _run(f, grid, addresses, places, held, *shape, scratch)
-                    with when(code.ne(0)):
-                        record = taken * FAILURE_CODES + step.first_failure + code
-                        job.at("failure").atomic("umin", record)
-                    finished.now += 1
-        with when(finished.now > 0):
+        with b.if_then(own < shares), f.for_(own, own + shares) as visit:
+            run_share(step, visit % shares, shares, finished)
+        with b.if_then(finished.now > 0):
             job.at("finished").atomic("add", finished.now)
-        earlier.now += grid.tiles
-    with when(job.shares > 1), when(is_main_thread(f)):
-        _wait(f, job, poll, earlier.now)  # a pool would wait for the others without polling
-    f.give()
+        earlier[0] += grid.tiles
+
+    with f.for_(0, program.step_count) as number:
+        step = program.steps[number]
+        with b.if_else(step.iterations > 0) as (is_loop, is_launch):
+            with is_loop:
+                run_loop(step)
+            with is_launch:
+                run_launch(step)
+    f.give(1)
     return f.function
 
 

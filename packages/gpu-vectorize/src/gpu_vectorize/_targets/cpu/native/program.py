@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +16,21 @@ from gpu_vectorize._tensor.ir.sizes import Size, Symbolic, maximum
 from gpu_vectorize._tensor.ir.templates import Template, template
 
 Operand = Place | np.generic | Immediate | Size
+_NO_GRID: Any = ()
 
 
 class Step(NamedTuple):
-    """The bases of its places are the call's arguments, then the `numbers`, and then zero."""
+    """The bases of its places are the call's arguments, then the `numbers`, and then zero.
+
+    A loop has no grid. It runs its `body` on the places, which advance after each iteration.
+    """
 
     grid: Grid
     places: Sequence[Place]
     first_failure: int  # how many failures the steps before it have
+    iterations: Size = 0
+    advances: Sequence[Size] = ()
+    body: Sequence[Program] = ()
 
 
 class Program(NamedTuple):
@@ -44,8 +51,29 @@ class PlannedLaunch(NamedTuple):
     failures: Sequence[Failure]
 
 
-def assemble(launches: Sequence[PlannedLaunch], arguments: int) -> Program:
-    """The program, but for its pool."""
+class PlannedLoop(NamedTuple):
+    iterations: Size
+    operands: Sequence[Operand]
+    advances: Sequence[Size]
+    body: Sequence[PlannedLaunch | PlannedLoop]
+
+
+def launches_in(steps: Sequence[PlannedLaunch | PlannedLoop]) -> list[PlannedLaunch]:
+    """In order, with those of each loop's body once."""
+    nested = (launches_in(x.body) if isinstance(x, PlannedLoop) else [x] for x in steps)
+    return [launch for launches in nested for launch in launches]
+
+
+def _work(steps: Sequence[PlannedLaunch | PlannedLoop]) -> Size:
+    return sum(
+        x.iterations * _work(x.body) if isinstance(x, PlannedLoop) else x.plan.work for x in steps
+    )
+
+
+def assemble(
+    planned: Sequence[PlannedLaunch | PlannedLoop], arguments: int, failures: int = 0
+) -> Program:
+    """The program, but for its pool. That of a loop's body follows so many `failures`."""
     numbers: list[Size] = []
 
     def place(operand: Operand) -> Place:
@@ -59,20 +87,27 @@ def assemble(launches: Sequence[PlannedLaunch], arguments: int) -> Program:
             return Place(arguments + 1, operand)
         return Place(arguments, 8 * (len(numbers) - 2))
 
-    steps, failures = [], 0
-    for plan, operands, raised in launches:
-        positions = [0] * (plan.grid.operands - len(operands))  # which the tiler has added
-        steps.append(Step(plan.grid, [place(x) for x in (*operands, *positions)], failures))
-        failures += len(raised)
-    plans = {id(x.plan): x.plan for x in launches}.values()  # a model's layers share theirs
-    work = sum(x.plan.work for x in launches)
+    steps, most_operands = [], 0
+    for each in planned:
+        if isinstance(each, PlannedLoop):
+            body = assemble(each.body, len(each.operands), failures)
+            places = [place(x) for x in each.operands]
+            steps.append(Step(_NO_GRID, places, failures, each.iterations, each.advances, [body]))
+        else:
+            grid = each.plan.grid
+            positions = [0] * (grid.operands - len(each.operands))  # which the tiler has added
+            steps.append(Step(grid, [place(x) for x in (*each.operands, *positions)], failures))
+        failures += sum(len(launch.failures) for launch in launches_in([each]))
+        most_operands = max(most_operands, len(steps[-1].places))
+    plans = {id(x.plan): x.plan for x in launches_in(planned)}.values()  # layers share theirs
+    work = _work(planned)
     return Program(
         arguments=arguments,
         threads=maximum(1, *(plan.grid.threads for plan in plans)),
         pool=0,
         unlocks=any(plan.may_loop for plan in plans) or work // WORK_PER_THREAD,
         scratch=maximum(0, *(plan.scratch for plan in plans)),
-        operands=max((plan.grid.operands for plan in plans), default=0),
+        operands=most_operands,
         step_count=len(steps),
         steps=steps,
         numbers=numbers,
