@@ -1,15 +1,19 @@
-"""A compiled partition: a tree of executables, grown as calls bring new deciding values.
+"""A compiled partition: a graph of executables, grown as calls bring new deciding values.
 
-Most partitions are one executable. Where a trace needs a value that only a run can give, such as a
-branch's condition or a computed shape, the plan ends there, and the rest is another executable. A
-deciding integer is one more symbol of that rest. Any other deciding value picks among its plans.
+Most partitions are one executable. A trace may need a value that only a run can give, such as a
+branch's condition or a computed shape. If that follows from scalar inputs, those are part of a
+call's key, and the trace starts again with their values. Otherwise the plan ends there, and the
+rest is another executable. So it does at a loop that the host must run.
+
+A deciding integer is one more symbol of the plans that follow. Any other value picks among them.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -23,32 +27,45 @@ from gpu_vectorize._internal import (
     Signature,
     Size,
     Tensor,
+    TensorGraph,
     Traced,
     Work,
     ops,
     sizes,
     strides,
-    template,
 )
 from graph_protocol._support import collector_paused
-from onnx_analysis.runtime._import.instructions import Body, Slot
+from onnx_analysis.runtime._import import loops
+from onnx_analysis.runtime._import.handover import Handover, is_fixed, objects
+from onnx_analysis.runtime._import.instructions import Body, Instruction, Slot
 from onnx_analysis.runtime._import.tracer import Context, Tracer
 from onnx_analysis.runtime._import.values import DTYPES, Array, Term, Value, from_elements, type_of
 
 _MOST_SYMBOLS = 16  # of one deciding array
 
 # By an output's name, contiguous memory for it that no input or other output shares.
-Buffers: TypeAlias = Mapping[str, Array]
-_Names: TypeAlias = tuple[str | None, ...]
+Buffers: TypeAlias = Mapping[Any, Array]
+
+
+class _Rest(NamedTuple):
+    """The segment that follows a plan, with its numbers and the positions of its arrays."""
+
+    segment: _Continuation
+    numbers: Shape
+    arrays: Sequence[int]
 
 
 class _Interface(NamedTuple):
-    """The results to allocate, the positions of those that kernels fill, and the constant ones."""
+    """The results to allocate, the positions of those that kernels fill, and the constant ones.
+
+    Each of the `draws` gives a seed, which is one more input.
+    """
 
     results: Sequence[tuple[Shape, np.dtype[Any]]]
     computed: Sequence[int]
     constants: Sequence[tuple[int, Array]]
-    rest: _Continuation | None
+    draws: Sequence[Callable[[], Array]]
+    rest: _Rest | None
 
 
 class _Call:
@@ -60,44 +77,71 @@ class _Call:
 
     def __call__(self, arrays: list[Array], bound: Mapping[int, Array] = {}) -> list[Array]:
         """A result is written into the `bound` array of its position, if that fits it."""
-        new, computed, constants, _ = self._interface
+        new, computed, constants, draws, _ = self._interface
         results = [np.empty(shape, dtype) for shape, dtype in new]
         for position, array in bound.items():
             if (array.shape, array.dtype) == (results[position].shape, results[position].dtype):
                 results[position] = array
+        if draws:
+            arrays = arrays + [draw() for draw in draws]
         self.plan([*arrays, *(results if self._is_plain else [results[n] for n in computed])])
         for position, array in constants:
             results[position][...] = array
         return results
 
 
+class _Undecided(Exception):
+    """A trace needs the values of the inputs at these `positions`."""
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        self.positions = positions
+
+
 class CompiledPartition:
-    """Computes the `outputs` of some instructions from contiguous arrays for their `inputs`."""
+    """Computes the `outputs` of some instructions from contiguous arrays for their `inputs`.
+
+    The body of a loop also reads `constants` from outside it.
+    """
 
     def __init__(
-        self, context: Context, body: Body, inputs: Sequence[str], outputs: Sequence[str]
+        self,
+        context: Context,
+        body: Body,
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        constants: Mapping[Slot, Value] = {},
     ) -> None:
         self.context, self.inputs, self.outputs = context, inputs, outputs
+        self.body, self.constants = body, constants
         self.kernels: dict[FusedKernel, None] = {}
+        self.continuations: WeakValueDictionary[Hashable, _Continuation] = WeakValueDictionary()
         self._positions = {name: position for position, name in enumerate(outputs)}
-        self._body, self.start = body, _Start(self, body[::-1])
+        self._start = _Start(self)
 
     def __call__(self, arrays: list[Array], buffers: Buffers | None = None) -> list[Array]:
-        call = self.start.find(tuple([(array.dtype, array.shape) for array in arrays]))
+        call = self._first_call(arrays)
         while (rest := call.rest) is not None:
             arrays = arrays + call(arrays)
-            call = rest.find((call.plan.numbers, *[arrays[n].tobytes() for n in rest.deciding]))
+            call, arrays = rest.segment.enter(rest.numbers, [arrays[n] for n in rest.arrays])
         if not buffers:
             return call(arrays)
         return call(arrays, {n: buffers[x] for x, n in self._positions.items() if x in buffers})
+
+    def _first_call(self, arrays: list[Array]) -> _Call:
+        while True:
+            start = self._start
+            try:
+                return start.find(start.key(arrays))
+            except _Undecided as undecided:
+                self._start = _Start(self, [*start.deciding, *undecided.positions])
 
     def preview(self, arrays: Sequence[Array], known: Sequence[int]) -> tuple[Sequence[Work], bool]:
         """The work of the first plan for arrays like these, and whether no other plan follows.
 
         Only the arrays at the positions `known` are read.
         """
-        start = _Start(self, self._body[::-1], {n: arrays[n] for n in known})
-        work, interface = start.preview(tuple((array.dtype, array.shape) for array in arrays))
+        start = _Start(self, values={n: arrays[n] for n in known})
+        work, interface = start.preview(start.key(arrays))
         return work, interface.rest is None
 
 
@@ -117,13 +161,12 @@ class _Segment(Executable[tuple[Any, ...], _Call]):
     def wrap(self, plan: BoundPlan, interface: _Interface) -> _Call:
         return _Call(plan, interface)
 
+    def stopped(self, inputs: Sequence[Tensor], needed: Sequence[Term]) -> None:
+        """Called when a trace ends early, for want of some values."""
+
     @collector_paused()
     def traced(
-        self,
-        inputs: Sequence[Tensor],
-        values: Mapping[int, Array],
-        names: _Names,
-        known: Mapping[Slot, Value] = {},
+        self, inputs: Sequence[Tensor], values: Mapping[int, Array], known: Mapping[Slot, Value]
     ) -> Traced:
         """Some of the call's arrays have `values`. `known` are the live slots with no array."""
         partition, tracer = self._partition, Tracer(self._partition.context, self._pending)
@@ -131,35 +174,78 @@ class _Segment(Executable[tuple[Any, ...], _Call]):
             tracer.term(from_elements(values[n], x.type) if n in values else x)
             for n, x in enumerate(inputs)
         ]
-        for term, name in zip(given, partition.inputs, strict=False):
-            term.name = name if name in partition.context.index.input_types else None
         tracer.terms.update({slot: tracer.term(value) for slot, value in known.items()})
-        tracer.terms.update({slot: given[n] for slot, n in self._positions.items()})
+        for slot, position in self._positions.items():
+            tracer.terms[slot] = given[position]
+            if isinstance(slot, str) and slot in partition.context.index.input_types:
+                given[position].name = slot
 
-        rest = None
-        if needed := tracer.run():
-            rest = _Continuation(partition, tracer, given, needed, names)
-        results = rest.stored if rest else [tracer.terms[slot] for slot in partition.outputs]
+        needed, rest = tracer.run(), None
+        if tracer.pending:
+            self.stopped(inputs, [tracer.terms[slot] for slot in needed])
+            rest, results = self._rest(tracer, given, needed)
+        else:
+            results = [tracer.terms[slot] for slot in partition.outputs]
         constants = [(n, x.constant) for n, x in enumerate(results) if x.constant is not None]
         computed = [n for n, x in enumerate(results) if x.constant is None and all(x.shape)]
-        interface = _Interface([(x.shape, x.dtype) for x in results], computed, constants, rest)
+        arrays, draws = [(x.shape, x.dtype) for x in results], list(tracer.seeds.values())
+        interface = _Interface(arrays, computed, constants, draws, rest)
         outputs = [(results[n].stored, strides.row_major(results[n].shape)) for n in computed]
-        return Traced(Program([x.node for x in inputs], outputs), lambda _: interface)
+        program = Program([x.node for x in (*inputs, *tracer.seeds)], outputs)
+        return Traced(program, lambda _: interface)
+
+    def _rest(
+        self, tracer: Tracer, given: Sequence[Term], needed: Sequence[Slot]
+    ) -> tuple[_Rest, list[Term]]:
+        """What follows a trace that has stopped, and the terms that its plan must store."""
+        partition, pending = self._partition, tracer.pending
+        live = tracer.live_terms(partition.outputs)
+        if needed:
+            handover = Handover(live, needed)
+        else:
+            loop, frozen = pending[-1], FrozenNodes()
+            varying = [slot for slot in loop.captures() if not is_fixed(live[slot], frozen)]
+            handover = Handover(live, {*loop.inputs, *varying})
+        key = tuple(pending), tuple(needed), handover.key
+        if (segment := partition.continuations.get(key)) is None:
+            if needed:
+                segment = _AfterValues(partition, pending, handover, needed)
+            else:
+                segment = _AfterLoop(partition, pending[:-1], handover, pending[-1])
+            partition.continuations[key] = segment
+        numbers = {term: n for n, term in enumerate(given)}
+        arrays = [numbers.setdefault(term, len(numbers)) for term in handover.arrays]
+        return _Rest(segment, handover.symbols, arrays), list(numbers)[len(given) :]
 
 
 class _Start(_Segment):
-    """A key has each input's dtype and shape. The dimensions that the model leaves open vary."""
+    """A key has each input's dtype and shape, and then the bytes of the `deciding` ones.
+
+    The dimensions that the model leaves open vary. A report's plan is given `values` for all the
+    inputs that it may read.
+    """
 
     def __init__(
-        self, partition: CompiledPartition, pending: Body, values: Mapping[int, Array] = {}
+        self,
+        partition: CompiledPartition,
+        deciding: Sequence[int] = (),
+        values: Mapping[int, Array] | None = None,
     ) -> None:
-        super().__init__(partition, pending, {slot: n for n, slot in enumerate(partition.inputs)})
-        self._values = values
+        positions = {slot: n for n, slot in enumerate(partition.inputs)}
+        super().__init__(partition, partition.body[::-1], positions)
+        self.deciding, self._values = deciding, values
         self._declared = list(map(partition.context.declared_shape, partition.inputs))
+
+    def key(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
+        key: list[Any] = [(array.dtype, array.shape) for array in arrays]
+        for position in self.deciding:
+            array = arrays[position]
+            key.append(array.tobytes() if array.size == 1 else None)
+        return tuple(key)
 
     def signature(self, key: tuple[Any, ...]) -> Signature:
         inputs, numbers, names = [], [], []
-        for declared, (dtype, shape) in zip(self._declared, key, strict=True):
+        for declared, (dtype, shape) in zip(self._declared, key, strict=False):
             fits = declared is not None and len(declared) == len(shape)
             fixed = list(shape)
             for axis, dim in enumerate(declared if declared and fits else [None] * len(shape)):
@@ -168,85 +254,128 @@ class _Start(_Segment):
                     names.append(dim if isinstance(dim, str) else None)
                     fixed[axis] = None
             inputs.append((dtype, tuple(fixed)))
-        return Signature((tuple(inputs), tuple(names)), tuple(numbers), tuple(names))
+        pairs = zip(self.deciding, key[len(inputs) :], strict=True)
+        decided = [(n, _decision(data, key[n][0], numbers)) for n, data in pairs if data]
+        return Signature((tuple(inputs), tuple(decided)), tuple(numbers), tuple(names))
 
     def trace(self, kind: Any, numbers: Sequence[Size]) -> Traced:
-        (inputs, names), symbols = kind, iter(numbers)
-        shapes = (tuple([next(symbols) if n is None else n for n in x]) for _, x in inputs)
-        types = (type_of(np.empty(0, dtype)) for dtype, _ in inputs)
-        return self.traced(list(map(ops.placeholder, types, shapes)), self._values, names)
+        (arrays, decided), symbols = kind, iter(numbers)
+        shapes = (tuple([next(symbols) if n is None else n for n in x]) for _, x in arrays)
+        types = (type_of(np.empty(0, dtype)) for dtype, _ in arrays)
+        inputs = list(map(ops.placeholder, types, shapes))
+        values = {n: _decided(decision, inputs[n], symbols) for n, decision in decided}
+        return self.traced(inputs, self._values or values, self._partition.constants)
+
+    def stopped(self, inputs: Sequence[Tensor], needed: Sequence[Term]) -> None:
+        """Raise `_Undecided` if all that is needed is a little arithmetic on scalar inputs."""
+        graph = TensorGraph(term.tensor for term in needed)
+        for node in (*graph.inputs(), *graph.nodes()):
+            is_small = sizes.is_static(*node.shape) and node.size <= _MOST_SYMBOLS
+            if not is_small or node.type.kind == "float":
+                return
+        positions = [n for n, x in enumerate(inputs) if x.node in graph.inputs()]
+        if positions and self._values is None and all(inputs[n].size == 1 for n in positions):
+            raise _Undecided(positions)
 
 
 class _Continuation(_Segment):
-    """What follows a trace that has stopped, for want of the values of the slots that are `needed`.
-
-    A key has the numbers of the call so far, and then the bytes of each `deciding` array. The
-    segment before must have `stored` the live values that are not known without a run.
-    """
+    """What follows a trace that has stopped. Its first numbers are the handover's."""
 
     def __init__(
         self,
         partition: CompiledPartition,
-        tracer: Tracer,
-        given: Sequence[Term],
-        needed: Sequence[Slot],
-        names: _Names,
+        pending: Body,
+        handover: Handover,
+        positions: Mapping[Slot, int],
     ) -> None:
-        live = {slot for each in tracer.pending for inner in each.walk() for slot in inner.inputs}
-        live.update(partition.outputs)
-        numbers, frozen = {term: n for n, term in enumerate(given)}, FrozenNodes()
-        self._constants: dict[Slot, Value] = {}
-        positions, known = {}, {}
-        for slot, term in tracer.terms.items():
-            if slot is None or slot not in live:
-                continue
-            if term.constant is not None:
-                self._constants[slot] = term.constant
-            elif slot not in needed and _is_fixed(term.stored, frozen):
-                self._constants[slot] = term.sub_byte or term.tensor
-            elif (array := term.array) is not None:
-                known[slot] = term.tensor.type, array.shape, array.ravel().tolist()
-            else:
-                positions[slot] = numbers.setdefault(term, len(numbers))
-        super().__init__(partition, tracer.pending, positions)
-        self.stored = list(numbers)[len(given) :]
-        self.deciding = list(dict.fromkeys(positions[slot] for slot in needed))
-        self._types, self._names = [term.tensor.type for term in numbers], names
-        # The sizes here are in the symbols of the trace before, and each trace has its own.
-        self._translate = template(([term.shape for term in numbers], known), symbolic=True)
+        super().__init__(partition, pending, positions)
+        self._handover = handover
+
+    def enter(self, numbers: Shape, arrays: list[Array]) -> tuple[_Call, list[Array]]:
+        """The plan that goes on from the handover's arrays, and its inputs."""
+        raise NotImplementedError
+
+
+class _AfterValues(_Continuation):
+    """A key has the numbers, and then the bytes of each array that was `needed`."""
+
+    def __init__(
+        self,
+        partition: CompiledPartition,
+        pending: Body,
+        handover: Handover,
+        needed: Sequence[Slot],
+    ) -> None:
+        super().__init__(partition, pending, handover, handover.positions)
+        self._deciding = list(dict.fromkeys(handover.positions[slot] for slot in needed))
+
+    def enter(self, numbers: Shape, arrays: list[Array]) -> tuple[_Call, list[Array]]:
+        return self.find((numbers, *[arrays[n].tobytes() for n in self._deciding])), arrays
 
     def signature(self, key: tuple[Any, ...]) -> Signature:
-        numbers, kind = list(key[0]), list[int | bytes]()
-        for position, data in zip(self.deciding, key[1:], strict=True):
-            array = np.frombuffer(data, DTYPES[self._types[position]])
-            is_symbolic = array.dtype in (np.int32, np.int64) and array.size <= _MOST_SYMBOLS
-            numbers += array.tolist() if is_symbolic else []
-            kind.append(array.size if is_symbolic else data)
-        names = self._names + (None,) * (len(numbers) - len(self._names))
-        return Signature(tuple(kind), tuple(numbers), names)
+        numbers, types = list(key[0]), self._handover.types
+        pairs = zip(self._deciding, key[1:], strict=True)
+        kind = tuple([_decision(data, DTYPES[types[n]], numbers) for n, data in pairs])
+        return Signature(kind, tuple(numbers))
 
     def trace(self, kind: Any, numbers: Sequence[Size]) -> Traced:
-        shapes, lists = self._translate(numbers)
-        values, symbols = {}, iter(numbers[len(self._names) :])
-        for position, each in zip(self.deciding, kind, strict=True):
-            if isinstance(each, bytes):
-                array = np.frombuffer(each, DTYPES[self._types[position]])
-            else:
-                array = _objects(list(itertools.islice(symbols, each)))
-            values[position] = array.reshape(tuple(map(int, shapes[position])))
-        known = self._constants | {
-            slot: from_elements(_objects(elements).reshape(shape), type_)
-            for slot, (type_, shape, elements) in lists.items()
-        }
-        inputs = list(map(ops.placeholder, self._types, shapes))
-        return self.traced(
-            inputs, values, self._names + (None,) * (len(numbers) - len(self._names)), known
+        inputs, known = self._handover.received(numbers)
+        symbols = iter(numbers[len(self._handover.symbols) :])
+        pairs = zip(self._deciding, kind, strict=True)
+        return self.traced(inputs, {n: _decided(x, inputs[n], symbols) for n, x in pairs}, known)
+
+
+class _AfterLoop(_Continuation):
+    """The host runs the `loop` first. A key has the numbers, and each result's dtype and shape."""
+
+    def __init__(
+        self, partition: CompiledPartition, pending: Body, handover: Handover, loop: Instruction
+    ) -> None:
+        results = {slot: n for n, slot in enumerate(loop.outputs, len(handover.types))}
+        super().__init__(partition, pending, handover, {**handover.positions, **results})
+        captured = [slot for slot in loop.captures() if slot in handover.positions]
+        inputs = [*loop.parameters, *captured]
+        constants = {slot: handover.constants[slot] for slot in {*loop.captures()} - {*captured}}
+        body = CompiledPartition(
+            partition.context, loop.branches["body"], inputs, loop.results, constants
         )
+        body.kernels = body._start.kernels = partition.kernels
+        self._loop = loops.HostLoop(loop, body, partition.context.index.main.place(loop.source))
+        self._operands = [handover.positions.get(slot) for slot in loop.inputs]
+        self._captured = [handover.positions[slot] for slot in captured]
+
+    def enter(self, numbers: Shape, arrays: list[Array]) -> tuple[_Call, list[Array]]:
+        operands = [None if n is None else arrays[n] for n in self._operands]
+        results = self._loop(operands, [arrays[n] for n in self._captured])
+        return self.find((numbers, *[(x.dtype, x.shape) for x in results])), arrays + results
+
+    def signature(self, key: tuple[Any, ...]) -> Signature:
+        numbers, *results = key
+        kind = tuple([(dtype, len(shape)) for dtype, shape in results])
+        return Signature(kind, (*numbers, *[size for _, shape in results for size in shape]))
+
+    def trace(self, kind: Any, numbers: Sequence[Size]) -> Traced:
+        inputs, known = self._handover.received(numbers)
+        symbols = iter(numbers[len(self._handover.symbols) :])
+        for dtype, rank in kind:
+            shape = tuple(itertools.islice(symbols, rank))
+            inputs.append(ops.placeholder(type_of(np.empty(0, dtype)), shape))
+        return self.traced(inputs, {}, known)
 
 
-def _is_fixed(x: Tensor, frozen: FrozenNodes) -> bool:
-    return frozen.weights(x.node) is not None and sizes.is_static(*x.shape, *x.strides, x.offset)
+def _decision(data: bytes, dtype: np.dtype[Any], numbers: list[int]) -> int | bytes:
+    """What a plan depends on of a deciding array: how many `numbers` it adds, or its bytes."""
+    array = np.frombuffer(data, dtype)
+    if array.dtype not in (np.int32, np.int64) or array.size > _MOST_SYMBOLS:
+        return data
+    numbers += array.tolist()
+    return array.size
 
 
-def _objects(elements: Sequence[Any]) -> Array:
-    return np.fromiter(elements, object, len(elements))
+def _decided(decision: int | bytes, x: Tensor, symbols: Iterator[Size]) -> Array:
+    """The elements of a deciding array in a trace."""
+    if isinstance(decision, bytes):
+        array = np.frombuffer(decision, DTYPES[x.type])
+    else:
+        array = objects(list(itertools.islice(symbols, decision)))
+    return array.reshape(tuple(map(int, x.shape)))

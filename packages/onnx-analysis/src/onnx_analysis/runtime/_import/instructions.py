@@ -33,6 +33,7 @@ from onnx_analysis.runtime._model.weights import elements
 # What holds a value: its name, which in a branch or a function is paired with that visit.
 Slot: TypeAlias = Hashable
 
+LOOPS = "Loop", "Scan"
 _FIELDS: dict[int, str] = {
     AttributeType.FLOAT: "f",
     AttributeType.INT: "i",
@@ -51,7 +52,8 @@ class Instruction:
     """One node. `source` is the node of the main graph that it is, or is part of.
 
     `path` leads from there through calls and branches to the node itself.
-    A weight is a `Constant` too. The branches of an If are `Body`s.
+    A weight is a `Constant` too. The branches of an If are `Body`s. So is the one `body` of a loop,
+    which reads the slots `parameters` and fills the slots `results`.
     """
 
     op: str
@@ -62,6 +64,8 @@ class Instruction:
     source: Node | None
     branches: Mapping[str, Body] = field(default_factory=dict)
     path: tuple[Node, ...] = ()
+    parameters: Sequence[Slot] = ()
+    results: Sequence[Slot] = ()
 
     @property
     def schema(self) -> schemas.Schema | None:
@@ -73,6 +77,13 @@ class Instruction:
         for branch in self.branches.values():
             for instruction in branch:
                 yield from instruction.walk()
+
+    def captures(self) -> list[Slot]:
+        """The slots that its branches read, and that are filled outside them."""
+        inner = list(self.walk())[1:]
+        own = {*self.parameters, *(x for each in inner for x in (*each.outputs, *each.parameters))}
+        read = dict.fromkeys(slot for each in inner for slot in each.inputs)
+        return [slot for slot in read if slot is not None and slot not in own]
 
 
 Body: TypeAlias = list[Instruction]
@@ -133,6 +144,12 @@ def _flatten(index: Index, node: Node, frame: _Frame) -> Body:
             for name, (x, home) in given.items()
             if x.g is not None
         }
+    elif instruction.op in LOOPS and "body" in given and (graph := given["body"][0].g):
+        scope, home = index.scopes[graph], (given["body"][1] or frame)._replace(path=path)
+        instruction.parameters = [object() for _ in scope.parameters]
+        instruction.results = [object() for _ in scope.outputs()]
+        operands = dict(zip(scope.parameters, instruction.parameters, strict=True))
+        instruction.branches = {"body": _body(index, scope, home, instruction.results, operands)}
     return [instruction]
 
 

@@ -113,6 +113,7 @@ class Term:
     """A value in one trace: a tensor, or a `constant` of any type, which may be a weight."""
 
     def __init__(self, value: Value, interpreter: Interpreter) -> None:
+        self.value = value
         self.sub_byte = value if isinstance(value, SubByte) else None
         self._value = value.codes if isinstance(value, SubByte) else value
         self._interpreter = interpreter

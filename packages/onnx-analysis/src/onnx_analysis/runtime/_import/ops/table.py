@@ -7,7 +7,7 @@ Positional parameters are the operands, or the attributes that older opsets have
 annotated `Array`, `Ints`, `Floats`, `int` or `float` must be known while tracing. So must a
 `Shape`, a `Size` or a `KnownTerm`, which may be symbolic. A `Term` need not be, and any other is a
 `Tensor`. Keyword parameters are attributes; a node with any other is not compiled. A rule may also
-take `opset`, `outputs` (which results are named) and `has_fallback`.
+take `opset`, `outputs` (which results are named), `has_fallback`, and `run`, which is a `Run`.
 
 ONNX has no schema for the operators of ONNX Runtime's own domain, so there the signature is one.
 """
@@ -16,11 +16,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from gpu_vectorize._internal import ShapeError, Tensor
+from gpu_vectorize._internal import ShapeError, Size, Tensor
 from onnx_analysis.runtime._import.values import Array, Call, SubByte, Term
 
 Floats: TypeAlias = tuple[float, ...]
@@ -32,7 +32,20 @@ NEWEST_OPSET = 29
 LIBRARY_IS_BEST = "ONNX Runtime's library does it best"
 
 _ATTRIBUTE_TYPES = {"int": int, "float": float, "str": str, "Ints": tuple, "Floats": tuple}
-_CONTEXT = ("opset", "outputs", "has_fallback")
+_CONTEXT = ("opset", "outputs", "has_fallback", "run")
+
+
+class Run(Protocol):
+    """What only a run of the plan can give."""
+
+    def wait_for(self, size: Tensor, *kept: Tensor) -> tuple[Size, list[Tensor]]:
+        """A size that the data decides, and some tensors that are stored together with it.
+
+        The plan ends here. In the next one the rule is called again, and this then returns.
+        """
+
+    def seed(self, fixed: float | None) -> Tensor:
+        """An int64 that each call draws anew: from a stream of that seed, or from NumPy's."""
 
 
 def attribute_name(name: str) -> str:
@@ -84,7 +97,9 @@ class Rule:
             if (kind in _READERS or kind == "KnownTerm") and term and term.array is None
         ]
 
-    def __call__(self, call: Call, *, has_fallback: bool) -> Sequence[Tensor | Term | SubByte]:
+    def __call__(
+        self, call: Call, run: Run, *, has_fallback: bool
+    ) -> Sequence[Tensor | Term | SubByte]:
         attributes, operands = dict(call.attributes), []
         for position, term in enumerate(call.operands):
             if position >= len(self._operands):
@@ -96,7 +111,12 @@ class Rule:
                 operands.append(attributes.pop(name, default))
             else:
                 operands.append(_read(term, self._kinds[position]))
-        context = {"opset": call.opset, "outputs": call.outputs, "has_fallback": has_fallback}
+        context: dict[str, Any] = {
+            "opset": call.opset,
+            "outputs": call.outputs,
+            "has_fallback": has_fallback,
+        }
+        context["run"] = run
         results = self.function(*operands, **attributes, **{k: context[k] for k in self._context})
         return results if type(results) in (list, tuple) else [results]
 
