@@ -223,6 +223,8 @@ def test_gathering_rows_of_four_bits(dtype):
     [
         (np.int8, 8, (1024,), "<axis = 1>", "floats of i8"),
         (ml_dtypes.int4, 4, (32, 1024), "<axis = 0, block_size = 32>", "floats of u4"),
+        (ml_dtypes.int4, 4, (11, 1024), "<axis = 0, block_size = 96>", "floats of u4"),
+        (np.int8, 8, (1024,), "<axis = 0>", "floats of i8"),
         (np.float16, 16, None, None, "floats of f16"),
     ],
 )
@@ -240,6 +242,30 @@ def test_a_weight_is_never_expanded(dtype, bits, shape, attributes, expected):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1024**2 * bits / 8 * 3 + 1e6
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "bits", "block", "expected"),
+    [
+        (np.uint8, 8, 0, "floats of bf16"),
+        (ml_dtypes.uint4, 4, 0, "floats of i8"),
+        (ml_dtypes.int4, 4, 20, "floats of u4"),
+    ],
+)
+def test_zero_points_along_the_sum(dtype, bits, block, expected, is_first):
+    """One for each step of the sum, or for each block, of which the last is partial."""
+    shape, axis = ((4, 70) if block else (70,)), 0
+    weights = {"w": integers(dtype, 70, 70, bits=bits), "s": scales(*shape)}
+    weights["z"] = integers(dtype, *shape, bits=bits)
+    if is_first:
+        weights, axis = {name: x.T.copy() for name, x in weights.items()}, 1
+    feed = {"x": normal(70, 70)}
+    body = f"""v = DequantizeLinear<axis = {axis}, block_size = {block}>(w, s, z)
+        y = MatMul({"v, x" if is_first else "x, v"})"""
+    actual, formats = run(made := model(body, feed, weights), feed)
+    assert_same(actual, ReferenceEvaluator(made).run(None, feed))
+    assert formats == [expected]
 
 
 class Requests(quantization.CalibrationDataReader):

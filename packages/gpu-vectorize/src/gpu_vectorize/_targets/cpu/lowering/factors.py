@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_vectorize._ir import Type, Value, bf16, f16, i8, i32, u8
+from gpu_vectorize._ir import Type, Value, bf16, f16, f32, i8, i32, u8
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.accesses import Split, operand_views
@@ -13,6 +14,7 @@ from gpu_vectorize._tensor.ir.interpreter import Interpreter
 from gpu_vectorize._tensor.ir.nodes import Dequantize, Input, Map, Node
 from gpu_vectorize._tensor.ir.sizes import Size, is_static, same
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
+from gpu_vectorize._tensor.library.quantization import dequantize
 
 
 class Context(NamedTuple):
@@ -105,6 +107,50 @@ def _only_integer(x: Tensor) -> int | None:
     """The value of all the elements, if they are known to have one."""
     array = Interpreter().evaluate(ops.distinct(x)) if x.type.is_integer else None
     return None if array is None or array.min() != array.max() else int(array.min())
+
+
+def regularized(left: Tensor, right: Tensor, context: Context) -> tuple[Tensor, Tensor] | None:
+    """Other operands with the same product, if `right` is a quantised weight that is no `Factor`."""
+    node = right.node
+    if not (isinstance(node, Dequantize) and node.type == f32 and context.is_frozen(node)):
+        return None
+    if node.bits > 8 or as_factor(right, -2, context.processor):
+        return None
+    views = operand_views(right)
+    if isinstance(views, list):
+        return _with_scales_moved(left, *views, node.bits)
+    return _in_whole_blocks(left, right, context.processor)
+
+
+def _with_scales_moved(
+    left: Tensor, q: Tensor, zero: Tensor, scale: Tensor, bits: int
+) -> tuple[Tensor, Tensor] | None:
+    """A scale for each step along K multiplies `left`. bfloat16 holds any difference of bytes."""
+    if not (same(scale.strides[-1], 0) and zero.type.is_integer):
+        return None
+    scales = ops.cast(ops.distinct(scale).transpose(-1, -2), f32)
+    if (number := _only_integer(zero)) is None:
+        weights = ops.cast(ops.map(_centred, q, zero, i8 if bits < 8 else bf16), f32)
+    else:
+        weights = dequantize(q, ops.scalar(number, zero.type), ops.scalar(1, f32), bits)
+    return ops.multiply(left, scales), weights
+
+
+def _centred(q: Value, zero: Value, type_: Type) -> Value:
+    return (q.cast(f32) - zero.cast(f32)).cast(type_)
+
+
+def _in_whole_blocks(
+    left: Tensor, right: Tensor, processor: Processor
+) -> tuple[Tensor, Tensor] | None:
+    """The rest of a partial last block is there in the node, and is multiplied by zeros."""
+    axes = zip(right.node.shape, right.node.strides, strict=True)
+    block = next((n for n, stride in axes if n != 1 and same(stride, right.strides[-2])), 1)
+    extra = -right.shape[-2] % block
+    whole = replace(right, shape=replaced(right.shape, right.ndim - 2, right.shape[-2] + extra))
+    if not (extra and as_factor(whole, -2, processor)):
+        return None
+    return ops.pad(left, left.ndim - 1, 0, extra), whole
 
 
 def is_weight(factor: Factor, context: Context) -> bool:
