@@ -16,6 +16,7 @@ from torch.nn import functional as F
 import irloom
 from fuser_checks import assert_fuses, assert_like_eager, assert_same_layouts, fuse
 from gpu_vectorize._internal import Compiler, Cpu, host
+from gpu_vectorize._runtime.profiling import time_parts
 from gpu_vectorize._targets.cpu.lowering import nodes, winograd
 from irloom._torch.regions import devices
 from irloom._torch.regions.rewrite import FROZEN, Fusion
@@ -218,6 +219,57 @@ def test_attention(data, batch, heads, group, queries, keys, mask):
     assert_same_layouts(
         *check(data, lambda *x: F.scaled_dot_product_attention(*x, **options), *inputs)
     )
+
+
+def repeated_heads(query, key, value, *mask):
+    """As transformers does it."""
+    key, value = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (key, value))
+    return F.scaled_dot_product_attention(query, key, value, *mask)
+
+
+def scaled_keys(query, key, value, *mask):
+    """As torch's ONNX exporter writes it."""
+    scores = (query * 0.5) @ (key.repeat_interleave(2, 1).mT * 0.5)
+    return sum(mask, scores).softmax(-1) @ value.repeat_interleave(2, 1)
+
+
+@given(
+    st.data(),
+    st.sampled_from([repeated_heads, scaled_keys]),
+    st.sampled_from([1, 3, 13]),
+    st.sampled_from([2, 5, 9, 16, 131]),
+    st.sampled_from([(64, 64), (5, 9), (80, 136), (17, 1)]),
+    st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]),
+)
+@settings(max_examples=settings().max_examples // 2)
+def test_attention_of_one_query(data, function, heads, keys, sizes, dtype):
+    shapes = (2 * heads, 1, sizes[0]), *((heads, keys, size) for size in sizes)
+    inputs = [(randn(1, *shape) / 2).to(dtype) for shape in shapes]
+    if data.draw(st.booleans()):  # it leaves whole chunks without a key
+        inputs.append(torch.zeros(1, keys, dtype=dtype))
+        inputs[-1][:, : keys - 2] = -math.inf
+    check(data, function, *inputs)
+
+
+@pytest.mark.parametrize("function", [repeated_heads, scaled_keys])
+def test_one_query_reads_the_cache_where_it_lies(function):
+    inputs = randn(1, 4, 1, 16), randn(1, 2, 300, 16), randn(1, 2, 300, 16)
+    fused = fuse(function, *inputs)
+    assert_like_eager(fused, function, *inputs)
+    with torch.no_grad():
+        moved = sum(work.nbytes for work in time_parts(lambda: fused(*inputs)))
+    assert moved < 1.1 * (inputs[1].nbytes + inputs[2].nbytes)
+
+
+def test_one_query_with_logits_far_apart_or_not_finite():
+    query, key, value = randn(7, 1, 1, 16), *randn(2, 7, 1, 70, 16)
+    mask = torch.zeros(7, 70)
+    mask[1, 3], mask[2, 69], mask[3], mask[4, 5] = math.nan, math.nan, -math.inf, math.inf
+    mask[5, 1:], mask[6] = -3e38, torch.linspace(0, -200, 70)
+    inputs = query, key, value, mask[:, None, None]
+    fused = fuse(F.scaled_dot_product_attention, *inputs)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_like_eager(fused, F.scaled_dot_product_attention, *inputs)
 
 
 def test_attention_with_logits_far_apart_or_not_finite():

@@ -29,6 +29,7 @@ from gpu_vectorize._tensor.ir.sizes import Shape, same
 from gpu_vectorize._tensor.ir.strides import extent
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.ir.verifier import verify
+from gpu_vectorize._tensor.passes.appending import append_in_place
 from gpu_vectorize._tensor.passes.attention import fuse_attention
 from gpu_vectorize._tensor.passes.decomposition import decompose
 from gpu_vectorize._tensor.passes.folding import fold_constants
@@ -60,6 +61,8 @@ def compile_plan(compiler: Compiler, program: Program, *, speculate: bool = Fals
     graph = _run(fold_constants, graph)
     graph = _run(match_patterns, graph)
     graph = _run(fuse_attention, graph)
+    layouts = [strides for _, strides in program.outputs]
+    graph = _run(partial(append_in_place, layouts=layouts, prefilled=program.prefilled), graph)
     graph = _run(decompose, graph, removes=(Softmax,))
     graph = _run(partial(target.lower, speculate=speculate), graph, (MatMul, Conv, Attention))
     graph = _run(fold_requantization, graph)

@@ -79,6 +79,11 @@ dict_version: Callable[[dict[Any, Any]], object] = (
 )
 
 
+def is_only_user(storage: torch.UntypedStorage) -> bool:
+    """Whether one tensor alone is on this memory, which is torch's own and not shared or mapped."""
+    return torch._C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
+
+
 def likeness(*tensors: torch.Tensor) -> Callable[..., bool]:
     """A test, in C++, that other tensors have these types, layouts and dispatch keys.
 

@@ -27,12 +27,18 @@ from gpu_vectorize._targets.cpu.codegen.tile import TileModule, Variant
 from gpu_vectorize._targets.cpu.codegen.vertical import vertical_tile
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
+    DecodingLaunch,
     DepthwiseLaunch,
     GemmLaunch,
     PackLaunch,
 )
 from gpu_vectorize._targets.cpu.gemm.packing import plan_packing, plan_schedules
-from gpu_vectorize._targets.cpu.gemm.tiles import plan_attention, plan_depthwise, plan_gemm
+from gpu_vectorize._targets.cpu.gemm.tiles import (
+    plan_attention,
+    plan_decoding,
+    plan_depthwise,
+    plan_gemm,
+)
 from gpu_vectorize._targets.cpu.native.chunks import RUN_CHUNKS, run_chunks_address
 from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS, TilePlan
 from gpu_vectorize._targets.cpu.native.jit import Code, Recipe, assembly, optimized_llvm
@@ -71,6 +77,7 @@ _PLANNERS: dict[type, Callable[[Layout, Tiler, int], TilePlan]] = {
     GemmLaunch: plan_gemm,
     DepthwiseLaunch: plan_depthwise,
     AttentionLaunch: plan_attention,
+    DecodingLaunch: plan_decoding,
 }
 
 

@@ -151,6 +151,10 @@ class Concat(Node):
     axis: int
 
 
+class Append(Concat):
+    """An output whose memory holds the first operand before the plan runs. It may have gaps."""
+
+
 @dataclass(eq=False, repr=False)
 class Reduction(Node):
     """The operands are the parts of a combiner's state. The node is one `part` of the outcome."""

@@ -8,6 +8,7 @@ from gpu_vectorize._ir import VerificationError, f32, i32
 from gpu_vectorize._tensor.ir.graph import TensorGraph
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
+    Append,
     Attention,
     Concat,
     Conv,
@@ -77,7 +78,7 @@ def _problems(node: Node) -> Iterator[str]:
         is_exact = all(isinstance(x.node, Dequantize) and x.type == i32 for x in node.operands)
         if node.type != (i32 if is_exact else f32):
             yield "must give float32, or int32 for 8-bit integers"
-    may_have_gaps = isinstance(node, Address | Sliced | TargetOp) or 0 in shape
+    may_have_gaps = isinstance(node, Address | Append | Sliced | TargetOp) or 0 in shape
     if not (may_have_gaps or is_dense(shape, _hints(node.strides))):
         yield "has gaps or overlaps"
     if (expected := _result_shape(node, shapes)) not in (None, shape):

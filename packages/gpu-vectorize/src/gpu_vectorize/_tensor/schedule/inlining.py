@@ -19,6 +19,7 @@ from itertools import accumulate
 from gpu_vectorize._tensor.ir.accesses import Cut, Split, operands_of
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
+    Append,
     Concat,
     Element,
     Iota,
@@ -109,6 +110,8 @@ class _Inliner:
                 (Tensor(node, x.shape, node.strides, start * node.strides[node.axis]), [x])
                 for start, x in zip(starts, node.operands, strict=False)
             ]
+        if isinstance(node, Append):
+            del parts[0]
         pieces: list[_Draft] = []
         for view, operands in parts:
             stored = _element(view, axes)

@@ -19,13 +19,15 @@ class Program(NamedTuple):
     """`inputs` are placeholders. Each output comes with the strides to store it with.
 
     `updates` has new contents for some inputs, which must overlap no other. The memory of the
-    `donated` inputs may be given to outputs.
+    `donated` inputs may be given to outputs. The `prefilled` outputs have a `Growth`, and their
+    past is in its place when the plan is called.
     """
 
     inputs: Sequence[Node]
     outputs: Sequence[tuple[Tensor, Shape]]
     updates: Mapping[Node, Tensor] = {}
     donated: Collection[Node] = ()
+    prefilled: Collection[int] = ()
 
 
 class Preparation(NamedTuple):

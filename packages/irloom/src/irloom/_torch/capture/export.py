@@ -20,6 +20,7 @@ from irloom._torch.capture.state.recorder import Unfollowed
 from irloom._torch.capture.structure import builder, matcher
 from irloom._torch.capture.tracing.tape import Recording
 from irloom._torch.capture.tracing.trace import Call, Trace
+from irloom._torch.regions.caches import CACHED, pin_shared
 from irloom._torch.regions.rewrite import Fuser
 
 aten = torch.ops.aten
@@ -102,6 +103,8 @@ class Export(Scope):
         super().__init__(trace, trace.guard([*self._checked, *self.numbers]), conditions)
         self.match = matcher(self.skeleton)
         self._build = builder(trace.results, len(trace.call.flat.objects))
+        given = self._module.graph.find_nodes(op="placeholder")[len(recording.tensors) :]
+        self._cached = [n for n, node in enumerate(given) if node.meta.get(CACHED)]
         self._assigned = [(each.table, each.key) for each in trace.assignments]
         self._input_flags = self._weight_flags = None
         if "requires_grad" in trace.recorder.names:
@@ -121,11 +124,12 @@ class Export(Scope):
 
     def admit(
         self, module: Any, override: Any, leaves: list[Any]
-    ) -> tuple[Bound, list[Any]] | None:
-        """The graph's inputs for a call, or None if the graph is not right for it.
+    ) -> tuple[Bound, list[Any], list[Any]] | None:
+        """The graph's inputs for a call and what must outlive it, or None if the graph is wrong.
 
         Raises `Unsupported` if no graph could run the call.
         """
+        pinned = pin_shared(leaves, self._cached) if self._cached else []
         tensors = [leaves[n] for n in self.conditions.tensors]
         if not self._known_inputs.knows(tensors):
             if not (_are_distinct(tensors) and self.conditions.have_kinds(leaves)):
@@ -152,9 +156,9 @@ class Export(Scope):
                 return None
             _learn(self._known_weights, weights)
         weights[len(self._weights) :] = values
-        return bound, weights
+        return bound, weights, pinned
 
-    def run(self, bound: Bound, inputs: list[Any], caches: list[Any]) -> Any:
+    def run(self, bound: Bound, inputs: list[Any], pinned: list[Any], caches: list[Any]) -> Any:
         result, _, values = self._build(self.graph.forward(*self._constants, *inputs), caches)
         for (table, key), value in zip(self._assigned, values, strict=True):
             bound.binding.dictionaries[table][key] = value
@@ -197,7 +201,7 @@ def _lifted(
             next(iter(weights)).prepend(node)
 
     count = len(trace.call.flat.leaves)
-    reals = [*trace.call.flat.leaves, *trace.dynamism.attributes.values()]
+    reals: list[Any] = [*trace.call.flat.leaves, *trace.dynamism.attributes.values()]
     for node, real in zip(inputs, reals, strict=True):
         if type(real) is float:
             _bypass_users(node, aten.item.default)
@@ -205,6 +209,10 @@ def _lifted(
     for node, name in zip(inputs[count:], trace.dynamism.attributes, strict=True):
         if name not in trace.numbers:
             graph.erase_node(node)
+
+    for position in trace.inputs.any_gaps.intersection(trace.call.flat.cached):
+        if reals[position].is_cpu and graph.output_node() not in inputs[position].users:
+            inputs[position].meta[CACHED] = True
 
     if inspected := {node for node, pattern in weights.items() if pattern.values is not None}:
         for node in inspected & written_inputs(graph):

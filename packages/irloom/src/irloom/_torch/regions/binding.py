@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.autograd import profiler
 
 from gpu_vectorize._internal import (
     BoundPlan,
+    Growth,
     Plan,
     Program,
     Shape,
@@ -19,10 +21,14 @@ from gpu_vectorize._internal import (
     Tensor,
     Traced,
     Work,
+    growth_of,
+    replaced,
+    sizes,
     strides,
 )
-from irloom._torch.aten import Alias, Spec, Storage, Trace
+from irloom._torch.aten import Alias, Spec, Storage, Trace, layouts
 from irloom._torch.private import is_profiling, reinterpret
+from irloom._torch.regions.caches import CacheSlots, Grown
 from irloom._torch.regions.devices import Allocate
 
 _address = torch.Tensor.data_ptr
@@ -47,34 +53,38 @@ class _View(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """A call's tensors are numbered: the arguments, the `new` and `empty` ones, and the views."""
+    """A call's tensors are numbered: its arguments, then `new`, `grown`, `empty` and `views`."""
 
     picks: Sequence[int] | None  # the arguments that are tensors, unless all are
     written: Sequence[int]
     spans: Sequence[Size]  # the bytes of each tensor argument, if any is written
     new: Sequence[_New]
+    grown: Sequence[Grown]
     empty: Sequence[_New]
     views: Sequence[_View]
     results: Sequence[int]
 
 
-def program_of(trace: Trace, dead: Collection[int]) -> Traced:
+def program_of(trace: Trace, dead: Collection[int], slots: CacheSlots) -> Traced:
     """The memory of the `dead` arguments may be reused."""
     inputs = [alias for alias in trace.inputs if alias]
     returned: defaultdict[Storage, dict[Alias, None]] = defaultdict(dict)
     for alias in trace.outputs:
         returned[alias.storage][alias] = None
     owners = [_owner(storage, [*each]) for storage, each in returned.items() if not storage.input]
-    stored = [alias for alias in owners if alias.layout.size]
+    growths = _growths(trace, owners, returned, slots)
+    new = [alias for alias in owners if alias.layout.size and alias not in growths]
+    stored = [*new, *growths]
     empty = [alias for alias in owners if not alias.layout.size]
     nodes = {alias: alias.storage.input.node for alias in inputs if alias.storage.input}
     written = [alias for alias in inputs if alias.storage.version]
     spare = [x for n, x in enumerate(trace.inputs) if x and n in dead and x.storage not in returned]
     program = Program(
         list(nodes.values()),
-        [(alias.read(), alias.layout.strides) for alias in stored],
+        [(alias.read(), growths.get(alias, alias.layout).strides) for alias in stored],
         {nodes[alias]: alias.read() for alias in written},
         [nodes[alias] for alias in spare if alias not in written],
+        range(len(new), len(stored)),
     )
 
     numbers = {alias: n for n, alias in enumerate([*inputs, *stored, *empty])}
@@ -82,22 +92,65 @@ def program_of(trace: Trace, dead: Collection[int]) -> Traced:
     for alias in trace.outputs:
         if alias not in numbers:
             numbers[alias] = len(numbers)
-            views.append(
-                _View(bases[alias.storage], alias.spec, alias.layout.offset, alias.is_detached)
-            )
+            base, spec = bases[alias.storage], alias.spec
+            if growth := growths.get(alias.storage.root):
+                spec = spec._replace(strides=growth.strides)
+            views.append(_View(base, spec, alias.layout.offset, alias.is_detached))
+    positions = {node: numbers[alias] for alias, node in nodes.items()}
 
     def interface(plan: Plan) -> Interface:
         return Interface(
             picks=None if all(trace.inputs) else [n for n, x in enumerate(trace.inputs) if x],
             written=[numbers[alias] for alias in written],
             spans=[_span(alias.layout) for alias in inputs] if written else [],
-            new=[_new(alias, plan.donors.get(n)) for n, alias in enumerate(stored)],
+            new=[_new(alias, plan.donors.get(n)) for n, alias in enumerate(new)],
+            grown=[_grown(alias, x, positions[x.past]) for alias, x in growths.items()],
             empty=list(map(partial(_new, donor=None), empty)),
             views=views,
             results=[numbers[alias] for alias in trace.outputs],
         )
 
     return Traced(program, interface)
+
+
+def _growths(
+    trace: Trace,
+    owners: Sequence[Alias],
+    returned: Mapping[Storage, Iterable[Alias]],
+    slots: CacheSlots,
+) -> dict[Alias, Growth]:
+    """The results that may grow in the memory of a cache's tensor. Each such tensor has one."""
+    given = (trace.inputs[n] for n in slots.arguments)
+    pasts = {
+        x.storage.input.node
+        for x in given
+        if x and x.storage.input and not x.storage.version and x.storage not in returned
+    }
+    others = {x for n, x in enumerate(trace.outputs) if n not in slots.results}
+    growths = {}
+    for alias in owners:
+        growth = growth_of(alias.read()) if pasts and layouts.is_contiguous(alias.layout) else None
+        views = returned[alias.storage]
+        if not (growth and growth.past in pasts and others.isdisjoint(views)):
+            continue
+        if all(_is_stretch(x.layout, alias.layout, growth.axis) for x in views):
+            growths[alias] = growth
+            pasts.remove(growth.past)
+    return growths
+
+
+def _is_stretch(part: Tensor, whole: Tensor, axis: int) -> bool:
+    """Whether a view takes some steps along one axis, as a sliding window does."""
+    return (
+        sizes.same_sizes(replaced(part.shape, axis), replaced(whole.shape, axis))
+        and strides.same_layout(part.shape, part.strides, whole.strides)
+        and part.offset + part.shape[axis] * whole.strides[axis] <= math.prod(whole.shape[axis:])
+    )
+
+
+def _grown(alias: Alias, growth: Growth, past: int) -> Grown:
+    shape, steps = alias.layout.shape, growth.strides
+    return Grown(past, shape, steps, strides.extent(shape, steps), math.prod(growth.roomy))
 
 
 def _owner(storage: Storage, returned: Sequence[Alias]) -> Alias:
@@ -124,7 +177,7 @@ class RegionCall:
         self._picks, self._new = interface.picks, interface.new
         # The usual case, which is worth a microsecond: the results are just the new tensors.
         first = plan.plan.arguments - 1 - len(plan.plan.preparations) - len(self._new)
-        is_plain = not interface.written and interface.results == [
+        is_plain = not (interface.written or interface.grown) and interface.results == [
             *range(first, first + len(self._new))
         ]
         self._first_result = first if is_plain else None
@@ -136,14 +189,20 @@ class RegionCall:
                 tensors.append(self._allocate(shape, steps, dtype))
             else:
                 tensors.append(reinterpret(tensors[donor], shape, steps, 0))
+        for each in self._interface.grown:
+            tensors.append(each.allocate(tensors[each.past]))
         self._plan([*map(_address, tensors)], tensors, _recorded if is_profiling() else None)
         if self._first_result is not None:
             return tensors[self._first_result :]
-        _, written, _, _, empty, views, results = self._interface
+        _, written, _, _, grown, empty, views, results = self._interface
+        first_grown = len(tensors) - len(grown)
         for number in written:
             torch.autograd.graph.increment_version(tensors[number])
         tensors += (self._allocate(*each[:3]) for each in empty)
         for base, (_, shape, steps), offset, is_detached in views:
+            if first_grown <= base < first_grown + len(grown):  # a view would keep its base alive
+                tensors.append(reinterpret(tensors[base], shape, steps, offset))
+                continue
             view = tensors[base].as_strided(shape, steps, tensors[base].storage_offset() + offset)
             tensors.append(view.detach() if is_detached else view)
         return [tensors[number] for number in results]

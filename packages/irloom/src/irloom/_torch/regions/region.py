@@ -23,6 +23,7 @@ from graph_protocol._support import collector_paused, progress
 from irloom._torch.aten import Spec, Unsupported, trace
 from irloom._torch.regions import devices, guards
 from irloom._torch.regions.binding import Interface, RegionCall, program_of
+from irloom._torch.regions.caches import NO_SLOTS, CacheSlots
 from irloom._torch.regions.examples import described, example, tensors_in
 from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.signatures import Parameters, describe
@@ -71,9 +72,10 @@ class Planner:
         dead: Collection[int],
         frozen: Collection[int] = (),
         weights: Weights | None = None,
+        slots: CacheSlots = NO_SLOTS,
     ) -> None:
         self.eager, self.dead, self.frozen, self.weights = eager, dead, frozen, weights
-        self.parameters = Parameters(eager.graph)
+        self.slots, self.parameters = slots, Parameters(eager.graph, slots.arguments)
         self.fallbacks: dict[str, None] = {}
         self.executables: dict[torch.device, _RegionExecutable] = {}
         examples = (x for node in eager.graph.nodes for x in tensors_in(example(node)))
@@ -158,7 +160,9 @@ class _RegionExecutable(Executable[_Key, _Run]):
             reason = str(error)
             return Traced(Program([], []), lambda _: reason)
         # While gradients are recorded, an earlier op may have saved a tensor that seems dead.
-        return program_of(traced, () if context.records_gradients else planner.dead)
+        if context.records_gradients:
+            return program_of(traced, (), NO_SLOTS)
+        return program_of(traced, planner.dead, planner.slots)
 
     def _compile(self, signature: Signature, speculate: bool) -> Any:
         with progress("Compiling kernels"), collector_paused():

@@ -13,6 +13,7 @@ import fx_analysis as fa
 from gpu_vectorize._internal import Weights
 from irloom._torch.aten import op_name
 from irloom._torch.private import lazy_module
+from irloom._torch.regions.caches import CacheSlots, cache_slots
 from irloom._torch.regions.cleanup import drop_idle_nodes
 from irloom._torch.regions.dropout import split_dropouts
 from irloom._torch.regions.examples import example
@@ -88,7 +89,8 @@ class Fusion:
         for call, dead in dead_arguments(fused.graph, graphs).items():
             name = str(call.target)
             frozen = [n for n, x in enumerate(call.all_input_nodes) if x.meta.get(FROZEN)]
-            setattr(fused, name, region := FusedRegion(self._planner(bodies[name], dead, frozen)))
+            planner = self._planner(bodies[name], dead, frozen, cache_slots(call))
+            setattr(fused, name, region := FusedRegion(planner))
             vars(fused)[name] = region  # saves each call the microsecond of `Module.__getattr__`
         return fused
 
@@ -102,12 +104,17 @@ class Fusion:
         ]
 
     def _planner(
-        self, body: fx.GraphModule, dead: Collection[int], frozen: Collection[int]
+        self,
+        body: fx.GraphModule,
+        dead: Collection[int],
+        frozen: Collection[int],
+        slots: CacheSlots,
     ) -> Planner:
         kind = _structure(body.graph) if self.fuser.shares_plans else body
-        key = kind, Parameters(body.graph).dims, tuple(dead), tuple(frozen)
+        key = kind, Parameters(body.graph).dims, tuple(dead), tuple(frozen), slots
         if (planner := self.fuser.planners.get(key)) is None:
-            planner = self.fuser.planners[key] = Planner(body, dead, frozen, self.fuser.prepared)
+            planner = Planner(body, dead, frozen, self.fuser.prepared, slots)
+            self.fuser.planners[key] = planner
         self.planners[planner] = self.planners.get(planner, 0) + 1
         return planner
 

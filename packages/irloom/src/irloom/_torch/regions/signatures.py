@@ -7,7 +7,7 @@ another axis's stride and size where it can be, as in any dense tensor, and othe
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +19,14 @@ from irloom._torch.regions.examples import example
 
 
 class _Dims(NamedTuple):
-    """What the graph says of a tensor: a name for each size that varies, and the fixed strides."""
+    """What the graph says of a tensor: a name for each size that varies, and the fixed strides.
+
+    A tensor of a cache `has_room` after the steps of an axis that varies, though there may be none.
+    """
 
     names: tuple[str | None, ...]
     strides: tuple[int | None, ...]
+    has_room: bool = False
 
 
 class _After(NamedTuple):
@@ -47,8 +51,9 @@ class _Integer(NamedTuple):
 class Parameters:
     """The arguments of a region. Those at the positions `varying` are numbers or have SymInts."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        dims = [_dims(example(node)) for node in graph.find_nodes(op="placeholder")]
+    def __init__(self, graph: fx.Graph, cached: Collection[int] = ()) -> None:
+        placeholders = graph.find_nodes(op="placeholder")
+        dims = [_dims(example(node), n in cached) for n, node in enumerate(placeholders)]
         self.varying = [n for n, each in enumerate(dims) if each is not None]
         self.fixed = [n for n, each in enumerate(dims) if each is None]
         self.dims = tuple(dims)
@@ -82,11 +87,13 @@ def describe(argument: Any) -> Spec | int | str:
     return argument if type(argument) is int or isinstance(argument, Spec) else repr(argument)
 
 
-def _dims(value: Any) -> _Dims | str | None:
+def _dims(value: Any, is_cached: bool) -> _Dims | str | None:
     if not isinstance(value, torch.Tensor):
         return str(value) if isinstance(value, torch.SymInt) else ""
     names = tuple(None if isinstance(size, int) else str(size) for size in value.shape)
     strides = tuple(step if isinstance(step, int) else None for step in value.stride())
+    if is_cached:  # which was traced without its gaps
+        return _Dims(names, (None,) * (len(names) - 1) + strides[-1:], has_room=True)
     return _Dims(names, strides) if any(names) or None in strides else None
 
 
@@ -106,12 +113,13 @@ def _parted(given: Spec | int | str, dims: Any) -> tuple[Hashable, list[int], li
         inner = [x for x in order[:rank] if steps[x] * shape[x] == steps[axis]]
         if steps[axis] in (0, dims.strides[axis]):
             strides[axis] = steps[axis]
-        elif inner:
+        elif inner and not (dims.has_room and dims.names[inner[-1]] and inner[-1]):
             strides[axis] = _After(inner[-1])
     numbers = [size for size, name in zip(shape, dims.names, strict=True) if name]
     numbers += (steps[axis] for axis in order if strides[axis] is None)
     names: list[str | None] = [name for name in dims.names if name]
-    names += [None] * (len(numbers) - len(names))
+    free = (axis for axis in order if strides[axis] is None)
+    names += (f"stride {axis} of {dims.names}" if dims.has_room else None for axis in free)
     sizes = tuple(None if name else size for size, name in zip(shape, dims.names, strict=True))
     return _Pattern(dtype, sizes, tuple(strides), tuple(order)), numbers, names
 

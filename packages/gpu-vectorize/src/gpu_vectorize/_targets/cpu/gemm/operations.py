@@ -68,3 +68,26 @@ class AttentionLaunch(NamedTuple):
     scores: GemmLaunch
     value_width: int
     value_size: Size
+
+
+class CachedRows(NamedTuple):
+    """Keys or values as they lie in memory: each has `size` elements, and is `stride` bytes on."""
+
+    type: Type
+    size: int
+    stride: Size
+
+
+class DecodingLaunch(NamedTuple):
+    """Attention for a few rows, over each of some `chunks` of the keys on its own.
+
+    The kernel's results are the weights, which never leave the cache, and each row's peak and
+    total. The queries, the keys, the values and the weighted sum follow. What it stores for one
+    chunk is `chunk_stride` bytes before the same for the next.
+    """
+
+    keys: CachedRows
+    values: CachedRows
+    query_stride: Size
+    chunks: int
+    chunk_stride: Size

@@ -17,10 +17,15 @@ from typing import Any, NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES
-from gpu_vectorize._targets.cpu.gemm import depthwise
+from gpu_vectorize._targets.cpu.gemm import cached, depthwise
 from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
-from gpu_vectorize._targets.cpu.gemm.operations import AttentionLaunch, DepthwiseLaunch, GemmLaunch
+from gpu_vectorize._targets.cpu.gemm.operations import (
+    AttentionLaunch,
+    DecodingLaunch,
+    DepthwiseLaunch,
+    GemmLaunch,
+)
 from gpu_vectorize._targets.cpu.native.grid import (
     TilePlan,
     Tiling,
@@ -70,6 +75,19 @@ class _Attention(NamedTuple):
     operands: tuple[Any, ...]
     value_size: Size
     output_stride: Size
+
+
+class _Decoding(NamedTuple):
+    scores: _Gemm
+    weigh: int
+    query_stride: Size
+    key_stride: Size
+    value_stride: Size
+    output_stride: Size
+    chunk_keys: Size
+    chunk_stride: Size
+    keys: Size
+    output_bytes: Size  # of all the chunks
 
 
 def plan_gemm(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
@@ -141,6 +159,31 @@ def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
         output_stride=rows.strides[-3],
     )
     return epilogue.plan(_tile_function(_write_attention, processor), parameters, height * line)
+
+
+def plan_decoding(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
+    """A tile is one chunk, so that the sums do not depend on the threads."""
+    launch, processor = layout.operation, tiler.processor
+    assert isinstance(launch, DecodingLaunch)
+    *batch, rows, columns = _axes(layout, 1)
+    keys, values, width = launch.keys, launch.values, ceildiv(columns.size, launch.chunks)
+    cache_bytes = layout.size // rows.size * sum(x.size * x.type.itemsize for x in (keys, values))
+    work = layout.size * (keys.size + values.size + tiler.cost) + cache_bytes * _BYTE_COST
+    tiling, weights = Tiling(batch, rows, columns, rows.size, width), len(layout.strides) - 7
+    epilogue = _Epilogue(tiling, tiler, processor.float_lanes, [0, weights], 4, work)
+    parameters = _Decoding(
+        scores=epilogue.parameters(cached.score_address(keys.type, keys.size, processor), (), 0),
+        weigh=cached.weigh_address(values.type, values.size, processor),
+        query_stride=launch.query_stride,
+        key_stride=keys.stride,
+        value_stride=values.stride,
+        output_stride=rows.strides[-3],
+        chunk_keys=width,
+        chunk_stride=launch.chunk_stride,
+        keys=columns.size,
+        output_bytes=launch.chunks * launch.chunk_stride,
+    )
+    return epilogue.plan(_tile_function(_write_decoding, processor), parameters, 0)
 
 
 def _axes(layout: Layout, row_loops: int) -> list[Axis]:
@@ -305,4 +348,26 @@ def _write_attention(t: _TileWriter) -> None:
     with f.for_(0, t.rows) as each:
         ends = output + each * attention.output_stride, result + each * result_stride
         values.call(f.builder, "memcpy", values.I64, *(x.value for x in (*ends, size * WORD_BYTES)))
+    f.give()
+
+
+def _write_decoding(t: _TileWriter) -> None:
+    f, decoding = t.f, view(_Decoding, t.parameters)
+    gemm = decoding.scores
+    query, keys, values_, first_chunk = (t.factors(gemm)[n] for n in range(4))
+    (_, column), (weights, stride) = t.corner(gemm), t.buffer(gemm.product)
+    shift, count = column // decoding.chunk_keys * decoding.chunk_stride, gemm.epilogue_operands
+    gemm.multiply(
+        weights, stride, query, decoding.query_stride, t.rows, keys, decoding.key_stride, t.columns
+    )
+    t.places[count - 3] = weights
+    t.places[count - 2] += shift
+    t.places[count - 1] += shift
+    t.run_epilogue(gemm)
+    output = first_chunk + shift, decoding.output_stride
+    decoding.weigh(*output, weights, stride, t.rows, values_, decoding.value_stride, t.columns)
+    # Few keys may leave the last chunks without a tile. Those get a total of zero.
+    with f.builder.if_then((column + t.columns).eq(decoding.keys)):
+        end = shift + decoding.chunk_stride
+        f.extern("memset")(first_chunk + end, 0, decoding.output_bytes - end)
     f.give()

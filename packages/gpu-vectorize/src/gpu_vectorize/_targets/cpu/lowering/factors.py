@@ -110,7 +110,7 @@ def _only_integer(x: Tensor) -> int | None:
 
 
 def regularized(left: Tensor, right: Tensor, context: Context) -> tuple[Tensor, Tensor] | None:
-    """Other operands with the same product, if `right` is a quantised weight that is no `Factor`."""
+    """Operands with the same product, if `right` is a quantised weight that is no `Factor`."""
     node = right.node
     if not (isinstance(node, Dequantize) and node.type == f32 and context.is_frozen(node)):
         return None
@@ -118,14 +118,15 @@ def regularized(left: Tensor, right: Tensor, context: Context) -> tuple[Tensor, 
         return None
     views = operand_views(right)
     if isinstance(views, list):
-        return _with_scales_moved(left, *views, node.bits)
+        return _with_scales_moved(left, views, node.bits)
     return _in_whole_blocks(left, right, context.processor)
 
 
 def _with_scales_moved(
-    left: Tensor, q: Tensor, zero: Tensor, scale: Tensor, bits: int
+    left: Tensor, views: list[Tensor], bits: int
 ) -> tuple[Tensor, Tensor] | None:
     """A scale for each step along K multiplies `left`. bfloat16 holds any difference of bytes."""
+    q, zero, scale = views
     if not (same(scale.strides[-1], 0) and zero.type.is_integer):
         return None
     scales = ops.cast(ops.distinct(scale).transpose(-1, -2), f32)

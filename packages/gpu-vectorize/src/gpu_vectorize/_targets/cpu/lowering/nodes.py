@@ -10,6 +10,8 @@ from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
 from gpu_vectorize._targets.cpu.gemm.integers import BOUNDS, SCHEDULE_PREFIX
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
+    CachedRows,
+    DecodingLaunch,
     DepthwiseLaunch,
     GemmLaunch,
     PackLaunch,
@@ -149,6 +151,45 @@ class FusedAttention(TargetOp):
         scores = GemmLaunch(0, rows, depth, keys.shape[-1])
         operation = AttentionLaunch(scores, values.shape[-1], self.shape[-1])
         return TargetLaunch(loops, elements, operation, self.kernel)
+
+
+@dataclass(eq=False, repr=False)
+class ChunkedAttention(TargetOp):
+    """`FusedAttention` for a few queries, on keys and values that are not packed.
+
+    Its last axes are (chunk of the keys, query, feature). Two more features than the values have
+    are the kernel's other results: the peak of the chunk's logits, and the total of its weights.
+    """
+
+    kernel: Kernel
+
+    def launch(self) -> TargetLaunch:
+        query, keys, values, *given = self.operands
+        loops, size = (*query.shape[:-1], keys.shape[-2]), values.shape[-1]
+        *batch, chunk, row, _ = self.strides
+        elements = [
+            _in_buffer(len(loops)),
+            *(Element(x.node, x.offset, x.strides) for x in given),
+            _in_buffer(len(loops)),
+            *(Element(self, size + n, (*batch, row, 0)) for n in range(2)),
+            _by_batch(query, range(len(batch)), len(loops)),
+            *(
+                Element(x.node, x.offset, (*x.strides[:-2], 0, x.strides[-2]))
+                for x in (keys, values)
+            ),
+            Element(self, 0, (*batch, row, 0)),
+        ]
+        operation = DecodingLaunch(
+            *(_cached_rows(keys), _cached_rows(values)),
+            query_stride=query.strides[-2] * f32.itemsize,
+            chunks=self.shape[-3],
+            chunk_stride=chunk * f32.itemsize,
+        )
+        return TargetLaunch(loops, elements, operation, self.kernel)
+
+
+def _cached_rows(x: Tensor) -> CachedRows:
+    return CachedRows(x.type, x.shape[-1], x.strides[-2] * x.type.itemsize)
 
 
 def _with_factors(

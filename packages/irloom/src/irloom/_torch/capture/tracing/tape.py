@@ -7,6 +7,7 @@ inputs that differ, and is stopped when `forward` returns.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class Tape:
         self.tracer.record_stack_traces = False
         self.given = self.graph.find_nodes(op="placeholder")
         self._tensors: dict[fx.Node, torch.Tensor] = {}
+        self._serials = itertools.count()
 
     def add_weight(self, real: torch.Tensor) -> torch.Tensor:
         """A fake tensor that stands for a real one, as an input of the graph."""
@@ -42,7 +44,7 @@ class Tape:
 
     def add_input(self, value: Any, name: str) -> fx.Node:
         with self.graph.inserting_before():
-            node = self.graph.placeholder(f"{name}{len(self.graph.nodes)}")
+            node = self.graph.placeholder(f"{name}{next(self._serials)}")
         if isinstance(value, torch.Tensor):
             private.bind_fake(value, node, self.tracer)
             value = private.copy_fake(value)
