@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-_ALIGNMENT = 64
+_ALIGNMENT, _SLAB_BYTES = 64, 1 << 25
 # An arena is dropped after so many calls in a row have needed less than a quarter of it.
 _MOST_IDLE_CALLS = 1000
 
@@ -59,6 +61,20 @@ def _new_arena(nbytes: int) -> Arena:
 def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:
     memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes]
+
+
+def side_by_side(sizes: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+    """Aligned arrays of these bytes, in slabs so large that NumPy asks for huge pages.
+
+    A slab lives as long as any of its arrays.
+    """
+    padded = [size + -size % _ALIGNMENT for size in sizes]
+    starts = list(itertools.accumulate(padded, initial=0))
+    for _, group in itertools.groupby(range(len(sizes)), lambda n: starts[n] // _SLAB_BYTES):
+        numbers = list(group)
+        first = starts[numbers[0]]
+        slab = aligned_bytes(starts[numbers[-1] + 1] - first)
+        yield from (slab[starts[n] - first :][: sizes[n]] for n in numbers)
 
 
 HOST_ARENAS = _HostArenas()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_vectorize._runtime.arenas import aligned_bytes
+from gpu_vectorize._runtime.arenas import aligned_bytes, side_by_side
 from gpu_vectorize._runtime.cache import planning_lock
 from gpu_vectorize._tensor.ir.interpreter import MOST_ELEMENTS
 from gpu_vectorize._tensor.pipeline import compile_preparation
@@ -64,10 +64,24 @@ class _Recipe:
         plan = compile_preparation(self._compiler, self._preparation)
         return self._compiler.target.link(plan.commands, plan.arguments)(()), plan.arena_bytes
 
-    def run(self, addresses: Sequence[int]) -> Array:
-        (launch, arena_bytes), array = self._compiled, aligned_bytes(self._preparation.nbytes)
+    def run(self, addresses: Sequence[int], array: Array) -> None:
+        launch, arena_bytes = self._compiled
         launch(*addresses, array, aligned_bytes(arena_bytes))
-        return array
+
+
+class _Request(NamedTuple):
+    """An array that a plan needs."""
+
+    recipe: _Recipe
+    preparation: Preparation
+    sources: Sequence[Source]
+    key: tuple[Hashable, ...]
+    states: tuple[Hashable, ...]
+
+    @property
+    def is_met(self) -> bool:
+        entry = self.recipe.entries.get(self.key)
+        return entry is not None and entry.states == self.states
 
 
 class Weights:
@@ -95,22 +109,33 @@ class Weights:
         self._users.add(arrays := PreparedArrays(self, preparations, recipes))
         return arrays
 
-    def prepare(self, recipe: _Recipe, preparation: Preparation, inputs: Sequence[Any]) -> Array:
-        sources = [self._source(each, inputs) for each in preparation.sources]
-        key, states = tuple(x.identity for x in sources), tuple(x.state for x in sources)
-        if (entry := recipe.entries.get(key)) and entry.states == states:
-            return entry.array
-        if entry:
+    def prepare(
+        self, work: Sequence[tuple[_Recipe, Preparation]], inputs: Sequence[Any]
+    ) -> list[Array]:
+        """New arrays lie in the order of their use, so that prefetching runs on into the next."""
+        requests = []
+        for recipe, preparation in work:
+            sources = [self._source(each, inputs) for each in preparation.sources]
+            key, states = tuple(x.identity for x in sources), tuple(x.state for x in sources)
+            requests.append(_Request(recipe, preparation, sources, key, states))
+        missing = {(x.recipe, x.key): x for x in requests if not x.is_met}.values()
+        arrays = side_by_side([x.preparation.nbytes for x in missing])
+        for request, array in zip(missing, arrays, strict=True):
+            self._meet(request, array)
+        return [x.recipe.entries[x.key].array for x in requests]
+
+    def _meet(self, request: _Request, array: Array) -> None:
+        recipe, preparation, sources, key, states = request
+        if key in recipe.entries:
             self._forget_addresses()
         else:
             for owner in (x.owner for x in sources if x.owner is not None):
                 self._watch(owner).append((preparation.key, key))
         constants = [each for each in preparation.sources if not isinstance(each, int)]
-        array = recipe.run([x.address for x in sources])
+        recipe.run([x.address for x in sources], array)
         recipe.entries[key] = _Entry(array, states, constants)
         for constant in constants:
             release_pages(constant)
-        return array
 
     def _source(self, source: int | Array, inputs: Sequence[Any]) -> Source:
         if isinstance(source, int):
@@ -173,6 +198,5 @@ class PreparedArrays:
             key = self._weights.inputs.fingerprint([inputs[n] for n in self._frozen])
         if (arrays := self.known.get(key)) is None:
             with planning_lock():
-                arrays = [self._weights.prepare(*each, inputs) for each in self._work]
-                self.known[key] = arrays
+                arrays = self.known[key] = self._weights.prepare(self._work, inputs)
         return arrays

@@ -30,6 +30,7 @@ from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._tensor.ir.sizes import Size
 
 PACE_LINES = 4  # the `pace` of prefetching is in bytes for this many lines of a panel
+_BYTES_AHEAD = 2048  # of a panel that is streamed
 
 
 class RowAxis(NamedTuple):
@@ -52,11 +53,15 @@ class Operands(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """A microkernel's sums. Its `vectors` may be more than one panel of `width` columns has."""
+    """A microkernel's sums. Its `vectors` may be more than one panel of `width` columns has.
+
+    With `is_streaming` it has all the rows, so each weight comes from memory and is used once.
+    """
 
     rows: int
     vectors: int
     width: int
+    is_streaming: bool = False
 
 
 class Run(NamedTuple):
@@ -73,7 +78,7 @@ class Microkernel:
 
     def __init__(self, module: ll.Module, form: Format, shape: Shape, processor: Processor) -> None:
         self.format, self.processor, self.lanes = form, processor, processor.float_lanes
-        self.rows, self.vectors, self.width = shape
+        self.rows, self.vectors, self.width, self._is_streaming = shape
         self.f = f = NativeFunction(module, f"microkernel{self.rows}x{self.vectors}", 9)
         self.out, self._out_stride, self._pointers, self._panel, self._header = f.arguments[:5]
         self.row_header, address, ahead, self._pace = f.arguments[5:]
@@ -122,9 +127,10 @@ class Microkernel:
         b, pointers, vectors = self.b, [x.pointer for x in starts], []
         for panel, column in self._places:
             distance = values.I64((line * self.width + column) * type_.itemsize)
-            vectors.append(
-                values.load(b, values.offset(b, pointers[panel], distance), type_, self.lanes)
-            )
+            address = values.offset(b, pointers[panel], distance)
+            vectors.append(values.load(b, address, type_, self.lanes))
+            if self._is_streaming and column * type_.itemsize % CACHE_LINE == 0:
+                prefetch(self.f.address(address) + _BYTES_AHEAD)
         return vectors
 
     def broadcast(self, start: Word, at: Int, type_: Type) -> ll.Value:
@@ -135,7 +141,7 @@ class Microkernel:
 
     def prefetch(self, lines: int) -> None:
         """Go on fetching the next weights, for each time that so many lines are multiplied."""
-        if self.vectors * self.lanes <= self.width:  # the processor follows several streams itself
+        if not self._is_streaming:
             for n in range(max(1, min(lines * self.line_bytes // (2 * CACHE_LINE), 2))):
                 prefetch(self._ahead.now + n * CACHE_LINE, level=2)
             self._ahead.now += self._pace * lines // PACE_LINES

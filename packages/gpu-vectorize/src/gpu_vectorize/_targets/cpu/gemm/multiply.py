@@ -114,7 +114,8 @@ def write_multiply(variant: Variant, processor: Processor) -> ll.Module:
     inner = FLOAT32 if variant.decodes_panels else form
 
     def written(write: Any, form: Format, rows: int, vectors: int) -> ll.Function:
-        write(kernel := Microkernel(module, form, Shape(rows, vectors, width), processor))
+        shape = Shape(rows, vectors, width, is_streaming=most <= FEW_ROWS)
+        write(kernel := Microkernel(module, form, shape, processor))
         return kernel.finish()
 
     shapes = itertools.product(range(1, most + 1), variant.vectors)
