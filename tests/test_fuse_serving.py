@@ -68,7 +68,7 @@ def test_the_default_cache_is_returned_and_then_updated_in_place(decoder):
         assert output.past_key_values is caches[-1]
         logits.append(output.logits)
     assert_same(*logits)
-    assert_same(*([(x.keys, x.values) for x in cache.layers] for cache in caches))
+    assert_same(*([torch.cat([x.keys, x.values]) for x in cache.layers] for cache in caches))
 
 
 def test_generate_gives_the_same_tokens_and_plans_nothing_for_each(decoder, monkeypatch):

@@ -112,7 +112,7 @@ class _Writer:
         name = f"values[{position}]"
         if position in self._any_gaps:
             function = self._source.constant(is_row_major)
-            return f"{name}.is_contiguous() or {function}({name}.shape, {name}.stride())"
+            return f"{function}({name}.shape, {name}.stride()) or {name}.is_contiguous()"
         if self._is_layout_exact:
             offset = self._expression(x.storage_offset())
             strides = self._tuple(x.stride())
@@ -171,7 +171,8 @@ def arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[
     return order
 
 
-def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+@functools.lru_cache(16)  # the layers of a cache are all alike
+def is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """Whether each axis steps over all of the next, with or without a gap. The last has none."""
     least = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):

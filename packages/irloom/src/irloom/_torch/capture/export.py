@@ -140,7 +140,7 @@ class Export(Scope):
         if not self.has_settings() or not (bound := self.state.check(module, override)):
             return None
         try:
-            weights = bound.fetch()
+            weights = bound.fetched.values()
         except LookupError:  # another thread has just removed one
             return None
         values = leaves + weights[len(self._checked) :]

@@ -27,15 +27,11 @@ class FrozenTensors:
 
     def fingerprint(self, arrays: Sequence[torch.Tensor]) -> Hashable:
         storages = map(id, map(torch.Tensor.untyped_storage, arrays))
-        try:
-            versions = list(map(_VERSION, arrays))
-        except RuntimeError:  # an inference tensor has none
-            versions = list(map(_VERSION, _counted(arrays)))
-        return *storages, *map(torch.Tensor.data_ptr, arrays), *versions
+        return *storages, *map(torch.Tensor.data_ptr, arrays), *write_counts(arrays)
 
     def source(self, array: torch.Tensor) -> Source:
         storage, address = array.untyped_storage(), array.data_ptr()
-        state = address, *map(_VERSION, _counted([array]))
+        state = address, *write_counts([array])
         return Source(address, (id(storage), array.storage_offset()), state, storage)
 
 
@@ -44,14 +40,17 @@ def _counted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [x for x in tensors if not x.is_inference()]
 
 
-def write_count(wrapper: torch.Tensor) -> int:
+def write_counts(tensors: Sequence[torch.Tensor]) -> list[int]:
     with plain_tensors():
-        return 0 if wrapper.is_inference() else wrapper._version
+        try:
+            return list(map(_VERSION, tensors))
+        except RuntimeError:  # an inference tensor has none
+            return [0 if x.is_inference() else x._version for x in tensors]
 
 
 def pass_on_writes(wrapper: Any) -> int:
     """Count a write to a tensor subclass against the tensors that it wraps, as torch does not."""
-    count, parts = write_count(wrapper), list(unwrapped([wrapper]))
+    (count,), parts = write_counts([wrapper]), list(unwrapped([wrapper]))
     if _passed_on.setdefault(parts[0], count) != count:
         torch.autograd.graph.increment_version(_counted(parts))
         _passed_on[parts[0]] = count

@@ -3,7 +3,8 @@
 Matching the patterns takes milliseconds for a large model, so it is done once, and leaves a
 binding: flat lists of the dictionaries, lists and objects that were visited. While none of those
 has changed, the match still holds. CPython gives each state of a dictionary a version, so that
-takes a few comparisons of lists, with no loop in Python.
+takes a few comparisons of lists, with no loop in Python. Their cost is that of the cache misses,
+since the last call has streamed all the weights through the cache.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ from irloom._torch.capture.state.patterns import (
     signature,
 )
 from irloom._torch.private import dict_version, is_wrapper
-from irloom._torch.regions.frozen import pass_on_writes, write_count
+from irloom._torch.regions.frozen import pass_on_writes, write_counts
 
 # A table and a key in it.
 _Place = tuple[Any, Any]
@@ -56,6 +57,20 @@ class _Fields:
 
     def __getitem__(self, getter: Getter) -> Any:
         return getter(self._owner)
+
+
+class _Places(NamedTuple):
+    """Where some values are. It keeps none that has been replaced."""
+
+    tables: list[Any]
+    keys: list[Any]
+
+    def add(self, place: _Place) -> None:
+        self.tables.append(place[0])
+        self.keys.append(place[1])
+
+    def values(self) -> list[Any]:
+        return list(map(getitem, self.tables, self.keys))
 
 
 class _Mismatch(Exception):
@@ -95,12 +110,16 @@ class Binding:
         self._probe_ids: list[int] = []
         self._readers: list[Callable[[], Any]] = []
         self._readings: list[Any] = []
+        self._attributed, self._attribute_ids = _Places([], []), list[int]()
+        self._wrappers, self._write_counts = _Places([], []), list[int]()
         self.objects: list[weakref.ref[Any]] = []
         self._kinds: list[type] = []
         for value, pattern in roots:
             self._match(pattern, value, ((value,), 0))
 
     def holds(self) -> bool:
+        for visited in self._tables, self._versions, self._empties, self.objects:
+            visited.copy()  # a tight loop, in which the misses overlap
         versions = list(map(dict_version, self._tables))
         return (
             (versions == self._versions or self._tolerates(versions))
@@ -110,6 +129,8 @@ class Binding:
             and list(map(id, chain.from_iterable(self._sequences))) == self._item_ids
             and list(map(id, map(call, self._probes))) == self._probe_ids
             and list(map(call, self._readers)) == self._readings
+            and list(map(id, map(vars, self._attributed.values()))) == self._attribute_ids
+            and write_counts(self._wrappers.values()) == self._write_counts
         )
 
     def varying_numbers(self) -> dict[str, int | float]:
@@ -191,11 +212,11 @@ class Binding:
             elif pattern.attributes is not None:
                 self._match_table(pattern.attributes, vars(value))
                 # `swap_tensors`, with which a module converts its weights, replaces the dictionary.
-                self._probes.append(lambda: vars(place[0][place[1]]))
-                self._probe_ids.append(id(vars(value)))
+                self._attributed.add(place)
+                self._attribute_ids.append(id(vars(value)))
             if is_wrapper(value):
-                self._readers.append(lambda: write_count(place[0][place[1]]))
-                self._readings.append(pass_on_writes(value))
+                self._wrappers.add(place)
+                self._write_counts.append(pass_on_writes(value))
             if pattern.values is not None:
                 self._readers.append(lambda: place[0][place[1]].tolist())
                 self._readings.append(pattern.values)
@@ -292,12 +313,8 @@ class Bound(NamedTuple):
 
     forward: int
     binding: Binding
-    tables: list[Any]
-    keys: list[Any]
+    fetched: _Places
     watches: list[weakref.ref[Any]]
-
-    def fetch(self) -> list[Any]:
-        return list(map(getitem, self.tables, self.keys))
 
 
 class StateGuard:
@@ -344,11 +361,13 @@ class StateGuard:
             binding = Binding(self._all_roots(module, forward))
         except _Mismatch:
             return None
-        places = [binding.places[pattern] for pattern in self.fetched]
+        fetched = _Places([], [])
+        for pattern in self.fetched:
+            fetched.add(binding.places[pattern])
         # The binding holds the tables of submodules, and so their weights. It ends when one dies.
         release = functools.partial(_release, weakref.ref(self))
         watches = [weakref.ref(each(), release) for each in binding.objects]
-        return Bound(id(forward), binding, [x for x, _ in places], [x for _, x in places], watches)
+        return Bound(id(forward), binding, fetched, watches)
 
 
 def _release(reference: weakref.ref[StateGuard], _: Any) -> None:
