@@ -83,6 +83,17 @@ def fused_operators_fall_back(monkeypatch):
         monkeypatch.delitem(RULES, f"com.microsoft.{name}")
 
 
+@pytest.fixture(scope="module")
+def several_threads():
+    """Kernels run on three threads, on any machine."""
+    from gpu_vectorize import get_num_threads, set_num_threads
+
+    before = get_num_threads()
+    set_num_threads(3)
+    yield
+    set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def repository():
     return Path(__file__).parent

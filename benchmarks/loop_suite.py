@@ -23,7 +23,11 @@ LOOPS: list[Loop] = []
 
 
 def case(name: str, signature: str, draw: Callable[..., Any], *, stencil: bool = False) -> Any:
-    return lambda function: LOOPS.append(Loop(name, function, signature, draw, stencil))
+    def enter(function: Callable[..., Any]) -> Callable[..., Any]:
+        LOOPS.append(Loop(name, function, signature, draw, stencil))
+        return function
+
+    return enter
 
 
 def vector(*scalars: Any) -> Callable[..., Any]:
@@ -236,6 +240,75 @@ def first_above(a, level):
         if a[i] > level:
             return i
     return -1
+
+
+@case("position of the greatest", "(n)->()", vector())
+def greatest_at(a):
+    best = 0
+    for i in range(len(a)):
+        if a[i] > a[best]:
+            best = i
+    return best
+
+
+@case("longest run", "(n)->()", lambda random, size: (random.integers(0, 2, size),))
+def longest_run(a):
+    best = run = 1
+    for i in range(1, len(a)):
+        run = run + 1 if a[i] == a[i - 1] else 1
+        best = max(best, run)
+    return best
+
+
+@case("merge", "(n),(m)->()", lambda random, size: tuple(np.sort(random.random((2, size // 2)))))
+def merge(a, b):
+    i, j, total = 0, 0, 0.0
+    while i < len(a) and j < len(b):
+        if a[i] < b[j]:
+            total += a[i]
+            i += 1
+        else:
+            total -= b[j] / 2
+            j += 1
+    return total
+
+
+@case("rolling deviation", "(n),()->(n)", lambda random, size: (random.random(size // 16), 30))
+def rolling_deviation(a, window):
+    out = np.zeros_like(a)
+    for i in range(window, len(a)):
+        out[i] = a[i - window : i].std()
+    return out
+
+
+@case(
+    "nearest centre",
+    "(n,d),(k,d)->(n)",
+    lambda r, size: (r.random((size // 64, 8)), r.random((16, 8))),
+)
+def nearest_centre(points, centres):
+    out = np.empty(len(points), np.int64)
+    for i in range(len(points)):
+        least = np.inf
+        for k in range(len(centres)):
+            squared = 0.0
+            for d in range(points.shape[1]):
+                squared += (points[i, d] - centres[k, d]) ** 2
+            if squared < least:
+                least, out[i] = squared, k
+    return out
+
+
+@case("Collatz", "()->()", lambda random, size: (size // 32,))
+def longest_collatz(limit):
+    best = 0
+    for start in range(1, limit):
+        x, steps = start, 0
+        while x != 1:
+            x = x // 2 if x % 2 == 0 else 3 * x + 1
+            steps += 1
+        best = max(best, steps)
+    return best
 
 
 @case("filter", "(n)->(n)", vector())

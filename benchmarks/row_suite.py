@@ -18,6 +18,7 @@ import scipy.special
 import torch
 
 from gpu_vectorize import vectorize
+from loop_suite import moving_mean
 
 WINDOW, DECAY = 20, 0.1
 GREY = np.float32([0.299, 0.587, 0.114])
@@ -109,17 +110,6 @@ def softmax_loop(a, out):
         total += out[i]
     for i in range(len(a)):
         out[i] /= total
-
-
-@vectorize(signature="(n),()->(n)")
-def moving_mean(a, window):
-    out, total = np.empty_like(a), 0.0
-    for i in range(len(a)):
-        total += a[i]
-        if i >= window:
-            total -= a[i - window]
-        out[i] = total / min(i + 1, window)
-    return out
 
 
 def moving_mean_loop(a, window, out):
@@ -289,7 +279,7 @@ CASES = [
         },
     ),
     Case(
-        "moving mean", "float64", _rows(1024), moving_mean,
+        "moving mean", "float64", _rows(1024), vectorize(moving_mean, signature="(n),()->(n)"),
         ("f8[::1], i8, f8[::1]", "(n),()->(n)", moving_mean_loop),
         {
             "numbagg": partial(numbagg.move_mean, window=WINDOW, min_count=1),

@@ -30,6 +30,8 @@ FORMS = {
 STATEMENTS = [
     "new[i, j] = E % 9", "new[i, j] = (E + E) % 9", "new[I, J] = E % 9", "new[i, J] = E % 9",
     "if C: new[i, j] = E % 9", "top = max(top, int(E))", "if C: count += 1", "count += int(E)",
+    "count = count + 1 if C else D", "top = j if old[i, j] > old[i, top] else top",
+    "count = count // 2 if C else 3 * count % 99",
     "count = (count + int(E)) % 7", "if C: break", "if C: continue",
     "for p in range(-k, k + 1):\n    if 0 <= j + p < m: new[i, j] += old[I, j + p] % 2",
     "for p in range(3): count += int(old[I, min(j + p, m - 1)])",

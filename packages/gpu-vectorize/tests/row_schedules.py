@@ -48,7 +48,7 @@ class Schedules:
         self._patch(scalar_tiling, "scalar_variant", _as_if_alone)
         self._patch(parallel, "LEAST_WORK", 0)
         self._patch(parallel, "CHUNK_WORK", 16)
-        self._patch(splitting, "STRIP", 8)
+        self._patch(splitting, "STRIP_TRIPS", 8)
 
 
 def _as_if_alone(kernel, layout, variant=scalar_tiling.scalar_variant):

@@ -9,19 +9,14 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpu_vectorize import from_source, get_num_threads, set_num_threads, vectorize
+from gpu_vectorize import from_source, set_num_threads, vectorize
 from loop_programs import loop_programs
 from row_schedules import Schedules
 
 RANDOM = np.random.default_rng(0)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def several_threads():
-    before = get_num_threads()
-    set_num_threads(3)
-    yield
-    set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("several_threads")
 
 
 def outcome(function, *arguments):
@@ -109,13 +104,15 @@ def test_loops_that_end_early():
     assert [f(x, level)[1] for level in (-1, 0, 1, 2, 3, 999, 1000)] == [0, 1, 2, 3, 4, 1000, -1]
 
 
-def test_a_matmul_reaches_the_microkernel():
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 1e-3)])
+def test_a_matmul_reaches_the_microkernel(dtype, tolerance):
     f = from_source("lambda a, b: (a @ b, a[0] @ b)", signature="(n,k),(k,m)->(n,m),(m)")
-    for n, k, m in (131, 300, 277), (65, 4200, 70):
-        a, b = RANDOM.normal(size=(n, k)), RANDOM.normal(size=(m, k)).T
-        assert "a matmul, by the microkernel" in f.inspect(a, b, stage="plan")
-        for found, expected in zip(f(a, b), (a @ b, a[0] @ b), strict=True):
-            assert_allclose(found, expected, atol=1e-11)
+    for n, k, m in (131, 301, 277), (65, 4203, 70):
+        a, b = (RANDOM.normal(size=shape).astype(dtype) for shape in [(n, k), (k, m)])
+        for left, right in (a, np.asfortranarray(b)), (np.asfortranarray(a), b):
+            assert "a matmul, by the microkernel" in f.inspect(left, right, stage="plan")
+            for found, expected in zip(f(left, right), (a @ b, a[0] @ b), strict=True):
+                assert_allclose(found, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -127,11 +124,49 @@ def test_a_matmul_reaches_the_microkernel():
         ("j = len(a) - 2\n while j >= 0 and a[j] > 0: s += a[j + 1]; j -= 1", 0),
         ("j = len(a) - 1\n while j >= 0 and a[j] > 0: s += a[j + 1]; j -= 1", 1),
         ("j = len(a) - 1\n while j < 0 or a[j] > 0: s += b[j]; j -= 1", 2),
+        ("j = 0\n for i in range(1, len(a)): j = i if a[i] > b[j] else j; s += j", 0),
+        ("j = 2\n for i in range(1, len(a)): j = i if a[i] > b[j] else j; s += j", 1),
+        ("j = 0\n for i in range(len(a)): j = i + 2 if a[i] > b[j] else j; s += j", 1),
     ],
 )
 def test_only_the_checks_that_the_bounds_prove_are_removed(body, checks):
     f = from_source(f"def f(a, b):\n s = 0.0\n {body}\n return s", signature="(n),(n)->()")
     assert f.inspect("f8", "f8").count("IndexError") == checks
+
+
+@pytest.mark.parametrize(("reset", "is_checked"), [("1", False), ("2**63 - 3", True)])
+def test_a_counter_that_is_reset_is_checked_only_if_it_can_overflow(reset, is_checked):
+    source = f"""def f(a):
+        best = run = 1
+        for x in a:
+            run = run + 1 if x else {reset}
+            best = max(best, run)
+        return best"""
+    exec(source, scope := {})
+    f, x = from_source(source, signature="(n)->()"), np.tile([True, True, False], 10_000)
+    assert ("OverflowError" in f.inspect(x)) == is_checked
+    assert f(x) == scope["f"](x)
+    x[-4] = True
+    if is_checked:
+        with pytest.raises(OverflowError):
+            f(x)
+
+
+def test_a_check_fails_only_on_the_side_that_is_taken():
+    source = """def f(a):
+        total = 0
+        for item in a:
+            x = int(item)
+            total ^= x // 2 if x % 2 == 0 else 3 * x + 1
+        return total"""
+    exec(source, scope := {})
+    f, x = from_source(source, signature="(n)->()"), RANDOM.integers(0, 99, 20_001)
+    x[7] = 2**62
+    assert "not optimized" not in f.inspect(x, stage="plan")
+    assert f(x) == scope["f"](x)
+    x[-1] = 2**62 + 1
+    with pytest.raises(OverflowError):
+        f(x)
 
 
 def test_inspect_says_how_a_call_runs():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from array_programs import array_programs
-from gpu_vectorize import from_source, get_num_threads, numba_compat, set_num_threads
+from gpu_vectorize import from_source, numba_compat
 from gpu_vectorize._python.syntax.text import parse_source
 from long_runs import long_cases
 from row_programs import row_programs
@@ -62,12 +62,7 @@ def check(function, python, rows, length, dtype, layout, random):
         assert_array_equal(found[1], number[i, j], strict=True)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def several_threads():
-    before = get_num_threads()
-    set_num_threads(3)
-    yield
-    set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("several_threads")
 
 
 def python_of(source):

@@ -100,6 +100,8 @@ ANY_ORDER, LIKE_FLOAT32 = "any order", "like float32"
 RARE = "rare"
 # The attribute of a `while` that is known to end within about a thousand iterations.
 BRIEF = "brief"
+# The attribute of a counted `while` that is a strip of a long loop; see `_passes.loops.splitting`.
+STRIP = "strip"
 # The attribute of a counted `while` whose iterations are independent up to the end of the last loop
 # in each, and may run that far on any thread; see `_passes.loops.parallel`.
 PARALLEL = "parallel"

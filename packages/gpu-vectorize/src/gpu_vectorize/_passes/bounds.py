@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from gpu_vectorize._ir import Block, Builder, Kernel, Op, Value, boolean, i64
 from gpu_vectorize._ir.rewrite import Copier
-from gpu_vectorize._passes.ranges import MAX_LENGTH, Range, Ranges
+from gpu_vectorize._passes.extents import counted
+from gpu_vectorize._passes.ranges import Range, Ranges
 from gpu_vectorize._passes.simplify import simplify
 
 _MOST_STEPS = 48  # of one proof
@@ -57,7 +58,7 @@ class _Prover(Copier):
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(Builder(kernel.name))
-        self._ranges, self._definitions = Ranges(kernel, MAX_LENGTH, ()), kernel.definitions()
+        self._ranges, self._definitions = Ranges(kernel), kernel.definitions()
         for _ in range(_ROUNDS):
             self._ranges.narrow()
         self._forms: dict[Value, _Form] = {}
@@ -90,7 +91,34 @@ class _Prover(Copier):
                     gained = now.plus(self._form(op.operands[slot]), -1)
                     (atom,) = now.terms
                     self._facts.append((atom, _number(0).plus(gained, direction)))
+        if form := counted(op):
+            for slot in range(len(states)):
+                self._note_position(op, slot, form.slot)
         return [self._under(first, None, True), self._under(second, first.results[0], True)]
+
+    def _note_position(self, loop: Op, slot: int, counter: int) -> None:
+        """A state that only ever takes the loop's index, as in a search, never gets ahead of it."""
+        body = loop.blocks[1]
+        state, count = body.arguments[slot], body.arguments[counter]
+        choice = self._definitions.get(body.results[slot])
+        if state.type != i64 or not choice or choice.opcode != "select":
+            return
+        others = [x for x in choice.operands[1:] if x is not state]
+        if len(others) != 1:
+            return
+        offset, step = _number(0), self._definitions.get(others[0])
+        if others[0] is not count:
+            if not (step and step.opcode == "add" and count in step.operands):
+                return
+            start = step.operands[step.operands[0] is count]
+            if start is count or start in body.definitions() or start in body.arguments:
+                return
+            if not self._cannot_wrap(step):
+                return
+            offset = self._form(start)
+        first = offset.plus(self._form(loop.operands[counter]))
+        if self._proves(first.plus(self._form(loop.operands[slot]), -1)):
+            self._add_fact(offset.plus(self._form(count)).plus(self._form(state), -1))
 
     def _direction(self, body: Block, slot: int) -> int:
         """The sign of the constant that each iteration adds to an int64 of the state, or else 0."""

@@ -6,13 +6,15 @@ What bounds an accumulator is its *drift*, which is how far one iteration can mo
     total = 0                    `i` drifts by 1 and stays below `n`, so the loop has `n` iterations
     for i in range(n):
         total += int(bytes[i])   `total` drifts by 0 to 255, so it stays within 0 to 255 n
+
+A counter that some iterations reset, as to the length of a run, drifts from those values too.
 """
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import NamedTuple
 
 from gpu_vectorize._ir import Block, Kernel, Op, Type, Value, boolean, extreme_of
@@ -95,28 +97,54 @@ RANGE_RULES: dict[str, Callable[..., Range]] = {
 
 
 class _Drift(NamedTuple):
-    """How far a value is from a loop's state. `steps` sums the sizes of its distinct additions."""
+    """How far a value is from a loop's state. `steps` sums the sizes of its distinct additions.
+
+    On paths where it does not build on that state, it is within `resets`.
+    """
 
     offset: Range
     steps: int = 0
+    resets: Range | None = None
 
     def plus(self, other: _Drift) -> _Drift:
-        return _Drift(RANGE_RULES["add"](self.offset, other.offset), self.steps + other.steps)
+        """This drift, and then the other."""
+        add = RANGE_RULES["add"]
+        resets = _hull(self.resets and add(self.resets, other.offset), other.resets)
+        return _Drift(add(self.offset, other.offset), self.steps + other.steps, resets)
 
     def hull(self, other: _Drift) -> _Drift:
-        return _Drift(self.offset.hull(other.offset), max(self.steps, other.steps))
+        offset, steps = self.offset.hull(other.offset), max(self.steps, other.steps)
+        return _Drift(offset, steps, _hull(self.resets, other.resets))
+
+    def or_reset(self, to: Range) -> _Drift:
+        return self._replace(resets=_hull(self.resets, to))
 
     def repeated(self, trips: int) -> _Drift:
         """After any number of iterations, up to `trips`."""
-        offset = RANGE_RULES["mul"](self.offset, Range(0, trips))
         farthest = self.steps * MAX_LENGTH
-        return _Drift(offset.clipped(Range(-farthest, farthest)), self.steps)
+        offset = RANGE_RULES["mul"](self.offset, Range(0, trips))
+        offset = offset.clipped(Range(-farthest, farthest))
+        return _Drift(offset, self.steps, self.resets and RANGE_RULES["add"](self.resets, offset))
+
+
+def _hull(a: Range | None, b: Range | None) -> Range | None:
+    return a.hull(b) if a and b else a or b
 
 
 class Ranges:
-    """No axis of an array is over `longest`. The `exact` ops in `checked` never wrap."""
+    """No axis of an array is over `longest`. The `exact` ops in `checked` never wrap.
 
-    def __init__(self, kernel: Kernel, longest: int, checked: Container[Op]) -> None:
+    `limits` has lesser bounds for the results of some `dim` ops.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        longest: int = MAX_LENGTH,
+        checked: Container[Op] = (),
+        limits: Mapping[Op, int] = {},
+    ) -> None:
+        self._limits = limits
         self._kernel, self._longest, self._checked = kernel, longest, checked
         self._definitions = kernel.definitions()
         self._ranges: dict[Value, Range] = {}
@@ -158,7 +186,7 @@ class Ranges:
         if op.opcode == "lookup":
             return Range(min(op.attribute), max(op.attribute))
         if op.opcode == "dim":
-            return Range(0, self._longest)
+            return Range(0, self._limits.get(op, self._longest))
         if op.arithmetic not in RANGE_RULES or op.operands[0].type.kind == "float":
             return limits
         found = self.unwrapped(op)
@@ -184,7 +212,11 @@ class Ranges:
         if result.type.is_integer:
             self._ranges[result] = self[a].hull(self[b])
             left, right = self._drifts.get(a, {}), self._drifts.get(b, {})
-            self._drifts[result] = {x: left[x].hull(right[x]) for x in left if x in right}
+            self._drifts[result] = {
+                **{x: drift.or_reset(self[b]) for x, drift in left.items()},
+                **{x: drift.or_reset(self[a]) for x, drift in right.items()},
+                **{x: left[x].hull(right[x]) for x in left if x in right},
+            }
 
     def _loop(self, op: Op) -> None:
         """A slot's result has the range of its state at any test."""
@@ -204,7 +236,8 @@ class Ranges:
         trips = MAX_LENGTH
         for n, drift in drifts.items():
             last = self[body.arguments[n]].high
-            if drift and drift.offset.low > 0 and self._fits(op, n, last + drift.offset.high):
+            rises = drift and drift.offset.low > 0 and not drift.resets
+            if drift and rises and self._fits(op, n, last + drift.offset.high):
                 trips = min(trips, max(last - self[op.operands[n]].low + 1, 0))
         for n, drift in drifts.items():
             first, result = op.operands[n], op.results[n]
@@ -213,6 +246,7 @@ class Ranges:
                 travel, starts = drift.repeated(trips), self._drifts.get(first, {})
                 self._drifts[result] = {x: start.plus(travel) for x, start in starts.items()}
                 reached = RANGE_RULES["add"](self[first], travel.offset)
+                reached = reached.hull(travel.resets or reached)
                 if self._fits(op, n, *reached):
                     found = found.clipped(reached)
             self._ranges[result] = found

@@ -86,6 +86,7 @@ class _Merger(Copier):
         super().__init__(builder)
         self._keep_slopes = keep_slopes
         self._known: dict[Hashable, Sequence[Value]] = {}
+        self._unchanging: dict[Value, Value] = {}  # from a loop's state to its first value
 
     def nested(self, block: Block) -> Block:
         outer = len(self._known)
@@ -102,6 +103,12 @@ class _Merger(Copier):
             return [operands[1]]
         if op.opcode == "slopes" and not self._keep_slopes:
             return operands[:1]
+        if op.opcode == "check":  # of which only the first can fail
+            if (checked := ("check", *operands)) not in self._known:
+                self._known[checked] = super().op(op, operands)
+            return ()
+        if op.opcode == "while":
+            return self._loop(op, operands)
         if op.effect or op.blocks:
             return super().op(op, operands)
         attribute = None if op.attribute is None else format_attribute(op.attribute)
@@ -113,6 +120,18 @@ class _Merger(Copier):
                 results = self._known.setdefault(same, results)
             self._known[key] = results
         return results
+
+    def block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        return super().block(block, list(map(self._unchanging.get, block.arguments, arguments)))
+
+    def _loop(self, op: Op, firsts: Sequence[Value]) -> Sequence[Value]:
+        """A slot that each iteration passes on as it is stands for its first value."""
+        test, body = op.blocks
+        slots = [n for n, state in enumerate(body.arguments) if body.results[n] is state]
+        for n in slots:
+            self._unchanging[test.arguments[n]] = self._unchanging[body.arguments[n]] = firsts[n]
+        results = super().op(op, firsts)
+        return [firsts[n] if n in slots else result for n, result in enumerate(results)]
 
 
 def _keep_ops(source: Block, target: Block, keep: set[Op | Value]) -> Block:

@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Type
+from gpu_vectorize._python.errors import Outgrown
 from gpu_vectorize._vectorize.calls.call import Call
 from gpu_vectorize._vectorize.calls.execute import Outcome
 from gpu_vectorize._vectorize.calls.geometry import Geometry, Span, bounds
@@ -35,10 +36,13 @@ _TEMPLATE = """
 def shortcut({operands}):
     if {conditions}:
         {allocations}
-        launch({launched})
+        try:
+            launch({launched})
+        except Outgrown:
+            return None
         return {returned}
 """
-_NAMES = {"overlap": np.may_share_memory} | {
+_NAMES = {"overlap": np.may_share_memory, "Outgrown": Outgrown} | {
     f"from_{weak.__name__}": strong for weak, strong in WEAK_SCALARS.items()
 }
 
@@ -69,7 +73,9 @@ def make_shortcut(call: Call, outcome: Outcome, templates: Templates) -> Shortcu
     outs = {f"r{i}": out for i, out in enumerate(call.outs)}
     arrays = {name: x for name, x in (arguments | outs).items() if library.owns(x)}
     is_converted = any(library.adopt(array) is not array for array in arrays.values())
-    if outcome.copied or routine.can_outgrow or routine.draws or is_converted:
+    if outcome.copied or routine.draws or is_converted:
+        return None
+    if routine.can_outgrow and outs:  # which a launch that is cut short would spoil
         return None
     if len(arguments) != len(routine.dims):
         return None

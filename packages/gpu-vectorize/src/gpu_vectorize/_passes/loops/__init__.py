@@ -12,6 +12,7 @@ from gpu_vectorize._passes.loops.index_checks import merge_index_checks
 from gpu_vectorize._passes.loops.matmuls import mark_matmuls
 from gpu_vectorize._passes.loops.notes import Notes
 from gpu_vectorize._passes.loops.parallel import parallelize
+from gpu_vectorize._passes.loops.speculation import speculate_checks
 from gpu_vectorize._passes.loops.splitting import split_interiors
 from gpu_vectorize._passes.loops.typical import MOST_FIXED, Lengths
 from gpu_vectorize._passes.loops.unrolling import fix_lengths, unroll
@@ -31,4 +32,4 @@ def optimize_loops(
     if is_alone:
         kernel = simplify(parallelize(kernel, lengths, notes))
     kernel = simplify(split_interiors(kernel, lengths, notes))
-    return simplify(merge_index_checks(kernel))
+    return simplify(speculate_checks(merge_index_checks(kernel)))

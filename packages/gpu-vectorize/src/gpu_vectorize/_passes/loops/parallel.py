@@ -38,7 +38,7 @@ _LONGEST_STEP = 64
 
 def parallelize(kernel: Kernel, lengths: Lengths, notes: Notes) -> Kernel:
     """Cut up the outermost loops that allow it. Invariant arithmetic must have been hoisted."""
-    return _Chunker(kernel, Typical(kernel, lengths, _LONG_ARGUMENT), notes).kernel(kernel)
+    return _Chunker(kernel, lengths, notes).kernel(kernel)
 
 
 class _Serial(Exception):
@@ -46,10 +46,13 @@ class _Serial(Exception):
 
 
 class _Chunker(Copier):
-    def __init__(self, kernel: Kernel, typical: Typical, notes: Notes) -> None:
+    def __init__(self, kernel: Kernel, lengths: Lengths, notes: Notes) -> None:
         super().__init__(Builder(kernel.name))
         self._notes = notes
-        self._typical, self._definitions = typical, kernel.definitions()
+        self._typical = Typical(kernel, lengths, _LONG_ARGUMENT)
+        # An argument may be a count of steps, or a window that a loop leaves out of its range.
+        self._guesses = self._typical, Typical(kernel, lengths)
+        self._definitions = kernel.definitions()
         self._roots, self._positions = parameters_of(kernel), kernel.arguments
         self._is_inside = False
 
@@ -57,7 +60,7 @@ class _Chunker(Copier):
         if op.attribute == MATMUL:  # which has threads of its own
             return copy_whole(self, op, operands)
         form = counted(op) if op.opcode == "while" and not self._is_inside else None
-        if not form or self._typical_work(op) < LEAST_WORK:
+        if not form or all(_typical_work(op, each) < LEAST_WORK for each in self._guesses):
             return super().op(op, operands)
         b, start = self.builder, operands[form.slot]
         stop = b.op("maximum", start, self.copies[form.bound])
@@ -163,11 +166,6 @@ class _Chunker(Copier):
         condition, *sides = self._definitions[array].operands
         return self.copies[condition].select(*map(self._identity, sides))
 
-    def _typical_work(self, op: Op) -> int:
-        inner = sum(self._typical_work(x) for block in op.usual_blocks for x in block.ops)
-        trips = self._typical.trips(op) if op.opcode == "while" else 1
-        return OPCODES[op.opcode].cost + trips * inner
-
     def _work(self, op: Op, own: set[Value]) -> Value:
         """An estimate as a float. It takes the trip counts that do not depend on `own` values."""
         b, inner = self.builder, [x for block in op.usual_blocks for x in block.ops]
@@ -181,6 +179,11 @@ class _Chunker(Copier):
             return work * (self._typical.trips(op) if form else _ASSUMED_TRIPS)
         start, stop = (self.copies[end].cast(f64) for end in ends)
         return work * b.op("maximum", stop - start, 0)
+
+
+def _typical_work(op: Op, typical: Typical) -> int:
+    inner = sum(_typical_work(x, typical) for block in op.usual_blocks for x in block.ops)
+    return OPCODES[op.opcode].cost + (typical.trips(op) if op.opcode == "while" else 1) * inner
 
 
 def _own_values(body: Block) -> set[Value]:

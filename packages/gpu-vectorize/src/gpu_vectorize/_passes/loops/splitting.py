@@ -11,7 +11,7 @@ it is that constant. Before the loop, the guesses are solved for the range where
                                                  else: the body as it was, once
 
 A wrong guess only makes that range small. The interior of an innermost loop runs in strips, between
-which the target looks for Ctrl-C.
+which the target looks for Ctrl-C, unless the loop is known to be short.
 
 A loop around others is split only for comparisons that mix its counter with theirs, as those of a
 convolution do. Such a comparison must hold at both ends of each inner loop.
@@ -23,19 +23,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpu_vectorize._ir import Block, Kernel, Op, Value, boolean, f64, i64, u64
-from gpu_vectorize._ir.opcodes import BRIEF, MATMUL, PARALLEL
+from gpu_vectorize._ir.opcodes import BRIEF, MATMUL, PARALLEL, STRIP
 from gpu_vectorize._ir.rewrite import Copier, copy_whole
 from gpu_vectorize._passes.extents import counted
 from gpu_vectorize._passes.loops.hoisting import is_index_arithmetic
 from gpu_vectorize._passes.loops.notes import Notes
-from gpu_vectorize._passes.loops.typical import Lengths, Typical
+from gpu_vectorize._passes.loops.typical import SHORT, Lengths, Typical, shapes_of
+from gpu_vectorize._passes.ranges import Ranges
 from gpu_vectorize._passes.simplify import FoldingBuilder, simplify
 
-STRIP = 1 << 14
+STRIP_TRIPS = 1 << 14
 # No term of a linear function may be larger, so that sums of them cannot wrap.
 _LARGE = 1 << 56
 _MOST_TERMS = 8
 _MOST_WINDOW_AXES = 2
+_RANGE_ROUNDS = 2
 # A longer body is not worth a second copy, nor likely to be vectorized.
 _MOST_OPS = 3000
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -44,21 +46,37 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 def split_interiors(kernel: Kernel, lengths: Lengths, notes: Notes) -> Kernel:
     """Its invariant arithmetic must have been hoisted."""
     for _ in range(_MOST_WINDOW_AXES):
-        splitter = _Splitter(kernel, Typical(kernel, lengths), notes, is_innermost=False)
-        kernel = simplify(splitter.kernel(kernel))
+        splitter = _Splitter(kernel, lengths, notes, is_innermost=False)
+        split = splitter.kernel(kernel)
         if not splitter.has_split:
             break
-    return _Splitter(kernel, Typical(kernel, lengths), notes, is_innermost=True).kernel(kernel)
+        kernel = simplify(split)
+    return _Splitter(kernel, lengths, notes, is_innermost=True).kernel(kernel)
+
+
+def _short_loops(kernel: Kernel, lengths: Lengths) -> set[Op]:
+    """The counted loops that never have more than `SHORT` iterations."""
+    shapes, dims = shapes_of(kernel, lengths), (op for op in kernel.walk() if op.opcode == "dim")
+    limits = {op: SHORT for op in dims if shapes[op.operands[0]][op.attribute] <= SHORT}
+    ranges, short = Ranges(kernel, limits=limits), set()
+    for _ in range(_RANGE_ROUNDS):
+        ranges.narrow()
+    for op in kernel.walk():
+        form = counted(op) if op.opcode == "while" else None
+        if form and ranges[form.bound].high - ranges[op.operands[form.slot]].low <= SHORT:
+            short.add(op)
+    return short
 
 
 class _Splitter(Copier):
     """Splits the innermost loops, or else the outermost that have a mixed comparison."""
 
     def __init__(
-        self, kernel: Kernel, typical: Typical, notes: Notes, *, is_innermost: bool
+        self, kernel: Kernel, lengths: Lengths, notes: Notes, *, is_innermost: bool
     ) -> None:
         super().__init__(FoldingBuilder(kernel.name))
-        self._typical, self._is_innermost = typical, is_innermost
+        self._typical, self._is_innermost = Typical(kernel, lengths), is_innermost
+        self._short = _short_loops(kernel, lengths) if is_innermost else set()
         self._demands = dict(_demands(kernel))
         self._notes, self.has_split = notes, False
 
@@ -92,13 +110,15 @@ class _Splitter(Copier):
         low, high = interior.low, interior.high
 
         def run_interior(*state: Value) -> Sequence[Value]:
-            end = high
-            if not has_loops:
-                end = state[slot] + b.op("minimum", (high - state[slot]).cast(u64), STRIP).cast(i64)
+            end, attribute = high, None if has_loops else BRIEF
+            if not (has_loops or op in self._short):
+                attribute = STRIP
+                end = state[slot] + b.op(
+                    "minimum", (high - state[slot]).cast(u64), STRIP_TRIPS
+                ).cast(i64)
             test = b.new_block(x.type for x in state)
             with b.inside(test):
                 test.results = (test.arguments[slot] < end,)
-            attribute = None if has_loops else BRIEF
             return b.emit("while", state, [x.type for x in state], attribute, [test, interior.body])
 
         def step(*state: Value) -> Sequence[Value]:
@@ -107,6 +127,8 @@ class _Splitter(Copier):
             is_inside = (low <= state[slot]) & (state[slot] < high)
             return b.if_(is_inside, lambda: run_interior(*state), lambda: self.block(body, state))
 
+        if op in self._short and not interior.has_guesses:
+            return run_interior(*operands)
         return b.while_(operands, lambda *state: state[slot] < stop, step)
 
 

@@ -9,9 +9,10 @@ from gpu_vectorize._ir import Block, Kernel, Op, Value
 from gpu_vectorize._ir.evaluation import evaluate_integers
 from gpu_vectorize._passes.extents import counted
 
-# The shape of each array parameter. Lengths up to `MOST_FIXED` are exact, and others typical.
+# The shape of each array parameter. Lengths up to `MOST_FIXED` are exact, those up to `SHORT` are
+# upper bounds, and others are typical.
 Lengths: TypeAlias = Sequence[Sequence[int]]
-MOST_FIXED = 4
+MOST_FIXED, SHORT = 4, 64
 
 _UNKNOWN = 32
 

@@ -33,6 +33,7 @@ from gpu_vectorize._python.control.branches import (
     resume,
 )
 from gpu_vectorize._python.control.context import Context, Flag
+from gpu_vectorize._python.control.guards import same
 from gpu_vectorize._python.control.loops import Uncarried, loop_of_numbers
 from gpu_vectorize._python.control.values import (
     Composite,
@@ -70,7 +71,7 @@ def loop(
     def decoded_test(known: Variables, iterations: Value) -> Flag:
         return test(carrier.decode(known), iterations)
 
-    first = carrier.encode(variables)
+    first = carrier.enter(variables)
     flow = loop_of_numbers(context, site, first, assigned, decoded_test, encoded_body, iterations)
     return {kind: Exit(flag, carrier.decode(known)) for kind, (flag, known) in flow.items()}
 
@@ -129,6 +130,19 @@ class _Carrier:
             for name in self.names
             if name in variables
         }
+
+    def enter(self, variables: Variables) -> Variables:
+        """Encode the first values. An expression starts in its variable's buffer, with no token."""
+        moved = {}
+        for name, own in self._own.items():
+            x = variables.get(name)
+            if not (isinstance(x, Array) and x.temporary):
+                continue
+            if x.type == own.type and same(x.layout, own.layout):
+                self._copy(name, x)
+                self._context.hazards.move(x.temporary)
+                moved[name] = _Copied(x.shape)
+        return self.encode(variables) | moved
 
     def encode(self, variables: Variables) -> Variables:
         context = self._context

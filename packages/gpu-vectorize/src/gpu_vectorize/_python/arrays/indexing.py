@@ -129,14 +129,17 @@ def _axes_taken(key: Any) -> int:
 def _locate(context: Context, array: Array, keys: list[Any]) -> list[Any]:
     """The parts of a basic subscript, checked against an array's shape."""
     sizes = iter(array.shape)
-    return [
-        None
-        if each is None
-        else (_slice_range if isinstance(each, Slice) else checked_index)(
-            context, each, next(sizes)
-        )
-        for each in _expanded(array, keys)
-    ]
+    parts: list[Any] = []
+    for key in _expanded(array, keys):
+        if key is None:
+            parts.append(None)
+        elif isinstance(key, Slice):
+            parts.append(_slice_range(context, key, next(sizes)))
+        elif context.rules.trusts_indices:
+            parts.append(in_range(integer(context, key, "an index"), next(sizes)))
+        else:
+            parts.append(checked_index(context, key, next(sizes)))
+    return parts
 
 
 def nonzero(context: Context, a: Any) -> tuple[Array, ...]:

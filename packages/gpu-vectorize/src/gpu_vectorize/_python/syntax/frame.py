@@ -57,7 +57,7 @@ from gpu_vectorize._python.library.attributes import (
     named_tuple,
     replace_fields,
 )
-from gpu_vectorize._python.library.prelude import stand_in
+from gpu_vectorize._python.library.prelude import is_in_bounds, stand_in
 from gpu_vectorize._python.numba.calls import call_jitted
 from gpu_vectorize._python.numba.jitted import Gufunc, Jitted
 from gpu_vectorize._python.source import FunctionNode, bound_names, syntax_of
@@ -199,6 +199,9 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         return library.adopt(context, named_tuple(callee, args, kwargs))
     if callee is replace_fields:
         return replace_fields(*args, **kwargs)
+    if is_in_bounds(callee):
+        with context.using(replace(context.rules, trusts_indices=True)):
+            return _inline(context, callee, args, kwargs)
     if isinstance(callee, Closure | Definition) or is_users(callee):
         return _inline(context, callee, args, kwargs)
     if isinstance(callee, Jitted):

@@ -46,6 +46,8 @@ class TypeRules:
     wraps_in_place: bool = False
     # Whether, to `isinstance`, a number of any width is also a Python number of its kind.
     has_python_numbers: bool = False
+    # Whether an integer subscript of an array is known to be in range, and not negative.
+    trusts_indices: bool = False
 
 
 # The prelude's Python ints are sizes and indices, which need no checks.

@@ -25,6 +25,7 @@ from gpu_vectorize._targets.cpu.codegen.scalar import scalar_tile
 from gpu_vectorize._targets.cpu.codegen.subroutines import find_subroutine
 from gpu_vectorize._targets.cpu.codegen.tile import TileModule, Variant
 from gpu_vectorize._targets.cpu.codegen.vertical import vertical_tile
+from gpu_vectorize._targets.cpu.dynamic_matmul import matmul_address
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
     DecodingLaunch,
@@ -55,7 +56,6 @@ from gpu_vectorize._targets.cpu.native.thread_limits import get_num_threads
 from gpu_vectorize._targets.cpu.native.words import define_words
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._targets.cpu.tiling.element_tiling import TileFunction, Tiler
-from gpu_vectorize._targets.cpu.tiling.matmul import matmul_address
 from gpu_vectorize._targets.cpu.tiling.row_tiling import RowTiler, has_own_arrays, has_pointers
 from gpu_vectorize._tensor.ir.launches import (
     CodeCache,

@@ -15,9 +15,26 @@ from gpu_vectorize._python.library.prelude import (
     statistics,
     summaries,
 )
-from gpu_vectorize._python.library.prelude.table import drop_last, random_bits, stand_in
+from gpu_vectorize._python.library.prelude.table import (
+    drop_last,
+    is_in_bounds,
+    random_bits,
+    stand_in,
+)
 
 __all__ = [
-    "assembling", "distributions", "drop_last", "linalg", "lists", "methods", "numerics",
-    "ordering", "random_bits", "softmax", "stand_in", "statistics", "summaries",
+    "assembling",
+    "distributions",
+    "drop_last",
+    "is_in_bounds",
+    "linalg",
+    "lists",
+    "methods",
+    "numerics",
+    "ordering",
+    "random_bits",
+    "softmax",
+    "stand_in",
+    "statistics",
+    "summaries",
 ]  # fmt: skip

@@ -6,7 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gpu_vectorize._python.library.prelude.table import copy_of, flat, implements, require_real
+from gpu_vectorize._python.library.prelude.table import (
+    copy_of,
+    flat,
+    implements,
+    in_bounds,
+    require_real,
+)
 
 _SHORT = 12  # a range up to this long is sorted by insertion
 _KINDS = "quicksort", "mergesort", "heapsort", "stable"
@@ -105,6 +111,7 @@ def _heapsort(items: Any, indices: Any, low: Any, high: Any) -> None:
             root = child
 
 
+@in_bounds
 def introsort(items: Any, indices: Any = None) -> None:
     """Sort an array or a list in place.
 
@@ -136,8 +143,12 @@ def introsort(items: Any, indices: Any = None) -> None:
         low, high, budget = int(waiting[depth, 0]), int(waiting[depth, 1]), int(waiting[depth, 2])
 
 
+@in_bounds
 def select(items: Any, rank: Any, indices: Any = None) -> Any:
-    """Put one item in its sorted place, with none greater before it, and give it."""
+    """Put one item in its sorted place, with none greater before it, and give it.
+
+    The rank must be in range.
+    """
     low, high, salt = 0, _move_nans_last(items, indices), 0
     while low <= rank < high and high - low > 2:
         salt = salt + 1 & 0xFFFFFF

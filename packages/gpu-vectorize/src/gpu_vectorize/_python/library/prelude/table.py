@@ -19,6 +19,17 @@ _BY_ID: dict[int, Callable[..., Any]] = {}
 _SPECIAL: dict[str, Callable[..., Any]] = {}
 # By module and name, so that neither `random` nor `numpy.random` need be imported.
 _RANDOM: dict[tuple[str, str], Callable[..., Any]] = {}
+_IN_BOUNDS: set[int] = set()
+
+
+def in_bounds(function: _F) -> _F:
+    """Compile a function, and all that it calls, without index checks. No input may need one."""
+    _IN_BOUNDS.add(id(function))
+    return function
+
+
+def is_in_bounds(function: Any) -> bool:
+    return id(function) in _IN_BOUNDS
 
 
 def implements(*callees: Any) -> Callable[[_F], _F]:

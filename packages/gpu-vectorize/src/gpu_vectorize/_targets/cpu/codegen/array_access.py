@@ -121,7 +121,13 @@ class ArrayEmitter(SimdEmitter):
         reach, registers = self.arrays[array].reach, self.arrays[array].registers
         if registers:
             return tables.permute(b, registers, self._index(indices[0]), self.processor)
-        kind = ll.VectorType(I32 if reach is IndexRange.NEAR else I64, self.lanes)
+        kind = ll.VectorType(I64 if reach is IndexRange.ANY else I32, self.lanes)
+        is_shared_line = reach is IndexRange.LINE and array not in self._varying
+        if is_shared_line and self.lanes >= 8 and not tables.has_fast_gathers(self.processor):
+            index = self._index(indices[0])
+            index = b.trunc(index, kind) if index.type.element == I64 else index
+            index = b.select(self.flags(self._mask), index, values.like(index, 0))
+            return tables.load_each(b, base, index, size)
         zero = values.constant(kind, 0)
         own = values.integers(kind.element, (lane * size for lane in range(self.lanes)))
         offsets = own if array in self._varying else zero

@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import ir as ll
 
 from gpu_vectorize._ir import Block, Failure, Kernel, Op, Value
-from gpu_vectorize._ir.opcodes import ANY_ORDER, BRIEF, FAST, LIKE_FLOAT32, MATMUL, PARALLEL
+from gpu_vectorize._ir.opcodes import ANY_ORDER, FAST, LIKE_FLOAT32, MATMUL, PARALLEL, STRIP
 from gpu_vectorize._passes.extents import counted
 from gpu_vectorize._passes.loops.hoisting import is_index_arithmetic, parameters_of
 from gpu_vectorize._passes.loops.matmuls import matmul_of
@@ -79,6 +79,7 @@ class _Shared:
     ) -> None:
         self.kernel, self.processor, self.captures = kernel, processor, captures(kernel)
         self.codes = {failure: code for code, failure in enumerate(failures, 1)}
+        self.kept_branches = {op.blocks[0] for op in _mixed_branches(kernel)}
         # No array that a kernel writes overlaps another. LLVM learns that from a scope for each.
         domain = module.add_metadata(["arrays"])
         roots = parameters_of(kernel)
@@ -137,16 +138,37 @@ class ScalarEmitter(SimdEmitter):
             return self._emit_parallel(op)
         if op.attribute == MATMUL:
             return self._emit_matmul(op)
-        is_innermost = not any(x.opcode == "while" for block in op.blocks for x in block.walk())
-        if is_innermost and op.attribute != BRIEF and op.blocks[1].cost <= _SHORT_BODY:
+        inner = {x.opcode for block in op.blocks for x in block.walk()}
+        is_small = "while" not in inner and op.blocks[1].cost <= _SHORT_BODY
+        if op.attribute == STRIP:
+            # LLVM unrolls a counted loop itself, unless a check gives it another exit.
+            return self._emit_strip(op, is_unrolled=is_small and "check" in inner)
+        if is_small and op.attribute is None:
             return self._emit_unrolled(op)
-        results = super().emit_while(op)
-        if op.attribute == BRIEF and self._countdown and (form := counted(op)):
-            trips = Word(self.builder, results[form.slot]) - Word(
-                self.builder, self.bound[op.operands[form.slot]]
-            )
-            self._countdown.spend(trips * op.blocks[1].cost)
-        return results
+        return super().emit_while(op)
+
+    def block(self, block: Block, users: Sequence[Op | Value]) -> list[ll.Value]:
+        if block in self._shared.kept_branches:  # a side with an effect is never made a select
+            values.call(self.builder, "llvm.sideeffect", ll.VoidType())
+        return super().block(block, users)
+
+    def _emit_strip(self, loop: Op, *, is_unrolled: bool) -> Sequence[ll.Value]:
+        f, b, (test, body), form = self._routine, self.builder, loop.blocks, counted(loop)
+        assert form and self._countdown
+        state = [Variable(f, x) for x in self.operands(loop)]
+        first, stop = Word(b, state[form.slot].get()), Word(b, self.bound[form.bound])
+        for count in (_UNROLLED, 1) if is_unrolled else (1,):
+            # From 0, LLVM puts an unrolled loop's remainder last. Then each element meets the same
+            # copy of a branch in each run of the loop, which is better predicted.
+            start = Word(b, state[form.slot].get())
+            with f.for_(0, stop - start - (count - 1), count) as done:
+                state[form.slot].set(b.add(start.value, done.value, flags=["nsw"]))
+                for _ in range(count):
+                    self.bind_state(loop, [slot.get() for slot in state])
+                    for slot, x in zip(state, self.block(body, test.arguments), strict=True):
+                        slot.set(x)
+        self._countdown.spend((stop - first) * body.cost)
+        return [slot.get() for slot in state]
 
     def _emit_unrolled(self, loop: Op) -> Sequence[ll.Value]:
         """Several iterations share the cost of looking for Ctrl-C."""
@@ -290,6 +312,19 @@ class ScalarEmitter(SimdEmitter):
         )
         f.give()
         return f.function
+
+
+def _mixed_branches(kernel: Kernel) -> Iterator[Op]:
+    """The branches that give both floats and integers, in loops that cannot be vectorized.
+
+    x86 selects a float by a branch. If LLVM made selects of such an `if`, as in a merge of two
+    arrays, the next load would wait for the comparison, and a branch would be mispredicted anyway.
+    """
+    for loop in kernel.walk():
+        if loop.opcode == "while" and not counted(loop):
+            for op in loop.blocks[1].ops:
+                if op.opcode == "if" and {"float", "int"} <= {x.type.kind for x in op.results}:
+                    yield op
 
 
 def _stop_flags(test: Block) -> list[int]:

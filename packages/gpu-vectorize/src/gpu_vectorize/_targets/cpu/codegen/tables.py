@@ -23,7 +23,8 @@ class IndexRange(IntEnum):
 
     ANY = 0
     NEAR = 1  # offsets fit 32 bits, so a gather takes twice as many at once
-    REGISTERS = 2  # one contiguous axis, within `capacity`
+    LINE = 2  # near, and one contiguous axis
+    REGISTERS = 3  # a line within `capacity`
 
 
 def index_range_of(core: CoreDims, itemsize: int, processor: Processor) -> IndexRange:
@@ -31,7 +32,14 @@ def index_range_of(core: CoreDims, itemsize: int, processor: Processor) -> Index
     if is_line and core.shape[0] <= capacity(itemsize, processor):
         return IndexRange.REGISTERS
     span = sum(size * abs(stride) for size, stride in zip(*core, strict=True))
-    return IndexRange.NEAR if span < 2**31 - 8 else IndexRange.ANY
+    if span >= 2**31 - 8:
+        return IndexRange.ANY
+    return IndexRange.LINE if is_line else IndexRange.NEAR
+
+
+def has_fast_gathers(processor: Processor) -> bool:
+    """AMD's gathers are microcoded, and slower than a load for each lane."""
+    return processor.has("avx2") and not processor.name.startswith(("znver", "bdver"))
 
 
 def capacity(itemsize: int, processor: Processor) -> int:
@@ -114,6 +122,22 @@ def _shuffle_bytes(b: ll.IRBuilder, registers: Sequence[ll.Value], pick: ll.Valu
             within = values.intrinsic(b, "uadd.sat", within, like(pick, 128 - 16))
             found = b.or_(found, values.call(b, "llvm.x86.avx2.pshuf.b", pick.type, piece, within))
     return found
+
+
+def load_each(b: ll.IRBuilder, base: ll.Value, index: ll.Value, itemsize: int) -> ll.Value:
+    """The entries of a line at these unsigned indices, by a load for each lane.
+
+    Moving a lane to an integer register costs more than its load, so they go a word at a time.
+    """
+    bits, entry = index.type.element.width, ll.IntType(8 * itemsize)
+    words = b.bitcast(index, ll.VectorType(I64, lanes_of(index) * bits // 64))
+    entries = []
+    for number in range(words.type.count):
+        word = values.freeze(b, b.extract_element(words, I32(number)))
+        for shift in range(0, 64, bits):
+            position = b.and_(b.lshr(word, I64(shift)), I64((1 << bits) - 1))
+            entries.append(b.load(b.gep(base, [position], source_etype=entry), typ=entry, align=1))
+    return values.gathered(b, entries)
 
 
 def gather(b: ll.IRBuilder, base: ll.Value, offsets: ll.Value, itemsize: int) -> ll.Value:

@@ -9,7 +9,7 @@ from gpu_vectorize._ir.opcodes import BRIEF
 from gpu_vectorize._passes.dataflow import varying
 from gpu_vectorize._passes.extents import estimate
 from gpu_vectorize._passes.loops import MOST_FIXED
-from gpu_vectorize._passes.loops.typical import shapes_of
+from gpu_vectorize._passes.loops.typical import SHORT, shapes_of
 from gpu_vectorize._targets.cpu.codegen.tile import Scalar
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
 
@@ -19,8 +19,8 @@ LEAST_WORK = 1 << 15
 LEAST_GUESSED_WORK = 1 << 18
 # From this many elements, loops whose lengths depend on the data are taken to be long.
 _MANY_ELEMENTS = 1000
-# What stands for every length up to the first of these, and for every greater one.
-_SHORT, _LONG = 64, 4096
+# What stands for every length over `SHORT`.
+_LONG = 4096
 
 
 def has_loops_over_arguments(kernel: Kernel) -> bool:
@@ -53,7 +53,7 @@ def scalar_variant(kernel: Kernel, layout: Layout) -> Scalar:
 def _length_class(length: int) -> int:
     if length <= MOST_FIXED:
         return length
-    return _SHORT if length <= _SHORT else _LONG
+    return SHORT if length <= SHORT else _LONG
 
 
 def _known_strides(core: CoreDims, itemsize: int) -> tuple[int | None, ...]:

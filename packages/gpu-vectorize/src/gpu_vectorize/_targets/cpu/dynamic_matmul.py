@@ -1,9 +1,8 @@
 """A matmul that a kernel asks for as it runs, in float32 or float64; see `codegen.products`.
 
 Nothing can be packed ahead. So each chunk takes a block of the result, and goes along K in short
-runs. It packs one panel of the right operand at a time, and multiplies a few rows by that in
-registers. The microkernels of `gemm` need a plan, and words of four bytes. A single row has no use
-for a panel, and reads the matrix where it lies.
+runs. It packs one panel of the right operand at a time, and multiplies a few rows by that with a
+microkernel of `gemm`. A single row has no use for a panel, and reads the matrix where it lies.
 """
 
 from __future__ import annotations
@@ -14,20 +13,23 @@ from typing import Any
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._ir import Type
+from gpu_vectorize._ir import Type, f32, f64
 from gpu_vectorize._targets.cpu.codegen.products import Product
+from gpu_vectorize._targets.cpu.gemm.floats import write_floats
+from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32
+from gpu_vectorize._targets.cpu.gemm.microkernel import Microkernel, Operands, Shape
 from gpu_vectorize._targets.cpu.native.chunks import RUN_CHUNKS, run_chunks_address
 from gpu_vectorize._targets.cpu.native.interrupts import Countdown
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code, want_loop_passes
-from gpu_vectorize._targets.cpu.native.records import view
+from gpu_vectorize._targets.cpu.native.records import encode, view
 from gpu_vectorize._targets.cpu.native.words import Int, NativeFunction, Variable, Word
 from gpu_vectorize._targets.cpu.processor import Processor
-from gpu_vectorize._targets.cpu.tiling.staging import MatrixView
+from gpu_vectorize._targets.cpu.tiling.staging import MatrixView, emit_transpose
 from gpu_vectorize._targets.llvm import values
 
 _RUN = 256  # along K. Sums that start again so often are as accurate as BLAS's.
 _ROWS, _COLUMNS = 120, 256  # of a block
-_TILE_ROWS, _TILE_VECTORS = 6, 2  # the sums that are held in registers
+_TILE_VECTORS = 2  # across a panel
 # For a single row: a run, the columns of a block, and how many are taken at once if they are dense.
 _ROW_RUN, _ROW_COLUMNS, _DOTS = 4096, 512, 4
 _ANY_ORDER = ("reassoc", "contract")
@@ -36,13 +38,12 @@ _SHARED_TERMS = 1 << 17  # from which a matmul is worth the threads
 
 @functools.cache
 def matmul_address(type_: Type, processor: Processor) -> int:
-    width = _TILE_VECTORS * processor.vector_bits // type_.bits
-    recipe = Recipe(f"matmul {type_}", functools.partial(_write_matmul, type_, width))
+    recipe = Recipe(f"matmul {type_}", functools.partial(_write_matmul, type_, processor))
     imports = {RUN_CHUNKS: run_chunks_address()}
     return runtime_code(recipe, processor, imports=imports)["matmul"]
 
 
-def _write_matmul(type_: Type, width: int) -> ll.Module:
+def _write_matmul(type_: Type, processor: Processor) -> ll.Module:
     want_loop_passes(module := ll.Module())
     f = NativeFunction(module, "matmul", 4)
     pool, threads, scratch, address = f.arguments
@@ -52,8 +53,8 @@ def _write_matmul(type_: Type, width: int) -> ll.Module:
         f.give()
     down, across = _grid(f, product)
     functions = (
-        _Block(module, type_, width).write(_Block.single_row, _ROW_RUN),
-        _Block(module, type_, width).write(_Block.panels, _RUN),
+        _Block(module, type_, processor).write(_Block.single_row, _ROW_RUN),
+        _Block(module, type_, processor).write(_Block.panels, _RUN),
     )
     function = f.choose(product.rows.eq(1), *map(f.address, functions))
     terms = f.least(product.rows * product.columns, _SHARED_TERMS) * product.depth
@@ -63,6 +64,31 @@ def _write_matmul(type_: Type, width: int) -> ll.Module:
         f.give(1)
     f.give()
     return module
+
+
+def _write_microkernel(module: ll.Module, type_: Type, processor: Processor) -> tuple[Any, int]:
+    """The microkernel, and the rows that it takes."""
+    words = _TILE_VECTORS * processor.float_lanes
+    shape = Shape(FLOAT32.register_tiles(processor)[words], _TILE_VECTORS, words)
+    kernel = Microkernel(module, FLOAT32, shape, processor)
+    (write_floats if type_ == f32 else _write_doubles)(kernel)
+    return kernel.finish(), shape.rows
+
+
+def _write_doubles(k: Microkernel) -> None:
+    """A float64 is two words of a panel's line, which no format of `gemm` has."""
+    b, lanes = k.b, k.lanes // 2
+    doubles = values.register_type(f64, lanes)
+    zero = values.constant(doubles, 0)
+    sums = [[Variable(k.f, zero) for _ in range(k.vectors)] for _ in range(k.rows)]
+    with k.runs() as run, k.f.for_(0, k.operands.run_bytes, f64.itemsize) as at:
+        line = k.line([x + at * (k.line_bytes // f64.itemsize) for x in run.panels], 0)
+        for start, row in zip(run.rows, sums, strict=True):
+            element = values.splat(b, values.load(b, (start + at).pointer, f64), lanes)
+            for words, total in zip(line, row, strict=True):
+                weights = b.bitcast(words, doubles)
+                total.set(values.intrinsic(b, "fmuladd", element, weights, total.get()))
+    k.store(sums, f64)
 
 
 def _grid(f: NativeFunction, product: Any) -> tuple[Word, Word]:
@@ -75,10 +101,12 @@ def _grid(f: NativeFunction, product: Any) -> tuple[Word, Word]:
 class _Block:
     """The function for one chunk. Its views start at the block's corner."""
 
-    def __init__(self, module: ll.Module, type_: Type, width: int) -> None:
+    def __init__(self, module: ll.Module, type_: Type, processor: Processor) -> None:
         self._f = f = NativeFunction(module, module.get_unique_name("block"), 2)
         f.function.linkage = "internal"
+        width = _TILE_VECTORS * processor.vector_bits // type_.bits
         self._type, self._size, self._width = type_, type_.itemsize, width
+        self._processor = processor
         address, chunk = f.arguments
         p = view(Product, address)
         down, across = _grid(f, p)
@@ -152,49 +180,54 @@ class _Block:
         self._each(1, self._columns, [self._out, sums], self._add)
 
     def panels(self, start: Word, length: Word) -> None:
-        f, width = self._f, self._width
-        panel, tile = self._buffer(_RUN, width), self._buffer(_ROWS, width)
+        f, b, width = self._f, self._f.builder, self._width
+        microkernel, tile_rows = _write_microkernel(b.module, self._type, self._processor)
+        panel, tile = self._buffer(_RUN, width), self._buffer(_ROWS + tile_rows, width)
+        operands, pointers = self._operands(length), self._row_pointers(start, length, tile_rows)
         with f.for_(0, self._columns, width) as column:
             count, right = f.least(self._columns - column, width), self._right.moved(start, column)
-            with f.builder.if_else(count.eq(width)) as (whole, partial):
+            with b.if_else(count.eq(width)) as (whole, partial):
                 with whole:
-                    self._each(length, width, [panel, right], self._copy)
+                    self._pack(panel, right, length, f.word(width))
                 with partial:
                     self._each(length, width, [panel], self._clear)
                     self._each(length, count, [panel, right], self._copy)
-            with f.for_(0, self._rows, _TILE_ROWS) as row:
-                self._multiply(tile.moved(row, 0), row, start, length, panel)
+            with f.for_(0, self._rows, tile_rows) as row:
+                sums, line = (tile.at(row, 0), tile.row_stride), panel.at(0, 0)
+                f.address(microkernel)(*sums, pointers.at(row), line, 0, 0, operands, line, 0)
             self._each(self._rows, count, [self._out.moved(0, column), tile], self._add)
 
-    def _multiply(
-        self, tile: MatrixView, row: Word, start: Word, length: Word, panel: MatrixView
-    ) -> None:
-        """Some rows by a panel. Past the block's end, its last row is repeated."""
-        f, b, type_, lanes = self._f, self._f.builder, self._type, self._width // _TILE_VECTORS
-        rows = [
-            self._left.at(f.least(row + n, self._rows - 1), start).pointer
-            for n in range(_TILE_ROWS)
-        ]
-        columns, zero = (
-            range(0, self._width, lanes),
-            values.constant(values.register_type(type_, lanes), 0),
-        )
-        sums = [[Variable(f, zero) for _ in columns] for _ in rows]
-        with f.for_(0, length) as k:
-            line = [values.load(b, panel.at(k, column).pointer, type_, lanes) for column in columns]
-            for first, totals in zip(rows, sums, strict=True):
-                element = values.load(
-                    b, values.offset(b, first, (k * self._left.column_stride).value), type_
-                )
-                for part, total in zip(line, totals, strict=True):
-                    total.set(
-                        values.intrinsic(
-                            b, "fmuladd", values.splat(b, element, lanes), part, total.get()
-                        )
-                    )
-        for n, totals in enumerate(sums):
-            for column, total in zip(columns, totals, strict=True):
-                values.store(b, total.get(), tile.at(n, column).pointer, type_)
+    def _operands(self, length: Word) -> Word:
+        """The address of the microkernel's `Operands`, for one run of one panel."""
+        words = encode(Operands(0, 1, [0], 0, 0, 0, 0, [], 0))
+        address = self._words(len(words))
+        for position, word in enumerate(words):
+            address[position] = word
+        view(Operands, address).run_bytes = length * self._size
+        return address
+
+    def _row_pointers(self, start: Word, length: Word, spare: int) -> Word:
+        """To the run in each row, which is copied if it has gaps. Spare rows repeat the last."""
+        f, left, copy = self._f, self._left.moved(0, start), self._buffer(_ROWS, _RUN)
+        is_dense, pointers = left.column_stride.eq(self._size), self._words(_ROWS + spare)
+        with f.builder.if_then(f.builder.not_(is_dense)):
+            self._pack(copy, left, self._rows, length)
+        with f.for_(0, self._rows + spare) as n:
+            row = f.least(n, self._rows - 1)
+            pointers[n] = f.choose(is_dense, left.at(row, 0), copy.at(row, 0))
+        return pointers
+
+    def _pack(self, target: MatrixView, source: MatrixView, rows: Word, columns: Word) -> None:
+        f, lanes = self._f, self._width // _TILE_VECTORS
+        with f.builder.if_else(source.row_stride.eq(self._size)) as (transposing, otherwise):
+            with transposing:
+                by_column = source._replace(row_stride=f.word(self._size))
+                emit_transpose(f, self._size, target, by_column, rows, columns, lanes)
+            with otherwise:
+                self._each(rows, columns, [target, source], self._copy)
+
+    def _words(self, count: int) -> Word:
+        return self._f.address(self._f.slot(ll.ArrayType(values.I64, count)))
 
     def _buffer(self, rows: int, columns: int) -> MatrixView:
         f = self._f
