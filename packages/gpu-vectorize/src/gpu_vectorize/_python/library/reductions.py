@@ -97,7 +97,7 @@ def _lane(array: Array, axis: int, others: Indices) -> Array:
     return lane
 
 
-def _reduction(
+def reduction(
     whole: Callable[..., Numeric],
     *allowed: str,
     needs_elements: bool = False,
@@ -221,7 +221,7 @@ def _extreme(name: str) -> Callable[..., Any]:
         start = context.rules.element(context, array.type, initial)
         return _reduce(context, array, name, convert(context, start, array.type))
 
-    return _reduction(whole, "initial", needs_elements=True)
+    return reduction(whole, "initial", needs_elements=True)
 
 
 def _position(better: str) -> Callable[..., Any]:
@@ -236,11 +236,11 @@ def _position(better: str) -> Callable[..., Any]:
         zero = convert(context, 0, i64)
         return sweep(context, array.shape, [_first(context, array), zero, zero], step)[1]
 
-    return _reduction(whole, needs_elements=True, keeps_order=False)
+    return reduction(whole, needs_elements=True, keeps_order=False)
 
 
 def _logical(name: str, start: bool) -> Callable[..., Any]:
-    return _reduction(lambda c, array: _reduce(c, array, name, convert(c, start, boolean)))
+    return reduction(lambda c, array: _reduce(c, array, name, convert(c, start, boolean)))
 
 
 def matmul(context: Context, a: Any, b: Any, /) -> Any:
@@ -307,11 +307,11 @@ def _searchsorted(context: Context, a: Any, v: Any, side: Any = "left") -> Any:
 
 
 _BY_NAME = {
-    "sum": _reduction(_sum, "dtype"),
-    "prod": _reduction(_prod, "dtype"),
-    "mean": _reduction(_mean, "dtype"),
-    "var": _reduction(_var, "ddof"),
-    "std": _reduction(lambda c, array, ddof=0: apply(c, "sqrt", _var(c, array, ddof)), "ddof"),
+    "sum": reduction(_sum, "dtype"),
+    "prod": reduction(_prod, "dtype"),
+    "mean": reduction(_mean, "dtype"),
+    "var": reduction(_var, "ddof"),
+    "std": reduction(lambda c, array, ddof=0: apply(c, "sqrt", _var(c, array, ddof)), "ddof"),
     "min": _extreme("minimum"),
     "max": _extreme("maximum"),
     "argmin": _position("less"),
@@ -326,7 +326,7 @@ REDUCTIONS: dict[Any, Callable[..., Any]] = {
     np.searchsorted: _searchsorted,
     np.amin: _BY_NAME["min"],
     np.amax: _BY_NAME["max"],
-    np.count_nonzero: _reduction(lambda c, array: _sum(c, astype(c, array, boolean))),
+    np.count_nonzero: reduction(lambda c, array: _sum(c, astype(c, array, boolean))),
     np.matmul: matmul,
     np.vdot: lambda c, a, b, /: _vecdot(c, flat(c, a), flat(c, b)),
     np.vecdot: _vecdot,

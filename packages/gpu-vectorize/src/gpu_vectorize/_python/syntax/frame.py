@@ -57,7 +57,9 @@ from gpu_vectorize._python.library.attributes import (
     named_tuple,
     replace_fields,
 )
-from gpu_vectorize._python.library.prelude import is_in_bounds, stand_in
+from gpu_vectorize._python.library.prelude import along, is_in_bounds, stand_in
+from gpu_vectorize._python.library.reductions import reduction
+from gpu_vectorize._python.library.views import flat
 from gpu_vectorize._python.numba.calls import call_jitted
 from gpu_vectorize._python.numba.jitted import Gufunc, Jitted
 from gpu_vectorize._python.source import FunctionNode, bound_names, syntax_of
@@ -199,6 +201,8 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
         return library.adopt(context, named_tuple(callee, args, kwargs))
     if callee is replace_fields:
         return replace_fields(*args, **kwargs)
+    if callee is along:
+        return _along(context, *args, **kwargs)
     if is_in_bounds(callee):
         with context.using(replace(context.rules, trusts_indices=True)):
             return _inline(context, callee, args, kwargs)
@@ -227,6 +231,17 @@ def call(context: Context, callee: Any, args: list[Any], kwargs: dict[str, Any])
     name = getattr(callee, "__name__", type(callee).__name__)
     remedy = "Write it in Python, with `math` and NumPy's elementwise functions."
     raise Unsupported(f"kernels do not have `{name}`", _INSTEAD.get(name, remedy))
+
+
+def _along(
+    context: Context, function: Any, a: Any, axis: Any, keepdims: Any, *more: Any, order: str = "K"
+) -> Any:
+    """A reduction of the prelude, which takes its axis as the front end's own do."""
+
+    def whole(context: Context, array: Array) -> Any:
+        return definite(context, call(context, function, [flat(context, array), *more], {}))
+
+    return reduction(whole, keeps_order=order == "K")(context, a, axis, keepdims=keepdims)
 
 
 def _refuse_shared_draws(context: Context, before: int, result: Any) -> None:

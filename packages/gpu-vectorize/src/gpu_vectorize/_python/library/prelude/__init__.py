@@ -16,6 +16,7 @@ from gpu_vectorize._python.library.prelude import (
     summaries,
 )
 from gpu_vectorize._python.library.prelude.table import (
+    along,
     drop_last,
     is_in_bounds,
     random_bits,
@@ -23,7 +24,7 @@ from gpu_vectorize._python.library.prelude.table import (
 )
 
 __all__ = [
-    "assembling",
+    "along", "assembling",
     "distributions",
     "drop_last",
     "is_in_bounds",

@@ -142,8 +142,6 @@ def _nanmedian(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 def _quantile_of(vector: Any, q: Any, skips_nan: bool) -> Any:
     """Linear interpolation between the two nearest ranks."""
-    if not 0 <= q <= 1:
-        raise ValueError("a quantile must be from 0 to 1, and a percentile from 0 to 100")
     items = _known(vector, skips_nan)
     if len(items) == 0:
         return items.dtype.type(math.nan) * q
@@ -155,6 +153,8 @@ def _quantile_of(vector: Any, q: Any, skips_nan: bool) -> Any:
 
 def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> Any:
     require_real(a)
+    if not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
+        raise ValueError("a quantile must be from 0 to 1, and a percentile from 0 to 100")
     if np.ndim(q) == 0:
         return along(_quantile_of, a, axis, keepdims, q, skips_nan, order="C")
     return np.stack(

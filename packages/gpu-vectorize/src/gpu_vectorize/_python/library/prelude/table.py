@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from gpu_vectorize._python.generators import random_name
 
@@ -97,16 +96,7 @@ def inexact(a: Any) -> Any:
 
 
 def along(function: Any, a: Any, axis: Any, keepdims: bool, *more: Any, order: str = "K") -> Any:
-    """Reduce with a function of one vector. `order` is that of the result in memory."""
-    array = np.asarray(a)
-    if axis is None or (array.ndim < 2 and normalize_axis_index(axis, 1) == 0):
-        result = function(array.flat, *more)
-        return np.reshape(result, (1,) * array.ndim) if keepdims and array.ndim else result
-    lanes = np.moveaxis(array, axis, -1)
-    results = [function(lanes[index], *more) for index in np.ndindex(lanes.shape[:-1])]
-    result = np.reshape(results, lanes.shape[:-1])
-    if order == "K" and result.ndim > 1:
-        like = np.empty_like(lanes[..., :0].any(-1), result.dtype)
-        like[...] = result
-        result = like
-    return np.expand_dims(result, axis) if keepdims else result
+    """Reduce with `function(vector, *more)`. The front end translates a call of this itself.
+
+    `order` is that of the result in memory.
+    """
