@@ -6,11 +6,12 @@ Set the logger `gpu_vectorize.passes` to DEBUG to verify and print the graph as 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph
+from gpu_vectorize._tensor.ir.launches import Place
 from gpu_vectorize._tensor.ir.nodes import (
     Attention,
     Constant,
@@ -23,6 +24,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     Overwritten,
     Scalar,
     Softmax,
+    is_copy,
 )
 from gpu_vectorize._tensor.ir.printer import format_graph
 from gpu_vectorize._tensor.ir.sizes import Shape, same
@@ -44,6 +46,7 @@ from gpu_vectorize._tensor.schedule.fusion import Task, fuse_nests
 from gpu_vectorize._tensor.schedule.inlining import build_nests
 from gpu_vectorize._tensor.schedule.loops import outline_loops
 from gpu_vectorize._tensor.schedule.memory import plan_memory
+from gpu_vectorize._tensor.schedule.nests import Nest
 from gpu_vectorize._tensor.schedule.plan import Plan, Preparation, Program
 from gpu_vectorize._tensor.schedule.work import describe
 
@@ -127,7 +130,7 @@ def _schedule(
         memory.places |= {copy: memory.places[old], copy.operands[0].node: memory.places[content]}
         tasks += _tasks(TensorGraph([copy.whole]))
 
-    tasks = [task for task in tasks if not isinstance(task.work, Empty | Overwritten)]
+    tasks = [task for task in tasks if not _is_idle(task, memory.places)]
     writer = CommandWriter(compiler, memory.places)
     commands = [writer.command(task.work) for task in tasks]
     names: dict[object, str] = {x.compiled: x.code.name for x in writer.kernels}
@@ -141,6 +144,17 @@ def _schedule(
         memory.donors,
         [describe(n, task, names.get(commands[n].kernel)) for n, task in enumerate(tasks)],
     )
+
+
+def _is_idle(task: Task, places: Mapping[Node, Place]) -> bool:
+    """A scatter that updates an input in place begins by copying that onto itself."""
+    nest = task.work
+    if not isinstance(nest, Nest):
+        return isinstance(nest, Empty | Overwritten)
+    if len(nest.body) != 1 or not is_copy(nest.stores[0].node):
+        return False
+    ((stored, (loaded,)),) = nest.body.items()
+    return loaded[1:] == stored[1:] and places.get(loaded.node) == places[stored.node]
 
 
 def _tasks(graph: TensorGraph) -> list[Task]:

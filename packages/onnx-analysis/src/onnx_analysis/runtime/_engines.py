@@ -21,7 +21,7 @@ from onnx_analysis.runtime._fallback.executor import Executor
 from onnx_analysis.runtime._fallback.placement import Placement
 from onnx_analysis.runtime._fallback.probes import AdapterProbe
 from onnx_analysis.runtime._import import instructions, screening
-from onnx_analysis.runtime._import.compiled import Buffers
+from onnx_analysis.runtime._import.caches import Buffers
 from onnx_analysis.runtime._import.tracer import Context
 from onnx_analysis.runtime._import.values import Unsupported
 from onnx_analysis.runtime._model import types

@@ -1,40 +1,67 @@
 """Outputs that the caller has bound to buffers of its own.
 
-A plan writes straight into a buffer where that is safe. Any other result is copied there later: one
-that ONNX Runtime computes, or one whose buffer shares memory with an input or another output.
+A plan writes straight into a buffer where that is safe, and updates an input whose very memory that
+is. Any other result is copied there later: one that ONNX Runtime computes, or one whose buffer
+overlaps an input or another output.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnx_analysis.runtime._api.values import describe
 from onnx_analysis.runtime._errors import InvalidArgument
-from onnx_analysis.runtime._import.compiled import Buffers
+from onnx_analysis.runtime._import.caches import HIDDEN, Buffers, InPlace, dense
 from onnx_analysis.runtime._model.weights import Array
 
-
-def writable(buffers: Mapping[str, Array], inputs: Iterable[Any]) -> Buffers:
-    """The buffers that a kernel can write, and that share no memory with any other array."""
-    if not buffers:
-        return {}
-    named: list[tuple[str, Array]] = [("", x) for x in inputs if isinstance(x, np.ndarray)]
-    named += buffers.items()
-    spans = sorted((*_bounds(array), name) for name, array in named if array.size)
-    shared, reach, furthest = set(), 0, ""
-    for start, end, name in spans:
-        if start < reach:
-            shared.update([name, furthest])
-        if end > reach:
-            reach, furthest = end, name
-    return {name: x for name, x in buffers.items() if name not in shared and x.flags.carray}
+_Span: TypeAlias = tuple[int, int]
 
 
-def _bounds(array: Array) -> tuple[int, int]:
-    return np.lib.array_utils.byte_bounds(array)
+def placed(names: Sequence[str], buffers: Mapping[str, Array], feed: dict[str, Any]) -> Buffers:
+    """Where kernels may store the outputs of these names. One without a buffer is hidden.
+
+    In the `feed`, an input that is overwritten becomes its output's buffer.
+    """
+    found: dict[str, Array | InPlace] = {name: HIDDEN for name in names if name not in buffers}
+    readers, writers = _by_span(feed if buffers else {}), _by_span(buffers)
+    for span in writers.keys() - _overlapping(readers.keys() | writers):
+        (name, *others), sources = writers[span], readers.get(span, [])
+        if others or not (buffer := buffers[name]).flags.carray:
+            continue
+        if not sources:
+            found[name] = buffer
+        elif len(sources) == 1 and _is_laid_out_like(feed[sources[0]], buffer):
+            found[name], feed[sources[0]] = InPlace(sources[0]), buffer
+    if not any(isinstance(x, InPlace) for x in found.values()):
+        feed.update({name: dense(x) for name, x in feed.items()})
+    return {name: found[name] for name in names if name in found}
+
+
+def _by_span(values: Mapping[str, Any]) -> dict[_Span, list[str]]:
+    """The names of the arrays that lie between each pair of addresses."""
+    names: dict[_Span, list[str]] = {}
+    for name, x in values.items():
+        if isinstance(x, np.ndarray) and x.size:
+            names.setdefault(np.lib.array_utils.byte_bounds(x), []).append(name)
+    return names
+
+
+def _is_laid_out_like(source: Array, buffer: Array) -> bool:
+    is_alike = (source.dtype, source.shape) == (buffer.dtype, buffer.shape)
+    return is_alike and source.flags.c_contiguous
+
+
+def _overlapping(spans: Iterable[_Span]) -> set[_Span]:
+    found, furthest = set(), (0, 0)
+    for span in sorted(spans):
+        if span[0] < furthest[1]:
+            found.update([span, furthest])
+        if span[1] > furthest[1]:
+            furthest = span
+    return found
 
 
 def fill(buffers: Mapping[str, Array], results: dict[str, Any]) -> None:

@@ -21,10 +21,10 @@ from onnx_analysis.runtime._api.devices import (
 )
 from onnx_analysis.runtime._api.interface import ModelMetadata, NodeArg
 from onnx_analysis.runtime._api.options import RunOptions, SessionOptions
-from onnx_analysis.runtime._api.values import OrtValue, unwrapped
+from onnx_analysis.runtime._api.values import OrtValue, held
 from onnx_analysis.runtime._engines import DelegatingEngine, unknown_name
 from onnx_analysis.runtime._fallback.runtime import RuntimeRefusal, error_for
-from onnx_analysis.runtime._import.compiled import Buffers
+from onnx_analysis.runtime._import.caches import HIDDEN, Buffers
 from onnx_analysis.runtime._model.reading import Source
 from onnx_analysis.runtime._model.wire import encode
 from onnx_analysis.runtime._opening import open_model
@@ -103,8 +103,12 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """As `run`, with an `OrtValue` for each result."""
-        feed = {name: unwrapped(value) for name, value in input_dict_ort_values.items()}
-        return list(map(OrtValue, InferenceSession.run(self, output_names, feed, run_options)))
+        try:
+            feed = {name: held(value) for name, value in input_dict_ort_values.items()}
+            hidden = dict.fromkeys(self._engine.output_names, HIDDEN)
+            return list(map(OrtValue, self._run(output_names, feed, hidden, run_options)))
+        except Exception as error:
+            raise _for_caller(error) from error.__cause__
 
     def run_with_ortvaluevector(
         self,
@@ -159,16 +163,17 @@ class InferenceSession:
         """Compute the bound outputs from the bound inputs. Its errors are `RuntimeError`s too."""
         if iobinding._session is not self:
             raise ValueError("an IOBinding must be used with the session that it was made for")
-        feed, buffers, names = iobinding._inputs, iobinding._buffers, list(iobinding._outputs)
+        buffers, names = iobinding._buffers, list(iobinding._outputs)
         try:
             if not names:
                 raise _errors.InvalidArgument("no output is bound")
-            direct = _outputs.writable(buffers, feed.values())
+            feed = {name: held(value) for name, value in iobinding._inputs.items()}
+            direct = _outputs.placed(self._engine.output_names, buffers, feed)
             results = dict(zip(names, self._run(names, feed, direct, run_options), strict=True))
             _outputs.fill(buffers, results)
         except Exception as error:
             raise _for_caller(error, RuntimeError) from error.__cause__
-        iobinding._outputs.update(results)
+        iobinding._outputs.update({name: OrtValue(x) for name, x in results.items()})
 
     def _run(
         self,

@@ -130,6 +130,10 @@ class Map(Node):
     unrounded: bool = field(default=False, compare=False)
 
 
+def is_copy(node: Node) -> bool:
+    return isinstance(node, Map) and len(node.operands) == 1 and not node.kernel.ops
+
+
 @dataclass(eq=False, repr=False)
 class Dequantize(Map):
     """The map `(q - zero) * scale` in float32, or `q - zero` in int32. Each `q` has `bits`."""

@@ -51,7 +51,7 @@ def append_in_place(
     graph: TensorGraph, layouts: Sequence[Shape], prefilled: Collection[int]
 ) -> TensorGraph:
     """The results at the positions `prefilled` begin with their past, and have these layouts."""
-    positions = {graph.results[n].node: n for n in prefilled if growth_of(graph.results[n])}
+    positions = {graph.results[n].node: n for n in prefilled}
     results: dict[int, Tensor] = {}
 
     def rule(node: Node, translate: Translate) -> Tensor | None:

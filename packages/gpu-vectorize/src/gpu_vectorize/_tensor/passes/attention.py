@@ -12,7 +12,16 @@ from dataclasses import dataclass
 from gpu_vectorize._ir import Kernel, Value, f32, inline
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
-from gpu_vectorize._tensor.ir.nodes import Address, Map, MaskedRows, MatMul, Node, Scalar, Softmax
+from gpu_vectorize._tensor.ir.nodes import (
+    Address,
+    Map,
+    MaskedRows,
+    MatMul,
+    Node,
+    Scalar,
+    Softmax,
+    is_copy,
+)
 from gpu_vectorize._tensor.ir.sizes import Shape, same, same_sizes
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library.attention import ScoreModifier, attend
@@ -78,7 +87,7 @@ def _weights(x: Tensor, readers: Counter[Node]) -> tuple[Softmax, MaskedRows] | 
     """The softmax of rows that only `x` shows, perhaps copied or with its NaNs set to zero."""
     node, cleared = _matrices(x), False
     while isinstance(node, Map) and readers[node] == 1:
-        if _is_copy(node):
+        if is_copy(node):
             node = _matrices(node.operands[0])
         elif not cleared and _clears_nans(node):
             node, cleared = _matrices(node.operands[2]), True
@@ -89,10 +98,6 @@ def _weights(x: Tensor, readers: Counter[Node]) -> tuple[Softmax, MaskedRows] | 
     if node.axes != (len(node.shape) - 1,):
         return None
     return node, "all" if cleared else node.masked_rows
-
-
-def _is_copy(node: Map) -> bool:
-    return len(node.operands) == 1 and not node.kernel.ops
 
 
 def _clears_nans(node: Map) -> bool:

@@ -94,7 +94,8 @@ def plan_memory(
     plan.places |= {node: Place(n) for n, node in enumerate(resident, len(inputs) + len(outputs))}
 
     def can_overwrite(old: Node, new: Node) -> bool:
-        first = lives[new.operands[0].node if isinstance(new, _InPlace) else new].start
+        new = new.operands[0].node if isinstance(new, _InPlace) else new
+        first = lives[new].start
         return lives[old].stop <= first or (
             lives[old].stop == first + 1 and _reads_in_step(tasks[first], old, new)
         )

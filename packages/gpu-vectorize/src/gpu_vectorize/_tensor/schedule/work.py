@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Literal, NamedTuple
 
-from gpu_vectorize._tensor.ir.nodes import Address, Iota, Node, Scalar, TargetOp
+from gpu_vectorize._tensor.ir.nodes import Address, Iota, Node, Scalar, Scatter, TargetOp
 from gpu_vectorize._tensor.ir.sizes import Size, minimum, same
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.schedule.fusion import Task
@@ -35,6 +35,9 @@ def describe(position: int, task: Task, kernel_name: str | None) -> Work:
         computed = [x.node for x in work.body]
         views = [Tensor(x.node, work.loops, x.strides) for x in {*work.loads(), *work.stores}]
         views += work.tiled.operands if work.tiled else ()
+    elif isinstance(work, Scatter):  # it touches as much of its target as it has updates
+        *_, indices, updates = work.operands
+        computed, views = [work], [indices, updates, Tensor(work, updates.shape, updates.strides)]
     else:
         computed, views = [work], [work.whole, *work.operands]
     target_ops = [node for node in computed if isinstance(node, TargetOp)]

@@ -28,13 +28,14 @@ class IOBinding:
         self._session = session
         self._inputs: dict[str, Any] = {}
         self._buffers: dict[str, Array] = {}
-        self._outputs: dict[str, Any] = {}  # in the order of binding: a buffer, or the last result
+        # In the order of binding: a buffer, or the last result.
+        self._outputs: dict[str, OrtValue] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = unwrapped(ortvalue)
+        self._inputs[name] = ortvalue if isinstance(ortvalue, OrtValue) else unwrapped(ortvalue)
 
     def bind_input(
         self,
@@ -62,28 +63,29 @@ class IOBinding:
         require_cpu(device_type)
         if buffer_ptr is None:
             self._buffers.pop(name, None)
-            self._outputs[name] = None
+            self._outputs[name] = OrtValue(None)
         elif element_type is None or shape is None:
             raise ValueError(f"the buffer for {name!r} needs its `element_type` and `shape`")
         else:
-            self._buffers[name] = self._outputs[name] = at_address(buffer_ptr, element_type, shape)
+            self.bind_ortvalue_output(name, OrtValue(at_address(buffer_ptr, element_type, shape)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         array = unwrapped(ortvalue)
         if not (isinstance(array, np.ndarray) and array.flags.writeable):
             raise refusal(f"the output {name!r} can only be bound to a tensor that can be written")
-        self._buffers[name] = self._outputs[name] = array
+        self._buffers[name], self._outputs[name] = array, OrtValue(array)
 
     def get_outputs(self) -> list[OrtValue]:
         """The results of the last run, in the order in which they were bound."""
-        return list(map(OrtValue, self._outputs.values()))
+        return list(self._outputs.values())
 
     def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
         return OrtValueVector(self.get_outputs())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         """The results as arrays of their own."""
-        return [x.copy() if isinstance(x, np.ndarray) else x for x in self._outputs.values()]
+        results = map(unwrapped, self._outputs.values())
+        return [x.copy() if isinstance(x, np.ndarray) else x for x in results]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()

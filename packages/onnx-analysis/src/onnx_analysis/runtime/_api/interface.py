@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx_analysis.runtime._api.values import unwrapped
 from onnx_analysis.runtime._errors import InvalidArgument
+from onnx_analysis.runtime._import.caches import Roomy
 from onnx_analysis.runtime._model import types
 from onnx_analysis.runtime._model.cache import cached
 from onnx_analysis.runtime._model.index import Index
@@ -104,6 +105,9 @@ class Parameter:
         if self._dtype is None:
             return unwrapped(given)
         if type(given) is not np.ndarray:
+            if type(given) is Roomy and given.dtype == self._dtype:
+                self._check_shape(given.shape)
+                return given
             given = self._converted(unwrapped(given))
         if given.dtype != self._dtype:
             message = f"the input {self.name!r} must be {self._dtype}, not {given.dtype}"

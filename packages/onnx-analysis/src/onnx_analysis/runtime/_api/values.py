@@ -12,6 +12,7 @@ import numpy as np
 from onnx_analysis.runtime import _onnxruntime
 from onnx_analysis.runtime._api.devices import OrtMemoryInfo, require_cpu
 from onnx_analysis.runtime._errors import InvalidArgument, translated
+from onnx_analysis.runtime._import.caches import Roomy, dense
 from onnx_analysis.runtime._model import types
 from onnx_analysis.runtime._model.weights import Array
 
@@ -27,7 +28,13 @@ class OrtValue:
     """An input or output: a tensor, which shares its array's memory, or a sequence or map."""
 
     def __init__(self, contents: Any) -> None:
-        self._contents = contents
+        self._held = contents
+
+    @property
+    def _contents(self) -> Any:
+        """Whoever sees the elements may write to them, so a `Roomy` becomes a copy of its own."""
+        self._held = contents = dense(self._held)
+        return contents
 
     @classmethod
     def ortvalue_from_numpy(
@@ -85,7 +92,7 @@ class OrtValue:
         own[...] = new.reshape(own.shape)
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list((self._held if type(self._held) is Roomy else self.numpy()).shape)
 
     def element_type(self) -> int:
         """The number of ONNX's type."""
@@ -105,10 +112,10 @@ class OrtValue:
         return "cpu"
 
     def has_value(self) -> bool:
-        return self._contents is not None
+        return self._held is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self._contents, np.ndarray)
+        return isinstance(self._held, np.ndarray | Roomy)
 
     def is_sparse_tensor(self) -> bool:
         return False
@@ -167,6 +174,8 @@ def unwrapped(value: Any) -> Any:
     """What an `OrtValue` of either runtime holds. Anything else comes back as it is."""
     if isinstance(value, OrtValue):
         return value._contents
+    if type(value) is Roomy:
+        return dense(value)
     if not hasattr(value, "is_sparse_tensor"):
         return value
     if not (value.has_value() and value.is_tensor()):
@@ -175,6 +184,11 @@ def unwrapped(value: Any) -> Any:
     if value.element_type() == types.STRING:
         return value.numpy()
     return at_address(value.data_ptr(), value.element_type(), value.shape(), owner=value)
+
+
+def held(value: Any) -> Any:
+    """As `unwrapped`, but a `Roomy` stays one."""
+    return value._held if isinstance(value, OrtValue) else unwrapped(value)
 
 
 def at_address(address: int, element_type: Any, shape: Sequence[int], owner: Any = None) -> Array:

@@ -16,7 +16,8 @@ from onnx_analysis.runtime._fallback.placement import (
     partitions,
 )
 from onnx_analysis.runtime._fallback.runtime import RuntimePartition
-from onnx_analysis.runtime._import.compiled import Buffers, CompiledPartition
+from onnx_analysis.runtime._import.caches import Buffers, InPlace, dense
+from onnx_analysis.runtime._import.compiled import CompiledPartition
 from onnx_analysis.runtime._import.instructions import Body
 from onnx_analysis.runtime._import.tracer import Context
 from onnx_analysis.runtime._import.values import has_kernels
@@ -77,6 +78,9 @@ class Executor:
         """Every output. A compiled partition writes those that have `buffers` into them."""
         if isinstance(self._only, CompiledPartition):
             return self._only(given, buffers)
+        if buffers:  # a later partition may still read an input, and takes only arrays
+            given = list(map(dense, given))
+            buffers = {name: x for name, x in buffers.items() if not isinstance(x, InPlace)}
         if self._only is not None:
             return self._only(given, run_options)
         values = dict(zip(self.inputs, given, strict=True))

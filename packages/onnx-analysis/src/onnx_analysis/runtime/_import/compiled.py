@@ -36,6 +36,7 @@ from gpu_vectorize._internal import (
 )
 from graph_protocol._support import collector_paused
 from onnx_analysis.runtime._import import loops
+from onnx_analysis.runtime._import.caches import Buffers, Grown, InPlace, dense, grown_results
 from onnx_analysis.runtime._import.handover import Handover, is_fixed, objects
 from onnx_analysis.runtime._import.instructions import Body, Instruction, Slot
 from onnx_analysis.runtime._import.tracer import Context, Tracer
@@ -43,8 +44,8 @@ from onnx_analysis.runtime._import.values import DTYPES, Array, Term, Value, fro
 
 _MOST_SYMBOLS = 16  # of one deciding array
 
-# By an output's name, contiguous memory for it that no input or other output shares.
-Buffers: TypeAlias = Mapping[Any, Array]
+# The outputs of a call that may be stored in place.
+_Uses: TypeAlias = tuple[tuple[Slot, InPlace], ...]
 
 
 class _Rest(NamedTuple):
@@ -58,14 +59,17 @@ class _Rest(NamedTuple):
 class _Interface(NamedTuple):
     """The results to allocate, the positions of those that kernels fill, and the constant ones.
 
-    Each of the `draws` gives a seed, which is one more input.
+    Each of the `draws` gives a seed, which is one more input. `overwritten` has the input that
+    each of some results is written over.
     """
 
-    results: Sequence[tuple[Shape, np.dtype[Any]]]
+    results: Sequence[tuple[Shape, np.dtype[Any]] | None]
     computed: Sequence[int]
     constants: Sequence[tuple[int, Array]]
     draws: Sequence[Callable[[], Array]]
     rest: _Rest | None
+    overwritten: Mapping[int, int]
+    grown: Sequence[Grown]
 
 
 class _Call:
@@ -74,17 +78,24 @@ class _Call:
     def __init__(self, plan: BoundPlan, interface: _Interface) -> None:
         self.plan, self.rest, self._interface = plan, interface.rest, interface
         self._is_plain = len(interface.computed) == len(interface.results)
+        self.pasts = {each.past for each in interface.grown}
 
-    def __call__(self, arrays: list[Array], bound: Mapping[int, Array] = {}) -> list[Array]:
+    def __call__(self, arrays: list[Array], bound: Mapping[int, Array] = {}) -> list[Any]:
         """A result is written into the `bound` array of its position, if that fits it."""
-        new, computed, constants, draws, _ = self._interface
-        results = [np.empty(shape, dtype) for shape, dtype in new]
+        new, computed, constants, draws, _, overwritten, grown = self._interface
+        results: list[Any] = [each and np.empty(*each) for each in new]
         for position, array in bound.items():
-            if (array.shape, array.dtype) == (results[position].shape, results[position].dtype):
+            if (array.shape, array.dtype) == new[position]:
                 results[position] = array
-        if draws:
-            arrays = arrays + [draw() for draw in draws]
-        self.plan([*arrays, *(results if self._is_plain else [results[n] for n in computed])])
+        for position, source in overwritten.items():
+            results[position] = arrays[source]
+        operands = arrays + [draw() for draw in draws] if draws else [*arrays]
+        operands += results if self._is_plain else [results[n] for n in computed]
+        for each in grown:
+            results[each.position] = roomy = each.allocate(arrays[each.past])
+            operands[each.past] = roomy.memory
+            operands.append(roomy.memory)
+        self.plan(operands)
         for position, array in constants:
             results[position][...] = array
         return results
@@ -116,24 +127,31 @@ class CompiledPartition:
         self.kernels: dict[FusedKernel, None] = {}
         self.continuations: WeakValueDictionary[Hashable, _Continuation] = WeakValueDictionary()
         self._positions = {name: position for position, name in enumerate(outputs)}
-        self._start = _Start(self)
+        self._starts: dict[_Uses, _Start] = {}
 
     def __call__(self, arrays: list[Array], buffers: Buffers | None = None) -> list[Array]:
-        call = self._first_call(arrays)
+        """An input may be a `Roomy` only if some output is `InPlace`."""
+        bound, uses = {}, []
+        for name, buffer in buffers.items() if buffers else ():
+            if isinstance(buffer, InPlace):
+                uses.append((name, buffer))
+            elif name in self._positions:
+                bound[self._positions[name]] = buffer
+        call = self._first_call(arrays, tuple(uses))
+        if uses:
+            arrays = [x if n in call.pasts else dense(x) for n, x in enumerate(arrays)]
         while (rest := call.rest) is not None:
             arrays = arrays + call(arrays)
             call, arrays = rest.segment.enter(rest.numbers, [arrays[n] for n in rest.arrays])
-        if not buffers:
-            return call(arrays)
-        return call(arrays, {n: buffers[x] for x, n in self._positions.items() if x in buffers})
+        return call(arrays, bound)
 
-    def _first_call(self, arrays: list[Array]) -> _Call:
+    def _first_call(self, arrays: list[Array], uses: _Uses) -> _Call:
         while True:
-            start = self._start
+            start = self._starts.get(uses) or self._starts.setdefault(uses, _Start(self, uses))
             try:
                 return start.find(start.key(arrays))
             except _Undecided as undecided:
-                self._start = _Start(self, [*start.deciding, *undecided.positions])
+                self._starts[uses] = _Start(self, uses, [*start.deciding, *undecided.positions])
 
     def preview(self, arrays: Sequence[Array], known: Sequence[int]) -> tuple[Sequence[Work], bool]:
         """The work of the first plan for arrays like these, and whether no other plan follows.
@@ -150,6 +168,8 @@ class _Segment(Executable[tuple[Any, ...], _Call]):
 
     `positions` says which of the call's arrays each live slot has.
     """
+
+    _uses: _Uses = ()  # only a plan that is the whole partition works in place
 
     def __init__(
         self, partition: CompiledPartition, pending: Body, positions: Mapping[Slot, int]
@@ -180,18 +200,47 @@ class _Segment(Executable[tuple[Any, ...], _Call]):
             if isinstance(slot, str) and slot in partition.context.index.input_types:
                 given[position].name = slot
 
+        for _, use in self._uses:
+            if use.input in self._positions:
+                given[self._positions[use.input]].is_overwritten = True
+
         needed, rest = tracer.run(), None
         if tracer.pending:
             self.stopped(inputs, [tracer.terms[slot] for slot in needed])
             rest, results = self._rest(tracer, given, needed)
         else:
             results = [tracer.terms[slot] for slot in partition.outputs]
+        return self._program(inputs, tracer, results, rest)
+
+    def _program(
+        self, inputs: Sequence[Tensor], tracer: Tracer, results: Sequence[Term], rest: _Rest | None
+    ) -> Traced:
         constants = [(n, x.constant) for n, x in enumerate(results) if x.constant is not None]
-        computed = [n for n, x in enumerate(results) if x.constant is None and all(x.shape)]
-        arrays, draws = [(x.shape, x.dtype) for x in results], list(tracer.seeds.values())
-        interface = _Interface(arrays, computed, constants, draws, rest)
-        outputs = [(results[n].stored, strides.row_major(results[n].shape)) for n in computed]
-        program = Program([x.node for x in (*inputs, *tracer.seeds)], outputs)
+        stored = {n: x.stored for n, x in enumerate(results) if x.constant is None and all(x.shape)}
+        uses = {} if rest else {self._partition.outputs.index(x): use for x, use in self._uses}
+        overwritten = {}
+        for n in stored.keys() & uses:
+            source = self._positions.get(uses[n].input)
+            if source is not None and _are_alike(inputs[source], stored[n]):
+                overwritten[n] = source
+        hidden = [n for n, use in uses.items() if use.input is None]
+        grown = [
+            x for x in grown_results(inputs, stored, hidden) if x.past not in overwritten.values()
+        ]
+        in_place = {*overwritten, *(each.position for each in grown)}
+        computed = [n for n in stored if n not in in_place]
+
+        new = [None if n in in_place else (x.shape, x.dtype) for n, x in enumerate(results)]
+        draws = list(tracer.seeds.values())
+        interface = _Interface(new, computed, constants, draws, rest, overwritten, grown)
+        outputs = [(stored[n], strides.row_major(stored[n].shape)) for n in computed]
+        outputs += ((stored[x.position], strides.row_major(x.roomy)) for x in grown)
+        program = Program(
+            [x.node for x in (*inputs, *tracer.seeds)],
+            outputs,
+            updates={inputs[source].node: stored[n] for n, source in overwritten.items()},
+            prefilled=range(len(computed), len(outputs)),
+        )
         return Traced(program, lambda _: interface)
 
     def _rest(
@@ -228,12 +277,13 @@ class _Start(_Segment):
     def __init__(
         self,
         partition: CompiledPartition,
+        uses: _Uses = (),
         deciding: Sequence[int] = (),
         values: Mapping[int, Array] | None = None,
     ) -> None:
         positions = {slot: n for n, slot in enumerate(partition.inputs)}
         super().__init__(partition, partition.body[::-1], positions)
-        self.deciding, self._values = deciding, values
+        self._uses, self.deciding, self._values = uses, deciding, values
         self._declared = list(map(partition.context.declared_shape, partition.inputs))
 
     def key(self, arrays: Sequence[Array]) -> tuple[Any, ...]:
@@ -339,7 +389,7 @@ class _AfterLoop(_Continuation):
         body = CompiledPartition(
             partition.context, loop.branches["body"], inputs, loop.results, constants
         )
-        body.kernels = body._start.kernels = partition.kernels
+        body.kernels = partition.kernels
         self._loop = loops.HostLoop(loop, body, partition.context.index.main.place(loop.source))
         self._operands = [handover.positions.get(slot) for slot in loop.inputs]
         self._captured = [handover.positions[slot] for slot in captured]
@@ -361,6 +411,10 @@ class _AfterLoop(_Continuation):
             shape = tuple(itertools.islice(symbols, rank))
             inputs.append(ops.placeholder(type_of(np.empty(0, dtype)), shape))
         return self.traced(inputs, {}, known)
+
+
+def _are_alike(x: Tensor, y: Tensor) -> bool:
+    return (x.type, x.shape) == (y.type, y.shape)
 
 
 def _decision(data: bytes, dtype: np.dtype[Any], numbers: list[int]) -> int | bytes:

@@ -119,6 +119,7 @@ class Term:
         self._interpreter = interpreter
         self.constant = None if isinstance(self._value, Tensor) else self._value
         self.name: str | None = None  # of an input
+        self.is_overwritten = False  # an input whose memory an output is bound to
 
     @cached_property
     def tensor(self) -> Tensor:

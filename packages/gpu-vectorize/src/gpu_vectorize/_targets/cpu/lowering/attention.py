@@ -33,7 +33,7 @@ from gpu_vectorize._targets.cpu.lowering.panels import packed, unbroadcast
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.accesses import Split, operand_views
-from gpu_vectorize._tensor.ir.nodes import Attention, Iota, Map, MaskedRows, Node
+from gpu_vectorize._tensor.ir.nodes import Attention, Iota, Map, MaskedRows, is_copy
 from gpu_vectorize._tensor.ir.sizes import ceildiv, same, typical
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
@@ -80,20 +80,16 @@ def _with_shared_heads(operands: Sequence[Tensor]) -> Sequence[Tensor]:
     query, key, value, *others = operands
     key, value = _uncopied(key), _uncopied(value)
     operands = query, key, value, *others
-    split = operand_views(key) if _is_copy(key.node) else None
+    split = operand_views(key) if is_copy(key.node) else None
     if not isinstance(split, Split) or split.loop >= key.ndim - 2:
         return operands
     sizes = key.shape[split.loop] // split.factor, split.factor
     return _with_shared_heads([x.split_axis(split.loop, *sizes) for x in operands])
 
 
-def _is_copy(node: Node) -> bool:
-    return isinstance(node, Map) and len(node.operands) == 1 and not node.kernel.ops
-
-
 def _uncopied(x: Tensor) -> Tensor:
     """The original of a copy, if its features are neighbours too."""
-    views = operand_views(x) if _is_copy(x.node) else None
+    views = operand_views(x) if is_copy(x.node) else None
     if not isinstance(views, list):
         return x
     original = _uncopied(views[0])

@@ -12,7 +12,7 @@ from onnx_analysis.runtime._import.ops.attention import attend, by_head, merge_h
 from onnx_analysis.runtime._import.ops.contrib import look_up, summed
 from onnx_analysis.runtime._import.ops.products import product
 from onnx_analysis.runtime._import.ops.table import RULES, lowers, require_alike
-from onnx_analysis.runtime._import.values import Unsupported
+from onnx_analysis.runtime._import.values import Term, Unsupported
 
 _FILTER = -10_000.0  # what is added to the score of a key that is masked
 
@@ -204,8 +204,8 @@ def _group_query_attention(
     query: Tensor,
     key: Tensor | None = None,
     value: Tensor | None = None,
-    past_key: Tensor | None = None,
-    past_value: Tensor | None = None,
+    past_keys: Term | None = None,
+    past_values: Term | None = None,
     last_places: Tensor | None = None,
     longest: Size | None = None,
     cosines: Tensor | None = None,
@@ -231,7 +231,8 @@ def _group_query_attention(
     """Causal attention over a cache, in which each text of the batch has a length of its own.
 
     After this step a text's last token is at `last_places`, and the longest has `longest` tokens.
-    Texts are padded on the right. The cache may be allocated longer than they are.
+    Texts are padded on the right. The cache may be allocated longer than they are, and then
+    it can be updated in place.
     """
     is_plain_cache = k_quant_type == v_quant_type == "NONE" and not sliding_window_cache
     if any(extras) or smooth_softmax == 1 or qk_output or not (causal and is_plain_cache):
@@ -241,6 +242,7 @@ def _group_query_attention(
     if not (key and value):
         depth = query.shape[2] // (num_heads + 2 * kv_num_heads)
         query, key, value = _split(query, [n * depth for n in (num_heads, *[kv_num_heads] * 2)])
+    past_key, past_value = (x.tensor if x else None for x in (past_keys, past_values))
     require_alike(query, key, value, past_key, past_value)
     query = by_head(query, num_heads)
     key, value = by_head(key, kv_num_heads), by_head(value, kv_num_heads)
@@ -258,8 +260,10 @@ def _group_query_attention(
             at = _counting_from(positions.select(0, 0).slice(0, 0, 1), length)
         query, key = (_rotate_at(x, at, cosines, sines, rotary_interleaved) for x in (query, key))
     key, value = (
-        _appended(past, new, starts, sizes.maximum(capacity, longest))
-        for past, new in ((past_key, key), (past_value, value))
+        indexing.scatter(past.tensor, 2, ops.reshape(places, (batch, 1, length, 1)), new)
+        if past and past.is_overwritten and longest <= capacity
+        else _appended(past.tensor if past else None, new, starts, sizes.maximum(capacity, longest))
+        for past, new in ((past_keys, key), (past_values, value))
     )
 
     masks = [score_bias.slice(3, 0, longest)] if score_bias else []
