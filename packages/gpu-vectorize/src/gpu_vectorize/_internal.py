@@ -31,10 +31,15 @@ from gpu_vectorize._tensor.library import (
     arranging,
     attention,
     convolution,
+    distributions,
+    fourier,
     indexing,
     normalization,
     pooling,
     quantization,
+    recurrent,
+    sampling,
+    selection,
     statistics,
 )
 from gpu_vectorize._tensor.library.loops import CountedLoop
@@ -61,11 +66,11 @@ __all__ = [
     "Program", "Scatter", "Shape", "ShapeError", "Signature", "Size", "Source", "Symbolic",
     "Target", "Tensor", "TensorGraph", "Traced", "Value", "Weak", "Weights", "Window", "Work",
     "arithmetic_of", "arranging", "attention", "call_ufunc", "claim", "composites", "convolution",
-    "cuda_target", "disk_cache", "expand", "fingerprint", "functions", "growth_of", "host",
-    "indexing", "ir", "matmul", "normalization", "op", "ops", "parse_formula", "parse_source",
-    "planning_lock", "pooling", "profiling", "quantization", "quiet_disk_cache", "release_pages",
-    "replaced", "simplify", "sizes", "sliced", "source_version", "statistics", "strides",
-    "template", "translate", "twister", "vjp",
+    "cuda_target", "disk_cache", "distributions", "expand", "fingerprint", "fourier", "functions",
+    "growth_of", "host", "indexing", "ir", "matmul", "normalization", "op", "ops", "parse_formula",
+    "parse_source", "planning_lock", "pooling", "profiling", "quantization", "quiet_disk_cache",
+    "recurrent", "release_pages", "replaced", "sampling", "selection", "simplify", "sizes",
+    "sliced", "source_version", "statistics", "strides", "template", "translate", "twister", "vjp",
 ]  # fmt: skip
 
 # These are imported on first use, since a model that runs on the CPU needs none of them.

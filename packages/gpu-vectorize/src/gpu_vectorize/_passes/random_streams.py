@@ -43,6 +43,11 @@ def _start(number: Value) -> Value:
     return _mix(number.cast(u64) * _GAMMA + _GAMMA)
 
 
+def draw(stream: Value, number: int) -> Value:
+    """The uint64 of this number, counted from 0, in the stream that has that stream number."""
+    return _mix(_start(stream) + (number + 1) * _GAMMA % 2**64)
+
+
 class _Threader(Copier):
     """`_counter` is that of the code being copied."""
 

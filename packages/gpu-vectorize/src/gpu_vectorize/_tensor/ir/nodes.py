@@ -289,8 +289,7 @@ class Repeat(Node):
     count: Size
     overwrites: int
     arguments: Sequence[tuple[int, Size, Size]] = field(compare=False)
-    body: Hashable = field(compare=False)
-    kernels: Sequence[Any] = field(compare=False)
+    body: Any = field(compare=False)  # a `Plan`
 
 
 class Empty(Node):

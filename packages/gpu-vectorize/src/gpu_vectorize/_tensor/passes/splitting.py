@@ -196,7 +196,7 @@ def _partials(
 def _scan(combine: Combiner, parts: Sequence[Tensor], axis: int, on_gpu: bool) -> list[Tensor]:
     """Scan each chunk, starting from the total of the chunks before it."""
     length, columns = parts[0].shape[axis], _columns(parts, axis)
-    if length < _CHUNKS_PER_BLOCK * _COLUMN_CHUNK:
+    if not is_static(columns) and length < _CHUNKS_PER_BLOCK * _COLUMN_CHUNK:
         return ops.scan(combine, parts, axis)
     chunk = max(_ROW_CHUNK // columns, _COLUMN_CHUNK)
     if length < _CHUNKS_PER_BLOCK * chunk:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from gpu_vectorize._tensor.ir.launches import Command, Immediate, Place
+from gpu_vectorize._tensor.ir.launches import Command, Immediate, LoopLaunch, Place
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
@@ -36,9 +36,9 @@ class CommandWriter:
         if isinstance(work, Scatter):
             return self._scatter(work)
         if isinstance(work, Repeat):
-            self.kernels.update(dict.fromkeys(work.kernels))
+            self.kernels.update(dict.fromkeys(work.body.kernels))
             elements = [Element(work.operands[n].node, at, (by,)) for n, at, by in work.arguments]
-            return self._launch(None, (work.count,), elements, (), work.body)
+            return self._launch(None, (work.count,), elements, (), LoopLaunch(work.body.commands))
         assert isinstance(work, TargetOp), f"the target has not lowered {work}"
         loops, operands, operation, code = work.launch()
         kernel = None if code is None else self._compiler.kernel(code, op_names([work]))

@@ -19,7 +19,6 @@ from dataclasses import dataclass, field
 from gpu_vectorize._ir import u8
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
-from gpu_vectorize._tensor.ir.launches import LoopLaunch
 from gpu_vectorize._tensor.ir.nodes import (
     Address,
     Carried,
@@ -126,10 +125,7 @@ def _repeat(
     operands = tuple(x.whole for x in dict.fromkeys([*overwritten, *(x.node for x in arguments)]))
     numbers = {x.node: n for n, x in enumerate(operands)}
     accesses = [(numbers[x.node], x.offset, x.strides[0]) for x in arguments]
-    launch = LoopLaunch(plan.commands)
-    return Repeat(
-        u8, (), (), operands, iterations.count, len(overwritten), accesses, launch, plan.kernels
-    )
+    return Repeat(u8, (), (), operands, iterations.count, len(overwritten), accesses, plan)
 
 
 def _varying(graph: TensorGraph, iterations: Iterations) -> list[Node]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from gpu_vectorize._tensor.ir.nodes import Address, Iota, Node, Scalar, Scatter, TargetOp
+from gpu_vectorize._tensor.ir.nodes import Address, Iota, Node, Repeat, Scalar, Scatter, TargetOp
 from gpu_vectorize._tensor.ir.sizes import Size, minimum, same
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.schedule.fusion import Task
@@ -31,6 +31,8 @@ class Work(NamedTuple):
 
 def describe(position: int, task: Task, kernel_name: str | None) -> Work:
     work = task.work
+    if isinstance(work, Repeat):
+        return _of_loop(position, work)
     if isinstance(work, Nest):
         computed = [x.node for x in work.body]
         views = [Tensor(x.node, work.loops, x.strides) for x in {*work.loads(), *work.stores}]
@@ -47,6 +49,16 @@ def describe(position: int, task: Task, kernel_name: str | None) -> Work:
         return Work(position, name, sources or _sources(task.reads), frozenset(), nbytes, "copy")
     role: Literal["loop", "product"] = "product" if target_ops else "loop"
     return Work(position, name, sources, _sources(task.writes), nbytes, role)
+
+
+def _of_loop(position: int, loop: Repeat) -> Work:
+    body: Sequence[Work] = loop.body.work
+    sources = _sources([loop])
+    name = loop.origin.name if loop.origin else "loop"
+    role: Literal["loop", "product"] = (
+        "product" if any(x.role == "product" for x in body) else "loop"
+    )
+    return Work(position, name, sources, sources, loop.count * sum(x.nbytes for x in body), role)
 
 
 def _sources(nodes: Iterable[Node]) -> frozenset[Hashable]:
