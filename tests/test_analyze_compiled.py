@@ -172,8 +172,12 @@ LOOP = """(float[8, 8] x, int64 n) => (float[8, 8] y) { y = Loop(n, , x) <body =
 
 
 def test_only_a_profile_runs_a_loop_and_counts_its_launches(analyze, model):
-    assert analyze(model(LOOP), f"--value n={10**15}")["regions"] == []
+    assert "--profile" in analyze(model(LOOP), f"--value n={10**15}")["compilation"]["unknown"]
     report = analyze(model(LOOP), "--value n=7 --profile")
+    assert_accounts_for_everything(report)
+    assert (kernels(report)[-1]["name"], kernels(report)[-1]["macs"]) == ("Loop", 7 * 8**3)
+    handed = LOOP.replace("b = MatMul(a, x)", "m = MatMul(a, x)  d = Det(x)  b = Add(m, d)")
+    report = analyze(model(handed), "--value n=7 --profile")
     assert_accounts_for_everything(report)
     assert {k["name"]: k["launches"] for k in kernels(report, "onnxruntime")}["MatMul"] == 7
 

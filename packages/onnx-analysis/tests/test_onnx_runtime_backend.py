@@ -27,6 +27,7 @@ def cases():
 
     with warnings.catch_warnings(action="ignore"):
         found = collect_testcases(None)
+    found = [x for x in found if "bernoulli" not in x.name]  # they expect NumPy's very draws
     # An expanded case repeats another in simpler operators, and they take most of the time.
     step = 1 if IS_LONG or os.environ.get("UPDATE_COMPILED_CASES") else 5
     return [x for n, x in enumerate(found) if "_expanded" not in x.name or n % step == 0]

@@ -54,6 +54,19 @@ def test_branches_on_data_join_again(caplog):
         assert plans_made(caplog, session, {"x": np.float32(signs)}) == 0
 
 
+def test_what_follows_masks_and_a_predicted_length_is_planned_once(caplog):
+    text = """g (float[N] x) => (y) <float zero = {0}, float one = {1}, int64[2] front = {0, 1},
+            float[3] down = {1, 1, 0.1}, float[3] up = {1, 1, 300}> {
+        low = Less(x, zero)  kept = Compress(x, low)  sizes = Abs(kept)
+        total = ReduceSum<keepdims=0>(sizes)  end = Add(total, one)  times = Range(zero, end, one)
+        frames = Unsqueeze(times, front)  long = Resize(frames, , up)
+        short = Resize(long, , down)  y = Mul(short, total) }"""
+    session = agreeing(model(text), {"x": np.float32([-4.5, 2, -3, -1])})
+    feeds = [{"x": np.float32(x)} for x in ([-9, -1, 5], [-70.25, 3, 3], [-2, -2, -2, -6.5, 1])]
+    assert [plans_made(caplog, session, feed) for feed in feeds] == [0, 1, 0]  # 1 is no symbol
+    agreeing(model(text), *feeds)
+
+
 SCAN = """g (float[N,T,16] x, float[N,16] h0) => (h, c, ys) {
     h, c, ys = Scan(h0, h0, x) <num_scan_inputs = 1, scan_input_axes = [1],
         scan_input_directions = [1], scan_output_axes = [-1], scan_output_directions = [1],

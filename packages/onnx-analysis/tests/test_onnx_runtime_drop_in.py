@@ -19,7 +19,7 @@ from onnx_runtime_checks import kernels, normal
 X = normal(2, 4)
 RELU = "g (float[N,4] x) => (float[N,4] y) { y = Relu(x) }"
 SCALE = "g (float[N,4] x) => (float[N,4] y) { y = Mul(x, w) }"
-NONZERO = "g (float[N] x) => (int64[1,M] y) { y = NonZero(x) }"
+UNIQUE = "g (float[N] x) => (float[M] y) { y = Unique(x) }"
 
 either = pytest.mark.parametrize("ort", [onnxruntime, runtime], ids=["theirs", "ours"])
 # The modules of the session, and of the objects that it is given.
@@ -264,8 +264,8 @@ def test_a_subclass_survives_a_pickle():
 
 def test_our_class_in_the_runtimes_place_still_hands_nodes_to_it(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", runtime.InferenceSession)
-    session = onnxruntime.InferenceSession(model(NONZERO))
-    assert session.run(None, {"x": np.float32([0, 1])})[0].tolist() == [[1]]
+    session = onnxruntime.InferenceSession(model(UNIQUE))
+    assert session.run(None, {"x": np.float32([1, 1])})[0].tolist() == [1]
 
 
 @pytest.mark.parametrize(
@@ -276,15 +276,15 @@ def test_our_class_in_the_runtimes_place_still_hands_nodes_to_it(monkeypatch):
     ],
 )
 def test_a_library_that_imports_onnxruntime_gets_our_sessions(switch, tmp_path):
-    (tmp_path / "m.onnx").write_bytes(model(NONZERO))
+    (tmp_path / "m.onnx").write_bytes(model(UNIQUE))
     code = f"""if True:
         import sys
         from onnx_analysis import runtime
         {switch}
         import onnxruntime
         session = onnxruntime.InferenceSession("m.onnx", onnxruntime.SessionOptions())
-        assert "NonZero: there is no kernel" in session.explain()
-        assert session.run(None, {{"x": [0, 1]}})[0].tolist() == [[1]]"""
+        assert "Unique: there is no kernel" in session.explain()
+        assert session.run(None, {{"x": [1, 1]}})[0].tolist() == [1]"""
     run_python(code, tmp_path)
 
 

@@ -28,7 +28,7 @@ def layers(middle="h = Relu(a)", width=8):
 
 
 FEED = {"x": normal(5, 8)}
-SORTED = "k = Constant<value_ints=[512]>()  h, order = TopK(a, k)"
+UNKNOWN = "h = com.microsoft.QuickGelu(a)"
 
 
 @pytest.mark.parametrize("form", ["path", "text", "bytes", "proto", "ir"])
@@ -184,21 +184,22 @@ def test_hard_models(name):
 
 @pytest.mark.usefixtures("fused_operators_fall_back")
 def test_a_small_model_with_an_unknown_operator_is_handed_over_whole():
-    session = agreeing(layers("h = com.microsoft.QuickGelu(a)"), FEED, fallback=True)
+    session = agreeing(layers(UNKNOWN), FEED, fallback=True)
     assert "com.microsoft.QuickGelu: there is no kernel for it" in session.explain()
     assert "2 x MatMul: too little work" in session.explain()
 
 
+@pytest.mark.usefixtures("fused_operators_fall_back")
 @pytest.mark.parametrize("is_external", [False, True])
 def test_a_large_model_is_cut_around_an_unknown_operator(is_external, tmp_path):
     model, feeds = (
-        layers(SORTED + "  unused = MatMul(w, w)", width=512),
+        layers(UNKNOWN + "  unused = MatMul(w, w)", width=512),
         [{"x": normal(n, 512)} for n in (200, 3)],
     )
     onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=is_external)
     session = agreeing(path, *feeds, fallback=True)
     assert session.explain().count(", compiled:") == 2
-    assert "TopK: there is no kernel for it" in session.explain()
+    assert "QuickGelu: there is no kernel for it" in session.explain()
     assert kernels(session)
 
 
@@ -212,13 +213,13 @@ def test_an_operator_that_turns_out_to_have_no_kernel():
 
 
 def test_without_fallback_the_error_lists_the_operators(monkeypatch):
-    model = layers("i = NonZero(a)  h = Det(a)")
+    model = layers("i = Unique(a)  h = Det(a)")
     with pytest.raises(
-        InputError, match=r"pass fallback=True.*\n +NonZero, Det: there is no kernel"
+        InputError, match=r"pass fallback=True.*\n +Unique, Det: there is no kernel"
     ):
         InferenceSession(model, fallback=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(InputError, match=r"install onnxruntime.*\n +NonZero, Det"):
+    with pytest.raises(InputError, match=r"install onnxruntime.*\n +Unique, Det"):
         InferenceSession(model)
 
 
@@ -270,21 +271,24 @@ def test_minilm_needs_no_fallback():
 
 
 @pytest.mark.models
-def test_silero_runs_with_fallback():
-    feed = {"input": normal(1, 576), "state": normal(2, 1, 128), "sr": np.array(16000)}
-    assert "it holds LSTM" in agreeing(downloaded("silero"), feed, fallback=True).explain()
+def test_silero_is_one_plan_at_either_rate():
+    feeds = [
+        {"input": normal(n, size), "state": normal(2, n, 128), "sr": np.array(rate)}
+        for n, size, rate in ((1, 576, 16000), (3, 288, 8000))
+    ]
+    session = agreeing(downloaded("silero"), *feeds, tolerance=1e-4)
+    with counting_launches() as launches:
+        session.run(None, feeds[0])
+    assert launches.call_count == 1
 
 
 @pytest.mark.models
-def test_pipers_encoder_is_compiled_and_its_decoder_shared_results():
-    feed = {
-        "input": np.arange(10, 40)[None],
-        "input_lengths": np.array([30]),
-        "scales": np.float32([0, 1, 0]),
-    }
-    session = agreeing(downloaded("piper"), feed, tolerance=2e-3, fallback=True)
-    assert "its shapes depend on the data" in session.explain()
-    assert kernels(session)
+def test_piper_needs_no_fallback():
+    feeds = [
+        {"input": np.arange(10, 10 + n)[None], "input_lengths": np.array([n]), "scales": scales}
+        for n, scales in ((30, np.float32([0, 1, 0])), (41, np.float32([0, 0.8, 0])))
+    ]
+    agreeing(downloaded("piper"), *feeds, tolerance=2e-3)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete a mapped file")

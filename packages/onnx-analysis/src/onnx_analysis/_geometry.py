@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ Ints = Sequence[int]
 
 # Exporters write "to the end" as the largest int32 or int64.
 ENDLESS = (2**31 - 1, 2**63 - 1)
-_LONGEST_EXACT = 1 << 18  # 64 times this still fits the digits of a float32
+_LARGEST_TERM, _LONGEST_PRODUCT = 1024, (1 << 23) - 1
 
 
 @dataclass(frozen=True)
@@ -151,9 +152,13 @@ def resized(
 
 
 def _scaled(length: Size, factor: np.float32) -> Size:
-    # A formula holds only if float32 does not round the product, as with 2 or 0.75.
-    above, under = float(factor).as_integer_ratio()
-    if above <= 64 and not below(_LONGEST_EXACT, length):
+    # A formula holds if the factor is a simple fraction, such as 0.75 or 1/300, or so little off
+    # one that float32 never rounds a product across a whole number.
+    exact = Fraction(float(factor))
+    simple = exact.limit_denominator(_LARGEST_TERM)
+    above, under = simple.as_integer_ratio()
+    is_near = -simple / 2**25 < exact - simple <= simple / 2**24
+    if is_near and above <= _LARGEST_TERM and not below(_LONGEST_PRODUCT // above, length):
         return floor_divide(length * above, under)
     if number(length) is None:
         return _sizes.size(None)

@@ -11,14 +11,18 @@ from onnx_analysis.runtime._import.ops import (
     products,
     quantization,
     quantized_products,
+    random,
+    recurrent,
     reductions,
     resize,
+    selection,
+    signals,
     windows,
 )
 from onnx_analysis.runtime._import.ops.table import RULES, Rule
 
 __all__ = [
     "RULES", "Rule", "attention", "contrib", "contrib_attention", "indexing", "movement",
-    "normalization", "pointwise", "products", "quantization", "quantized_products", "reductions",
-    "resize", "windows",
+    "normalization", "pointwise", "products", "quantization", "quantized_products", "random",
+    "recurrent", "reductions", "resize", "selection", "signals", "windows",
 ]  # fmt: skip

@@ -6,19 +6,19 @@ import math
 
 import numpy as np
 
-from gpu_vectorize._internal import ShapeError, Size, Tensor, indexing, ir, ops, replaced, sizes
+from gpu_vectorize._internal import ShapeError, Size, Tensor, indexing, ir, op, ops, replaced, sizes
 from onnx_analysis.runtime._import.ops.table import lowers, require_alike
 from onnx_analysis.runtime._import.values import Array, Term, Unsupported, constant
 
 _COMBINATIONS = {"none": None, "add": "add", "mul": "mul", "min": "minimum", "max": "maximum"}
 
 
-def _checked(indices: Tensor, size: Size, source: Term) -> Tensor:
+def _checked(indices: Tensor, size: Size, source: Term, *, wraps: bool = True) -> Tensor:
     where = f"in {source.name!r}" if source.name else "that the model computes"
     failure = ir.Failure(IndexError, f"an index {where} is out of range")
     if not (size or indices.size):
         return ops.cast(indices, ir.i64)
-    return indexing.checked(indices, size, failure, wraps=True)
+    return indexing.checked(indices, size, failure, wraps=wraps)
 
 
 def take(x: Tensor, axis: int, indices: Array) -> Tensor:
@@ -124,6 +124,48 @@ def _scatter_nd(x: Tensor, indices: Term, updates: Tensor, *, reduction: str = "
     rows = ops.reshape(x, (math.prod(x.shape[:depth]), width))
     places, updates = ops.reshape(place, (count, 1)), ops.reshape(updates, (count, width))
     return ops.reshape(_scattered(rows, 0, places, updates, reduction), x.shape)
+
+
+@lowers("TensorScatter")
+def _tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    starts: Term | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis, ones = cache.axis(axis), (1,) * cache.ndim
+    length, count = cache.shape[axis], update.shape[axis]
+    fits = replaced(cache.shape, axis, count) == update.shape and count <= length
+    if not (axis and fits and mode in ("linear", "circular")):
+        raise ShapeError(
+            f"the update does not fit the cache along axis {axis} in the mode {mode!r}"
+        )
+    places = ops.index_along(axis, replaced(ones, axis, count))
+    if starts and update.size:
+        first = ops.reshape(starts.tensor, (cache.shape[0], *ones[1:]))
+        places = ops.map(_written_place, first, places, ops.scalar(length, ir.i64), mode)
+        places = _checked(places, length, starts, wraps=False)
+    return _scattered(cache, axis, places, update, "none")
+
+
+def _written_place(first: ir.Value, number: ir.Value, length: ir.Value, mode: str) -> ir.Value:
+    return op("rem", first + number, length) if mode == "circular" else first + number
+
+
+@lowers("ReverseSequence")
+def _reverse_sequence(
+    x: Tensor, lengths: Term, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ShapeError("its batch and its time are not the first two axes")
+    ones, steps = (1,) * x.ndim, x.shape[time_axis]
+    ends = ops.reshape(lengths.tensor, replaced(ones, batch_axis, x.shape[batch_axis]))
+    ends = _checked(ends, steps + 1, lengths, wraps=False)
+    times = ops.index_along(time_axis, replaced(ones, time_axis, steps))
+    places = ops.map(lambda t, end: (t < end).select(end - 1 - t, t), times, ends)
+    return indexing.gather(x, {time_axis: places}) if x.size else x
 
 
 @lowers("OneHot", since=11)

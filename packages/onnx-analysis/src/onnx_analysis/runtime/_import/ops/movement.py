@@ -17,12 +17,13 @@ from gpu_vectorize._internal import (
     Tensor,
     arranging,
     ir,
+    op,
     ops,
     sizes,
     strides,
 )
 from onnx_analysis import _geometry
-from onnx_analysis.runtime._import.ops.table import KnownTerm, axes_of, lowers
+from onnx_analysis.runtime._import.ops.table import KnownTerm, Run, axes_of, lowers
 from onnx_analysis.runtime._import.values import Array, Term, constant, element_type
 
 _LONGEST_STEP = 1 << 40  # beyond any axis, and still safe to multiply by a stride
@@ -60,16 +61,24 @@ def _constant_of_shape(shape: Shape, *, value: Array | None = None) -> Tensor:
 
 
 @lowers("Range")
-def _range(start: KnownTerm, limit: Size, delta: float, *, stash_type: int = 1) -> Tensor:
+def _range(start: KnownTerm, limit: Term, delta: float, *, stash_type: int = 1, run: Run) -> Tensor:
+    """A computed limit makes the count a symbol, whatever its type is."""
     assert start.array is not None
     first, type_ = start.array.item(), start.tensor.type
-    if type_.kind == "float":
-        if not delta or not math.isfinite(steps := (float(limit) - float(first)) / float(delta)):
-            raise ShapeError(f"no range goes from {first} to {limit} by {delta}")
-        return arranging.arange(first, delta, max(math.ceil(steps), 0), type_)
     if not delta:
-        raise ShapeError(f"no range goes from {first} to {limit} by 0")
-    return arranging.arange(first, delta, max(-((first - limit) // delta), 0), type_)
+        raise ShapeError(f"no range goes from {first} by 0")
+    if type_.kind != "float":
+        last, _ = run.wait_for(limit.tensor)
+        return arranging.arange(first, delta, max(-((first - last) // delta), 0), type_)
+    numbers = (ops.scalar(float(x), ir.f64) for x in (first, delta))
+    count, _ = run.wait_for(ops.map(_steps, ops.cast(limit.tensor, ir.f64), *numbers))
+    return arranging.arange(float(first), float(delta), count, type_)
+
+
+def _steps(limit: ir.Value, first: ir.Value, delta: ir.Value) -> ir.Value:
+    steps = (limit - first) / delta
+    limit.builder.check(abs(steps) < 2.0**62, ValueError, "a Range has no end")
+    return op("maximum", op("ceil", steps), 0).cast(ir.i64)
 
 
 @lowers("EyeLike")

@@ -1,9 +1,10 @@
-"""Resize, one axis at a time. The places and weights of the samples are small tensors."""
+"""Resampling. Resize takes one axis at a time, so its places and weights are small tensors."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import get_args
 
 from gpu_vectorize._internal import (
     Interpreter,
@@ -16,6 +17,7 @@ from gpu_vectorize._internal import (
     op,
     ops,
     replaced,
+    sampling,
     statistics,
 )
 from gpu_vectorize._internal import sizes as symbolic
@@ -25,6 +27,8 @@ from onnx_analysis.runtime._import.ops.table import Floats, axes_of, lowers
 from onnx_analysis.runtime._import.values import Unsupported
 
 _MOST_UNROLLED_TAPS = 4
+_SAMPLINGS = {name: name for name in get_args(sampling.Mode)}
+_PADDINGS = {name: name for name in get_args(sampling.Padding)}
 _TIE = 1e-6  # ONNX Runtime counts a place this near to a half as one
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda place: op("ceil", place.cast(ir.f64) - 0.5 - _TIE),
@@ -41,6 +45,21 @@ _REPEATING = {
         for rounding in ("round_prefer_floor", "round_prefer_ceil")
     ),
 }
+
+
+@lowers("GridSample")
+def _grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    if x.type.kind != "float":
+        raise Unsupported("it samples integers")
+    kind, padding = _SAMPLINGS[mode.removeprefix("bi")], _PADDINGS[padding_mode]
+    return sampling.grid_sample(x, grid, kind, padding, align_corners=bool(align_corners))
 
 
 @lowers("Resize", since=11)
@@ -162,11 +181,7 @@ def _samples(
 
 def _weight(tap: Value, place: Value, stretch: Value, mode: str, a: float) -> Value:
     d = abs(tap - place) * stretch
-    if mode == "linear":
-        return op("maximum", 1 - d, 0)
-    # Keys' cubic convolution.
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-    return (d <= 1).select(near, (d < 2).select(far, 0))
+    return op("maximum", 1 - d, 0) if mode == "linear" else sampling.cubic_weight(d, a)
 
 
 def _sampled(x: Tensor, axis: int, places: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from gpu_vectorize._internal import (
     Tensor,
     Window,
     arranging,
+    composites,
     convolution,
     ir,
     normalization,
@@ -28,6 +29,11 @@ from onnx_analysis.runtime._import.ops.table import lowers, require_alike
 from onnx_analysis.runtime._import.values import Unsupported
 
 PLACEMENT = "strides dilations pads auto_pad"
+_CAUSAL_ACTIVATIONS: Mapping[str, Any] = {
+    "none": lambda x: x,
+    "silu": composites.silu,
+    "swish": composites.silu,
+}
 
 
 def _windows(axes: Sequence[Sliding]) -> list[Window]:
@@ -92,6 +98,27 @@ def _transposed_convolution(
     axes = _geometry.transposed(x.shape[2:], weight.shape[2:], **placement)
     result = convolution.convolve_transposed(x, weight, _windows(axes), group)
     return _biased(result, bias, x.type)
+
+
+@lowers("CausalConvWithState")
+def _causal_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    _require_kernels(x, weight, bias)
+    (batch, channels, length), (_, _, taps) = x.shape, weight.shape
+    history = (batch, channels, (taps - 1) * dilation)
+    if min(taps, dilation) < 1 or (past and past.shape != history):
+        raise ShapeError(f"{taps} taps with a dilation of {dilation} do not fit the state")
+    whole = ops.concat([past or ops.full(history, 0, x.type), x], 2)
+    sums = convolution.convolve(whole, weight, [Window(taps, 1, dilation, 0, length)], channels)
+    result = ops.map(_CAUSAL_ACTIVATIONS[activation], _biased(sums, bias, ir.f32))
+    return ops.cast(result, x.type), whole.slice(2, length, None)
 
 
 @lowers("MaxPool", takes=f"{PLACEMENT} ceil_mode kernel_shape")
