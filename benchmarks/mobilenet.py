@@ -1,4 +1,4 @@
-"""MobileNetV3-Large on timm's published weights, without timm, which needs torchvision."""
+"""MobileNetV3 and EfficientNet-B0 on timm's weights, without timm, which needs torchvision."""
 
 from __future__ import annotations
 
@@ -9,22 +9,14 @@ import safetensors.torch
 from torch import nn
 from torch.nn import functional as F
 
-REPOSITORY = "timm/mobilenetv3_large_100.ra_in1k"
-# For each stage, the stride of its first block, and its activation.
-STAGES = [
-    (1, F.relu),
-    (2, F.relu),
-    (2, F.relu),
-    (2, F.hardswish),
-    (1, F.hardswish),
-    (2, F.hardswish),
-]
 
+class _InvertedResiduals(nn.Module):
+    """`stages` has the stride of each one's first block, and its activation."""
 
-class MobileNetV3(nn.Module):
-    def __init__(self):
+    def __init__(self, repository, stages, squeeze, excite):
         super().__init__()
-        path = huggingface_hub.hf_hub_download(REPOSITORY, "model.safetensors")
+        self.stages, self.squeeze, self.excite = stages, squeeze, excite
+        path = huggingface_hub.hf_hub_download(repository, "model.safetensors")
         for name, tensor in safetensors.torch.load_file(path).items():
             self.register_buffer(name.replace(".", "_"), tensor)
 
@@ -42,18 +34,39 @@ class MobileNetV3(nn.Module):
             y, last = activate(self.convolve(y, f"{name}_conv_pw", next(norms))), "pwl"
         y = activate(self.convolve(y, f"{name}_conv_dw", next(norms), stride))
         if hasattr(self, f"{name}_se_conv_reduce_weight"):
-            squeezed = self.convolve(y.mean((2, 3), keepdim=True), f"{name}_se_conv_reduce").relu()
-            y = y * F.hardsigmoid(self.convolve(squeezed, f"{name}_se_conv_expand"))
+            squeezed = self.convolve(y.mean((2, 3), keepdim=True), f"{name}_se_conv_reduce")
+            y = y * self.excite(self.convolve(self.squeeze(squeezed), f"{name}_se_conv_expand"))
         y = self.convolve(y, f"{name}_conv_{last}", next(norms))
         return x + y if stride == 1 and x.shape[1] == y.shape[1] else y
 
-    def forward(self, pixel_values):
-        x = F.hardswish(self.convolve(pixel_values, "conv_stem", "bn1", 2))
-        for stage, (stride, activate) in enumerate(STAGES):
+    def blocks(self, x):
+        for stage, (stride, activate) in enumerate(self.stages):
             for number in itertools.count():
                 if not hasattr(self, f"blocks_{stage}_{number}_conv_dw_weight"):
                     break
                 x = self.block(x, f"blocks_{stage}_{number}", 1 if number else stride, activate)
-        x = F.hardswish(self.convolve(x, "blocks_6_0_conv", "blocks_6_0_bn1"))
-        x = F.hardswish(self.convolve(F.adaptive_avg_pool2d(x, 1), "conv_head"))
+        return x
+
+    def classify(self, x):
         return (F.linear(x.flatten(1), self.classifier_weight, self.classifier_bias),)
+
+
+class MobileNetV3(_InvertedResiduals):
+    def __init__(self):
+        stages = [*((n, F.relu) for n in (1, 2, 2)), *((n, F.hardswish) for n in (2, 1, 2))]
+        super().__init__("timm/mobilenetv3_large_100.ra_in1k", stages, F.relu, F.hardsigmoid)
+
+    def forward(self, pixel_values):
+        x = self.blocks(F.hardswish(self.convolve(pixel_values, "conv_stem", "bn1", 2)))
+        x = F.hardswish(self.convolve(x, "blocks_6_0_conv", "blocks_6_0_bn1"))
+        return self.classify(F.hardswish(self.convolve(F.adaptive_avg_pool2d(x, 1), "conv_head")))
+
+
+class EfficientNet(_InvertedResiduals):
+    def __init__(self):
+        stages = [(stride, F.silu) for stride in (1, 2, 2, 2, 1, 2, 1)]
+        super().__init__("timm/efficientnet_b0.ra_in1k", stages, F.silu, F.sigmoid)
+
+    def forward(self, pixel_values):
+        x = self.blocks(F.silu(self.convolve(pixel_values, "conv_stem", "bn1", 2)))
+        return self.classify(F.adaptive_avg_pool2d(F.silu(self.convolve(x, "conv_head", "bn2")), 1))

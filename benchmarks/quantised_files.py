@@ -52,11 +52,8 @@ def made(name, write):
 
 def classifier(name):
     def write(path):
-        model = (
-            mobilenet.MobileNetV3()
-            if name == "mobilenet"
-            else model_zoo.image("microsoft/resnet-50")[0]
-        )
+        own = {"mobilenet": mobilenet.MobileNetV3, "efficientnet": mobilenet.EfficientNet}
+        model = own[name]() if name in own else model_zoo.image("microsoft/resnet-50")[0]
         example = (torch.randn(1, 3, 224, 224),)
         torch.onnx.export(
             model.eval(), example, path, dynamo=True, verbose=False, external_data=False
