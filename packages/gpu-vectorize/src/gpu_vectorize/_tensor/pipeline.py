@@ -17,6 +17,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     Constant,
     Conv,
     Empty,
+    FilterGradient,
     Input,
     Iota,
     MatMul,
@@ -67,7 +68,9 @@ def compile_plan(compiler: Compiler, program: Program, *, speculate: bool = Fals
     layouts = [strides for _, strides in program.outputs]
     graph = _run(partial(append_in_place, layouts=layouts, prefilled=program.prefilled), graph)
     graph = _run(decompose, graph, removes=(Softmax,))
-    graph = _run(partial(target.lower, speculate=speculate), graph, (MatMul, Conv, Attention))
+    graph = _run(
+        partial(target.lower, speculate=speculate), graph, (MatMul, Conv, FilterGradient, Attention)
+    )
     graph = _run(fold_requantization, graph)
     graph = _run(merge_repeats, graph)
     graph = _run(partial(split_reductions, on_gpu=target.is_gpu), graph)

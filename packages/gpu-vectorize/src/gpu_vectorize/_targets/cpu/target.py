@@ -29,6 +29,7 @@ from gpu_vectorize._targets.cpu.dynamic_matmul import matmul_address
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
     DecodingLaunch,
+    BlockedLaunch,
     DepthwiseLaunch,
     GemmLaunch,
     PackLaunch,
@@ -37,6 +38,7 @@ from gpu_vectorize._targets.cpu.gemm.packing import plan_packing, plan_schedules
 from gpu_vectorize._targets.cpu.gemm.tiles import (
     plan_attention,
     plan_decoding,
+    plan_blocked,
     plan_depthwise,
     plan_gemm,
 )
@@ -75,6 +77,7 @@ if TYPE_CHECKING:
 _STAGES = {"llvm": optimized_llvm, "asm": assembly}
 _PLANNERS: dict[type, Callable[[Layout, Tiler, int], TilePlan]] = {
     GemmLaunch: plan_gemm,
+    BlockedLaunch: plan_blocked,
     DepthwiseLaunch: plan_depthwise,
     AttentionLaunch: plan_attention,
     DecodingLaunch: plan_decoding,

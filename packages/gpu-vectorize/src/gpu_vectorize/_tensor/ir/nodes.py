@@ -226,6 +226,14 @@ class Conv(Node):
 
 
 @dataclass(eq=False, repr=False)
+class FilterGradient(Node):
+    """The gradient of a `Conv`'s filters, from its image and the gradient of its result."""
+
+    windows: tuple[Window, ...]
+    groups: int
+
+
+@dataclass(eq=False, repr=False)
 class Attention(Node):
     """`softmax(modifier(query @ key.T, ...)) @ value`, over the last two axes of those three.
 

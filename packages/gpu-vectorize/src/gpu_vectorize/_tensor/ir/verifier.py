@@ -13,6 +13,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     Concat,
     Conv,
     Dequantize,
+    FilterGradient,
     Iota,
     Map,
     MatMul,
@@ -106,6 +107,11 @@ def _result_shape(node: Node, shapes: list[Shape]) -> Shape | str | None:
             (images, channels, *_), (filters, depth, *_) = shapes
             counts = (hint(each.count) for each in windows)
             return (images, filters, *counts) if channels == groups * depth else "nothing"
+        case FilterGradient(windows=windows, groups=groups):
+            (images, channels, *_), (count, filters, *space) = shapes
+            fits = images == count and space == [hint(each.count) for each in windows]
+            taps = (hint(each.size) for each in windows)
+            return (filters, channels // groups, *taps) if fits else "nothing"
         case Attention():
             query, key, value, *others = shapes
             fits = key == (*value[:-1], query[-1]) and key[:-2] == query[:-2]

@@ -12,9 +12,11 @@ from gpu_vectorize._ir import Builder, Declared, Kernel, Value, f32, i32
 from gpu_vectorize._passes.simplify import simplify
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Attention, MaskedRows
-from gpu_vectorize._tensor.ir.sizes import Size
+from gpu_vectorize._tensor.ir.sizes import Shape, Size
 from gpu_vectorize._tensor.ir.strides import ShapeError, broadcast_shapes, dense_strides
 from gpu_vectorize._tensor.ir.tensor import Tensor
+from gpu_vectorize._tensor.library import statistics
+from gpu_vectorize._tensor.library.matmul import matmul
 
 
 class ScoreModifier(NamedTuple):
@@ -76,14 +78,56 @@ def attend(
         raise ShapeError(f"the shapes {query.shape}, {key.shape} and {value.shape} do not attend")
     batch = broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     scores, result = ((*batch, query.shape[-2], n) for n in (key.shape[-2], value.shape[-1]))
+    kernel, others = _as_kernel(modifiers, scores)
     operands = (
         *(ops.cast(x, f32).expand((*batch, *x.shape[-2:])) for x in (query, key, value)),
-        *(x.expand(scores) for modifier in modifiers for x in modifier.operands),
+        *others,
     )
-    kernel = _composed(tuple((emit, tuple(map(ops.declared, given))) for emit, given in modifiers))
     # The heads of one query are neighbours, as the matmul that follows wants them.
     order = (0, len(batch), *range(1, len(batch)), len(batch) + 1) if batch else (0, 1)
     return Attention(f32, result, dense_strides(result, order), operands, kernel, masked_rows).whole
+
+
+def gradients(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    masks: Sequence[ScoreModifier],
+) -> list[Tensor]:
+    """Those of the three operands of `attend`, whose scores are scaled and then masked.
+
+    Keys and values have the axes (batch, heads, length, size). The queries may have a multiple of
+    those heads, and the ones that share their keys are then the rows of one matrix.
+    """
+    scores = (*query.shape[:-1], key.shape[-2])
+    rows = (*key.shape[:2], query.shape[1] // key.shape[1] * query.shape[2])
+    queries, given = (ops.reshape(x, (*rows, x.shape[-1])) for x in (query, gradient))
+    kernel, others = _as_kernel([scaled(scale), *masks], scores)
+    logits = ops.apply(kernel, [ops.reshape(matmul(queries, _transposed(key)), scores), *others])
+    weights = statistics.softmax(logits, [3], "empty")
+    of_weights = ops.reshape(matmul(given, _transposed(value)), scores)
+    mean = statistics.reduce("add", ops.multiply(weights, of_weights), [3])
+    of_scores = ops.map(
+        lambda w, g, m, s: w * (g - m) * s, weights, of_weights, mean, ops.scalar(scale, f32)
+    )
+    weights, of_scores = (ops.reshape(x, (*rows, scores[-1])) for x in (weights, of_scores))
+    return [
+        ops.reshape(matmul(of_scores, key), query.shape),
+        matmul(_transposed(of_scores), queries),
+        matmul(_transposed(weights), given),
+    ]
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return x.transpose(-1, -2)
+
+
+def _as_kernel(modifiers: Sequence[ScoreModifier], scores: Shape) -> tuple[Kernel, list[Tensor]]:
+    """One function of a score and of the other operands, which get the shape of the scores."""
+    kernel = _composed(tuple((emit, tuple(map(ops.declared, given))) for emit, given in modifiers))
+    return kernel, [x.expand(scores) for modifier in modifiers for x in modifier.operands]
 
 
 @functools.lru_cache(256)

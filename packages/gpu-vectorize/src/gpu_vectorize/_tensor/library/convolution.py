@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpu_vectorize._ir import f32
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.nodes import Conv, Window
+from gpu_vectorize._tensor.ir.nodes import Conv, FilterGradient, Window
 from gpu_vectorize._tensor.ir.sizes import ceildiv, is_static, round_up
 from gpu_vectorize._tensor.ir.strides import ShapeError, channels_last, dense_strides, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
@@ -29,6 +29,16 @@ def convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) 
         return ops.full(shape, 0, type_)
     operands = ops.cast(x, type_), ops.cast(weight, type_)
     return Conv(type_, shape, channels_last(shape), operands, tuple(windows), groups).whole
+
+
+def filter_gradient(x: Tensor, gradient: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    """The gradient of the weight of `convolve`, given that of its result.
+
+    The gradient of its image is `convolve_transposed` of that gradient and the weight.
+    """
+    shape = (gradient.shape[1], x.shape[1] // groups, *(each.size for each in windows))
+    operands = ops.cast(x, f32), ops.cast(gradient, f32)
+    return FilterGradient(f32, shape, row_major(shape), operands, tuple(windows), groups).whole
 
 
 def convolve_transposed(

@@ -11,12 +11,12 @@ from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.accesses import Split, operand_views
 from gpu_vectorize._tensor.ir.layout import CoreDims
 from gpu_vectorize._tensor.ir.nodes import Address, Iota, Map, Scalar, Scatter
-from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, typical
-from gpu_vectorize._tensor.ir.strides import ShapeError, broadcast_shapes
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, same, typical
+from gpu_vectorize._tensor.ir.strides import ShapeError, broadcast_shapes, memory_order, merged_axes
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
-# A scatter updates up to this many neighbours for each index that it reads.
-_BLOCK = 64
+# A scatter gives its threads so many blocks of neighbours at most, each a multiple of `_BLOCK`.
+_MOST_BLOCKS, _BLOCK = 4, 32
 _MOST_SUNK_MAPS, _CHEAP = 4, 6
 
 
@@ -24,7 +24,8 @@ def checked(index: Tensor, size: Size, failure: Failure, *, wraps: bool = False)
     """The indices as int64, after a check against `size`. With `wraps`, -1 is the last."""
     if not size:
         raise ShapeError("an axis that is indexed is empty")
-    return ops.map(_checked, index, ops.scalar(size, i64), failure, wraps)
+    places = ops.map(_checked, ops.distinct(index), ops.scalar(size, i64), failure, wraps)
+    return places.expand(index.shape)
 
 
 def _checked(index: Value, size: Value, failure: Failure, wraps: bool) -> Value:
@@ -109,7 +110,8 @@ def scatter(
     The indices must be in range, and broadcast to the updates. Along the other axes, the updates
     are no longer than `x`. Those that meet at one element take effect in their order.
     """
-    index, result = ops.in_memory(index).expand(updates.shape), ops.copy(x)
+    index, updates = ops.in_memory(index).expand(updates.shape), ops.in_memory(updates)
+    result = ops.copy(x, ops.strides_like(x.shape, [x, updates]))
     target = result
     for other, size in enumerate(updates.shape):
         if other != axis:
@@ -117,21 +119,33 @@ def scatter(
                 raise ShapeError(f"updates of shape {updates.shape} do not fit {x.shape}")
             target = target.slice(other, 0, size)
 
-    def as_blocks(view: Tensor) -> Tensor:
-        """The axes `(..., axis, block)`, where a block is a piece of the last axis."""
-        if axis == view.ndim - 1:
-            return view.unsqueeze(-1)
-        width = math.gcd(view.shape[-1], _BLOCK) if is_static(view.shape[-1]) else view.shape[-1]
-        return view.split_axis(view.ndim - 1, view.shape[-1] // width, width).move_axis(axis, -2)
+    order = memory_order(target.shape, target.strides)
+    views = [each.permute(order) for each in (target, index, updates)]
+    target, index, updates = _in_blocks(views, order.index(axis))
+    is_shared = same(index.strides[-1], 0)
+    kernel = _scatter_kernel(x.type, opcode, is_shared)
+    return Scatter(x.type, x.shape, result.strides, (result, target, index, updates), kernel).whole
 
-    operands = result, as_blocks(target), as_blocks(index), as_blocks(ops.in_memory(updates))
-    kernel = _scatter_kernel(x.type, opcode)
-    return Scatter(x.type, x.shape, result.strides, operands, kernel).whole
+
+def _in_blocks(views: list[Tensor], axis: int) -> list[Tensor]:
+    """With the axes `(..., axis, block)`. A block is a run of neighbours, for one thread."""
+    if axis == views[0].ndim - 1:
+        return [x.unsqueeze(-1) for x in views]
+    inner = slice(axis + 1, None)
+    runs = merged_axes(views[0].shape[inner], [x.strides[inner] for x in views])
+    *outer, length = [size for _, size in runs] or [1]
+    counts = range(_MOST_BLOCKS, 0, -1) if is_static(length) else [1]
+    count = next((n for n in counts if n > 1 and length % (n * _BLOCK) == 0), 1)
+    shapes = ((*x.shape[: axis + 1], *outer, count, length // count) for x in views)
+    return [ops.reshape(*pair).move_axis(axis, -2) for pair in zip(views, shapes, strict=True)]
 
 
 @functools.cache
-def _scatter_kernel(type_: Type, opcode: str | None) -> Kernel:
-    """`for i, j: target[index[i, j], j] op= updates[i, j]`, on memory that no other thread has."""
+def _scatter_kernel(type_: Type, opcode: str | None, is_shared: bool) -> Kernel:
+    """`for i, j: target[index[i, j], j] op= updates[i, j]`, on memory that no other thread has.
+
+    If each `i` has one index that `is_shared` by its block, the inner loop can be vectorised.
+    """
     b = Builder("scatter")
     target, index, updates = (b.parameter(ArrayType(t, 2, False)) for t in (type_, i64, type_))
     working = f32 if type_.is_narrow_float else type_
@@ -139,15 +153,18 @@ def _scatter_kernel(type_: Type, opcode: str | None) -> Kernel:
         {"add": "or", "maximum": "or"}.get(opcode, "and") if opcode and type_ == boolean else opcode
     )
 
-    def update(i: Value, j: Value) -> list[Value]:
-        place, value = [b.load(index, [i, j]), j], b.load(updates, [i, j])
+    def update(i: Value, shared: Value | None, j: Value) -> list[Value]:
+        row = b.load(index, [i, j]) if shared is None else shared
+        place, value = [row, j], b.load(updates, [i, j])
         if opcode:
             value = b.op(opcode, b.load(target, place).cast(working), value.cast(working))
         b.store(target, place, value.cast(type_))
         return [j + 1]
 
     def update_block(i: Value) -> list[Value]:
-        b.while_([b.const(0, i64)], lambda j: j < b.dim(updates, 1), functools.partial(update, i))
+        first = b.const(0, i64)
+        shared = b.load(index, [i, first]) if is_shared else None
+        b.while_([first], lambda j: j < b.dim(updates, 1), functools.partial(update, i, shared))
         return [i + 1]
 
     b.while_([b.const(0, i64)], lambda i: i < b.dim(updates, 0), update_block)

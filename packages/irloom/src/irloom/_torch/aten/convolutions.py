@@ -1,10 +1,10 @@
-"""Convolutions on the CPU, in one to three dimensions."""
+"""Convolutions and their gradients on the CPU, in one to three dimensions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import Shape, ShapeError, Tensor, Window, convolution, ops, strides
+from gpu_vectorize._internal import Shape, ShapeError, Tensor, Window, convolution, ops, statistics, strides
 from irloom._torch.aten import layouts
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.pooling import for_each_axis, sliding_windows
@@ -70,3 +70,32 @@ def _convolution(
         result = convolution.convolve(batch, weight, windows, groups)
     result = biased(result, bias and ops.reshape(bias, (bias.size, *[1] * len(windows))), x.type)
     return result if batch is x else result.squeeze(0)
+
+
+@lowers("convolution_backward", layout=_layout, **OPTIONS)
+def _convolution_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    groups: int,
+    output_mask: Sequence[bool],
+) -> list[Tensor | None]:
+    """A convolution and its transpose are each other's gradients."""
+    require_kernels(grad_output, input, weight)
+    wide, narrow = (grad_output, input) if transposed else (input, grad_output)
+    windows = _windows(wide, weight, stride, padding, dilation)
+    windows = [x._replace(count=n) for x, n in zip(windows, narrow.shape[2:], strict=True)]
+    if transposed:
+        of_input = convolution.convolve(grad_output, weight, windows, groups)
+    else:
+        spread = [x._replace(count=n) for x, n in zip(windows, wide.shape[2:], strict=True)]
+        of_input = convolution.convolve_transposed(grad_output, weight, spread, groups)
+    of_weight = convolution.filter_gradient(wide, narrow, windows, groups)
+    others = [0, *range(2, input.ndim)]
+    of_bias = statistics.reduce("add", ops.widened(grad_output), others).squeeze(*others)
+    pairs = zip((of_input, of_weight, of_bias), output_mask, strict=True)
+    return [ops.cast(x, input.type) if is_wanted else None for x, is_wanted in pairs]

@@ -58,6 +58,20 @@ class DepthwiseLaunch(NamedTuple):
     windows: tuple[Window, Window]
 
 
+class BlockedLaunch(NamedTuple):
+    """A matmul that packs its operands a block at a time. `left` and `right` are their K axes.
+
+    `right` is contiguous along N. `left` is so along M, or along K if it has a `row_stride`.
+    K is cut into `parts`, each with a result of its own. The third factor is the part's number.
+    """
+
+    parameter: int
+    left: CoreDims
+    right: CoreDims
+    parts: int
+    row_stride: Size | None
+
+
 class AttentionLaunch(NamedTuple):
     """Two matmuls around a kernel with rows, whose one result never leaves the cache.
 

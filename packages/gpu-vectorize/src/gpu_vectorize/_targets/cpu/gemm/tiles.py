@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES
-from gpu_vectorize._targets.cpu.gemm import cached, depthwise
+from gpu_vectorize._targets.cpu.gemm import blocked, cached, depthwise
 from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
     DecodingLaunch,
+    BlockedLaunch,
     DepthwiseLaunch,
     GemmLaunch,
 )
@@ -49,6 +50,7 @@ _BYTE_COST = 4  # of one that comes from memory
 _FEWEST_TILES = 16
 _SCORES_PER_TILE = 1 << 15
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 400, 96
+_BLOCKED_SIDE = 192
 
 
 class _Buffer(NamedTuple):
@@ -131,6 +133,24 @@ def plan_depthwise(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     lanes, spare = processor.float_lanes, depthwise.NEIGHBOURS
     epilogue = _Epilogue(tiling, tiler, lanes, [launch.parameter], 3, work, spare)
     parameters = epilogue.parameters(multiply, image, 0)
+    return epilogue.plan(_tile_function(_write_gemm, processor), parameters, scratch)
+
+
+def plan_blocked(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
+    """A tile copies its part of both operands, so it is as large and as square as it can be."""
+    launch, processor = layout.operation, tiler.processor
+    assert isinstance(launch, BlockedLaunch)
+    (*batch, rows, columns), (down, across) = _axes(layout, 1), blocked.register_tile(processor)
+    count, side = typical(math.prod(layout.shape[:-2])), _BLOCKED_SIDE
+    sides = typical(rows.size), typical(columns.size)
+    while side > across and count * math.prod(ceildiv(n, side) for n in sides) < 2 * threads:
+        side //= 2
+    height, width = _even_parts(rows.size, side, down), _even_parts(columns.size, side, across)
+    work = layout.size * (ceildiv(math.prod(launch.left.shape), launch.parts) + tiler.cost)
+    multiply, depth, scratch = blocked.prepare(launch, height, width, processor)
+    tiling = Tiling(batch, rows, columns, height, width)
+    epilogue = _Epilogue(tiling, tiler, across, [launch.parameter], 3, work)
+    parameters = epilogue.parameters(multiply, depth, 0)
     return epilogue.plan(_tile_function(_write_gemm, processor), parameters, scratch)
 
 

@@ -10,6 +10,7 @@ from gpu_vectorize._ir import f32, i8, i32
 from gpu_vectorize._targets.cpu.gemm.dots import first_operand_type
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS
 from gpu_vectorize._targets.cpu.lowering import formats, winograd
+from gpu_vectorize._targets.cpu.lowering.blocked import blocked_product
 from gpu_vectorize._targets.cpu.lowering.factors import (
     Context,
     Factor,
@@ -17,7 +18,7 @@ from gpu_vectorize._targets.cpu.lowering.factors import (
     is_weight,
     lengthened,
 )
-from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul
+from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul, product_term
 from gpu_vectorize._targets.cpu.lowering.nodes import Depthwise, gemm, in_runs
 from gpu_vectorize._targets.cpu.lowering.panels import packed
 from gpu_vectorize._tensor.ir import ops
@@ -25,7 +26,7 @@ from gpu_vectorize._tensor.ir.nodes import Window
 from gpu_vectorize._tensor.ir.sizes import Shape, is_static, same
 from gpu_vectorize._tensor.ir.strides import merged_axes, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import pooling
+from gpu_vectorize._tensor.library import pooling, statistics
 from gpu_vectorize._tensor.library.convolution import with_channels_last
 
 _MOST_EXACT_TAPS = 2**24 // 255**2  # float32 holds a sum of so many 8-bit products exactly
@@ -52,6 +53,32 @@ def lower_convolution(
         result = result.transpose(0, 1)
     pixels = x.shape[0], *(each.count for each in windows)
     return ops.reshape(result, (*pixels, filters)).move_axis(len(pixels), 1)
+
+
+def lower_filter_gradient(
+    x: Tensor, gradient: Tensor, windows: Sequence[Window], groups: int
+) -> Tensor:
+    """For each tap, a sum over the pixels of outer products of their channels."""
+    rank, filters, depth = len(windows), gradient.shape[1], x.shape[1] // groups
+    taps = [each.size for each in windows]
+    # Both get the axes (groups, taps..., batch, pixels..., channels).
+    order = 0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2), 2 * rank + 2
+    patches = _patches(x, windows, groups).permute(order)
+    by_group = with_channels_last(gradient).split_axis(1, groups, filters // groups)
+    by_group = by_group.move_axis(2, -1).transpose(0, 1)
+    for _ in windows:
+        by_group = by_group.unsqueeze(1)
+    if depth == 1 and filters <= FEW_ROWS * groups:
+        terms = ops.map(product_term, patches, by_group, stored=(0, 1))
+        sums = statistics.reduce("add", terms, range(rank + 1, 2 * rank + 2))
+        return ops.reshape(sums.move_axis(-1, 1), (filters, depth, *taps))
+    # Where the taps of a line are neighbours in memory, they count as more channels.
+    line = patches.move_axis(rank, -2)
+    if joined := line.view((*line.shape[:-2], taps[-1] * depth)):
+        patches, by_group = joined, by_group.squeeze(1)
+    sums = blocked_product(by_group, patches, rank + 1).move_axis(-2, 1)
+    by_tap = ops.reshape(sums, (groups, filters // groups, *taps, depth))
+    return ops.reshape(by_tap.move_axis(-1, 2), (filters, depth, *taps))
 
 
 def _factors(x: Tensor, weight: Tensor, context: Context) -> tuple[Factor | None, Factor | None]:

@@ -1,8 +1,9 @@
 """Lowering a matmul.
 
 A microkernel reads one operand where it lies, and the other from panels, so the lowering decides
-which one to pack. Either way each sum takes the same terms in the same order. A matmul of only a
-few rows is bound by memory, and would not repay packing in each call: it is an ordinary reduction.
+which one to pack. Either way each sum takes the same terms in the same order. The matmuls of a
+backward pass pack both operands, a block at a time. A matmul of only a few rows is bound by memory,
+and would not repay packing in each call: it is an ordinary reduction.
 Weights that are narrower than float32 are packed as they are, in one of the `formats`.
 """
 
@@ -14,6 +15,7 @@ from gpu_vectorize._ir import FAST, Value, f32, i8, i32
 from gpu_vectorize._targets.cpu.gemm.dots import first_operand_type
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS
 from gpu_vectorize._targets.cpu.lowering import formats
+from gpu_vectorize._targets.cpu.lowering.blocked import blocked_product
 from gpu_vectorize._targets.cpu.lowering.factors import (
     Context,
     Factor,
@@ -25,13 +27,14 @@ from gpu_vectorize._targets.cpu.lowering.factors import (
 from gpu_vectorize._targets.cpu.lowering.nodes import gemm
 from gpu_vectorize._targets.cpu.lowering.panels import packed, unbroadcast
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, typical
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, same, typical
 from gpu_vectorize._tensor.ir.strides import broadcast_shapes
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 from gpu_vectorize._tensor.library import statistics
 
 # Transposing an element of a result in the cache, against copying one in memory.
 _TRANSPOSING_COST = 0.25
+_LEAST_BLOCKED_SIDE = 128
 
 
 def lower_matmul(left: Tensor, right: Tensor, context: Context) -> Tensor:
@@ -49,6 +52,9 @@ def lower_matmul(left: Tensor, right: Tensor, context: Context) -> Tensor:
     if not context.is_frozen(left.node) and shape[-1] <= FEW_ROWS:
         return _transposed(_by_reduction(_transposed(right), _transposed(left))).expand(shape)
 
+    if _suits_blocks(left, right, context):
+        first, second = (x.expand((*batch, *x.shape[-2:])) for x in (_transposed(left), right))
+        return blocked_product(first, second, 1)
     transposed = _prefers_to_pack_left(left, right, math.prod(shape), context)
     if transposed:
         left, right = _transposed(right), _transposed(left)
@@ -130,6 +136,15 @@ def _exact_product(shape: Shape, rows: Factor, weights: Factor, context: Context
     weights = lengthened(weights, weights.values.ndim - 2, 4)
     rows = rows._replace(values=ops.along_last_axis(rows.values))
     return formats.exact_product(shape, rows, 1, weights, context.processor)
+
+
+def _suits_blocks(left: Tensor, right: Tensor, context: Context) -> bool:
+    """Whether to pack both operands as their tiles need them, which no frozen one repays."""
+    if context.is_frozen(left.node) or context.is_frozen(right.node):
+        return False
+    is_transposed = same(left.strides[-2], 1) and not same(left.strides[-1], 1)
+    is_deep = is_static(*right.shape[-2:]) and min(right.shape[-2:]) >= _LEAST_BLOCKED_SIDE
+    return same(right.strides[-1], 1) and (is_transposed or is_deep)
 
 
 def _prefers_to_pack_left(left: Tensor, right: Tensor, results: Size, context: Context) -> bool:

@@ -63,7 +63,7 @@ class Gemm(TiledOp):
     transposed: bool
 
     def with_epilogue(self, loops: Shape, elements: Sequence[Element], own: int) -> TargetLaunch:
-        loops, elements, batch = _with_factors(self, loops, elements, own)
+        loops, elements, batch = with_factors(self, loops, elements, own)
         matrix, panels, *_ = self.operands
         split = matrix.ndim - self.depth_axes
         rows, depth = _axes(matrix, len(self.shape) - 2, split), _core(matrix, split, matrix.ndim)
@@ -121,7 +121,7 @@ class Depthwise(TiledOp):
     windows: tuple[Window, Window]
 
     def with_epilogue(self, loops: Shape, elements: Sequence[Element], own: int) -> TargetLaunch:
-        loops, elements, _ = _with_factors(self, loops, elements, own)
+        loops, elements, _ = with_factors(self, loops, elements, own)
         image = self.operands[0]
         operation = DepthwiseLaunch(own, image.type, _core(image, 1, 3), self.windows)
         return TargetLaunch(loops, elements, operation)
@@ -192,7 +192,7 @@ def _cached_rows(x: Tensor) -> CachedRows:
     return CachedRows(x.type, x.shape[-1], x.strides[-2] * x.type.itemsize)
 
 
-def _with_factors(
+def with_factors(
     node: TiledOp, loops: Shape, elements: Sequence[Element], own: int
 ) -> tuple[Shape, list[Element], int]:
     """An epilogue's loops and operands with the node's own, and how many loops are the batch."""

@@ -145,9 +145,7 @@ class RowTiler:
 
     def is_worth_optimizing(self, layout: Layout) -> bool:
         """Whether rows that run one at a time get LLVM's loop passes."""
-        if not _is_static(layout):
-            return False
-        if self._has_long_loops:
+        if self._has_long_loops and _is_static(layout):
             work = self._effort(self._cores(layout), ()).cost * layout.size
             if layout.size < FEWEST_ROWS or work >= scalar_tiling.LEAST_GUESSED_WORK:
                 return True

@@ -12,6 +12,7 @@ from gpu_vectorize._passes.loops import MOST_FIXED
 from gpu_vectorize._passes.loops.typical import SHORT, shapes_of
 from gpu_vectorize._targets.cpu.codegen.tile import Scalar
 from gpu_vectorize._tensor.ir.layout import CoreDims, Layout
+from gpu_vectorize._tensor.ir.sizes import Size, is_static, same, typical
 
 # LLVM's loop passes take about a tenth of a second, which less work seldom repays.
 LEAST_WORK = 1 << 15
@@ -32,10 +33,10 @@ def has_loops_over_arguments(kernel: Kernel) -> bool:
 
 
 def is_much_work(kernel: Kernel, layout: Layout) -> bool:
-    shapes = [core.shape for core in layout.cores]
-    is_small = layout.size * max(map(math.prod, shapes), default=1) < _MANY_ELEMENTS
+    size, shapes = typical(layout.size), [[abs(typical(n)) for n in x.shape] for x in layout.cores]
+    is_small = size * max(map(math.prod, shapes), default=1) < _MANY_ELEMENTS
     effort = estimate(kernel, shapes_of(kernel, shapes), at_least=is_small)
-    return effort.cost * layout.size >= LEAST_WORK
+    return effort.cost * size >= LEAST_WORK
 
 
 def scalar_variant(kernel: Kernel, layout: Layout) -> Scalar:
@@ -46,11 +47,13 @@ def scalar_variant(kernel: Kernel, layout: Layout) -> Scalar:
             _known_strides(core, x.type.itemsize)
             for x, core in zip(arrays, layout.cores, strict=True)
         ),
-        layout.size == 1,
+        same(layout.size, 1),
     )
 
 
-def _length_class(length: int) -> int:
+def _length_class(length: Size) -> int:
+    if not is_static(length):
+        return _LONG
     if length <= MOST_FIXED:
         return length
     return SHORT if length <= SHORT else _LONG
@@ -58,4 +61,6 @@ def _length_class(length: int) -> int:
 
 def _known_strides(core: CoreDims, itemsize: int) -> tuple[int | None, ...]:
     """Those that are one element, or a few, as from one pixel to the next."""
-    return tuple(x if 0 < x <= MOST_FIXED * itemsize else None for x in core.strides)
+    return tuple(
+        x if is_static(x) and 0 < x <= MOST_FIXED * itemsize else None for x in core.strides
+    )
