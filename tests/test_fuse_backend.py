@@ -2,6 +2,8 @@
 
 import copy
 import sys
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -12,9 +14,11 @@ from torch import nn, randn
 from torch.nn import functional as F
 
 from fuser_checks import assert_like_eager, assert_same
+from gpu_vectorize._internal import twister
 from irloom._torch import backend as _backend
-from irloom._torch.regions import binding
+from irloom._torch.regions import binding, dropout
 from irloom._torch.regions.rewrite import Fusion
+from tensor_runs import counting_launches
 
 
 @pytest.fixture
@@ -184,7 +188,8 @@ def test_gradients_that_torch_writes_with_in_place_ops_fuse_wholly(fusions, func
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_dropout_draws_eagers_masks_and_leaves_its_generator_alike(fusions, dynamic, monkeypatch):
-    monkeypatch.setattr(sys, "_current_frames", lambda: {0: None})  # the test runner has threads
+    # The test runner has threads.
+    monkeypatch.setattr(sys, "_current_frames", lambda: {threading.get_ident(): None})
 
     def function(x):
         return F.dropout(F.dropout(x.exp(), 0.1) + 1, 0.75)
@@ -242,3 +247,44 @@ def test_the_gradient_of_a_window_that_overhangs_the_image(fusions, shape, pool,
     results = [run(x) for run in (torch.compile(function, backend="irloom"), function)]
     torch.testing.assert_close(*((y, torch.autograd.grad(y, x)) for y in results))
     assert all(fusion.regions for fusion in fusions)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimisers_step_is_one_call_in_place(fusions, foreach):
+    ours = [nn.Parameter(randn(shape)) for shape in [(70, 9), (9,), ()]]
+    theirs, addresses = copy.deepcopy(ours), [x.data_ptr() for x in ours]
+    rate = 0.1 if foreach else torch.tensor(0.1)  # a tensor may change without a new graph
+    optimisers = [torch.optim.AdamW(x, rate, foreach=foreach) for x in (ours, theirs)]
+    step = compiled(optimisers[0].step)
+    for _ in range(3):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = other.grad = torch.randn_like(one)
+        with counting_launches() as counter:
+            step()
+        optimisers[1].step()
+        assert counter.call_count == 1
+        rate /= 2
+    assert_same(ours, theirs)
+    assert [x.data_ptr() for x in ours] == addresses
+    (fusion,) = fusions
+    assert not fusion.unfused
+
+
+def test_dropout_is_drawn_by_a_kernel_while_other_threads_only_wait():
+    done, thread_id = threading.Event(), threading.get_ident()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    while (frame := sys._current_frames()[thread.ident]).f_code.co_name != "wait":
+        time.sleep(0.001)
+    frames = {thread_id: None, thread.ident: frame}
+    with (
+        mock.patch.object(sys, "_current_frames", frames.copy),
+        mock.patch.object(twister, "draw_trials", wraps=twister.draw_trials) as draw,
+    ):
+        torch.manual_seed(0)
+        mask = torch.ops.irloom.dropout_mask([1 << 16], 0.5)
+    done.set()
+    thread.join()
+    torch.manual_seed(0)
+    assert mask.equal(torch.empty_like(mask).bernoulli_(0.5))
+    assert draw.call_args.args[-1].size == 1 << 16 or not dropout._draws_as_torch_does()

@@ -12,6 +12,8 @@ from torch import fx
 from irloom._torch.private import aot_backend, forward_metadata
 from irloom._torch.regions.explain import explain
 from irloom._torch.regions.rewrite import FROZEN, Fusion
+from irloom._torch.training import foreach
+from irloom._torch.training.partition import partition
 
 _log = logging.getLogger("irloom")
 
@@ -26,9 +28,11 @@ def backend(
     unknown = dict(options or {})
     freeze = bool(unknown.pop("freeze", False))
     return aot_backend(
-        fw_compiler=_fuse,
+        fw_compiler=partial(_fuse, frees_early=True),
         bw_compiler=partial(_fuse, frees_early=True),
         inference_compiler=partial(_fuse, freeze=freeze),
+        partition_fn=partition,
+        decompositions=foreach.decompositions(),
     )(module, example_inputs, **others, **{"options": unknown} if unknown else {})
 
 

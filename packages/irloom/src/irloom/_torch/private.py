@@ -231,19 +231,20 @@ def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 
 
-def aot_backend(**compilers: Any) -> Callable[..., Any]:
+def aot_backend(**steps: Any) -> Callable[..., Any]:
     """A backend that lowers a graph to ATen, splits off its backward pass and compiles both."""
     # Dynamo takes seconds to import, and a loaded model runs without it.
     from torch._dynamo.backends.common import aot_autograd
+
+    # Writes to inputs stay in the graph, where a kernel makes them in place.
+    return aot_autograd(**steps, keep_inference_input_mutations=True)
+
+
+def min_cut_partition(*args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """It saves few tensors for the backward pass, by recomputing what is cheap once fused."""
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    return aot_autograd(
-        **compilers,
-        # Saves fewer tensors for the backward pass, by recomputing what is cheap once fused.
-        partition_fn=min_cut_rematerialization_partition,
-        # Writes to inputs stay in the graph, where a kernel makes them in place.
-        keep_inference_input_mutations=True,
-    )
+    return min_cut_rematerialization_partition(*args, **kwargs)
 
 
 def forward_metadata() -> Any:

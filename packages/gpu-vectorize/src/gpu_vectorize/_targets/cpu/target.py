@@ -28,8 +28,8 @@ from gpu_vectorize._targets.cpu.codegen.vertical import vertical_tile
 from gpu_vectorize._targets.cpu.dynamic_matmul import matmul_address
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
-    DecodingLaunch,
     BlockedLaunch,
+    DecodingLaunch,
     DepthwiseLaunch,
     GemmLaunch,
     PackLaunch,
@@ -37,8 +37,8 @@ from gpu_vectorize._targets.cpu.gemm.operations import (
 from gpu_vectorize._targets.cpu.gemm.packing import plan_packing, plan_schedules
 from gpu_vectorize._targets.cpu.gemm.tiles import (
     plan_attention,
-    plan_decoding,
     plan_blocked,
+    plan_decoding,
     plan_depthwise,
     plan_gemm,
 )

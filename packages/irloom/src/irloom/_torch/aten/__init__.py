@@ -4,6 +4,7 @@ from irloom._torch.aten import (
     activations,
     arithmetic,
     convolutions,
+    gradients,
     indexing,
     movement,
     normalization,
@@ -22,6 +23,7 @@ from irloom._torch.aten.tracer import Trace, Tracer, aliases_in, op_name, trace
 __all__ = [
     "DTYPES", "RULES", "TYPES", "Alias", "DynamicFloat", "Rule", "Spec", "Storage", "Trace",
     "Tracer", "Unsupported", "activations", "aliases_in", "arithmetic", "convolutions",
-    "definition_of", "functional", "indexing", "is_composite", "movement", "normalization",
-    "op_name", "pooling", "products", "quantized", "reductions", "rule_for", "trace", "views",
+    "definition_of", "functional", "gradients", "indexing", "is_composite", "movement",
+    "normalization", "op_name", "pooling", "products", "quantized", "reductions", "rule_for",
+    "trace", "views",
 ]  # fmt: skip

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import Shape, ShapeError, Tensor, Window, convolution, ops, statistics, strides
+from gpu_vectorize._internal import (
+    Shape,
+    ShapeError,
+    Tensor,
+    Window,
+    convolution,
+    ops,
+    statistics,
+    strides,
+)
 from irloom._torch.aten import layouts
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.pooling import for_each_axis, sliding_windows

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -196,8 +197,8 @@ class RegionCall:
             return tensors[self._first_result :]
         _, written, _, _, grown, empty, views, results = self._interface
         first_grown = len(tensors) - len(grown)
-        for number in written:
-            torch.autograd.graph.increment_version(tensors[number])
+        if written:
+            torch.autograd.graph.increment_version([tensors[number] for number in written])
         tensors += (self._allocate(*each[:3]) for each in empty)
         for base, (_, shape, steps), offset, is_detached in views:
             if first_grown <= base < first_grown + len(grown):  # a view would keep its base alive
@@ -210,14 +211,20 @@ class RegionCall:
     def obstacle(self, arguments: Sequence[Any]) -> str | None:
         """Why the writes cannot be made as planned. No signature shows these."""
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-        starts, spans = list(map(_address, tensors)), self._interface.spans
-        for own in self._interface.written:
-            if tensors[own].is_inference() and not torch.is_inference_mode_enabled():
-                return "it writes to an inference tensor"
-            start, end = starts[own], starts[own] + spans[own]
-            for other, (first, size) in enumerate(zip(starts, spans, strict=True)):
-                if first < end and start < first + size and other != own:
-                    return "a tensor that it writes to overlaps another"
+        written = set(self._interface.written)
+        if not torch.is_inference_mode_enabled() and any(
+            tensors[n].is_inference() for n in written
+        ):
+            return "it writes to an inference tensor"
+        # In the order of their addresses, a tensor overlaps those that have not ended yet.
+        end = written_end = 0
+        for start, size, number in sorted(
+            zip(map(_address, tensors), self._interface.spans, count())
+        ):
+            if size and start < (end if number in written else written_end):
+                return "a tensor that it writes to overlaps another"
+            end = max(end, start + size)
+            written_end = end if number in written else written_end
         return None
 
 

@@ -76,8 +76,8 @@ def allocator(device: torch.device) -> Allocate:
     )
 
 
-class _DeviceArenas:
-    """torch's allocator keeps the memory, and knows which stream has used it."""
+class _TorchArenas:
+    """Each call's comes from torch's allocator, which knows the stream that has used it."""
 
     def __init__(self, device: torch.device) -> None:
         self._allocate = allocator(device)
@@ -90,5 +90,5 @@ class _DeviceArenas:
         pass
 
 
-def arenas(device: torch.device) -> Arenas:
-    return HOST_ARENAS if device.type == "cpu" else _DeviceArenas(device)
+def arenas(device: torch.device, *, are_kept: bool) -> Arenas:
+    return HOST_ARENAS if are_kept and device.type == "cpu" else _TorchArenas(device)

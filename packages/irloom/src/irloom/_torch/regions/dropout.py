@@ -2,7 +2,7 @@
 
 torch draws a mask one element at a time, which is a quarter of a small transformer's training step.
 The draw here gives the same mask from the same generator, and leaves that in the same state.
-Only torch can lock its generator, so torch draws the mask wherever another thread might draw too.
+Only torch can lock its generator, so torch draws the mask while any other thread is running.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,6 +29,13 @@ _STATE = np.dtype(
     [("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "u8", 624)]
 )
 _FEWEST_ELEMENTS = 1 << 12
+# The functions in which a thread of the standard library's making sleeps.
+_WAITS = {
+    ("threading", "wait"),
+    ("threading", "_wait_for_tstate_lock"),
+    ("selectors", "select"),
+    ("concurrent.futures.thread", "_worker"),
+}
 
 
 def split_dropouts(graph: fx.Graph) -> None:
@@ -75,9 +83,14 @@ def _masked(
 )
 def _dropout_mask(size: Sequence[int], kept: float) -> torch.Tensor:
     mask = torch.empty(size, dtype=torch.bool, device="cpu")
-    is_alone = len(sys._current_frames()) == 1
-    if is_alone and mask.numel() >= _FEWEST_ELEMENTS and _draws_as_torch_does():
-        return _draw(mask, kept, torch.default_generator)
+    if mask.numel() >= _FEWEST_ELEMENTS and _others_wait() and _draws_as_torch_does():
+        generator = torch.default_generator
+        before = generator.get_state()
+        after = _draw(mask, kept, before.clone())
+        # A thread may have woken meanwhile.
+        if generator.get_state().equal(before) and _others_wait():
+            generator.set_state(after)
+            return mask
     return mask.bernoulli_(kept)
 
 
@@ -86,20 +99,27 @@ def _(size: Sequence[int], kept: float) -> torch.Tensor:
     return torch.empty(size, dtype=torch.bool, device="cpu")
 
 
-def _draw(mask: torch.Tensor, kept: float, generator: torch.Generator) -> torch.Tensor:
-    saved = generator.get_state()
+def _others_wait() -> bool:
+    """Whether every other thread is blocked, as those of a progress bar or a data loader are."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return all((x.f_globals.get("__name__"), x.f_code.co_name) in _WAITS for x in frames.values())
+
+
+def _draw(mask: torch.Tensor, kept: float, saved: torch.Tensor) -> torch.Tensor:
+    """Fill the mask, and advance the `saved` state of a generator."""
     (state,) = np.frombuffer(saved.numpy(), _STATE, 1)
     words, full = state["words"].astype(np.uint32), twister.STATE_WORDS + 1
     used = twister.draw_trials(words, full - int(state["left"]), kept, mask.numpy().reshape(-1))
     state["words"], state["left"], state["next"] = words, full - used, used
-    generator.set_state(saved)
-    return mask
+    return saved
 
 
 @functools.cache
 def _draws_as_torch_does() -> bool:
     """Some builds of torch draw through MKL, whose stream is another, and which is fast already."""
-    ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
+    generator = torch.Generator().manual_seed(0)
     mask = torch.empty(_FEWEST_ELEMENTS, dtype=torch.bool, device="cpu")
-    expected = torch.empty_like(mask).bernoulli_(0.5, generator=theirs)
-    return _draw(mask, 0.5, ours).equal(expected) and ours.get_state().equal(theirs.get_state())
+    state = _draw(mask, 0.5, generator.get_state())
+    expected = torch.empty_like(mask).bernoulli_(0.5, generator=generator)
+    return mask.equal(expected) and state.equal(generator.get_state())

@@ -37,3 +37,10 @@ def described(value: Any) -> Any:
         return hint(value)
     shape, strides = tuple(map(hint, value.shape)), tuple(map(hint, value.stride()))
     return None if None in shape or None in strides else Spec(value.dtype, shape, strides)
+
+
+def call_with_example(graph: fx.Graph, op: Any, *args: Any) -> fx.Node:
+    """Add a call to a graph, with the example that its arguments' examples give."""
+    node = graph.call_function(op, args)
+    node.meta["val"] = op(*map(example, args))
+    return node

@@ -63,7 +63,8 @@ class Planner:
     """The plans of one region. Regions with equal graphs share it, as a model's layers may.
 
     `dead` are the arguments that nothing reads after the region, and `frozen` those that never
-    change. `fallbacks`, the reasons why calls ran eagerly, is an ordered set.
+    change. With `frees_early`, no memory is kept between calls. `fallbacks`, the reasons why calls
+    ran eagerly, is an ordered set.
     """
 
     def __init__(
@@ -73,7 +74,10 @@ class Planner:
         frozen: Collection[int] = (),
         weights: Weights | None = None,
         slots: CacheSlots = NO_SLOTS,
+        *,
+        frees_early: bool = False,
     ) -> None:
+        self.frees_early = frees_early
         self.eager, self.dead, self.frozen, self.weights = eager, dead, frozen, weights
         self.slots, self.parameters = slots, Parameters(eager.graph, slots.arguments)
         self.fallbacks: dict[str, None] = {}
@@ -145,7 +149,8 @@ class _RegionExecutable(Executable[_Key, _Run]):
     """A class that kernels cannot take has an empty plan, and the reason as its interface."""
 
     def __init__(self, planner: Planner, device: torch.device) -> None:
-        super().__init__(devices.compiler_for(device), planner.weights, devices.arenas(device))
+        arenas = devices.arenas(device, are_kept=not planner.frees_early)
+        super().__init__(devices.compiler_for(device), planner.weights, arenas)
         self._planner, self._device, self._allocate = planner, device, devices.allocator(device)
 
     def signature(self, key: _Key) -> Signature:

@@ -64,7 +64,8 @@ class Fuser:
 class Fusion:
     """Fuses a graph, and keeps the record of what it did.
 
-    With `frees_early`, regions are kept short, so that inputs die as soon as they do in eager.
+    With `frees_early`, regions are kept short, so that inputs die as soon as they do in eager, and
+    no memory is kept between calls.
     """
 
     fuser: Fuser = field(default_factory=Fuser)
@@ -111,9 +112,10 @@ class Fusion:
         slots: CacheSlots,
     ) -> Planner:
         kind = _structure(body.graph) if self.fuser.shares_plans else body
-        key = kind, Parameters(body.graph).dims, tuple(dead), tuple(frozen), slots
+        dims, early = Parameters(body.graph).dims, self.frees_early
+        key = kind, dims, tuple(dead), tuple(frozen), slots, early
         if (planner := self.fuser.planners.get(key)) is None:
-            planner = Planner(body, dead, frozen, self.fuser.prepared, slots)
+            planner = Planner(body, dead, frozen, self.fuser.prepared, slots, frees_early=early)
             self.fuser.planners[key] = planner
         self.planners[planner] = self.planners.get(planner, 0) + 1
         return planner

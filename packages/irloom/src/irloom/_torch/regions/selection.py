@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import fx_analysis as fa
 from irloom._torch.aten import op_name
 from irloom._torch.regions.examples import example, tensors_in
 from irloom._torch.regions.siblings import join_siblings
-from irloom._torch.regions.support import Support, SupportCheck, does_work, is_library_call
+from irloom._torch.regions.support import Support, SupportCheck, does_work, is_library_call, writes
 
 
 class Unfused(NamedTuple):
@@ -42,7 +43,8 @@ def select(
         lambda node: not supports[node].refusal,
         key=lambda node: (_device(node), levels.get(node)),
     )
-    for region in join_siblings(graph, connected, levels):
+    is_update = not frees_early and _is_one_update(supports)
+    for region in [[*supports]] if is_update else join_siblings(graph, connected, levels):
         working = [supports[node] for node in region if supports[node].does_work]
         if len(working) > 1 or any(support.gains_alone for support in working):
             regions.append(region)
@@ -54,6 +56,15 @@ def select(
         if support.refusal and does_work(node)
     ]
     return regions, unfused
+
+
+def _is_one_update(supports: Mapping[fx.Node, Support]) -> bool:
+    """Whether kernels take all of a graph that writes in place, as an optimiser's step does.
+
+    Its parts for different weights are not connected, but one call is cheaper than many.
+    """
+    is_whole = not any(support.refusal for support in supports.values())
+    return is_whole and any(map(writes, supports)) and len(set(map(_device, supports))) == 1
 
 
 def _levels(graph: fx.Graph) -> dict[fx.Node, int]:

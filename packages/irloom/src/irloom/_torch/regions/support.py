@@ -40,6 +40,8 @@ def is_library_call(node: fx.Node) -> bool:
     """Whether a node is a matrix product, a convolution or attention."""
     is_aten = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
     name = aten.op_name(node.target)
+    if node.target is aten.gradients.attention_backward:
+        return True
     return is_aten and not writes(node) and _LIBRARY_CALL.fullmatch(name) is not None
 
 

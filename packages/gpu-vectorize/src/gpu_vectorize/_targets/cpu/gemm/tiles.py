@@ -22,8 +22,8 @@ from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
-    DecodingLaunch,
     BlockedLaunch,
+    DecodingLaunch,
     DepthwiseLaunch,
     GemmLaunch,
 )
