@@ -35,13 +35,18 @@ class _WhisperStep(torch.nn.Module):
     def forward(self, token, own, encoded):
         caches = (transformers.DynamicCache() for _ in range(2))
         cache = transformers.EncoderDecoderCache(*caches)
-        for part, tensors in (cache.self_attention_cache, own), (cache.cross_attention_cache, encoded):
+        for part, tensors in (
+            (cache.self_attention_cache, own),
+            (cache.cross_attention_cache, encoded),
+        ):
             for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
                 part.update(keys[:, :, :0], values[:, :, :0], layer)
                 part.layers[layer].keys, part.layers[layer].values = keys, values
                 cache.is_updated[layer] = True
         unread = torch.zeros(1, 1, self.model.config.d_model)
-        hidden = self.model.model.decoder(token, encoder_hidden_states=unread, past_key_values=cache)
+        hidden = self.model.model.decoder(
+            token, encoder_hidden_states=unread, past_key_values=cache
+        )
         return self.model.proj_out(hidden[0]), *flattened(cache.self_attention_cache)
 
 

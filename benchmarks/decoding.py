@@ -101,7 +101,9 @@ def race(runs, text, contexts, *, agreeing=()):
 
     Each round has lengths that no contender has seen. The new tokens count by their mean time.
     """
-    for run, length in itertools.product(runs.values(), [9, *(n - 100 for n in contexts if n > 150)]):
+    for run, length in itertools.product(
+        runs.values(), [9, *(n - 100 for n in contexts if n > 150)]
+    ):
         run(text[:length], Clock())
     speeds = collections.defaultdict(list)
     for number, context in itertools.product(range(ROUNDS), contexts):
@@ -110,7 +112,9 @@ def race(runs, text, contexts, *, agreeing=()):
             time.sleep(0.2)
             run(prompt, clock := Clock())
             (start, first, *_, last), written[name] = clock.times, clock.tokens
-            speeds[name, context].append((len(prompt) / (first - start), (NEW_TOKENS - 1) / (last - first)))
+            speeds[name, context].append(
+                (len(prompt) / (first - start), (NEW_TOKENS - 1) / (last - first))
+            )
         assert all(written[name] == written[agreeing[0]] for name in agreeing), written
     return {key: [*map(statistics.median, zip(*x, strict=True))] for key, x in speeds.items()}
 
@@ -134,7 +138,10 @@ def smollm2(label):
         llama_files.write_float32(model, path := Path(folder, "F32"))
         if kind:
             llama_files.quantise(path, path := Path(folder, kind), kind)
-        llama, nbytes = llama_files.Model(path, torch.get_num_threads(), CAPACITY), path.stat().st_size
+        llama, nbytes = (
+            llama_files.Model(path, torch.get_num_threads(), CAPACITY),
+            path.stat().st_size,
+        )
     runs = {"llama.cpp": functools.partial(with_llama, llama)}
     for name, runtime, session in sessions(decoder_files.smollm2(precision)):
         runs[f"{name}, shared cache"] = functools.partial(with_shared_cache, runtime, session)
@@ -175,7 +182,9 @@ def whisper():
         return cache.past_key_values, prompt[-1:]
 
     def halves(cache):
-        return map(decoder_files.flattened, (cache.self_attention_cache, cache.cross_attention_cache))
+        return map(
+            decoder_files.flattened, (cache.self_attention_cache, cache.cross_attention_cache)
+        )
 
     def with_module(module, prompt, clock):
         cache, tokens = after(prompt)
@@ -192,9 +201,13 @@ def whisper():
             logits, *own = session.run_with_ort_values(None, feed)
             tokens = clock.note(logits.numpy().argmax())
 
-    fused = irloom.fuse(model, (), {"input_features": sound, "decoder_input_ids": torch.tensor([text[:3]])})
+    fused = irloom.fuse(
+        model, (), {"input_features": sound, "decoder_input_ids": torch.tensor([text[:3]])}
+    )
     runs = {"eager": functools.partial(with_module, model)}
-    for name, runtime, session in sessions(decoder_files.whisper_step(model, *halves(after(text[:9])[0]))):
+    for name, runtime, session in sessions(
+        decoder_files.whisper_step(model, *halves(after(text[:9])[0]))
+    ):
         runs[name] = functools.partial(with_values, runtime, session)
     runs["irloom `fuse`"] = functools.partial(with_module, fused)
     speeds = race(runs, text, [100], agreeing=list(runs))
@@ -203,13 +216,25 @@ def whisper():
 
 def main():
     parser, others = harness.parser(__doc__), {"gpt2": gpt2, "whisper": whisper}
-    parser.add_argument("only", nargs="*", help=f"run only these of {', '.join([*FORMATS, *others])}")
+    parser.add_argument(
+        "only", nargs="*", help=f"run only these of {', '.join([*FORMATS, *others])}"
+    )
     arguments = parser.parse_args()
     chosen = arguments.only or [*FORMATS, *others]
-    if rows := [x for label in chosen if label in FORMATS for x in harness.in_fresh_process(smollm2, label)]:
-        header = ["weights", "", *(f"{x}, at {n:,}" for x in ("prompt", "new tokens") for n in (SHORT, LONG))]
-        harness.publish("decoding", harness.table([*header, "bandwidth"], rows), write=arguments.write)
-    if rows := [x for label in chosen if label in others for x in harness.in_fresh_process(others[label])]:
+    if rows := [
+        x for label in chosen if label in FORMATS for x in harness.in_fresh_process(smollm2, label)
+    ]:
+        header = [
+            "weights",
+            "",
+            *(f"{x}, at {n:,}" for x in ("prompt", "new tokens") for n in (SHORT, LONG)),
+        ]
+        harness.publish(
+            "decoding", harness.table([*header, "bandwidth"], rows), write=arguments.write
+        )
+    if rows := [
+        x for label in chosen if label in others for x in harness.in_fresh_process(others[label])
+    ]:
         table = harness.table(["model", "", "new tokens"], rows)
         harness.publish("other-decoders", table, write=arguments.write)
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnx_analysis.runtime._api.binding import IOBinding, Spans
 from onnx_analysis.runtime._api.values import describe
 from onnx_analysis.runtime._errors import InvalidArgument
 from onnx_analysis.runtime._import.caches import HIDDEN, Buffers, InPlace, dense
@@ -20,13 +21,15 @@ from onnx_analysis.runtime._model.weights import Array
 _Span: TypeAlias = tuple[int, int]
 
 
-def placed(names: Sequence[str], buffers: Mapping[str, Array], feed: dict[str, Any]) -> Buffers:
+def placed(names: Sequence[str], binding: IOBinding, feed: dict[str, Any]) -> Buffers:
     """Where kernels may store the outputs of these names. One without a buffer is hidden.
 
     In the `feed`, an input that is overwritten becomes its output's buffer.
     """
+    buffers = binding._buffers
     found: dict[str, Array | InPlace] = {name: HIDDEN for name in names if name not in buffers}
-    readers, writers = _by_span(feed if buffers else {}), _by_span(buffers)
+    readers = _by_span(feed if buffers else {}, binding._input_spans)
+    writers = _by_span(buffers, binding._output_spans)
     for span in writers.keys() - _overlapping(readers.keys() | writers):
         (name, *others), sources = writers[span], readers.get(span, [])
         if others or not (buffer := buffers[name]).flags.carray:
@@ -40,12 +43,14 @@ def placed(names: Sequence[str], buffers: Mapping[str, Array], feed: dict[str, A
     return {name: found[name] for name in names if name in found}
 
 
-def _by_span(values: Mapping[str, Any]) -> dict[_Span, list[str]]:
+def _by_span(values: Mapping[str, Any], known: Spans) -> dict[_Span, list[str]]:
     """The names of the arrays that lie between each pair of addresses."""
     names: dict[_Span, list[str]] = {}
     for name, x in values.items():
         if isinstance(x, np.ndarray) and x.size:
-            names.setdefault(np.lib.array_utils.byte_bounds(x), []).append(name)
+            if name not in known or known[name][0] is not x:
+                known[name] = x, np.lib.array_utils.byte_bounds(x)
+            names.setdefault(known[name][1], []).append(name)
     return names
 
 

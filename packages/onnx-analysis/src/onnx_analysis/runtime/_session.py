@@ -168,12 +168,12 @@ class InferenceSession:
             if not names:
                 raise _errors.InvalidArgument("no output is bound")
             feed = {name: held(value) for name, value in iobinding._inputs.items()}
-            direct = _outputs.placed(self._engine.output_names, buffers, feed)
+            direct = _outputs.placed(self._engine.output_names, iobinding, feed)
             results = dict(zip(names, self._run(names, feed, direct, run_options), strict=True))
             _outputs.fill(buffers, results)
         except Exception as error:
             raise _for_caller(error, RuntimeError) from error.__cause__
-        iobinding._outputs.update({name: OrtValue(x) for name, x in results.items()})
+        iobinding._outputs.update({x: OrtValue(results[x]) for x in names if x not in buffers})
 
     def _run(
         self,

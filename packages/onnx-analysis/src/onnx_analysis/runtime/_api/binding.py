@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from onnx_analysis.runtime._api.values import (
     unwrapped,
 )
 from onnx_analysis.runtime._model.weights import Array
+
+# By name, the array that was last run on, and the addresses that it lies between.
+Spans: TypeAlias = dict[str, tuple[Array, tuple[int, int]]]
 
 
 class IOBinding:
@@ -30,6 +33,8 @@ class IOBinding:
         self._buffers: dict[str, Array] = {}
         # In the order of binding: a buffer, or the last result.
         self._outputs: dict[str, OrtValue] = {}
+        self._input_spans: Spans = {}
+        self._output_spans: Spans = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         self._inputs[name] = arr_on_cpu
@@ -89,10 +94,12 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._input_spans.clear()
 
     def clear_binding_outputs(self) -> None:
         self._buffers.clear()
         self._outputs.clear()
+        self._output_spans.clear()
 
     def synchronize_inputs(self) -> None:
         """The CPU has nothing to wait for."""

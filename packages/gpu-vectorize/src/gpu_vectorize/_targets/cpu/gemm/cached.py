@@ -65,6 +65,12 @@ class _Product:
             prefetch(start + self.step * ahead + at)
 
 
+def start_fetching(f: NativeFunction, cache: Word) -> None:
+    """The first keys or values of a chunk, which a product would have to wait for."""
+    with f.for_(0, _BYTES_AHEAD, CACHE_LINE) as at:
+        prefetch(cache + at)
+
+
 def _write_score(p: _Product) -> None:
     f, b, lanes = p.f, p.b, p.lanes
     with f.for_(0, p.count, lanes) as first, p.rows() as (out, query):

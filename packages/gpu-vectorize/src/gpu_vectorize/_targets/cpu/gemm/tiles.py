@@ -18,7 +18,7 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES
 from gpu_vectorize._targets.cpu.gemm import blocked, cached, depthwise
-from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
+from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS, WORD_BYTES
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
@@ -42,12 +42,21 @@ from gpu_vectorize._targets.cpu.tiling.element_tiling import Tiler
 from gpu_vectorize._targets.cpu.tiling.staging import MatrixView, emit_transpose
 from gpu_vectorize._targets.llvm import values
 from gpu_vectorize._tensor.ir.layout import Axis, CoreDims, Layout
-from gpu_vectorize._tensor.ir.sizes import Size, ceildiv, maximum, minimum, round_up, same, typical
+from gpu_vectorize._tensor.ir.sizes import (
+    Size,
+    ceildiv,
+    is_static,
+    maximum,
+    minimum,
+    round_up,
+    same,
+    typical,
+)
 
 # What one thread can count on finding in its second-level cache, in elements.
 _CACHED = 1 << 16
 _BYTE_COST = 4  # of one that comes from memory
-_FEWEST_TILES = 16
+_FEWEST_TILES, _WIDEST_STREAM = 16, 1024
 _SCORES_PER_TILE = 1 << 15
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 400, 96
 _BLOCKED_SIDE = 192
@@ -234,6 +243,10 @@ def _choose_tile(
     depth = math.prod(gemm.depth.shape) * form.element_bytes // WORD_BYTES  # in words
     down = panel if gemm.transposed else form.register_tiles(processor)[panel]
     across = 32 if gemm.transposed else max(panel, 32)
+    if is_static(rows) and rows <= FEW_ROWS and not gemm.transposed:
+        # Each tile is one stream from memory, which takes a while to start.
+        share = ceildiv(columns * batch, 2 * threads)
+        return rows, minimum(round_up(share, across), _WIDEST_STREAM, columns)
     is_decoded = form.kind == "floats" and form.bits < 32  # once for each tile down
     if typical(columns * depth) <= _CACHED and not is_decoded:
         height, width = _even_parts(rows, 48, down), _even_parts(columns, 256, across)
@@ -377,6 +390,8 @@ def _write_decoding(t: _TileWriter) -> None:
     query, keys, values_, first_chunk = (t.factors(gemm)[n] for n in range(4))
     (_, column), (weights, stride) = t.corner(gemm), t.buffer(gemm.product)
     shift, count = column // decoding.chunk_keys * decoding.chunk_stride, gemm.epilogue_operands
+    cached.start_fetching(f, keys)
+    cached.start_fetching(f, values_)
     gemm.multiply(
         weights, stride, query, decoding.query_stride, t.rows, keys, decoding.key_stride, t.columns
     )
