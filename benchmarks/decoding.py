@@ -1,4 +1,4 @@
-"""Greedy decoding through `generate()` and through a session, against llama.cpp and ONNX Runtime."""
+"""Greedy decoding through `generate()` and in a session, against llama.cpp and ONNX Runtime."""
 
 from __future__ import annotations
 

@@ -232,7 +232,9 @@ class FusedRegion(nn.Module):
         if not is_alike:
             same_fixed, known = guards.guard(fixed), _Fixed(fixed)
         run = self.planner.plan(known, varying)
-        vars(self)["_last"] = _Last(same_fixed, known, same_kinds, guards.guard(varying), run)
+        # A cache is longer in each call, so a guard for its sizes would be wasted.
+        same_varying = guards.never if self.planner.slots.arguments else guards.guard(varying)
+        vars(self)["_last"] = _Last(same_fixed, known, same_kinds, same_varying, run)
         return run(arguments)
 
     # A region has no hooks, and looking for them costs as much as a small kernel.

@@ -7,6 +7,7 @@ another axis's stride and size where it can be, as in any dense tensor, and othe
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,10 @@ class _Integer(NamedTuple):
     sign: int
 
 
+# The pattern of an argument that is just like the one before it, as a cache's tensors are.
+_DITTO = None
+
+
 class Parameters:
     """The arguments of a region. Those at the positions `varying` are numbers or have SymInts."""
 
@@ -57,13 +62,20 @@ class Parameters:
         self.varying = [n for n, each in enumerate(dims) if each is not None]
         self.fixed = [n for n, each in enumerate(dims) if each is None]
         self.dims = tuple(dims)
+        pairs = itertools.pairwise(self.varying)
+        self._alike = {n for before, n in pairs if n in cached and dims[n] == dims[before]}
 
     def signature(self, context: Hashable, varying: Sequence[Spec | int | str]) -> Signature:
         """Its kind is `context` and a pattern for each argument that varies."""
         patterns: list[Hashable] = []
         numbers: list[int] = []
         names: list[str | None] = []
+        previous = None
         for given, position in zip(varying, self.varying, strict=True):
+            if position in self._alike and given == previous:
+                patterns.append(_DITTO)
+                continue
+            previous = given
             pattern, own_numbers, own_names = _parted(given, self.dims[position])
             patterns.append(pattern)
             numbers += own_numbers
@@ -76,7 +88,9 @@ class Parameters:
         """A `Spec` or a number for each argument, to trace with."""
         symbols = iter(sizes)
         found = dict(zip(self.fixed, fixed, strict=True))
-        found.update(zip(self.varying, (_joined(x, symbols) for x in patterns), strict=True))
+        previous = None
+        for position, pattern in zip(self.varying, patterns, strict=True):
+            previous = found[position] = previous if pattern is _DITTO else _joined(pattern, symbols)
         return [found[position] for position in range(len(found))]
 
 
@@ -97,7 +111,7 @@ def _dims(value: Any, is_cached: bool) -> _Dims | str | None:
     return _Dims(names, strides) if any(names) or None in strides else None
 
 
-@functools.lru_cache(256)  # the layers of a cache are all alike
+@functools.lru_cache(256)
 def _parted(given: Spec | int | str, dims: Any) -> tuple[Hashable, list[int], list[str | None]]:
     """An argument's pattern, and the numbers that it leaves open, with their names."""
     if isinstance(given, str):
