@@ -157,3 +157,13 @@ def test_a_sliding_window_moves_along_its_memory():
         results.append((logits, contents(cache)))
     assert_same(*results)
     assert len(places) > 30
+
+
+def test_a_frozen_decoder_holds_its_matrices_once(llama):
+    model, prompt = llama[0], tokens(5)
+    fused = irloom.fuse(model, (prompt,), freeze=True)
+    assert_same(model(prompt).logits, fused(prompt).logits)
+    assert fused.kernels
+    recipes = fused._irloom[2].record.fuser.prepared._recipes.values()
+    kept = sum(entry.array.nbytes for recipe in recipes for entry in recipe.entries.values())
+    assert kept < model.lm_head.weight.nbytes / 4

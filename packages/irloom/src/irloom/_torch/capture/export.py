@@ -21,6 +21,7 @@ from irloom._torch.capture.structure import builder, matcher
 from irloom._torch.capture.tracing.tape import Recording
 from irloom._torch.capture.tracing.trace import Call, Trace
 from irloom._torch.regions.caches import CACHED, pin_shared
+from irloom._torch.regions.examples import example
 from irloom._torch.regions.rewrite import Fuser
 
 aten = torch.ops.aten
@@ -220,7 +221,18 @@ def _lifted(
 
     assigned: set[Pattern] = {each.old for each in trace.assignments}
     frozen = [x for x in (*constants, *weights) if weights.get(x) not in assigned]
+    if generates(trace.call.module):
+        # Its matrices fill the memory, and a step of decoding reads them as fast unpacked.
+        frozen = [x for x in frozen if not _is_float32_matrix(example(x))]
     return recording.module, list(constants.values()), list(weights.values()), frozen
+
+
+def _is_float32_matrix(x: torch.Tensor) -> bool:
+    return isinstance(x, torch.nn.Parameter) and (x.ndim, x.dtype) == (2, torch.float32)
+
+
+def generates(module: Any) -> bool:
+    return callable(getattr(type(module), "generate", None))
 
 
 def _bypass_users(node: fx.Node, op: Any) -> None:

@@ -15,6 +15,7 @@ from graph_protocol import InputError
 from irloom import _pickles
 from irloom._torch.aten import Unsupported
 from irloom._torch.capture import saving
+from irloom._torch.capture.export import generates
 from irloom._torch.capture.program import FusedProgram
 from irloom._torch.capture.record import Record
 from irloom._torch.capture.shapes import given_shapes
@@ -149,13 +150,8 @@ def _export_example(fused: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
         if failure.error:
             raise InputError(failure.refusal.reason) from failure.error
         cache.record.fallbacks[failure.refusal.reason] = None
-    elif not _generates(module):
+    elif not generates(module):  # which calls `forward` with other arguments than the example's
         cache.record.fusion()
-
-
-def _generates(module: Any) -> bool:
-    """`generate` calls `forward` with other arguments, so the example's graph may never run."""
-    return callable(getattr(type(module), "generate", None))
 
 
 # Pickles without a version name these two functions.

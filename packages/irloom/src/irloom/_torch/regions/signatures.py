@@ -90,7 +90,9 @@ class Parameters:
         found = dict(zip(self.fixed, fixed, strict=True))
         previous = None
         for position, pattern in zip(self.varying, patterns, strict=True):
-            previous = found[position] = previous if pattern is _DITTO else _joined(pattern, symbols)
+            previous = found[position] = (
+                previous if pattern is _DITTO else _joined(pattern, symbols)
+            )
         return [found[position] for position in range(len(found))]
 
 
