@@ -87,7 +87,7 @@ class Parameters:
     ) -> list[Any]:
         """A `Spec` or a number for each argument, to trace with."""
         symbols = iter(sizes)
-        found = dict(zip(self.fixed, fixed, strict=True))
+        found: dict[int, Any] = dict(zip(self.fixed, fixed, strict=True))
         previous = None
         for position, pattern in zip(self.varying, patterns, strict=True):
             previous = found[position] = (
