@@ -31,7 +31,7 @@ def _op_infos():
 
 
 OPS = {op.full_name: op for op in _op_infos()}
-WHOLLY_FUSED_TARGET = 280
+WHOLLY_FUSED_TARGET = 410
 # Their results are uninitialised memory.
 UNDEFINED = ("empty", "new_empty", "resize")
 # Its samples have logits in the thousands, whose rounding the softmax magnifies.

@@ -77,6 +77,23 @@ def test_op_fuses_and_is_right(name):
     assert all(any(word in reason for word in excuses) for reason in outcome.reasons)
 
 
+# Their gradients are torch's, or are tested with the backend.
+RESAMPLING_AND_LOOKUPS = [
+    "_upsample_bilinear2d_aa", "addbmm", "bucketize", "cdist", "cummax", "index_reduce.amax",
+    "isin", "logspace", "masked_scatter", "nn.functional.adaptive_max_pool2d",
+    "nn.functional.bilinear", "nn.functional.interpolate.bicubic",
+    "nn.functional.interpolate.nearest-exact", "nn.functional.unfold", "put", "scatter_reduce.mean",
+    "signal.windows.hann", "take",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", RESAMPLING_AND_LOOKUPS)
+def test_forward_op_fuses_and_is_right(name):
+    outcome = run_op(OPS[name], torch.float32, most_samples=2)
+    assert not outcome.errors
+    assert outcome.is_wholly_fused, outcome.reasons
+
+
 @pytest.mark.parametrize("name", ["nn.functional.conv1d", "nn.functional.conv2d"])
 def test_a_convolution_takes_its_layout_from_its_weight(name):
     outcome = run_op(OPS[name], torch.float32, order="channels-last", most_samples=4)

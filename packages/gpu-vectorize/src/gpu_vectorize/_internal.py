@@ -38,12 +38,14 @@ from gpu_vectorize._tensor.library import (
     pooling,
     quantization,
     recurrent,
+    resampling,
     sampling,
+    searching,
     selection,
     statistics,
 )
 from gpu_vectorize._tensor.library.loops import CountedLoop
-from gpu_vectorize._tensor.library.matmul import matmul
+from gpu_vectorize._tensor.library.matmul import grouped_matmul, matmul
 from gpu_vectorize._tensor.passes.appending import Growth, growth_of
 from gpu_vectorize._tensor.passes.hoisting import FrozenNodes, fingerprint
 from gpu_vectorize._tensor.schedule.codegen import Compiler, FusedKernel
@@ -67,10 +69,11 @@ __all__ = [
     "Target", "Tensor", "TensorGraph", "Traced", "Value", "Weak", "Weights", "Window", "Work",
     "arithmetic_of", "arranging", "attention", "call_ufunc", "claim", "composites", "convolution",
     "cuda_target", "disk_cache", "distributions", "expand", "fingerprint", "fourier", "functions",
-    "growth_of", "host", "indexing", "ir", "matmul", "normalization", "op", "ops", "parse_formula",
-    "parse_source", "planning_lock", "pooling", "profiling", "quantization", "quiet_disk_cache",
-    "recurrent", "release_pages", "replaced", "sampling", "selection", "simplify", "sizes",
-    "sliced", "source_version", "statistics", "strides", "template", "translate", "twister", "vjp",
+    "grouped_matmul", "growth_of", "host", "indexing", "ir", "matmul", "normalization", "op", "ops",
+    "parse_formula", "parse_source", "planning_lock", "pooling", "profiling", "quantization",
+    "quiet_disk_cache", "recurrent", "release_pages", "replaced", "resampling", "sampling",
+    "searching", "selection", "simplify", "sizes", "sliced", "source_version", "statistics",
+    "strides", "template", "translate", "twister", "vjp",
 ]  # fmt: skip
 
 # These are imported on first use, since a model that runs on the CPU needs none of them.

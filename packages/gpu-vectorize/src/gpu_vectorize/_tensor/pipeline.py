@@ -18,6 +18,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     Conv,
     Empty,
     FilterGradient,
+    GroupedMatMul,
     Input,
     Iota,
     MatMul,
@@ -51,6 +52,7 @@ from gpu_vectorize._tensor.schedule.nests import Nest
 from gpu_vectorize._tensor.schedule.plan import Plan, Preparation, Program
 from gpu_vectorize._tensor.schedule.work import describe
 
+_PRODUCTS = MatMul, GroupedMatMul, Conv, FilterGradient, Attention
 _log = logging.getLogger("gpu_vectorize.passes")
 VERIFIES = False  # whether to verify graphs that are not logged too, as the tests do
 
@@ -68,9 +70,7 @@ def compile_plan(compiler: Compiler, program: Program, *, speculate: bool = Fals
     layouts = [strides for _, strides in program.outputs]
     graph = _run(partial(append_in_place, layouts=layouts, prefilled=program.prefilled), graph)
     graph = _run(decompose, graph, removes=(Softmax,))
-    graph = _run(
-        partial(target.lower, speculate=speculate), graph, (MatMul, Conv, FilterGradient, Attention)
-    )
+    graph = _run(partial(target.lower, speculate=speculate), graph, _PRODUCTS)
     graph = _run(fold_requantization, graph)
     graph = _run(merge_repeats, graph)
     graph = _run(partial(split_reductions, on_gpu=target.is_gpu), graph)

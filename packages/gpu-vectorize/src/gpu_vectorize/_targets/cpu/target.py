@@ -32,6 +32,7 @@ from gpu_vectorize._targets.cpu.gemm.operations import (
     DecodingLaunch,
     DepthwiseLaunch,
     GemmLaunch,
+    GroupedLaunch,
     PackLaunch,
 )
 from gpu_vectorize._targets.cpu.gemm.packing import plan_packing, plan_schedules
@@ -41,6 +42,7 @@ from gpu_vectorize._targets.cpu.gemm.tiles import (
     plan_decoding,
     plan_depthwise,
     plan_gemm,
+    plan_grouped,
 )
 from gpu_vectorize._targets.cpu.native.chunks import RUN_CHUNKS, run_chunks_address
 from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS, TilePlan
@@ -77,6 +79,7 @@ if TYPE_CHECKING:
 _STAGES = {"llvm": optimized_llvm, "asm": assembly}
 _PLANNERS: dict[type, Callable[[Layout, Tiler, int], TilePlan]] = {
     GemmLaunch: plan_gemm,
+    GroupedLaunch: plan_grouped,
     BlockedLaunch: plan_blocked,
     DepthwiseLaunch: plan_depthwise,
     AttentionLaunch: plan_attention,

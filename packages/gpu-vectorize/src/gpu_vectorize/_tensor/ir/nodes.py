@@ -202,6 +202,13 @@ class MatMul(Node):
     """
 
 
+class GroupedMatMul(Node):
+    """Groups of the rows of (M, K), each times its own one of (groups, K, N).
+
+    The third operand has the row at which each group ends. Rows after the last give zeros.
+    """
+
+
 class Window(NamedTuple):
     """`count` windows along one axis. The first starts `before` elements ahead of the axis."""
 

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpu_vectorize._ir import ArrayType, Builder, Failure, Kernel, Type, Value, boolean, f32, i64
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.accesses import Split, operand_views
+from gpu_vectorize._tensor.ir.interpreter import MOST_ELEMENTS
 from gpu_vectorize._tensor.ir.layout import CoreDims
 from gpu_vectorize._tensor.ir.nodes import Address, Iota, Map, Scalar, Scatter
 from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, same, typical
 from gpu_vectorize._tensor.ir.strides import ShapeError, broadcast_shapes, memory_order, merged_axes
-from gpu_vectorize._tensor.ir.tensor import Tensor
+from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 
 # A scatter gives its threads so many blocks of neighbours at most, each a multiple of `_BLOCK`.
 _MOST_BLOCKS, _BLOCK = 4, 32
@@ -47,6 +52,31 @@ def gather(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
     return _gather(x, indices, _MOST_SUNK_MAPS)
 
 
+def take(x: Tensor, axis: int, indices: NDArray[Any]) -> Tensor:
+    """NumPy's `take` for known indices that are in range. Regular ones give a view."""
+    flat, shape = indices.ravel(), replaced(x.shape, axis, *indices.shape)
+    if not flat.size:
+        return ops.full(shape, 0, x.type)
+    repeats = int(np.argmax(flat != flat[0])) or flat.size
+    count, first = flat.size // repeats, int(flat[0])
+    step = int(flat[repeats]) - first if count > 1 else 1
+    if np.array_equal(flat, np.repeat(first + step * np.arange(count), repeats)):
+        picked = x.slice(axis, first, None, step).slice(axis, 0, count).unsqueeze(axis + 1)
+        return ops.reshape(picked.expand(replaced(picked.shape, axis + 1, repeats)), shape)
+    return gather_along(
+        x, axis, ops.constant(indices.astype(np.int64), i64, is_frozen=flat.size <= MOST_ELEMENTS)
+    )
+
+
+def gather_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """`take`, for a tensor of indices."""
+    spread = x
+    for _ in range(indices.ndim):
+        spread = spread.unsqueeze(axis + 1)
+    places = ops.reshape(indices, (*[1] * (axis + 1), *indices.shape, *[1] * (x.ndim - axis - 1)))
+    return gather(spread, {axis: places}).squeeze(axis)
+
+
 def _gather(x: Tensor, indices: Mapping[int, Tensor], depth: int) -> Tensor:
     first, node = x, x.node
     for axis in indices:
@@ -67,13 +97,20 @@ def _gather(x: Tensor, indices: Mapping[int, Tensor], depth: int) -> Tensor:
             offset = ops.map(lambda i, step: i * step, index, stride)
         else:
             offset = ops.map(lambda i, step, rest: i * step + rest, index, stride, offset)
+    return ops.map(lambda base, at: base.builder.gather(base, at), pointers(x, indices), offset)
+
+
+def pointers(x: Tensor, axes: Collection[int]) -> Tensor:
+    """The address of the first element along some axes, from which a map may gather along them."""
+    node, first = x.node, x
+    for axis in axes:
+        first = first.slice(axis, 0, 1)
     reach = CoreDims(
-        tuple(x.shape[axis] for axis in indices),
-        tuple(x.strides[axis] * x.type.itemsize for axis in indices),
+        tuple(x.shape[axis] for axis in axes),
+        tuple(x.strides[axis] * x.type.itemsize for axis in axes),
     )
     address = Address(x.type, node.shape, node.strides, (node.whole,), reach)
-    pointers = Tensor(address, first.shape, first.strides, first.offset)
-    return ops.map(lambda base, at: base.builder.gather(base, at), pointers, offset)
+    return Tensor(address, first.shape, first.strides, first.offset)
 
 
 def _through_map(

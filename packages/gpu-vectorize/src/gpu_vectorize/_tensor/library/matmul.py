@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from gpu_vectorize._ir import Type, f32, i32
+from gpu_vectorize._ir import Type, f32, i32, i64
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.nodes import MatMul
+from gpu_vectorize._tensor.ir.nodes import GroupedMatMul, MatMul
 from gpu_vectorize._tensor.ir.strides import ShapeError, broadcast_shapes, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
@@ -27,3 +27,12 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if not math.prod(shape) or not left.shape[-1]:
         return ops.full(shape, 0, type_)
     return MatMul(type_, shape, row_major(shape), operands).whole
+
+
+def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """As `GroupedMatMul`, in float32. The matrices may be of bfloat16 too."""
+    if matrices.shape[:2] != (*ends.shape, rows.shape[1]):
+        raise ShapeError(f"the shapes {rows.shape}, {matrices.shape} and {ends.shape} do not fit")
+    shape = rows.shape[0], matrices.shape[2]
+    operands = ops.cast(rows, f32), matrices, ops.cast(ends, i64)
+    return GroupedMatMul(f32, shape, row_major(shape), operands).whole

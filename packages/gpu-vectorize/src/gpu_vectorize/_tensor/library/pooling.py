@@ -100,6 +100,13 @@ def arg_pool(x: Tensor, windows: Sequence[Window], pooled: Tensor) -> Tensor:
     places = windowed(ops.reshape(numbers, shape), windows, -1)
     spread, axes = windowed(x, windows, 0), range(x.ndim, x.ndim + len(windows))
     extreme = ops.reshape(pooled, pooled.shape + (1,) * len(windows))
+    return place_of_extreme(spread, places, extreme, axes)
+
+
+def place_of_extreme(
+    spread: Tensor, places: Tensor, extreme: Tensor, axes: Sequence[int]
+) -> Tensor:
+    """`arg_pool`, for windows along `axes`. A negative place is padding."""
     best = statistics.reduce("maximum", ops.map(_rank, spread, places, extreme), axes)
     return ops.map(lambda rank: (rank < 0).select(~rank, rank).cast(i64), best.squeeze(*axes))
 

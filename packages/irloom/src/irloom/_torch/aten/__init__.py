@@ -12,6 +12,8 @@ from irloom._torch.aten import (
     products,
     quantized,
     reductions,
+    resampling,
+    searching,
     views,
 )
 from irloom._torch.aten.aliases import Alias, Spec, Storage
@@ -24,6 +26,6 @@ __all__ = [
     "DTYPES", "RULES", "TYPES", "Alias", "DynamicFloat", "Rule", "Spec", "Storage", "Trace",
     "Tracer", "Unsupported", "activations", "aliases_in", "arithmetic", "convolutions",
     "definition_of", "functional", "gradients", "indexing", "is_composite", "movement",
-    "normalization", "op_name", "pooling", "products", "quantized", "reductions", "rule_for",
-    "trace", "views",
+    "normalization", "op_name", "pooling", "products", "quantized", "reductions", "resampling",
+    "rule_for", "searching", "trace", "views",
 ]  # fmt: skip

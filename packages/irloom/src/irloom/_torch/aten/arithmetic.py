@@ -72,6 +72,9 @@ pointwise("where.self", alone=True)(Value.select)
 pointwise("lerp.Scalar lerp.Tensor", unrounded="weight")(functions.composites.lerp)
 pointwise("logaddexp")(functools.partial(call_ufunc, "logaddexp"))
 pointwise("logaddexp2")(functools.partial(call_ufunc, "logaddexp2"))
+pointwise("angle", "float")(
+    lambda x: x.ne(x).select(x, (x < 0).select(x.builder.const(math.pi, x.type), 0))
+)
 pointwise("gcd")(functools.partial(call_ufunc, "gcd"))
 pointwise("bitwise_not", takes_type=True)(lambda x, type_: x.eq(0) if type_ == ir.boolean else ~x)
 

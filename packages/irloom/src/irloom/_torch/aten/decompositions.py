@@ -30,9 +30,9 @@ from irloom._torch.private import (
 
 # Definitions that are slower than torch's kernel, or whose results or strides differ from its.
 _DECLINED = re.compile(
-    r"(lstm|gru|rnn_\w+|grid_sampler\w*|affine_grid\w*|im2col|col2im|upsample\w+|_upsample\w+"
+    r"(lstm|gru|rnn_\w+|grid_sampler\w*|affine_grid\w*|col2im|upsample\w+|_upsample\w+"
     r"|_?embedding_bag\w*|isin|bucketize|searchsorted|_?fft_\w+|empty\w*|new_empty_strided"
-    r"|ldexp|l(in|og)space|multi(label)?_margin_loss\w*)"
+    r"|ldexp|multi(label)?_margin_loss\w*)"
 )
 
 

@@ -5,9 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpu_vectorize._internal import Shape, ShapeError, Tensor, indexing, ir, ops, strides
+from gpu_vectorize._internal import (
+    Shape,
+    ShapeError,
+    Tensor,
+    Value,
+    call_ufunc,
+    indexing,
+    ir,
+    op,
+    ops,
+    strides,
+)
 from irloom._torch.aten import layouts
-from irloom._torch.aten.dtypes import Unsupported, number, require_room
+from irloom._torch.aten.dtypes import Unsupported, number, opmath, require_room
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import lowers
 
@@ -126,9 +137,64 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
-    if reduce not in _REDUCTIONS or not include_self:
-        raise Unsupported("it must count the updates that reach each element")
-    return _scattered(x, dim, index, src, _REDUCTIONS[reduce])
+    if x.type == ir.boolean and reduce == "mean":
+        raise Unsupported("it averages bools")
+    opcode, base = "add" if reduce == "mean" else _REDUCTIONS[reduce], x
+    if not include_self:
+        (identity,) = ir.combiner(opcode, opmath(x.type)).identity
+        start = ops.cast(ops.full(index.shape, identity, opmath(x.type)), x.type)
+        base = _scattered(x, dim, index, start, None)
+    result = _scattered(base, dim, index, src, opcode)
+    if reduce != "mean":
+        return result
+    own, ones = ops.full(x.shape, int(include_self), ir.i32), ops.full(index.shape, 1, ir.i32)
+    return ops.map(_mean, result, _scattered(own, dim, index, ones, "add"))
+
+
+def _mean(total: Value, count: Value) -> Value:
+    wide = total.cast(opmath(total.type))
+    count = op("maximum", count, 1).cast(wide.type)
+    mean = wide / count if wide.type.kind == "float" else call_ufunc("floor_divide", wide, count)
+    return mean.cast(total.type)
+
+
+@lowers("index_reduce", in_place=False)
+def _index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    after = [1] * (source.ndim - x.axis(dim) - 1)
+    places = ops.reshape(index, (index.size, *after)).expand(_at_least_1d(source).shape)
+    return _scatter_reduce(x, dim, places, source, reduce, include_self)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return ops.reshape(x, (x.size,))
+
+
+@lowers("take")
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    return _index(_flat(x), [index])
+
+
+@lowers("put", layout=layouts.preserved, in_place=False)
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return ops.reshape(_index_put(_flat(x), [_flat(index)], _flat(source), accumulate), x.shape)
+
+
+@lowers("masked_scatter", in_place=False)
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Multimodal models put the features of an image among those of their text in this way."""
+    shape = strides.broadcast_shapes(x.shape, mask.shape)
+    # Where the mask is the same along the last axis, one count serves a whole row.
+    rows = mask.expand(shape)
+    rows = ops.distinct(rows, [len(shape) - 1]) if shape else rows
+    width, flags = math.prod(shape) // rows.size, _flat(rows).unsqueeze(1)
+    (counts,) = ops.scan(ir.combiner("add", ir.i64), [ops.cast(flags, ir.i64)], 0)
+    numbers = counts, ops.iota(width), ops.scalar(width, ir.i64)
+    places = ops.map(lambda on, n, at, size: on.select((n - 1) * size + at, 0), flags, *numbers)
+    failure = ir.Failure(RuntimeError, "the source has fewer elements than the mask has ones")
+    taken = indexing.gather_along(_flat(source), 0, indexing.checked(places, source.size, failure))
+    return ops.map(Value.select, mask, ops.reshape(taken, shape), x)
 
 
 @lowers("index_fill.int_Scalar index_fill.int_Tensor", layout=layouts.preserved, in_place=False)

@@ -12,8 +12,10 @@ import torch
 from gpu_vectorize._internal import (
     ShapeError,
     Tensor,
+    Value,
     arranging,
     ir,
+    op,
     ops,
     replaced,
     sizes,
@@ -120,6 +122,36 @@ def _arange(
         raise ShapeError(f"no range goes from {start} to {end} by {step}")
     count: Any = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
     return arranging.arange(start, step, count, type_)
+
+
+@lowers("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def _linspace(
+    start: Tensor | float, end: Tensor | float, steps: int, dtype: torch.dtype | None
+) -> Tensor:
+    type_ = type_of(dtype) if dtype else dtypes.default_float()
+    if type_ not in (ir.f32, ir.f64):
+        raise Unsupported("torch rounds its steps in a way of its own")
+    ends = (_as_tensor(x, type_) for x in (start, end))
+    return ops.map(_spaced, ops.iota(steps), ops.scalar(steps, ir.i64), *ends)
+
+
+def _spaced(at: Value, steps: Value, start: Value, end: Value) -> Value:
+    """Each half counts from its own end, so that both ends are exact."""
+    step = (end - start) / (steps - 1).cast(start.type)
+    rising = op("fma", step, at.cast(step.type), start)
+    falling = op("fma", step, (at + 1 - steps).cast(step.type), end)
+    return steps.eq(1).select(start, (at < steps >> 1).select(rising, falling))
+
+
+@lowers("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor")
+def _logspace(
+    start: Tensor | float, end: Tensor | float, steps: int, base: float, dtype: torch.dtype | None
+) -> Tensor:
+    type_ = type_of(dtype) if dtype else dtypes.default_float()
+    if type_ not in (ir.f32, ir.f64):
+        raise Unsupported("torch rounds its steps in a way of its own")
+    exponents = _linspace(_as_tensor(start, type_), _as_tensor(end, type_), steps, torch.float64)
+    return ops.cast(ops.map(lambda a, b: op("pow", a, b), number(base, ir.f64), exponents), type_)
 
 
 @lowers("cat concat concatenate", layout=layouts.concatenated)

@@ -22,7 +22,7 @@ from gpu_vectorize._internal import (
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported, widened
 from irloom._torch.aten.layouts import Arguments
-from irloom._torch.aten.table import Lowering, Rule, by_name, register
+from irloom._torch.aten.table import Lowering, Rule, by_name, lowers, register
 from irloom._torch.private import OpOverload
 
 # Uneven windows are masks over the whole axis, so the work grows with their number.
@@ -158,11 +158,15 @@ def _adaptive_step(x: Tensor, axis: int, length: int, count: int, *, backward: b
     return statistics.reduce("add", shares, [folded]).squeeze(folded)
 
 
+def _uneven_window(window: Value, length: Value, count: Value) -> tuple[Value, Value]:
+    start = functions.op("quot", window * length, count)
+    return start, functions.op("quot", (window + 1) * length + count - 1, count)
+
+
 def _uneven_share(
     x: Value, window: ir.Value, at: ir.Value, length: ir.Value, count: ir.Value
 ) -> Value:
-    start = functions.op("quot", window * length, count)
-    end = functions.op("quot", (window + 1) * length + count - 1, count)
+    start, end = _uneven_window(window, length, count)
     return ((at >= start) & (at < end)).select(x / (end - start).cast(x.type), 0)
 
 
@@ -180,3 +184,46 @@ def _adaptive_avg_pool_backward(x: Tensor, self: Tensor, rank: int) -> Tensor:
     for axis in range(x.ndim - rank, x.ndim):
         result = _adaptive_step(result, axis, self.shape[axis], x.shape[axis], backward=True)
     return ops.cast(result, x.type)
+
+
+@_pools("adaptive_max_pool{}d")
+def _adaptive_max_pool(x: Tensor, output_size: Sequence[int], rank: int) -> tuple[Tensor, Tensor]:
+    """Uneven windows are gathered, and the shorter ones repeat their last element."""
+    first = x.ndim - rank
+    spread, places = widened(x), ops.reshape(ops.iota(math.prod(x.shape[first:])), x.shape[first:])
+    for number, count in enumerate(for_each_axis(output_size, rank)):
+        length = x.shape[first + number]
+        spread = _adaptive_windows(spread, first + 2 * number, length, count)
+        places = _adaptive_windows(places, 2 * number, length, count)
+    axes = range(first + 1, spread.ndim, 2)
+    pooled = statistics.reduce("maximum", spread, axes)
+    found = pooling.place_of_extreme(spread, places, pooled, axes)
+    return ops.cast(pooled.squeeze(*axes), x.type), found
+
+
+def _adaptive_windows(x: Tensor, axis: int, length: int, count: int) -> Tensor:
+    if length % count == 0:
+        return x.split_axis(axis, count, length // count)
+    numbers = ops.iota(count).unsqueeze(1), ops.iota(length // count + 2)
+    lengths = ops.scalar(length, ir.i64), ops.scalar(count, ir.i64)
+    return indexing.gather_along(x, axis, ops.map(_uneven_tap, *numbers, *lengths))
+
+
+def _uneven_tap(window: Value, tap: Value, length: Value, count: Value) -> Value:
+    start, end = _uneven_window(window, length, count)
+    return functions.op("minimum", start + tap, end - 1)
+
+
+@lowers("im2col", alone=True)
+def _im2col(
+    x: Tensor,
+    kernel_size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
+    options = {"kernel_size": kernel_size, "dilation": dilation, "padding": padding}
+    windows = sliding_windows(2, {"self": x, "stride": stride, "ceil_mode": False, **options})
+    spread = pooling.windowed(x, windows, 0).move_axis(-1, -4).move_axis(-1, -4)
+    *batch, channels, rows, columns, down, across = spread.shape
+    return ops.reshape(spread, (*batch, channels * rows * columns, down * across))

@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from gpu_vectorize._internal import (
     Shape,
     ShapeError,
     Tensor,
     attention,
     functions,
+    grouped_matmul,
     host,
     ir,
     matmul,
     ops,
+    statistics,
 )
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import Unsupported
@@ -73,6 +77,46 @@ def _addmm(
     return ops.cast(
         ops.map(lambda a, n, p: functions.op("fma", a.cast(n.type), n, p), *operands), x.type
     )
+
+
+@lowers("addbmm", **OPTIONS)
+def _addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
+    """The batch is more of K."""
+    batch, rows, depth = batch1.shape
+    left = ops.reshape(batch1.transpose(0, 1), (rows, batch * depth))
+    return _addmm(x, beta, alpha, left, ops.reshape(batch2, (batch * depth, batch2.shape[2])))
+
+
+@lowers("bilinear", **OPTIONS)
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    features, first, second = weight.shape
+    partial = _linear(input2, ops.reshape(weight, (features * first, second)), None)
+    partial = ops.widened(partial).split_axis(input2.ndim - 1, features, first)
+    terms = ops.multiply(partial, ops.widened(input1).unsqueeze(-2))
+    return biased(
+        statistics.reduce("add", terms, [input1.ndim]).squeeze(input1.ndim), bias, input1.type
+    )
+
+
+@lowers("_grouped_mm transformers::grouped_mm_fallback", **OPTIONS)
+def _grouped_mm(
+    x: Tensor,
+    offs: Tensor | None,
+    mat2: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The experts of a mixture, on tokens that are sorted by expert."""
+    experts = mat2 or weight
+    assert experts is not None
+    require_kernels(x, experts)
+    is_usual = offs and (x.ndim, experts.ndim) == (2, 3) and not (bias or out_dtype)
+    if not (offs and is_usual) or x.type == ir.f16 or experts.strides[1] != 1:
+        raise Unsupported(LIBRARY_IS_BEST)
+    if mat2 and experts.shape[2] * x.type.itemsize % 16:
+        raise Unsupported("torch pads the rows of its result")
+    return ops.cast(grouped_matmul(x, experts, offs), x.type)
 
 
 @lowers("linear", **OPTIONS)

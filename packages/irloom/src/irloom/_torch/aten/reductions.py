@@ -156,3 +156,24 @@ def _cumulative(name: str, opcode: str) -> None:
 
 _cumulative("cumsum", "add")
 _cumulative("cumprod", "mul")
+
+
+def _running_extreme(name: str, opcode: str) -> None:
+    @lowers(name)
+    def lower(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """Of equal elements, and of NaNs, the last counts."""
+        axis, wide = x.axis(dim), widened(x)
+        (best,) = ops.scan(ir.combiner(opcode, wide.type), [wide], axis)
+        numbers = ops.index_along(axis, x.shape) if x.shape else ops.full((), 0, ir.i64)
+        places = ops.map(lambda a, b, at: (a.eq(b) | a.ne(a)).select(at, 0), wide, best, numbers)
+        return ops.cast(best, x.type), ops.scan(ir.combiner("maximum", ir.i64), [places], axis)[0]
+
+
+_running_extreme("cummax", "maximum")
+_running_extreme("cummin", "minimum")
+
+
+@lowers("_cdist_forward")
+def _cdist(x1: Tensor, x2: Tensor, p: float) -> Tensor:
+    differences = ops.map(lambda a, b: a - b, x1.unsqueeze(-2), x2.unsqueeze(-3))
+    return _vector_norm(differences, p, -1, False, None)

@@ -68,8 +68,14 @@ def _is_one_update(supports: Mapping[fx.Node, Support]) -> bool:
 
 
 def _levels(graph: fx.Graph) -> dict[fx.Node, int]:
-    """A region holds its inputs until it ends. To free them early, a matmul begins a level."""
-    counts = accumulate(map(is_library_call, graph.nodes))
+    """A region holds its inputs until it ends. To free them early, a layer's matmul begins a level.
+
+    A `bmm` does not, since the copies that give it its batch are better made by its own region.
+    """
+    begins = (
+        is_library_call(x) and x.target is not torch.ops.aten.bmm.default for x in graph.nodes
+    )
+    counts = accumulate(begins)
     return dict(zip(graph.nodes, map(int, counts), strict=True))
 
 

@@ -72,6 +72,21 @@ class BlockedLaunch(NamedTuple):
     row_stride: Size | None
 
 
+class GroupedLaunch(NamedTuple):
+    """A matmul whose factors are the rows, a matrix of this `type` for each group, and the ends.
+
+    Strides are in bytes, and both operands are contiguous along K.
+    """
+
+    parameter: int
+    type: Type
+    groups: Size
+    depth: Size
+    row_stride: Size
+    group_stride: Size
+    column_stride: Size
+
+
 class AttentionLaunch(NamedTuple):
     """Two matmuls around a kernel with rows, whose one result never leaves the cache.
 

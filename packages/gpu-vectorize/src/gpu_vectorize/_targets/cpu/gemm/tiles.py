@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES
-from gpu_vectorize._targets.cpu.gemm import blocked, cached, depthwise
+from gpu_vectorize._targets.cpu.gemm import blocked, cached, depthwise, grouped
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS, WORD_BYTES
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
 from gpu_vectorize._targets.cpu.gemm.operations import (
@@ -26,6 +26,7 @@ from gpu_vectorize._targets.cpu.gemm.operations import (
     DecodingLaunch,
     DepthwiseLaunch,
     GemmLaunch,
+    GroupedLaunch,
 )
 from gpu_vectorize._targets.cpu.native.grid import (
     TilePlan,
@@ -60,6 +61,7 @@ _FEWEST_TILES, _WIDEST_STREAM = 16, 1024
 _SCORES_PER_TILE = 1 << 15
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 400, 96
 _BLOCKED_SIDE = 192
+_GROUPED_PANEL = 16 * grouped.COLUMNS
 
 
 class _Buffer(NamedTuple):
@@ -161,6 +163,22 @@ def plan_blocked(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     epilogue = _Epilogue(tiling, tiler, across, [launch.parameter], 3, work)
     parameters = epilogue.parameters(multiply, depth, 0)
     return epilogue.plan(_tile_function(_write_gemm, processor), parameters, scratch)
+
+
+def plan_grouped(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
+    """A tile's rows stay in the cache while the weights go by."""
+    launch, (rows, columns) = layout.operation, _axes(layout, 1)
+    assert isinstance(launch, GroupedLaunch)
+    height = _even_parts(rows.size, maximum(_CACHED // launch.depth, 32), grouped.ROWS)
+    share = columns.size // enough_tiles(threads, 0)
+    width = _even_parts(
+        columns.size, minimum(maximum(share, _GROUPED_PANEL), 4 * _GROUPED_PANEL), _GROUPED_PANEL
+    )
+    work = (layout.size + columns.size * _BYTE_COST * WORD_BYTES) * (launch.depth + tiler.cost)
+    tiling = Tiling([], rows, columns, height, width)
+    epilogue = _Epilogue(tiling, tiler, _GROUPED_PANEL, [launch.parameter], 3, work)
+    parameters = epilogue.parameters(*grouped.prepare(launch, tiler.processor), 0)
+    return epilogue.plan(_tile_function(_write_gemm, tiler.processor), parameters, 0)
 
 
 def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:

@@ -5,10 +5,18 @@ from __future__ import annotations
 from gpu_vectorize._targets.cpu.lowering.attention import lower_attention
 from gpu_vectorize._targets.cpu.lowering.convolution import lower_convolution, lower_filter_gradient
 from gpu_vectorize._targets.cpu.lowering.factors import Context
+from gpu_vectorize._targets.cpu.lowering.grouped import lower_grouped
 from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
-from gpu_vectorize._tensor.ir.nodes import Attention, Conv, FilterGradient, MatMul, Node
+from gpu_vectorize._tensor.ir.nodes import (
+    Attention,
+    Conv,
+    FilterGradient,
+    GroupedMatMul,
+    MatMul,
+    Node,
+)
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.passes.hoisting import FrozenNodes
 
@@ -17,11 +25,13 @@ def lower(graph: TensorGraph, processor: Processor, *, speculate: bool) -> Tenso
     context = Context(processor, FrozenNodes().is_frozen, speculate)
 
     def rule(node: Node, translate: Translate) -> Tensor | None:
-        if not isinstance(node, MatMul | Conv | FilterGradient | Attention):
+        if not isinstance(node, MatMul | GroupedMatMul | Conv | FilterGradient | Attention):
             return None
         first, second, *others = map(translate, node.operands)
         if isinstance(node, MatMul):
             return lower_matmul(first, second, context)
+        if isinstance(node, GroupedMatMul):
+            return lower_grouped(first, second, others[0])
         if isinstance(node, Conv):
             return lower_convolution(first, second, node.windows, node.groups, context)
         if isinstance(node, FilterGradient):

@@ -19,7 +19,6 @@ from gpu_vectorize._internal import (
     quantization,
     statistics,
 )
-from onnx_analysis.runtime._import.ops.indexing import gather_along
 from onnx_analysis.runtime._import.ops.pointwise import apply
 from onnx_analysis.runtime._import.ops.products import as_matrices, product, times
 from onnx_analysis.runtime._import.ops.quantization import one_number, zero_of
@@ -53,7 +52,7 @@ def summed(x: Tensor, *others: Tensor | None) -> Tensor:
 def look_up(table: Tensor, indices: Tensor, what: str) -> Tensor:
     """Rows of a table. Unlike those of a Gather, these indices cannot count from the end."""
     failure = ir.Failure(IndexError, f"{what} is out of range")
-    return gather_along(table, 0, indexing.checked(indices, table.shape[0], failure))
+    return indexing.gather_along(table, 0, indexing.checked(indices, table.shape[0], failure))
 
 
 @lowers("com.microsoft.Gelu com.microsoft.BiasGelu")

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_vectorize._internal import ShapeError, Size, Tensor, indexing, ir, op, ops, replaced, sizes
 from onnx_analysis.runtime._import.ops.table import lowers, require_alike
-from onnx_analysis.runtime._import.values import Array, Term, Unsupported, constant
+from onnx_analysis.runtime._import.values import Array, Term, Unsupported
 
 _COMBINATIONS = {"none": None, "add": "add", "mul": "mul", "min": "minimum", "max": "maximum"}
 
@@ -19,28 +19,6 @@ def _checked(indices: Tensor, size: Size, source: Term, *, wraps: bool = True) -
     if not (size or indices.size):
         return ops.cast(indices, ir.i64)
     return indexing.checked(indices, size, failure, wraps=wraps)
-
-
-def take(x: Tensor, axis: int, indices: Array) -> Tensor:
-    """NumPy's `take` for known indices that are in range. Regular ones give a view."""
-    flat, shape = indices.ravel(), replaced(x.shape, axis, *indices.shape)
-    if not flat.size:
-        return ops.full(shape, 0, x.type)
-    repeats = int(np.argmax(flat != flat[0])) or flat.size
-    count, first = flat.size // repeats, int(flat[0])
-    step = int(flat[repeats]) - first if count > 1 else 1
-    if np.array_equal(flat, np.repeat(first + step * np.arange(count), repeats)):
-        picked = x.slice(axis, first, None, step).slice(axis, 0, count).unsqueeze(axis + 1)
-        return ops.reshape(picked.expand(replaced(picked.shape, axis + 1, repeats)), shape)
-    return gather_along(x, axis, constant(indices.astype(np.int64)))
-
-
-def gather_along(x: Tensor, axis: int, indices: Tensor) -> Tensor:
-    spread = x
-    for _ in range(indices.ndim):
-        spread = spread.unsqueeze(axis + 1)
-    places = ops.reshape(indices, (*[1] * (axis + 1), *indices.shape, *[1] * (x.ndim - axis - 1)))
-    return indexing.gather(spread, {axis: places}).squeeze(axis)
 
 
 def _in_range(indices: Array, size: int) -> Array:
@@ -56,8 +34,8 @@ def gather(x: Tensor, indices: Term, *, axis: int = 0) -> Tensor:
     if known is not None and known.size == 1:
         return ops.reshape(x.select(axis, known.item()), replaced(x.shape, axis, *known.shape))
     if known is None or known.dtype == object or not sizes.is_static(size):
-        return gather_along(x, axis, _checked(indices.tensor, size, indices))
-    return take(x, axis, _in_range(known, size))
+        return indexing.gather_along(x, axis, _checked(indices.tensor, size, indices))
+    return indexing.take(x, axis, _in_range(known, size))
 
 
 @lowers("GatherElements")

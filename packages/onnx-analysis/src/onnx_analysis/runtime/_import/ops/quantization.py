@@ -10,6 +10,7 @@ from gpu_vectorize._internal import (
     Ints,
     ShapeError,
     Tensor,
+    indexing,
     ir,
     ops,
     quantization,
@@ -18,7 +19,6 @@ from gpu_vectorize._internal import (
     statistics,
 )
 from onnx_analysis.runtime._import.ops import movement, windows
-from onnx_analysis.runtime._import.ops.indexing import gather_along
 from onnx_analysis.runtime._import.ops.table import RULES, axes_of, lowers, with_keywords_of
 from onnx_analysis.runtime._import.values import SUB_BYTE, SubByte, Term, Unsupported, element_type
 from onnx_analysis.runtime._model import types
@@ -173,7 +173,9 @@ def _gather_blocks(
         lambda ok, i, n: ok.select((i < 0).select(i + n, i), 0), is_inside, places, size
     )
     is_inside = ops.reshape(is_inside, (*indices.shape, *[1] * (q.ndim - axis - 1)))
-    rows = ops.map(lambda ok, x: ok.select(x, 0), is_inside, gather_along(table, axis, places))
+    rows = ops.map(
+        lambda ok, x: ok.select(x, 0), is_inside, indexing.gather_along(table, axis, places)
+    )
     return ops.cast(rows, scales.type)
 
 

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import get_args
 
 from gpu_vectorize._internal import (
-    Interpreter,
     Ints,
     Shape,
     Tensor,
     Value,
     ir,
-    normalization,
     op,
     ops,
-    replaced,
+    resampling,
     sampling,
-    statistics,
 )
 from gpu_vectorize._internal import sizes as symbolic
 from onnx_analysis import _geometry
-from onnx_analysis.runtime._import.ops.indexing import gather_along, take
 from onnx_analysis.runtime._import.ops.table import Floats, axes_of, lowers
 from onnx_analysis.runtime._import.values import Unsupported
 
-_MOST_UNROLLED_TAPS = 4
 _SAMPLINGS = {name: name for name in get_args(sampling.Mode)}
 _PADDINGS = {name: name for name in get_args(sampling.Padding)}
 _TIE = 1e-6  # ONNX Runtime counts a place this near to a half as one
@@ -99,10 +93,7 @@ def _resize(
             and region == (0, 1)
             and (times == 1 or (mode == "nearest" and (transformation, nearest_mode) in _REPEATING))
         ):
-            copies = result.unsqueeze(axis + 1).expand(
-                replaced(result.shape, axis, length, times or 0)
-            )
-            result = ops.reshape(copies, replaced(result.shape, axis, size))
+            result = resampling.repeated(result, axis, times or 0)
             continue
         old, new = (ops.scalar(n, ir.f32) for n in (length, size))
         scale = (
@@ -113,15 +104,17 @@ def _resize(
         numbers = ops.cast(ops.iota(size), ir.f32), scale, old, new
         places = ops.map(_source_place, *numbers, transformation, size == 1, *region)
         if mode == "nearest":
-            result = _sampled(result, axis, ops.map(_ROUNDINGS[nearest_mode], places))
+            result = resampling.sampled(result, axis, ops.map(_ROUNDINGS[nearest_mode], places))
         else:
             shrinks = antialias and (size < length if factor is None else factor < 1)
             stretch = float(factor or int(size) / int(length)) if shrinks else 1.0
-            taps, weights = _samples(places, old, mode, stretch, cubic_coeff_a, exclude_outside)
-            result = _weighted(result, axis, taps, ops.cast(weights, result.type))
+            taps, weights = resampling.kernel_taps(
+                places, old, mode, stretch, cubic_coeff_a, bool(exclude_outside)
+            )
+            result = resampling.weighted(result, axis, taps, ops.cast(weights, result.type))
         if crops:
             is_inside = ops.map(lambda at, n: (at >= 0) & (at <= n - 1), places, old)
-            inside.append(_along(is_inside, axis, x.ndim))
+            inside.append(resampling.along(is_inside, axis, x.ndim))
     for each in inside:
         result = ops.map(Value.select, each, result, ops.scalar(extrapolation_value, result.type))
     return ops.cast(result, x.type)
@@ -157,55 +150,3 @@ def _source_place(
         case "tf_crop_and_resize":
             return start * last + at * (end - start) * last / (size - 1)
     raise ValueError(f"{mode!r} is no coordinate transformation")
-
-
-def _samples(
-    places: Tensor, length: Tensor, mode: str, stretch: float, a: float, excludes_outside: int
-) -> tuple[Tensor, Tensor]:
-    """The old elements around each place, and their weights, with a row for each tap.
-
-    A `stretch` under 1 adds some.
-    """
-    reach = math.ceil({"linear": 1, "cubic": 2}[mode] / stretch)
-    offsets = ops.cast(ops.iota(2 * reach), ir.f64).unsqueeze(1)
-    wide = ops.cast(places, ir.f64)
-    taps = ops.map(lambda at, n, first: op("floor", at) + n + first, wide, offsets, 1 - reach)
-    weights = ops.map(_weight, taps, wide, ops.scalar(stretch, ir.f64), mode, a)
-    if excludes_outside:
-        weights = ops.map(
-            lambda w, at, n: ((at >= 0) & (at < n.cast(ir.f64))).select(w, 0), weights, taps, length
-        )
-    totals = statistics.reduce("add", weights, [0])
-    return taps, ops.map(lambda w, total: w / total.eq(0).select(1, total), weights, totals)
-
-
-def _weight(tap: Value, place: Value, stretch: Value, mode: str, a: float) -> Value:
-    d = abs(tap - place) * stretch
-    return op("maximum", 1 - d, 0) if mode == "linear" else sampling.cubic_weight(d, a)
-
-
-def _sampled(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """The elements at some whole places along an axis, or at its nearest end."""
-    last = ops.scalar(x.shape[axis] - 1, ir.i64)
-    indices = ops.map(
-        lambda at, n: op("maximum", op("minimum", at.cast(ir.i64), n), 0), places, last
-    )
-    known = Interpreter().evaluate(indices) if symbolic.is_static(x.shape[axis]) else None
-    return gather_along(x, axis, indices) if known is None else take(x, axis, known)
-
-
-def _weighted(x: Tensor, axis: int, taps: Tensor, weights: Tensor) -> Tensor:
-    if taps.shape[0] > _MOST_UNROLLED_TAPS:
-        terms = ops.multiply(_sampled(x, axis, taps), _along(weights, axis, x.ndim + 1))
-        return statistics.reduce("add", terms, [axis]).squeeze(axis)
-    total = None
-    for n in range(taps.shape[0]):
-        factor = _along(weights.select(0, n), axis, x.ndim)
-        total = normalization.affine(_sampled(x, axis, taps.select(0, n)), factor, total)
-    assert total is not None
-    return total
-
-
-def _along(table: Tensor, axis: int, ndim: int) -> Tensor:
-    """A table shaped to broadcast from `axis` on."""
-    return ops.reshape(table, (*table.shape, *[1] * (ndim - axis - table.ndim)))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from gpu_vectorize._internal import ShapeError, Size, Tensor, ir, ops, selection
-from onnx_analysis.runtime._import.ops.indexing import gather_along
+from gpu_vectorize._internal import ShapeError, Size, Tensor, indexing, ir, ops, selection
 from onnx_analysis.runtime._import.ops.table import Run, axes_of, lowers
 
 
@@ -35,4 +34,4 @@ def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None, run: Run
         x, axis = ops.reshape(x, (x.size,)), 0
     (axis,) = axes_of(x, [axis])
     positions = _true_positions(condition.slice(0, 0, x.shape[axis]), run)
-    return gather_along(x, axis, positions) if positions.size else x.slice(axis, 0, 0)
+    return indexing.gather_along(x, axis, positions) if positions.size else x.slice(axis, 0, 0)
