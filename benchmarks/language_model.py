@@ -1,8 +1,7 @@
-"""SmolLM2 under `irloom.fuse(quantize=...)`, against llama.cpp: its error, size and speed."""
+"""SmolLM2 under `irloom.fuse(quantize=...)`, against llama.cpp: its error and its size."""
 
 from __future__ import annotations
 
-import functools
 import math
 import tempfile
 from pathlib import Path
@@ -17,7 +16,6 @@ import model_zoo
 import traffic
 
 PASSAGES, LENGTH = 8, 512
-PROMPT, NEW_TOKENS = 200, 32
 FORMATS = {"F32": None, "Q8_0": "int8", "Q4_0": "int4"}
 
 
@@ -41,54 +39,22 @@ def quality(logits_of, model, texts):
     return f"{math.exp(sum(losses) / len(texts)):.3f}", f"{divergence:.4f}"
 
 
-def greedy(llama, prompt, count):
-    logits = llama.logits(prompt.tolist())
-    for n in range(count - 1):
-        logits = llama.logits([int(logits.argmax())], len(prompt) + n)
-
-
-def generate(fused, prompt, count):
-    mask = torch.ones_like(prompt[None])
-    limits = {"min_new_tokens": count, "max_new_tokens": count}
-    fused.generate(prompt[None], attention_mask=mask, do_sample=False, **limits)
-
-
 def stored_bytes(x):
     return x.codes.nbytes + x.scales.nbytes if hasattr(x, "codes") else x.nbytes
 
 
-def race(kind):
+def measure(kind):
     torch.set_grad_enabled(False)
     model, texts = model_zoo.pretrained(model_zoo.SMOLLM2, "AutoModelForCausalLM"), passages()
-    fused = irloom.fuse(model, (texts[:1],), freeze=True, quantize=FORMATS[kind])
+    fused = irloom.fuse(model, (texts[:1],), quantize=FORMATS[kind])
     with tempfile.TemporaryDirectory() as folder:
         llama_files.write_float32(model, path := Path(folder, "F32"))
         if FORMATS[kind]:
             llama_files.quantise(path, path := Path(folder, kind), kind)
         llama, size = llama_files.Model(path, torch.get_num_threads(), LENGTH), path.stat().st_size
 
-    runs = {
-        "llama.cpp": functools.partial(greedy, llama),
-        "irloom": functools.partial(generate, fused),
-    }
-    for run in runs.values():
-        run(texts[1, :20], 4)
-    calls = {
-        (name, count): functools.partial(run, texts[0, :PROMPT], count)
-        for name, run in runs.items()
-        for count in (1, 1 + NEW_TOKENS)
-    }
-    seconds = harness.race(calls, rounds=3, samples=1, pause=0.1)
-
     def row(name, label, nbytes, logits_of):
-        first, whole = seconds[name, 1], seconds[name, 1 + NEW_TOKENS]
-        speeds = f"{PROMPT / first:.0f}", f"{NEW_TOKENS / (whole - first):.0f}"
-        return [
-            f"{name}, {label}",
-            f"{nbytes / 1e6:.0f} MB",
-            *quality(logits_of, model, texts),
-            *speeds,
-        ]
+        return [f"{name}, {label}", f"{nbytes / 1e6:.0f} MB", *quality(logits_of, model, texts)]
 
     return [
         row("llama.cpp", kind, size, lambda x: torch.tensor(llama.logits(x.tolist(), of_all=True))),
@@ -105,8 +71,10 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("only", nargs="*", help=f"run only these of {', '.join(FORMATS)}")
     arguments = parser.parse_args()
-    rows = [x for kind in arguments.only or FORMATS for x in harness.in_fresh_process(race, kind)]
-    header = ["", "weights", "perplexity", "KL divergence", "prompt, tokens/s", "new tokens/s"]
+    rows = [
+        x for kind in arguments.only or FORMATS for x in harness.in_fresh_process(measure, kind)
+    ]
+    header = ["", "weights", "perplexity", "KL divergence"]
     harness.publish("language-model", harness.table(header, rows), write=arguments.write)
 
 

@@ -88,6 +88,12 @@ def test_a_long_text_outgrows_its_room(llama):
     assert len(places - {None}) == 3
 
 
+def test_the_room_holds_nothing_that_a_saved_cache_would_leak(llama):
+    keys = started(llama[1]).layers[0].keys
+    memory = torch.empty(0).set_(keys.untyped_storage())
+    assert len(memory) > keys.numel() == memory.count_nonzero()
+
+
 def kept_tensors(run, cache):
     kept = contents(cache)
     steps(run, cache, 1)

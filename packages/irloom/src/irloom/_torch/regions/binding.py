@@ -151,7 +151,7 @@ def _is_stretch(part: Tensor, whole: Tensor, axis: int) -> bool:
 
 def _grown(alias: Alias, growth: Growth, past: int) -> Grown:
     shape, steps = alias.layout.shape, growth.strides
-    return Grown(past, shape, steps, strides.extent(shape, steps), math.prod(growth.roomy))
+    return Grown(past, shape, steps, strides.extent(shape, steps), growth.roomy, growth.axis)
 
 
 def _owner(storage: Storage, returned: Sequence[Alias]) -> Alias:

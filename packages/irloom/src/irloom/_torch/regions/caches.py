@@ -48,24 +48,26 @@ def _is_size(node: fx.Node) -> bool:
 
 
 class Grown(NamedTuple):
-    """A result that begins with the argument `past`. It spans `extent` of `capacity` elements."""
+    """A result that begins with the argument `past`. It spans `extent` elements of `roomy`."""
 
     past: int
     shape: Shape
     strides: Shape
     extent: Size
-    capacity: Size
+    roomy: Shape
+    axis: int
 
     def allocate(self, past: torch.Tensor) -> torch.Tensor:
         """The result, with the past in its place."""
-        _, shape, strides, extent, capacity = self
+        _, shape, strides, extent, roomy, axis = self
         if past.stride() == strides and past.is_inference() == torch.is_inference_mode_enabled():
             storage = past.untyped_storage()
             has_room = (past.storage_offset() + extent) * past.itemsize <= storage.nbytes()
             if has_room and is_only_user(storage):
                 return reinterpret(past, shape, strides, 0)
-        memory = empty_strided_cpu((capacity,), (1,), past.dtype)
-        reinterpret(memory, past.shape, strides, 0).copy_(past)
+        memory, length = empty_strided_cpu(roomy, strides, past.dtype), past.shape[axis]
+        memory.narrow(axis, 0, length).copy_(past)
+        memory.narrow(axis, length, roomy[axis] - length).zero_()  # `torch.save` writes it all
         return reinterpret(memory, shape, strides, 0)
 
 

@@ -61,7 +61,7 @@ class Grown(NamedTuple):
             if past.memory.shape == self.roomy and (memory := past.take_room()) is not None:
                 return Roomy(memory, self.shape)
             past = past.elements()
-        memory = np.empty(self.roomy, past.dtype)
+        memory = np.zeros(self.roomy, past.dtype)
         memory[tuple(map(slice, past.shape))] = past
         return Roomy(memory, self.shape)
 
