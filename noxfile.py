@@ -176,5 +176,6 @@ def benchmarks(session: nox.Session) -> None:
     every = sorted(
         path.stem for path in Path("benchmarks").glob("*.py") if "__main__" in path.read_text()
     )
+    every.sort(key=lambda name: name == "headlines")  # which draws what the others have measured
     for name in names or every:
         session.run("python", f"benchmarks/{name}.py", *flags)
