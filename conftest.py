@@ -16,6 +16,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--firefox", action="store_true", help="test the report page in Firefox")
     parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
     parser.addoption(
         "--stand-in-gpu", action="store_true", help="run GPU tests on the stand-in for CuPy"

@@ -121,6 +121,15 @@ def drop_in(session: nox.Session) -> None:
 
 
 @nox.session
+def firefox(session: nox.Session) -> None:
+    """Run the report page's tests in the Firefox on PATH, such as Debian's firefox-esr."""
+    # Later releases of Playwright send a command that Firefox 153 ESR does not know.
+    session.install("--quiet", "playwright==1.62.0", "hypothesis", "pytest")
+    tests = "packages/graph-protocol/tests/test_report_page.py"
+    session.run("pytest", "--firefox", tests, *session.posargs)
+
+
+@nox.session
 def numba_cuda(session: nox.Session) -> None:
     """Test libdevice's numba functions on numba-cuda, which replaces numba's own CUDA target."""
     parts = "./packages/graph-protocol", "./packages/libdevice-lowering[cuda13]"

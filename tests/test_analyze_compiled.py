@@ -38,6 +38,11 @@ def assert_accounts_for_everything(report):
     assert sum(step["macs"] * step["launches"] for step in steps) == report["macs"]
     assert report["compilation"]["seconds"] > 0
     assert sum(step["seconds"] for step in steps) == pytest.approx(report["scopes"][0]["seconds"])
+    assert (
+        min(report["compilation"]["reference_seconds"], report["scopes"][0]["reference_seconds"])
+        > 0
+    )
+    assert all(step["reference_seconds"] > 0 for step in steps if step["macs"])
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +96,23 @@ def test_a_program_is_profiled_at_a_new_shape(analyze, saved):
     assert min(layers["first"], layers["second"]) > 0
 
 
+def test_a_product_keeps_its_macs_when_a_later_one_adds_its_bias(analyze, tmp_path):
+    class PreNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project, self.norm = nn.Linear(64, 64), nn.LayerNorm(64)
+            self.mlp = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+
+        def forward(self, x):
+            x = x + self.project(x)
+            return x + self.mlp(self.norm(x))
+
+    program = torch.export.export(PreNorm(), (torch.ones(32, 64),))
+    torch.export.save(program, path := tmp_path / "a.pt2")
+    macs = [kernel["macs"] for kernel in kernels(analyze(path)) if kernel["macs"]]
+    assert macs == [32 * 64 * 64, 32 * 64 * 256, 32 * 64 * 256]
+
+
 def test_a_profile_follows_a_program_into_its_branch(analyze, tmp_path):
     class Branch(nn.Module):
         def forward(self, x):
@@ -103,6 +125,9 @@ def test_a_profile_follows_a_program_into_its_branch(analyze, tmp_path):
     ran = {tuple(ops(report, kernel)): kernel["nbytes"] for kernel in kernels(report)}
     assert ran["exp", "mul"] == 2 * 64 * 4
     assert ("sin", "add") not in ran
+    (owner,) = {scope["owner"] for scope in report["scopes"]} - {None}
+    branches = [scope["seconds"] for scope in report["scopes"] if scope["owner"] == owner]
+    assert report["nodes"][owner]["seconds"] == pytest.approx(sum(branches)) and sum(branches) > 0
 
 
 @pytest.fixture

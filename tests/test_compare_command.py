@@ -139,9 +139,65 @@ def test_programs_against_each_other_and_against_their_export(compare):
     assert compare("old.pt2", "old.onnx")[0] == 0
     status, record = compare("old.onnx", "new.pt2")
     assert (status, [output["matches"] for output in record["outputs"]]) == (1, [False, True])
+    assert record["first_divergence"]["node"].endswith(" in second")
     status, record = compare("old.pt2", "new.pt2")
     assert (status, record["first_divergence"]["node"]) == (1, "linear.default in second")
     assert "for ONNX models" in compare("old.pt2", "new.pt2", "--shape", "x=3,4")[1]
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(4))
+        self.layers = nn.ModuleList(blocks)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)
+        return x
+
+
+class Adapted(nn.Module):
+    """It changes nothing but the numbers of the nodes after it."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.delta = base, nn.Parameter(torch.zeros(8, 8))
+
+    def forward(self, x):
+        return self.base(x) + nn.functional.linear(x, self.delta)
+
+
+def test_the_layer_that_differs_is_named_when_node_names_shift(compare):
+    pytest.importorskip("onnxscript")
+    torch.manual_seed(0)
+    model, inputs = Residual().eval(), (torch.randn(4, 8),)
+    program = torch.export.export(model, inputs)
+    torch.export.save(program, "old.pt2")
+    torch.onnx.export(program, f="old.onnx", verbose=False)
+    model.layers[0][0], model.layers[2][1].eps = Adapted(model.layers[0][0]), 0.1
+    torch.export.save(torch.export.export(nn.Sequential(model), inputs), "new.pt2")
+
+    for paths in ("old.pt2", "new.pt2"), ("new.pt2", "old.onnx"), ("old.onnx", "new.pt2"):
+        status, record = compare(*paths)
+        assert status == 1 and record["first_divergence"]["node"].endswith("layers.2.1")
+    assert compare("old.pt2", "old.onnx")[1]["first_divergence"] is None
+
+
+def test_tensors_are_paired_by_structure_and_not_by_their_numbers(compare):
+    text = "g (float[4,4] x) => (float[4,4] y) {{ {} }}"
+    first = "v0 = Sin(x)  v1 = Exp(v0)  v2 = Mul(v1, x)  v3 = Tanh(v2)  y = Add(v3, x)"
+    second = """v0 = Neg(x)  v1 = Neg(v0)  v2 = Sin(v1)  v3 = Exp(v2)  v4 = Mul(v3, x)
+        v5 = Erf(v4)  y = Add(v5, x)"""
+    found = compare(text.format(first), text.format(second))[1]["first_divergence"]
+    assert (found["name"], found["partner"]) == ("v3", "v5")
+
+
+def test_a_difference_that_is_gone_further_on_is_not_blamed(compare):
+    text = """g (float[4,4] x) => (float[4,4] y) <float k = {{{}}}, float m = {{{}}}> {{
+        a = Mul(x, k)  b = Div(a, k)  c = Add(b, m)  y = Sin(c) }}"""
+    record = compare(text.format(2, 1), text.format(4, 2))[1]
+    assert (diverging(record)[0], record["first_divergence"]["name"]) == ("a", "c")
 
 
 @pytest.mark.parametrize(

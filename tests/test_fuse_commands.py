@@ -135,7 +135,7 @@ def test_a_wrong_onnx_kernel_is_a_mismatch(embedding, capsys, monkeypatch):
     [
         ({}, "'ids' has the open shape [n]; give --shape"),
         ({"ids": np.array([3])}, "an index in 'ids' is out of range"),
-        ({"ids": np.array([1.0])}, "'ids' must be int64"),
+        ({"ids": np.array([1.5])}, "'ids' takes int64"),
         ({"idz": np.array([1])}, "did you mean 'ids'"),
         ({"ids": np.array([None])}, "not an .npz file of plain arrays"),
         (b"hello", "not an .npz file"),

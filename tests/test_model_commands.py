@@ -207,7 +207,7 @@ def test_a_bad_file_is_refused_in_one_line(irloom, contents, command, suffix, ki
         ("analyze model.pt2 --shape x=1,2", "exported with the fixed size 5"),
         ("analyze model.pt2 --value x=1", "--value is for ONNX"),
         ("analyze model.onnx --profile", "give --shape or --inputs"),
-        ("analyze model.onnx --inputs x.npz", "needs --profile"),
+        ("analyze model.onnx --inputs x.npz", "x.npz: No such file"),
         ("check model.pt2 --fix", "--fix is for ONNX"),
         ("check model.pt2 -o out.pt2", "--output is for ONNX"),
         ("check model.onnx -o out.onnx", "needs --fix"),

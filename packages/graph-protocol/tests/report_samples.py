@@ -13,7 +13,7 @@ from graph_protocol import (
     ScopeRow,
     TensorRow,
 )
-from graph_protocol._report.compilation import Launch, compiled
+from graph_protocol._report.compilation import Launch, Reference, compiled
 
 AWKWARD_NAMES = [
     "</script><script>document.title = 'ran'</script>",
@@ -248,4 +248,6 @@ def profiled():
         Launch(row("Sort", (sort,), 4e-4, runner="torch"), [sort]),
     ]
     report = dataclasses.replace(report, nodes=nodes, inputs=(x,), outputs=(results[-1],))
-    return compiled(report, [[dense, view, act]], {sort: "no kernel"}, launches, seconds=2.4e-3)
+    reference = Reference("eager", 1.6e-3, {dense: 1e-3, act: 2e-4, sort: 4e-4})
+    placement = [[dense, view, act]], {sort: "no kernel"}
+    return compiled(report, *placement, launches, seconds=2.4e-3, reference=reference)

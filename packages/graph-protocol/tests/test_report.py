@@ -181,6 +181,8 @@ def test_a_profile_gives_views_macs_and_times_their_places():
     assert [scope.seconds for scope in report.scopes] == pytest.approx([2.5e-3, 2.1e-3])
     lines = [" ".join(line.split()) for line in str(report).splitlines()]
     assert "Time 2.40 ms for a call; 2.50 ms a step at a time" in lines
-    assert "layer/dense MatMul_Relu 1.05 M 2.00 KiB 2.00 ms 80.0%" in lines
+    assert "layer/dense MatMul_Relu 1.05 M 2.00 KiB 2.00 ms 80.0% 1.20 ms" in lines
+    assert "Eager 1.60 ms for a call; 0.67x irloom's time" in lines
+    assert "layer/dense 2.10 ms 1.20 ms 900.0 us" in lines
     assert "Sort 1 no kernel" in lines
     assert "compiled region 0\\n2.10 ms" in report.to_dot()

@@ -1,6 +1,7 @@
 """The report page, in a real browser."""
 
 import dataclasses
+import importlib
 import random
 import shutil
 
@@ -19,6 +20,8 @@ from report_samples import (
     whole,
 )
 
+CHROMIUM = ["chromium", "chromium-browser", "google-chrome"]
+FIREFOX = ["firefox-esr", "firefox"]
 # Without these, Chromium calls home.
 QUIET = [
     "--disable-background-networking",
@@ -32,6 +35,7 @@ QUIET = [
 DESKTOP = {"width": 1280, "height": 960}
 PHONE = {"width": 390, "height": 800}
 
+OPEN_ALL = "() => { scopeBoxes.forEach((scope) => (scope.open = true)); drawGraph(); }"
 # Samples every edge, and lists the closed boxes that one runs through.
 CROSSED_BOXES = """() => picture.edges.flatMap(({element}) => {
   const length = element.getTotalLength();
@@ -46,15 +50,23 @@ OVERLAPS = """() => picture.boxes.filter((a) => a.parent.children.some((b) => a 
 
 
 @pytest.fixture(scope="module")
-def tab():
-    playwright = pytest.importorskip("playwright.sync_api")
-    found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
-    executable = next(found, None)
+def tab(pytestconfig):
+    """In Chromium, or with `--firefox` in the system's Firefox, through WebDriver BiDi."""
+    is_firefox = pytestconfig.getoption("--firefox")
+    load = importlib.import_module if is_firefox else pytest.importorskip
+    playwright = load("playwright.sync_api")
+    executable = next(filter(None, map(shutil.which, FIREFOX if is_firefox else CHROMIUM)), None)
     if executable is None:
+        if is_firefox:
+            pytest.fail("--firefox needs Firefox on PATH")
         pytest.skip("needs Chromium or Chrome on PATH")
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=executable, args=QUIET)
-        yield browser.new_page(viewport=DESKTOP, offline=True, has_touch=True)
+        if is_firefox:
+            browser = driver.firefox.launch(channel="moz-firefox", executable_path=executable)
+            yield browser.new_page(viewport=DESKTOP)
+        else:
+            browser = driver.chromium.launch(executable_path=executable, args=QUIET)
+            yield browser.new_page(viewport=DESKTOP, offline=True, has_touch=True)
         browser.close()
 
 
@@ -169,6 +181,7 @@ def test_scopes_open_and_close(show):
 def test_every_edge_is_drawn_and_avoids_the_boxes(show):
     report = transformer(layers=2)
     page = show(report.to_html())
+    page.evaluate(OPEN_ALL)
     assert page.locator(".box.node").count() == len(report.nodes)
     assert page.locator(".edge:not(.result)").count() == len(report.edges)
     assert page.evaluate(CROSSED_BOXES) == []
@@ -247,7 +260,7 @@ def test_modules_that_interleave(show, seed):
         sources = chance.sample(range(index), min(index, chance.randrange(3)))
         builder.node("Add", *sources, scope=chance.randrange(8))
     page = show(builder.report().to_html())
-    page.evaluate("() => { scopeBoxes.forEach((scope) => (scope.open = true)); drawGraph(); }")
+    page.evaluate(OPEN_ALL)
     assert page.locator(".box.node").count() == 50
     assert page.locator(".edge").count() == len(builder.edges)
     assert page.evaluate(OVERLAPS) == []
@@ -425,12 +438,12 @@ def test_a_selection_has_an_address_and_back_returns_to_it(show):
     page.get_by_role("button", name="main/choose/else_branch/result").click()
     page.reload()
     assert "Identity" in page.locator("#details:visible").inner_text()
-    page.go_back()
+    page.evaluate("history.back()")
     title.filter(has_text="Mul_42").wait_for()
     assert selection_is_in_view(page)
-    page.go_back()
+    page.evaluate("history.back()")
     title.wait_for(state="detached")
-    page.go_forward()
+    page.evaluate("history.forward()")
     title.filter(has_text="Mul_42").wait_for()
     page.goto(first.replace("Mul_42", "missing"))
     title.wait_for(state="detached")
@@ -457,10 +470,12 @@ def test_the_graph_works_by_keyboard(show):
     before = box(page, "choose").bounding_box()
     assert press("Shift+ArrowLeft") == "choose"
     assert box(page, "choose").bounding_box()["x"] == pytest.approx(before["x"] + 80)
-    assert press("/") == "Find a node, operator or tensor"
+    assert press("/") == "Find a node, module, tensor or kernel"
 
 
-def test_the_graph_works_by_touch(show):
+def test_the_graph_works_by_touch(show, pytestconfig):
+    if pytestconfig.getoption("--firefox"):
+        pytest.skip("only Chromium's own protocol has fingers")
     page = show(transformer().to_html(), PHONE)
     page.tap("#collapse")
     box(page, "blocks.0").locator(".toggle").tap()
@@ -487,18 +502,26 @@ def test_the_graph_works_by_touch(show):
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
 def test_a_profile_shows_each_kernel_and_leads_to_its_nodes(show, viewport):
     page = show(profiled().to_html(), viewport)
-    assert page.locator(".figure").all_inner_texts()[-2:] == ["1", "2.40 ms"]
+    assert page.locator(".figure").all_inner_texts()[-3:] == ["1", "2.40 ms", "1.60 ms"]
     assert rows(page, "#costs") == [
-        "K1 MatMul_Relu layer/dense 1.05 M 2.00 KiB 2.00 ms",
-        "Sort torch sort 0 2.00 KiB 400.0 µs",
-        "K0 pack layer/dense 0 2.00 KiB 100.0 µs",
+        "K1 MatMul_Relu layer/dense 1.05 M 2.00 KiB 2.00 ms 1.20 ms",
+        "Sort torch sort 0 2.00 KiB 400.0 µs 400.0 µs",
+        "K0 pack layer/dense 0 2.00 KiB 100.0 µs \N{EN DASH}",
     ]
+    assert page.locator("#costs .slower").all_inner_texts() == ["1.20 ms"]
     page.get_by_role("button", name="K1 MatMul_Relu").click()
     assert page.locator(".box.related > title").all_text_contents() == ["dense", "view", "act"]
+    assert page.url.endswith("#kernel=K1+MatMul_Relu")
+    assert items(page, "Nodes")[0] == "layer/dense MatMul · 1.05 M MACs · 2.10 ms"
+    page.locator("#details").get_by_role("button", name="F0").click()
     assert [item.split()[0] for item in items(page, "Kernels")] == ["K0", "K1"]
+    find(page, "dense")
+    assert [item.split()[0] for item in items(page, "Kernels")] == ["K0", "K1"]
+    find(page, "k0")
+    assert page.inner_text("#details h3") == "K0 pack"
     page.get_by_role("tab", name="Scopes").click()
-    assert rows(page, "#costs")[1].endswith("2.10 ms")
-    assert page.evaluate("document.documentElement.scrollWidth") == viewport["width"]
+    assert rows(page, "#costs")[1].endswith("2.10 ms 1.20 ms")
+    assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
     find(page, "sort")
     assert "no kernel" in page.inner_text("#details")
     assert page.locator(".box.fallback > title").all_text_contents() == ["sort"]
@@ -527,3 +550,81 @@ def test_formulas_stand_for_unknown_costs_and_add_up_by_operator(show):
     assert rows(page, "#costs")[:2] == ["Gemm and 1 not run 2 14*B*S", "Conv 1 ((H + 1)//2)"]
     find(page, "step")
     assert "2*B*S" in page.inner_text("#details")
+
+
+def test_each_tab_starts_at_its_costliest_rows(show):
+    page = show(transformer().to_html())
+    page.get_by_role("tab", name="Nodes").click()
+    assert page.evaluate("byId('cost-table').scrollTop = 500, byId('cost-table').scrollTop") > 0
+    page.get_by_role("tab", name="Operators").click()
+    assert page.evaluate("byId('cost-table').scrollTop") == 0
+
+
+def test_long_tables_and_lists_say_what_they_leave_out_and_expand(show):
+    report, text = whole(), str(list(range(20)))
+    nodes = [dataclasses.replace(node, attributes={"pads": text}) for node in report.nodes]
+    alive = tuple(TensorRow(name=f"t{n}", nbytes=n) for n in range(12))
+    page = show(dataclasses.replace(report, nodes=tuple(nodes), peak_tensors=alive).to_html())
+    page.locator("#peak-tensors").get_by_role("button", name="Show more (7 left)").click()
+    assert len(rows(page, "#peak-tensors")) == 12
+    find(page, "dense")
+    assert items(page, "Attributes") == ["pads [0, 1, 2, 3, 4, 5, 6, 7, 12 more]"]
+    page.get_by_role("button", name="12 more").click()
+    assert items(page, "Attributes") == [f"pads {text}"]
+
+
+def test_search_ranks_exact_words_first_and_knows_classes(show):
+    builder = Builder()
+    layer = builder.scope("head", note="Classifier")
+    for name in "If_0/then/Add", "shift":
+        builder.node("Add", name=name, scope=layer)
+    builder.node("If", name="choose")
+    page = show(builder.report().to_html())
+    page.fill("#search", "if")
+    expected = ["choose If", "If_0/then/Add Add", "head Classifier", "shift Add"]
+    assert rows(page, "#matches") == expected
+
+
+def test_an_operator_leads_to_its_nodes(show):
+    page = show(whole().to_html())
+    page.get_by_role("tab", name="Operators").click()
+    page.locator("#costs").get_by_role("button", name="Gemm").click()
+    assert [item.split()[0] for item in items(page, "Nodes")] == ["step", "dense", "small"]
+    page.reload()
+    page.locator("#details").get_by_role("button", name="dense").click()
+    assert selection_is_in_view(page)
+
+
+def test_a_finding_on_a_weight_or_an_output_leads_to_it(show):
+    places = {"spare": "main", "p": "main/choose/then", "y": "main"}
+    findings = [Finding("error", "code", f"about {name!r}", at) for name, at in places.items()]
+    page = show(dataclasses.replace(whole(), findings=tuple(findings)).to_html())
+    for position, name in enumerate(places):
+        page.locator("#findings .link").nth(position).click()
+        assert page.inner_text("#details h3") == name
+        assert selection_is_in_view(page)
+
+
+def test_search_is_the_first_stop_and_one_key_away_from_anywhere(show):
+    page = show(whole().to_html())
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.id") == "search"
+    page.get_by_role("tab", name="Nodes").click()
+    page.keyboard.type("/a/b")
+    assert page.input_value("#search") == "a/b"
+
+
+def test_boxes_that_do_not_run_are_legible_in_the_dark(show):
+    page = show(whole().to_html().replace("(prefers-color-scheme: dark)", "all"))
+    find(page, "small")
+    page.keyboard.press("Escape")
+    style = "(e) => [getComputedStyle(e).fill, getComputedStyle(e.closest('.box')).opacity]"
+
+    def luminance(selector):
+        fill, opacity = box(page, "small").locator(selector).first.evaluate(style)
+        assert opacity == "1"
+        channels = [((int(x) / 255 + 0.055) / 1.055) ** 2.4 for x in fill[4:-1].split(",")]
+        return 0.2126 * channels[0] + 0.7152 * channels[1] + 0.0722 * channels[2] + 0.05
+
+    # This is WCAG's least contrast for text.
+    assert min(luminance("text"), luminance(".caption")) / luminance(".body") > 4.5

@@ -362,3 +362,19 @@ def test_a_scan_over_a_named_dimension_says_how_often_it_runs():
     report = oa.analyze(oa.load(onnx.parser.parse_model(text)))
     assert (report.formulas["macs"], report.scopes[1].formulas) == ("16*T", {"iterations": "T"})
     assert "loop, T iterations" in str(report)
+
+
+def test_a_layer_in_a_branch_has_no_higher_peak_than_the_branch():
+    report = analyze("""g (float[64] x, bool c) => (y) {
+        r = If(c) <then_branch = t () => (p) { ["/body/Sin"] s = Sin(x)  ["/head/Exp"] p = Exp(s) },
+                   else_branch = e () => (q) { q = Neg(x) }>
+        y = Add(r, x) }""")
+    (head,) = (scope for scope in report.scopes if scope.name == "head")
+    assert head.peak_bytes == report.scopes[head.parent].peak_bytes == 2 * 64 * 4
+
+
+def test_long_lists_of_indices_are_reported_whole_and_weights_are_not():
+    items = ", ".join(map(str, range(12)))
+    report = analyze(f"""g (float[12] x) => (y) <int64[12] i = {{{items}}}, float[12] w = {{{items}}}>
+        {{ a = Gather(x, i)  y = Add(a, w) }}""")
+    assert {row.name: row.contents for row in report.weights} == {"i": f"[{items}]", "w": None}

@@ -201,13 +201,15 @@ class _Rows:
         for scope, steps in members.items():
             nodes = [self.nodes[frame.rows[step.node]] for step in steps]
             macs = self._costs.total_macs(steps)
+            # Like the graph's own peak, a layer's leaves out what the enclosing graphs hold.
             live = [node.live_bytes for node in nodes]
+            peak = None if None in live else max(size or 0 for size in live) - (frame.base or 0)
             self.scopes[scope] = replace(
                 self.scopes[scope],
                 macs=macs.value,
                 formulas=_formulas(macs=macs),
                 parameter_bytes=self._weigh(weights[scope]),
-                peak_bytes=None if None in live else max(size or 0 for size in live),
+                peak_bytes=peak,
                 unknown=next(filter(None, (node.unknown for node in nodes)), None),
             )
 

@@ -14,7 +14,9 @@ from onnx_analysis._propagation.facts import Fact
 from onnx_analysis._propagation.run import Step
 
 _MAX_TEXT = 200
+# Of a tensor that may be a weight. A report gets passed around, so it does not quote those.
 _MAX_ELEMENTS = 8
+_INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
 def tensor_row(name: str, fact: Fact, identity: int | None = None) -> gp.TensorRow:
@@ -34,8 +36,9 @@ def attributes_of(step: Step) -> dict[str, str]:
 
 
 def _contents(fact: Fact) -> str | None:
-    """Shapes, indices and scalars. A report gets passed around, so it does not quote weights."""
-    if fact.data is None or fact.data.size > _MAX_ELEMENTS:
+    """Shapes, indices and scalars."""
+    is_list = fact.dtype in _INDEX_TYPES and fact.data is not None and fact.data.ndim == 1
+    if fact.data is None or (fact.data.size > _MAX_ELEMENTS and not is_list):
         return None
     return list_text(fact.data.ravel()) if fact.data.ndim else str(fact.data[()])
 

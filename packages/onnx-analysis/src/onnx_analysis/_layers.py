@@ -43,6 +43,24 @@ def layers_of(nodes: Sequence[ir.Node], *, nested: bool) -> dict[ir.Node, Stack]
     return stacks
 
 
+def module_path(stack: Stack) -> tuple[str, ...]:
+    """The innermost layer's path in torch, such as `mlp`, `0` for `/mlp/mlp.0/Gemm`."""
+    path: list[str] = []
+    outer = ""
+    for step in stack[-1].name.split("/") if stack else ():
+        path += step.removeprefix(f"{outer}.").split(".")
+        outer = step
+    return tuple(path)
+
+
+def exported_op(node: ir.Node, result: str) -> str:
+    """The ATen op whose `result` this node gives, as far as its metadata says, or else its own."""
+    names = _listed(node, "pkg.torch.onnx.name_scopes")
+    if names and names[-1] == result:
+        return result.rstrip("_0123456789")
+    return node.op_type.lower()
+
+
 def _stack(node: ir.Node) -> Stack | None:
     if names := _listed(node, "pkg.torch.onnx.name_scopes"):
         # Each list starts with the model itself, and ends with the operator.

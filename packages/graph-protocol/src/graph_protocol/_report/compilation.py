@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from graph_protocol._report.rows import Compilation, KernelRow, NodeRow, RegionRow, Report
 
@@ -22,6 +22,14 @@ class Launch(NamedTuple):
     row: KernelRow
     stored: Collection[int] = ()
     role: Literal["copy", "loop", "product"] = "loop"
+
+
+class Reference(NamedTuple):
+    """The times of the library that would run the model otherwise: for a call, and by node."""
+
+    name: str
+    seconds: float
+    nodes: Mapping[int, float]
 
 
 def uncompiled(report: Report, reason: str) -> Report:
@@ -35,12 +43,13 @@ def compiled(
     launches: Sequence[Launch],
     *,
     seconds: float | None = None,
+    reference: Reference | None = None,
     unknown: str | None = None,
 ) -> Report:
     """`report` with these regions in place of its own. `unknown` says why launches are missing."""
     members = [tuple(sorted(region)) for region in regions if region]
     homes = _homes(report, launches, {node for region in members for node in region})
-    kernels = tuple(_kernels(report, launches, homes))
+    kernels = tuple(_kernels(report, launches, homes, reference))
     computed = {node for launch in launches for node in launch.row.nodes}
     unstored = computed.difference(*(launch.stored for launch in launches))
 
@@ -57,9 +66,21 @@ def compiled(
         report,
         nodes=tuple(nodes),
         regions=tuple(RegionRow(nodes=region, saved_bytes=saving(region)) for region in members),
-        compilation=Compilation(kernels=kernels, seconds=seconds, unknown=unknown),
+        compilation=Compilation(
+            kernels=kernels,
+            seconds=seconds,
+            unknown=unknown,
+            reference=reference.name if reference else None,
+            reference_seconds=reference.seconds if reference else None,
+        ),
     )
-    return report if seconds is None else _with_times(report, kernels)
+    if seconds is not None:
+        times: defaultdict[int, float] = defaultdict(float)
+        for kernel in kernels:
+            if kernel.main_node is not None:
+                times[kernel.main_node] += kernel.seconds or 0
+        report = _with_times(report, "seconds", times)
+    return _with_times(report, "reference_seconds", reference.nodes) if reference else report
 
 
 def operator_launch(report: Report, nodes: Sequence[int], runner: str) -> KernelRow:
@@ -86,6 +107,7 @@ def _homes(report: Report, launches: Sequence[Launch], inside: set[int]) -> dict
     for position, launch in by_work:
         if launch.role != "copy":
             homes |= dict.fromkeys(launch.row.nodes, position)
+    homes |= _multiplying(report, launches)
     readers: defaultdict[int, list[int]] = defaultdict(list)
     for edge in report.edges:
         if edge.kind != "order" and edge.target in inside:
@@ -94,6 +116,26 @@ def _homes(report: Report, launches: Sequence[Launch], inside: set[int]) -> dict
     for node in sorted((_varying(report) & inside) - homes.keys() - owners, reverse=True):
         if found := [homes[reader] for reader in readers[node] if reader in homes]:
             homes[node] = min(found)
+    return homes
+
+
+def _multiplying(report: Report, launches: Sequence[Launch]) -> dict[int, int]:
+    """The launch that does the MACs of a node, where several products name it.
+
+    A product may also add the bias of an earlier node, or quantise the input of a later one. But
+    one that names a single node with MACs does that node's, which settles the others in turn.
+    """
+    named = {
+        position: {node for node in launch.row.nodes if report.nodes[node].macs != 0}
+        for position, launch in enumerate(launches)
+        if launch.role == "product"
+    }
+    homes: dict[int, int] = {}
+    while named:
+        counts = {position: len(nodes - homes.keys()) for position, nodes in named.items()}
+        singles = [position for position, count in counts.items() if count <= 1]
+        for position in singles or [min(counts, key=counts.__getitem__)]:
+            homes.update(dict.fromkeys(named.pop(position) - homes.keys(), position))
     return homes
 
 
@@ -114,7 +156,10 @@ def _varying(report: Report) -> set[int]:
 
 
 def _kernels(
-    report: Report, launches: Sequence[Launch], homes: Mapping[int, int]
+    report: Report,
+    launches: Sequence[Launch],
+    homes: Mapping[int, int],
+    reference: Reference | None,
 ) -> Iterator[KernelRow]:
     residents: defaultdict[int, list[int]] = defaultdict(list)
     for node, home in homes.items():
@@ -126,25 +171,31 @@ def _kernels(
         own = sorted(residents[position] or row.nodes, reverse=True)
         # The costliest, or else the last that the compiler named.
         main = max(own, key=lambda n: (report.nodes[n].macs or 0, n in row.nodes), default=None)
-        yield replace(row, nodes=tuple(sorted({*row.nodes, *own})), main_node=main, macs=macs)
+        row = replace(row, nodes=tuple(sorted({*row.nodes, *own})), main_node=main, macs=macs)
+        if reference and residents[position]:
+            seconds = sum(reference.nodes.get(node, 0) for node in residents[position])
+            row = replace(row, reference_seconds=seconds)
+        yield row
 
 
-def _with_times(report: Report, kernels: Iterable[KernelRow]) -> Report:
-    """Each kernel's time goes to its main node, and to the scopes around that."""
-    nodes: defaultdict[int, float] = defaultdict(float)
-    for kernel in kernels:
-        if kernel.main_node is not None:
-            nodes[kernel.main_node] += kernel.seconds or 0
-    scopes = [0.0] * len(report.scopes)
-    for node, seconds in nodes.items():
+def _with_times(report: Report, field: str, own: Mapping[int, float]) -> Report:
+    """A node's time also counts for the scopes around it, and for the nodes that run those."""
+    nodes, scopes = dict(own), [0.0] * len(report.scopes)
+    for node, seconds in own.items():
         scopes[report.nodes[node].scope] += seconds
     for index, scope in reversed(list(enumerate(report.scopes))):
         if scope.parent is not None:
             scopes[scope.parent] += scopes[index]
+        if scope.owner is not None and scopes[index]:
+            nodes[scope.owner] = nodes.get(scope.owner, 0) + scopes[index]
+
+    def timed(row: Any, seconds: float | None) -> Any:
+        return replace(row, **{field: seconds})
+
     return replace(
         report,
-        nodes=tuple(replace(row, seconds=nodes.get(n)) for n, row in enumerate(report.nodes)),
-        scopes=tuple(replace(row, seconds=scopes[n]) for n, row in enumerate(report.scopes)),
+        nodes=tuple(timed(row, nodes.get(n)) for n, row in enumerate(report.nodes)),
+        scopes=tuple(map(timed, report.scopes, scopes)),
     )
 
 

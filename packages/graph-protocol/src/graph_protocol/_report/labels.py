@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from graph_protocol._support.findings import Finding
-from graph_protocol._support.text import plural, printable
+from graph_protocol._support.text import plural, printable, shorten
 
 if TYPE_CHECKING:
     from graph_protocol._report.rows import ScopeRow, TensorRow
 
 _TAKEN = {True: "taken", False: "not taken", None: "undecided"}
-_MAX_ITEMS = 8
+_MAX_ITEMS = 1024
+_GIVEN_WIDTH = 80
 
 
 def tensor_type(tensor: TensorRow) -> str:
@@ -25,12 +26,13 @@ def tensor_type(tensor: TensorRow) -> str:
 
 def given_text(given: TensorRow) -> str:
     """Such as `float32[1, 576]`, `int64[] = 16000`, or for a named dimension `= 8`."""
-    words = [given.dtype and tensor_type(given), given.contents and f"= {given.contents}"]
+    value = given.contents and f"= {shorten(given.contents, _GIVEN_WIDTH)}"
+    words = [given.dtype and tensor_type(given), value]
     return " ".join(filter(None, words))
 
 
 def list_text(items: Any, show: Callable[[Any], str] = str) -> str:
-    """A sequence or flat array such as `[1, 2]`. A long one ends as in `7, ... (300 in all)]`."""
+    """A sequence or flat array such as `[1, 2]`. A long one ends as in `7, ... (3,000 in all)]`."""
     rest = [f"... ({len(items):,} in all)"] if len(items) > _MAX_ITEMS else []
     return f"[{', '.join([*map(show, items[:_MAX_ITEMS]), *rest])}]"
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 # In the order in which they build on each other. They share one scope.
 _SCRIPTS = (
-    "common", "names", "outline", "findings", "operators", "kernels", "layered", "layout",
-    "viewport", "graph", "navigation", "details", "timeline", "main",
+    "common", "names", "outline", "groups", "findings", "operators", "kernels", "layered",
+    "layout", "viewport", "graph", "navigation", "search", "details", "timeline", "main",
 )  # fmt: skip
 
 

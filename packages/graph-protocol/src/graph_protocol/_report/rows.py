@@ -42,7 +42,8 @@ class NodeRow:
     taken or else the costlier one. `live_bytes` is the memory in use while the node runs. `inputs`
     are in the operator's order, and an omitted one has an empty name. `kernel` is the step of the
     compilation that does most of its work, and `fallback` says why that is another library's.
-    `seconds` is the time of the kernels whose main node it is.
+    `seconds` is the time of the kernels whose main node it is, and of its nested graphs.
+    `reference_seconds` is its own time in the compilation's `reference`.
     """
 
     name: str
@@ -61,6 +62,7 @@ class NodeRow:
     fallback: str | None = None
     seconds: float | None = None
     formulas: Mapping[str, str] = field(default_factory=dict, hash=False)
+    reference_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -70,7 +72,8 @@ class ScopeRow:
     The main graph comes first, and a scope follows its `parent`. `owner` is the node that holds a
     nested graph. `taken` is None for a branch that the inputs do not decide. A nested graph also
     has `inputs`, `outputs` and `captures`: the outer values that it or those in it use, once each.
-    `seconds` is the time of all passes in one call of the model.
+    `seconds` is the time of all passes in one call of the model, and `reference_seconds` the same
+    in the compilation's `reference`.
     """
 
     name: str
@@ -89,6 +92,7 @@ class ScopeRow:
     captures: tuple[TensorRow, ...] = ()
     seconds: float | None = None
     formulas: Mapping[str, str] = field(default_factory=dict, hash=False)
+    reference_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -115,7 +119,8 @@ class KernelRow:
 
     `macs` and `nbytes`, which it reads and writes, are for one launch. A profile adds the number of
     `launches` in one call of the model, and the `seconds` that they take together, which are
-    counted at `main_node`.
+    counted at `main_node`. `reference_seconds` is the reference's time for the nodes whose work
+    this step does.
     """
 
     name: str
@@ -126,18 +131,22 @@ class KernelRow:
     nbytes: int | None = None
     launches: int | None = None
     seconds: float | None = None
+    reference_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Compilation:
     """The steps that the compiler makes of a model, in running order.
 
-    `unknown` says why some or all are missing. A profile adds the `seconds` of a whole call.
+    `unknown` says why some or all are missing. A profile adds the `seconds` of a whole call, and
+    the same for a `reference`: eager torch or ONNX Runtime.
     """
 
     kernels: tuple[KernelRow, ...] = ()
     seconds: float | None = None
     unknown: str | None = None
+    reference: str | None = None
+    reference_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -34,6 +34,8 @@ _MAX_OPERATORS = 3
 _NAME_WIDTH = 44
 _FORMULA_WIDTH = 400
 _SYMBOLIC = "symbolic"
+# A loss counts if it is over these parts of all the kernels' time, and of the reference's own.
+_LEAST_LOSS, _NOISE = 0.002, 0.1
 
 
 def render_summary(report: Report) -> str:
@@ -48,6 +50,7 @@ def render_summary(report: Report) -> str:
         _decisions(report),
         _costliest_nodes(report),
         _slowest_kernels(report),
+        _losses(report),
         _fallbacks(report),
         _tensors("Alive at the peak", sorted(report.peak_tensors, key=lambda t: -(t.nbytes or 0))),
         _findings(report),
@@ -96,6 +99,15 @@ def _compiler_totals(report: Report) -> Iterator[tuple[str, str, str]]:
     if compilation.seconds is not None:
         parts = format_seconds(sum(kernel.seconds or 0 for kernel in compilation.kernels))
         yield "Time", format_seconds(compilation.seconds), f"for a call; {parts} a step at a time"
+    if compilation.seconds and (theirs := compilation.reference_seconds):
+        ratio = f"{theirs / compilation.seconds:.2f}x irloom's time"
+        yield _reference(report), format_seconds(theirs), f"for a call; {ratio}"
+
+
+def _reference(report: Report) -> str:
+    """The heading for the reference's times, if there are any."""
+    name = (report.compilation and report.compilation.reference) or ""
+    return name[:1].upper() + name[1:]
 
 
 def _given(given: Sequence[TensorRow]) -> str:
@@ -131,9 +143,11 @@ def _scopes(report: Report) -> str:
         sizes = format_bytes(scope.parameter_bytes), peak
         name = "  " * depths[index] + short
         time = [] if scopes[0].seconds is None else [_time(scope.seconds)]
+        time += [_time(scope.reference_seconds)] if _reference(report) else []
         rows.append((name, scope_kind(scope), macs, *sizes, *time))
-    header = ("Scope", "Kind", "MACs", "Parameters", "Peak", "Time")[: len(rows[0])]
-    return _table(header, "<<>>>>"[: len(header)], rows, len(scopes))
+    every = "Scope", "Kind", "MACs", "Parameters", "Peak", "Time", _reference(report)
+    header = every[: len(rows[0])]
+    return _table(header, "<<>>>>>"[: len(header)], rows, len(scopes))
 
 
 def _running(report: Report) -> dict[int, NodeRow]:
@@ -173,9 +187,34 @@ def _slowest_kernels(report: Report) -> str:
         name += f" x {kernel.launches:,}" if (kernel.launches or 0) > 1 else ""
         seconds = kernel.seconds or 0
         costs = format_count(kernel.macs), format_bytes(kernel.nbytes)
-        rows.append((place, name, *costs, format_seconds(seconds), f"{seconds / whole:.1%}"))
-    header = ("Slowest, at node", "Kernel", "MACs", "Bytes", "Time", "Share")
-    return _table(header, "<<>>>>", _named(rows), len(timed))
+        times = format_seconds(seconds), f"{seconds / whole:.1%}"
+        theirs = [_time(kernel.reference_seconds)] if _reference(report) else []
+        rows.append((place, name, *costs, *times, *theirs))
+    header = ["Slowest, at node", "Kernel", "MACs", "Bytes", "Time", "Share"]
+    header += filter(None, [_reference(report)])
+    return _table(header, "<<".ljust(len(header), ">"), _named(rows), len(timed))
+
+
+def _losses(report: Report) -> str:
+    """The nodes whose kernels, with their packing, take longer than the reference does."""
+    if not (report.compilation and report.compilation.reference):
+        return ""
+    ours: defaultdict[int, float] = defaultdict(float)
+    theirs: defaultdict[int, float] = defaultdict(float)
+    for kernel in report.compilation.kernels:
+        if kernel.runner == "irloom" and kernel.main_node is not None:
+            ours[kernel.main_node] += kernel.seconds or 0
+            theirs[kernel.main_node] += kernel.reference_seconds or 0
+    least = _LEAST_LOSS * sum(ours.values())
+    lost = {node: seconds - theirs[node] for node, seconds in ours.items()}
+    slower = [node for node in ours if lost[node] > max(least, _NOISE * theirs[node])]
+    slower.sort(key=lambda node: -lost[node])
+    rows = [
+        (_place(report, report.nodes[n]), *map(_time, (ours[n], theirs[n], lost[n])))
+        for n in slower[:_MAX_ROWS]
+    ]
+    header = "Slower in irloom, at node", "Time", _reference(report), "Lost"
+    return _table(header, "<>>>", _named(rows), len(slower))
 
 
 def _place(report: Report, node: NodeRow) -> str:

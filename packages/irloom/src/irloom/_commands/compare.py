@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING
 from graph_protocol import InputError
 from graph_protocol._cli import Commands, progress
 from graph_protocol._support import format_table, plural, printable
-from irloom._commands.formats import add_trust_option, is_torch_file, read_arrays
+from irloom._commands.formats import add_trust_option, is_torch_file
+from irloom._commands.inputs import add_inputs_option, read_arrays
 from onnx_analysis import _cli as onnx_cli
 
 if TYPE_CHECKING:
     from irloom._commands.comparison import Comparison, Difference, Model
 
 _DESCRIPTION = """
-Run two models on the same inputs, and name the first tensor at which they diverge. Models of one
-format are compared at every tensor whose name they share, and a .pt2 file and an ONNX model at
-their outputs. Exits with 1 if an output differs.
+Run two models on the same inputs, and name the first tensor at which they diverge. Tensors are
+paired by the modules that they lie in and by their operators, so the models may be of different
+formats. Exits with 1 if an output differs.
 """
 
 
@@ -35,7 +36,7 @@ def add_command(commands: Commands) -> None:
     parser.add_argument("second", type=Path, metavar="B", help="the model to compare it with")
     add_trust_option(parser)
     onnx_cli.add_pin_options(parser)
-    parser.add_argument("--inputs", type=Path, metavar="FILE", help="an .npz file of named inputs")
+    add_inputs_option(parser)
     parser.add_argument(
         "--tolerance",
         type=float,
@@ -54,7 +55,7 @@ def _run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--tolerance must be a number from 0 up, not {arguments.tolerance}")
     paths, pins = (arguments.first, arguments.second), onnx_cli.read_pins(arguments)
     with progress(f"Comparing {paths[0]} with {paths[1]}"):
-        arrays = read_arrays(arguments.inputs) if arguments.inputs else {}
+        arrays = read_arrays(arguments.inputs)
         models = [_load(path, arguments.trust) for path in paths]
         found = compare(models, arrays, pins, arguments.tolerance)
     print(_json(found) if arguments.json else _text(found, paths, in_full=arguments.all))
@@ -66,15 +67,17 @@ def _load(path: Path, trust: bool) -> Model:
 
     if is_torch_file(path):
         import fx_analysis as fa
+        from irloom._commands.torch_inputs import torch_dtypes
         from irloom._commands.torch_recording import TorchRecorder
 
         program = fa.load(path, trust)
         with blaming(path):
-            return Model(path, TorchRecorder(program))
+            return Model(path, TorchRecorder(program), torch_dtypes(program))
     import onnx_analysis as oa
-    from onnx_analysis.runtime._internal import OnnxRecorder
+    from onnx_analysis.runtime._internal import OnnxRecorder, input_dtypes
 
-    return Model(path, OnnxRecorder(oa.load(path)))
+    model = oa.load(path)
+    return Model(path, OnnxRecorder(model), input_dtypes(model))
 
 
 def _text(found: Comparison, paths: Sequence[Path], *, in_full: bool) -> str:
@@ -92,7 +95,7 @@ def _text(found: Comparison, paths: Sequence[Path], *, in_full: bool) -> str:
 def _table(heading: str, differences: Sequence[Difference]) -> str:
     rows = [
         (
-            each.name,
+            f"{each.name} / {each.partner}" if _is_renamed(each) else each.name,
             *("" if x is None else f"{x:.2g}" for x in (each.largest_error, each.relative_error)),
             "matches" if each.matches else f"DIFFERS: {each.reason}" if each.reason else "DIFFERS",
         )
@@ -100,6 +103,10 @@ def _table(heading: str, differences: Sequence[Difference]) -> str:
     ]
     header = (heading, "Largest error", "Relative", "Verdict")
     return format_table(rows, header=header, align="<>><") if rows else ""
+
+
+def _is_renamed(difference: Difference) -> bool:
+    return difference.partner not in (None, difference.name)
 
 
 def _verdict(found: Comparison, paths: Sequence[Path]) -> str:
@@ -110,7 +117,8 @@ def _verdict(found: Comparison, paths: Sequence[Path]) -> str:
             f"They have {plural(len(found.tensors), 'tensor')} in common; {close:,} match."
         )
     if first := found.first:
-        source = f", from {first.node}" if first.node else ""
+        source = f" ({first.partner!r} in {paths[1]})" if _is_renamed(first) else ""
+        source += f", from {first.node}" if first.node else ""
         extent = (
             first.reason
             or f"off by {first.largest_error:.2g} ({first.relative_error:.2g} relative)"

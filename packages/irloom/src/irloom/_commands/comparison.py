@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,14 +13,26 @@ import numpy as np
 
 from graph_protocol import InputError
 from graph_protocol._support import did_you_mean
+from irloom._commands.inputs import Dtypes, by_name, fitted
+from irloom._commands.pairing import (
+    Array,
+    Recorded,
+    Trace,
+    boundary_pairs,
+    inner_pairs,
+    similar_pairs,
+    without_wrappers,
+)
 from irloom._commands.racing import TOLERANCES
 
-Array: TypeAlias = "np.ndarray[Any, Any]"
 Feed: TypeAlias = dict[str, Array]
-# The outputs, and in running order each computed tensor with the node that gives it. A tensor may
-# have a second reading: its value after an activation that a rewrite may have merged into it.
-Recording: TypeAlias = tuple[dict[str, Array], dict[str, tuple[list[Array], str]]]
+# The outputs, and in running order the fields of each value's `Recorded`.
+Recording: TypeAlias = tuple[dict[str, Array], Mapping[str, tuple[Any, ...]]]
 
+# Tensors that are closer than this part of the tolerance differ by rounding alone.
+_ROUNDING = 1 / 32
+# A relative error from which two tensors may have nothing to do with each other.
+_UNRELATED = 0.5
 _REMEDY = "Choose other inputs with --shape, --value or --inputs."
 
 
@@ -41,12 +54,14 @@ class Recorder(Protocol):
 class Model(NamedTuple):
     path: Path
     recorder: Recorder
+    dtypes: Dtypes
 
 
 class Difference(NamedTuple):
     """`relative_error` is against the largest finite magnitude in either tensor.
 
-    The errors are None where they cannot be measured, and `reason` then says why.
+    The errors are None where they cannot be measured, and `reason` then says why. `name` is the
+    first model's, and `partner` the second's.
     """
 
     name: str
@@ -55,22 +70,20 @@ class Difference(NamedTuple):
     relative_error: float | None = None
     reason: str | None = None
     node: str | None = None
+    partner: str | None = None
 
 
 class Comparison(NamedTuple):
-    """`tensors` are those of one name in both models, in the order in which the first runs."""
+    """`tensors` are those that the models have in common, in the order in which the first runs."""
 
     feeds: list[Feed]
     outputs: list[Difference]
     tensors: list[Difference]
+    first: Difference | None  # to diverge
 
     @property
     def matches(self) -> bool:
         return all(output.matches for output in self.outputs)
-
-    @property
-    def first(self) -> Difference | None:
-        return next((each for each in (*self.tensors, *self.outputs) if not each.matches), None)
 
 
 def compare(
@@ -81,22 +94,87 @@ def compare(
     for model, feed in zip(models, feeds, strict=True):
         with blaming(model.path, feed):
             recordings.append(model.recorder.record(feed))
-    (ours, our_tensors), (theirs, their_tensors) = recordings
+    ours, theirs = (outputs for outputs, _ in recordings)
+    traces = [{name: Recorded(*x) for name, x in values.items()} for _, values in recordings]
 
     partners = _pairs(ours, theirs)
-    outputs = [_difference(a, ours[a], theirs[b], tolerance) for a, b in partners.items()]
+    outputs = [
+        _difference(a, ours[a], theirs[b], tolerance)._replace(partner=b)
+        for a, b in partners.items()
+    ]
     for model, names in zip(
         models, (ours.keys() - partners, theirs.keys() - partners.values()), strict=True
     ):
         outputs += [Difference(x, False, reason=f"only in {model.path}") for x in sorted(names)]
-    # Names mean nothing from one format to the other.
     is_one_format = type(models[0].recorder) is type(models[1].recorder)
-    tensors = [
-        _closest(name, readings, their_tensors[name][0], tolerance)._replace(node=node)
-        for name, (readings, node) in our_tensors.items()
-        if is_one_format and name in their_tensors
-    ]
-    return Comparison(feeds, outputs, tensors)
+    tensors = _compare_tensors(traces[0], traces[1], tolerance, is_one_format=is_one_format)
+    return Comparison(feeds, outputs, tensors, _first(traces[0], tensors, outputs, tolerance))
+
+
+def _compare_tensors(
+    first: Trace, second: Trace, tolerance: float | None, *, is_one_format: bool
+) -> list[Difference]:
+    """Each tensor with the closest of its candidates.
+
+    Several may match one tensor, as a copy and its original do. Two count as a pair that differs
+    only if neither has a better partner.
+    """
+
+    def measure(ours: str, theirs: str) -> Difference:
+        found = _closest(ours, first[ours].readings, second[theirs].readings, tolerance)
+        return found._replace(node=first[ours].node, partner=theirs)
+
+    first, second = without_wrappers(first, second)
+    pairs = dict.fromkeys(boundary_pairs(first, second))
+    candidates = [measure(*pair) for pair in pairs]
+    inner = dict.fromkeys(pair for pair in inner_pairs(first, second) if pair not in pairs)
+    for each in itertools.starmap(measure, inner):
+        # An exporter's own steps may look like the program's, and hold something else.
+        if is_one_format or _distance(each) < _UNRELATED:
+            candidates.append(each)
+    # Similar contents alone show only that nothing has changed.
+    similar = (measure(*pair) for pair in similar_pairs(first, second) if pair not in inner)
+    candidates += (each for each in similar if _is_unchanged(first, each, None))
+    chosen: dict[str, Difference] = {}
+    taken = set()
+    for each in sorted(candidates, key=lambda x: (not x.matches, _distance(x))):
+        if each.name not in chosen and (each.matches or each.partner not in taken):
+            chosen[each.name] = each
+            taken.add(each.partner)
+    return [chosen[name] for name in first if name in chosen]
+
+
+def _is_unchanged(trace: Trace, difference: Difference, tolerance: float | None) -> bool:
+    array = trace[difference.name].readings[0]
+    allowed = TOLERANCES.get(array.real.itemsize, 0) if tolerance is None else tolerance
+    return difference.matches and _distance(difference) <= allowed * _ROUNDING
+
+
+def _first(
+    trace: Trace,
+    tensors: Sequence[Difference],
+    outputs: Sequence[Difference],
+    tolerance: float | None,
+) -> Difference | None:
+    """The first difference that reaches an output.
+
+    One that is gone further on, as where a scale is applied at another step, causes nothing.
+    """
+    failing = [output for output in outputs if not output.matches]
+    seen = {each.name for each in tensors if _is_unchanged(trace, each, tolerance)}
+    pending = [output.name for output in failing or outputs]
+    for name in pending:
+        if name in trace and name not in seen:
+            seen.add(name)
+            pending += trace[name].sources
+    reaching = set(pending)
+    differing = [each for each in tensors if not each.matches]
+    causes = [each for each in differing if each.name in reaching]
+    return next(iter(causes or (failing and differing) or failing), None)
+
+
+def _distance(difference: Difference) -> float:
+    return math.inf if difference.reason else difference.relative_error or 0
 
 
 @contextmanager
@@ -132,6 +210,7 @@ def _feeds(
 ) -> list[Feed]:
     """The inputs of each model. The one that says more about them chooses first."""
     first, second = (model.recorder for model in models)
+    arrays = by_name(arrays, first.inputs)
     _require_known([*arrays, *shapes, *values], first.names | second.names)
     partners = _pairs(first.inputs, second.inputs)
     partners |= {theirs: ours for ours, theirs in partners.items()}
@@ -146,9 +225,10 @@ def _feeds(
 
     feeds: list[Feed] = [{}, {}]
     for index in sorted(range(2), key=precedence):
-        path, recorder = models[index]
+        path, recorder, dtypes = models[index]
         with blaming(path):
-            feeds[index] = recorder.complete(*(own(x, recorder) for x in (arrays, shapes, values)))
+            given = fitted(own(arrays, recorder), dtypes)
+            feeds[index] = recorder.complete(given, own(shapes, recorder), own(values, recorder))
         arrays = arrays | feeds[index]
     return feeds
 
@@ -165,7 +245,7 @@ def _closest(
     """At most one of the two is read in its second way."""
     pairs = [*((x, second[0]) for x in first), *((first[0], x) for x in second[1:])]
     found = (_difference(name, *pair, tolerance) for pair in pairs)
-    return min(found, key=lambda each: math.inf if each.reason else each.relative_error or 0)
+    return min(found, key=_distance)
 
 
 def _difference(name: str, first: Array, second: Array, tolerance: float | None) -> Difference:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import zipfile
 from pathlib import Path
-from typing import Any
 
 from graph_protocol import InputError
 from graph_protocol._cli import Commands
@@ -49,13 +47,3 @@ def refuse_onnx_options(arguments: argparse.Namespace, *options: str) -> None:
     for option in options:
         if getattr(arguments, option):
             raise InputError(f"{arguments.model}: --{option} is for ONNX models only")
-
-
-def read_arrays(path: Path) -> dict[str, Any]:
-    import numpy as np
-
-    with path.open("rb") as file:
-        try:
-            return dict(np.lib.npyio.NpzFile(file))
-        except (zipfile.BadZipFile, ValueError, EOFError) as error:
-            raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from error

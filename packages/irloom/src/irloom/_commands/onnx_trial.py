@@ -11,19 +11,19 @@ import numpy as np
 
 import onnx_analysis as oa
 from graph_protocol import InputError
-from irloom._commands.formats import read_arrays
+from irloom._commands.inputs import Arrays, fitted
 from irloom._commands.racing import Figures, is_rounding, race
 from onnx_analysis.runtime import InferenceSession
-from onnx_analysis.runtime._internal import example_feed, reference
+from onnx_analysis.runtime._internal import example_feed, input_dtypes, reference
 
 # ONNX Runtime's threads spin for about this long after a call, and would slow the next contender.
 _REST_SECONDS = 0.05
 
 
-def report(path: Path, pins: dict[str, Any], arrays: Path | None, *, as_json: bool) -> int:
+def report(path: Path, pins: dict[str, Any], arrays: Arrays, *, as_json: bool) -> int:
     """Print how a model fares when compiled, and return the exit status."""
     model = oa.load(path)
-    feed = example_feed(model, read_arrays(arrays) if arrays else {}, **pins)
+    feed = example_feed(model, fitted(arrays, input_dtypes(model)), **pins)
     start = time.perf_counter()
     session = InferenceSession(model)
     try:

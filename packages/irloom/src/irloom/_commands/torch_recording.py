@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from graph_protocol import InputError
-from irloom._commands.comparison import Array, Recording
+from irloom._commands.comparison import Recording
+from irloom._commands.pairing import Array, Recorded
+from irloom._commands.torch_inputs import as_array, choose_inputs, torch_dtypes, traced_inputs
 from irloom._torch.private import pytree
 
 
@@ -24,14 +24,10 @@ class TorchRecorder:
     open_dimensions = -1
 
     def __init__(self, program: ExportedProgram) -> None:
-        if program.example_inputs is None:
-            raise InputError("the program was saved without example inputs")
-        self._module = program.module()
-        specs = (s for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT)
-        leaves = pytree.tree_leaves(program.example_inputs)
-        self._examples = {spec.arg.name: leaf for spec, leaf in zip(specs, leaves, strict=True)}
-        self.inputs = [name for name, x in self._examples.items() if isinstance(x, torch.Tensor)]
+        self._program, self.inputs = program, list(torch_dtypes(program))
         self.names = set(self.inputs)
+        if program.example_inputs is None:
+            self.open_dimensions = sys.maxsize
 
     def complete(
         self, arrays: Mapping[str, Array], shapes: Mapping[str, Any], values: Mapping[str, Any]
@@ -40,46 +36,42 @@ class TorchRecorder:
             raise InputError(
                 f"--shape and --value are for ONNX models; give {pinned[0]!r} in --inputs"
             )
-        return {name: _as_array(self._examples[name]) for name in self.inputs} | dict(arrays)
+        leaves = choose_inputs(self._program, dict(arrays), {})
+        chosen = dict(zip(traced_inputs(self._program), leaves, strict=True))
+        return {name: as_array(chosen[name]) for name in self.inputs}
 
     def record(self, feed: Mapping[str, Array]) -> Recording:
-        leaves = [
-            _like(feed[name], example) if name in feed else example
-            for name, example in self._examples.items()
-        ]
-        interpreter = _Interpreter(self._module)
+        leaves = choose_inputs(self._program, dict(feed), {})
+        interpreter = _Interpreter(self._program.module())
         with torch.no_grad():
             torch.manual_seed(0)
             results = pytree.tree_leaves(interpreter.run(*leaves, enable_io_processing=False))
-        kept = (x for x in results if isinstance(x, torch.Tensor | int | float))
-        outputs = {f"output {index}": _as_array(x) for index, x in enumerate(kept)}
-        return outputs, interpreter.tensors
+        returned = pytree.tree_leaves(interpreter.graph.output_node().args)
+        outputs: dict[str, Array] = {}
+        for result, node in zip(results, returned, strict=True):
+            if isinstance(result, torch.Tensor | int | float):
+                name, sources = f"output {len(outputs)}", (getattr(node, "name", ""),)
+                outputs[name] = as_array(result)
+                interpreter.trace[name] = Recorded([], name, "", (), sources)
+        return outputs, interpreter.trace
 
 
 class _Interpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self.tensors: dict[str, tuple[list[Array], str]] = {}
+        self.trace: dict[str, Recorded] = {}
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        if node.op == "call_function" and isinstance(result, torch.Tensor):
+        if node.op == "call_function":
             layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
             operator = getattr(node.target, "__name__", str(node.target))
-            self.tensors[node.name] = [_as_array(result)], " in ".join([operator, *layers[-1:]])
+            self.trace[node.name] = Recorded(
+                readings=[as_array(result)] if isinstance(result, torch.Tensor) else [],
+                node=" in ".join([operator, *layers[-1:]]),
+                op=operator.partition(".")[0].strip("_"),
+                module=tuple(layers[-1].split(".")) if layers else (),
+                sources=tuple(source.name for source in node.all_input_nodes),
+            )
         return result
-
-
-def _as_array(value: torch.Tensor | float) -> Array:
-    """A copy, since the program may write to the tensor later."""
-    tensor = torch.as_tensor(value).to_dense()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.float().numpy(force=True).astype(ml_dtypes.bfloat16)
-    is_tiny = tensor.is_floating_point() and tensor.element_size() == 1
-    return np.array((tensor.half() if is_tiny else tensor).numpy(force=True))
-
-
-def _like(array: Array, example: torch.Tensor) -> torch.Tensor:
-    plain = array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
-    return torch.tensor(plain).to(example)

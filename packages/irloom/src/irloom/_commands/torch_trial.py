@@ -22,8 +22,6 @@ _Written: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]
 
 def report(program: ExportedProgram, name: str, *, as_json: bool, quantize: Any = None) -> int:
     """Print how a program fares when fused, and return the exit status."""
-    if program.example_inputs is None:
-        raise InputError(f"{name}: the program was saved without example inputs")
     with torch.no_grad():
         fused, figures = _measure(program, name, quantize)
     print(_json(fused, figures) if as_json else figures.text(name, fused.explain(), "eager"))
@@ -37,7 +35,7 @@ def _measure(program: ExportedProgram, name: str, quantize: Any) -> tuple[FusedM
         expected = _observe(eager, inputs, written)
     except Exception as error:  # the program may hold any op, which may raise anything
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"{name}: the program fails on its example inputs: {cause}") from error
+        raise InputError(f"{name}: the program fails on its inputs: {cause}") from error
     start = time.perf_counter()
     fused = fuse(program, quantize=quantize)
     compile_seconds = time.perf_counter() - start

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ import fx_analysis as fa
 from fx_analysis._internal import Shapes, Sizes, bind_sizes, first_line, quiet, size_at
 from gpu_vectorize._internal import Work, profiling
 from graph_protocol import InputError, KernelRow, Report
-from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
+from graph_protocol._internal import Launch, Reference, compiled, operator_launch, uncompiled
 from irloom._torch.aten import Spec, Unsupported
 from irloom._torch.capture.program import lift_state
 from irloom._torch.regions.examples import example, tensors_in
@@ -30,11 +30,13 @@ _ROWS = "irloom_rows"
 _MOST_PROFILED_BYTES = 32 << 30
 
 
-def inspect(program: ExportedProgram, shapes: Shapes, *, profile: bool) -> Report:
-    """Analyse a program, and compile it as `irloom.fuse` does. Only `profile` runs it."""
+def inspect(
+    program: ExportedProgram, shapes: Shapes, inputs: Callable[[], list[Any]] | None = None
+) -> Report:
+    """Analyse a program, and compile it as `irloom.fuse` does. With `inputs`, profile it too."""
     report = fa.analyze(program, shapes=shapes)
     if errors := [finding for finding in report.findings if finding.severity == "error"]:
-        if profile:
+        if inputs:
             raise InputError(f"{errors[0].location}: {errors[0].message}", errors)
         return uncompiled(report, "the program has errors")
     sizes = bind_sizes(program, shapes) if shapes else {}
@@ -50,12 +52,15 @@ def inspect(program: ExportedProgram, shapes: Shapes, *, profile: bool) -> Repor
     reasons = {entry.node: entry.reason for entry in fusion.unfused}
     left = (node for module in _graph_modules(fused) for node in module.graph.nodes)
     fallbacks = {row: reasons[x.name] for x in left if x.name in reasons for row in _rows([x])}
-    if profile:
-        state = [operator.attrgetter(name)(unlifted) for name in weights]
-        seconds, launches = _profile(report, fused, [*state, *_inputs(program, report, sizes)])
+    if inputs:
+        _require_room(report)
+        arguments = [*(operator.attrgetter(name)(unlifted) for name in weights), *inputs()]
+        seconds, parts = _profile(fused, arguments)
+        launches = list(_timed_launches(report, parts))
+        reference = _eager(report, fx.GraphModule(unlifted, lift_state(unlifted)[0]), arguments)
         for planner, rows in zip(fusion.planners, regions, strict=True):
             fallbacks |= {row: reason for reason in planner.fallbacks for row in rows}
-        return compiled(report, regions, fallbacks, launches, seconds=seconds)
+        return compiled(report, regions, fallbacks, launches, seconds=seconds, reference=reference)
     launches, unknown = [], None
     for planner, body in zip(fusion.planners, bodies, strict=True):
         try:
@@ -106,40 +111,37 @@ def _launch(work: Work) -> Launch:
     return Launch(row, _rows(work.stored), work.role)
 
 
-def _inputs(program: ExportedProgram, report: Report, sizes: Sizes) -> list[Any]:
-    """The example inputs, cut or repeated to the chosen sizes so that indices stay valid."""
-    if program.example_inputs is None:
-        raise InputError("the program was saved without example inputs, so it cannot be profiled")
-    if (
-        max([report.peak_bytes or 0, *(x.nbytes or 0 for x in report.inputs)])
-        > _MOST_PROFILED_BYTES
-    ):
+def _require_room(report: Report) -> None:
+    sizes = [report.peak_bytes, *(x.nbytes for x in report.inputs)]
+    if max(filter(None, sizes), default=0) > _MOST_PROFILED_BYTES:
         raise InputError(f"a profile is limited to a peak of {_MOST_PROFILED_BYTES >> 30} GiB")
-    leaves = program.call_spec.in_spec.flatten_up_to(program.example_inputs)
-    placeholders = program.graph.find_nodes(op="placeholder")[-len(leaves) :]
-    for position, (leaf, node) in enumerate(zip(leaves, placeholders, strict=False)):
-        for axis, size in enumerate(example(node).shape if sizes and tensors_in(leaf) else ()):
-            if (wanted := size_at(size, sizes)) != leaf.shape[axis]:
-                picks = torch.arange(wanted, device=leaf.device) % leaf.shape[axis]
-                leaves[position] = leaf = leaf.index_select(axis, picks)
-    return list(leaves)
 
 
 def _profile(
-    report: Report, fused: fx.GraphModule, arguments: list[Any]
-) -> tuple[float, list[Launch]]:
+    module: fx.GraphModule, arguments: list[Any]
+) -> tuple[float, dict[Hashable, profiling.Timing]]:
+    """The time of a whole call, and of its parts."""
     places = {x.device.type for x in tensors_in(arguments)}
     if "meta" in places:
         raise InputError("the program is on the meta device, so it has no data to be profiled on")
     wait = torch.cuda.synchronize if "cuda" in places else tuple
     with torch.no_grad():
         try:
-            fused.forward(*arguments)
+            module.forward(*arguments)
         except Exception as error:  # the program may hold any op, which may raise anything
             raise InputError(f"the program fails on these inputs: {first_line(error)}") from error
-        seconds = profiling.time_whole(functools.partial(fused.forward, *arguments), wait)
-        parts = profiling.time_parts(lambda: _Timed(fused).run(*arguments), wait)
-    return seconds, list(_timed_launches(report, parts))
+        seconds = profiling.time_whole(functools.partial(module.forward, *arguments), wait)
+        return seconds, profiling.time_parts(lambda: _Timed(module).run(*arguments), wait)
+
+
+def _eager(report: Report, module: fx.GraphModule, arguments: list[Any]) -> Reference:
+    seconds, parts = _profile(module, arguments)
+    owners = {scope.owner for scope in report.scopes}
+    nodes = {}
+    for part, timing in parts.items():
+        rows = _rows([part]) if isinstance(part, fx.Node) else []
+        nodes.update({row: timing.seconds / len(rows) for row in rows if row not in owners})
+    return Reference("eager", seconds, nodes)
 
 
 def _timed_launches(report: Report, parts: Mapping[Hashable, profiling.Timing]) -> Iterator[Launch]:

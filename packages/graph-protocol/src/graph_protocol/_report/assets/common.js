@@ -4,6 +4,7 @@
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("report").textContent);
 const PAGE_ROWS = 100;
+const FIRST_ITEMS = 8;
 
 /** An element. Attributes named `on...` are listeners; null and false children are left out. */
 function html(tag, attributes, ...children) {
@@ -96,17 +97,31 @@ function scopeKind({ kind, taken, iterations, formulas }) {
   return kind === "loop" && iterations !== null ? `loop, ${plural(iterations, "iteration")}` : kind;
 }
 
-/** Draw `rows` into `container` a page at a time, and return the button that adds the next. */
-function paginate(container, rows, draw, minRows = 0) {
+/** A text that ends in a list, such as `pads = [0, 1]`. A long list has a button for its rest. */
+function expandable(text) {
+  const items = text.endsWith("]") ? text.split(", ") : [];
+  const start = items.findLastIndex((item) => item.includes("= ["));
+  const shown = Math.max(start, 0) + FIRST_ITEMS;
+  if (items.length <= shown) return text;
+  const onclick = () => {
+    element.replaceChildren(text);
+    element.focus({ preventScroll: true });
+  };
+  const more = html("button", { class: "expand", onclick }, `${exact(items.length - shown)} more`);
+  const element = html("span", { tabindex: -1 }, items.slice(0, shown).join(", "), ", ", more, "]");
+  return element;
+}
+
+/** Draw `rows` into `container`, at first so many, and return the button that adds a page. */
+function paginate(container, rows, draw, first = PAGE_ROWS) {
   let shown = 0;
-  const button = html("button", { class: "more", onclick: showMore });
-  function showMore() {
-    container.append(...rows.slice(shown, (shown += PAGE_ROWS)).map(draw));
+  const button = html("button", { class: "more", onclick: () => show(PAGE_ROWS) });
+  function show(count) {
+    container.append(...rows.slice(shown, (shown += count)).map(draw));
     button.hidden = shown >= rows.length;
     button.textContent = button.hidden ? "" : `Show more (${exact(rows.length - shown)} left)`;
   }
-  do showMore();
-  while (shown < minRows);
+  show(first);
   return button;
 }
 
@@ -123,7 +138,7 @@ const tableRow = (cells) =>
   );
 
 /** A table whose `cells(row)` lie under `headings`. The first column takes the spare width. */
-function table(headings, rows, cells, minRows = 0) {
+function table(headings, rows, cells, first = PAGE_ROWS) {
   const head = html(
     "thead",
     {},
@@ -134,15 +149,16 @@ function table(headings, rows, cells, minRows = 0) {
     ),
   );
   const body = html("tbody", {});
-  const more = paginate(body, rows, (row) => tableRow(cells(row)), minRows);
+  const more = paginate(body, rows, (row) => tableRow(cells(row)), first);
   return html("div", {}, html("table", {}, head, body), more);
 }
 
 /** A table of tensors. A name leads to the box that `place` gives, by default its definition. */
-function tensorTable(heading, tensors, place = (tensor) => definers.get(tensor.id)) {
-  return table([heading, "Type", "Size"], tensors, (tensor) => [
+function tensorTable(heading, tensors, { place = (tensor) => definers.get(tensor.id), first } = {}) {
+  const cells = (tensor) => [
     place(tensor) ? boxLink(place(tensor), tensor.name) : wrapping(tensor.name),
     html("code", {}, shorten(tensorType(tensor), 44)),
     formatBytes(tensor.nbytes),
-  ]);
+  ];
+  return table([heading, "Type", "Size"], tensors, cells, first);
 }

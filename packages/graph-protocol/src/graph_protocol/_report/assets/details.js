@@ -7,22 +7,22 @@ const tensorFacts = ({ kind, row, scope }) => ({
   Graph: kind === "weight" ? null : boxLink(scope),
   Type: tensorType(row),
   Size: formatBytes(row.nbytes),
-  Value: row.contents,
+  Value: row.contents && expandable(row.contents),
 });
 
 const FACTS = {
   input: tensorFacts,
   output: tensorFacts,
   weight: tensorFacts,
-  node: ({ row, scope, region }) => ({
-    Operator: row.op,
+  node: (node, { row, scope, region, operator } = node) => ({
+    Operator: boxLink(operator),
     Scope: boxLink(scope),
     Device: row.device,
     MACs: amount(row, "macs", exactMacs),
     Parameters: formatBytes(row.parameter_bytes),
     "Live memory": scope.idle ? null : formatBytes(row.live_bytes),
-    Time: row.seconds ? formatSeconds(row.seconds) : null,
-    Region: region === null ? null : describeRegion(region),
+    ...timeFacts(row, referenceFor(node) ?? row.reference_seconds),
+    Region: region === null ? null : describeRegion(regions[region]),
     "Not compiled": row.fallback,
     Note: row.note,
     Unknown: row.unknown,
@@ -35,8 +35,8 @@ const FACTS = {
     MACs: amount(row, "macs", exactMacs),
     Parameters: formatBytes(row.parameter_bytes ?? null),
     "Peak memory": amount(row, "peak_bytes", formatBytes),
-    Time: row.seconds ? formatSeconds(row.seconds) : null,
-    Note: row.note,
+    ...timeFacts(row),
+    [row.kind === "module" ? "Class" : "Note"]: row.note,
     Unknown: row.unknown,
   }),
   fold: ({ size, first, last, macs }) => ({
@@ -45,12 +45,39 @@ const FACTS = {
     To: size ? boxLink(nodeBoxes[last]) : null,
     MACs: exactMacs(macs),
   }),
+  kernel: ({ row, main }) => ({
+    Kind: row.runner === "irloom" ? "kernel" : `operator of ${row.runner}`,
+    "Counted at": main && boxLink(main),
+    Region: (main?.region ?? null) === null ? null : describeRegion(regions[main.region]),
+    MACs: exactMacs(row.macs),
+    "Reads and writes": formatBytes(row.nbytes),
+    Launches: row.launches && exact(row.launches),
+    ...timeFacts(row),
+  }),
+  region: (region) => {
+    const total = (key) => sum(kernelsOf(region).map(({ row }) => row[key] ?? 0));
+    const innermost = region.members.filter((node) => !isIdle(node) && !isOwner(node));
+    return {
+      Kind: compilation ? "compiled region" : "fusible region",
+      MACs: exactMacs(sum(innermost.map((node) => node.macs))),
+      "Traffic saved": formatBytes(region.row.saved_bytes),
+      ...timeFacts({ seconds: total("seconds"), reference_seconds: total("reference_seconds") }),
+    };
+  },
+  operator: ({ row }) => ({
+    Kind: "operator",
+    MACs: row.formula ? formulaText(row.formula) : [row.estimated && "≈ ", exactMacs(row.macs)],
+    ...timeFacts(row),
+  }),
 };
 
-function describeRegion(index) {
-  const { nodes, saved_bytes: saved } = report.regions[index];
+const owners = new Set(scopeBoxes.map(({ row }) => nodeBoxes[row.owner]));
+const isOwner = (node) => owners.has(node);
+
+function describeRegion(region) {
+  const saved = region.row.saved_bytes;
   const saving = !saved ? "" : `, saves ${formatBytes(saved)}`;
-  return `F${index}: ${plural(nodes.length, "node")}${saving}`;
+  return [boxLink(region), `: ${plural(region.members.length, "node")}${saving}`];
 }
 
 function showDetails(box) {
@@ -66,6 +93,7 @@ function showDetails(box) {
     list(box.findings, drawFinding),
     box.kind === "node" && nodeDetails(box),
     isNested(box) && graphDetails(box),
+    isGroup(box) && groupDetails(box),
     box.incoming ? neighbours(box) : null,
   ]);
   panel.scrollTop = 0;
@@ -90,18 +118,37 @@ function describeTensor(tensor, here) {
   const definer = definers.get(tensor.id) ?? here;
   return [
     definer === here ? html("span", {}, wrapping(tensor.name)) : boxLink(definer, tensor.name),
-    html("code", { class: "muted" }, tensorText(tensor)),
+    html("code", { class: "muted" }, expandable(tensorText(tensor))),
   ];
 }
 
 function nodeDetails(node) {
   const { attributes, inputs, outputs } = node.row;
-  const attribute = ([name, value]) => [html("span", {}, name), html("code", {}, value)];
+  const attribute = ([name, value]) => [
+    html("span", {}, name),
+    html("code", {}, expandable(value)),
+  ];
   return [
     section("Attributes", Object.entries(attributes), attribute),
     section("Inputs", inputs, (tensor) => describeTensor(tensor, node)),
     section("Outputs", outputs, (tensor) => describeTensor(tensor, node)),
     section("Kernels", node.kernels, describeKernel),
+  ];
+}
+
+function groupDetails(box) {
+  const draw = (node) => {
+    const facts = [
+      node.row.op,
+      isIdle(node) && "does not run",
+      node.macs && `${formatCount(node.macs)} MACs`,
+      node.row.seconds && formatSeconds(node.row.seconds),
+    ];
+    return [boxLink(node, placeOf(node)), muted(facts.filter(Boolean).join(" · "))];
+  };
+  return [
+    box.kind === "region" && section("Kernels", kernelsOf(box), describeKernel),
+    section("Nodes", box.members, draw),
   ];
 }
 

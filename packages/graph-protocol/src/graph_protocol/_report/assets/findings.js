@@ -40,6 +40,17 @@ function boxAt(location) {
   return root;
 }
 
+/** A finding about a tensor that no node computes lies at its graph, and quotes the tensor first. */
+function placeOfFinding({ location, message }, tensors) {
+  const place = boxAt(location);
+  if (place.kind !== "scope") return place;
+  const [, single, double] = message.match(/'([^']*)'|"([^"]*)"/) ?? [];
+  const named = tensors.get(single ?? double) ?? [];
+  const own = named.filter(({ kind, scope }) => scope === place || kind === "weight");
+  const [best] = largestFirst(own, ({ scope }) => Number(scope === place));
+  return best ?? place;
+}
+
 function drawFinding(finding) {
   const { severity, code, message, location, remedy } = finding;
   return html(
@@ -56,8 +67,9 @@ function drawFinding(finding) {
 /** Count and list the findings, and flag their boxes and the groups around those. */
 function showFindings() {
   const findings = largestFirst(report.findings, (finding) => Number(finding.severity === "error"));
+  const tensors = groupBy(tensorBoxes, (box) => box.row.name);
   for (const finding of findings) {
-    const place = boxAt(finding.location);
+    const place = placeOfFinding(finding, tensors);
     findingPlaces.set(finding, place);
     place.findings.push(finding);
     for (const box of ancestry(drawnAs(place))) box.severity ??= finding.severity;

@@ -167,13 +167,14 @@ function drawGraph() {
   highlight();
 }
 
-/** Mark the selection, its edges and the nodes that run as one with it. */
+/** Mark the selection, its edges, and its members or the nodes that run as one with it. */
 function highlight() {
-  const tag = selection?.tag ?? null;
+  const tag = isGroup(selection) ? null : (selection?.tag ?? null);
+  const members = new Set(selection?.members);
   for (const box of picture.boxes) {
     const holdsIt = selection?.inlined ? box.scope === selection : box.embedded?.includes(selection);
     box.element.classList.toggle("selected", box === selection || Boolean(holdsIt));
-    box.element.classList.toggle("related", tag !== null && box.tag === tag);
+    box.element.classList.toggle("related", members.has(box) || (tag !== null && box.tag === tag));
     for (const line of box.labels.lines) {
       line.element.classList.toggle("selected", line.box === selection);
     }

@@ -27,7 +27,7 @@ function showTotals() {
 
 /** The shapes, values and sizes that the figures hold for. */
 function showGiven() {
-  const draw = (given) => html("code", {}, `${given.name} ${tensorText(given)}`);
+  const draw = (given) => html("code", {}, expandable(`${given.name} ${tensorText(given)}`));
   if (report.given.length) fill(byId("given"), {}, [muted("Given"), report.given.map(draw)]);
 }
 
@@ -48,7 +48,7 @@ function macsCell(macs, idle = false) {
 }
 
 /** The scopes as a tree whose rows open and close. */
-function scopeTable(opened = new Set([root, ...scopeBoxes.filter(isWrapper)]), minRows = 0) {
+function scopeTable(opened = new Set([root, ...scopeBoxes.filter(isWrapper)]), first = PAGE_ROWS) {
   const rows = [];
   const visit = (scope, depth) => {
     rows.push({ scope, depth });
@@ -59,13 +59,13 @@ function scopeTable(opened = new Set([root, ...scopeBoxes.filter(isWrapper)]), m
     if (!opened.delete(scope)) opened.add(scope);
     // As many rows as before, so that the row just clicked stays on the page.
     const shown = element.querySelectorAll("tbody tr").length;
-    const redrawn = scopeTable(opened, shown);
+    const redrawn = scopeTable(opened, Math.max(shown, PAGE_ROWS));
     element.replaceWith(redrawn);
     const row = redrawn.querySelectorAll("tbody tr")[rows.findIndex((each) => each.scope === scope)];
     row.querySelector(".twist").focus({ preventScroll: true });
   };
   const element = table(
-    ["Scope", "MACs", "Parameters", "Peak", ...timed("Time")],
+    ["Scope", "MACs", "Parameters", "Peak", ...TIME_HEADINGS],
     rows,
     ({ scope, depth }) => [
       html(
@@ -82,10 +82,14 @@ function scopeTable(opened = new Set([root, ...scopeBoxes.filter(isWrapper)]), m
       ),
       amount(scope.row, "macs", (macs) => macsCell(macs, scope.idle)),
       formatBytes(scope.row.parameter_bytes ?? null),
-      scope.row.formulas.peak_bytes ? "symbolic" : formatBytes(scope.row.peak_bytes ?? null),
-      ...timed(timeCell(scope.row.seconds)),
+      html(
+        "span",
+        { class: scope.idle ? "idle" : "" },
+        scope.row.formulas.peak_bytes ? "symbolic" : formatBytes(scope.row.peak_bytes ?? null),
+      ),
+      ...timeCells(scope.row),
     ],
-    minRows,
+    first,
   );
   return element;
 }
@@ -101,29 +105,31 @@ function twist(scope, open, onclick) {
 }
 
 function operatorTable() {
-  const byCount = largestFirst(operatorTotals(), (row) => row.count);
+  const byCount = largestFirst(operators, ({ row }) => row.count);
   const cost = (row) => (isProfiled ? row.seconds : row.formula ? Infinity : row.macs);
-  const rows = largestFirst(byCount, (row) => (row.count ? cost(row) : -2));
-  const headings = ["Operator", "Nodes", "MACs", ...timed("Time")];
-  return table(headings, rows, ({ op, count, idle, macs, formula, estimated, seconds }) => [
-    [wrapping(op), idle > 0 && aside(`and ${exact(idle)} not run`)],
-    exact(count),
-    formula ? formulaText(formula) : [estimated && "≈ ", macsCell(macs)],
-    ...timed(timeCell(seconds)),
-  ]);
+  const rows = largestFirst(byCount, ({ row }) => (row.count ? cost(row) : -2));
+  return table(["Operator", "Nodes", "MACs", ...TIME_HEADINGS], rows, (operator) => {
+    const { count, idle, macs, formula, estimated } = operator.row;
+    return [
+      [boxLink(operator), idle > 0 && aside(`and ${exact(idle)} not run`)],
+      exact(count),
+      formula ? formulaText(formula) : [estimated && "≈ ", macsCell(macs)],
+      ...timeCells(operator.row),
+    ];
+  });
 }
 
 function nodeTable() {
   const cost = ({ row }) => (isProfiled ? row.seconds : row.formulas.macs ? Infinity : row.macs);
   return table(
-    ["Node", "MACs", "Parameters", "Live", ...timed("Time")],
+    ["Node", "MACs", "Parameters", "Live", ...TIME_HEADINGS],
     largestFirst(nodeBoxes, (node) => (isIdle(node) ? -2 : cost(node))),
     (node) => [
       [boxLink(node), aside(node.row.op), idleMark(node)],
       amount(node.row, "macs", (macs) => macsCell(macs, isIdle(node))),
       formatBytes(node.row.parameter_bytes),
       formatBytes(node.row.live_bytes),
-      ...timed(timeCell(node.row.seconds)),
+      ...timeCells(node.row, referenceFor(node)),
     ],
   );
 }
@@ -147,6 +153,7 @@ function showCosts() {
     for (const tab of byId("tabs").children)
       tab.setAttribute("aria-selected", tab.textContent === name);
     byId("cost-table").replaceChildren(tables[name]());
+    byId("cost-table").scrollTo(0, 0);
   };
   const tab = (name) => html("button", { role: "tab", onclick: () => show(name) }, name);
   byId("tabs").append(...Object.keys(tables).map(tab));
@@ -158,12 +165,13 @@ function showInterface() {
   const boxes = new Map(outputs.map((box) => [box.row, box]));
   byId("interface").append(
     tensorTable("Input", report.inputs),
-    tensorTable("Output", report.outputs, (tensor) => boxes.get(tensor)),
+    tensorTable("Output", report.outputs, { place: (tensor) => boxes.get(tensor) }),
   );
 }
 
 buildOutline();
 assignKernels();
+assignOperators();
 showTotals();
 showGiven();
 showCosts();

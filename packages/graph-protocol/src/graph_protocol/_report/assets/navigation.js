@@ -1,4 +1,4 @@
-// Getting to a box: by selecting it, by its address, by searching, and by the keyboard.
+// Getting to a box: by selecting it, by its address, and by the keyboard.
 
 const NO_SELECTION = "#overview";
 const KEY_PAN = 80;
@@ -31,11 +31,13 @@ function select(box) {
   if (box !== addressedBox()) location.hash = addresses.get(box) ?? NO_SELECTION;
 }
 
-/** Select `box`, open the groups around it and around `others`, and bring it into view. */
-function reveal(box, others = []) {
-  const shown = drawnAs(box);
+/** Select `box`, open the scopes around it, and bring it into view. A group shows its members. */
+function reveal(box) {
+  const shown = drawnAs(isGroup(box) ? (box.main ?? root) : box);
+  // An operator's nodes lie all over the model, so only its costliest is shown.
+  const others = isGroup(box) && box.kind !== "operator" ? box.members.slice(0, MAX_CHILDREN) : [];
   for (const each of [shown, ...others]) {
-    for (const group of ancestry(drawnAs(each)).slice(0, -1)) group.open = true;
+    for (const outer of ancestry(drawnAs(each)).slice(0, -1)) outer.open = true;
   }
   // The link that was followed may be about to go, with the panel that holds it.
   const losesFocus = byId("stage").contains(document.activeElement);
@@ -50,54 +52,11 @@ function reveal(box, others = []) {
 
 const boxLink = (box, text = boxName(box)) => link(text, () => reveal(box), boxName(box));
 
-function revealRegion(region) {
-  const [first, ...others] = region.nodes.slice(0, MAX_CHILDREN).map((node) => nodeBoxes[node]);
-  if (first) reveal(first, others);
-}
-
 function followAddress() {
   const box = addressedBox();
   if (box === selection) return;
   if (box) reveal(box);
   else select(null);
-}
-
-/** The boxes whose name, operator or outputs contain `text`, exact names first. */
-function search(text) {
-  const query = text.toLowerCase();
-  const words = ({ kind, row }) =>
-    kind === "node" ? [row.name, row.op, ...row.outputs.map((t) => t.name)] : [row.name];
-  const found = [...scopeBoxes, ...tensorBoxes, ...nodeBoxes].filter((box) =>
-    words(box).some((word) => word.toLowerCase().includes(query)),
-  );
-  return largestFirst(found, (box) => Number(box.row.name.toLowerCase() === query));
-}
-
-function enableSearch() {
-  const [input, popup] = [byId("search"), byId("matches")];
-  let matches = [];
-  let next = 0;
-  const choose = (box) => {
-    reveal(box);
-    popup.hidden = true;
-  };
-  const cells = (box) => [
-    link(boxName(box), () => choose(box)),
-    muted(shorten(box.row.op ?? box.row.kind ?? box.kind, 20)),
-  ];
-  input.addEventListener("input", () => {
-    const text = input.value.trim();
-    [matches, next] = [text ? search(text) : [], 0];
-    popup.hidden = !text;
-    popup.replaceChildren(
-      table([`${exact(matches.length)} found`, "Enter steps through"], matches, cells),
-    );
-  });
-  input.addEventListener("keydown", (event) => {
-    if (event.key === "Enter" && matches.length) choose(matches[next++ % matches.length]);
-    if (event.key === "ArrowDown" && !popup.hidden) popup.querySelector("button")?.focus();
-  });
-  byId("canvas").addEventListener("pointerdown", () => (popup.hidden = true));
 }
 
 /** The one box that Tab stops at. The arrow keys move on from there. */
@@ -137,7 +96,6 @@ const GRAPH_KEYS = {
   "=": () => zoomBy(ZOOM_STEP),
   "-": () => zoomBy(1 / ZOOM_STEP),
   0: () => fitView(),
-  "/": () => byId("search").focus(),
 };
 const PAN_KEYS = { ArrowDown: [0, -1], ArrowUp: [0, 1], ArrowRight: [-1, 0], ArrowLeft: [1, 0] };
 
@@ -161,7 +119,7 @@ function enableKeyboard() {
 function showGraph() {
   const folds = (group) =>
     (group.children ?? []).filter((box) => box.kind === "fold").flatMap((f) => [f, ...folds(f)]);
-  assignAddresses([...scopeBoxes, ...tensorBoxes, ...nodeBoxes, ...scopeBoxes.flatMap(folds)]);
+  assignAddresses([...searchable(), ...operators, ...scopeBoxes.flatMap(folds)]);
   const measureWidth = () => (layOut(closedSize), root.width);
   openFirstView(measureWidth, Math.max(canvasBounds().width, NARROWEST_VIEW) / READABLE_SCALE);
   drawGraph();

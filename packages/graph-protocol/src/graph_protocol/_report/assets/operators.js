@@ -27,7 +27,7 @@ function runCounts(graphs) {
 }
 
 /**
- * `{op, count, idle, macs, formula, estimated, seconds}` for each operator. The MACs add up to the report's.
+ * A group for each operator, with its totals. The MACs add up to the report's.
  *
  * Where a loop's iterations differ, the report has the rows of only one. The loop's cost is then
  * split as in that iteration, which is an estimate if several operators share it.
@@ -58,9 +58,24 @@ function operatorTotals() {
   return [...groupBy(nodeBoxes, (node) => node.row.op)].map(([op, nodes]) => {
     const [idle, macs] = [nodes.filter(isIdle).length, sum(nodes.map(cost))];
     const count = nodes.length - idle;
-    const seconds = sum(nodes.map(secondsOf));
+    // The time of a node that runs graphs is that of the nodes in them.
+    const plain = nodes.filter((node) => !owned.has(node));
+    const times = {
+      seconds: sum(plain.map(secondsOf)),
+      reference_seconds: sum(plain.map((node) => referenceFor(node) ?? 0)),
+    };
     const rounded = macs && Math.round(macs);
     const formula = macs === null ? sumOfFormulas(nodes.map(term)) : null;
-    return { op, count, idle, seconds, macs: rounded, formula, estimated: estimated.has(op) };
+    const row = { name: op, count, idle, macs: rounded, formula, estimated: estimated.has(op) };
+    const members = largestFirst(nodes, (node) => (isIdle(node) ? -2 : secondsOf(node) || node.macs));
+    return group("operator", { ...row, ...times }, members);
   });
+}
+
+/** Filled once the outline is built. */
+const operators = [];
+
+function assignOperators() {
+  operators.push(...operatorTotals());
+  for (const operator of operators) for (const node of operator.members) node.operator = operator;
 }

@@ -261,7 +261,7 @@ function drawnAs(box) {
 }
 
 function boxName(box) {
-  if (box.kind !== "fold") return box.row.name;
+  if (box.kind !== "fold") return box.title ?? box.row.name;
   if (box.name) return box.name;
   if (box.size) return `nodes ${exact(box.first + 1)}–${exact(box.last + 1)}`;
   const end = (each, side) => (each.children ? end(each.children.at(side), side) : each.row.name);

@@ -2,6 +2,7 @@
 
 const MAX_COLUMNS = 600;
 const CHART_HEIGHT = 100;
+const PEAK_ROWS = 5;
 
 /** The node that each column shows: of those that share it, the highest, so that no peak is lost. */
 function timelineColumns(running) {
@@ -74,5 +75,7 @@ function showMemory() {
     byId("timeline").append(chart, html("div", { class: "axis" }, axis));
   }
   const tensors = largestFirst(report.peak_tensors, (tensor) => tensor.nbytes);
-  if (tensors.length) byId("peak-tensors").append(tensorTable("Alive at the peak", tensors));
+  if (!tensors.length) return;
+  const heading = `Alive at the peak (${exact(tensors.length)})`;
+  byId("peak-tensors").append(tensorTable(heading, tensors, { first: PEAK_ROWS }));
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,17 @@ from onnx_analysis._propagation.pins import Pins, Shapes, Values
 from onnx_analysis.runtime._import.values import Array
 
 _MOST_ELEMENTS = 1 << 28
+
+
+def input_dtypes(model: ir.Model) -> dict[str, np.dtype[Any] | None]:
+    """None for what is no numeric tensor. The inputs that have a default come last."""
+    inputs = sorted(model.graph.inputs, key=lambda value: value.const_value is not None)
+    dtypes: dict[str, np.dtype[Any] | None] = {}
+    for value in inputs:
+        fact = facts.declared(value)
+        is_numeric = not fact.wrappers and fact.dtype not in (facts.UNDEFINED, ir.DataType.STRING)
+        dtypes[str(value.name)] = fact.dtype.numpy() if is_numeric else None
+    return dtypes
 
 
 def example_feed(

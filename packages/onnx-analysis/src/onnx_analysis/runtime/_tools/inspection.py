@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from gpu_vectorize._internal import Work, profiling
 from graph_protocol import InputError, KernelRow, Report
-from graph_protocol._internal import Launch, compiled, operator_launch, uncompiled
+from graph_protocol._internal import Launch, Reference, compiled, operator_launch, uncompiled
 from onnx_analysis._analyze import analyze_by_node
 from onnx_analysis._files.convert import scopes
 from onnx_analysis._program import ModelIndex
@@ -25,11 +25,11 @@ from onnx_analysis.runtime import _onnxruntime
 from onnx_analysis.runtime._api.options import SessionOptions
 from onnx_analysis.runtime._engines import CompilingEngine
 from onnx_analysis.runtime._fallback import runtime
-from onnx_analysis.runtime._fallback.executor import Executor, Partition
+from onnx_analysis.runtime._fallback.executor import Executor
 from onnx_analysis.runtime._import.compiled import CompiledPartition
 from onnx_analysis.runtime._import.values import Array, Unsupported, has_kernels
 from onnx_analysis.runtime._model.reading import load_model
-from onnx_analysis.runtime._model.records import Node, bodies
+from onnx_analysis.runtime._model.records import Model, Node, bodies
 from onnx_analysis.runtime._tools.examples import example_feed
 
 # Planning folds constants, so it takes time and memory that the analysis alone never would.
@@ -43,8 +43,9 @@ _TAG = re.compile(r"#(\d+)#")
 _Path = tuple[Node, ...]
 
 
-def inspect(model: ir.Model, shapes: Shapes, values: Values) -> Report:
+def inspect(model: ir.Model, shapes: Shapes, values: Values, arrays: Mapping[str, Array]) -> Report:
     """Analyse a model, and plan it as a session would. Nothing is run."""
+    shapes, values = _pinned_by(arrays, shapes, values)
     report, nodes = analyze_by_node(model, shapes, values)
     if len(report.nodes) > _MOST_NODES:
         return uncompiled(report, f"there are over {_MOST_NODES:,} nodes; use --profile")
@@ -59,10 +60,16 @@ def inspect(model: ir.Model, shapes: Shapes, values: Values) -> Report:
 def profile(model: ir.Model, shapes: Shapes, values: Values, arrays: Mapping[str, Array]) -> Report:
     """Analyse a model, and time it on `arrays` and made-up inputs."""
     feed = example_feed(model, arrays, shapes, values)
-    scalars = {k: x for k, x in arrays.items() if x.size == 1 and x.dtype.kind in "biu"}
-    shapes = {**{name: array.shape for name, array in arrays.items()}, **shapes}
-    report, nodes = analyze_by_node(model, shapes, {**scalars, **values})
+    report, nodes = analyze_by_node(model, *_pinned_by(arrays, shapes, values))
     return _Inspector(model, report, nodes).profiled(feed)
+
+
+def _pinned_by(
+    arrays: Mapping[str, Array], shapes: Shapes, values: Values
+) -> tuple[Shapes, Values]:
+    """The arrays add their shapes, and the values of flags and counts."""
+    scalars = {k: x for k, x in arrays.items() if x.size == 1 and x.dtype.kind in "biu"}
+    return {**{k: x.shape for k, x in arrays.items()}, **shapes}, {**scalars, **values}
 
 
 class _Rows:
@@ -159,9 +166,27 @@ class _Inspector(CompilingEngine):
             if isinstance(partition.run, CompiledPartition):
                 launches += self._time_kernels(partition.run, given)
             else:
-                launches += self._time_operators(partition, given, nodes)
+                assert partition.model is not None
+                launches += self._time_operators(partition.model, partition.inputs, given, nodes)
             arrays.update(zip(partition.outputs, partition.run(given), strict=True))
-        return compiled(self._rows.report, *self._placement(executor), launches, seconds=seconds)
+        reference = self._reference(feed, nodes)
+        report, placement = self._rows.report, self._placement(executor)
+        return compiled(report, *placement, launches, seconds=seconds, reference=reference)
+
+    def _reference(self, feed: Mapping[str, Array], nodes: Sequence[Node]) -> Reference | None:
+        """The times of the whole model in ONNX Runtime, if that can run it."""
+        names, given = list(feed), list(feed.values())
+        try:
+            whole = runtime.reference(self._model, names)
+            whole(given)
+        except Exception:  # ONNX Runtime's errors have no base class of their own
+            return None
+        seconds = profiling.time_whole(lambda: whole(given))
+        times: defaultdict[int, float] = defaultdict(float)
+        for launch in self._time_operators(self.index.model, names, given, nodes):
+            for row in launch.row.nodes:
+                times[row] += launch.row.seconds or 0
+        return Reference("ONNX Runtime", seconds, times)
 
     def _placement(self, executor: Executor) -> tuple[list[list[int]], dict[int, str]]:
         within, fallback_nodes = self._rows.within, executor.fallback_nodes
@@ -182,10 +207,9 @@ class _Inspector(CompilingEngine):
             yield launch._replace(row=dataclasses.replace(launch.row, **timing._asdict()))
 
     def _time_operators(
-        self, partition: Partition, given: list[Array], nodes: Sequence[Node]
+        self, model: Model, inputs: Sequence[str], given: list[Array], nodes: Sequence[Node]
     ) -> Iterator[Launch]:
-        assert partition.model is not None
-        timings = runtime.profile(partition.model, partition.inputs, given)
+        timings = runtime.profile(model, inputs, given)
         # Each call of a function has its own copy of a node, and its own row.
         copies = {node: itertools.cycle(rows) for node, rows in self._rows.of_node.items()}
         for (name, op), (launches, seconds) in timings.items():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_analysis._graph import node_label
+from onnx_analysis._layers import exported_op, layers_of, module_path
 from onnx_analysis._program import ModelIndex
 from onnx_analysis._propagation import facts
 from onnx_analysis._propagation.control import BRANCHES
@@ -27,6 +28,16 @@ OPEN_SIZE = 4
 # ONNX Runtime hands over only the types that NumPy has.
 _FETCHED = {ir.DataType.from_numpy(np.dtype(code)) for code in "?bBhHiIqQefd"}
 _QUANTIZED = {ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16}
+
+
+class Recorded(NamedTuple):
+    """A computed value's readings, a label for its node, and its place in the model."""
+
+    readings: list[Array]
+    node: str
+    op: str
+    module: tuple[str, ...]
+    sources: tuple[str, ...]
 
 
 class OnnxRecorder:
@@ -49,17 +60,10 @@ class OnnxRecorder:
         for value in self._model.graph.inputs:
             if value.name in self.inputs and (shape := pins.input_fact(value).shape) is not None:
                 sized[str(value.name)] = [n if isinstance(n, int) else OPEN_SIZE for n in shape]
-        feed = example_feed(self._model, arrays, sized, values)
-        for name, array in feed.items():
-            dtype = self._declared[name].dtype
-            if dtype in _FETCHED and np.can_cast(array.dtype, dtype.numpy(), "same_kind"):
-                feed[name] = array.astype(dtype.numpy(), copy=False)
-        return feed
+        return example_feed(self._model, arrays, sized, values)
 
-    def record(
-        self, feed: Mapping[str, Array]
-    ) -> tuple[dict[str, Array], dict[str, tuple[list[Array], str]]]:
-        """The outputs, and in running order each tensor's readings with the node that gives it.
+    def record(self, feed: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Recorded]]:
+        """The outputs, and in running order each value that the model computes.
 
         Calls and the branches that are taken are inlined, so their tensors are there too.
         """
@@ -76,10 +80,12 @@ class OnnxRecorder:
             if not inner:
                 break
             model = _inlined(program, run, inner)
-        outputs = (
-            x for v in model.graph.outputs for x in _leaves(str(v.name), arrays[str(v.name)])
-        )
-        return dict(outputs), _tensors(run, arrays)
+        outputs, trace = {}, _trace(run, arrays)
+        for whole in (str(value.name) for value in model.graph.outputs):
+            for name, array in _leaves(whole, arrays[whole]):
+                outputs[name] = array
+                trace.setdefault(name, Recorded([], name, "", (), (whole,)))
+        return outputs, trace
 
 
 def _fetch(model: ir.Model, run: Run, feed: Mapping[str, Array]) -> dict[str, Any]:
@@ -121,25 +127,35 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:
         yield name, np.array([*value.values()], np.float32) if isinstance(value, dict) else value
 
 
-def _tensors(run: Run, arrays: Mapping[str, Array]) -> dict[str, tuple[list[Array], str]]:
+def _trace(run: Run, arrays: Mapping[str, Array]) -> dict[str, Recorded]:
     """A quantised tensor is given as the floats that it stands for, under their name.
 
     ONNX Runtime's quantiser turns `x` into `x_quantized`, or passes it through a QuantizeLinear.
     It drops a Relu or Clip that quantising makes up for, and may keep the name from either side.
     So the input of such a node has the result as a second reading.
     """
-    found = {}
+    found: dict[str, Recorded] = {}
+    names: dict[ir.Value, str] = {}
+    stacks = layers_of(list(run.steps), nested=False)
     for node, step in run.steps.items():
+        reads = tuple(names[value] for value in run.scope.reads(node) if value in names)
         for value in run.scope.defines(node) if step.op != "Constant" else ():
-            name, source = str(value.name), node
-            if not isinstance(array := arrays.get(name), np.ndarray):
-                continue
-            if (real := _dequantized(run, value, arrays)) is not None:
+            name, source, array = str(value.name), node, arrays.get(str(value.name))
+            if not isinstance(array, np.ndarray):
+                array = None
+            elif (real := _dequantized(run, value, arrays)) is not None:
                 name, array = name.removesuffix("_quantized"), real
                 if node.op_type == "QuantizeLinear" and (original := node.inputs[0]) is not None:
                     name, source = str(original.name), original.producer() or node
+            names[value], module = name, module_path(stacks.get(source, ()))
             label = f"{source.op_type} {source.name}" if source.name else node_label(source)
-            found[name] = [array, *_rectified(value, arrays)], label
+            found[name] = Recorded(
+                readings=[] if array is None else [array, *_rectified(value, arrays)],
+                node=f"{label} in {'.'.join(module)}" if module else label,
+                op=exported_op(source, name),
+                module=module,
+                sources=(*found[name].sources, *reads) if name in found else reads,
+            )
     return found
 
 
