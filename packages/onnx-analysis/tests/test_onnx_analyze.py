@@ -375,6 +375,7 @@ def test_a_layer_in_a_branch_has_no_higher_peak_than_the_branch():
 
 def test_long_lists_of_indices_are_reported_whole_and_weights_are_not():
     items = ", ".join(map(str, range(12)))
-    report = analyze(f"""g (float[12] x) => (y) <int64[12] i = {{{items}}}, float[12] w = {{{items}}}>
+    report = analyze(f"""g (float[12] x) => (y)
+        <int64[12] i = {{{items}}}, float[12] w = {{{items}}}>
         {{ a = Gather(x, i)  y = Add(a, w) }}""")
     assert {row.name: row.contents for row in report.weights} == {"i": f"[{items}]", "w": None}

@@ -164,6 +164,7 @@ def _kernels(
     residents: defaultdict[int, list[int]] = defaultdict(list)
     for node, home in homes.items():
         residents[home].append(node)
+    theirs = _times_by_launch(report, homes, reference.nodes) if reference else {}
     for position, (row, _, _) in enumerate(launches):
         macs = _total(report.nodes[node].macs for node in residents[position])
         if row.runner != "irloom" and not row.nodes:
@@ -172,10 +173,25 @@ def _kernels(
         # The costliest, or else the last that the compiler named.
         main = max(own, key=lambda n: (report.nodes[n].macs or 0, n in row.nodes), default=None)
         row = replace(row, nodes=tuple(sorted({*row.nodes, *own})), main_node=main, macs=macs)
-        if reference and residents[position]:
-            seconds = sum(reference.nodes.get(node, 0) for node in residents[position])
-            row = replace(row, reference_seconds=seconds)
-        yield row
+        yield replace(row, reference_seconds=theirs.get(position))
+
+
+def _times_by_launch(
+    report: Report, homes: Mapping[int, int], times: Mapping[int, float]
+) -> dict[int, float]:
+    """A node with no launch of its own counts for that of the loop around it, if there is one."""
+    owners: list[int | None] = []
+    for scope in report.scopes:
+        is_layer = scope.owner is None and scope.parent is not None
+        owners.append(owners[scope.parent or 0] if is_layer else scope.owner)
+    totals = dict.fromkeys(homes.values(), 0.0)
+    for node, seconds in times.items():
+        holder: int | None = node
+        while holder is not None and holder not in homes:
+            holder = owners[report.nodes[holder].scope]
+        if holder is not None:
+            totals[homes[holder]] += seconds
+    return totals
 
 
 def _with_times(report: Report, field: str, own: Mapping[int, float]) -> Report:

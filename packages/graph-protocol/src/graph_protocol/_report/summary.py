@@ -204,10 +204,11 @@ def _losses(report: Report) -> str:
     for kernel in report.compilation.kernels:
         if kernel.runner == "irloom" and kernel.main_node is not None:
             ours[kernel.main_node] += kernel.seconds or 0
-            theirs[kernel.main_node] += kernel.reference_seconds or 0
+            if kernel.reference_seconds is not None:
+                theirs[kernel.main_node] += kernel.reference_seconds
     least = _LEAST_LOSS * sum(ours.values())
-    lost = {node: seconds - theirs[node] for node, seconds in ours.items()}
-    slower = [node for node in ours if lost[node] > max(least, _NOISE * theirs[node])]
+    lost = {node: ours[node] - seconds for node, seconds in theirs.items()}
+    slower = [node for node in lost if lost[node] > max(least, _NOISE * theirs[node])]
     slower.sort(key=lambda node: -lost[node])
     rows = [
         (_place(report, report.nodes[n]), *map(_time, (ours[n], theirs[n], lost[n])))
