@@ -8,7 +8,16 @@ from operator import attrgetter
 from typing import TypeAlias
 
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.nodes import Input, Iota, Node, Origin, Scalar
+from gpu_vectorize._tensor.ir.nodes import (
+    Final,
+    Input,
+    Iota,
+    Node,
+    Origin,
+    Scalar,
+    Stacked,
+    Varying,
+)
 from gpu_vectorize._tensor.ir.sizes import same
 from gpu_vectorize._tensor.ir.tensor import Tensor
 
@@ -46,6 +55,15 @@ class TensorGraph:
 
     def after(self, node: Node, /) -> Sequence[Node]:
         return []
+
+    def nodes_in_loops(self) -> set[Node]:
+        """Those that follow from a loop's states or slices, up to its results."""
+        found: set[Node] = set()
+        for node in self._nodes:
+            follows = found and any(x.node in found for x in node.operands)
+            if isinstance(node, Varying) or (follows and not isinstance(node, Final | Stacked)):
+                found.add(node)
+        return found
 
     def count_readers(self) -> Counter[Node]:
         """How many nodes read each node. Being a result counts as one more."""

@@ -30,12 +30,19 @@ class _Tap(NamedTuple):
 
 
 def grid_sample(
-    x: Tensor, grid: Tensor, mode: Mode, padding: Padding, *, align_corners: bool
+    x: Tensor,
+    grid: Tensor,
+    mode: Mode,
+    padding: Padding,
+    *,
+    align_corners: bool,
+    reflects_first: bool = False,
 ) -> Tensor:
     """From (batch, channels, *space) at (batch, *places, rank) to (batch, channels, *places).
 
     A place has the last axis first. Its -1 and 1 are the image's edges, or with `align_corners` the
-    centres of its outer pixels.
+    centres of its outer pixels. With `reflects_first`, a place is reflected before it is rounded to
+    the nearest pixel, which decides a tie.
     """
     rank = x.ndim - 2
     if rank < 1 or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
@@ -47,7 +54,10 @@ def grid_sample(
     for axis, size in enumerate(x.shape[2:]):
         places = ops.cast(grid.select(rank + 1, rank - 1 - axis), image.type)
         places = ops.reshape(places, (x.shape[0], *[1] * (rank + 1), *places.shape[1:]))
-        axes.append(_taps(places, size, mode, padding, align_corners))
+        at = ops.map(_in_pixels, places, ops.scalar(size, image.type), align_corners)
+        if reflects_first and (mode, padding) == ("nearest", "reflection"):
+            at = ops.map(_reflected, at, ops.scalar(size, image.type), align_corners)
+        axes.append(_taps(at, size, mode, padding, align_corners))
     total = None
     for taps in itertools.product(*axes):
         value = indexing.gather(image, {n: tap.position for n, tap in enumerate(taps, 2)})
@@ -63,9 +73,8 @@ def _zero_outside(value: Value, *is_inside: Value) -> Value:
     return functools.reduce(Value.__and__, is_inside).select(value, 0)
 
 
-def _taps(places: Tensor, size: Size, mode: Mode, padding: Padding, aligned: bool) -> list[_Tap]:
-    length, last = ops.scalar(size, places.type), ops.scalar(size - 1, i64)
-    at = ops.map(_in_pixels, places, length, aligned)
+def _taps(at: Tensor, size: Size, mode: Mode, padding: Padding, aligned: bool) -> list[_Tap]:
+    length, last = ops.scalar(size, at.type), ops.scalar(size - 1, i64)
     if padding == "border":  # so that an infinite place is no NaN away from its taps
         at = ops.map(lambda a, n: op("minimum", op("maximum", a, -2), n + 1), at, length)
     base = ops.map(
@@ -86,10 +95,11 @@ def _in_pixels(place: Value, length: Value, aligned: bool) -> Value:
     return (place + 1) / 2 * (length - 1) if aligned else ((place + 1) * length - 1) / 2
 
 
-def _reflected(tap: Value, length: Value, aligned: bool) -> Value:
-    period = op("maximum", (length - 1) * 2 if aligned else length * 2, 1)
-    phase = tap - op("floor", tap / period) * period
-    return op("minimum", phase, period - phase - (0 if aligned else 1))
+def _reflected(at: Value, length: Value, aligned: bool) -> Value:
+    margin = 0 if aligned else 0.5
+    period = op("maximum", (length - 1 + 2 * margin) * 2, 1)
+    phase = at + margin - op("floor", (at + margin) / period) * period
+    return op("minimum", phase, period - phase) - margin
 
 
 def _clamped(tap: Value, last: Value) -> Value:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gpu_vectorize._functions import op
-from gpu_vectorize._ir import ArrayType, Builder, Kernel, Type, Value, boolean, combiner, i64
+from gpu_vectorize._ir import ArrayType, Builder, Kernel, Type, Value, boolean, combiner, i64, u32
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Empty, Scatter
 from gpu_vectorize._tensor.ir.sizes import Size, hint, minimum
@@ -16,6 +16,7 @@ from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 from gpu_vectorize._tensor.library import indexing, statistics
 
 _FEWEST_CANDIDATES = 6
+_INDEX_MASK = (1 << 32) - 1
 
 
 def top(x: Tensor, axis: int, count: Size, *, greatest: bool) -> tuple[Tensor, Tensor]:
@@ -29,14 +30,17 @@ def top(x: Tensor, axis: int, count: Size, *, greatest: bool) -> tuple[Tensor, T
         shape = replaced(x.shape, axis, count)
         return ops.full(shape, 0, x.type), ops.full(shape, 0, i64)
     rows = ops.widened(x).move_axis(axis, -1)
+    is_packed = rows.type.bits <= 32 and rows.type != u32 and x.shape[axis] <= _INDEX_MASK
     keys = ops.map(_key, rows, greatest, strides=row_major(rows.shape)).unsqueeze(-2)
     room = minimum(x.shape[axis], 2 * count + _FEWEST_CANDIDATES)
-    shape = (*rows.shape[:-1], 2, 2 * room)
+    shape = (*rows.shape[:-1], 1, 2 * room + 2)
     memory = Empty(i64, shape, row_major(shape), ()).whole
     wanted = ops.in_memory(ops.scalar(count, i64)).expand((*shape[:-2], 1, 1))
-    operands = memory, memory, keys, wanted
-    ordered = Scatter(i64, shape, memory.strides, operands, _selection_kernel(keys.type)).whole
-    indices = ordered.select(len(shape) - 2, 1).slice(x.ndim - 1, 0, count).move_axis(-1, axis)
+    operands, kernel = (memory, memory, keys, wanted), _selection_kernel(keys.type, is_packed)
+    ordered = Scatter(i64, shape, memory.strides, operands, kernel).whole.select(x.ndim - 1, 0)
+    indices = ordered.slice(x.ndim - 1, 1, count + 1).move_axis(-1, axis)
+    if is_packed:
+        indices = ops.map(lambda entry: entry & _INDEX_MASK, indices)
     return indexing.gather(x, {axis: indices}), indices
 
 
@@ -46,77 +50,109 @@ def _key(x: Value, descending: bool) -> Value:
 
 
 @functools.cache
-def _selection_kernel(key_type: Type) -> Kernel:
-    """Leave the least keys of a row at the start of `memory`, and their indices in its second row.
+def _selection_kernel(key_type: Type, is_packed: bool) -> Kernel:
+    return _Selection(key_type, is_packed).kernel()
 
-    Keys that beat the last one chosen so far are gathered as candidates. Whenever those fill half
-    of the memory, they are sorted and cut to the count. The other half is the merge sort's.
+
+class _Selection:
+    """Writes the kernel that leaves the entries of a row's least keys in order, from `memory[1]`.
+
+    An entry is an index, which if it `is_packed` has its key in the upper 32 bits. Keys that beat
+    the last one chosen so far are gathered as candidates. Whenever those fill half of the memory,
+    they are sorted and cut to the count. The other half is the merge sort's, and a word at either
+    end may be read in vain.
     """
-    b = Builder("select")
-    memory, keys, wanted = (b.parameter(ArrayType(t, 2, False)) for t in (i64, key_type, i64))
-    zero, one = b.const(0, i64), b.const(1, i64)
-    length, room, count = b.dim(keys, 1), b.dim(memory, 1) >> 1, b.load(wanted, [zero, zero])
 
-    def move(source: Value, target: Value) -> None:
-        for row in (zero, one):
-            b.store(memory, [row, target], b.load(memory, [row, source]))
+    def __init__(self, key_type: Type, is_packed: bool) -> None:
+        self._b = b = Builder("select")
+        arrays = (b.parameter(ArrayType(type_, 2, False)) for type_ in (i64, key_type, i64))
+        self._memory, self._keys, wanted = arrays
+        self._zero, self._is_packed = b.const(0, i64), is_packed
+        self._length, self._room = b.dim(self._keys, 1), (b.dim(self._memory, 1) >> 1) - 1
+        self._count = b.load(wanted, [self._zero, self._zero])
 
-    def repeat(
-        start: Value, stop: Value, body: Callable[..., Sequence[Value]], *state: Value
-    ) -> None:
-        b.while_([start, *state], lambda i, *_: i < stop, lambda i, *now: [i + 1, *body(i, *now)])
+    def kernel(self) -> Kernel:
+        self._b.while_([self._zero] * 2, lambda index, _: index < self._length, self._choose)
+        return self._b.finish([])
 
-    def merge(start: Value, middle: Value, end: Value, target: Value) -> None:
-        def take(at: Value, left: Value, right: Value) -> list[Value]:
-            first, second = (
-                b.load(memory, [zero, op("minimum", x, end - 1)]) for x in (left, right)
-            )
-            is_left = (left < middle) & ((right >= end) | (first <= second))
-            move(is_left.select(left, right), at)
-            return [left + is_left.cast(i64), right + (~is_left).cast(i64)]
+    def _load(self, place: Value) -> Value:
+        return self._b.load(self._memory, [self._zero, place + 1])
 
-        repeat(target, target + (end - start), take, start, middle)
+    def _store(self, place: Value, entry: Value) -> None:
+        self._b.store(self._memory, [self._zero, place + 1], entry)
 
-    def sort(filled: Value) -> Value:
+    def _key_at(self, index: Value) -> Value:
+        return self._b.load(self._keys, [self._zero, index]).cast(i64)
+
+    def _key_of(self, entry: Value) -> Value:
+        if self._is_packed:
+            return entry >> 32
+        return self._key_at(op("minimum", op("maximum", entry, 0), self._length - 1))
+
+    def _may_precede(self, first: Value, second: Value) -> Value:
+        return first <= second if self._is_packed else self._key_of(first) <= self._key_of(second)
+
+    def _choose(self, index: Value, chosen: Value) -> list[Value]:
+        """One round. Every key is a candidate until some have been chosen."""
+        b, last = self._b, self._key_of(self._load(chosen - 1))
+
+        def is_passed_over(index: Value) -> Value:
+            return (chosen > 0) & (index < self._length - 1) & (self._key_at(index) >= last)
+
+        def consider(index: Value, filled: Value) -> list[Value]:
+            (index,) = b.while_([index], is_passed_over, lambda index: [index + 1], brief=True)
+            key = self._key_at(index)
+            self._store(filled, key << 32 | index if self._is_packed else index)
+            return [index + 1, filled + (chosen.eq(0) | (key < last)).cast(i64)]
+
+        def goes_on(index: Value, filled: Value) -> Value:
+            return (index < self._length) & (filled < self._room)
+
+        def bring_back(place: Value) -> list[Value]:
+            self._store(place, self._load(half + place))
+            return [place + 1]
+
+        index, filled = b.while_([index, chosen], goes_on, consider, brief=True)
+        half = self._sort(filled)
+        b.while_([self._zero], lambda place: place < self._count, bring_back, brief=True)
+        return [index, self._count]
+
+    def _sort(self, filled: Value) -> Value:
         """Runs of twice the width go from one half to the other. It gives the last half's start."""
+        b, room = self._b, self._room
 
         def merge_runs(width: Value, half: Value) -> list[Value]:
             def merge_pair(start: Value) -> list[Value]:
                 middle, end = (op("minimum", start + width * n, filled) for n in (1, 2))
-                merge(half + start, half + middle, half + end, room - half + start)
+                self._merge(half + start, half + middle, half + end, room - half + start)
                 return [end]
 
-            b.while_([zero], lambda start: start < filled, merge_pair)
+            b.while_([self._zero], lambda start: start < filled, merge_pair, brief=True)
             return [width * 2, room - half]
 
-        return b.while_([one, zero], lambda width, _: width < filled, merge_runs)[1]
+        return b.while_([self._zero + 1, self._zero], lambda width, _: width < filled, merge_runs)[
+            1
+        ]
 
-    def choose(index: Value, chosen: Value) -> list[Value]:
-        """Every key is a candidate until some have been chosen."""
-        last = b.if_(chosen > 0, lambda: [b.load(memory, [zero, chosen - 1])], lambda: [zero])[0]
+    def _merge(self, start: Value, middle: Value, end: Value, target: Value) -> None:
+        """Without branches, and from both ends at once, since each step waits for the last."""
 
-        def consider(index: Value, filled: Value) -> list[Value]:
-            key = b.load(keys, [zero, index]).cast(i64)
+        def step(*places: Value) -> list[Value]:
+            front, left, right, back, last_left, last_right = places
+            first, second = self._load(left), self._load(right)
+            is_left = (left < middle) & ((right >= end) | self._may_precede(first, second))
+            self._store(front, is_left.select(first, second))
+            first, second = self._load(last_left), self._load(last_right)
+            is_right = (last_right >= middle) & (
+                (last_left < start) | self._may_precede(first, second)
+            )
+            self._store(back, is_right.select(second, first))
+            ahead, behind = is_left.cast(i64), is_right.cast(i64)
+            rest = back - 1, last_left - 1 + behind, last_right - behind
+            return [front + 1, left + ahead, right + 1 - ahead, *rest]
 
-            def keep() -> list[Value]:
-                b.store(memory, [zero, filled], key)
-                b.store(memory, [one, filled], index)
-                return [filled + 1]
-
-            return [index + 1, *b.if_(chosen.eq(0) | (key < last), keep, lambda: [filled])]
-
-        index, filled = b.while_([index, chosen], lambda i, n: (i < length) & (n < room), consider)
-        half = sort(filled)
-
-        def bring_back(at: Value) -> list[Value]:
-            move(half + at, at)
-            return []
-
-        repeat(zero, count, bring_back)
-        return [index, count]
-
-    b.while_([zero, zero], lambda index, _: index < length, choose)
-    return b.finish([])
+        places = [target, start, middle, target + (end - start) - 1, middle - 1, end - 1]
+        self._b.while_(places, lambda *now: now[0] <= now[3], step, brief=True)
 
 
 def count_true(mask: Tensor) -> Tensor:

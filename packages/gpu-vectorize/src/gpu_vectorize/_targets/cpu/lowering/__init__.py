@@ -23,12 +23,15 @@ from gpu_vectorize._tensor.passes.hoisting import FrozenNodes
 
 def lower(graph: TensorGraph, processor: Processor, *, speculate: bool) -> TensorGraph:
     context = Context(processor, FrozenNodes().is_frozen, speculate)
+    looped = graph.nodes_in_loops()
 
     def rule(node: Node, translate: Translate) -> Tensor | None:
         if not isinstance(node, MatMul | GroupedMatMul | Conv | FilterGradient | Attention):
             return None
         first, second, *others = map(translate, node.operands)
         if isinstance(node, MatMul):
+            if node in looped and node.operands[1].node not in looped:
+                return lower_matmul(first, second, _with_invariant(context, second.node))
             return lower_matmul(first, second, context)
         if isinstance(node, GroupedMatMul):
             return lower_grouped(first, second, others[0])
@@ -39,3 +42,8 @@ def lower(graph: TensorGraph, processor: Processor, *, speculate: bool) -> Tenso
         return lower_attention(node, [first, second, *others], context)
 
     return rewrite(graph, rule)
+
+
+def _with_invariant(context: Context, invariant: Node) -> Context:
+    """To a loop, what it does not change is as good as frozen: it is packed once, beforehand."""
+    return context._replace(is_frozen=lambda node: node is invariant or context.is_frozen(node))
