@@ -50,7 +50,7 @@ def _quick(monkeypatch):
     monkeypatch.setattr("gpu_vectorize._runtime.profiling._TIMING_SECONDS", 0)
 
 
-class Sorted(nn.Module):
+class Interrupted(nn.Module):
     """Two regions of equal structure, on either side of an op that has no kernel."""
 
     def __init__(self):
@@ -58,15 +58,15 @@ class Sorted(nn.Module):
         self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
 
     def forward(self, x):
-        x = self.first(x).tanh().sort().values
+        x = torch.special.airy_ai(self.first(x).tanh())
         return self.second(x).tanh()
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    path = tmp_path_factory.mktemp("programs") / "sorted.pt2"
+    path = tmp_path_factory.mktemp("programs") / "interrupted.pt2"
     shapes = ({0: torch.export.Dim("rows")},)
-    program = torch.export.export(Sorted(), (torch.randn(16, 32),), dynamic_shapes=shapes)
+    program = torch.export.export(Interrupted(), (torch.randn(16, 32),), dynamic_shapes=shapes)
     torch.export.save(program, path)
     return path, program
 
@@ -90,8 +90,8 @@ def test_a_program_is_profiled_at_a_new_shape(analyze, saved):
     assert [(k["nodes"], k["nbytes"]) for k in kernels(report)] == [
         (k["nodes"], k["nbytes"]) for k in kernels(planned)
     ]
-    (sort,) = kernels(report, "torch")
-    assert (ops(report, sort), sort["nbytes"]) == (["sort"], 40 * 32 * (4 + 4 + 8))
+    (left,) = kernels(report, "torch")
+    assert (ops(report, left), left["nbytes"]) == (["special_airy_ai"], 40 * 32 * (4 + 4))
     layers = {scope["name"]: scope["seconds"] for scope in report["scopes"]}
     assert min(layers["first"], layers["second"]) > 0
 

@@ -11,9 +11,11 @@ from irloom._torch.aten import (
     pooling,
     products,
     quantized,
+    recurrent,
     reductions,
     resampling,
     searching,
+    selection,
     views,
 )
 from irloom._torch.aten.aliases import Alias, Spec, Storage
@@ -26,6 +28,6 @@ __all__ = [
     "DTYPES", "RULES", "TYPES", "Alias", "DynamicFloat", "Rule", "Spec", "Storage", "Trace",
     "Tracer", "Unsupported", "activations", "aliases_in", "arithmetic", "convolutions",
     "definition_of", "functional", "gradients", "indexing", "is_composite", "movement",
-    "normalization", "op_name", "pooling", "products", "quantized", "reductions", "resampling",
-    "rule_for", "searching", "trace", "views",
+    "normalization", "op_name", "pooling", "products", "quantized", "recurrent", "reductions",
+    "resampling", "rule_for", "searching", "selection", "trace", "views",
 ]  # fmt: skip

@@ -13,6 +13,7 @@ from irloom._torch import private
 from irloom._torch.aten import quantized
 from irloom._torch.capture.state.recorder import Recorder, Unfollowed
 from irloom._torch.capture.state.watcher import unwatched
+from irloom._torch.capture.tracing import recurrent
 from irloom._torch.capture.tracing.inputs import Inputs
 from irloom._torch.capture.tracing.replay import Replay
 from irloom._torch.capture.tracing.signals import HeldSignals
@@ -109,6 +110,8 @@ class Operands(TorchFunctionMode):
             self.reads_layout = True
         elif name.startswith("squeeze"):
             _guard_squeezed_sizes(*args, **kwargs)
+        elif recurrent.is_plain_layer(self._tape, func, args, kwargs):
+            return recurrent.record(self._tape, name, args)
         elif func in (nn.functional.linear, quantized.linear) and _has_static_features(*args):
             # Its sizes follow from its operands', but torch asks on the way if the batch is 1.
             with private.without_guards(args[0]):

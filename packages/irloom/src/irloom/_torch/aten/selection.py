@@ -1,0 +1,64 @@
+"""Sorting and sampling on the CPU: ops that read at places which the data decides."""
+
+from __future__ import annotations
+
+from gpu_vectorize._internal import (
+    Shape,
+    ShapeError,
+    Size,
+    Tensor,
+    ir,
+    ops,
+    sampling,
+    selection,
+    strides,
+)
+from irloom._torch.aten.dtypes import Unsupported
+from irloom._torch.aten.layouts import Arguments
+from irloom._torch.aten.products import LIBRARY_IS_BEST, OPTIONS
+from irloom._torch.aten.table import lowers
+
+# By torch's numbers for them.
+_MODES: tuple[sampling.Mode, ...] = "linear", "nearest", "cubic"
+_PADDINGS: tuple[sampling.Padding, ...] = "zeros", "border", "reflection"
+
+
+def _top(x: Tensor, dim: int, count: Size | None, greatest: bool) -> list[Tensor]:
+    line = x if x.ndim else x.unsqueeze(0)
+    axis = line.axis(dim)
+    results = selection.top(
+        line, axis, line.shape[axis] if count is None else count, greatest=greatest
+    )
+    return [y if x.ndim else ops.reshape(y, ()) for y in results]
+
+
+def _sorted_layout(shape: Shape, arguments: Arguments) -> Shape:
+    x = arguments["self"]
+    return x.strides if strides.is_dense(shape, x.strides) else strides.row_major(shape)
+
+
+@lowers("sort sort.stable", layout=_sorted_layout, **OPTIONS)
+def _sort(x: Tensor, dim: int, descending: bool) -> list[Tensor]:
+    return _top(x, dim, None, descending)
+
+
+@lowers("topk", cpu_only=True)
+def _topk(x: Tensor, k: Size, dim: int, largest: bool, sorted: bool) -> list[Tensor]:
+    """torch does not say which of equal elements it takes, and narrow types have many."""
+    if x.type not in (ir.f32, ir.f64) or not (sorted and k):
+        raise Unsupported(LIBRARY_IS_BEST)
+    return _top(x, dim, k, largest)
+
+
+@lowers("grid_sampler grid_sampler_2d grid_sampler_3d", cpu_only=True)
+def _grid_sampler(
+    x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Tensor:
+    mode, padding = _MODES[interpolation_mode], _PADDINGS[padding_mode]
+    if x.type != grid.type or x.ndim not in ((4,) if mode == "cubic" else (4, 5)):
+        raise ShapeError("torch does not sample such tensors")
+    if x.type not in (ir.f32, ir.f64):
+        raise Unsupported(LIBRARY_IS_BEST)
+    return sampling.grid_sample(
+        x, grid, mode, padding, align_corners=align_corners, reflects_first=True
+    )
