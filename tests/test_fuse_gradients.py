@@ -14,7 +14,15 @@ from torch.nn import functional as F
 from fuser_checks import assert_same_layouts, fuse
 from irloom._torch.regions.rewrite import Fusion
 from irloom._torch.training.partition import partition
-from product_checks import MASKS, SIZES, SMALL, draw_convolution, draw_memory, draw_processor
+from product_checks import (
+    MASKS,
+    SIZES,
+    SMALL,
+    draw_convolution,
+    draw_memory,
+    draw_processor,
+    guarded,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 few = settings(max_examples=settings().max_examples // 4)
@@ -67,6 +75,21 @@ def test_attention(data, batch, heads, group, queries, keys, mask):
         return F.scaled_dot_product_attention(*operands, *map(torch.detach, masks), **options)
 
     check(data, function, *inputs, *masks)
+
+
+@pytest.mark.parametrize("shape", [(2, 130, 13, 18), (9, 128, 5, 6)], ids=["F(4,3)", "F(2,3)"])
+def test_winograds_gradients_are_about_as_accurate_as_eagers(shape):
+    function, record = partial(F.conv2d, padding=(1, 2)), Fusion()
+    compiled = aot_function(function, lambda graph, _: record.fuse(graph), partition_fn=partition)
+    inputs = [guarded(randn(shape)), guarded(randn(135, shape[1], 3, 3))]
+    actual = with_gradients(compiled, inputs)
+    exact = with_gradients(function, [x.double() for x in inputs])
+    for got, want in zip((actual[0], *actual[1]), (exact[0], *exact[1]), strict=True):
+        assert (got - want).norm() < 2e-6 * want.norm()
+    assert sum("Misspeculation" in x.inspect("ir") for x in record.fuser.kernels) >= 2
+    inputs[0][0, 0, 2, 2] = math.inf
+    expected = function(*(x.double() for x in inputs)).float()
+    torch.testing.assert_close(with_gradients(compiled, inputs)[0], expected, rtol=1e-4, atol=1e-3)
 
 
 LOOKUPS = [

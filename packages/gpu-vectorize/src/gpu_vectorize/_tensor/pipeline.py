@@ -11,7 +11,7 @@ from functools import partial
 
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph
-from gpu_vectorize._tensor.ir.launches import Place
+from gpu_vectorize._tensor.ir.launches import Misspeculation, Place
 from gpu_vectorize._tensor.ir.nodes import (
     Attention,
     Constant,
@@ -21,6 +21,7 @@ from gpu_vectorize._tensor.ir.nodes import (
     GroupedMatMul,
     Input,
     Iota,
+    Map,
     MatMul,
     Node,
     Overwritten,
@@ -60,7 +61,7 @@ VERIFIES = False  # whether to verify graphs that are not logged too, as the tes
 def compile_plan(compiler: Compiler, program: Program, *, speculate: bool = False) -> Plan:
     """With `speculate`, a run may raise `Misspeculation`, and must then be repeated without it."""
     target = compiler.target
-    speculate = speculate and not (program.updates or program.donated)  # or it cannot be repeated
+    speculate = speculate and not program.updates  # or it cannot be repeated
     graph = TensorGraph([*(x for x, _ in program.outputs), *program.updates.values()])
     _report("the front end", graph)
 
@@ -71,6 +72,8 @@ def compile_plan(compiler: Compiler, program: Program, *, speculate: bool = Fals
     graph = _run(partial(append_in_place, layouts=layouts, prefilled=program.prefilled), graph)
     graph = _run(decompose, graph, removes=(Softmax,))
     graph = _run(partial(target.lower, speculate=speculate), graph, _PRODUCTS)
+    if any(map(_speculates, graph.nodes())):  # its inputs must survive a first attempt
+        program = program._replace(donated=())
     graph = _run(fold_requantization, graph)
     graph = _run(merge_repeats, graph)
     graph = _run(partial(split_reductions, on_gpu=target.is_gpu), graph)
@@ -91,6 +94,12 @@ def compile_preparation(compiler: Compiler, preparation: Preparation) -> Plan:
 def _schedule_body(compiler: Compiler, body: Program) -> Plan:
     graph = TensorGraph([*(x for x, _ in body.outputs), *body.updates.values()])
     return _schedule(compiler, body, graph, [])
+
+
+def _speculates(node: Node) -> bool:
+    return isinstance(node, Map) and any(
+        x.exception is Misspeculation for x in node.kernel.failures
+    )
 
 
 def _run(

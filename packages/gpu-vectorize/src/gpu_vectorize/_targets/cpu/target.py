@@ -34,6 +34,7 @@ from gpu_vectorize._targets.cpu.gemm.operations import (
     GemmLaunch,
     GroupedLaunch,
     PackLaunch,
+    TransformLaunch,
 )
 from gpu_vectorize._targets.cpu.gemm.packing import plan_packing, plan_schedules
 from gpu_vectorize._targets.cpu.gemm.tiles import (
@@ -43,6 +44,7 @@ from gpu_vectorize._targets.cpu.gemm.tiles import (
     plan_depthwise,
     plan_gemm,
     plan_grouped,
+    plan_transform,
 )
 from gpu_vectorize._targets.cpu.native.chunks import RUN_CHUNKS, run_chunks_address
 from gpu_vectorize._targets.cpu.native.grid import MOST_THREADS, TilePlan
@@ -80,6 +82,7 @@ _STAGES = {"llvm": optimized_llvm, "asm": assembly}
 _PLANNERS: dict[type, Callable[[Layout, Tiler, int], TilePlan]] = {
     GemmLaunch: plan_gemm,
     GroupedLaunch: plan_grouped,
+    TransformLaunch: plan_transform,
     BlockedLaunch: plan_blocked,
     DepthwiseLaunch: plan_depthwise,
     AttentionLaunch: plan_attention,

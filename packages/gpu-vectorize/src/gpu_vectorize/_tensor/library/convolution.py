@@ -59,6 +59,10 @@ def convolve_transposed(
     is_narrow = filters < _FEWEST_FILTERS < channels // groups
     if is_small or is_narrow or not is_static(*taps, *(each.before for each in windows)):
         return _by_overlap_add(x, weight, windows, groups)
+    if all(each.step == 1 for each in windows):  # there is one phase
+        phase = [_phases(each)[0] for each in windows]
+        mirrored = _phase_filters(weight, phase, groups)
+        return convolve(x, mirrored, [each.window for each in phase], groups)
     return _by_phases(x, weight, windows, groups)
 
 
@@ -117,8 +121,6 @@ def _by_phases(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int
         ends = (each.window.reach - each.window.before for each in along if each.taps)
         x = ops.pad(x, axis, margin, max(max(ends, default=0) - x.shape[axis], 0))
     x = with_channels_last(ops.cast(x, f32))
-    by_tap = dense_strides(weight.shape, [*range(2, weight.ndim), 0, 1])
-    weight = ops.copy(ops.cast(weight, f32), by_tap)
 
     def results(chosen: list[_Phases]) -> Tensor:
         """The axes (batch, steps, phases, steps, phases, ..., groups, filters)."""
@@ -149,6 +151,11 @@ def _phase_filters(weight: Tensor, chosen: Sequence[_Phases], groups: int) -> Te
     The filters are the fastest axis in memory, so that no later copy transposes.
     """
     depth, rank = weight.shape[0] // groups, len(chosen)
+    if groups == 1 and weight.size == math.prod(weight.shape[:2]):
+        return weight.transpose(0, 1)
+    # All phases pick their taps from one copy, which is the only one to take them apart.
+    tap_major = dense_strides(weight.shape, [*range(2, weight.ndim), 0, 1])
+    weight = ops.copy(ops.cast(weight, f32), tap_major)
     for axis, (width, taps, _) in enumerate(chosen, 2):
         used = weight.slice(axis, taps.start, taps[-1] + width)
         weight = used.windows(axis, width, taps.step).flip(axis)

@@ -43,7 +43,6 @@ from gpu_vectorize._tensor.ir.sizes import Size, ceildiv
 _BLOCK = 128  # lines. It decides how sums round, so it is the same for all tiles
 _GROUP = 8  # the floats in a line of a panel of `left`, of which a microkernel may use fewer
 _UNROLLED = 4
-_LINES_AHEAD = 4
 
 
 class _DepthAxis(NamedTuple):
@@ -129,6 +128,14 @@ class _Writer(ABC):
     def _pack(self, first: Word, stop: Word) -> Word:
         """Copy a block of both operands, and count its lines."""
 
+    @abstractmethod
+    def _upcoming(self, first: Word, number: Word) -> None:
+        """Fetch a piece of the block that starts at `first`. There are `_BLOCK` pieces."""
+
+    def _fetch(self, line: _Line) -> None:
+        with self.f.for_(line.start, line.start + line.length * WORD_BYTES, CACHE_LINE) as address:
+            prefetch(address, level=2)
+
     def _sum_blocks(self, rows: Word) -> None:
         f, zero = self.f, values.constant(values.register_type(f32, self.lanes), 0)
         with f.for_(0, rows) as row, f.for_(0, self.columns, self.lanes) as column:
@@ -136,15 +143,14 @@ class _Writer(ABC):
         with f.for_(self.start, self.stop, _BLOCK) as first:
             lines = self._pack(first, f.least(first + _BLOCK, self.stop))
             with f.builder.if_then(lines > 0):
-                self._multiply(rows, lines)
+                self._multiply(rows, lines, first + _BLOCK)
 
     def _result(self, row: Word, column: Word) -> InMemory:
         return InMemory(self.out + row * self.out_stride + column * WORD_BYTES, f32, self.lanes)
 
     def _pack_right(self, line: _Line, number: Word) -> None:
         target = self.right_panels + number * (self.width * WORD_BYTES)
-        ahead = self.depth.axes[0].right_stride * _LINES_AHEAD
-        self._copy(line, ahead, target, self.width, self.width, _panel_bytes(self.width))
+        self._copy(line, target, self.width, self.width, _panel_bytes(self.width))
 
     def _is_all(self, line: _Line, quality: str) -> ll.Value:
         """Whether each element is `zero`, or `finite`. It stops at the first that is not."""
@@ -166,18 +172,11 @@ class _Writer(ABC):
         mask = values.first_lanes(b, (line.length - at).value, lanes)
         return values.masked_load(b, (line.start + at * WORD_BYTES).pointer, kind, mask)
 
-    def _copy(
-        self, line: _Line, ahead: Word, target: Word, step: int, width: int, stride: int
-    ) -> None:
-        """Copy pieces of `width` elements, a `step` apart, to places `stride` bytes apart.
-
-        Meanwhile, fetch the line that is so many bytes `ahead`.
-        """
+    def _copy(self, line: _Line, target: Word, step: int, width: int, stride: int) -> None:
+        """Copy pieces of `width` elements, a `step` apart, to places `stride` bytes apart."""
         f, at, place = self.f, self.f.variable(0), self.f.variable(target)
         with f.while_(lambda: line.length >= at.now + width):
             source = line.start + at.now * WORD_BYTES
-            for offset in range(0, width * WORD_BYTES, CACHE_LINE):
-                prefetch(source + ahead + offset)
             InMemory(place.now, f32, width).set(InMemory(source, f32, width).get())
             at.now += step
             place.now += stride
@@ -185,15 +184,25 @@ class _Writer(ABC):
             InMemory(place.now, f32, width).set(self._partial(line, rest, width))
             place.now += stride
 
-    def _multiply(self, rows: Word, lines: Word) -> None:
-        """A panel of `right` stays in the first-level cache while those of `left` go by."""
+    def _multiply(self, rows: Word, lines: Word, following: Word) -> None:
+        """A panel of `right` stays in the first-level cache while those of `left` go by.
+
+        Between two microkernels, a share of the `following` block is fetched.
+        """
         f, b = self.f, self.f.builder
+        calls = (rows + (self.most_rows - 1)) // self.most_rows
+        calls *= (self.columns + (self.width - 1)) // self.width
+        share = (calls + (_BLOCK - 1)) // calls
+        fetched = f.variable(f.choose(following < self.stop, 0, _BLOCK))
         with f.for_(0, self.columns, self.width) as column:
             right = self.right_panels + column // self.width * _panel_bytes(self.width)
             vectors = (f.least(self.columns - column, self.width) + (self.lanes - 1)) // self.lanes
             with f.for_(0, rows, self.most_rows) as row:
                 left = self.left_panels + row // self.most_rows * _panel_bytes(_GROUP)
                 count, corner = f.least(rows - row, self.most_rows), self._result(row, column)
+                with f.for_(fetched.now, f.least(fetched.now + share, _BLOCK)) as number:
+                    self._upcoming(following, number)
+                fetched.now += share
                 for shape, kernel in reversed(self.kernels.items()):
                     with b.if_then(b.and_(count.eq(shape[0]), vectors.eq(shape[1]))):
                         f.address(kernel)(corner.address, self.out_stride, left, right, lines)
@@ -242,7 +251,6 @@ class _ByLines(_Writer):
 
     def _pack(self, first: Word, stop: Word) -> Word:
         f, b, count = self.f, self.f.builder, self.f.variable(0)
-        ahead = self.depth.axes[0].left_stride * _LINES_AHEAD
         with f.for_(first, stop) as k:
             left, right = self._lines(k)
             matters = f.variable(1)
@@ -251,10 +259,14 @@ class _ByLines(_Writer):
                     matters.now = 0
             with b.if_then(matters.now.ne(0)):
                 target = self.left_panels + count.now * (_GROUP * WORD_BYTES)
-                self._copy(left, ahead, target, self.most_rows, _GROUP, _panel_bytes(_GROUP))
+                self._copy(left, target, self.most_rows, _GROUP, _panel_bytes(_GROUP))
                 self._pack_right(right, count.now)
                 count.now += 1
         return count.now
+
+    def _upcoming(self, first: Word, number: Word) -> None:
+        for line in self._lines(first + number):
+            self._fetch(line)
 
     def _lines(self, k: Word) -> tuple[_Line, _Line]:
         f, rest, last = self.f, self.f.variable(k), self.depth.axis_count - 1
@@ -303,13 +315,21 @@ class _ByRows(_Writer):
         return f.function.module
 
     def _pack(self, first: Word, stop: Word) -> Word:
-        f, lines, ahead = self.f, stop - first, self.depth.row_stride * _LINES_AHEAD
+        f, lines = self.f, stop - first
         with f.for_(0, self.count.now) as row:
             target = self.left_panels + row // self.most_rows * _panel_bytes(_GROUP)
             target += row % self.most_rows * (_BLOCK * WORD_BYTES)
             line = _Line(self.kept[row] + first * WORD_BYTES, lines)
-            self._copy(line, ahead, target, self.width, self.width, self.width * WORD_BYTES)
+            self._copy(line, target, self.width, self.width, self.width * WORD_BYTES)
         with f.for_(0, lines) as k:
-            start = self.factors[1] + (first + k) * self.depth.axes[0].right_stride
-            self._pack_right(_Line(start + self.first_column * WORD_BYTES, self.columns), k)
+            self._pack_right(self._right_line(first + k), k)
         return lines
+
+    def _upcoming(self, first: Word, number: Word) -> None:
+        self._fetch(self._right_line(first + number))
+        with self.f.for_(number, self.count.now, _BLOCK) as row:
+            self._fetch(_Line(self.kept[row] + first * WORD_BYTES, self.f.word(_BLOCK)))
+
+    def _right_line(self, k: Word) -> _Line:
+        start = self.factors[1] + k * self.depth.axes[0].right_stride
+        return _Line(start + self.first_column * WORD_BYTES, self.columns)

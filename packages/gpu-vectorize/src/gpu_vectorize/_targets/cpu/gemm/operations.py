@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gpu_vectorize._ir import Type
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
@@ -85,6 +85,42 @@ class GroupedLaunch(NamedTuple):
     row_stride: Size
     group_stride: Size
     column_stride: Size
+
+
+Matrix: TypeAlias = tuple[tuple[float, ...], ...]
+
+
+class PatchAxis(NamedTuple):
+    """Element `i` of patch `n` is number `n * step + i - before` along an axis of this `length`.
+
+    It lies `n * patch_stride + (i - before) * stride` bytes into the source. Each patch's results
+    start `result_step` rows after those of the one before.
+    """
+
+    patches: Size
+    step: int
+    before: Size
+    length: Size
+    patch_stride: Size
+    stride: Size
+    result_step: Size
+
+
+class Patches(NamedTuple):
+    """The lines of a patch's results are `result_width` rows apart, and stop at `result_end`."""
+
+    down: PatchAxis
+    across: PatchAxis
+    result_width: Size
+    result_end: Size
+
+
+class TransformLaunch(NamedTuple):
+    """Like a matmul, with channels for N. The only factor is the source of the patches."""
+
+    parameter: int
+    matrix: Matrix
+    patches: Patches
 
 
 class AttentionLaunch(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES
-from gpu_vectorize._targets.cpu.gemm import blocked, cached, depthwise, grouped
+from gpu_vectorize._targets.cpu.gemm import blocked, cached, depthwise, grouped, transforms
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS, WORD_BYTES
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
 from gpu_vectorize._targets.cpu.gemm.operations import (
@@ -27,6 +27,7 @@ from gpu_vectorize._targets.cpu.gemm.operations import (
     DepthwiseLaunch,
     GemmLaunch,
     GroupedLaunch,
+    TransformLaunch,
 )
 from gpu_vectorize._targets.cpu.native.grid import (
     TilePlan,
@@ -179,6 +180,21 @@ def plan_grouped(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     epilogue = _Epilogue(tiling, tiler, _GROUPED_PANEL, [launch.parameter], 3, work)
     parameters = epilogue.parameters(*grouped.prepare(launch, tiler.processor), 0)
     return epilogue.plan(_tile_function(_write_gemm, tiler.processor), parameters, 0)
+
+
+def plan_transform(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
+    """A tile is one line of patches, and as many channels as the cache then holds."""
+    launch, processor = layout.operation, tiler.processor
+    assert isinstance(launch, TransformLaunch)
+    (*batch, rows, columns), height = _axes(layout, 1), launch.patches.down.result_step
+    widest = minimum(maximum(_CACHED // 2 // height // 32 * 32, 32), transforms.MOST_COLUMNS)
+    tiling = Tiling(batch, rows, columns, height, _even_parts(columns.size, widest, 32))
+    work = layout.size * (4 * len(launch.matrix[0]) + tiler.cost)
+    epilogue = _Epilogue(tiling, tiler, processor.float_lanes, [launch.parameter], 1, work)
+    multiply = transforms.multiplier(launch.matrix, processor)
+    parameters = epilogue.parameters(multiply, launch.patches, 0)
+    tile = _tile_function(_write_gemm, processor)
+    return epilogue.plan(tile, parameters, transforms.SCRATCH_BYTES)
 
 
 def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:

@@ -38,7 +38,7 @@ def lower(graph: TensorGraph, processor: Processor, *, speculate: bool) -> Tenso
         if isinstance(node, Conv):
             return lower_convolution(first, second, node.windows, node.groups, context)
         if isinstance(node, FilterGradient):
-            return lower_filter_gradient(first, second, node.windows, node.groups)
+            return lower_filter_gradient(first, second, node.windows, node.groups, context)
         return lower_attention(node, [first, second, *others], context)
 
     return rewrite(graph, rule)

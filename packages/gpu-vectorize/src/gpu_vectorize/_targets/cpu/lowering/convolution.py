@@ -40,10 +40,8 @@ def lower_convolution(
     is_light = x.shape[1] == groups > 1 and filters <= FEW_ROWS * groups and len(windows) <= 2
     if is_light and is_static(*taps) and not (integers and math.prod(taps) > _MOST_EXACT_TAPS):
         result = _depthwise(x, weight, windows, integers, narrow, context)
-    elif not narrow and winograd.is_worthwhile(x, weight, windows, context):
-        patches = _channels_last_windows(x, winograd.tile_windows(windows))
-        result = winograd.convolve(patches, weight, context)
-        return result.slice(1, 0, windows[0].count).slice(2, 0, windows[1].count).move_axis(3, 1)
+    elif side := _winograd_side(x, weight, windows, narrow, context):
+        result = winograd.convolve(x, weight, windows, side, context)
     else:
         shape = groups, x.shape[0] * math.prod(each.count for each in windows), filters // groups
         if narrow:
@@ -55,11 +53,22 @@ def lower_convolution(
     return ops.reshape(result, (*pixels, filters)).move_axis(len(pixels), 1)
 
 
+def _winograd_side(
+    x: Tensor, weight: Tensor, windows: Sequence[Window], narrow: Factor | None, context: Context
+) -> int | None:
+    if narrow or x.shape[1] != weight.shape[1]:
+        return None
+    is_frozen = context.is_frozen(weight.node)
+    return winograd.tile_side(x, weight.shape[0], windows, context, is_frozen=is_frozen)
+
+
 def lower_filter_gradient(
-    x: Tensor, gradient: Tensor, windows: Sequence[Window], groups: int
+    x: Tensor, gradient: Tensor, windows: Sequence[Window], groups: int, context: Context
 ) -> Tensor:
     """For each tap, a sum over the pixels of outer products of their channels."""
     rank, filters, depth = len(windows), gradient.shape[1], x.shape[1] // groups
+    if groups == 1 and (side := winograd.gradient_side(x, filters, windows, context)):
+        return winograd.filter_gradient(x, gradient, windows, side).permute((2, 3, 0, 1))
     taps = [each.size for each in windows]
     # Both get the axes (groups, taps..., batch, pixels..., channels).
     order = 0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2), 2 * rank + 2

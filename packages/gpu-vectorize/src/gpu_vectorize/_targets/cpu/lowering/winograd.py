@@ -1,14 +1,14 @@
-"""A 3 x 3 convolution by Winograd's minimal filtering F(2 x 2, 3 x 3), for frozen weights.
+"""A 3 x 3 convolution and the gradient of its filters, by Winograd's minimal filtering.
 
-Along one axis, two outputs of the taps `g` over the inputs `d` take four products, and not six:
+Along one axis, `m` outputs of the taps `g` over the inputs `d` take `m + 2` products, not `3 m`.
+Along both, with matrices that interpolate a polynomial through `m + 1` points and infinity:
 
-    m0 = (d0 - d2) g0                        y0 = m0 + m1 + m2
-    m1 = (d1 + d2) (g0 + g1 + g2) / 2        y1 = m1 - m2 + m3
-    m2 = (d2 - d1) (g0 - g1 + g2) / 2
-    m3 = (d3 - d1) g2
+    y  = A' [(G g G') * (B' d B)] A        for each tile of m x m outputs
+    dg = G' [(A dy A') * (B' d B)] G       summed over the tiles
 
-Along both, a 2 x 2 tile takes 16 and not 36. Summed over the channels, each is a matmul.
-Larger tiles save more, but round worse than the direct sum does.
+Summed over the channels or the tiles, each of the (m + 2)^2 products is a matmul. F(2, 3) takes 4/9
+of the multiplications, and rounds better than the direct sum. F(4, 3) takes a quarter. At the points
+below it has up to twice the direct sum's error, and at the usual 1 and 2 twice that again.
 
 The differences turn an infinite input into NaNs, where the direct sum stays infinite. So this is a
 speculation: a result that is not finite fails the launch, and the call is repeated without it.
@@ -16,105 +16,176 @@ speculation: a result that is not finite fails the launch, and the call is repea
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from gpu_vectorize._functions import op
-from gpu_vectorize._ir import Value, f32, i32
+import numpy as np
+
+from gpu_vectorize._ir import Value, f32
+from gpu_vectorize._targets.cpu.gemm.operations import Matrix, PatchAxis, Patches, TransformLaunch
+from gpu_vectorize._targets.cpu.lowering.blocked import blocked_product
 from gpu_vectorize._targets.cpu.lowering.factors import Context
 from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul
+from gpu_vectorize._targets.cpu.lowering.nodes import with_factors
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.launches import Misspeculation
-from gpu_vectorize._tensor.ir.nodes import Window
-from gpu_vectorize._tensor.ir.sizes import ceildiv
+from gpu_vectorize._tensor.ir.nodes import Element, TargetLaunch, TiledOp, Window
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, ceildiv, is_static
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import pooling
+from gpu_vectorize._tensor.library.convolution import with_channels_last
 
-# Below these, the transforms or the larger weights cost more than the products save. Near 16
-# pixels they cost a little more, but each threshold that ordinary images cross is one more plan.
-_FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 16
-# The transformed input and output are four times as large as these, and are both stored.
-_MOST_ELEMENTS = 1 << 22
+_POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
+# Below these, the transforms or the larger weights cost more than the products save. F(4, 3) needs
+# half the channels.
+_FEWEST_CHANNELS, _FEWEST_PIXELS, _FEWEST_TILES = 128, 16, 32
+# Each threshold that ordinary images cross is one more plan, so sizes that vary count as these.
+_USUAL_BATCH, _USUAL_SIDE = 8, 14
+# The transformed operands and products are stored, and are up to four times as large as these.
+_MOST_ELEMENTS, _MOST_WEIGHTS = 1 << 25, 1 << 22
 
 
-def is_worthwhile(x: Tensor, weight: Tensor, windows: Sequence[Window], context: Context) -> bool:
+def tile_side(
+    x: Tensor, filters: Size, windows: Sequence[Window], context: Context, *, is_frozen: bool
+) -> int | None:
+    """The `m` that is best for a convolution of one group, or None if the direct sum is."""
+    is_usual = [(each.size, each.step, each.dilation) for each in windows] == [(3, 1, 1)] * 2
+    if not (is_usual and context.speculate and x.type == f32 and is_static(x.shape[1], filters)):
+        return None
+    batch = x.shape[0] if is_static(x.shape[0]) else _USUAL_BATCH
+    sides = [each.count if is_static(each.count) else _USUAL_SIDE for each in windows]
+    channels, weights = min(x.shape[1], filters), x.shape[1] * filters
+    tiles = {m: batch * math.prod(ceildiv(side, m) for side in sides) for m in _POINTS}
+    is_large = tiles[4] >= _FEWEST_TILES and min(sides) >= 7 and 36 * weights <= _MOST_WEIGHTS
+    side = 4 if is_large else 2
+    if is_frozen:
+        is_enough = batch * math.prod(sides) >= _FEWEST_PIXELS
+    else:  # each call transforms the weights too
+        is_enough = is_large or (tiles[2] >= 2 * _FEWEST_TILES and min(sides) >= 4)
+    if not is_enough or channels * side < 2 * _FEWEST_CHANNELS:
+        return None
     pixels = x.shape[0] * math.prod(each.count for each in windows)
-    return (
-        [(each.size, each.step, each.dilation) for each in windows] == [(3, 1, 1)] * 2
-        and context.speculate
-        and context.is_frozen(weight.node)
-        and x.shape[1] == weight.shape[1]
-        and min(weight.shape[:2]) >= _FEWEST_CHANNELS
-        and _FEWEST_PIXELS <= pixels <= _MOST_ELEMENTS // sum(weight.shape[:2])
+    return side if pixels <= _MOST_ELEMENTS // (x.shape[1] + filters) * side // 4 else None
+
+
+def gradient_side(
+    x: Tensor, filters: Size, windows: Sequence[Window], context: Context
+) -> int | None:
+    """The same for the filters' gradient, which transforms two images."""
+    side = tile_side(x, filters, windows, context, is_frozen=False)
+    return side if side and min(x.shape[1], filters) >= _FEWEST_CHANNELS else None
+
+
+def convolve(
+    x: Tensor, weight: Tensor, windows: Sequence[Window], side: int, context: Context
+) -> Tensor:
+    """As (batch, pixels, filters)."""
+    matrices, shape = _matrices(side), weight.shape[:2]
+    # The filters keep their order with the channels in memory, since either suits the matmul.
+    is_transposed = weight.strides[0] > weight.strides[1]
+    taps = weight.permute((2, 3, 0, 1) if is_transposed else (2, 3, 1, 0))
+    taps = ops.copy(taps, row_major(taps.shape))
+    weights = _of_one_patch(matrices.filters, ops.reshape(taps, (3, 3, math.prod(shape))))
+    weights = weights.split_axis(1, *taps.shape[2:])
+    weights = weights.transpose(1, 2) if is_transposed else weights
+    products = lower_matmul(_of_image(matrices.inputs, x, windows, side), weights, context)
+    counts = [ceildiv(each.count, side) for each in windows]
+    patches = products.split_axis(1, x.shape[0], *counts).split_axis(0, side + 2, side + 2)
+    sizes = windows[0].count, windows[1].count
+    return ops.map(_finite, _to_image(matrices.outputs, patches.permute((2, 3, 4, 0, 1, 5)), sizes))
+
+
+def filter_gradient(x: Tensor, gradient: Tensor, windows: Sequence[Window], side: int) -> Tensor:
+    """As (3, 3, filters, channels)."""
+    matrices, shape = _matrices(side), (gradient.shape[1], x.shape[1])
+    unpadded = [each._replace(before=0) for each in windows]
+    outputs = _of_image(_transposed(matrices.outputs), gradient, unpadded, side)
+    products = blocked_product(outputs, _of_image(matrices.inputs, x, windows, side), 1)
+    patch = ops.reshape(products, (side + 2, side + 2, math.prod(shape)))
+    taps = ops.map(_finite, _of_one_patch(_transposed(matrices.filters), patch))
+    return ops.reshape(taps, (3, 3, *shape))
+
+
+def _finite(x: Value) -> Value:
+    x.builder.check(abs(x) < math.inf, Misspeculation, "a convolution is not finite")
+    return x
+
+
+class _Matrices(NamedTuple):
+    inputs: Matrix  # B'
+    filters: Matrix  # G
+    outputs: Matrix  # A'
+
+
+@functools.cache
+def _matrices(side: int) -> _Matrices:
+    """Toom and Cook's. Each point has a row of the first two and a column of the third."""
+    points = _POINTS[side]
+    inputs, filters = [], []
+    for point in points:
+        others = [each for each in points if each != point]
+        inputs.append([*np.poly(others)[::-1], 0])
+        filters.append([point**n / math.prod(point - each for each in others) for n in range(3)])
+    inputs.append([*np.poly(points)[::-1]])
+    filters.append([0, 0, 1])
+    outputs = [[*(point**n for point in points), n == side - 1] for n in range(side)]
+    return _Matrices(*(tuple(tuple(map(float, x)) for x in m) for m in (inputs, filters, outputs)))
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    return tuple(zip(*matrix, strict=True))
+
+
+@dataclass(eq=False, repr=False)
+class Transform(TiledOp):
+    """`matrix @ patch @ matrix.T` for each of the operand's patches, as (batch, rows, channels)."""
+
+    matrix: Matrix
+    patches: Patches
+
+    def with_epilogue(self, loops: Shape, elements: Sequence[Element], own: int) -> TargetLaunch:
+        loops, elements, _ = with_factors(self, loops, elements, own)
+        return TargetLaunch(loops, elements, TransformLaunch(own, self.matrix, self.patches))
+
+    def may_split_rows(self, length: Size) -> bool:
+        return False
+
+
+def _transform(matrix: Matrix, source: Tensor, patches: Patches, rows: Size) -> Tensor:
+    shape = source.shape[0], rows, source.shape[-1]
+    return Transform(f32, shape, row_major(shape), (source,), matrix, patches).whole
+
+
+def _of_image(matrix: Matrix, x: Tensor, windows: Sequence[Window], side: int) -> Tensor:
+    """From (batch, channels, rows, columns) to (place in a patch, patch, channels)."""
+    x, size = with_channels_last(x).move_axis(1, -1), len(matrix)
+    down, across = (ceildiv(each.count, side) for each in windows)
+    line, axes = across * size * size, []
+    for axis, count, result_step in (1, down, line), (2, across, size * size):
+        stride, before = x.strides[axis] * f32.itemsize, windows[axis - 1].before
+        axes.append(
+            PatchAxis(count, side, before, x.shape[axis], side * stride, stride, result_step)
+        )
+    result = _transform(matrix, x, Patches(axes[0], axes[1], size, line), down * line)
+    return ops.reshape(result, (x.shape[0] * down * across, size * size, x.shape[3])).transpose(
+        0, 1
     )
 
 
-def tile_windows(windows: Sequence[Window]) -> list[Window]:
-    """The 4 x 4 inputs of each tile."""
-    return [Window(4, 2, 1, each.before, ceildiv(each.count, 2)) for each in windows]
+def _of_one_patch(matrix: Matrix, patch: Tensor) -> Tensor:
+    """From (rows, columns, channels) to (pixels, channels)."""
+    patches = ops.reshape(patch, (1, 1, 1, *patch.shape))
+    return _to_image(matrix, patches, (len(matrix), len(matrix))).squeeze(0)
 
 
-def convolve(patches: Tensor, weight: Tensor, context: Context) -> Tensor:
-    """From (batch, channels, tiles down, tiles across, 4, 4) to (batch, rows, columns, filters)."""
-    (batch, channels, down, across, _, _), filters = patches.shape, weight.shape[0]
-    inputs = ops.reshape(_transformed_inputs(patches), (4, 4, batch * down * across, channels))
-    products = lower_matmul(inputs, _transformed_weights(weight), context)
-    tiles = _outputs(ops.reshape(products, (4, 4, batch, down, across, filters)))
-    return ops.reshape(tiles, (batch, 2 * down, 2 * across, filters))
-
-
-def _transformed_inputs(patches: Tensor) -> Tensor:
-    """Line `n` is `d[n]` plus or minus `d[2 - n // 2]`, which is a view once `n` is two axes."""
-
-    def terms(x: Tensor, axis: int) -> list[Tensor]:
-        return [x.split_axis(axis, 2, 2), x.slice(axis, 1, 3).flip(axis).unsqueeze(axis + 1)]
-
-    views = [y for x in terms(patches.permute((4, 5, 0, 2, 3, 1)), 0) for y in terms(x, 2)]
-    row, column = (_index(axis, 4, 7).split_axis(axis, 2, 2) for axis in (0, 2))
-    return ops.map(_input, row, column, *views, strides=row_major(views[0].shape), stored=(2,))
-
-
-def _input(row: Value, column: Value, *d: Value) -> Value:
-    upper, lower = (_sum_or_difference(column.eq(1), *pair) for pair in (d[:2], d[2:]))
-    return _sum_or_difference(row.eq(1), upper, lower)
-
-
-def _transformed_weights(weight: Tensor) -> Tensor:
-    taps = pooling.taps(weight.transpose(0, 1), 2)
-    shape = (4, 4, *taps[0].shape)
-    return ops.map(_weight, _index(0, 4, 4), _index(1, 4, 4), *taps, strides=row_major(shape))
-
-
-def _weight(row: Value, column: Value, *g: Value) -> Value:
-    def line(n: Value, first: Value, middle: Value, last: Value) -> Value:
-        inner = (_sum_or_difference(n.eq(1), first, middle) + last) * 0.5
-        return n.eq(0).select(first, n.eq(3).select(last, inner))
-
-    return line(row, *(line(column, *g[start : start + 3]) for start in (0, 3, 6)))
-
-
-def _outputs(products: Tensor) -> Tensor:
-    """Output `n` is `m[n]` plus or minus `m[n + 1]`, plus `m[n + 2]`."""
-    spread = products.windows(0, 3).windows(1, 3).permute((2, 3, 0, 4, 1, 5, 6, 7))
-    terms = pooling.taps(spread, 2)
-    shape = terms[0].shape
-    return ops.map(_output, _index(2, 2, 6), _index(4, 2, 6), *terms, strides=row_major(shape))
-
-
-def _output(row: Value, column: Value, *m: Value) -> Value:
-    def line(n: Value, first: Value, middle: Value, last: Value) -> Value:
-        return _sum_or_difference(n.eq(0), first, middle) + last
-
-    result = line(row, *(line(column, *m[start : start + 3]) for start in (0, 3, 6)))
-    result.builder.check(abs(result) < math.inf, Misspeculation, "a convolution is not finite")
-    return result
-
-
-def _sum_or_difference(adds: Value, a: Value, b: Value) -> Value:
-    return op("fma", adds.select(a.builder.const(1, f32), -1), b, a)
-
-
-def _index(axis: int, size: int, ndim: int) -> Tensor:
-    """The numbers below `size`, along one of `ndim` axes."""
-    return ops.index_along(axis, tuple(size if each == axis else 1 for each in range(ndim)), i32)
+def _to_image(matrix: Matrix, patches: Tensor, sizes: tuple[Size, Size]) -> Tensor:
+    """From (batch, patches down, across, rows, columns, channels) to (batch, pixels, channels)."""
+    (height, width), side, axes = sizes, len(matrix), []
+    patches = ops.along_last_axis(patches)
+    for axis, result_step in (1, side * width), (2, side):
+        outer, inner = (patches.strides[n] * f32.itemsize for n in (axis, axis + 2))
+        axes.append(PatchAxis(patches.shape[axis], 0, 0, len(matrix[0]), outer, inner, result_step))
+    return _transform(matrix, patches, Patches(axes[0], axes[1], width, width), height * width)
