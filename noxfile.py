@@ -107,6 +107,13 @@ def opinfo(session: nox.Session) -> None:
 
 
 @nox.session
+def architectures(session: nox.Session) -> None:
+    """Race small models of transformers' types against eager. Arguments after `--` pick some."""
+    install(session, *group("test"))
+    session.run("python", "tests/architecture_runs.py", *session.posargs)
+
+
+@nox.session
 def numba_corpus(session: nox.Session) -> None:
     """Try the numba functions of public packages unchanged. Arguments after `--` pick packages."""
     install(session, *group("corpus"))

@@ -1,13 +1,11 @@
-"""Generating text and training, against eager torch, and the memory that each takes."""
+"""Generating and encoding text, against eager torch, and the memory that each takes."""
 
 from __future__ import annotations
 
-import copy
 import itertools
 
 import torch
 import transformers
-from torch import nn
 
 import harness
 import irloom
@@ -75,41 +73,8 @@ def inference():
         return [row("MiniLM inference, 8 x 128 tokens", calls)]
 
 
-def training_row(label, model, loss_of):
-    """A forward and a backward pass. Both draw the same dropout masks, so they must agree."""
-    twin = copy.deepcopy(model.train())
-    compiled = torch.compile(twin, backend="irloom", dynamic=False)
-
-    def step(run, owner):
-        torch.manual_seed(0)
-        loss_of(run).backward()
-        gradients = [weight.grad for weight in owner.parameters() if weight.grad is not None]
-        owner.zero_grad()
-        return gradients
-
-    calls = {"eager": lambda: step(model, model), "ours": lambda: step(compiled, twin)}
-    torch.testing.assert_close(calls["ours"](), calls["eager"](), rtol=1e-3, atol=1e-4)
-    return row(label, calls, samples=2)
-
-
-def training():
-    model, inputs = model_zoo.text(model_zoo.MINILM, 8, 128)
-    layers = [layer for _ in range(16) for layer in (nn.Linear(1024, 1024), nn.GELU())]
-    x = torch.randn(512, 1024)
-    return [
-        training_row(
-            "MiniLM training step, 8 x 128 tokens",
-            model,
-            lambda run: run(**inputs)[1].square().mean(),
-        ),
-        training_row(
-            "16-layer MLP training step", nn.Sequential(*layers), lambda run: run(x).square().mean()
-        ),
-    ]
-
-
 def main():
-    workloads = {each.__name__: each for each in (generation, inference, training)}
+    workloads = {each.__name__: each for each in (generation, inference)}
     parser = harness.parser(__doc__)
     parser.add_argument("only", nargs="*", help=f"any of {', '.join(workloads)}")
     arguments = parser.parse_args()

@@ -288,3 +288,20 @@ def test_dropout_is_drawn_by_a_kernel_while_other_threads_only_wait():
     torch.manual_seed(0)
     assert mask.equal(torch.empty_like(mask).bernoulli_(0.5))
     assert draw.call_args.args[-1].size == 1 << 16 or not dropout._draws_as_torch_does()
+
+
+def test_a_short_last_batch_needs_no_graph_and_no_plan(fusions):
+    model = nn.Sequential(nn.Embedding(50, 16), Block(), nn.AdaptiveAvgPool2d((1, 16)))
+    model.extend([nn.Flatten(), nn.Linear(16, 5)])
+    run, plans = compiled(model, dynamic=True), []
+    for shape in (12, 40), (3, 7), (2, 300):
+        words, outcomes = torch.randint(50, shape), []
+        for each in run, model:
+            torch.manual_seed(0)
+            loss = F.cross_entropy(each(words), words[:, 0] % 5)
+            outcomes.append(torch.autograd.grad(loss, list(model.parameters())))
+        assert_same(*outcomes)
+        executables = (x for f in fusions for each in f.planners for x in each.executables.values())
+        plans.append([size_class for x in executables for size_class in x.classes])
+    assert len(fusions) == 2
+    assert plans[0] == plans[1] == plans[2]

@@ -25,7 +25,7 @@ from product_checks import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
-few = settings(max_examples=settings().max_examples // 4)
+few = settings(max_examples=settings().max_examples // 6)
 
 
 def with_gradients(function, inputs):

@@ -79,11 +79,8 @@ def test_op_fuses_and_is_right(name):
 
 # Their gradients are torch's, or are tested with the backend.
 RESAMPLING_AND_LOOKUPS = [
-    "_upsample_bilinear2d_aa", "addbmm", "bucketize", "cdist", "cummax", "index_reduce.amax",
-    "isin", "logspace", "masked_scatter", "nn.functional.adaptive_max_pool2d",
-    "nn.functional.bilinear", "nn.functional.interpolate.bicubic",
-    "nn.functional.interpolate.nearest-exact", "nn.functional.unfold", "put", "scatter_reduce.mean",
-    "signal.windows.hann", "take",
+    "_upsample_bilinear2d_aa", "bucketize", "cummax", "logspace", "masked_scatter",
+    "nn.functional.adaptive_max_pool2d", "nn.functional.unfold", "scatter_reduce.mean",
 ]  # fmt: skip
 
 

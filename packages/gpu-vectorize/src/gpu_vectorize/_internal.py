@@ -16,6 +16,7 @@ from gpu_vectorize._runtime.cache import planning_lock
 from gpu_vectorize._runtime.executable import BoundPlan, Executable, Signature, Traced
 from gpu_vectorize._runtime.weights import Source, Weights, release_pages
 from gpu_vectorize._targets.cpu import Cpu, twister
+from gpu_vectorize._targets.cpu.native.system import advise_huge_pages
 from gpu_vectorize._targets.cpu.processor import host
 from gpu_vectorize._targets.disk_cache import disk_cache, quiet_disk_cache, source_version
 from gpu_vectorize._tensor.ir import ops, sizes, strides
@@ -67,13 +68,13 @@ __all__ = [
     "Function", "FusedKernel", "GradientError", "Growth", "Interpreter", "Ints", "Origin", "Plan",
     "Program", "Scatter", "Shape", "ShapeError", "Signature", "Size", "Source", "Symbolic",
     "Target", "Tensor", "TensorGraph", "Traced", "Value", "Weak", "Weights", "Window", "Work",
-    "arithmetic_of", "arranging", "attention", "call_ufunc", "claim", "composites", "convolution",
-    "cuda_target", "disk_cache", "distributions", "expand", "fingerprint", "fourier", "functions",
-    "grouped_matmul", "growth_of", "host", "indexing", "ir", "matmul", "normalization", "op", "ops",
-    "parse_formula", "parse_source", "planning_lock", "pooling", "profiling", "quantization",
-    "quiet_disk_cache", "recurrent", "release_pages", "replaced", "resampling", "sampling",
-    "searching", "selection", "simplify", "sizes", "sliced", "source_version", "statistics",
-    "strides", "template", "translate", "twister", "vjp",
+    "advise_huge_pages", "arithmetic_of", "arranging", "attention", "call_ufunc", "claim",
+    "composites", "convolution", "cuda_target", "disk_cache", "distributions", "expand",
+    "fingerprint", "fourier", "functions", "grouped_matmul", "growth_of", "host", "indexing", "ir",
+    "matmul", "normalization", "op", "ops", "parse_formula", "parse_source", "planning_lock",
+    "pooling", "profiling", "quantization", "quiet_disk_cache", "recurrent", "release_pages",
+    "replaced", "resampling", "sampling", "searching", "selection", "simplify", "sizes", "sliced",
+    "source_version", "statistics", "strides", "template", "translate", "twister", "vjp",
 ]  # fmt: skip
 
 # These are imported on first use, since a model that runs on the CPU needs none of them.

@@ -66,6 +66,8 @@ class Traced(NamedTuple):
 class Executable(ABC, Generic[_Key, _Bound]):
     """A front end says how to trace its program, and how to call a plan on its own arrays."""
 
+    is_broad = False  # as for `SizeClass`
+
     def __init__(
         self, compiler: Compiler, weights: Weights | None = None, arenas: Arenas = HOST_ARENAS
     ) -> None:
@@ -134,7 +136,7 @@ class Executable(ABC, Generic[_Key, _Bound]):
 
     def _plan(self, signature: Signature, speculate: bool) -> tuple[SizeClass, Plan, Any]:
         """A trace that shows a symbol to follow from others is repeated without that symbol."""
-        sizes, known = SizeClass(signature.numbers, signature.names), -1
+        sizes, known = SizeClass(signature.numbers, signature.names, is_broad=self.is_broad), -1
         while known < len(sizes.definitions):
             known = len(sizes.definitions)
             traced = self.trace(signature.kind, sizes.inputs)

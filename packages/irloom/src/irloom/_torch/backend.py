@@ -6,16 +6,19 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import fx
 
 from irloom._torch.private import aot_backend, forward_metadata
 from irloom._torch.regions.explain import explain
-from irloom._torch.regions.rewrite import FROZEN, Fusion
+from irloom._torch.regions.rewrite import FROZEN, Fuser, Fusion
 from irloom._torch.training import foreach
 from irloom._torch.training.partition import partition
 
 _log = logging.getLogger("irloom")
+# Dynamo often traces a model again, and finds the same regions.
+_TRAINING = Fuser(planners=WeakValueDictionary())
 
 
 def backend(
@@ -28,8 +31,8 @@ def backend(
     unknown = dict(options or {})
     freeze = bool(unknown.pop("freeze", False))
     return aot_backend(
-        fw_compiler=partial(_fuse, frees_early=True),
-        bw_compiler=partial(_fuse, frees_early=True),
+        fw_compiler=partial(_fuse, is_training=True),
+        bw_compiler=partial(_fuse, is_training=True),
         inference_compiler=partial(_fuse, freeze=freeze),
         partition_fn=partition,
         decompositions=foreach.decompositions(),
@@ -41,7 +44,7 @@ def _fuse(
     example_inputs: Sequence[Any],
     *,
     freeze: bool = False,
-    frees_early: bool = False,
+    is_training: bool = False,
 ) -> Callable[[list[Any]], Any]:
     if metadata := forward_metadata():
         # Unless told that no saved tensor is overwritten, torch refuses `retain_graph`.
@@ -50,7 +53,7 @@ def _fuse(
         inputs = module.graph.find_nodes(op="placeholder")
         for number in metadata.static_input_indices:
             inputs[number].meta[FROZEN] = not metadata.input_info[number].mutates_data
-    fusion = Fusion(frees_early=frees_early)
+    fusion = Fusion(fuser=_TRAINING if is_training else Fuser(), is_training=is_training)
     fused = fusion.fuse(module)
     if _log.isEnabledFor(logging.INFO):
         _log.info("%s", explain(fusion.regions, fusion.unfused, ()))

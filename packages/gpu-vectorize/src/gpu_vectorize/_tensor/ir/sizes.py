@@ -174,10 +174,16 @@ class SizeClass:
     `definitions` has the symbols that a guard has shown to follow from others, as a mask's length
     follows from those of the tokens and the cache. A trace that finds one is worth repeating, on
     `inputs` that no longer use that symbol.
+
+    In a class that `is_broad`, small sizes get no algorithms of their own. That suits training,
+    where a short batch is too rare to repay a plan.
     """
 
-    def __init__(self, numbers: Sequence[int], names: Sequence[str | None] = ()) -> None:
+    def __init__(
+        self, numbers: Sequence[int], names: Sequence[str | None] = (), *, is_broad: bool = False
+    ) -> None:
         """Numbers of one name share a symbol if they are equal. 0 and 1 are never symbolic."""
+        self.is_broad = is_broad
         self.atoms: list[Atom] = []
         self.guards: dict[Guard, None] = {}
         self.definitions: dict[int, Size] = {}
@@ -487,6 +493,15 @@ def hint(size: Size) -> int:
 def typical(size: Size) -> int:
     """The value where every dimension is some hundreds, for a choice that is right either way."""
     return (size.samples[1] or 1) if isinstance(size, Symbolic) else size
+
+
+def is_broad(size: Size) -> bool:
+    return isinstance(size, Symbolic) and size.owner.is_broad
+
+
+def judged(size: Size) -> Size:
+    """What a choice of algorithm compares: the size, or in a broad class its typical value."""
+    return typical(size) if is_broad(size) else size
 
 
 def same(a: Size, b: Size) -> bool:

@@ -21,7 +21,7 @@ from gpu_vectorize._ir import Combiner, Value, combiner, f32, f64, inline
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite, translated
 from gpu_vectorize._tensor.ir.nodes import Map, Node, Reduction, Scan
-from gpu_vectorize._tensor.ir.sizes import Ints, Size, is_static, same
+from gpu_vectorize._tensor.ir.sizes import Ints, Size, is_broad, is_static, judged, same
 from gpu_vectorize._tensor.ir.strides import memory_order
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 
@@ -87,7 +87,9 @@ class _Splitter:
         order = memory_order(shape, *(x.strides for x in parts))
         runs: list[list[int]] = []
         for axis in (a for a in order if a in axes and shape[a] > 1):
-            if runs and self._merge(parts, runs[-1][-1], axis):
+            # A broad size is never cut into chunks, so the axes that it leaves are the chunks.
+            is_apart = not runs or is_broad(shape[axis]) or is_broad(shape[runs[-1][-1]])
+            if not is_apart and self._merge(parts, runs[-1][-1], axis):
                 runs[-1].append(axis)
             else:
                 runs.append([axis])
@@ -97,15 +99,18 @@ class _Splitter:
         def length(run: list[int]) -> Size:
             return math.prod(shape[axis] for axis in run)
 
-        has_lanes = len(runs) == 1 or _columns(parts, runs[-1][-1]) >= _FEWEST_LANES
-        is_long = has_lanes or length(runs[-1]) >= _LONG_RUN
-        run = runs[-1] if is_long else max(reversed(runs), key=length)
+        has_lanes = len(runs) == 1 or judged(_columns(parts, runs[-1][-1])) >= _FEWEST_LANES
+        is_long = has_lanes or judged(length(runs[-1])) >= _LONG_RUN
+        run = runs[-1] if is_long else max(reversed(runs), key=lambda x: judged(length(x)))
         merged = tuple(
             length(run) if axis == run[-1] else 1 if axis in run else size
             for axis, size in enumerate(shape)
         )
         parts = [dataclasses.replace(x, shape=merged) for x in parts]
         axis, is_last = run[-1], len(runs) == 1
+        if is_broad(merged[axis]) and combine is combiner("add", f32) and _columns(parts, axis) > 1:
+            (total,) = self._reduce(combiner("add", f64), [ops.cast(parts[0], f64)], axes)
+            return [ops.cast(total, f32)]  # since no chunk bounds the rounding
         chunks = _chunks(parts, axis, self._on_gpu)
         states = (
             _partials(combine, parts, axis, *chunks)
@@ -135,8 +140,10 @@ def _chunks(parts: Sequence[Tensor], axis: int, on_gpu: bool) -> tuple[int, int]
 
     Interleaving turns a few columns into enough to fill the vectors.
     """
-    length, columns = parts[0].shape[axis], _columns(parts, axis)
-    rows = parts[0].size // length
+    length, columns = parts[0].shape[axis], judged(_columns(parts, axis))
+    if is_broad(length):
+        return None
+    rows = judged(parts[0].size // length)
     if columns > 1:
         chunk = _COLUMN_CHUNK * (_GPU_COLUMN_CHUNKS if on_gpu else 1)
         is_long = length > 2 * chunk + 1

@@ -17,6 +17,7 @@ from gpu_vectorize._internal import (
     FusedKernel,
     Ints,
     Target,
+    advise_huge_pages,
     cuda_target,
     disk_cache,
     ir,
@@ -26,6 +27,8 @@ from irloom._torch.aten.arithmetic import DIVISION_BY_ZERO
 from irloom._torch.private import empty_strided_cpu
 
 Allocate = Callable[[Ints, Ints, torch.dtype], torch.Tensor]
+
+_HUGE_BYTES = 1 << 22
 
 
 @functools.cache
@@ -67,20 +70,28 @@ def compiler_for(device: torch.device) -> Compiler:
     return compiler(target_for(device), disk_cache)
 
 
-def allocator(device: torch.device) -> Allocate:
+def allocator(device: torch.device, *, is_training: bool = False) -> Allocate:
     """A function from a shape, strides and a dtype to a new tensor."""
     if device.type == "cpu":
-        return empty_strided_cpu
+        return _on_huge_pages if is_training else empty_strided_cpu
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )
+
+
+def _on_huge_pages(shape: Ints, strides: Ints, dtype: torch.dtype) -> torch.Tensor:
+    """Each step of training frees so much that the next gets new pages, one fault at a time."""
+    tensor = empty_strided_cpu(shape, strides, dtype)
+    if tensor.nbytes >= _HUGE_BYTES:
+        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 class _TorchArenas:
     """Each call's comes from torch's allocator, which knows the stream that has used it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._allocate = allocator(device)
+        self._allocate = allocator(device, is_training=True)
 
     def take(self, nbytes: int) -> Arena:
         memory = self._allocate((nbytes,), (1,), torch.uint8)
@@ -90,5 +101,5 @@ class _TorchArenas:
         pass
 
 
-def arenas(device: torch.device, *, are_kept: bool) -> Arenas:
-    return HOST_ARENAS if are_kept and device.type == "cpu" else _TorchArenas(device)
+def arenas(device: torch.device, *, is_training: bool) -> Arenas:
+    return HOST_ARENAS if device.type == "cpu" and not is_training else _TorchArenas(device)

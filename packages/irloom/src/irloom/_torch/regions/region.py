@@ -63,7 +63,7 @@ class Planner:
     """The plans of one region. Regions with equal graphs share it, as a model's layers may.
 
     `dead` are the arguments that nothing reads after the region, and `frozen` those that never
-    change. With `frees_early`, no memory is kept between calls. `fallbacks`, the reasons why calls
+    change. One that `is_training` keeps no memory between calls. `fallbacks`, the reasons why calls
     ran eagerly, is an ordered set.
     """
 
@@ -75,9 +75,9 @@ class Planner:
         weights: Weights | None = None,
         slots: CacheSlots = NO_SLOTS,
         *,
-        frees_early: bool = False,
+        is_training: bool = False,
     ) -> None:
-        self.frees_early = frees_early
+        self.is_training = is_training
         self.eager, self.dead, self.frozen, self.weights = eager, dead, frozen, weights
         self.slots, self.parameters = slots, Parameters(eager.graph, slots.arguments)
         self.fallbacks: dict[str, None] = {}
@@ -149,9 +149,10 @@ class _RegionExecutable(Executable[_Key, _Run]):
     """A class that kernels cannot take has an empty plan, and the reason as its interface."""
 
     def __init__(self, planner: Planner, device: torch.device) -> None:
-        arenas = devices.arenas(device, are_kept=not planner.frees_early)
+        arenas = devices.arenas(device, is_training=planner.is_training)
         super().__init__(devices.compiler_for(device), planner.weights, arenas)
-        self._planner, self._device, self._allocate = planner, device, devices.allocator(device)
+        self._planner, self._device, self.is_broad = planner, device, planner.is_training
+        self._allocate = devices.allocator(device, is_training=planner.is_training)
 
     def signature(self, key: _Key) -> Signature:
         return self._planner.parameters.signature(*key)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ class Fuser:
     """
 
     prepared: Weights = field(default_factory=lambda: Weights(FrozenTensors()))
-    planners: dict[Hashable, Planner] = field(default_factory=dict)
+    planners: MutableMapping[Hashable, Planner] = field(default_factory=dict)
     shares_plans: bool = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Fuser:
@@ -64,12 +64,12 @@ class Fuser:
 class Fusion:
     """Fuses a graph, and keeps the record of what it did.
 
-    With `frees_early`, regions are kept short, so that inputs die as soon as they do in eager, and
-    no memory is kept between calls.
+    For a graph that `is_training`, regions are kept short, so that inputs die as soon as they do in
+    eager. Their plans serve all sizes, and keep no memory between calls.
     """
 
     fuser: Fuser = field(default_factory=Fuser)
-    frees_early: bool = False
+    is_training: bool = False
     unfused: list[Unfused] = field(default_factory=list)
     planners: dict[Planner, int] = field(default_factory=dict)  # with the number of its regions
 
@@ -77,7 +77,7 @@ class Fusion:
         """A module that computes the same. It takes over the graph of `module`."""
         split_dropouts(module.graph)
         drop_idle_nodes(module.graph)
-        regions, unfused = select(module.graph, frees_early=self.frees_early)
+        regions, unfused = select(module.graph, is_training=self.is_training)
         self.unfused += unfused
         fused = fa.outline(module, regions)
         bodies = {}
@@ -112,10 +112,10 @@ class Fusion:
         slots: CacheSlots,
     ) -> Planner:
         kind = _structure(body.graph) if self.fuser.shares_plans else body
-        dims, early = Parameters(body.graph).dims, self.frees_early
+        dims, early = Parameters(body.graph).dims, self.is_training
         key = kind, dims, tuple(dead), tuple(frozen), slots, early
         if (planner := self.fuser.planners.get(key)) is None:
-            planner = Planner(body, dead, frozen, self.fuser.prepared, slots, frees_early=early)
+            planner = Planner(body, dead, frozen, self.fuser.prepared, slots, is_training=early)
             self.fuser.planners[key] = planner
         self.planners[planner] = self.planners.get(planner, 0) + 1
         return planner

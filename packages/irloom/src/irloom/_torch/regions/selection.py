@@ -26,7 +26,7 @@ class Unfused(NamedTuple):
 
 
 def select(
-    graph: fx.Graph, *, frees_early: bool = False
+    graph: fx.Graph, *, is_training: bool = False
 ) -> tuple[list[list[fx.Node]], list[Unfused]]:
     """The regions that are worth fusing, and the other nodes that do any work."""
     check, supports = SupportCheck(), dict[fx.Node, Support]()
@@ -37,13 +37,13 @@ def select(
         elif node.op.startswith("call_"):
             supports[node] = check.support(node)
     regions = []
-    levels = _levels(graph) if frees_early else {}
+    levels = _levels(graph) if is_training else {}
     connected = fa.partition(
         graph,
         lambda node: not supports[node].refusal,
         key=lambda node: (_device(node), levels.get(node)),
     )
-    is_update = not frees_early and _is_one_update(supports)
+    is_update = not is_training and _is_one_update(supports)
     for region in [[*supports]] if is_update else join_siblings(graph, connected, levels):
         working = [supports[node] for node in region if supports[node].does_work]
         if len(working) > 1 or any(support.gains_alone for support in working):

@@ -27,7 +27,7 @@ from gpu_vectorize._targets.cpu.lowering.factors import (
 from gpu_vectorize._targets.cpu.lowering.nodes import gemm
 from gpu_vectorize._targets.cpu.lowering.panels import packed, unbroadcast
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, same, typical
+from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, judged, same, typical
 from gpu_vectorize._tensor.ir.strides import broadcast_shapes
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
 from gpu_vectorize._tensor.library import statistics
@@ -47,9 +47,9 @@ def lower_matmul(left: Tensor, right: Tensor, context: Context) -> Tensor:
         rows, matrix = _as_rows(left.expand((*batch, *left.shape[-2:]))), _as_matrix(right)
         return ops.reshape(lower_matmul(rows, matrix, context), shape)
     left = unbroadcast(left)
-    if not context.is_frozen(right.node) and shape[-2] <= FEW_ROWS:
+    if not context.is_frozen(right.node) and judged(shape[-2]) <= FEW_ROWS:
         return _by_reduction(left, right).expand(shape)
-    if not context.is_frozen(left.node) and shape[-1] <= FEW_ROWS:
+    if not context.is_frozen(left.node) and judged(shape[-1]) <= FEW_ROWS:
         return _transposed(_by_reduction(_transposed(right), _transposed(left))).expand(shape)
 
     if _suits_blocks(left, right, context):

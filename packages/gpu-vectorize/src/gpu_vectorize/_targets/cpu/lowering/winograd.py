@@ -6,9 +6,9 @@ Along both, with matrices that interpolate a polynomial through `m + 1` points a
     y  = A' [(G g G') * (B' d B)] A        for each tile of m x m outputs
     dg = G' [(A dy A') * (B' d B)] G       summed over the tiles
 
-Summed over the channels or the tiles, each of the (m + 2)^2 products is a matmul. F(2, 3) takes 4/9
-of the multiplications, and rounds better than the direct sum. F(4, 3) takes a quarter. At the points
-below it has up to twice the direct sum's error, and at the usual 1 and 2 twice that again.
+Summed over the channels or the tiles, each of the (m + 2)^2 products is a matmul. F(2, 3) takes
+4/9 of the multiplications, and rounds better than the direct sum. F(4, 3) takes a quarter. At the
+points below it has up to twice the direct sum's error, and at the usual 1 and 2 twice that again.
 
 The differences turn an infinite input into NaNs, where the direct sum stays infinite. So this is a
 speculation: a result that is not finite fails the launch, and the call is repeated without it.

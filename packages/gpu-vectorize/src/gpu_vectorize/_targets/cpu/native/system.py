@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import mmap
 import os
 import sys
 import time
@@ -89,3 +91,16 @@ def at_fork(**hooks: Callable[[], object]) -> None:
     """`os.register_at_fork`, where processes can fork."""
     if sys.platform != "win32":
         os.register_at_fork(**hooks)
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """Let fresh memory fault in by huge pages, where the system gives those only on request."""
+    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+        skipped = -address % mmap.PAGESIZE
+        _madvise()(address + skipped, nbytes - skipped, advice)
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int]:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return signature(("madvise", ctypes.CDLL(None)))

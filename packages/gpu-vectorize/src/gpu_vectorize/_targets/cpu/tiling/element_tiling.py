@@ -31,6 +31,7 @@ from gpu_vectorize._tensor.ir.sizes import (
     Size,
     ceildiv,
     is_static,
+    judged,
     maximum,
     minimum,
     round_up,
@@ -181,12 +182,13 @@ class Tiler:
         if not outer:
             return None
         best = min(reversed(range(len(outer))), key=lambda n: self._strided(outer[n]))
-        columns, strided = outer[best].size, self._strided(outer[best])
+        columns, strided = judged(outer[best].size), self._strided(outer[best])
+        length = judged(row.size)
         is_better = strided < self._strided(row)
-        is_better = is_better and (not strided or row.size * MOST_LANES <= _BUFFERED_ELEMENTS)
+        is_better = is_better and (not strided or length * MOST_LANES <= _BUFFERED_ELEMENTS)
         # In a large launch, too short a side to fill the lanes gives way to a longer one.
-        chosen, other = (columns, row.size) if is_better else (row.size, columns)
-        if chosen < _FEW_LANES and size >= _FEW_ELEMENTS and other > chosen:
+        chosen, other = (columns, length) if is_better else (length, columns)
+        if chosen < _FEW_LANES and judged(size) >= _FEW_ELEMENTS and other > chosen:
             is_better = not is_better
         return best if is_better else None
 
