@@ -215,6 +215,26 @@ def test_one_query_with_logits_far_apart_or_not_finite():
         assert_like_eager(fused, F.scaled_dot_product_attention, *inputs)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_keys_that_a_mask_hides_are_skipped_with_no_other_result(is_causal):
+    def attend(query, key, value, mask):
+        mask = None if is_causal else mask
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal)
+
+    mask = torch.arange(300) < torch.tensor([0, 70, 128, 299]).view(4, 1, 1, 1)
+    inputs = *randn(3, 4, 2, 300, 24), mask
+    inputs[2][1, 1, 290, 23] = math.inf
+    fused = fuse(attend, *inputs)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_like_eager(fused, attend, *inputs)
+    # A mask that is added hides nothing from the kernel.
+    added = torch.where(torch.ones(300, 300).tril() > 0 if is_causal else mask, 0, -math.inf)
+    unskipped = fuse(F.scaled_dot_product_attention, *inputs[:3], added)
+    torch.testing.assert_close(
+        fused(*inputs), unskipped(*inputs[:3], added), rtol=0, atol=0, equal_nan=True
+    )
+
+
 def test_attention_with_logits_far_apart_or_not_finite():
     query, key, value = randn(3, 1, 1, 70, 16).unbind()
     mask = torch.zeros(70, 70)

@@ -127,7 +127,8 @@ class AttentionLaunch(NamedTuple):
     """Two matmuls around a kernel with rows, whose one result never leaves the cache.
 
     That result, times the values, is the output. The operands that follow the kernel's are the
-    queries, the panels of keys, the panels of values and the output.
+    queries, the panels of keys, the panels of values, the output, and for each query how many keys
+    its mask reaches.
     """
 
     scores: GemmLaunch

@@ -19,6 +19,8 @@ from llvmlite import ir as ll
 from gpu_vectorize._targets.cpu.codegen.tile import MOST_LANES
 from gpu_vectorize._targets.cpu.gemm import blocked, cached, depthwise, grouped, transforms
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS, WORD_BYTES
+from gpu_vectorize._targets.cpu.gemm.masking import emit_needed_keys
+from gpu_vectorize._targets.cpu.gemm.microkernel import Operands
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
@@ -37,7 +39,7 @@ from gpu_vectorize._targets.cpu.native.grid import (
     odd_lines,
 )
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
-from gpu_vectorize._targets.cpu.native.records import view
+from gpu_vectorize._targets.cpu.native.records import copied, view
 from gpu_vectorize._targets.cpu.native.words import NativeFunction, Word
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._targets.cpu.tiling.element_tiling import Tiler
@@ -88,7 +90,9 @@ class _Attention(NamedTuple):
     multiply: int
     operands: tuple[Any, ...]
     value_size: Size
+    value_width: int
     output_stride: Size
+    reach_stride: Size
 
 
 class _Decoding(NamedTuple):
@@ -209,8 +213,8 @@ def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     tiling = Tiling(batch, rows, keys, height, keys.size)
     work = layout.size * (math.prod(scores.depth.shape) + value_size + tiler.cost)
     # The softmax's one result takes the place of its scores.
-    result = len(layout.strides) - 5
-    epilogue = _Epilogue(tiling, tiler, scores.width, [scores.parameter, result], 4, work)
+    result = len(layout.strides) - 6
+    epilogue = _Epilogue(tiling, tiler, scores.width, [scores.parameter, result], 5, work)
     weights = CoreDims((height,), (epilogue.line,)), CoreDims((keys.size,), (WORD_BYTES,))
     second, line = GemmLaunch(0, *weights, value_width), _line(value_size, value_width)
     multiply, _ = multiplier(scores, rows.size, keys.size, processor)
@@ -219,7 +223,9 @@ def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
         multiply=multiplier(second, rows.size, value_size, processor)[0],
         operands=describe(second),
         value_size=value_size,
-        output_stride=rows.strides[-3],
+        value_width=value_width,
+        output_stride=rows.strides[-4],
+        reach_stride=rows.strides[-3],
     )
     return epilogue.plan(_tile_function(_write_attention, processor), parameters, height * line)
 
@@ -405,12 +411,15 @@ def _write_attention(t: _TileWriter) -> None:
     gemm, size = attention.scores, attention.value_size
     factors, (row, _) = t.factors(gemm), t.corner(gemm)
     (weights, stride), (result, result_stride) = t.buffer(gemm.product), t.buffer(gemm.second)
+    lanes, operands = t.processor.float_lanes, copied(f, view(Operands, attention.operands))
+    t.columns = emit_needed_keys(f, factors[4], t.rows, t.columns, factors[2], attention, lanes)
+    operands.run_bytes = t.columns * WORD_BYTES
     gemm.multiply(weights, stride, factors, gemm.operands, row, t.rows, 0, t.columns, 0)
     t.places[gemm.epilogue_operands - 1] = weights
     t.run_epilogue(gemm)
     factors[1], output = weights, factors[3]  # in the place of the keys, and so before the values
     attention.multiply(
-        result, result_stride, factors.at(1), attention.operands, 0, t.rows, 0, size, 0
+        result, result_stride, factors.at(1), operands.address, 0, t.rows, 0, size, 0
     )
     with f.for_(0, t.rows) as each:
         ends = output + each * attention.output_stride, result + each * result_stride

@@ -18,12 +18,15 @@ from gpu_vectorize._functions.approximations.floats import Floats
 from gpu_vectorize._ir import (
     Builder,
     Combiner,
+    Copier,
     Declared,
     IndexType,
     Kernel,
     Value,
     combiner,
     f32,
+    i32,
+    i64,
     inline,
 )
 from gpu_vectorize._targets.cpu.lowering.factors import Context, as_factor
@@ -34,9 +37,10 @@ from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.accesses import Split, operand_views
 from gpu_vectorize._tensor.ir.nodes import Attention, Iota, Map, MaskedRows, is_copy
-from gpu_vectorize._tensor.ir.sizes import ceildiv, same, typical
+from gpu_vectorize._tensor.ir.sizes import Size, ceildiv, same, typical
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
+from gpu_vectorize._tensor.library import statistics
 from gpu_vectorize._tensor.passes.decomposition import decomposed_softmax
 
 # A key whose logit is this far below the peak gets no weight. Its true weight, or a product with
@@ -67,12 +71,55 @@ def lower_attention(node: Attention, operands: Sequence[Tensor], context: Contex
         ops.along_last_axis(query),
         packed(key.transpose(-1, -2), processor),
         packed(value, processor),
+        _reach(node.modifier, others, key.shape[-2]).expand((*query.shape[:-1], 1)),
         *map(_streamed, others),
     )
     kernel = _softmax_kernel(node.modifier, _declared(others), node.masked_rows, processor.has_fma)
     result = ops.reshape(node.whole, (*query.shape[:-1], value.shape[-1]))
     fused = FusedAttention(f32, result.shape, result.strides, lowered, kernel, key.shape[-2])
     return Tensor(fused, node.shape, node.strides)
+
+
+def _reach(modifier: Kernel, operands: Sequence[Tensor], keys: Size) -> Tensor:
+    """For each query, how many keys there are up to the last that is not masked."""
+    if (found := _visibility(modifier)) is None:
+        return ops.scalar(keys, i64)
+    kernel, positions = found
+    is_seen = ops.apply(kernel, [ops.distinct(operands[n]) for n in positions])
+    ends = ops.map(lambda is_seen, key: is_seen.select(key + 1, 0), is_seen, ops.iota(keys, i32))
+    return ops.cast(statistics.reduce("maximum", ends, [ends.ndim - 1]), i64)
+
+
+@functools.lru_cache(256)
+def _visibility(modifier: Kernel) -> tuple[Kernel, list[int]] | None:
+    """For a modifier that ends by selecting minus infinity, whatever the score: when it does not.
+
+    That is a kernel of the modifier's other operands at some positions.
+    """
+    definitions = {op.results[0]: op for op in modifier.ops if op.results}
+    score, *others = modifier.arguments
+    conditions, logit = [], modifier.results[0]
+    while (op := definitions.get(logit)) and op.opcode == "select":
+        condition, logit, hidden = op.operands
+        if hidden.constant != -math.inf:
+            break
+        conditions.append(condition)
+    needed, steps = set(conditions), []
+    for op in reversed(modifier.ops):
+        if not needed.isdisjoint(op.results):
+            needed.update(op.operands)
+            steps.append(op)
+    positions = [n for n, x in enumerate(others) if x in needed]
+    if score in needed or not positions or any(op.blocks for op in steps):
+        return None
+    copier = Copier(b := Builder("visibility"))
+    copier.copies = {others[n]: b.parameter(others[n].declared) for n in positions}
+    for op in reversed(steps):
+        operands = [copier.copies[x] for x in op.operands]
+        copier.copies.update(zip(op.results, copier.op(op, operands), strict=True))
+    return b.finish(
+        [functools.reduce(operator.and_, [copier.copies[x] for x in conditions])]
+    ), positions
 
 
 def _with_shared_heads(operands: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -132,13 +132,17 @@ class Depthwise(TiledOp):
 
 @dataclass(eq=False, repr=False)
 class FusedAttention(TargetOp):
-    """`kernel(queries @ keys, ...) @ values`. The kernel's other operands follow those three."""
+    """`kernel(queries @ keys, ...) @ values`.
+
+    After those three come each query's reach, beyond which its keys are masked, and then the
+    kernel's other operands.
+    """
 
     kernel: Kernel
     keys: Size
 
     def launch(self) -> TargetLaunch:
-        query, keys, values, *given = self.operands
+        query, keys, values, reach, *given = self.operands
         loops, batch = (*query.shape[:-1], self.keys), range(query.ndim - 2)
         elements = [
             _in_buffer(len(loops)),
@@ -146,6 +150,7 @@ class FusedAttention(TargetOp):
             _in_buffer(len(loops)),
             *(_by_batch(x, batch, len(loops)) for x in (query, keys, values)),
             Element(self, 0, (*self.strides[:-1], 0)),
+            Element(reach.node, reach.offset, (*reach.strides[:-1], 0)),
         ]
         rows, depth = (_axes(query, axis, axis + 1) for axis in (query.ndim - 2, query.ndim - 1))
         scores = GemmLaunch(0, rows, depth, keys.shape[-1])

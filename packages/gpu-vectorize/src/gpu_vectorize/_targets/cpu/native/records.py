@@ -17,7 +17,7 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
-from gpu_vectorize._targets.cpu.native.words import Int, Word
+from gpu_vectorize._targets.cpu.native.words import Int, NativeFunction, Word
 from gpu_vectorize._tensor.ir.sizes import Size
 
 
@@ -58,6 +58,16 @@ def _fields(kind: type) -> dict[str, tuple[int, Any]]:
 def view(kind: type, address: Word) -> Any:
     """A record in memory. Reading or assigning a field emits a load or a store."""
     return _View(kind, address)
+
+
+def copied(f: NativeFunction, record: Any) -> Any:
+    """A view of a copy on the stack, whose words may be assigned. It shares the record's parts."""
+    fields = _fields(record._kind)
+    copy = f.array(len(fields))
+    for position, kind in fields.values():
+        moved = 0 if kind is int else record.address // 8 - copy // 8
+        copy[position] = record.address[position] + moved
+    return _View(record._kind, copy)
 
 
 class _View:

@@ -93,6 +93,8 @@ class Tiler:
         self._cores = [isinstance(p.declared, ArrayType) for p in kernel.arguments if p.has_core]
         self._in_memory = [i for i, x in enumerate(kernel.operands) if not x.is_position]
         self._has_rows = kernel.has_rows
+        states = (x for op in kernel.ops if op.opcode in ("reduce", "scan") for x in op.results)
+        self._rounds = any(x.type.kind in ("float", "complex") for x in states)
         self._may_flatten = not self._has_rows and not any(
             parameter.is_position for parameter in kernel.arguments
         )
@@ -182,13 +184,14 @@ class Tiler:
         if not outer:
             return None
         best = min(reversed(range(len(outer))), key=lambda n: self._strided(outer[n]))
-        columns, strided = judged(outer[best].size), self._strided(outer[best])
-        length = judged(row.size)
+        judge = judged if self._rounds else typical  # integers have the same bits either way
+        columns, strided = judge(outer[best].size), self._strided(outer[best])
+        length = judge(row.size)
         is_better = strided < self._strided(row)
         is_better = is_better and (not strided or length * MOST_LANES <= _BUFFERED_ELEMENTS)
         # In a large launch, too short a side to fill the lanes gives way to a longer one.
         chosen, other = (columns, length) if is_better else (length, columns)
-        if chosen < _FEW_LANES and judged(size) >= _FEW_ELEMENTS and other > chosen:
+        if chosen < _FEW_LANES and judge(size) >= _FEW_ELEMENTS and other > chosen:
             is_better = not is_better
         return best if is_better else None
 
