@@ -95,6 +95,14 @@ def test_convolution(data):
     check(data, lambda *x: function(*x).relu(), *inputs, frozen=[1])
 
 
+def test_small_groups_keep_an_infinity_to_themselves():
+    model, x = nn.Conv2d(24, 24, 3, groups=6), randn(2, 24, 5, 6)
+    fused = irloom.fuse(model, (x,))
+    assert_like_eager(fused, model, x)
+    x[0, 5, 2, 2] = math.inf
+    assert_like_eager(fused, model, x)
+
+
 def test_a_transposed_convolution_spreads_a_nan_no_further_than_its_taps():
     model, x = nn.ConvTranspose2d(4, 8, 3, 2, 1), randn(1, 4, 5, 6)
     x[0, 0, 2, 2] = math.nan

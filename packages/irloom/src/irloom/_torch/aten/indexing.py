@@ -115,7 +115,7 @@ def _scattered(x: Tensor, dim: int, index: Tensor, updates: Tensor, opcode: str 
     return ops.reshape(indexing.scatter(base, axis, places, updates, opcode), x.shape)
 
 
-@lowers("scatter.src scatter.value scatter.reduce scatter.value_reduce", in_place=False)
+@lowers("scatter.src scatter.value scatter.reduce scatter.value_reduce", is_sparse=True)
 def _scatter(
     x: Tensor,
     dim: int,
@@ -128,12 +128,12 @@ def _scatter(
     return _scattered(x, dim, index, updates, reduce and _REDUCTIONS[reduce])
 
 
-@lowers("scatter_add", in_place=False)
+@lowers("scatter_add", is_sparse=True)
 def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scattered(x, dim, index, src, "add")
 
 
-@lowers("scatter_reduce.two", in_place=False)
+@lowers("scatter_reduce.two", is_sparse=True)
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
@@ -158,7 +158,7 @@ def _mean(total: Value, count: Value) -> Value:
     return mean.cast(total.type)
 
 
-@lowers("index_reduce", in_place=False)
+@lowers("index_reduce", is_sparse=True)
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
@@ -176,12 +176,12 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
     return _index(_flat(x), [index])
 
 
-@lowers("put", layout=layouts.preserved, in_place=False)
+@lowers("put", layout=layouts.preserved, is_sparse=True)
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return ops.reshape(_index_put(_flat(x), [_flat(index)], _flat(source), accumulate), x.shape)
 
 
-@lowers("masked_scatter", in_place=False)
+@lowers("masked_scatter", is_sparse=True)
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Multimodal models put the features of an image among those of their text in this way."""
     shape = strides.broadcast_shapes(x.shape, mask.shape)
@@ -197,7 +197,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return ops.map(Value.select, mask, ops.reshape(taken, shape), x)
 
 
-@lowers("index_fill.int_Scalar index_fill.int_Tensor", layout=layouts.preserved, in_place=False)
+@lowers("index_fill.int_Scalar index_fill.int_Tensor", layout=layouts.preserved, is_sparse=True)
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | ir.Number) -> Tensor:
     if isinstance(value, Tensor):
         require_room(value, x.type)
@@ -206,7 +206,7 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | ir.Number) -
     return ops.reshape(_index_put(_at_least_1d(x), subscripts, filler, False), x.shape)
 
 
-@lowers("index_put _unsafe_index_put", layout=layouts.preserved, in_place=False)
+@lowers("index_put _unsafe_index_put", layout=layouts.preserved, is_sparse=True)
 def _index_put(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:

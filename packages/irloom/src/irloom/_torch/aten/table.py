@@ -26,7 +26,8 @@ class Rule:
 
     `alias` is for an op that may return its first argument's memory. It sees eager's layouts, and
     gives those of the views, or None if the op copies. `alone` says that torch is slow at this op,
-    however cheap it is. Without `in_place`, the op's in-place form stays with torch.
+    however cheap it is. Without `in_place`, the op's in-place form stays with torch. That of
+    one that `is_sparse` writes only some elements, where kernels would write them all.
     """
 
     lower: Callable[[OpOverload, Arguments], Any]
@@ -35,6 +36,7 @@ class Rule:
     writes: tuple[str, ...] = ()
     alone: bool = False
     in_place: bool = True
+    is_sparse: bool = False
     is_view: bool = False
     cpu_only: bool = False
 

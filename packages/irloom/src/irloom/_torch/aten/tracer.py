@@ -113,7 +113,7 @@ class Tracer:
             return self._apply(op, rule, arguments) if rule else self._expand(op, args, kwargs)
 
         if rule and not (rule.in_place or self._expanding):
-            raise Unsupported("torch updates just those elements in place")
+            raise Unsupported("there is no lowering for its in-place form")
         target: Alias = args[0]
         for other in aliases_in([*arguments.values()]):
             if other.storage is target.storage and other.layout != target.layout:

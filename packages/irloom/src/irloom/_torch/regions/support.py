@@ -24,6 +24,8 @@ _LIBRARY_CALL = re.compile(
 )
 # Below this cost for one element, an op is bound by memory, in torch as in a kernel.
 _COSTLY = 12
+# A kernel may write all of so small a tensor, to update some of its elements.
+_MOST_REWRITTEN = 1 << 14
 # What stands in for a size that depends on data.
 _SOME_SIZE = 2
 
@@ -167,6 +169,9 @@ def _refuse_results(node: fx.Node, results: list[Any]) -> str | None:
 def _refuse_write(node: fx.Node) -> str | None:
     if not (writes(node) and may_alias_first(node)):
         return None
+    rule, size = aten.rule_for(node.target), hint(example(node).numel())
+    if rule and rule.is_sparse and (size is None or size > _MOST_REWRITTEN):
+        return "torch updates just those elements in place"
     base = node.all_input_nodes[0]
     while base.op == "call_function" and may_alias_first(base):
         base = base.all_input_nodes[0]

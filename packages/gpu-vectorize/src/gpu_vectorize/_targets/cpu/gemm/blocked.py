@@ -244,15 +244,20 @@ class _ByLines(_Writer):
 
     left_strides = 1, _GROUP
 
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
+        self.starts = self.f.array(2 * _BLOCK)  # of both operands' lines, in the next block to pack
+
     def module(self) -> ll.Module:
+        self._locate(self.start)
         self._sum_blocks(self.rows)
         self.f.give()
         return self.f.function.module
 
     def _pack(self, first: Word, stop: Word) -> Word:
         f, b, count = self.f, self.f.builder, self.f.variable(0)
-        with f.for_(first, stop) as k:
-            left, right = self._lines(k)
+        with f.for_(0, stop - first) as number:
+            left, right = self._lines(number)
             matters = f.variable(1)
             for one, other in (left, right), (right, left):
                 with b.if_then(self._is_all(one, "zero")), b.if_then(self._is_all(other, "finite")):
@@ -262,13 +267,33 @@ class _ByLines(_Writer):
                 self._copy(left, target, self.most_rows, _GROUP, _panel_bytes(_GROUP))
                 self._pack_right(right, count.now)
                 count.now += 1
+        self._locate(stop)
         return count.now
 
     def _upcoming(self, first: Word, number: Word) -> None:
-        for line in self._lines(first + number):
+        for line in self._lines(number):
             self._fetch(line)
 
-    def _lines(self, k: Word) -> tuple[_Line, _Line]:
+    def _lines(self, number: Word) -> tuple[_Line, _Line]:
+        pair = self.starts.at(number * 2)
+        return _Line(pair[0], self.rows), _Line(pair[1], self.columns)
+
+    def _locate(self, first: Word) -> None:
+        """Find the lines of a block. Only the first of each run along the inner axis divides."""
+        f, inner, number = self.f, self.depth.axes[0], self.f.variable(0)
+        count = f.least(self.stop - first, _BLOCK)
+        with f.while_(lambda: number.now < count):
+            k, start = first + number.now, number.now
+            (left, right), run = self._addresses(k), inner.size - k % inner.size
+            with f.for_(0, f.least(run, count - start)) as step:
+                pair = self.starts.at((start + step) * 2)
+                pair[0], pair[1] = (
+                    left + step * inner.left_stride,
+                    right + step * inner.right_stride,
+                )
+            number.now += run
+
+    def _addresses(self, k: Word) -> tuple[Word, Word]:
         f, rest, last = self.f, self.f.variable(k), self.depth.axis_count - 1
         left = f.variable(self.factors[0] + self.first_row * WORD_BYTES)
         right = f.variable(self.factors[1] + self.first_column * WORD_BYTES)
@@ -278,10 +303,7 @@ class _ByLines(_Writer):
             left.now += index * axis.left_stride
             right.now += index * axis.right_stride
         axis = self.depth.axes[last]
-        return (
-            _Line(left.now + rest.now * axis.left_stride, self.rows),
-            _Line(right.now + rest.now * axis.right_stride, self.columns),
-        )
+        return left.now + rest.now * axis.left_stride, right.now + rest.now * axis.right_stride
 
 
 class _ByRows(_Writer):

@@ -9,7 +9,7 @@ from typing import Any
 from gpu_vectorize._ir import f32, i8, i32
 from gpu_vectorize._targets.cpu.gemm.dots import first_operand_type
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS
-from gpu_vectorize._targets.cpu.lowering import formats, winograd
+from gpu_vectorize._targets.cpu.lowering import formats, small_groups, winograd
 from gpu_vectorize._targets.cpu.lowering.blocked import blocked_product
 from gpu_vectorize._targets.cpu.lowering.factors import (
     Context,
@@ -17,6 +17,7 @@ from gpu_vectorize._targets.cpu.lowering.factors import (
     as_factor,
     is_weight,
     lengthened,
+    speculated,
 )
 from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul, product_term
 from gpu_vectorize._targets.cpu.lowering.nodes import Depthwise, gemm, in_runs
@@ -29,6 +30,7 @@ from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import pooling, statistics
 from gpu_vectorize._tensor.library.convolution import with_channels_last
 
+_JOINED_GRADIENT_WIDTH = 32  # a narrower product spends most of its time packing
 _MOST_EXACT_TAPS = 2**24 // 255**2  # float32 holds a sum of so many 8-bit products exactly
 
 
@@ -37,9 +39,14 @@ def lower_convolution(
 ) -> Tensor:
     filters, taps = weight.shape[0], weight.shape[2:]
     narrow, integers = _factors(x, weight, context)
+    joined = small_groups.how_many(groups, x.shape[1], filters, context.processor.float_lanes)
     is_light = x.shape[1] == groups > 1 and filters <= FEW_ROWS * groups and len(windows) <= 2
     if is_light and is_static(*taps) and not (integers and math.prod(taps) > _MOST_EXACT_TAPS):
         result = _depthwise(x, weight, windows, integers, narrow, context)
+    elif joined > 1 and context.speculate and not narrow:
+        weight = small_groups.block_diagonal(weight, groups, joined)
+        # An infinite input, times the zeros, would give NaNs to the groups beside its own.
+        return speculated(lower_convolution(x, weight, windows, groups // joined, context))
     elif side := _winograd_side(x, weight, windows, narrow, context):
         result = winograd.convolve(x, weight, windows, side, context)
     else:
@@ -69,6 +76,11 @@ def lower_filter_gradient(
     rank, filters, depth = len(windows), gradient.shape[1], x.shape[1] // groups
     if groups == 1 and (side := winograd.gradient_side(x, filters, windows, context)):
         return winograd.filter_gradient(x, gradient, windows, side).permute((2, 3, 0, 1))
+    is_light = depth == 1 and filters <= FEW_ROWS * groups
+    joined = small_groups.how_many(groups, x.shape[1], filters, _JOINED_GRADIENT_WIDTH)
+    if joined > 1 and not is_light:
+        wide = lower_filter_gradient(x, gradient, windows, groups // joined, context)
+        return small_groups.diagonal_blocks(wide, groups, joined)
     taps = [each.size for each in windows]
     # Both get the axes (groups, taps..., batch, pixels..., channels).
     order = 0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2), 2 * rank + 2
@@ -77,14 +89,14 @@ def lower_filter_gradient(
     by_group = by_group.move_axis(2, -1).transpose(0, 1)
     for _ in windows:
         by_group = by_group.unsqueeze(1)
-    if depth == 1 and filters <= FEW_ROWS * groups:
+    if is_light:
         terms = ops.map(product_term, patches, by_group, stored=(0, 1))
         sums = statistics.reduce("add", terms, range(rank + 1, 2 * rank + 2))
         return ops.reshape(sums.move_axis(-1, 1), (filters, depth, *taps))
     # Where the taps of a line are neighbours in memory, they count as more channels.
     line = patches.move_axis(rank, -2)
-    if joined := line.view((*line.shape[:-2], taps[-1] * depth)):
-        patches, by_group = joined, by_group.squeeze(1)
+    if runs := line.view((*line.shape[:-2], taps[-1] * depth)):
+        patches, by_group = runs, by_group.squeeze(1)
     sums = blocked_product(by_group, patches, rank + 1).move_axis(-2, 1)
     by_tap = ops.reshape(sums, (groups, filters // groups, *taps, depth))
     return ops.reshape(by_tap.move_axis(-1, 2), (filters, depth, *taps))

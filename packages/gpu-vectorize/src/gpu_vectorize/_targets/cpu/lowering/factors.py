@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.accesses import Split, operand_views
 from gpu_vectorize._tensor.ir.interpreter import Interpreter
+from gpu_vectorize._tensor.ir.launches import Misspeculation
 from gpu_vectorize._tensor.ir.nodes import Dequantize, Input, Map, Node
 from gpu_vectorize._tensor.ir.sizes import Size, is_static, same
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
@@ -167,3 +169,13 @@ def lengthened(factor: Factor, axis: int, multiple: int) -> Factor:
         return factor
     filler = factor.zero_in(values.type).expand(replaced(values.shape, axis, 1))
     return factor._replace(values=ops.pad(values, axis, 0, extra, filler))
+
+
+def speculated(x: Tensor) -> Tensor:
+    """The result of a shortcut that is right where it is finite. Otherwise the launch fails."""
+    return ops.map(_finite, x)
+
+
+def _finite(x: Value) -> Value:
+    x.builder.check(abs(x) < math.inf, Misspeculation, "a convolution is not finite")
+    return x

@@ -24,14 +24,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_vectorize._ir import Value, f32
+from gpu_vectorize._ir import f32
 from gpu_vectorize._targets.cpu.gemm.operations import Matrix, PatchAxis, Patches, TransformLaunch
 from gpu_vectorize._targets.cpu.lowering.blocked import blocked_product
-from gpu_vectorize._targets.cpu.lowering.factors import Context
+from gpu_vectorize._targets.cpu.lowering.factors import Context, speculated
 from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul
 from gpu_vectorize._targets.cpu.lowering.nodes import with_factors
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.ir.launches import Misspeculation
 from gpu_vectorize._tensor.ir.nodes import Element, TargetLaunch, TiledOp, Window
 from gpu_vectorize._tensor.ir.sizes import Shape, Size, ceildiv, is_static
 from gpu_vectorize._tensor.ir.strides import row_major
@@ -95,7 +94,7 @@ def convolve(
     counts = [ceildiv(each.count, side) for each in windows]
     patches = products.split_axis(1, x.shape[0], *counts).split_axis(0, side + 2, side + 2)
     sizes = windows[0].count, windows[1].count
-    return ops.map(_finite, _to_image(matrices.outputs, patches.permute((2, 3, 4, 0, 1, 5)), sizes))
+    return speculated(_to_image(matrices.outputs, patches.permute((2, 3, 4, 0, 1, 5)), sizes))
 
 
 def filter_gradient(x: Tensor, gradient: Tensor, windows: Sequence[Window], side: int) -> Tensor:
@@ -105,13 +104,8 @@ def filter_gradient(x: Tensor, gradient: Tensor, windows: Sequence[Window], side
     outputs = _of_image(_transposed(matrices.outputs), gradient, unpadded, side)
     products = blocked_product(outputs, _of_image(matrices.inputs, x, windows, side), 1)
     patch = ops.reshape(products, (side + 2, side + 2, math.prod(shape)))
-    taps = ops.map(_finite, _of_one_patch(_transposed(matrices.filters), patch))
+    taps = speculated(_of_one_patch(_transposed(matrices.filters), patch))
     return ops.reshape(taps, (3, 3, *shape))
-
-
-def _finite(x: Value) -> Value:
-    x.builder.check(abs(x) < math.inf, Misspeculation, "a convolution is not finite")
-    return x
 
 
 class _Matrices(NamedTuple):
