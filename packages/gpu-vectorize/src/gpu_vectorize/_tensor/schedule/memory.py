@@ -126,7 +126,8 @@ def plan_memory(
                 fitting = (x for x in dying[step] if x in owned and same(owned[x].size, size))
                 freed = next((x for x in fitting if _reads_in_step(task, x, node)), None)
                 owned[final] = stretches[final] = owned.pop(freed) if freed else arena.take(size)
-                dying[lives[final].stop - 1].append(final)
+                if final not in plan.unwritten.values():  # which are read after the last task
+                    dying[lives[final].stop - 1].append(final)
             stretches[node] = stretches[final]
         for node in dying.pop(step, ()):
             if node in owned:
