@@ -6,7 +6,7 @@ import pytest
 import onnx_samples as samples
 from graph_protocol import InputError
 from onnx_analysis.runtime import InferenceSession
-from onnx_runtime_checks import agreeing, assert_same, normal
+from onnx_runtime_checks import agreeing, assert_same, normal, reference
 from tensor_runs import counting_launches
 
 
@@ -43,6 +43,20 @@ def test_a_recurrent_layer_is_one_plan_for_sequences_of_any_lengths(op, attribut
     with counting_launches() as launches, pytest.raises(IndexError, match="sequence_lens"):
         session.run(None, feeds[0] | {"n": np.int32([6, 1, 1, 1, 1])})
     assert launches.call_count == 1
+
+
+def test_a_quantised_lstm_is_that_of_its_dequantised_weights():
+    head = 'g (float[T,1,12] x) => (y) { y = %s<hidden_size=8, direction="bidirectional">(%s) }'
+    w, r = ((normal(2, n, 32) * 30).astype(np.int8) for n in (12, 8))
+    scale, zero = abs(normal(2, 32)) / 99, np.zeros((2, 32), np.int8)
+    text = head % ("com.microsoft.DynamicQuantizeLSTM", "x, w, r, , , , , , s, z, s, z")
+    feed, floats = (
+        {"x": normal(9, 1, 12)},
+        (q * scale[:, None] for q in (w, r)),
+    )
+    session = agreeing(model(text, w=w, r=r, s=scale, z=zero), feed, tolerance=0.03)
+    plain = model(head % ("LSTM", "x, w, r"), w=next(floats).mT, r=next(floats).mT)
+    assert_same(session.run(None, feed), reference(plain).run(None, feed))
 
 
 def as_complex(x):

@@ -6,9 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_vectorize._internal import ShapeError, Tensor, Value, ir, op, ops, recurrent
+from gpu_vectorize._internal import ShapeError, Tensor, Value, ir, op, ops, quantization, recurrent
 from onnx_analysis.runtime._import.ops.products import has_microkernels
-from onnx_analysis.runtime._import.ops.table import RULES, lowers, require_alike
+from onnx_analysis.runtime._import.ops.table import (
+    RULES,
+    Floats,
+    Strings,
+    lowers,
+    require_alike,
+    with_keywords_of,
+)
 from onnx_analysis.runtime._import.values import Unsupported
 
 _SHARED = "activations activation_alpha activation_beta clip direction hidden_size layout"
@@ -43,14 +50,16 @@ class _Layer:
         self,
         defaults: Sequence[str],
         *,
-        activations: Sequence[str] = (),
-        activation_alpha: Sequence[float] = (),
-        activation_beta: Sequence[float] = (),
+        activations: Strings = (),
+        activation_alpha: Floats = (),
+        activation_beta: Floats = (),
         clip: float | None = None,
         direction: str = "forward",
         hidden_size: int | None = None,
         layout: int = 0,
+        input_forget: int = 0,
     ) -> None:
+        self.is_coupled = bool(input_forget)
         self._is_reversed, self._is_batch_first = _DIRECTIONS[direction], bool(layout)
         self._width, count = hidden_size, len(defaults)
         names = {name.lower(): name for name in _ACTIVATIONS}
@@ -150,7 +159,7 @@ def _gru(
     return layer.run(cell, x, weight, input_bias, lengths, [hidden])
 
 
-@lowers("LSTM", since=7, takes=_SHARED)
+@lowers("LSTM", since=7, takes=f"{_SHARED} input_forget")
 def _lstm(
     x: Tensor,
     weight: Tensor,
@@ -160,8 +169,6 @@ def _lstm(
     hidden: Tensor | None = None,
     state: Tensor | None = None,
     peepholes: Tensor | None = None,
-    *,
-    input_forget: int = 0,
     **shared: Any,
 ) -> list[Tensor]:
     layer = _Layer(["Sigmoid", "Tanh", "Tanh"], **shared)
@@ -174,6 +181,40 @@ def _lstm(
         candidate,
         replace(output, clip=None),
         peepholes,
-        bool(input_forget),
+        layer.is_coupled,
     )
     return layer.run(cell, x, weight, _total(*layer.biases(weight, bias)), lengths, [hidden, state])
+
+
+def _quantized_lstm(
+    x: Tensor,
+    weight: Tensor,
+    recurrence: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    state: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    recurrence_scale: Tensor | None = None,
+    recurrence_zero: Tensor | None = None,
+    **attributes: Any,
+) -> list[Tensor]:
+    """The weights stay in 8 bits. Unlike ONNX Runtime, it rounds neither input nor state."""
+    weight = _dequantized(weight, weight_zero, weight_scale)
+    recurrence = _dequantized(recurrence, recurrence_zero, recurrence_scale)
+    return _lstm(x, weight, recurrence, bias, lengths, hidden, state, peepholes, **attributes)
+
+
+_quantized_lstm.__signature__ = with_keywords_of(_quantized_lstm, _Layer)  # type: ignore[attr-defined]
+lowers("com.microsoft.DynamicQuantizeLSTM")(_quantized_lstm)
+
+
+def _dequantized(q: Tensor, zero: Tensor | None, scale: Tensor | None) -> Tensor:
+    """From (directions, features, sums), with parameters for each direction or each sum."""
+    if zero is None or scale is None:
+        raise ShapeError("a scale or a zero point is missing")
+    directions, _, _ = q.shape
+    zero, scale = (ops.reshape(x, (directions, 1, x.size // directions)) for x in (zero, scale))
+    return quantization.dequantize(q, zero, scale).transpose(1, 2)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from gpu_vectorize._internal import ShapeError, Size, Tensor, fourier, ir, ops, replaced
+from gpu_vectorize._internal import ShapeError, Size, Tensor, fourier, ir, ops, replaced, sizes
 from onnx_analysis.runtime._import.ops.table import lowers, require_alike
+from onnx_analysis.runtime._import.values import Unsupported
 
 
 def _parts(x: Tensor) -> list[Tensor]:
@@ -40,10 +41,13 @@ def _dft(
     inverse: int = 0,
     onesided: int = 0,
     opset: int,
+    has_fallback: bool,
 ) -> Tensor:
     parts, axis = _parts(x), x.axis((-2 if opset >= 20 else 1) if axis is None else axis)
     if axis == x.ndim - 1:
         raise ShapeError("the last axis is not one of the signal's")
+    if has_fallback and dft_length is None and not sizes.is_static(x.shape[axis]):
+        raise Unsupported("each length of its signal would be compiled anew")
     is_real, length = inverse and onesided, int(x.shape[axis] if dft_length is None else dft_length)
     if is_real and dft_length is None:
         length = 2 * (length - 1)

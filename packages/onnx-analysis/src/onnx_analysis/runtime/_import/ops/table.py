@@ -24,6 +24,7 @@ from gpu_vectorize._internal import ShapeError, Size, Tensor
 from onnx_analysis.runtime._import.values import Array, Call, SubByte, Term
 
 Floats: TypeAlias = tuple[float, ...]
+Strings: TypeAlias = tuple[str, ...]
 KnownTerm: TypeAlias = Term
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -31,7 +32,8 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 NEWEST_OPSET = 29
 LIBRARY_IS_BEST = "ONNX Runtime's library does it best"
 
-_ATTRIBUTE_TYPES = {"int": int, "float": float, "str": str, "Ints": tuple, "Floats": tuple}
+_ATTRIBUTE_TYPES: dict[str, type] = {"int": int, "float": float, "str": str}
+_ATTRIBUTE_TYPES |= dict.fromkeys(("Ints", "Floats", "Strings"), tuple)
 _CONTEXT = ("opset", "outputs", "has_fallback", "run")
 
 
