@@ -9,29 +9,25 @@ they could be noticed: in results, in gradients, and in front of an op that depe
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from irloom._torch.aten import definition_of, op_name, rule_for
 from irloom._torch.private import OpOverload, has_unbacked_sizes
 from irloom._torch.regions.examples import call_with_example, example, hint
 from irloom._torch.regions.support import may_alias_first
 
 aten = torch.ops.aten
-_READ_STRIDES = {
-    aten.as_strided.default,
-    aten.as_strided_copy.default,
-    aten.as_strided_scatter.default,
-    aten.sym_stride.int,
-    aten.sym_storage_offset.default,
-    aten.view.dtype,
-    aten.view_as_complex.default,
-    aten._reshape_alias.default,
-}
-# Ops whose kernels take any strides, and whose results depend on none.
-_PLAIN_NAMESPACES = ("aten", "prims")
+# These read strides, or torch's kernels for them take the layout for granted.
+_NEED_STRIDES = re.compile(
+    r"as_strided\w*|sym_stride|sym_storage_offset|view_as_complex|_reshape_alias"
+    r"|native_group_norm\w*|_scaled_dot_product\w+"
+)
+_PLAIN_NAMESPACES = ("aten", "prims")  # another library's op may want any strides
 
 
 def keep_channels_last(forward: fx.Graph, backward: fx.Graph, own_results: int) -> None:
@@ -83,7 +79,13 @@ def _depends_on_strides(node: fx.Node) -> bool:
     if not isinstance(op, OpOverload):
         return op is not operator.getitem
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    return is_random or op in _READ_STRIDES or op.namespace not in _PLAIN_NAMESPACES
+    is_listed = op is aten.view.dtype or _NEED_STRIDES.fullmatch(op_name(op)) is not None
+    return is_random or is_listed or op.namespace not in _PLAIN_NAMESPACES or not _is_known(op)
+
+
+def _is_known(op: OpOverload) -> bool:
+    """Whether the fuser has a way to lower it. The kernel of any other may assume anything."""
+    return op is aten.sym_size.int or rule_for(op) is not None or definition_of(op) is not None
 
 
 def _base(node: fx.Node) -> fx.Node:
