@@ -19,7 +19,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from llvmlite import ir as ll
 
@@ -152,18 +152,23 @@ class _Writer(ABC):
         target = self.right_panels + number * (self.width * WORD_BYTES)
         self._copy(line, target, self.width, self.width, _panel_bytes(self.width))
 
-    def _is_all(self, line: _Line, quality: str) -> ll.Value:
-        """Whether each element is `zero`, or `finite`. It stops at the first that is not."""
-        f, b, at = self.f, self.f.builder, self.f.variable(0)
-        holds = f.variable(1)
-        with f.while_(lambda: b.and_(at.now < line.length, holds.now.ne(0))):
-            x = self._partial(line, at.now, self.lanes)
-            others = b.fcmp_unordered(
-                "!=", x if quality == "zero" else b.fsub(x, x), values.like(x, 0)
-            )
-            mask = b.bitcast(others, ll.IntType(self.lanes))
+    def _is_all(self, line: _Line, quality: Literal["zero", "finite"]) -> ll.Value:
+        """Whether each element has a quality. It stops soon after the first that has not."""
+        f, b, at, holds = self.f, self.f.builder, self.f.variable(0), self.f.variable(1)
+
+        def test(vectors: list[ll.Value]) -> None:
+            zeros = (x if quality == "zero" else b.fsub(x, x) for x in vectors)
+            others = (b.fcmp_unordered("!=", x, values.like(x, 0)) for x in zeros)
+            mask = b.bitcast(functools.reduce(b.or_, others), ll.IntType(self.lanes))
             holds.now = f.choose(b.icmp_unsigned("==", mask, mask.type(0)), 1, 0)
-            at.now += self.lanes
+            at.now += len(vectors) * self.lanes
+
+        step = _UNROLLED * self.lanes
+        with f.while_(lambda: b.and_(line.length >= at.now + step, holds.now.ne(0))):
+            places = (line.start + (at.now + n) * WORD_BYTES for n in range(0, step, self.lanes))
+            test([InMemory(place, f32, self.lanes).get() for place in places])
+        with f.while_(lambda: b.and_(at.now < line.length, holds.now.ne(0))):
+            test([self._partial(line, at.now, self.lanes)])
         return holds.now.ne(0)
 
     def _partial(self, line: _Line, at: Word, lanes: int) -> ll.Value:

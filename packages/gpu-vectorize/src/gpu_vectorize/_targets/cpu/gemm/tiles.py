@@ -153,15 +153,16 @@ def plan_depthwise(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
 
 
 def plan_blocked(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
-    """A tile copies its part of both operands, so it is as large and as square as it can be."""
+    """A tile copies its part of both operands, so it is as large as cache and threads allow."""
     launch, processor = layout.operation, tiler.processor
     assert isinstance(launch, BlockedLaunch)
     (*batch, rows, columns), (down, across) = _axes(layout, 1), blocked.register_tile(processor)
     count, side = typical(math.prod(layout.shape[:-2])), _BLOCKED_SIDE
-    sides = typical(rows.size), typical(columns.size)
-    while side > across and count * math.prod(ceildiv(n, side) for n in sides) < 2 * threads:
+    while side > across:
+        if count * typical(ceildiv(rows.size, side) * ceildiv(columns.size, 2 * side)) >= threads:
+            break
         side //= 2
-    height, width = _even_parts(rows.size, side, down), _even_parts(columns.size, side, across)
+    height, width = _even_parts(rows.size, side, down), _even_parts(columns.size, 2 * side, across)
     work = layout.size * (ceildiv(math.prod(launch.left.shape), launch.parts) + tiler.cost)
     multiply, depth, scratch = blocked.prepare(launch, height, width, processor)
     tiling = Tiling(batch, rows, columns, height, width)
