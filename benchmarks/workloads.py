@@ -23,7 +23,8 @@ def peak_bytes(call):
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         call()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(x.nbytes() for x in events if x.name() == "[memory]"))
+    changes = (x.nbytes() for x in events if x.name() == "[memory]")
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def row(label, calls, **options):

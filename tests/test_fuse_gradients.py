@@ -28,6 +28,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 few = settings(max_examples=settings().max_examples // 6)
 
 
+def trainable(function, record, **options):
+    """As the backend compiles it, but without Dynamo."""
+    return aot_function(
+        function, lambda graph, _: record.fuse(graph), partition_fn=partition, **options
+    )
+
+
 def with_gradients(function, inputs):
     leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     result = function(*leaves)
@@ -38,8 +45,8 @@ def with_gradients(function, inputs):
 
 def check(data, function, *inputs):
     """Both passes run wholly on kernels, and give float64's values."""
-    inputs, record = draw_memory(data, inputs), Fusion()
-    compiled = aot_function(function, lambda graph, _: record.fuse(graph), partition_fn=partition)
+    inputs, record = draw_memory(data, inputs), Fusion(is_training=True)
+    compiled = trainable(function, record)
     with draw_processor(data):
         actual = with_gradients(compiled, inputs)
     assert not [entry for entry in record.unfused if "alone" not in entry.reason]
@@ -80,7 +87,7 @@ def test_attention(data, batch, heads, group, queries, keys, mask):
 @pytest.mark.parametrize("shape", [(2, 130, 13, 18), (9, 128, 5, 6)], ids=["F(4,3)", "F(2,3)"])
 def test_winograds_gradients_are_about_as_accurate_as_eagers(shape):
     function, record = partial(F.conv2d, padding=(1, 2)), Fusion()
-    compiled = aot_function(function, lambda graph, _: record.fuse(graph), partition_fn=partition)
+    compiled = trainable(function, record)
     inputs = [guarded(randn(shape)), guarded(randn(135, shape[1], 3, 3))]
     actual = with_gradients(compiled, inputs)
     exact = with_gradients(function, [x.double() for x in inputs])
@@ -130,7 +137,7 @@ def test_images_keep_their_channels_last_only_where_nothing_can_tell():
 
     outcomes, saved = [], []
     x, weight = randn(2, 4, 8, 8, requires_grad=True), randn(4, 4, 3, 3, requires_grad=True)
-    compiled = aot_function(function, lambda graph, _: Fusion().fuse(graph), partition_fn=partition)
+    compiled = trainable(function, Fusion())
     keeping = partial(torch.autograd.graph.saved_tensors_hooks, lambda x: saved.append(x) or x)
     for run in function, compiled:
         torch.manual_seed(0)
@@ -141,3 +148,16 @@ def test_images_keep_their_channels_last_only_where_nothing_can_tell():
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-3)
     assert_same_layouts(*outcomes)
     assert any(each.shape == x.shape and each.stride(1) == 1 for each in saved)
+
+
+def test_a_relu_before_a_max_pool_is_not_saved():
+    def function(x):
+        return F.max_pool2d(x.relu(), 3, 2, 1).sin()
+
+    x, saved = randn(3, 4, 9, 8) - 1, []
+    x[0, 0, 0, 0] = math.nan
+    compiled = trainable(function, Fusion(), dynamic=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        actual = with_gradients(compiled, [x])
+    torch.testing.assert_close(actual, with_gradients(function, [x]), equal_nan=True)
+    assert all(each.shape != x.shape for each in saved)

@@ -42,5 +42,5 @@ def described(value: Any) -> Any:
 def call_with_example(graph: fx.Graph, op: Any, *args: Any) -> fx.Node:
     """Add a call to a graph, with the example that its arguments' examples give."""
     node = graph.call_function(op, args)
-    node.meta["val"] = op(*map(example, args))
+    node.meta["val"] = op(*fx.node.map_arg(args, example))
     return node

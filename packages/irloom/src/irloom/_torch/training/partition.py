@@ -14,6 +14,7 @@ from irloom._torch.private import min_cut_partition
 from irloom._torch.regions.dropout import split_dropouts
 from irloom._torch.regions.examples import example, hint
 from irloom._torch.training.layouts import keep_channels_last
+from irloom._torch.training.pooling import forget_pooled_relus
 
 aten = torch.ops.aten
 
@@ -23,6 +24,7 @@ def partition(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The forward graph gives so many results of its own, and then the tensors that it saves."""
     _recompute_attention(joint.graph)
+    forget_pooled_relus(joint.graph)
     forward, backward = min_cut_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     split_dropouts(forward.graph)
     keep_channels_last(forward.graph, backward.graph, num_fwd_outputs)
