@@ -152,6 +152,18 @@ def test_a_counter_that_is_reset_is_checked_only_if_it_can_overflow(reset, is_ch
             f(x)
 
 
+def test_remainders_keep_pythons_sign_where_it_is_not_proved():
+    source = """def f(n):
+        total = 0
+        for i in range(-n, n):
+            total += i % 7 + i // 10 + (i % -3 + i // -5 + 100 % i if i > 0 else 0)
+        return total"""
+    exec(source, scope := {})
+    f = from_source(source)
+    assert "not optimized" not in f.inspect(5000, stage="plan")
+    assert f(5000) == scope["f"](5000)
+
+
 def test_a_check_fails_only_on_the_side_that_is_taken():
     source = """def f(a):
         total = 0
@@ -167,6 +179,11 @@ def test_a_check_fails_only_on_the_side_that_is_taken():
     x[-1] = 2**62 + 1
     with pytest.raises(OverflowError):
         f(x)
+
+
+def test_a_repeated_call_can_still_outgrow_its_scratch():
+    f = from_source("lambda a: np.ones(a[0]).sum()", signature="(n)->()")
+    assert [f(np.array([n])) for n in (3, 3, 500, 500, 7)] == [3, 3, 500, 500, 7]
 
 
 def test_inspect_says_how_a_call_runs():

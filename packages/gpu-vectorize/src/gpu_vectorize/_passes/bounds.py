@@ -29,8 +29,11 @@ _ORDERS = {"lt": (False, 1), "le": (False, 0), "gt": (True, 1), "ge": (True, 0)}
 
 def remove_proven_checks(kernel: Kernel) -> Kernel:
     """An equal kernel, less the index checks, wrap-arounds and clamps that can never act."""
-    if not any(x.has_core for x in kernel.arguments):
-        return kernel
+    return prove_comparisons(kernel) if any(x.has_core for x in kernel.arguments) else kernel
+
+
+def prove_comparisons(kernel: Kernel) -> Kernel:
+    """The same, even without arrays. Then it mostly finds that `//` and `%` need no correction."""
     kernel = simplify(kernel)
     return simplify(_Prover(kernel).kernel(kernel))
 
@@ -154,6 +157,9 @@ class _Prover(Copier):
             elif not (a.terms and b.terms):
                 moving, fixed = (a, b) if a.terms else (b, a)
                 self._forms[op.result] = _number(0).plus(moving, fixed.constant)
+        elif op.opcode in ("quot", "rem") and self._proves(a):
+            if op.opcode == "rem" or self._proves(b):
+                self._add_fact(self._form(op.result))
         elif op.opcode in _ORDERS:
             for truth in (True, False):
                 if self._proves(self._slack(op, truth)):

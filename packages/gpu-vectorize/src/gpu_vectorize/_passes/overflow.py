@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpu_vectorize._ir import Builder, Copier, Kernel, Op, Value, f64, i64
+from gpu_vectorize._ir import Builder, Copier, Kernel, Op, Value, f64, i64, u64
 from gpu_vectorize._passes.ranges import Range, Ranges
 
 # A demand for the whole integer, and not just for some number of its low bits.
@@ -104,8 +104,19 @@ class _Lowering(Copier):
             return super().op(op, operands)
         opcode = op.arithmetic
         result = self.builder.op(opcode, *(x.cast(op.result.type) for x in operands))
-        if op in self._unproved:
-            self.builder.emit("check", [_fits(opcode, result, *operands)], [], op.attribute.failure)
+        if op not in self._unproved:
+            return [result]
+
+        def check() -> Sequence[Value]:
+            fits = _fits(opcode, result, *operands)
+            return self.builder.emit("check", [fits], [], op.attribute.failure)
+
+        if opcode == "mul" and all(x.type == i64 and x.constant is None for x in operands):
+            # That check is slow, and factors of 32 bits need none.
+            a, b = (x + 2**31 for x in operands)
+            self.builder.if_((a | b).cast(u64) >= 2**32, check, rare=True)
+        else:
+            check()
         return [result]
 
     def _branch(self, op: Op, condition: Value) -> Sequence[Value]:

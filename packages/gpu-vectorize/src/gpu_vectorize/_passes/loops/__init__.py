@@ -6,7 +6,7 @@ They leave plain counted loops with no checks in them, which LLVM's vectorizer c
 from __future__ import annotations
 
 from gpu_vectorize._ir import Kernel
-from gpu_vectorize._passes.bounds import remove_proven_checks
+from gpu_vectorize._passes.bounds import prove_comparisons
 from gpu_vectorize._passes.loops.hoisting import hoist_invariants, select_arrays
 from gpu_vectorize._passes.loops.index_checks import merge_index_checks
 from gpu_vectorize._passes.loops.matmuls import mark_matmuls
@@ -27,7 +27,7 @@ def optimize_loops(
     """An equal kernel for arrays of these lengths. If it `is_alone`, its loops may use threads."""
     notes = Notes() if notes is None else notes
     kernel = simplify(unroll(simplify(fix_lengths(kernel, lengths))))
-    kernel = simplify(hoist_invariants(select_arrays(remove_proven_checks(kernel))))
+    kernel = simplify(hoist_invariants(select_arrays(prove_comparisons(kernel))))
     mark_matmuls(kernel, lengths, notes)
     if is_alone:
         kernel = simplify(parallelize(kernel, lengths, notes))
