@@ -92,7 +92,7 @@ MODELS = {
     "Piper, from 50 phonemes": Model(onnx_downloads.piper, phonemes, 2),
     "Kokoro, from 18 phonemes": Model(onnx_downloads.kokoro, styled_phonemes, 1),
     "Silero VAD, one chunk": Model(onnx_downloads.silero, chunk, 200),
-    "Whisper's features, from 5 s": Model(onnx_downloads.speech_features, recording),
+    "Whisper's features, from 5 s": Model(onnx_downloads.speech_features, recording, 1),
     "MobileNetV3": Model(functools.partial(classifier, "mobilenet"), picture, 10),
     "EfficientNet-B0": Model(functools.partial(classifier, "efficientnet"), picture, 10),
     "MiniLM, optimised, from 100 tokens": Model(optimised, text),

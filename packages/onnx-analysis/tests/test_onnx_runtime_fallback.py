@@ -162,3 +162,12 @@ def test_work_on_weights_alone_does_not_pay_for_a_cut():
     proto = model(text, w=np.eye(2048, dtype="f"))
     session = agreeing(proto, {"x": normal(1, 2048)}, fallback=True)
     assert "MatMul: too little work" in session.explain()
+
+
+def test_both_sides_of_a_cut_see_the_same_random_numbers():
+    text = """g (float[N,512] x) => (y) { r = RandomNormal<shape=[512]>()  h = MatMul(x, w)
+        a = Add(h, r)  b = com.microsoft.QuickGelu<alpha=0.0>(r)  c = Sum(b, b, h)
+        y = Sub(a, c) }"""
+    session = InferenceSession(model(text, w=normal(512, 512)))
+    assert abs(session.run(None, FEED)[0]).max() < 1e-4
+    assert kernels(session)

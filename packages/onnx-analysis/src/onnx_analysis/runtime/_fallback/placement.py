@@ -2,8 +2,8 @@
 
 A cut costs a call, a change of thread pool, and the layouts that either side would have kept across
 it. So besides the nodes that have no kernel, ONNX Runtime gets every region that is too small to
-make up for that. In `a -> NonZero -> b -> c`, the shapes of `b` and `c` depend on the data, so each
-call would compile them anew: they go too, and `a` stays only if it is large.
+make up for that. In `a -> Unique -> b -> c`, the shapes of `b` and `c` depend on the data, so they
+may have next to no work: they go too, and `a` stays only if it is large.
 
 Work is estimated at typical sizes, so that no call changes where later ones run.
 """
@@ -23,7 +23,8 @@ from onnx_analysis.runtime._model.wire import decode
 
 # Work is counted in multiply-accumulates. A core does this many in about a millisecond.
 _LEAST_WORK = 50_000_000
-_DETERMINISTIC = {*RULES, "Constant", "DequantizeLinear", "QuantizeLinear"} - {"Dropout"}
+_RANDOM = {"Dropout", "Multinomial", *(name for name in RULES if name.startswith("Random"))}
+_DETERMINISTIC = {*RULES, "Constant", "DequantizeLinear", "QuantizeLinear"} - _RANDOM
 
 
 class Estimate(NamedTuple):
