@@ -37,7 +37,7 @@ from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.accesses import Split, operand_views
 from gpu_vectorize._tensor.ir.nodes import Attention, Iota, Map, MaskedRows, is_copy
-from gpu_vectorize._tensor.ir.sizes import Size, ceildiv, same, typical
+from gpu_vectorize._tensor.ir.sizes import Size, ceildiv, is_static, same, typical
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import statistics
@@ -57,7 +57,7 @@ def lower_attention(node: Attention, operands: Sequence[Tensor], context: Contex
     if (
         query.shape[-2] == 1
         and key.shape[-2] != 1
-        and all(x.shape[-1] <= _MOST_FEATURES for x in (key, value))
+        and all(is_static(x.shape[-1]) and x.shape[-1] <= _MOST_FEATURES for x in (key, value))
     ):
         return ops.reshape(_decoding(node, operands, processor), node.shape)
     query, key, value, *others = _with_shared_heads(operands)
