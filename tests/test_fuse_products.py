@@ -65,6 +65,7 @@ def test_linear(data, batch, rows, depth, columns, epilogue):
 PRODUCTS = [
     lambda a, b: a @ b,
     lambda a, b: a[0] @ b,
+    lambda a, b: a[0, 0] @ b[0],
     lambda a, b: a @ b[0],
     lambda a, b: torch.einsum("bik,bkj->jbi", a, b),
     lambda a, b: torch.baddbmm(b[:, :1], a, b, beta=0.5, alpha=2),

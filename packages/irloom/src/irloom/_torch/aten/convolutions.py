@@ -15,6 +15,7 @@ from gpu_vectorize._internal import (
     strides,
 )
 from irloom._torch.aten import layouts
+from irloom._torch.aten.dtypes import Unsupported
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.pooling import for_each_axis, sliding_windows
 from irloom._torch.aten.products import OPTIONS, biased, require_kernels
@@ -25,10 +26,12 @@ def _layout(shape: Shape, arguments: Arguments) -> Shape:
     """Eager adds any missing batch, and takes a 1-D input as a contiguous image of one row."""
     x, weight = arguments["input"], arguments["weight"]
     if x.ndim < weight.ndim:
-        return _layout((1, *shape), {"input": x.unsqueeze(0), "weight": weight})[1:]
+        return _layout((1, *shape), {**arguments, "input": x.unsqueeze(0)})[1:]
     if len(shape) == 3 and layouts.looks_channels_last(weight.unsqueeze(2)):
         return shape[1] * shape[2], 1, shape[1]
     if len(shape) > 3 and any(map(layouts.looks_channels_last, (x, weight))):
+        if len(shape) == 5 and (arguments.get("transposed") or max(arguments["dilation"]) > 1):
+            raise Unsupported("the strides of its result depend on the kernel that torch picks")
         return strides.channels_last(shape)
     return layouts.contiguous(shape, {})
 

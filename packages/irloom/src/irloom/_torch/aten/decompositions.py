@@ -51,9 +51,18 @@ def definition_of(op: OpOverload) -> Callable[..., Any] | None:
     is_random = torch.Tag.nondeterministic_seeded in op.tags and not is_composite(op)
     if is_random or _DECLINED.fullmatch(op.overloadpacket.__name__):
         return None
+    if op is torch.ops.aten.matmul.default:
+        return _matmul
     if is_composite(op):
         return functools.partial(op._op_dk, COMPOSITE)
     return decomposition_table.get(op)
+
+
+def _matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
+    """For a vector times a matrix, torch's own changes a shape in place, which no stand-in can."""
+    if (left.ndim, right.ndim) == (1, 2):
+        return torch.mv(right.t(), left)
+    return torch.ops.aten.matmul.default._op_dk(COMPOSITE, left, right)
 
 
 class _StandIn(torch.Tensor):

@@ -40,7 +40,8 @@ def _pools(pattern: str, ranks: Sequence[int] = (2, 3)) -> Callable[[Lowering], 
             return call(op, {**arguments, "rank": rank, "windows": windows})
 
         for rank in ranks:
-            layout = layouts.contiguous if rank == 3 and "avg" in pattern else layouts.suggested
+            is_plain = rank == 3 and ("avg" in pattern or "adaptive" in pattern)
+            layout = layouts.contiguous if is_plain else layouts.suggested
             rule = Rule(functools.partial(lower, rank), layout, alone=True)
             register(pattern.format(rank), rule)
         return function
@@ -85,6 +86,7 @@ def _max_pool_with_indices(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor
 
 
 @_pools("max_pool{}d_with_indices_backward")
+@_pools("adaptive_max_pool{}d_backward")
 def _max_pool_backward(x: Tensor, self: Tensor, indices: Tensor, rank: int) -> Tensor:
     def flat(each: Tensor) -> Tensor:
         return ops.reshape(each, (*each.shape[:-rank], math.prod(each.shape[-rank:])))

@@ -45,12 +45,14 @@ def _results(graph: fx.Graph) -> Sequence[Any]:
 
 
 def _is_image(node: fx.Node) -> bool:
-    """Whether it is the result of a convolution that kernels compute, or its input's gradient."""
+    """Whether it is the result of a 1-D or 2-D convolution of ours, or its input's gradient."""
     is_wanted = node.target is aten.convolution.default
     if node.target is operator.getitem and node.args[1] == 0:
         is_wanted = node.all_input_nodes[0].target is aten.convolution_backward.default
     x = example(node)
-    return is_wanted and x is not None and bool(x.is_cpu and x.dtype == torch.float32)
+    return (
+        is_wanted and x is not None and bool(x.is_cpu and x.dtype == torch.float32 and x.ndim <= 4)
+    )
 
 
 def _rewrite(graph: fx.Graph, inputs: Collection[fx.Node], results: Sequence[Any]) -> set[fx.Node]:

@@ -41,8 +41,9 @@ _POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 # Below these, the transforms or the larger weights cost more than the products save. F(4, 3) needs
 # half the channels.
 _FEWEST_CHANNELS, _FEWEST_PIXELS, _FEWEST_TILES = 128, 16, 32
-# Each threshold that ordinary images cross is one more plan, so sizes that vary count as these.
-_USUAL_BATCH, _USUAL_SIDE = 8, 14
+# Each threshold that ordinary images cross is one more plan, so a size that varies counts as a
+# usual one. Networks halve an image's side as they double its channels.
+_USUAL_BATCH, _USUAL_SIDE_BY_CHANNELS = 8, 56 * 64
 # The transformed operands and products are stored, and are up to four times as large as these.
 _MOST_ELEMENTS, _MOST_WEIGHTS = 1 << 25, 1 << 22
 
@@ -55,8 +56,9 @@ def tile_side(
     if not (is_usual and context.speculate and x.type == f32 and is_static(x.shape[1], filters)):
         return None
     batch = x.shape[0] if is_static(x.shape[0]) else _USUAL_BATCH
-    sides = [each.count if is_static(each.count) else _USUAL_SIDE for each in windows]
     channels, weights = min(x.shape[1], filters), x.shape[1] * filters
+    usual = max(_USUAL_SIDE_BY_CHANNELS // channels, 7)
+    sides = [each.count if is_static(each.count) else usual for each in windows]
     tiles = {m: batch * math.prod(ceildiv(side, m) for side in sides) for m in _POINTS}
     is_large = tiles[4] >= _FEWEST_TILES and min(sides) >= 7 and 36 * weights <= _MOST_WEIGHTS
     side = 4 if is_large else 2
