@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,8 @@ import fx_analysis as fa
 from irloom._torch.aten import op_name
 from irloom._torch.regions.examples import example, tensors_in
 from irloom._torch.regions.siblings import join_siblings
-from irloom._torch.regions.support import Support, SupportCheck, does_work, is_library_call, writes
+from irloom._torch.regions.stretches import stretches
+from irloom._torch.regions.support import Support, SupportCheck, does_work, writes
 
 
 class Unfused(NamedTuple):
@@ -36,15 +36,16 @@ def select(
             supports[node] = Support(whole.refusal, does_work=False)
         elif node.op.startswith("call_"):
             supports[node] = check.support(node)
+    taken = [node for node, support in supports.items() if not support.refusal]
+    if is_training:
+        candidates = stretches(graph, set(taken), _device)
+    elif _is_one_update(supports):
+        candidates = [taken]
+    else:
+        connected = fa.partition(graph, set(taken).__contains__, key=_device)
+        candidates = join_siblings(graph, connected)
     regions = []
-    levels = _levels(graph) if is_training else {}
-    connected = fa.partition(
-        graph,
-        lambda node: not supports[node].refusal,
-        key=lambda node: (_device(node), levels.get(node)),
-    )
-    is_update = not is_training and _is_one_update(supports)
-    for region in [[*supports]] if is_update else join_siblings(graph, connected, levels):
+    for region in candidates:
         working = [supports[node] for node in region if supports[node].does_work]
         if len(working) > 1 or any(support.gains_alone for support in working):
             regions.append(region)
@@ -65,18 +66,6 @@ def _is_one_update(supports: Mapping[fx.Node, Support]) -> bool:
     """
     is_whole = not any(support.refusal for support in supports.values())
     return is_whole and any(map(writes, supports)) and len(set(map(_device, supports))) == 1
-
-
-def _levels(graph: fx.Graph) -> dict[fx.Node, int]:
-    """A region holds its inputs until it ends. To free them early, a layer's matmul begins a level.
-
-    A `bmm` does not, since the copies that give it its batch are better made by its own region.
-    """
-    begins = (
-        is_library_call(x) and x.target is not torch.ops.aten.bmm.default for x in graph.nodes
-    )
-    counts = accumulate(begins)
-    return dict(zip(graph.nodes, map(int, counts), strict=True))
 
 
 def _device(node: fx.Node) -> torch.device | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -24,9 +23,7 @@ class _Fork(NamedTuple):
     value: fx.Node
 
 
-def join_siblings(
-    graph: fx.Graph, regions: list[list[fx.Node]], levels: Mapping[fx.Node, int]
-) -> list[list[fx.Node]]:
+def join_siblings(graph: fx.Graph, regions: list[list[fx.Node]]) -> list[list[fx.Node]]:
     """Partition again, over a graph in which each region is one node and each shared input too."""
     members = {region[0]: region for region in regions}
     step = {node: region[0] for region in regions for node in region}
@@ -35,11 +32,7 @@ def join_siblings(
         for read in node.all_input_nodes:
             if read not in step and len(members[region]) <= _MOST_NODES and _streams(node, read):
                 readers[read][region] = None
-    shared = {
-        value: found
-        for value, found in readers.items()
-        if len(found) > 1 and len({levels.get(region) for region in found}) == 1
-    }
+    shared = {value: found for value, found in readers.items() if len(found) > 1}
     if not shared:
         return regions
 

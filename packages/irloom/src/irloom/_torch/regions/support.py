@@ -61,6 +61,13 @@ def may_alias_first(node: fx.Node) -> bool:
     return rule.alias is not None or (writes(node) and not rule.writes)
 
 
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that made the memory which this one may show."""
+    while node.op == "call_function" and may_alias_first(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def does_work(node: fx.Node) -> bool:
     """Whether a call does more than make a view or work out a size."""
     rule = aten.rule_for(node.target)
@@ -172,8 +179,5 @@ def _refuse_write(node: fx.Node) -> str | None:
     rule, size = aten.rule_for(node.target), hint(example(node).numel())
     if rule and rule.is_sparse and (size is None or size > _MOST_REWRITTEN):
         return "torch updates just those elements in place"
-    base = node.all_input_nodes[0]
-    while base.op == "call_function" and may_alias_first(base):
-        base = base.all_input_nodes[0]
-    sizes = {hint(x.numel()) for x in tensors_in(example(node), example(base))}
+    sizes = {hint(x.numel()) for x in tensors_in(example(node), example(base_of(node)))}
     return "it writes to part of a tensor" if len(sizes) > 1 else None

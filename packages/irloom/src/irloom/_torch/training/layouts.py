@@ -19,7 +19,7 @@ from torch import fx
 from irloom._torch.aten import definition_of, op_name, rule_for
 from irloom._torch.private import OpOverload, has_unbacked_sizes
 from irloom._torch.regions.examples import call_with_example, example, hint
-from irloom._torch.regions.support import may_alias_first
+from irloom._torch.regions.support import base_of
 
 aten = torch.ops.aten
 # These read strides, or torch's kernels for them take the layout for granted.
@@ -65,7 +65,7 @@ def _rewrite(graph: fx.Graph, inputs: Collection[fx.Node], results: Sequence[Any
                 noticed += node.all_input_nodes
             elif node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
-    restored = changed.intersection(map(_base, noticed))
+    restored = changed.intersection(map(base_of, noticed))
     for node in list(graph.nodes):
         x = example(node)
         if node in restored and isinstance(x, torch.Tensor) and x.ndim > 1:
@@ -88,12 +88,6 @@ def _depends_on_strides(node: fx.Node) -> bool:
 def _is_known(op: OpOverload) -> bool:
     """Whether the fuser has a way to lower it. The kernel of any other may assume anything."""
     return op is aten.sym_size.int or rule_for(op) is not None or definition_of(op) is not None
-
-
-def _base(node: fx.Node) -> fx.Node:
-    while node.op == "call_function" and may_alias_first(node):
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _lay_out(node: fx.Node, order: list[int]) -> fx.Node:
