@@ -22,10 +22,32 @@ class Counted(NamedTuple):
     bound: Value
 
 
-def counted(loop: Op) -> Counted | None:
+def stop_flags(test: Block) -> list[int]:
+    """The slots of a loop's state that end it if they are true."""
+    return _conditions(test)[0] if not test.effect else []
+
+
+def _conditions(test: Block) -> tuple[list[int], list[Value]]:
+    """The slots that a loop needs to be false, and the other conditions that it needs to hold."""
+    definitions, pending = test.definitions(), [*test.results]
+    slots, others = [], []
+    for value in pending:
+        op = definitions.get(value)
+        if op and op.opcode == "and":
+            pending += op.operands
+        elif op and op.opcode == "not" and op.operands[0] in test.arguments:
+            slots.append(test.arguments.index(op.operands[0]))
+        else:
+            others.append(value)
+    return slots, others
+
+
+def counted(loop: Op, *, may_break: bool = False) -> Counted | None:
+    """With `may_break`, the loop may also end at one of its `stop_flags`."""
     test, body = loop.blocks
     definitions = {op.results[0]: op for op in (*test.ops, *body.ops) if op.results}
-    comparison = definitions.get(test.results[0])
+    condition, *others = (may_break and _conditions(test)[1]) or test.results
+    comparison = None if others else definitions.get(condition)
     if test.effect or not comparison or comparison.opcode != "lt":
         return None
     counter, bound = comparison.operands

@@ -14,7 +14,7 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._ir import Block, Failure, Kernel, Op, Value
 from gpu_vectorize._ir.opcodes import ANY_ORDER, FAST, LIKE_FLOAT32, MATMUL, PARALLEL, STRIP
-from gpu_vectorize._passes.extents import counted
+from gpu_vectorize._passes.extents import counted, stop_flags
 from gpu_vectorize._passes.loops.hoisting import is_index_arithmetic, parameters_of
 from gpu_vectorize._passes.loops.matmuls import matmul_of
 from gpu_vectorize._passes.loops.parallel import CHUNK_WORK, MOST_CHUNKS
@@ -171,28 +171,43 @@ class ScalarEmitter(SimdEmitter):
         return [slot.get() for slot in state]
 
     def _emit_unrolled(self, loop: Op) -> Sequence[ll.Value]:
-        """Several iterations share the cost of looking for Ctrl-C."""
-        b, (test, body) = self.builder, loop.blocks
+        """Several iterations share the cost of looking for Ctrl-C.
+
+        If only a `break` can end the loop before its count, they share the test too.
+        """
+        b, (test, body), form = self.builder, loop.blocks, counted(loop, may_break=True)
         head, end = map(b.append_basic_block, ("while", "done"))
         entry = self.jump(head, self.operands(loop))
         b.position_at_end(head)
         first = self.phis(*entry)
-        state, exits = list(first), []
-        for _ in range(_UNROLLED):
-            self.bind_state(loop, state)
-            (holds,) = self.block(test, [loop])
-            exits.append((state, b.block))
-            b.cbranch(holds, again := b.append_basic_block("do"), end)
+        exits = []
+
+        def go_on_if(condition: ll.Value, last: Sequence[ll.Value]) -> None:
+            exits.append((list(last), b.block))
+            b.cbranch(condition, again := b.append_basic_block("do"), end)
             b.position_at_end(again)
-            state = list(self.block(body, test.arguments))
-            for slot in _stop_flags(test):  # which makes a `break` one plain branch
-                exits.append(([*state[:slot], I1(1), *state[slot + 1 :]], b.block))
-                b.cbranch(state[slot], end, again := b.append_basic_block("on"))
-                b.position_at_end(again)
-                state[slot] = I1(0)
-        assert self._countdown
-        self._countdown.spend(_UNROLLED * (test.cost + body.cost))
-        self.join(first, *self.jump(head, state))
+
+        def iterate(count: int) -> None:
+            state = list(first)
+            for number in range(count):
+                self.bind_state(loop, state)
+                if number and not form:
+                    go_on_if(self.block(test, [loop])[0], state)
+                state = list(self.block(body, test.arguments))
+                for slot in stop_flags(test):  # which makes a `break` one plain branch
+                    go_on_if(b.not_(state[slot]), [*state[:slot], I1(1), *state[slot + 1 :]])
+                    state[slot] = I1(0)
+            assert self._countdown
+            self._countdown.spend(count * (test.cost + body.cost))
+            self.join(first, *self.jump(head, state))
+
+        self.bind_state(loop, first)
+        go_on_if(self.block(test, [loop])[0], first)
+        if form:
+            left = b.sub(self.bound[form.bound], first[form.slot])
+            with b.if_then(b.icmp_unsigned("<", left, I64(_UNROLLED)), likely=False):
+                iterate(1)
+        iterate(_UNROLLED)
         b.position_at_end(end)
         results = self.phis(*exits[0])
         for arrival in exits[1:]:
@@ -325,18 +340,6 @@ def _mixed_branches(kernel: Kernel) -> Iterator[Op]:
             for op in loop.blocks[1].ops:
                 if op.opcode == "if" and {"float", "int"} <= {x.type.kind for x in op.results}:
                     yield op
-
-
-def _stop_flags(test: Block) -> list[int]:
-    """The slots of a loop's state that end it if they are true."""
-    definitions, pending, slots = test.definitions(), [*test.results], []
-    for value in pending if not test.effect else ():
-        op = definitions.get(value)
-        if op and op.opcode == "and":
-            pending += op.operands
-        elif op and op.opcode == "not" and op.operands[0] in test.arguments:
-            slots.append(test.arguments.index(op.operands[0]))
-    return slots
 
 
 def _fields(table: Word, kind: ll.Type, index: Word) -> Iterator[ll.Value]:
