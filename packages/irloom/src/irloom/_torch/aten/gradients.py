@@ -1,4 +1,7 @@
-"""The gradients of attention, as an op that needs none of the results of the forward pass."""
+"""The gradients of a classifier's loss and of attention.
+
+Attention's are an op of our own, which needs none of the results of the forward pass.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import math
 
 import torch
 
-from gpu_vectorize._internal import Shape, Tensor, attention, strides
+from gpu_vectorize._internal import Shape, Tensor, Value, attention, indexing, ir, ops, strides
 from irloom._torch.aten.dtypes import Unsupported
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.products import LIBRARY_IS_BEST, OPTIONS
@@ -16,6 +19,7 @@ aten = torch.ops.aten
 
 # Kernels store all scores and their gradients. Beyond so many, torch's way in blocks is better.
 MOST_SCORES = 1 << 23
+_MEAN = 1  # of the reductions of a loss
 _HEADS_INSIDE = 0, 2, 1, 3  # the order of a gradient's axes in memory
 
 
@@ -68,3 +72,31 @@ def _attention_backward(
         masks.append(attention.causal(query.shape[-2], key.shape[-2]))
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     return attention.gradients(gradient, query, key, value, scale, masks)
+
+
+@lowers("nll_loss_backward")
+def _nll_loss_backward(
+    grad_output: Tensor,
+    self: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """torch's definition scatters into zeros, which would store a tensor as large as the logits."""
+    target, classes = ops.cast(target, ir.i64), self.shape[-1]
+    counts = ops.map(Value.ne, target, ops.scalar(ignore_index, ir.i64))
+    labels = ops.map(lambda ok, label: ok.select(label, 0), counts, target)
+    labels = indexing.checked(labels, classes, ir.Failure(IndexError, "Target is out of bounds"))
+    slope = ops.widened(grad_output)
+    if reduction == _MEAN:
+        slope = ops.map(Value.__truediv__, slope, ops.widened(total_weight))
+    if weight:
+        slope = ops.multiply(slope, ops.widened(indexing.gather_along(weight, 0, labels)))
+    slope = ops.map(lambda ok, x: ok.select(-x, 0), counts, slope)
+    rows = (ops.reshape(x, (*self.shape[:-1], 1)) for x in (ops.cast(labels, ir.i32), slope))
+    result = ops.map(
+        lambda at, label, x: at.eq(label).select(x, 0), ops.iota(classes, ir.i32), *rows
+    )
+    return ops.cast(result, self.type)

@@ -124,8 +124,7 @@ _KERNEL_LAYOUTS: dict[str, Layout | None] = {
             hardsigmoid_backward leaky_relu_backward
             binary_cross_entropy_with_logits soft_margin_loss""",
         preserved: "glu",
-        contiguous: """mvlgamma nll_loss_forward nll_loss2d_forward nll_loss_backward
-            nll_loss2d_backward""",
+        contiguous: """mvlgamma nll_loss_forward nll_loss2d_forward nll_loss2d_backward""",
         None: "rot90 _unsafe_masked_index_put_accumulate",
     }.items()
     for name in names.split()

@@ -43,6 +43,7 @@ from gpu_vectorize._tensor.ir.sizes import Size, ceildiv
 _BLOCK = 128  # lines. It decides how sums round, so it is the same for all tiles
 _GROUP = 8  # the floats in a line of a panel of `left`, of which a microkernel may use fewer
 _UNROLLED = 4
+_FRACTION = 256  # the pace of fetching counts so many parts of a piece
 
 
 class _DepthAxis(NamedTuple):
@@ -129,8 +130,8 @@ class _Writer(ABC):
         """Copy a block of both operands, and count its lines."""
 
     @abstractmethod
-    def _upcoming(self, first: Word, number: Word) -> None:
-        """Fetch a piece of the block that starts at `first`. There are `_BLOCK` pieces."""
+    def _upcoming(self, first: Word, number: Word, is_left: ll.Value) -> None:
+        """Fetch one of an operand's `_BLOCK` pieces of the block that starts at `first`."""
 
     def _fetch(self, line: _Line) -> None:
         with self.f.for_(line.start, line.start + line.length * WORD_BYTES, CACHE_LINE) as address:
@@ -197,17 +198,17 @@ class _Writer(ABC):
         f, b = self.f, self.f.builder
         calls = (rows + (self.most_rows - 1)) // self.most_rows
         calls *= (self.columns + (self.width - 1)) // self.width
-        share = (calls + (_BLOCK - 1)) // calls
-        fetched = f.variable(f.choose(following < self.stop, 0, _BLOCK))
+        pieces = f.choose(following < self.stop, 2 * _BLOCK, 0)
+        pace, due = pieces * _FRACTION // calls + 1, f.variable(0)
         with f.for_(0, self.columns, self.width) as column:
             right = self.right_panels + column // self.width * _panel_bytes(self.width)
             vectors = (f.least(self.columns - column, self.width) + (self.lanes - 1)) // self.lanes
             with f.for_(0, rows, self.most_rows) as row:
                 left = self.left_panels + row // self.most_rows * _panel_bytes(_GROUP)
                 count, corner = f.least(rows - row, self.most_rows), self._result(row, column)
-                with f.for_(fetched.now, f.least(fetched.now + share, _BLOCK)) as number:
-                    self._upcoming(following, number)
-                fetched.now += share
+                fetched, due.now = due.now // _FRACTION, due.now + pace
+                with f.for_(fetched, f.least(due.now // _FRACTION, pieces)) as piece:
+                    self._upcoming(following, piece // 2, (piece & 1).eq(0))
                 for shape, kernel in reversed(self.kernels.items()):
                     with b.if_then(b.and_(count.eq(shape[0]), vectors.eq(shape[1]))):
                         f.address(kernel)(corner.address, self.out_stride, left, right, lines)
@@ -275,9 +276,9 @@ class _ByLines(_Writer):
         self._locate(stop)
         return count.now
 
-    def _upcoming(self, first: Word, number: Word) -> None:
-        for line in self._lines(number):
-            self._fetch(line)
+    def _upcoming(self, first: Word, number: Word, is_left: ll.Value) -> None:
+        pairs = zip(*self._lines(number), strict=True)
+        self._fetch(_Line(*(self.f.choose(is_left, left, right) for left, right in pairs)))
 
     def _lines(self, number: Word) -> tuple[_Line, _Line]:
         pair = self.starts.at(number * 2)
@@ -352,10 +353,12 @@ class _ByRows(_Writer):
             self._pack_right(self._right_line(first + k), k)
         return lines
 
-    def _upcoming(self, first: Word, number: Word) -> None:
-        self._fetch(self._right_line(first + number))
-        with self.f.for_(number, self.count.now, _BLOCK) as row:
-            self._fetch(_Line(self.kept[row] + first * WORD_BYTES, self.f.word(_BLOCK)))
+    def _upcoming(self, first: Word, number: Word, is_left: ll.Value) -> None:
+        with self.f.builder.if_else(is_left) as (left, right):
+            with left, self.f.for_(number, self.count.now, _BLOCK) as row:
+                self._fetch(_Line(self.kept[row] + first * WORD_BYTES, self.f.word(_BLOCK)))
+            with right:
+                self._fetch(self._right_line(first + number))
 
     def _right_line(self, k: Word) -> _Line:
         start = self.factors[1] + k * self.depth.axes[0].right_stride

@@ -63,7 +63,7 @@ _BYTE_COST = 4  # of one that comes from memory
 _FEWEST_TILES, _WIDEST_STREAM = 16, 1024
 _SCORES_PER_TILE = 1 << 15
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 400, 96
-_BLOCKED_SIDE = 192
+_BLOCKED_SIDE, _NARROWEST_BLOCKED = 192, 64
 _GROUPED_PANEL = 16 * grouped.COLUMNS
 
 
@@ -157,12 +157,19 @@ def plan_blocked(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     launch, processor = layout.operation, tiler.processor
     assert isinstance(launch, BlockedLaunch)
     (*batch, rows, columns), (down, across) = _axes(layout, 1), blocked.register_tile(processor)
-    count, side = typical(math.prod(layout.shape[:-2])), _BLOCKED_SIDE
-    while side > across:
-        if count * typical(ceildiv(rows.size, side) * ceildiv(columns.size, 2 * side)) >= threads:
+    tall, wide = _BLOCKED_SIDE, 2 * _BLOCKED_SIDE
+    if launch.row_stride is not None:  # weights come from memory, once for each tile down
+        tall, wide = wide, tall
+    count = typical(math.prod(layout.shape[:-2]))
+    while wide > _NARROWEST_BLOCKED:
+        if count * typical(ceildiv(rows.size, tall) * ceildiv(columns.size, wide)) >= threads:
             break
-        side //= 2
-    height, width = _even_parts(rows.size, side, down), _even_parts(columns.size, 2 * side, across)
+        tall, wide = tall // 2, wide // 2
+    # Tiles are few and long, so each thread should get equally many.
+    parts = round_up(ceildiv(columns.size, wide), min(ceildiv(threads, count), 2))
+    widest = maximum(ceildiv(columns.size, parts), _NARROWEST_BLOCKED)
+    width = _even_parts(columns.size, widest, across)
+    height = _even_parts(rows.size, tall, down)
     work = layout.size * (ceildiv(math.prod(launch.left.shape), launch.parts) + tiler.cost)
     multiply, depth, scratch = blocked.prepare(launch, height, width, processor)
     tiling = Tiling(batch, rows, columns, height, width)
