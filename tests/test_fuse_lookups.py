@@ -68,6 +68,12 @@ def test_images_of_any_size(layer):
     assert not any(region.fallbacks for region in fused.regions)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_adaptive_pooling_with_the_channels_last(count):
+    assert_fuses_wholly(lambda x: F.adaptive_avg_pool1d(x.mT, count), randn(2, 7, 8))
+    assert_fuses_wholly(lambda x: F.adaptive_avg_pool2d(x.movedim(3, 1), count), randn(2, 7, 6, 8))
+
+
 @pytest.mark.parametrize("ends", [[0, 1, 3, 6, 75], [40, 40, 40, 44, 75]])
 def test_the_experts_of_a_mixture(ends):
     def function(x, weights, choices):

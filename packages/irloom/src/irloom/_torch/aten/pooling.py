@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gpu_vectorize._internal import (
+    Shape,
     ShapeError,
     Tensor,
     Value,
@@ -141,6 +142,8 @@ def _avg_pool_backward(
 
 def _adaptive_step(x: Tensor, axis: int, length: int, count: int, *, backward: bool) -> Tensor:
     """Average `length` elements of an axis in `count` windows, or do the transpose of that."""
+    if count < 1:
+        raise Unsupported("its result is empty")
     if length % count == 0:
         if not backward:
             return statistics.mean(x.split_axis(axis, count, length // count), [axis + 1]).squeeze(
@@ -173,11 +176,22 @@ def _uneven_share(
 
 
 @_pools("_adaptive_avg_pool{}d")
+@_pools("adaptive_avg_pool{}d")
 def _adaptive_avg_pool(x: Tensor, output_size: Sequence[int], rank: int) -> Tensor:
     result = widened(x)
-    for axis, count in enumerate(output_size, x.ndim - rank):
+    for axis, count in enumerate(for_each_axis(output_size, rank), x.ndim - rank):
         result = _adaptive_step(result, axis, x.shape[axis], count, backward=False)
     return ops.cast(result, x.type)
+
+
+def _as_image_of_one_row(shape: Shape, arguments: Arguments) -> Shape:
+    image = arguments["self"].unsqueeze(-2)
+    return replaced(layouts.suggested((*shape[:-1], 1, shape[-1]), {"self": image}), len(shape) - 1)
+
+
+@lowers("adaptive_avg_pool1d", layout=_as_image_of_one_row, alone=True)
+def _adaptive_avg_pool1d(x: Tensor, output_size: Sequence[int]) -> Tensor:
+    return _adaptive_avg_pool(x, output_size, 1)
 
 
 @_pools("_adaptive_avg_pool{}d_backward")
@@ -204,6 +218,8 @@ def _adaptive_max_pool(x: Tensor, output_size: Sequence[int], rank: int) -> tupl
 
 
 def _adaptive_windows(x: Tensor, axis: int, length: int, count: int) -> Tensor:
+    if count < 1:
+        raise Unsupported("its result is empty")
     if length % count == 0:
         return x.split_axis(axis, count, length // count)
     numbers = ops.iota(count).unsqueeze(1), ops.iota(length // count + 2)
