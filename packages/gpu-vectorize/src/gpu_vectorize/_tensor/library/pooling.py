@@ -98,7 +98,9 @@ def arg_pool(x: Tensor, windows: Sequence[Window], pooled: Tensor) -> Tensor:
     shape, windows = x.shape[x.ndim - len(windows) :], _clipped_to(x, windows)
     numbers = ops.iota(math.prod(shape), i32 if math.prod(shape) < 1 << 30 else i64)
     places = windowed(ops.reshape(numbers, shape), windows, -1)
-    spread, axes = windowed(x, windows, 0), range(x.ndim, x.ndim + len(windows))
+    # Any padding would do. That of a max pool is stored already.
+    spread = windowed(x, windows, *combiner("maximum", x.type).identity)
+    axes = range(x.ndim, x.ndim + len(windows))
     extreme = ops.reshape(pooled, pooled.shape + (1,) * len(windows))
     return place_of_extreme(spread, places, extreme, axes)
 

@@ -52,6 +52,7 @@ def _original(node: Any) -> Any:
 def _stand_in(image: Any, gradient: fx.Node) -> fx.Node:
     """A tensor of the image's shape and layout, which only the backward pass makes."""
     graph, x = gradient.graph, example(image)
+    image = _first_of_its_shape(image)  # to ask the ReLU's result for its sizes would store it
     sizes = [
         size if isinstance(size, int) else call_with_example(graph, aten.sym_size.int, image, axis)
         for axis, size in enumerate(x.shape)
@@ -60,3 +61,14 @@ def _stand_in(image: Any, gradient: fx.Node) -> fx.Node:
     empty = call_with_example(graph, aten.new_empty.default, gradient, [sizes[n] for n in order])
     back = [order.index(axis) for axis in range(x.ndim)]
     return call_with_example(graph, aten.permute.default, empty, back)
+
+
+def _first_of_its_shape(image: fx.Node) -> fx.Node:
+    shape, node = str(example(image).shape), image
+    while node.all_input_nodes:
+        node = node.all_input_nodes[0]
+        if isinstance(example(node), torch.Tensor):
+            if str(example(node).shape) != shape:
+                break
+            image = node
+    return image

@@ -60,12 +60,13 @@ def tile_side(
     usual = max(_USUAL_SIDE_BY_CHANNELS // channels, 7)
     sides = [each.count if is_static(each.count) else usual for each in windows]
     tiles = {m: batch * math.prod(ceildiv(side, m) for side in sides) for m in _POINTS}
-    is_large = tiles[4] >= _FEWEST_TILES and min(sides) >= 7 and 36 * weights <= _MOST_WEIGHTS
+    has_room = 36 * weights <= _MOST_WEIGHTS
+    is_large = has_room and tiles[4] >= _FEWEST_TILES and min(sides) >= 7
     side = 4 if is_large else 2
     if is_frozen:
         is_enough = batch * math.prod(sides) >= _FEWEST_PIXELS
     else:  # each call transforms the weights too
-        is_enough = is_large or (tiles[2] >= 2 * _FEWEST_TILES and min(sides) >= 4)
+        is_enough = is_large or (has_room and tiles[2] >= 2 * _FEWEST_TILES and min(sides) >= 4)
     if not is_enough or channels * side < 2 * _FEWEST_CHANNELS:
         return None
     pixels = x.shape[0] * math.prod(each.count for each in windows)
@@ -85,13 +86,10 @@ def convolve(
 ) -> Tensor:
     """As (batch, pixels, filters)."""
     matrices, shape = _matrices(side), weight.shape[:2]
-    # The filters keep their order with the channels in memory, since either suits the matmul.
-    is_transposed = weight.strides[0] > weight.strides[1]
-    taps = weight.permute((2, 3, 0, 1) if is_transposed else (2, 3, 1, 0))
+    taps = weight.permute((2, 3, 1, 0))
     taps = ops.copy(taps, row_major(taps.shape))
     weights = _of_one_patch(matrices.filters, ops.reshape(taps, (3, 3, math.prod(shape))))
     weights = weights.split_axis(1, *taps.shape[2:])
-    weights = weights.transpose(1, 2) if is_transposed else weights
     products = lower_matmul(_of_image(matrices.inputs, x, windows, side), weights, context)
     counts = [ceildiv(each.count, side) for each in windows]
     patches = products.split_axis(1, x.shape[0], *counts).split_axis(0, side + 2, side + 2)
