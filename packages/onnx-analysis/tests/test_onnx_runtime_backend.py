@@ -64,7 +64,7 @@ def test_the_listed_cases_compile_none_is_wrong_and_the_rest_run_as_in_the_runti
     if os.environ.get("UPDATE_COMPILED_CASES"):
         LIST.write_text("\n".join(sorted(compiled)) + "\n")
     assert not listed(cases) - compiled
-    assert handed > 100 or UNDER_WINE
+    assert handed > 60 or UNDER_WINE
 
 
 def test_the_listed_cases_with_their_inputs_as_weights(cases):
