@@ -176,6 +176,7 @@ class RegionCall:
     def __init__(self, plan: BoundPlan, interface: Interface, allocate: Allocate) -> None:
         self._plan, self._interface, self._allocate = plan, interface, allocate
         self._picks, self._new = interface.picks, interface.new
+        self._apart: list[int] = []  # the last addresses at which nothing overlapped
         # The usual case, which is worth a microsecond: the results are just the new tensors.
         first = plan.plan.arguments - 1 - len(plan.plan.preparations) - len(self._new)
         is_plain = not (interface.written or interface.grown) and interface.results == [
@@ -216,15 +217,17 @@ class RegionCall:
             tensors[n].is_inference() for n in written
         ):
             return "it writes to an inference tensor"
+        starts = list(map(_address, tensors))
+        if starts == self._apart:
+            return None
         # In the order of their addresses, a tensor overlaps those that have not ended yet.
         end = written_end = 0
-        for start, size, number in sorted(
-            zip(map(_address, tensors), self._interface.spans, count())
-        ):
+        for start, size, number in sorted(zip(starts, self._interface.spans, count())):
             if size and start < (end if number in written else written_end):
                 return "a tensor that it writes to overlaps another"
             end = max(end, start + size)
             written_end = end if number in written else written_end
+        self._apart = starts
         return None
 
 
