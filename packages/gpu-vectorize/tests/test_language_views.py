@@ -65,6 +65,7 @@ LAYOUTS = {
         "np.nditer(x)", "np.nditer(x[:, :, ::3])", "x.ravel('K')", "x[:, :, 1].flatten('A')",
         "np.nditer(x.reshape((2, -1), order='A'))", "np.nditer(np.copy(x))",
         "np.nditer(x.copy('A'))", "np.nditer(x * 2)", "np.nditer(x.sum(1) + x.argmax(1))",
+        "np.nditer(np.nan_to_num(x))",
     ],
 )  # fmt: skip
 def test_an_arguments_layout_counts_as_in_numpy(items):
@@ -112,6 +113,9 @@ def test_one_kernel_serves_all_layouts_where_they_cannot_count():
     [
         "z = np.zeros((3, 4), order='F'); z.T.ravel()[k] = 1; z.ravel()[0] = 2; s = z[:, 0].sum()",
         "y = x.T * 2; y.ravel()[k] = -1; y.reshape(2, 2, 3)[0, 0, 0] = -5; s = y.sum()",
+        "y = (x if k > 1 else x.T) * 2; y.ravel()[0] = -1; s = y.sum()",
+        "y = np.copy((x.T if k > 1 else x)[1:]) + 1; y.T.reshape(-1)[0] = -1; s = y.sum()",
+        "y = (x if k > 1 else x.T) * 2; s = y.flatten('A')[1]",
         "t = np.zeros(()); u = t; t += x[0, 1]; s = u + 0",
         "t = np.array(x[0, 0]); u = t\n for v in x[k]: t += v\n s = u * 1",
         "t = np.ones(())\n def bump(w): w += k\n bump(t); t[()] *= 2; t[...] += 1; s = t + 0",

@@ -16,7 +16,13 @@ import numpy as np
 
 from gpu_vectorize._ir import ArrayType, Type, Value, boolean, f32, f64, i64, type_named, u8
 from gpu_vectorize._passes.ranges import MAX_LENGTH
-from gpu_vectorize._python.arrays.strides import Layout, common_order, equal, strides_of
+from gpu_vectorize._python.arrays.strides import (
+    Layout,
+    common_order,
+    dense_layout,
+    equal,
+    strides_of,
+)
 from gpu_vectorize._python.control.branches import choose
 from gpu_vectorize._python.control.buffers import Buffer, make_room, output_buffer, scratch_buffer
 from gpu_vectorize._python.control.context import Context, Flag, Unreachable
@@ -110,6 +116,7 @@ class Array(Composite):
         if not all(array.layout.strides is None and same(array.layout, layout) for array in arrays):
             strides = chosen(strides_of(context, array.shape, array.layout) for array in arrays)
             layout = layout._replace(strides=strides)
+            context.has_chosen_order |= any(x.layout.order != layout.order for x in arrays)
 
         def on_chosen(context: Context, held: Any, act: Callable[[Array], Any]) -> Any:
             (flag, array), *rest = held
@@ -355,7 +362,8 @@ def require_broadcast(context: Context, x: Array, shape: Sequence[Numeric], mess
 def stored_copy(context: Context, array: Array, type_: Type | None = None) -> Array:
     copy = allocate(context, type_ or array.type, array.shape)
     assign(context, copy, array)
-    return replace(copy, known_layout=Layout(array.layout.order))
+    layout = dense_layout(context, array.shape, array.layout.order, [(array.shape, array.layout)])
+    return replace(copy, known_layout=layout)
 
 
 def checked(context: Context, array: Array) -> Array:
@@ -410,7 +418,8 @@ def elementwise(context: Context, function: Callable[..., Any], *operands: Any) 
     padded = ((1,) * (ndim - array.ndim) + array.shape for array in arrays)
     broadcast = functools.partial(_broadcast_size, context)
     shape = tuple(functools.reduce(broadcast, sizes) for sizes in zip(*padded, strict=True))
-    layout = Layout(common_order([(array.shape, array.layout) for array in arrays], ndim))
+    layouts = [(array.shape, array.layout) for array in arrays]
+    layout = dense_layout(context, shape, common_order(layouts, ndim), layouts)
     draws = context.draws
     with context.probe() as block:
         zeros = (convert(context, 0, x.type) if isinstance(x, Array) else x for x in operands)

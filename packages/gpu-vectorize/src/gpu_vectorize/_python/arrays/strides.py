@@ -6,6 +6,7 @@ where it lies. Strides count elements, and are computed at run time only where a
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -95,10 +96,12 @@ def new_layout(
     if letter == "K":  # which sorts the axes by stride, so those that are broadcast go innermost
         still = (axis for axis, stride in enumerate(like.strides or ()) if same(stride, 0))
         broadcast = [axis for axis in still if not same(like_shape[axis], 1)]
-        return Layout((*(axis for axis in like.order if axis not in broadcast), *broadcast))
+        order = *(axis for axis in like.order if axis not in broadcast), *broadcast
+        return dense_layout(context, shape, order, [(like_shape, like)])
     flag = is_fortran(context, like_shape, like) if letter == "A" else letter == "F"
     if isinstance(flag, bool):
         return columns if flag else rows
+    context.has_chosen_order = True
     strides = choose(
         context,
         flag,
@@ -125,6 +128,39 @@ def common_order(operands: Sequence[tuple[Shape, Layout]], ndim: int) -> tuple[i
                 place = passed
         result.insert(place, axis)
     return tuple(result)
+
+
+def dense_layout(
+    context: Context, shape: Shape, order: tuple[int, ...], operands: Sequence[tuple[Shape, Layout]]
+) -> Layout:
+    """That of a new array in its operands' `order`, or if the run may choose another, in that."""
+    if not (context.has_chosen_order and any(layout.strides for _, layout in operands)):
+        return Layout(order)
+    steps = [_steps(context, *operand, len(shape)) for operand in operands]
+    strides: list[Numeric] = [1] * len(shape)
+    for outer, inner in itertools.combinations(range(len(shape)), 2):
+        is_asked: Flag = False
+        is_agreed: Flag = True
+        for each in steps:
+            is_idle = context.either(*(equal(context, each[n], 0) for n in (outer, inner)))
+            is_less = flag_of(context, operate(context, "less", each[outer], each[inner]))
+            is_asked = context.either(is_asked, context.negate(is_idle))
+            is_agreed = context.both(is_agreed, context.either(is_idle, is_less))
+        kept = times(context, strides[outer], shape[inner]), strides[inner]
+        swapped = strides[outer], times(context, strides[inner], shape[outer])
+        strides[outer], strides[inner] = choose(
+            context, context.both(is_asked, is_agreed), *(lambda x=x: x for x in (swapped, kept))
+        )
+    return Layout(order, tuple(strides))
+
+
+def _steps(context: Context, shape: Shape, layout: Layout, ndim: int) -> list[Numeric]:
+    """How far an operand moves along each axis of a result."""
+    steps: list[Numeric] = [0] * (ndim - len(shape))
+    for size, stride in zip(shape, strides_of(context, shape, layout), strict=True):
+        options = 0, operate(context, "absolute", stride)
+        steps.append(choose(context, equal(context, size, 1), *(lambda x=x: x for x in options)))
+    return steps
 
 
 def is_contiguous(context: Context, shape: Shape, layout: Layout) -> Flag:

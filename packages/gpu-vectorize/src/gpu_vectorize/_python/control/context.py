@@ -51,6 +51,7 @@ class Context(Builder):
         self.narrowings = 0  # how often a Python int has taken a type that it may not fit
         self.draws = 0  # how many random draws have been translated
         self.knows_layouts = True  # of all the arguments
+        self.has_chosen_order = False  # whether only the run knows the order of some array's axes
         self.depth = 0  # of the blocks around the code in progress
         self._work = 0
 

@@ -45,7 +45,7 @@ from gpu_vectorize._python.arrays.constructors import (
 )
 from gpu_vectorize._python.arrays.indexing import subscript
 from gpu_vectorize._python.arrays.sequences import Slice, less
-from gpu_vectorize._python.arrays.strides import Layout, common_order, equal
+from gpu_vectorize._python.arrays.strides import Layout, common_order, dense_layout, equal
 from gpu_vectorize._python.control.context import Context
 from gpu_vectorize._python.control.values import constant_flag
 from gpu_vectorize._python.library.views import flat
@@ -127,7 +127,10 @@ def reduction(
             if shape and keeps_order:
                 walked = common_order([(array.shape, array.layout)], array.ndim)
                 order = tuple(each - (each > n) for each in walked if each != n)
-                result = replace(result, known_layout=Layout(order))
+                strides = array.layout.strides
+                rest = Layout(order, strides and strides[:n] + strides[n + 1 :])
+                layout = dense_layout(context, shape, order, [(shape, rest)])
+                result = replace(result, known_layout=layout)
             kept = (Slice(None, None, None),) * n + (None,) * bool(shape_of(context, a))
         return subscript(context, result, kept) if constant_flag(keepdims, "keepdims") else result
 

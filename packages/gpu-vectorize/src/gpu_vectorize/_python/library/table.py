@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator as python_operators
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from gpu_vectorize._python.arrays.sequences import (
     unpacked,
     zipped,
 )
+from gpu_vectorize._python.arrays.strides import new_layout
 from gpu_vectorize._python.arrays.zero_dimensional import require_memory, sites_of
 from gpu_vectorize._python.control.context import Context
 from gpu_vectorize._python.control.guards import ABSENT
@@ -137,6 +139,14 @@ def _pow(context: Context, base: Any, exp: Any, mod: Any = None) -> Any:
     if mod is None:
         return operator(context, "power", base, exp)
     return _lifted(ELEMENTWISE[pow])(context, base, exp, mod)
+
+
+def _nan_to_num(context: Context, x: Any, **named: Any) -> Any:
+    """It works on a copy, whose layout is not always that of a ufunc's result."""
+    result = _lifted(ELEMENTWISE[np.nan_to_num])(context, x, **named)
+    if not (isinstance(x, Array) and isinstance(result, Array) and x.ndim == result.ndim):
+        return result
+    return replace(result, known_layout=new_layout(context, "K", result.shape, x.shape, x.layout))
 
 
 def _lifted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -257,6 +267,7 @@ def _random_bits(context: Context, *seed: Any) -> Scalar:
 LIBRARY: dict[Any, Callable[..., Any]] = {
     **{function: _numpy_ufunc(function) for function in UFUNCS},
     **{python: _lifted(function) for python, function in ELEMENTWISE.items()},
+    np.nan_to_num: _nan_to_num,
     **{cls: _cast(t) for cls in np.sctypeDict.values() if (t := type_named(np.dtype(cls).name))},
     **{python: _operator_function(name) for name, python in OPERATORS.items()},
     python_operators.abs: _operator_function("absolute"),
