@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from gpu_vectorize._targets.cpu.gemm import tiles
+from gpu_vectorize._targets.cpu.gemm import attention, tiles
 from gpu_vectorize._targets.cpu.lowering import convolution, matmul, nodes, winograd
 from gpu_vectorize._targets.cpu.native import grid
 from gpu_vectorize._targets.cpu.tiling import element_tiling
@@ -23,7 +23,8 @@ SETTINGS = {
         },
         element_tiling: {"_FEW_ELEMENTS": 64, "_NARROW_WORK": 0, "_BUFFERED_ELEMENTS": 256},
         grid: {"_SMALL_TILE": 2000, "WORK_PER_THREAD": 1000},
-        tiles: {"_CACHED": 64, "_SCORES_PER_TILE": 64},
+        tiles: {"_CACHED": 64},
+        attention: {"_SCORES_PER_TILE": 64},
         winograd: {"_FEWEST_CHANNELS": 1, "_FEWEST_PIXELS": 1},
         nodes: {"_FEWEST_TILE_ROWS": 1},
     },

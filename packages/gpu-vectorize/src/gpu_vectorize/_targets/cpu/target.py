@@ -26,6 +26,7 @@ from gpu_vectorize._targets.cpu.codegen.subroutines import find_subroutine
 from gpu_vectorize._targets.cpu.codegen.tile import TileModule, Variant
 from gpu_vectorize._targets.cpu.codegen.vertical import vertical_tile
 from gpu_vectorize._targets.cpu.dynamic_matmul import matmul_address
+from gpu_vectorize._targets.cpu.gemm.attention import plan_attention, plan_decoding
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
     BlockedLaunch,
@@ -38,9 +39,7 @@ from gpu_vectorize._targets.cpu.gemm.operations import (
 )
 from gpu_vectorize._targets.cpu.gemm.packing import plan_packing, plan_schedules
 from gpu_vectorize._targets.cpu.gemm.tiles import (
-    plan_attention,
     plan_blocked,
-    plan_decoding,
     plan_depthwise,
     plan_gemm,
     plan_grouped,
