@@ -98,7 +98,7 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | Non
     )
 
 
-@lowers("_grouped_mm transformers::grouped_mm_fallback", **OPTIONS)
+@lowers("_grouped_mm", **OPTIONS)
 def _grouped_mm(
     x: Tensor,
     offs: Tensor | None,

@@ -47,6 +47,8 @@ class Parameter(NamedTuple):
 
 
 RULES: dict[str, Rule] = {}
+# Ops of libraries that need not be installed, and the row that serves each.
+_SYNONYMS = {"transformers::grouped_mm_fallback.default": "_grouped_mm.default"}
 
 
 def register(names: str, rule: Rule) -> None:
@@ -90,7 +92,8 @@ def rule_for(target: object) -> Rule | None:
     if not isinstance(target, OpOverload):
         return None
     prefix = "" if target.namespace == "aten" else f"{target.namespace}::"
-    rule = RULES.get(prefix + functional(target).__name__)
+    name = prefix + functional(target).__name__
+    rule = RULES.get(_SYNONYMS.get(name, name))
     return None if rule and rule.alias and functional(target) is not target else rule
 
 
