@@ -82,19 +82,6 @@ def build(name):
     return None
 
 
-class StableTopk(torch.overrides.TorchFunctionMode):
-    """Of equal elements, `topk` takes the first, as ours does. Untrained models have ties."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        is_topk = function in (torch.topk, torch.Tensor.topk)
-        return (stable_topk if is_topk else function)(*args, **kwargs or {})
-
-
-def stable_topk(input, k, dim=-1, largest=True, sorted=True):
-    ordered = input.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([x.narrow(dim, 0, k).contiguous() for x in ordered])
-
-
 def first_result(model, inputs):
     torch.manual_seed(0)
     return pytree.tree_leaves(model(**inputs))[0]
@@ -119,9 +106,7 @@ def judge(name):
         fused = irloom.fuse(model, example_kwargs=inputs)
     except InputError as error:
         return "untraced", str(error).partition("\n")[0]
-    actual = first_result(fused, inputs)
-    with StableTopk():
-        expected = first_result(model, inputs)
+    actual, expected = first_result(fused, inputs), first_result(model, inputs)
     if (error := (actual - expected).norm()) > 1e-3 * expected.norm():
         return "WRONG", f"off by {error / expected.norm():.1e}"
     speed = speedup(lambda: model(**inputs), lambda: fused(**inputs))

@@ -78,13 +78,14 @@ def test_op_fuses_and_is_right(name):
 
 
 # Their gradients are torch's, or are tested with the backend.
-RESAMPLING_AND_LOOKUPS = [
+OTHERS = [
     "_upsample_bilinear2d_aa", "bucketize", "cummax", "logspace", "masked_scatter",
     "nn.functional.adaptive_max_pool2d", "nn.functional.unfold", "scatter_reduce.mean",
+    "frexp", "nn.functional.multi_margin_loss",
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("name", RESAMPLING_AND_LOOKUPS)
+@pytest.mark.parametrize("name", OTHERS)
 def test_forward_op_fuses_and_is_right(name):
     outcome = run_op(OPS[name], torch.float32, most_samples=2)
     assert not outcome.errors

@@ -40,6 +40,9 @@ DECOMPOSED = [
 ROUGH = re.compile("igamma|gammainc|polygamma")
 # That gradient must be given the buffer of its own forward op, so OpInfo tests it.
 ROWS = [name for name in POINTWISE + DECOMPOSED if name != "log_sigmoid_backward.default"]
+# These take a time in proportion to their second operand, or only wide floats.
+POLYNOMIALS = [name for name in ROWS if "polynomial" in name]
+ROWS = [name for name in ROWS if name not in (*POLYNOMIALS, "nextafter.default")]
 
 
 def overload(name):
@@ -108,6 +111,20 @@ def check(op, *args, **kwargs):
 
 def test_every_row_names_an_op():
     assert all(isinstance(overload(name), torch._ops.OpOverload) for name in table.RULES)
+
+
+@pytest.mark.parametrize("name", POLYNOMIALS)
+def test_a_polynomial(name):
+    x = torch.tensor([-3, -1, -0.7, 0, 0.2, 0.5, 0.9, 1, 1.5, *SPECIALS], dtype=torch.float64)
+    degrees = torch.tensor([-2, -0.5, 0, 1, 2, 3.7, 8, 9, 40, 600, math.nan], dtype=torch.float64)
+    (actual,) = run_fused(overload(name), x[:, None], degrees)
+    torch.testing.assert_close(actual, overload(name)(x[:, None], degrees), equal_nan=True)
+
+
+def test_nextafter():
+    x, toward = grid(torch.float32), grid(torch.float32, 1)
+    (actual,) = run_fused(torch.ops.aten.nextafter.default, x, toward)
+    torch.testing.assert_close(actual, x.nextafter(toward), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -305,3 +322,13 @@ def test_a_window_larger_than_the_image_costs_what_the_image_does():
     with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
         fused(torch.randn(1, 16, 7, 7))
     assert max(event.cpu_memory_usage for event in profile.events()) < 1 << 16
+
+
+def test_ties_keep_eagers_order():
+    x = torch.randint(0, 3, (4, 200)).float()
+    check(torch.ops.aten.sort.stable, x, stable=True, dim=1, descending=True)
+
+    def ranked(x):
+        return (x + 1).sort()[1] * 2, (x + 1).topk(50)[1] * 2
+
+    assert_like_eager(fuse(ranked, x), ranked, x, launches=None)

@@ -11,3 +11,9 @@ def call_ufunc(name: str, *operands: Value) -> Value:
     loops = FLOAT if type_.kind == "float" else INTEGER
     result: Value = loops[name](*map(widened, operands))
     return result.cast(type_)
+
+
+def frexp(x: Value) -> tuple[Value, Value]:
+    """The mantissa and the exponent."""
+    parts: tuple[Value, Value] = FLOAT["frexp"](x)
+    return parts

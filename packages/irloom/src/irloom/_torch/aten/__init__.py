@@ -8,6 +8,7 @@ from irloom._torch.aten import (
     indexing,
     movement,
     normalization,
+    polynomials,
     pooling,
     products,
     quantized,
@@ -28,6 +29,6 @@ __all__ = [
     "DTYPES", "RULES", "TYPES", "Alias", "DynamicFloat", "Rule", "Spec", "Storage", "Trace",
     "Tracer", "Unsupported", "activations", "aliases_in", "arithmetic", "convolutions",
     "definition_of", "functional", "gradients", "indexing", "is_composite", "movement",
-    "normalization", "op_name", "pooling", "products", "quantized", "recurrent", "reductions",
-    "resampling", "rule_for", "searching", "selection", "trace", "views",
+    "normalization", "op_name", "polynomials", "pooling", "products", "quantized", "recurrent",
+    "reductions", "resampling", "rule_for", "searching", "selection", "trace", "views",
 ]  # fmt: skip

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from gpu_vectorize._internal import Value, call_ufunc, functions, ir, op
+from gpu_vectorize._internal import Tensor, Value, call_ufunc, functions, ir, op, ops
 from irloom._torch.aten import layouts
 from irloom._torch.aten.dtypes import DTYPES, Unsupported
 from irloom._torch.aten.pointwise import pointwise
+from irloom._torch.aten.table import lowers
 
 _COMPARISONS = {
     "eq": "eq", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
@@ -191,6 +192,29 @@ def _polygamma(order: int, x: Value) -> Value:
     if not 0 <= order <= functions.polygamma.HIGHEST_ORDER:
         raise Unsupported(f"kernels have no polygamma of order {order}")
     return functions.polygamma.polygamma(order)(x)
+
+
+@pointwise("special_spherical_bessel_j0", "float")
+def _spherical_j0(x: Value) -> Value:
+    return abs(x).eq(math.inf).select(0, x.eq(0).select(1, op("sin", x) / x))
+
+
+@pointwise("nextafter", takes_type=True)
+def _nextafter(x: Value, toward: Value, type_: ir.Type) -> Value:
+    if type_ not in (ir.f32, ir.f64):
+        raise Unsupported(f"kernels take no steps in {type_}")
+    return call_ufunc("nextafter", x, toward)
+
+
+@lowers("frexp.Tensor", layout=layouts.preserved)
+def _frexp(x: Tensor) -> list[Tensor]:
+    if x.type not in (ir.f32, ir.f64):
+        raise Unsupported(f"kernels do not split a {x.type}")
+    return [ops.map(_frexp_part, x, 0, x.type), ops.map(_frexp_part, x, 1, ir.i32)]
+
+
+def _frexp_part(x: Value, number: int, type_: ir.Type) -> Value:
+    return functions.loops.frexp(x)[number].cast(type_)
 
 
 @pointwise("logit special_logit", "float", takes_type=True)

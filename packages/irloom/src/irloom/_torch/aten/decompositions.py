@@ -32,7 +32,7 @@ from irloom._torch.private import (
 _DECLINED = re.compile(
     r"(lstm|gru|rnn_\w+|grid_sampler\w*|affine_grid\w*|col2im|upsample\w+|_upsample\w+"
     r"|_?embedding_bag\w*|isin|bucketize|searchsorted|_?fft_\w+|empty\w*|new_empty_strided"
-    r"|ldexp|multi(label)?_margin_loss\w*)"
+    r"|ldexp|multilabel_margin_loss\w*)"
 )
 
 

@@ -15,6 +15,7 @@ from gpu_vectorize._internal import (
     ir,
     op,
     ops,
+    statistics,
     strides,
 )
 from irloom._torch.aten import layouts
@@ -22,6 +23,7 @@ from irloom._torch.aten.dtypes import Unsupported, number, opmath, require_room
 from irloom._torch.aten.layouts import Arguments
 from irloom._torch.aten.table import lowers
 
+_NO_REDUCTION, _MEAN = 0, 1  # of a loss
 _OUT_OF_RANGE = ir.Failure(IndexError, "index out of range in self")
 _OUT_OF_BOUNDS = ir.Failure(RuntimeError, "index is out of bounds for its dimension")
 _BAD_SUBSCRIPT = ir.Failure(IndexError, "index is out of bounds for its dimension")
@@ -232,3 +234,35 @@ def _index_put(
         "add" if accumulate else None,
     )
     return ops.reshape(result, moved.shape).permute([order.index(a) for a in range(x.ndim)])
+
+
+@lowers("multi_margin_loss")
+def _multi_margin_loss(
+    x: Tensor, target: Tensor, p: float, margin: float, weight: Tensor | None, reduction: int
+) -> Tensor:
+    """The mean over the other classes of how far they come within `margin` of the right one."""
+    if x.type not in (ir.f32, ir.f64) or p not in (1, 2) or x.ndim > 2:
+        raise Unsupported("it is not a loss of floats that torch defines")
+    scores = x if x.ndim == 2 else ops.reshape(x, (1, x.size))
+    rows, classes = scores.shape
+    failure = ir.Failure(RuntimeError, "target out of range")
+    right = indexing.checked(ops.reshape(target, (rows, 1)), classes, failure)
+    factor = ops.scalar(1, x.type)
+    if weight:
+        factor = indexing.gather(ops.reshape(weight, (1, classes)), {1: right})
+    operands = scores, indexing.gather(scores, {1: right}), ops.scalar(margin, x.type), factor
+    losses = statistics.mean(ops.map(_hinge, *operands, ops.iota(classes), right, int(p)), [1])
+    if reduction == _NO_REDUCTION:
+        return ops.reshape(losses, (rows,) if target.ndim else ())
+    if reduction == _MEAN:
+        return ops.reshape(statistics.mean(losses, [0]), ())
+    return ops.reshape(statistics.reduce("add", losses, [0]), ())
+
+
+def _hinge(
+    x: Value, best: Value, margin: Value, factor: Value, own: Value, right: Value, p: int
+) -> Value:
+    excess = margin - best + x
+    return ((excess > 0) & own.ne(right)).select(
+        (excess * excess if p == 2 else excess) * factor, 0
+    )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from gpu_vectorize._internal import (
     Shape,
     ShapeError,
-    Size,
     Tensor,
     ir,
     ops,
@@ -23,31 +22,19 @@ _MODES: tuple[sampling.Mode, ...] = "linear", "nearest", "cubic"
 _PADDINGS: tuple[sampling.Padding, ...] = "zeros", "border", "reflection"
 
 
-def _top(x: Tensor, dim: int, count: Size | None, greatest: bool) -> list[Tensor]:
-    line = x if x.ndim else x.unsqueeze(0)
-    axis = line.axis(dim)
-    results = selection.top(
-        line, axis, line.shape[axis] if count is None else count, greatest=greatest
-    )
-    return [y if x.ndim else ops.reshape(y, ()) for y in results]
-
-
 def _sorted_layout(shape: Shape, arguments: Arguments) -> Shape:
     x = arguments["self"]
     return x.strides if strides.is_dense(shape, x.strides) else strides.row_major(shape)
 
 
-@lowers("sort sort.stable", layout=_sorted_layout, **OPTIONS)
-def _sort(x: Tensor, dim: int, descending: bool) -> list[Tensor]:
-    return _top(x, dim, None, descending)
-
-
-@lowers("topk", cpu_only=True)
-def _topk(x: Tensor, k: Size, dim: int, largest: bool, sorted: bool) -> list[Tensor]:
-    """torch does not say which of equal elements it takes, and narrow types have many."""
-    if x.type not in (ir.f32, ir.f64) or not (sorted and k):
-        raise Unsupported(LIBRARY_IS_BEST)
-    return _top(x, dim, k, largest)
+@lowers("sort.stable", layout=_sorted_layout, **OPTIONS)
+def _sort(x: Tensor, stable: bool | None, dim: int, descending: bool) -> list[Tensor]:
+    if not stable:
+        raise Unsupported("only torch knows in which order it leaves equal elements")
+    line = x if x.ndim else x.unsqueeze(0)
+    axis = line.axis(dim)
+    results = selection.top(line, axis, line.shape[axis], greatest=descending)
+    return [y if x.ndim else ops.reshape(y, ()) for y in results]
 
 
 @lowers("grid_sampler grid_sampler_2d grid_sampler_3d", cpu_only=True)
