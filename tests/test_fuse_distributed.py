@@ -1,14 +1,19 @@
-"""Training under DistributedDataParallel, on two processes of this machine."""
+"""Training under DistributedDataParallel, on two processes of this machine.
 
+Run as a script, this file is one of those processes.
+"""
+
+import os
 import runpy
 import socket
+import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
-from torch import distributed, multiprocessing
+from torch import distributed
 from torch.nn import functional as F
 
 from tensor_runs import counting_launches
@@ -34,7 +39,10 @@ def test_two_processes_learn_what_one_does_from_all_their_batches(tmp_path, monk
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    multiprocessing.spawn(work, (tmp_path,), RANKS)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    commands = ([sys.executable, __file__, str(rank), tmp_path] for rank in range(RANKS))
+    processes = list(map(subprocess.Popen, commands))
+    assert [process.wait() for process in processes] == [0] * RANKS
 
     model = EXAMPLE["make_model"]()
     optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
@@ -47,3 +55,7 @@ def test_two_processes_learn_what_one_does_from_all_their_batches(tmp_path, monk
         weights, launches = torch.load(tmp_path / f"{rank}.pt")
         torch.testing.assert_close(weights, model.state_dict())
         assert launches >= 2 * len(SIZES)
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[1]), Path(sys.argv[2]))
