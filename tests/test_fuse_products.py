@@ -279,3 +279,16 @@ def test_every_change_to_a_weight_is_seen_unless_it_is_frozen():
 def test_a_product_with_no_share_in_the_result_is_ignored():
     operands = torch.ones(8), torch.full((8, 8), torch.nan), torch.ones(8, 8)
     assert_fuses(lambda c, a, b: torch.addmm(c, a, b, alpha=0).exp(), *operands)
+
+
+@pytest.mark.parametrize("size", [512, 513])
+def test_one_query_with_the_longest_heads_that_are_unrolled_and_beyond(size):
+    inputs = randn(1, 2, 1, size), *randn(2, 1, 2, 9, size)
+    attend = F.scaled_dot_product_attention
+    assert_like_eager(fuse(attend, *inputs), attend, *inputs)
+
+
+def test_one_row_through_more_than_a_slab_of_weights_and_the_widest_tiles():
+    model = nn.Sequential(nn.Linear(500, 17_000), nn.Linear(17_000, 8), nn.Linear(8, 40))
+    x = randn(1, 500)
+    assert_like_eager(irloom.fuse(model, (x,), freeze=True), model, x, slack=10)
