@@ -90,55 +90,56 @@ def batch_statistics(x, weight, bias):
     return F.batch_norm(x, None, None, weight, bias, training=True).relu()
 
 
-def axis_cases():
-    """The blocks that reduce, scan or index."""
-    yield "column standardisation", standardize, (randn(4096, 512),)
-    yield "bias gradient", bias_gradient, (randn(8, 256, 768), randn(8, 256, 768))
-    yield "column maximum", lambda x: x.abs().amax(0), (randn(2048, 1024),)
-    yield "softmax over channels", lambda x: x.softmax(1), (randn(4, 21, 128, 128),)
-    yield (
-        "weighted squared error",
-        weighted_loss,
-        (randn(1024, 1024), randn(1024, 1024), randn(1024)),
-    )
-    yield "clipping by the norm", clip_by_norm, (randn(1500, 1000),)
-    yield "cross-entropy", F.cross_entropy, (randn(256, 8000), torch.randint(8000, (256,)))
-    words, row = torch.randint(30_000, (8, 128)), randn(768)
-    yield (
-        "embedding + LayerNorm",
-        embed,
-        (words, randn(30_000, 768), randn(128, 768), row, randn(768)),
-    )
-    yield "cumsum along rows", lambda x: x.cumsum(-1), (randn(512, 2048),)
-    yield "cumsum down columns", lambda x: (x * x).cumsum(0), (randn(2048, 512),)
+def axis_cases(batch=1):
+    """The blocks that reduce, scan or index. `batch` multiplies their first axis."""
+
+    def batched(first, *others):
+        return randn(first * batch, *others)
+
+    yield "column standardisation", standardize, (batched(4096, 512),)
+    yield "bias gradient", bias_gradient, (batched(8, 256, 768), batched(8, 256, 768))
+    yield "column maximum", lambda x: x.abs().amax(0), (batched(2048, 1024),)
+    yield "softmax over channels", lambda x: x.softmax(1), (batched(4, 21, 128, 128),)
+    pair = batched(1024, 1024), batched(1024, 1024)
+    yield "weighted squared error", weighted_loss, (*pair, randn(1024))
+    yield "clipping by the norm", clip_by_norm, (batched(1500, 1000),)
+    labels = torch.randint(8000, (256 * batch,))
+    yield "cross-entropy", F.cross_entropy, (batched(256, 8000), labels)
+    words, tables = torch.randint(30_000, (8 * batch, 128)), (randn(30_000, 768), randn(128, 768))
+    yield "embedding + LayerNorm", embed, (words, *tables, randn(768), randn(768))
+    yield "cumsum along rows", lambda x: x.cumsum(-1), (batched(512, 2048),)
+    yield "cumsum down columns", lambda x: (x * x).cumsum(0), (batched(2048, 512),)
     channels = randn(128), randn(128)
-    yield "GroupNorm + SiLU", group_norm_silu, (randn(2, 128, 64, 64), *channels)
-    yield "BatchNorm + ReLU, training", batch_statistics, (randn(16, 128, 28, 28), *channels)
-    yield "argmax of rows", lambda x: x.argmax(-1), (randn(64, 32_000),)
-    yield "argmax of columns", lambda x: x.argmax(0), (randn(1000, 1000),)
-    yield "max pooling", lambda x: F.max_pool2d(x.relu(), 3, 2, 1), (randn(1, 64, 112, 112),)
+    yield "GroupNorm + SiLU", group_norm_silu, (batched(2, 128, 64, 64), *channels)
+    yield "BatchNorm + ReLU, training", batch_statistics, (batched(16, 128, 28, 28), *channels)
+    yield "argmax of rows", lambda x: x.argmax(-1), (batched(64, 32_000),)
+    yield "argmax of columns", lambda x: x.argmax(0), (batched(1000, 1000),)
+    yield "max pooling", lambda x: F.max_pool2d(x.relu(), 3, 2, 1), (batched(1, 64, 112, 112),)
 
 
-def row_cases():
+def row_cases(batch=1):
     """The label, function and inputs of each block of pointwise work and row reductions."""
-    tokens = 1024
-    x, row = randn(tokens, 768), randn(768)
-    yield "residual + LayerNorm", residual_layer_norm, (x, randn(tokens, 768), row, randn(768))
+
+    def batched(first, *others):
+        return randn(first * batch, *others)
+
+    x, row = batched(1024, 768), randn(768)
+    yield "residual + LayerNorm", residual_layer_norm, (x, batched(1024, 768), row, randn(768))
     yield "RMSNorm", rms_norm, (x, row)
     yield "RMSNorm, bfloat16", rms_norm, (x.bfloat16(), row.bfloat16())
-    yield "SwiGLU", swiglu, (randn(tokens // 2, 4096),)
-    yield "bias + GELU", bias_gelu, (randn(tokens // 2, 3072), randn(3072))
-    heads = [randn(2, 256, 12, 64) for _ in range(2)]
+    yield "SwiGLU", swiglu, (batched(512, 4096),)
+    yield "bias + GELU", bias_gelu, (batched(512, 3072), randn(3072))
+    heads = [batched(2, 256, 12, 64) for _ in range(2)]
     yield "rotary embedding", rotary, (*heads, randn(256, 64), randn(256, 64))
     causal = torch.ones(256, 256, dtype=torch.bool).triu(1)
-    yield "masked softmax", masked_softmax, (randn(1, 12, 256, 256), causal)
-    yield "LSTM gates", lstm_gates, (randn(128, 2048), randn(128, 2048), randn(128, 512))
-    yield "GRU gates", gru_gates, (randn(128, 1536), randn(128, 1536), randn(128, 512))
-    images = [randn(4, 256, 28, 28).to(memory_format=torch.channels_last) for _ in range(2)]
+    yield "masked softmax", masked_softmax, (batched(1, 12, 256, 256), causal)
+    yield "LSTM gates", lstm_gates, (batched(128, 2048), batched(128, 2048), batched(128, 512))
+    yield "GRU gates", gru_gates, (batched(128, 1536), batched(128, 1536), batched(128, 512))
+    images = [batched(4, 256, 28, 28).to(memory_format=torch.channels_last) for _ in range(2)]
     channels = [torch.rand(256) + 0.5 for _ in range(4)]
     yield "BatchNorm + ReLU, channels-last", batch_norm_relu, (*images, *channels)
-    token = [randn(1, 768), randn(1, 768), row, randn(768)]
-    yield "residual + LayerNorm, one token", residual_layer_norm, tuple(token)
+    token = batched(1, 768), batched(1, 768), row, randn(768)
+    yield "residual + LayerNorm, one token", residual_layer_norm, token
 
 
 class Block(torch.nn.Module):
