@@ -268,6 +268,68 @@ def test_zero_points_along_the_sum(dtype, bits, block, expected, is_first):
     assert formats == [expected]
 
 
+FILTERS = {
+    "float16": (np.float16, None, 0, "f16"),
+    "one scale": (np.uint8, None, 0, "u8"),
+    "by filter": (np.int8, "filters", 0, "i8"),
+    "by channel": (np.int8, "channels", 0, "bf16"),
+    "four bits by channel": (ml_dtypes.int4, "channels", 0, "i8"),
+    "by tap": (np.int8, "taps", 0, "i8"),
+    "blocks": (ml_dtypes.uint4, "channels", 12, "u4"),
+    "a partial block": (ml_dtypes.int4, "channels", 20, "u4"),
+}
+
+
+@pytest.mark.parametrize(
+    ("operator", "taps", "groups"),
+    [
+        ("Conv<pads = [1, 0, 1, 2], strides = [1, 2]>", (3, 3), 1),
+        ("Conv<group = 2, dilations = [2]>", (3,), 2),
+        ("Conv<pads = [1, 1, 1, 1, 1, 1]>", (2, 3, 2), 1),
+        ("ConvTranspose<pads = [1, 1, 1, 1], strides = [2, 2]>", (4, 3), 1),
+        ("ConvTranspose<group = 2, strides = [3]>", (7,), 2),
+        ("ConvTranspose", (3, 2), 1),
+        ("ConvTranspose<strides = [4]>", (8,), 1),  # whose taps outnumber the pixels
+    ],
+)
+@pytest.mark.parametrize("kind", FILTERS)
+def test_filters_are_never_expanded(kind, operator, taps, groups):
+    """They are too many for constant folding, which would widen them."""
+    dtype, along, block, expected = FILTERS[kind]
+    bits = 4 if "4" in np.dtype(dtype).name else 8
+    is_transposed = "Transpose" in operator
+    shape = (96, 260 // groups, *taps) if is_transposed else (260, 96 // groups, *taps)
+    axis = {"filters": int(is_transposed), "channels": int(not is_transposed)}.get(along, 2)
+    each = [shape[axis]] if along else []
+    if block:
+        each = [-(-size // block) if n == axis else size for n, size in enumerate(shape)]
+    weights = {"w": integers(dtype, *shape, bits=bits), "s": scales(*each)}
+    weights["z"] = integers(dtype, *each, bits=bits)
+    widened = f"DequantizeLinear<axis = {axis}, block_size = {block}>(w, s, z)"
+    widened = "Cast<to = 1>(w)" if dtype == np.float16 else widened
+    feed = {"x": normal(2, 96, *[7] * len(taps)) / 8}
+    actual, formats = run(model(f"v = {widened}\ny = {operator}(x, v)", feed, weights), feed)
+
+    (floats,) = ReferenceEvaluator(model(f"y = {widened}", {}, weights)).run(None, {})
+    assert_same(
+        actual, reference(model(f"y = {operator}(x, v)", feed, {"v": floats})).run(None, feed)
+    )
+    straddles_groups = is_transposed and groups > 1 and block and 96 // groups % block
+    assert set(formats) == {f"floats of {'f32' if straddles_groups else expected}"}
+
+
+@pytest.mark.parametrize("strides", [1, 2])
+def test_a_transposed_convolution_multiplies_integers(strides):
+    feed = {"x": integers(np.uint8, 2, 96, 7, 6)}
+    weights = {"w": integers(np.int8, 96, 176, 4, 3), "s": scales(176), "t": scales()}
+    body = f"""u = DequantizeLinear(x, t, z)
+        v = DequantizeLinear<axis = 1>(w, s)
+        y = ConvTranspose<pads = [1, 0, 1, 1], strides = [{strides}, {strides}]>(u, v)"""
+    actual, formats = run(made := model(body, feed, weights | {"z": np.uint8(100)}), feed)
+    assert_same(actual, reference(made).run(None, feed))
+    assert set(formats) == {"exact of i8"}
+
+
 class Requests(quantization.CalibrationDataReader):
     def __init__(self, feed):
         self.feeds = iter([feed])

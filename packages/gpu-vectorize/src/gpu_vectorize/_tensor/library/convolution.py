@@ -13,7 +13,7 @@ from gpu_vectorize._tensor.ir.nodes import Conv, FilterGradient, Window
 from gpu_vectorize._tensor.ir.sizes import ceildiv, is_static, round_up
 from gpu_vectorize._tensor.ir.strides import ShapeError, channels_last, dense_strides, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import pooling
+from gpu_vectorize._tensor.library import pooling, quantization
 from gpu_vectorize._tensor.library.matmul import matmul, product_type
 
 _FEWEST_FILTERS = 8
@@ -115,12 +115,15 @@ def _by_phases(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int
     """A convolution for each kind of phase. Their results are interleaved."""
     batch, filters, rank = x.shape[0], weight.shape[1], len(windows)
     phases = [_phases(each) for each in windows]
-    # All of them read one padded copy.
     margins = [max(each.window.before for each in along) for along in phases]
-    for axis, (along, margin) in enumerate(zip(phases, margins, strict=True), 2):
-        ends = (each.window.reach - each.window.before for each in along if each.taps)
-        x = ops.pad(x, axis, margin, max(max(ends, default=0) - x.shape[axis], 0))
-    x = with_channels_last(ops.cast(x, f32))
+
+    def padded(x: Tensor, filler: int) -> Tensor:
+        for axis, (along, margin) in enumerate(zip(phases, margins, strict=True), 2):
+            ends = (each.window.reach - each.window.before for each in along if each.taps)
+            x = ops.pad(x, axis, margin, max(max(ends, default=0) - x.shape[axis], 0), filler)
+        return with_channels_last(x)
+
+    x = quantization.on_integers(padded, ops.cast(x, f32))  # all phases read this one copy
 
     def results(chosen: list[_Phases]) -> Tensor:
         """The axes (batch, steps, phases, steps, phases, ..., groups, filters)."""

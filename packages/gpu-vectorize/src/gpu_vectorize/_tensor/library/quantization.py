@@ -95,12 +95,15 @@ def _per_tensor(x: Tensor) -> tuple[Tensor, float, float] | None:
     return None
 
 
-def on_integers(select: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`select(x)`, for a function that picks elements by their order, such as max pooling."""
+def on_integers(select: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
+    """`select(x, 0)`, for a function that only picks among elements and the zero that it is given.
+
+    It may pick by their order, as max pooling does.
+    """
     if not (found := _per_tensor(x)):
-        return select(x)
+        return select(x, 0)
     q, zero, scale = found
-    return dequantize(select(q), ops.scalar(int(zero), q.type), ops.scalar(scale, f32))
+    return dequantize(select(q, int(zero)), ops.scalar(int(zero), q.type), ops.scalar(scale, f32))
 
 
 def range_parameters(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,11 +17,13 @@ from gpu_vectorize._targets.cpu.lowering.factors import (
     as_factor,
     is_weight,
     lengthened,
+    padded_blocks,
     speculated,
 )
 from gpu_vectorize._targets.cpu.lowering.matmul import lower_matmul, product_term
 from gpu_vectorize._targets.cpu.lowering.nodes import Depthwise, gemm, in_runs
 from gpu_vectorize._targets.cpu.lowering.panels import packed
+from gpu_vectorize._targets.cpu.lowering.regularizing import regular_convolution
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Window
 from gpu_vectorize._tensor.ir.sizes import Shape, is_static, same
@@ -37,6 +39,7 @@ _MOST_EXACT_TAPS = 2**24 // 255**2  # float32 holds a sum of so many 8-bit produ
 def lower_convolution(
     x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int, context: Context
 ) -> Tensor:
+    x, weight = regular_convolution(x, weight, groups, context) or (x, weight)
     filters, taps = weight.shape[0], weight.shape[2:]
     narrow, integers = _factors(x, weight, context)
     joined = small_groups.how_many(groups, x.shape[1], filters, context.processor.float_lanes)
@@ -51,8 +54,10 @@ def lower_convolution(
         result = winograd.convolve(x, weight, windows, side, context)
     else:
         shape = groups, x.shape[0] * math.prod(each.count for each in windows), filters // groups
-        if narrow:
-            result = _narrow_product(shape, x, integers, narrow, windows, context)
+        if narrow and integers:
+            result = _exact_product(shape, integers, narrow, windows, context)
+        elif narrow:
+            result = _narrow_product(shape, x, narrow, windows, context)
         else:
             result = _float_product(shape, x, weight, windows, context)
         result = result.transpose(0, 1)
@@ -110,11 +115,11 @@ def _factors(x: Tensor, weight: Tensor, context: Context) -> tuple[Factor | None
     weights, image = (as_factor(each, 1, context.processor) for each in (weight, x))
     if not weights or not (x.type == i32 or is_weight(weights, context)):
         return None, None
-    if not (weights := _constant_along(weights, range(1, weight.ndim))):
-        return None, None
+    if not (by_filter := _constant_along(weights, range(1, weight.ndim))):
+        return weights, None
     image = image and _constant_along(image, range(x.ndim))
-    is_exact = image and formats.are_exact(image, weights, math.prod(weight.shape[1:]))
-    return weights, image if is_exact or x.type == i32 else None
+    is_exact = image and formats.are_exact(image, by_filter, math.prod(weight.shape[1:]))
+    return by_filter, image if is_exact or x.type == i32 else None
 
 
 def _constant_along(factor: Factor, axes: range) -> Factor | None:
@@ -136,28 +141,31 @@ def _float_product(
     return gemm(shape, *in_runs(patches, rank + 1), [packed(matrix, context.processor)])
 
 
-def _narrow_product(
-    shape: Shape,
-    x: Tensor,
-    integers: Factor | None,
-    weights: Factor,
-    windows: Sequence[Window],
-    context: Context,
+def _exact_product(
+    shape: Shape, image: Factor, weights: Factor, windows: Sequence[Window], context: Context
 ) -> Tensor:
     """Each group's channels are padded to whole words of weights."""
-    processor, groups, depth_axes = context.processor, shape[0], len(windows) + 1
-    image = integers.in_type(first_operand_type(processor)) if integers else Factor(x, 32)
-    image = image._replace(values=image.values.split_axis(1, groups, x.shape[1] // groups))
-    image = image._replace(zero=_number(image.zero), scale=_number(image.scale))
-    per_word, weights = 32 // weights.bits, weights.in_type(i8) if integers else weights
-    values = lengthened(image, 2, per_word).values
-    values = ops.reshape(values, (x.shape[0], groups * values.shape[2], *x.shape[2:]))
-    patches = _patches(values, windows, groups, image.zero_in(values.type))
-    weights = lengthened(weights, 1, per_word).map(lambda each: _filters(each, groups))
-    if integers:
-        image = image._replace(values=patches)
-        return formats.exact_product(shape, image, depth_axes, weights, processor)
-    return formats.float_product(shape, patches, depth_axes, weights, processor)
+    processor, groups = context.processor, shape[0]
+    image, per_word = image.in_type(first_operand_type(processor)), 32 // weights.bits
+    batch, channels, *space = image.values.shape
+    by_group = image.values.split_axis(1, groups, channels // groups)
+    image = Factor(by_group, image.bits, _number(image.zero), _number(image.scale))
+    by_group = lengthened(image, 2, per_word).values
+    values = ops.reshape(by_group, (batch, groups * by_group.shape[2], *space))
+    image = image._replace(values=_patches(values, windows, groups, image.zero_in(values.type)))
+    weights = lengthened(weights.in_type(i8), 1, per_word).map(lambda each: _filters(each, groups))
+    return formats.exact_product(shape, image, len(windows) + 1, weights, processor)
+
+
+def _narrow_product(
+    shape: Shape, x: Tensor, weights: Factor, windows: Sequence[Window], context: Context
+) -> Tensor:
+    """Each block of channels is padded to whole words of weights."""
+    groups, blocks, per_word = shape[0], weights.blocks(1), 32 // weights.bits
+    patches = _patches(padded_blocks(x, 1, groups * blocks, per_word), windows, groups)
+    weights = weights._replace(values=padded_blocks(weights.values, 1, blocks, per_word))
+    weights = weights.map(lambda each: _filters(each, groups))
+    return formats.float_product(shape, patches, len(windows) + 1, weights, context.processor)
 
 
 def _number(x: Any) -> Any:

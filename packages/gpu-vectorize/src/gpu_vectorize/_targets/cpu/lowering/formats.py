@@ -115,7 +115,8 @@ def float_product(
 ) -> Tensor:
     matrix, depth_axes = in_runs(left, depth_axes)
     if (blocks := weights.blocks(-2)) > 1:
-        matrix = matrix.split_axis(matrix.ndim - 1, blocks, matrix.shape[-1] // blocks)
+        block = weights.values.shape[-2] // blocks
+        matrix = matrix.split_axis(matrix.ndim - 1, matrix.shape[-1] // block, block)
         depth_axes += 1
     form, runs = _format("floats", weights, processor), math.prod(matrix.shape[-depth_axes:-1])
     return gemm(

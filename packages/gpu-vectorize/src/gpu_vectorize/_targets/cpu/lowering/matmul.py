@@ -22,14 +22,15 @@ from gpu_vectorize._targets.cpu.lowering.factors import (
     as_factor,
     is_weight,
     lengthened,
-    regularized,
+    padded_blocks,
 )
 from gpu_vectorize._targets.cpu.lowering.nodes import gemm
 from gpu_vectorize._targets.cpu.lowering.panels import packed, unbroadcast
+from gpu_vectorize._targets.cpu.lowering.regularizing import regular_matmul
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, judged, same, typical
 from gpu_vectorize._tensor.ir.strides import broadcast_shapes
-from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
+from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.library import statistics
 
 # Transposing an element of a result in the cache, against copying one in memory.
@@ -81,9 +82,9 @@ def _as_rows(x: Tensor) -> Tensor:
 
 def _with_narrow_weights(left: Tensor, right: Tensor, context: Context) -> Tensor | None:
     """Either operand may be the weights. A matmul of integers always has some."""
-    if regular := regularized(left, right, context):
+    if regular := regular_matmul(left, right, context):
         return lower_matmul(*regular, context)
-    if regular := regularized(_transposed(right), _transposed(left), context):
+    if regular := regular_matmul(_transposed(right), _transposed(left), context):
         return _transposed(lower_matmul(*regular, context))
     first = as_factor(left, -1, context.processor)
     second = as_factor(unbroadcast(right), -2, context.processor)
@@ -115,19 +116,10 @@ def _narrow_product(left: Tensor, right: Tensor, context: Context) -> Tensor | N
     if not context.is_frozen(right.node) and shape[-2] <= FEW_ROWS:
         return None
     matrix = _as_rows(left) if is_flat else left
-    matrix = ops.along_last_axis(_padded_blocks(matrix, matrix.ndim - 1, blocks, per_word))
-    values = _padded_blocks(weights.values, weights.values.ndim - 2, blocks, per_word)
+    matrix = ops.along_last_axis(padded_blocks(matrix, matrix.ndim - 1, blocks, per_word))
+    values = padded_blocks(weights.values, weights.values.ndim - 2, blocks, per_word)
     product = formats.float_product(shape, matrix, 1, weights._replace(values=values), processor)
     return ops.reshape(product, result)
-
-
-def _padded_blocks(x: Tensor, axis: int, blocks: Size, multiple: int) -> Tensor:
-    """With zeros at the end of each block along an axis."""
-    block = x.shape[axis] // blocks
-    if not (extra := -block % multiple):
-        return x
-    parts = ops.pad(x.split_axis(axis, blocks, block), axis + 1, 0, extra)
-    return ops.reshape(parts, replaced(x.shape, axis, blocks * (block + extra)))
 
 
 def _exact_product(shape: Shape, rows: Factor, weights: Factor, context: Context) -> Tensor:

@@ -126,7 +126,7 @@ def _max_pool(
     x: Tensor, *, storage_order: int = 0, outputs: Sequence[bool], **placement: Any
 ) -> list[Tensor]:
     windows, wide = _windows(_pooling_windows(x, placement)), ops.widened(x)
-    pooled = quantization.on_integers(lambda x: pooling.pool("maximum", x, windows), wide)
+    pooled = quantization.on_integers(lambda x, _: pooling.pool("maximum", x, windows), wide)
     if not any(outputs[1:]):
         return [ops.cast(pooled, x.type)]
     if storage_order:
