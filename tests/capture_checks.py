@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fuser_checks import assert_same
-from irloom._torch.regions.binding import BoundPlan
+from irloom._torch.regions.calling.binding import BoundPlan
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from fuser_checks import TOLERANCES, assert_same_layouts, twins
-from irloom._torch.regions import support
+from irloom._torch.regions.choosing import support
 from irloom._torch.regions.rewrite import Fusion
 
 

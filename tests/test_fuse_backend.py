@@ -16,7 +16,8 @@ from torch.nn import functional as F
 from fuser_checks import assert_like_eager, assert_same
 from gpu_vectorize._internal import twister
 from irloom._torch import backend as _backend
-from irloom._torch.regions import binding, dropout
+from irloom._torch.regions.calling import binding
+from irloom._torch.regions.choosing import dropout
 from irloom._torch.regions.rewrite import Fusion
 from tensor_runs import counting_launches
 

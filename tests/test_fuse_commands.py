@@ -18,7 +18,7 @@ from onnx_analysis.runtime._import import ops as onnx_ops
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):
-    monkeypatch.setattr("irloom._commands.racing._TIMING_SECONDS", 0)
+    monkeypatch.setattr("irloom._commands.trials.racing._TIMING_SECONDS", 0)
 
     def save(function, *inputs):
         path = tmp_path / "model.pt2"
@@ -101,7 +101,7 @@ def test_a_program_without_example_inputs(tmp_path, capsys):
 @pytest.fixture
 def embedding(tmp_path, monkeypatch):
     """An ONNX model with a named dimension, which looks its input up in a table of three."""
-    monkeypatch.setattr("irloom._commands.racing._TIMING_SECONDS", 0)
+    monkeypatch.setattr("irloom._commands.trials.racing._TIMING_SECONDS", 0)
     text = """<ir_version: 10, opset_import: ["": 18]>
         g (int64[n] ids, float[n] x) => (float[n] y) <float[3] table = {1, 2, 3}> {
         row = Gather(table, ids)  sum = Add(row, x)  y = Sin(sum) }"""

@@ -15,7 +15,8 @@ import libdevice_lowering as ld
 from cuda_emulator import Emulator
 from gpu_vectorize._internal import cuda_target
 from irloom._torch.backend import backend
-from irloom._torch.regions import devices, support
+from irloom._torch.regions import devices
+from irloom._torch.regions.choosing import support
 from libdevice_modules import needs_libdevice, needs_ptxas
 
 

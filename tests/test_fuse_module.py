@@ -16,7 +16,7 @@ import irloom
 from fuser_checks import Function, assert_like_eager, assert_same, fuse
 from gpu_vectorize._targets.cpu import target
 from graph_protocol import InputError
-from irloom._torch.regions import guards
+from irloom._torch.regions.calling import guards
 
 
 class Block(nn.Module):

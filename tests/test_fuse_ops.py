@@ -10,7 +10,7 @@ from torch import fx
 
 from fuser_checks import assert_fuses, assert_like_eager, assert_same, fuse, twins
 from irloom._torch import aten as table
-from irloom._torch.regions.region import FusedRegion, Planner
+from irloom._torch.regions.calling.region import FusedRegion, Planner
 
 aten = torch.ops.aten
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -0.3, 2.5, -3.0, 3.5, 7.0, 25.0, -30.0, 1e-3]

@@ -15,7 +15,7 @@ from torch import nn
 import irloom
 from fuser_checks import counting_launches
 from irloom._cli import main
-from irloom._torch.aten import quantized
+from irloom._torch.aten.layers import quantized
 from irloom._torch.quantization.rounding import round_weight
 from irloom._torch.quantization.weights import QuantizedWeight
 

@@ -14,7 +14,7 @@ from torch import nn, randn
 import irloom
 from capture_checks import assert_fused_like, counting_exports, counting_plans_run, run_fused
 from fuser_checks import Function, assert_like_eager, assert_same, fuse
-from irloom._torch.regions import region
+from irloom._torch.regions.calling import region
 
 transformers = pytest.importorskip("transformers")
 

@@ -39,7 +39,7 @@ def run(folder, capsys, monkeypatch):
     """Gives the exit status, and the JSON or the complaint."""
     monkeypatch.chdir(folder)
     monkeypatch.setattr("gpu_vectorize._runtime.profiling._TIMING_SECONDS", 0)
-    monkeypatch.setattr("irloom._commands.racing._TIMING_SECONDS", 0)
+    monkeypatch.setattr("irloom._commands.trials.racing._TIMING_SECONDS", 0)
 
     def run(command, *unnamed, **named):
         np.savez("in.npz", *unnamed, **named)

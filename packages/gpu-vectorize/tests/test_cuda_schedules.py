@@ -10,7 +10,7 @@ from gpu_vectorize._targets.cuda import sharing
 from gpu_vectorize._targets.cuda.plan import Access
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.layout import Layout
-from gpu_vectorize._tensor.library import indexing, statistics
+from gpu_vectorize._tensor.library.arrays import indexing, statistics
 from gpu_vectorize._tensor.passes import splitting
 from gpu_vectorize._tensor.schedule.codegen import Compiler
 from ir_kernels import build, reduce, run

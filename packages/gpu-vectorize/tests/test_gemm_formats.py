@@ -14,16 +14,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_vectorize._ir import bf16, f16, f32, i8, type_named, u8
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
-from gpu_vectorize._targets.cpu.gemm import dots, multiply
+from gpu_vectorize._targets.cpu.gemm import multiply
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
-from gpu_vectorize._targets.cpu.gemm.integers import BOUNDS
+from gpu_vectorize._targets.cpu.gemm.microkernels import dots
+from gpu_vectorize._targets.cpu.gemm.microkernels.integers import BOUNDS
 from gpu_vectorize._targets.cpu.gemm.operations import DepthwiseLaunch, GemmLaunch
 from gpu_vectorize._targets.cpu.native import jit
 from gpu_vectorize._targets.cpu.processor import Processor, host
 from gpu_vectorize._tensor.ir import interpreter, ops
 from gpu_vectorize._tensor.ir.nodes import Window
-from gpu_vectorize._tensor.library import convolution, quantization
-from gpu_vectorize._tensor.library.matmul import matmul
+from gpu_vectorize._tensor.library.arrays.matmul import matmul
+from gpu_vectorize._tensor.library.layers import convolution, quantization
 from gpu_vectorize._tensor.schedule.codegen import Compiler
 from processors import integer_processors
 from tensor_runs import Compiled

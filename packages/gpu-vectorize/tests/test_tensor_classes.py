@@ -11,9 +11,10 @@ from gpu_vectorize._runtime import executable
 from gpu_vectorize._targets.cpu.native import jit
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Window
-from gpu_vectorize._tensor.library import attention, normalization, pooling, statistics
-from gpu_vectorize._tensor.library.convolution import convolve
-from gpu_vectorize._tensor.library.matmul import matmul
+from gpu_vectorize._tensor.library.arrays import statistics
+from gpu_vectorize._tensor.library.arrays.matmul import matmul
+from gpu_vectorize._tensor.library.layers import attention, normalization, pooling
+from gpu_vectorize._tensor.library.layers.convolution import convolve
 from tensor_runs import Compiled
 from thresholds import SETTINGS, thresholds
 

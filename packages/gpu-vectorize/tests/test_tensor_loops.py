@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from gpu_vectorize._functions.primitives import sin
 from gpu_vectorize._ir import f32
 from gpu_vectorize._tensor.ir import ops
-from gpu_vectorize._tensor.library import indexing, statistics
-from gpu_vectorize._tensor.library.loops import CountedLoop
-from gpu_vectorize._tensor.library.matmul import matmul
+from gpu_vectorize._tensor.library.arrays import indexing, statistics
+from gpu_vectorize._tensor.library.arrays.loops import CountedLoop
+from gpu_vectorize._tensor.library.arrays.matmul import matmul
 from tensor_runs import Compiled
 
 

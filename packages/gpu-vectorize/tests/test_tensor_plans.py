@@ -15,8 +15,8 @@ from gpu_vectorize._tensor.ir.nodes import Softmax
 from gpu_vectorize._tensor.ir.printer import format_graph
 from gpu_vectorize._tensor.ir.tensor import Tensor
 from gpu_vectorize._tensor.ir.verifier import verify
-from gpu_vectorize._tensor.library import statistics
-from gpu_vectorize._tensor.library.matmul import matmul
+from gpu_vectorize._tensor.library.arrays import statistics
+from gpu_vectorize._tensor.library.arrays.matmul import matmul
 from gpu_vectorize._tensor.pipeline import compile_plan
 from gpu_vectorize._tensor.schedule import inlining
 from gpu_vectorize._tensor.schedule.plan import Program

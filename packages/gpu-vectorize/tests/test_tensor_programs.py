@@ -13,7 +13,8 @@ from gpu_vectorize._ir import Failure, combiner, i32
 from gpu_vectorize._targets.cpu import PROCESSORS, Cpu
 from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Window
-from gpu_vectorize._tensor.library import indexing, pooling, statistics
+from gpu_vectorize._tensor.library.arrays import indexing, statistics
+from gpu_vectorize._tensor.library.layers import pooling
 from gpu_vectorize._tensor.schedule.codegen import Compiler
 from tensor_runs import Compiled, evaluate
 from thresholds import thresholds

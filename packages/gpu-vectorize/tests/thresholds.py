@@ -7,7 +7,7 @@ from gpu_vectorize._targets.cpu.gemm import attention, tiles
 from gpu_vectorize._targets.cpu.lowering import convolution, matmul, nodes, winograd
 from gpu_vectorize._targets.cpu.native import grid
 from gpu_vectorize._targets.cpu.tiling import element_tiling
-from gpu_vectorize._tensor.library import pooling
+from gpu_vectorize._tensor.library.layers import pooling
 from gpu_vectorize._tensor.passes import splitting
 from gpu_vectorize._tensor.schedule import fusion, inlining
 

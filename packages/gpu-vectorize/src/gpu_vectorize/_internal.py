@@ -28,25 +28,27 @@ from gpu_vectorize._tensor.ir.sizes import Ints, Shape, Size, Symbolic
 from gpu_vectorize._tensor.ir.strides import ShapeError
 from gpu_vectorize._tensor.ir.templates import template
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced, sliced
-from gpu_vectorize._tensor.library import (
+from gpu_vectorize._tensor.library.arrays import (
     arranging,
-    attention,
-    convolution,
     distributions,
     fourier,
     indexing,
+    searching,
+    selection,
+    statistics,
+)
+from gpu_vectorize._tensor.library.arrays.loops import CountedLoop
+from gpu_vectorize._tensor.library.arrays.matmul import grouped_matmul, matmul
+from gpu_vectorize._tensor.library.layers import (
+    attention,
+    convolution,
     normalization,
     pooling,
     quantization,
     recurrent,
     resampling,
     sampling,
-    searching,
-    selection,
-    statistics,
 )
-from gpu_vectorize._tensor.library.loops import CountedLoop
-from gpu_vectorize._tensor.library.matmul import grouped_matmul, matmul
 from gpu_vectorize._tensor.passes.appending import Growth, growth_of
 from gpu_vectorize._tensor.passes.hoisting import FrozenNodes, fingerprint
 from gpu_vectorize._tensor.schedule.codegen import Compiler, FusedKernel

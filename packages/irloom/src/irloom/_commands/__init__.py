@@ -1,1 +1,1 @@
-"""The subcommands of `irloom`, one a module."""
+"""The subcommands of `irloom`, a module for each, and what they share."""

@@ -17,7 +17,7 @@ from irloom._commands.inputs import add_inputs_option, read_arrays
 from onnx_analysis import _cli as onnx_cli
 
 if TYPE_CHECKING:
-    from irloom._commands.comparison import Comparison, Difference, Model
+    from irloom._commands.comparing.comparison import Comparison, Difference, Model
 
 _DESCRIPTION = """
 Run two models on the same inputs, and name the first tensor at which they diverge. Tensors are
@@ -49,7 +49,7 @@ def add_command(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from irloom._commands.comparison import compare
+    from irloom._commands.comparing.comparison import compare
 
     if arguments.tolerance is not None and not 0 <= arguments.tolerance < math.inf:
         raise InputError(f"--tolerance must be a number from 0 up, not {arguments.tolerance}")
@@ -63,12 +63,12 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _load(path: Path, trust: bool) -> Model:
-    from irloom._commands.comparison import Model, blaming
+    from irloom._commands.comparing.comparison import Model, blaming
 
     if is_torch_file(path):
         import fx_analysis as fa
+        from irloom._commands.comparing.torch_recording import TorchRecorder
         from irloom._commands.torch_inputs import torch_dtypes
-        from irloom._commands.torch_recording import TorchRecorder
 
         program = fa.load(path, trust)
         with blaming(path):

@@ -16,7 +16,7 @@ def add_command(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from irloom._commands.torch_trial import report
-    from irloom._commands.transformer import exported
+    from irloom._commands.trials.torch_trial import report
+    from irloom._commands.trials.transformer import exported
 
     return report(exported(), "a small transformer", as_json=arguments.json)

@@ -45,13 +45,14 @@ def _run(arguments: argparse.Namespace) -> int:
                 f"{path}: --quantize takes a .pt2 file. onnxruntime.quantization writes "
                 "quantised ONNX files, which this command runs"
             )
-        from irloom._commands import onnx_trial
+        from irloom._commands.trials import onnx_trial
 
         return onnx_trial.report(path, pins, arrays, as_json=as_json)
     refuse_onnx_options(arguments, "value")
     import fx_analysis as fa
-    from irloom._commands import torch_inputs, torch_trial
-    from irloom._commands.comparison import blaming
+    from irloom._commands import torch_inputs
+    from irloom._commands.comparing.comparison import blaming
+    from irloom._commands.trials import torch_trial
 
     program = fa.load(path, arguments.trust)
     with blaming(path):

@@ -20,10 +20,10 @@ from graph_protocol import InputError, KernelRow, Report
 from graph_protocol._internal import Launch, Reference, compiled, operator_launch, uncompiled
 from irloom._torch.aten import Spec, Unsupported
 from irloom._torch.capture.program import lift_state
+from irloom._torch.regions.calling.region import FusedRegion
+from irloom._torch.regions.choosing.support import does_work
 from irloom._torch.regions.examples import example, tensors_in
-from irloom._torch.regions.region import FusedRegion
 from irloom._torch.regions.rewrite import Fuser, Fusion
-from irloom._torch.regions.support import does_work
 
 # The key in a node's `meta` for its rows in the report. It outlasts the fuser's copying.
 _ROWS = "irloom_rows"

@@ -15,9 +15,9 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._ir import Type, f32, f64
 from gpu_vectorize._targets.cpu.codegen.products import Product
-from gpu_vectorize._targets.cpu.gemm.floats import write_floats
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32
-from gpu_vectorize._targets.cpu.gemm.microkernel import Microkernel, Operands, Shape
+from gpu_vectorize._targets.cpu.gemm.microkernels.floats import write_floats
+from gpu_vectorize._targets.cpu.gemm.microkernels.microkernel import Microkernel, Operands, Shape
 from gpu_vectorize._targets.cpu.native.chunks import RUN_CHUNKS, run_chunks_address
 from gpu_vectorize._targets.cpu.native.interrupts import Countdown
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code, want_loop_passes

@@ -24,7 +24,7 @@ from gpu_vectorize._tensor.ir.nodes import (
 )
 from gpu_vectorize._tensor.ir.sizes import Shape, same, same_sizes
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library.attention import ScoreModifier, attend
+from gpu_vectorize._tensor.library.layers.attention import ScoreModifier, attend
 
 _MOST_MAPS = 6  # between the first matmul and the softmax
 

@@ -10,7 +10,7 @@ from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
 from gpu_vectorize._tensor.ir.nodes import MaskedRows, Node, Softmax
 from gpu_vectorize._tensor.ir.sizes import Ints
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import statistics
+from gpu_vectorize._tensor.library.arrays import statistics
 
 
 def decompose(graph: TensorGraph) -> TensorGraph:

@@ -17,7 +17,8 @@ from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, claim, rewrit
 from gpu_vectorize._tensor.ir.nodes import Map, Node, Origin
 from gpu_vectorize._tensor.ir.sizes import Ints, same, same_sizes
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import normalization, statistics
+from gpu_vectorize._tensor.library.arrays import statistics
+from gpu_vectorize._tensor.library.layers import normalization
 from gpu_vectorize._tensor.passes.expressions import Expression, Expressions, is_near
 
 # The longest chain of multiplications that is followed back, which keeps the pass linear.

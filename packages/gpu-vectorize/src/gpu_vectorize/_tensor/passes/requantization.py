@@ -16,7 +16,7 @@ from gpu_vectorize._tensor.ir.graph import TensorGraph, Translate, rewrite
 from gpu_vectorize._tensor.ir.nodes import Map, Node, Quantize
 from gpu_vectorize._tensor.ir.sizes import same
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import quantization
+from gpu_vectorize._tensor.library.layers import quantization
 
 
 def fold_requantization(graph: TensorGraph) -> TensorGraph:

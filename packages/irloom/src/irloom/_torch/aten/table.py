@@ -16,6 +16,10 @@ from irloom._torch.private import OpOverload
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
+LIBRARY_IS_BEST = "torch's tuned library does it best"
+# The options of a row whose kernel pays by itself on the CPU, and which torch runs on a GPU.
+ALONE_ON_CPU = {"alone": True, "cpu_only": True}
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -16,8 +16,7 @@ from irloom._torch.aten import layouts
 from irloom._torch.aten.aliases import Alias, Spec
 from irloom._torch.aten.decompositions import Expansion, definition_of, is_composite
 from irloom._torch.aten.dtypes import Unsupported
-from irloom._torch.aten.products import LIBRARY_IS_BEST
-from irloom._torch.aten.table import Rule, functional, rule_for
+from irloom._torch.aten.table import LIBRARY_IS_BEST, Rule, functional, rule_for
 from irloom._torch.private import OpOverload
 
 aten = torch.ops.aten

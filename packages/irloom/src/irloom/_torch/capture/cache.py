@@ -25,7 +25,7 @@ from irloom._torch.capture.structure import Flattener
 from irloom._torch.capture.tracing import isolation
 from irloom._torch.capture.tracing.trace import Call, run_forward
 from irloom._torch.private import function_modes
-from irloom._torch.regions.guards import unwrapped
+from irloom._torch.regions.calling.guards import unwrapped
 
 _log = logging.getLogger("irloom")
 

@@ -20,7 +20,7 @@ from irloom._torch.capture.state.recorder import Unfollowed
 from irloom._torch.capture.structure import builder, matcher
 from irloom._torch.capture.tracing.tape import Recording
 from irloom._torch.capture.tracing.trace import Call, Trace
-from irloom._torch.regions.caches import CACHED, pin_shared
+from irloom._torch.regions.calling.caches import CACHED, pin_shared
 from irloom._torch.regions.examples import example
 from irloom._torch.regions.rewrite import Fuser
 

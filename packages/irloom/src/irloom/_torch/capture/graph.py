@@ -12,7 +12,7 @@ import fx_analysis as fa
 from gpu_vectorize._internal import planning_lock
 from graph_protocol._support import collector_paused, progress
 from irloom._torch import private
-from irloom._torch.regions import guards
+from irloom._torch.regions.calling import guards
 from irloom._torch.regions.rewrite import FROZEN, Fuser, Fusion, copied
 
 _address = torch.Tensor.data_ptr

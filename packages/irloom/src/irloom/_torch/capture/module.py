@@ -24,10 +24,10 @@ from irloom._torch.capture.tracing import failures, isolation
 from irloom._torch.capture.tracing.trace import Call
 from irloom._torch.capture.twins import Family, Twin
 from irloom._torch.quantization import BITS, quantized_module, quantized_program
+from irloom._torch.regions.calling.kernels import Kernel
+from irloom._torch.regions.choosing.selection import Unfused
 from irloom._torch.regions.explain import explain
-from irloom._torch.regions.kernels import Kernel
 from irloom._torch.regions.rewrite import Region
-from irloom._torch.regions.selection import Unfused
 
 _TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "training")
 

@@ -14,7 +14,7 @@ from irloom._torch.capture.conditions import kind_of
 from irloom._torch.capture.graph import CapturedGraph, obstacle
 from irloom._torch.capture.record import Record
 from irloom._torch.private import pytree, with_weights
-from irloom._torch.regions import guards
+from irloom._torch.regions.calling import guards
 from irloom._torch.regions.examples import example
 
 _GUARDS = "_guards_fn"

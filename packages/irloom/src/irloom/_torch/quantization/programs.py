@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 
 from irloom._torch import private
-from irloom._torch.aten import quantized
+from irloom._torch.aten.layers import quantized
 from irloom._torch.quantization.rounding import Rounded, round_layers
+from irloom._torch.regions.choosing.support import writes
 from irloom._torch.regions.examples import example
-from irloom._torch.regions.support import writes
 
 aten = torch.ops.aten
 

@@ -17,7 +17,7 @@ import torch
 
 import gpu_vectorize
 from graph_protocol._support import progress
-from irloom._torch.aten.quantized import BLOCK, FOUR_BIT_ZERO
+from irloom._torch.aten.layers.quantized import BLOCK, FOUR_BIT_ZERO
 
 _Name = TypeVar("_Name", bound=Hashable)
 

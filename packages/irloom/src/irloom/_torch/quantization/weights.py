@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from irloom import _pickles
-from irloom._torch.aten import quantized
+from irloom._torch.aten.layers import quantized
 from irloom._torch.private import is_exporting, plain_subclasses, pytree, wrapper_tensor
 from irloom._torch.quantization.rounding import round_weight
 

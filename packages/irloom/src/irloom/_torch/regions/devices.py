@@ -23,7 +23,7 @@ from gpu_vectorize._internal import (
     ir,
 )
 from graph_protocol import InputError
-from irloom._torch.aten.arithmetic import DIVISION_BY_ZERO
+from irloom._torch.aten.elementwise.arithmetic import DIVISION_BY_ZERO
 from irloom._torch.private import empty_strided_cpu
 
 Allocate = Callable[[Ints, Ints, torch.dtype], torch.Tensor]

@@ -6,8 +6,8 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from irloom._torch.regions.choosing.selection import Unfused
 from irloom._torch.regions.rewrite import Region
-from irloom._torch.regions.selection import Unfused
 
 _MOST_LISTED, _WIDTH = 12, 100
 

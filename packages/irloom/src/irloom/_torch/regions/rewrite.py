@@ -13,17 +13,17 @@ import fx_analysis as fa
 from gpu_vectorize._internal import Weights
 from irloom._torch.aten import op_name
 from irloom._torch.private import lazy_module
-from irloom._torch.regions.caches import CacheSlots, cache_slots
-from irloom._torch.regions.cleanup import drop_idle_nodes
-from irloom._torch.regions.dropout import split_dropouts
+from irloom._torch.regions.calling.caches import CacheSlots, cache_slots
+from irloom._torch.regions.calling.frozen import FrozenTensors
+from irloom._torch.regions.calling.kernels import Kernel
+from irloom._torch.regions.calling.region import FusedRegion, Planner
+from irloom._torch.regions.calling.signatures import Parameters
+from irloom._torch.regions.choosing.cleanup import drop_idle_nodes
+from irloom._torch.regions.choosing.dropout import split_dropouts
+from irloom._torch.regions.choosing.reuse import dead_arguments
+from irloom._torch.regions.choosing.selection import Unfused, select
+from irloom._torch.regions.choosing.support import does_work
 from irloom._torch.regions.examples import example
-from irloom._torch.regions.frozen import FrozenTensors
-from irloom._torch.regions.kernels import Kernel
-from irloom._torch.regions.region import FusedRegion, Planner
-from irloom._torch.regions.reuse import dead_arguments
-from irloom._torch.regions.selection import Unfused, select
-from irloom._torch.regions.signatures import Parameters
-from irloom._torch.regions.support import does_work
 
 # The key in a placeholder's `meta` which says that its tensor never changes.
 FROZEN = "irloom_frozen"

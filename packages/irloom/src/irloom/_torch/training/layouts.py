@@ -18,8 +18,8 @@ from torch import fx
 
 from irloom._torch.aten import definition_of, op_name, rule_for
 from irloom._torch.private import OpOverload, has_unbacked_sizes
+from irloom._torch.regions.choosing.support import base_of
 from irloom._torch.regions.examples import call_with_example, example, hint
-from irloom._torch.regions.support import base_of
 
 aten = torch.ops.aten
 # These read strides, or torch's kernels for them take the layout for granted.

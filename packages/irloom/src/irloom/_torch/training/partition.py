@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from fx_analysis._internal import bind
-from irloom._torch.aten import gradients
+from irloom._torch.aten.layers import gradients
 from irloom._torch.private import min_cut_partition
-from irloom._torch.regions.dropout import split_dropouts
+from irloom._torch.regions.choosing.dropout import split_dropouts
 from irloom._torch.regions.examples import example, hint
 from irloom._torch.training.layouts import keep_channels_last
 from irloom._torch.training.pooling import forget_pooled_relus

@@ -1,8 +1,7 @@
 """Matrix multiplication.
 
-formats                     how the operands lie in memory, and the register tiles that suit them
-floats, integers, blocks    the microkernels of each kind of format, written on `microkernel`
-dots                        the instructions that multiply 8-bit integers
-multiply                    the loop that runs microkernels over a tile
-packing, tiles, depthwise   the launches
+formats, operations          how operands lie in memory, and what a launch says of them
+microkernels                 the innermost loops
+multiply, epilogues          the work on one tile
+packing, blocked, attention  the launches, which `tiles` cuts up
 """

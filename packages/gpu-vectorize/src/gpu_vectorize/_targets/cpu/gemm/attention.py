@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from gpu_vectorize._targets.cpu.gemm import cached
 from gpu_vectorize._targets.cpu.gemm.epilogues import (
     BYTE_COST,
     FEWEST_TILES,
@@ -19,7 +18,8 @@ from gpu_vectorize._targets.cpu.gemm.epilogues import (
 )
 from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
 from gpu_vectorize._targets.cpu.gemm.masking import emit_needed_keys
-from gpu_vectorize._targets.cpu.gemm.microkernel import Operands
+from gpu_vectorize._targets.cpu.gemm.microkernels import cached
+from gpu_vectorize._targets.cpu.gemm.microkernels.microkernel import Operands
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,

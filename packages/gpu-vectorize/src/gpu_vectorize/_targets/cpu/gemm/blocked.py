@@ -25,7 +25,7 @@ from llvmlite import ir as ll
 
 from gpu_vectorize._ir import f32
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, WORD_BYTES
-from gpu_vectorize._targets.cpu.gemm.microkernel import InMemory
+from gpu_vectorize._targets.cpu.gemm.microkernels.microkernel import InMemory
 from gpu_vectorize._targets.cpu.gemm.operations import BlockedLaunch
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code
 from gpu_vectorize._targets.cpu.native.records import view

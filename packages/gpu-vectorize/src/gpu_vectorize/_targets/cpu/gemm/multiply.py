@@ -17,17 +17,17 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir as ll
 
-from gpu_vectorize._targets.cpu.gemm.blocks import write_blocks
-from gpu_vectorize._targets.cpu.gemm.dots import has_saturating_pairs
-from gpu_vectorize._targets.cpu.gemm.floats import write_decoder, write_floats
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS, FLOAT32, WORD_BYTES, Format
-from gpu_vectorize._targets.cpu.gemm.integers import (
+from gpu_vectorize._targets.cpu.gemm.microkernels.blocks import write_blocks
+from gpu_vectorize._targets.cpu.gemm.microkernels.dots import has_saturating_pairs
+from gpu_vectorize._targets.cpu.gemm.microkernels.floats import write_decoder, write_floats
+from gpu_vectorize._targets.cpu.gemm.microkernels.integers import (
     BOUNDS,
     SCHEDULE_PREFIX,
     emit_bound,
     write_exact,
 )
-from gpu_vectorize._targets.cpu.gemm.microkernel import (
+from gpu_vectorize._targets.cpu.gemm.microkernels.microkernel import (
     PACE_LINES,
     Microkernel,
     Operands,

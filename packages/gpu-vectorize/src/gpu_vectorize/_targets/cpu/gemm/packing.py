@@ -7,7 +7,7 @@ import functools
 from llvmlite import ir as ll
 
 from gpu_vectorize._targets.cpu.gemm.formats import WORD_BYTES
-from gpu_vectorize._targets.cpu.gemm.integers import emit_schedules
+from gpu_vectorize._targets.cpu.gemm.microkernels.integers import emit_schedules
 from gpu_vectorize._targets.cpu.gemm.operations import PackLaunch, ScheduleLaunch
 from gpu_vectorize._targets.cpu.native.grid import TilePlan, Tiling, make_grid
 from gpu_vectorize._targets.cpu.native.jit import Recipe, runtime_code

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from gpu_vectorize._targets.cpu.gemm import blocked, depthwise, grouped, transforms
+from gpu_vectorize._targets.cpu.gemm import blocked
 from gpu_vectorize._targets.cpu.gemm.epilogues import (
     BYTE_COST,
     FEWEST_TILES,
@@ -17,6 +17,7 @@ from gpu_vectorize._targets.cpu.gemm.epilogues import (
     tile_function,
 )
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS, WORD_BYTES
+from gpu_vectorize._targets.cpu.gemm.microkernels import depthwise, grouped, transforms
 from gpu_vectorize._targets.cpu.gemm.multiply import describe, multiplier
 from gpu_vectorize._targets.cpu.gemm.operations import (
     BlockedLaunch,

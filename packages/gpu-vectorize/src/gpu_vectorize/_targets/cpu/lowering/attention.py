@@ -40,7 +40,7 @@ from gpu_vectorize._tensor.ir.nodes import Attention, Iota, Map, MaskedRows, is_
 from gpu_vectorize._tensor.ir.sizes import Size, ceildiv, is_static, same, typical
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import statistics
+from gpu_vectorize._tensor.library.arrays import statistics
 from gpu_vectorize._tensor.passes.decomposition import decomposed_softmax
 
 # A key whose logit is this far below the peak gets no weight. Its true weight, or a product with

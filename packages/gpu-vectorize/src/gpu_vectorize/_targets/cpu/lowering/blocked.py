@@ -15,7 +15,7 @@ from gpu_vectorize._tensor.ir.nodes import Element, TargetLaunch, TiledOp
 from gpu_vectorize._tensor.ir.sizes import Shape, Size, ceildiv, same, typical
 from gpu_vectorize._tensor.ir.strides import broadcast_shapes, merged_axes, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import statistics
+from gpu_vectorize._tensor.library.arrays import statistics
 
 # A result of fewer tiles than this, at this size, leaves threads idle. So K is cut too.
 _FEWEST_TILES, _TILE_SIDE = 8, 128

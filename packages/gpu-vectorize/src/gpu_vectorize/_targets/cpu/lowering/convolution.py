@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpu_vectorize._ir import f32, i8, i32
-from gpu_vectorize._targets.cpu.gemm.dots import first_operand_type
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS
+from gpu_vectorize._targets.cpu.gemm.microkernels.dots import first_operand_type
 from gpu_vectorize._targets.cpu.lowering import formats, small_groups, winograd
 from gpu_vectorize._targets.cpu.lowering.blocked import blocked_product
 from gpu_vectorize._targets.cpu.lowering.factors import (
@@ -29,8 +29,9 @@ from gpu_vectorize._tensor.ir.nodes import Window
 from gpu_vectorize._tensor.ir.sizes import Shape, is_static, same
 from gpu_vectorize._tensor.ir.strides import merged_axes, row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import pooling, statistics
-from gpu_vectorize._tensor.library.convolution import with_channels_last
+from gpu_vectorize._tensor.library.arrays import statistics
+from gpu_vectorize._tensor.library.layers import pooling
+from gpu_vectorize._tensor.library.layers.convolution import with_channels_last
 
 _JOINED_GRADIENT_WIDTH = 32  # a narrower product spends most of its time packing
 _MOST_EXACT_TAPS = 2**24 // 255**2  # float32 holds a sum of so many 8-bit products exactly

@@ -12,9 +12,12 @@ from __future__ import annotations
 import math
 
 from gpu_vectorize._ir import Type, bf16, f16, f32, i8, i32
-from gpu_vectorize._targets.cpu.gemm.blocks import LONGEST_BLOCK
-from gpu_vectorize._targets.cpu.gemm.dots import first_operand_type, has_saturating_pairs
 from gpu_vectorize._targets.cpu.gemm.formats import Format
+from gpu_vectorize._targets.cpu.gemm.microkernels.blocks import LONGEST_BLOCK
+from gpu_vectorize._targets.cpu.gemm.microkernels.dots import (
+    first_operand_type,
+    has_saturating_pairs,
+)
 from gpu_vectorize._targets.cpu.lowering.factors import Factor
 from gpu_vectorize._targets.cpu.lowering.nodes import gemm, in_runs
 from gpu_vectorize._targets.cpu.lowering.panels import headers, packed, schedules
@@ -23,7 +26,7 @@ from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import statistics
+from gpu_vectorize._tensor.library.arrays import statistics
 
 _DEEPEST_SUM = 2**31 // 255**2  # of 8-bit products, that int32 is sure to hold
 

@@ -12,8 +12,8 @@ from __future__ import annotations
 import math
 
 from gpu_vectorize._ir import FAST, Value, f32, i8, i32
-from gpu_vectorize._targets.cpu.gemm.dots import first_operand_type
 from gpu_vectorize._targets.cpu.gemm.formats import FEW_ROWS
+from gpu_vectorize._targets.cpu.gemm.microkernels.dots import first_operand_type
 from gpu_vectorize._targets.cpu.lowering import formats
 from gpu_vectorize._targets.cpu.lowering.blocked import blocked_product
 from gpu_vectorize._targets.cpu.lowering.factors import (
@@ -31,7 +31,7 @@ from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.sizes import Shape, Size, is_static, judged, same, typical
 from gpu_vectorize._tensor.ir.strides import broadcast_shapes
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library import statistics
+from gpu_vectorize._tensor.library.arrays import statistics
 
 # Transposing an element of a result in the cache, against copying one in memory.
 _TRANSPOSING_COST = 0.25

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gpu_vectorize._ir import Kernel, f32, i32, i64
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
-from gpu_vectorize._targets.cpu.gemm.integers import BOUNDS, SCHEDULE_PREFIX
+from gpu_vectorize._targets.cpu.gemm.microkernels.integers import BOUNDS, SCHEDULE_PREFIX
 from gpu_vectorize._targets.cpu.gemm.operations import (
     AttentionLaunch,
     CachedRows,

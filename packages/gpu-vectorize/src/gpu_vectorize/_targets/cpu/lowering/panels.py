@@ -7,7 +7,7 @@ import operator
 
 from gpu_vectorize._ir import Type, Value, f32, i32, scalar_type, u32
 from gpu_vectorize._targets.cpu.gemm.formats import FLOAT32, Format
-from gpu_vectorize._targets.cpu.gemm.integers import BOUNDS, SCHEDULE_PREFIX
+from gpu_vectorize._targets.cpu.gemm.microkernels.integers import BOUNDS, SCHEDULE_PREFIX
 from gpu_vectorize._targets.cpu.lowering.nodes import Pack, Schedule
 from gpu_vectorize._targets.cpu.processor import Processor
 from gpu_vectorize._tensor.ir import ops

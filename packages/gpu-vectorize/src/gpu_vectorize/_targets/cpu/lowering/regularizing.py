@@ -16,7 +16,7 @@ from gpu_vectorize._tensor.ir import ops
 from gpu_vectorize._tensor.ir.nodes import Dequantize
 from gpu_vectorize._tensor.ir.sizes import same
 from gpu_vectorize._tensor.ir.tensor import Tensor, replaced
-from gpu_vectorize._tensor.library.quantization import dequantize
+from gpu_vectorize._tensor.library.layers.quantization import dequantize
 
 
 def regular_matmul(left: Tensor, right: Tensor, context: Context) -> tuple[Tensor, Tensor] | None:

@@ -35,7 +35,7 @@ from gpu_vectorize._tensor.ir.nodes import Element, TargetLaunch, TiledOp, Windo
 from gpu_vectorize._tensor.ir.sizes import Shape, Size, ceildiv, is_static
 from gpu_vectorize._tensor.ir.strides import row_major
 from gpu_vectorize._tensor.ir.tensor import Tensor
-from gpu_vectorize._tensor.library.convolution import with_channels_last
+from gpu_vectorize._tensor.library.layers.convolution import with_channels_last
 
 _POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 # Below these, the transforms or the larger weights cost more than the products save. F(4, 3) needs

@@ -35,7 +35,7 @@ from irloom._torch.capture.state.patterns import (
     signature,
 )
 from irloom._torch.private import dict_version, is_wrapper
-from irloom._torch.regions.frozen import pass_on_writes, write_counts
+from irloom._torch.regions.calling.frozen import pass_on_writes, write_counts
 
 # A table and a key in it.
 _Place = tuple[Any, Any]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from irloom._torch import private
-from irloom._torch.aten import quantized
+from irloom._torch.aten.layers import quantized
 from irloom._torch.capture.state.recorder import Recorder, Unfollowed
 from irloom._torch.capture.state.watcher import unwatched
 from irloom._torch.capture.tracing import recurrent
@@ -19,7 +19,7 @@ from irloom._torch.capture.tracing.replay import Replay
 from irloom._torch.capture.tracing.signals import HeldSignals
 from irloom._torch.capture.tracing.tape import Tape
 from irloom._torch.private import pytree
-from irloom._torch.regions import guards
+from irloom._torch.regions.calling import guards
 
 _DATA: Any = torch.Tensor.data
 # What a tensor tells of itself without any op, and whatever its strides.

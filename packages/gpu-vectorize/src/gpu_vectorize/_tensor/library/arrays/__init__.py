@@ -1,0 +1,1 @@
+"""Operations that any array library has."""

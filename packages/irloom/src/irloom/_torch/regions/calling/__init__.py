@@ -1,0 +1,1 @@
+"""Running a region: its guards, its plans, and their results as tensors."""
