@@ -42,7 +42,8 @@ def command(step: str, *, rehearse: bool, write: bool) -> list[str]:
     if step == "doctor":
         return [sys.executable, "-m", "irloom", "doctor"]
     if step in RACES:
-        return [sys.executable, *RACES[step], *["--rehearse"] * rehearse, *["--write"] * write]
+        flags = ["--rehearse"] if rehearse else ["--write"] if write else []
+        return [sys.executable, *RACES[step], *flags]
     pytest = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short"]
     if rehearse and step == "models":  # nothing stands in for CUDA tensors
         return [*pytest, "tests/test_fuse_cuda.py", "-k", "emulator"]

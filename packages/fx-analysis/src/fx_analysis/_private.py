@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 _native: Any = torch._C
-# Where the functions of `torch.nn.functional`, `torch.fft` and their kin are defined.
+# Where the functions of `torch.nn.functional`, `torch.fft` and the like are defined.
 NATIVE_NAMESPACES = _native._nn, _native._fft, _native._linalg, _native._special
 
 

@@ -233,7 +233,7 @@ def _fallbacks(report: Report) -> str:
     rows = []
     for reason, ops in by_reason.items():
         names = [shorten(op, _NAME_WIDTH) for op, _ in ops.most_common(_MAX_OPERATORS)]
-        listed = ", ".join(names + ["..."] * (len(ops) > len(names)))
+        listed = ", ".join([*names, "..."] if len(ops) > len(names) else names)
         rows.append((listed, f"{ops.total():,}", reason))
     return _table(("Not compiled", "Nodes", "Reason"), "<><", rows[:_MAX_ROWS], len(rows))
 

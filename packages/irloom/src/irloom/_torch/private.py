@@ -205,7 +205,7 @@ def untraced() -> Iterator[None]:
 
 
 def is_control_flow(module: str) -> bool:
-    """Whether a module is one of those of `torch.cond` and its kin, which call Dynamo."""
+    """Whether a module is one of those of `torch.cond` and the like, which call Dynamo."""
     return module.startswith("torch._higher_order_ops")
 
 

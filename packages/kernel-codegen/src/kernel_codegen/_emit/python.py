@@ -48,8 +48,9 @@ def python_sources(
     files, decomposed = _decompositions(formulas) if formulas else ({}, {})
     declarations = [_elementwise(f.orders, decomposed, f.entry.tags) for f in formulas]
     declarations += map(_structured, groups)
-    kinds = ["_decompositions", "_elementwise"] * bool(formulas) + ["_registration"]
-    kinds += ["_structured"] * bool(groups)
+    kinds = ["_decompositions", "_elementwise", "_registration"] if formulas else ["_registration"]
+    if groups:
+        kinds.append("_structured")
     exported = f"__all__ = {sorted(overloads)!r}"
     module = [
         f'"""The operators of `torch.ops.{namespace}`."""\n',
@@ -130,7 +131,7 @@ def _parameters(schema: Schema, *, typed: bool) -> str:
     keywords = [parameter(argument) for argument in schema.arguments if argument.keyword_only]
     if not schema.name.is_in_place:
         keywords.append(f"out: {_returned(schema)} | None = None" if typed else "out=None")
-    return ", ".join([*words, *["*"] * bool(keywords), *keywords])
+    return ", ".join([*words, "*", *keywords] if keywords else words)
 
 
 def _default(argument: Argument, prefix: str = "") -> str:

@@ -1,6 +1,6 @@
 """The C++ around structured kernels: declarations, wrappers, and skeletons of the bodies.
 
-The classes are named as ATen names its own, so `TORCH_META_FUNC` and its kin define the bodies.
+The classes are named as ATen names its own, so `TORCH_META_FUNC` and the like define the bodies.
 """
 
 from __future__ import annotations
@@ -85,7 +85,8 @@ def _owner(type_: Type) -> str | None:
 def header(namespace: str, groups: Sequence[StructuredGroup]) -> str:
     """`operators.h`, which the user's sources include."""
     headers = ["ATen/TensorMeta.h", "ATen/core/IListRef.h", "ATen/core/Tensor.h"]
-    headers += ["ATen/TensorIterator.h"] * any(group.out.inherits for group in groups)
+    if any(group.out.inherits for group in groups):
+        headers.append("ATen/TensorIterator.h")
     includes = "".join(f"#include <{name}>\n" for name in sorted(headers))
     classes = "\n".join(line for group in groups for line in _classes(group))
     return (

@@ -106,7 +106,8 @@ def _split_to_sequence(step: Step, result: Fact) -> Fact:
     if sum(lengths) != shape[axis]:
         raise Unknown
     keep = step.has(1) or step.attribute("keepdims", 1)
-    shapes = [(*shape[:axis], *[length] * bool(keep), *shape[axis + 1 :]) for length in lengths]
+    before, after = shape[:axis], shape[axis + 1 :]
+    shapes = [(*before, length, *after) if keep else (*before, *after) for length in lengths]
     return sequence_of([Fact(result.dtype, piece) for piece in shapes], result)
 
 

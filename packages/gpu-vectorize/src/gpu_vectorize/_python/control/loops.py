@@ -249,7 +249,7 @@ class _Loop:
         return self._slots[-1]
 
     def _output(self, value: Value) -> _Slot:
-        """A slot that only carries a value of the last turn out of the loop."""
+        """A slot that only carries a value of the last iteration out of the loop."""
         slot = self._slot(self._context.const(0, value.type))
         slot.next = value
         return slot

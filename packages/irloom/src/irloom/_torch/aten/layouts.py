@@ -62,7 +62,7 @@ def preserved(shape: Shape, arguments: Arguments) -> Shape:
 
 
 def scattered_into(shape: Shape, arguments: Arguments) -> Shape:
-    """That of `slice_scatter` and its kin, which copy even the gaps between the elements."""
+    """That of `slice_scatter` and the like, which copy even the gaps between the elements."""
     x = arguments["self"]
     if not (strides.is_dense(shape, x.strides) or 0 in x.strides):
         raise Unsupported("its result keeps the gaps of its input")

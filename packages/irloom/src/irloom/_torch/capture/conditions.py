@@ -159,7 +159,7 @@ def _numbers_in(traced: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 def arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, bool]]:
     """The axes from the fastest, and whether each follows the last without a gap.
 
-    Tracing settles `contiguous()` and its kin by this.
+    Tracing settles `contiguous()` and the like by this.
     """
     order, expected = [], 1
     if 0 in shape:

@@ -25,7 +25,8 @@ def explain(regions: Sequence[Region], unfused: Iterable[Unfused], fallbacks: It
     copies: Counter[tuple[tuple[str, ...], str]] = Counter()
     for region in regions:
         used = ", ".join(str(numbers[kernel]) for kernel in region.kernels)
-        notes = [f"kernel{'s' * (len(region.kernels) > 1)} {used}"] * bool(used)
+        noun = "kernels" if len(region.kernels) > 1 else "kernel"
+        notes = [f"{noun} {used}"] if used else []
         notes += (f"ran eagerly: {reason}" for reason in region.fallbacks)
         copies[region.ops, ", ".join(notes)] += region.copies
     for (names, note), number in copies.items():

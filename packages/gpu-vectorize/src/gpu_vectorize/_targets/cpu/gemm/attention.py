@@ -45,6 +45,16 @@ from gpu_vectorize._tensor.ir.sizes import (
 _SCORES_PER_TILE = 1 << 15
 
 
+class _Factors(NamedTuple):
+    """The operands that follow the kernel's: their addresses, or their strides along one axis."""
+
+    query: int
+    keys: int
+    values: int
+    output: int
+    reach: int = 0  # decoding has none
+
+
 class _Attention(NamedTuple):
     scores: GemmParameters
     multiply: int
@@ -80,8 +90,10 @@ def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     tiling = Tiling(batch, rows, keys, height, keys.size)
     work = layout.size * (math.prod(scores.depth.shape) + value_size + tiler.cost)
     # The softmax's one result takes the place of its scores.
-    result = len(layout.strides) - 6
-    epilogue = Epilogue(tiling, tiler, scores.width, [scores.parameter, result], 5, work)
+    factors = len(_Factors._fields)
+    own = len(layout.strides) - factors  # the kernel's operands
+    epilogue = Epilogue(tiling, tiler, scores.width, [scores.parameter, own - 1], factors, work)
+    row_strides = _Factors(*rows.strides[own : own + factors])
     weights = CoreDims((height,), (epilogue.line,)), CoreDims((keys.size,), (WORD_BYTES,))
     second, line = GemmLaunch(0, *weights, value_width), buffer_stride(value_size, value_width)
     multiply, _ = multiplier(scores, rows.size, keys.size, processor)
@@ -91,8 +103,8 @@ def plan_attention(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
         operands=describe(second),
         value_size=value_size,
         value_width=value_width,
-        output_stride=rows.strides[-4],
-        reach_stride=rows.strides[-3],
+        output_stride=row_strides.output,
+        reach_stride=row_strides.reach,
     )
     return epilogue.plan(tile_function(_write_attention, processor), parameters, height * line)
 
@@ -105,15 +117,17 @@ def plan_decoding(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
     keys, values, width = launch.keys, launch.values, ceildiv(columns.size, launch.chunks)
     cache_bytes = layout.size // rows.size * sum(x.size * x.type.itemsize for x in (keys, values))
     work = layout.size * (keys.size + values.size + tiler.cost) + cache_bytes * BYTE_COST
-    tiling, weights = Tiling(batch, rows, columns, rows.size, width), len(layout.strides) - 7
-    epilogue = Epilogue(tiling, tiler, processor.float_lanes, [0, weights], 4, work)
+    tiling, factors = Tiling(batch, rows, columns, rows.size, width), len(_Factors._fields) - 1
+    own = len(layout.strides) - factors  # the kernel's, which end in its three results
+    weights, _, _ = range(own - 3, own)
+    epilogue = Epilogue(tiling, tiler, processor.float_lanes, [0, weights], factors, work)
     parameters = _Decoding(
         scores=epilogue.parameters(cached.score_address(keys.type, keys.size, processor), (), 0),
         weigh=cached.weigh_address(values.type, values.size, processor),
         query_stride=launch.query_stride,
         key_stride=keys.stride,
         value_stride=values.stride,
-        output_stride=rows.strides[-3],
+        output_stride=_Factors(*rows.strides[own : own + factors]).output,
         chunk_keys=width,
         chunk_stride=launch.chunk_stride,
         keys=columns.size,
@@ -125,17 +139,20 @@ def plan_decoding(layout: Layout, tiler: Tiler, threads: int) -> TilePlan:
 def _write_attention(t: TileWriter) -> None:
     f, attention = t.f, view(_Attention, t.parameters)
     gemm, size = attention.scores, attention.value_size
-    factors, (row, _) = t.factors(gemm), t.corner(gemm)
+    factors, (row, _) = view(_Factors, t.factors(gemm)), t.corner(gemm)
     (weights, stride), (result, result_stride) = t.buffer(gemm.product), t.buffer(gemm.second)
     lanes, operands = t.processor.float_lanes, copied(f, view(Operands, attention.operands))
-    t.columns = emit_needed_keys(f, factors[4], t.rows, t.columns, factors[2], attention, lanes)
+    t.columns = emit_needed_keys(
+        f, factors.reach, t.rows, t.columns, factors.values, attention, lanes
+    )
     operands.run_bytes = t.columns * WORD_BYTES
-    gemm.multiply(weights, stride, factors, gemm.operands, row, t.rows, 0, t.columns, 0)
+    gemm.multiply(weights, stride, factors.address, gemm.operands, row, t.rows, 0, t.columns, 0)
     t.places[gemm.epilogue_operands - 1] = weights
     t.run_epilogue(gemm)
-    factors[1], output = weights, factors[3]  # in the place of the keys, and so before the values
+    # The second matmul takes two neighbouring addresses: those of the weights and the values.
+    factors.keys, output = weights, factors.output
     attention.multiply(
-        result, result_stride, factors.at(1), operands.address, 0, t.rows, 0, size, 0
+        result, result_stride, factors.at("keys"), operands.address, 0, t.rows, 0, size, 0
     )
     with f.for_(0, t.rows) as each:
         ends = output + each * attention.output_stride, result + each * result_stride
@@ -146,7 +163,8 @@ def _write_attention(t: TileWriter) -> None:
 def _write_decoding(t: TileWriter) -> None:
     f, decoding = t.f, view(_Decoding, t.parameters)
     gemm = decoding.scores
-    query, keys, values_, first_chunk = (t.factors(gemm)[n] for n in range(4))
+    factors = view(_Factors, t.factors(gemm))
+    query, keys, values_, first_chunk = factors.query, factors.keys, factors.values, factors.output
     (_, column), (weights, stride) = t.corner(gemm), t.buffer(gemm.product)
     shift, count = column // decoding.chunk_keys * decoding.chunk_stride, gemm.epilogue_operands
     cached.start_fetching(f, keys)
@@ -154,9 +172,10 @@ def _write_decoding(t: TileWriter) -> None:
     gemm.multiply(
         weights, stride, query, decoding.query_stride, t.rows, keys, decoding.key_stride, t.columns
     )
-    t.places[count - 3] = weights
-    t.places[count - 2] += shift
-    t.places[count - 1] += shift
+    results = t.places.at(count - 3)  # the weights, and the chunk's peak and total
+    results[0] = weights
+    results[1] += shift
+    results[2] += shift
     t.run_epilogue(gemm)
     output = first_chunk + shift, decoding.output_stride
     decoding.weigh(*output, weights, stride, t.rows, values_, decoding.value_stride, t.columns)

@@ -75,7 +75,7 @@ def _by_matmul(x: Tensor, window: Tensor | None) -> Complex:
 
     Exported vocoders take a bin's phase as `atan(imag / real)`, plus or minus pi by the sign of
     `imag`, and so rely on rounding errors. These sums leave some where butterflies would cancel to
-    0 / 0. The first bin is turned a little, so that a negative one has the phase +pi as in NumPy.
+    0 / 0. The first bin is rotated a little, so that a negative one has NumPy's phase of +pi.
     """
     length = int(x.shape[-1])
     bins = length // 2 + 1

@@ -130,9 +130,9 @@ class _Selection:
             b.while_([self._zero], lambda start: start < filled, merge_pair, brief=True)
             return [width * 2, room - half]
 
-        return b.while_([self._zero + 1, self._zero], lambda width, _: width < filled, merge_runs)[
-            1
-        ]
+        first = [self._zero + 1, self._zero]
+        _, half = b.while_(first, lambda width, _: width < filled, merge_runs)
+        return half
 
     def _merge(self, start: Value, middle: Value, end: Value, target: Value) -> None:
         """Without branches, and from both ends at once, since each step waits for the last."""

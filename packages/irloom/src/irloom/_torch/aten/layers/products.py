@@ -1,6 +1,6 @@
 """Matrix products and attention on the CPU.
 
-torch writes `matmul`, `einsum`, `linear` and their kin in terms of these.
+torch writes `matmul`, `einsum`, `linear` and the like in terms of these.
 """
 
 from __future__ import annotations

@@ -60,7 +60,7 @@ def _layers(
     require_kernels(x, *initial, *params)
     if train and dropout and num_layers > 1:
         raise Unsupported("it draws from torch's random stream")
-    is_reversed, count = [False, True][: 1 + bidirectional], len(params) // num_layers
+    is_reversed, count = [False, True] if bidirectional else [False], len(params) // num_layers
     y, finals, ways = x.transpose(0, 1) if batch_first else x, [], len(is_reversed)
     for n in range(num_layers):
         weights = _weights(params[n * count : (n + 1) * count], ways, has_biases)

@@ -64,7 +64,7 @@ def unwatched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 class Watcher:
     """`checks` maps the code of a function to what must be asked of its frame when it is called.
 
-    `on_control_flow` is called before `torch.cond` or one of its kin runs. `has_asked_class` tells
+    `on_control_flow` is called before `torch.cond` or the like runs. `has_asked_class` tells
     whether the user's code may have seen that a symbolic number is no int or float.
     """
 

@@ -31,7 +31,8 @@ def stretches(
         earlier = {*node.all_input_nodes, *adapter.after(node)}
         if node.target is operator.getitem and node in supported:
             region_of[node.all_input_nodes[0]].append(node)
-            members.update([node] if node.all_input_nodes[0] in members else [])
+            if node.all_input_nodes[0] in members:
+                members.add(node)
             continue
         begins_layer = _is_layer(node) and layer.isdisjoint(_activations(node))
         if begins_layer or (node in supported and not waiting.isdisjoint(earlier)):
