@@ -250,6 +250,9 @@ CASES = [
     Case("kve", "-30 < v < 300", scaled(besselk, 1), order_and_argument, 64, modified_unit),
 ]
 # fmt: on
+# mpmath is slow at these.
+QUANTILES = "stdtr", "stdtrit", "gammaincinv", "gammainccinv", "betaincinv", "betainccinv"
+OF_ANY_ORDER = "jv", "yv", "iv", "ive", "kv", "kve"
 
 
 def scipys(name):

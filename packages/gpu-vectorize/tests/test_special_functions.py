@@ -19,14 +19,12 @@ from gpu_vectorize._ir import f32, f64
 from gpu_vectorize._passes.autodiff import vjp
 from ir_kernels import build, run
 from long_runs import LONG, long_only
-from special_accuracy import CASES, arguments, errors, ours, scipys
+from special_accuracy import CASES, OF_ANY_ORDER, QUANTILES, arguments, errors, ours, scipys
 
 RECORDS = named_in("scipy")
 NAMES = sorted({case.name for case in CASES} | {"gammasgn"})
 EDGES = [0.0, 0.25, 1, 2, 3, 7.5, 40, np.inf, np.nan]
 EDGES += [-edge for edge in EDGES]
-QUANTILES = "stdtr", "stdtrit", "gammaincinv", "gammainccinv", "betaincinv", "betainccinv"
-OF_ANY_ORDER = "jv", "yv", "iv", "ive", "kv", "kve"
 
 
 def marked(items):
