@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -18,10 +18,12 @@ import irloom
 
 LAUNCHES = 20  # per timing, so that the GPU always has work queued
 SECTIONS = {"rows": blocks.row_cases, "axes": blocks.axis_cases}
+LARGE_BATCH = 32  # at which most blocks outgrow a GPU's cache
 HEADER = (
     "block",
-    *("eager", "Inductor", "`irloom.fuse`", "against Inductor"),
-    *("Inductor, replayed", "`irloom.fuse`, replayed", "against Inductor"),
+    *("called", "against eager", "against Inductor"),
+    *("replayed", "against Inductor"),
+    *(f"replayed, {LARGE_BATCH}x the batch", "against Inductor"),
 )
 
 
@@ -38,6 +40,7 @@ def replayed(run: Callable[[], None]) -> Callable[[], None]:
     return graph.replay
 
 
+@torch.no_grad()
 def measure(function, inputs, rehearse: bool) -> dict[str, float]:
     torch.compiler.reset()
     contenders = {
@@ -67,22 +70,27 @@ def measure(function, inputs, rehearse: bool) -> dict[str, float]:
 
 
 def report(cases, rehearse: bool) -> str:
-    rows, ratios = [], {"": [], ", replayed": []}
-    for label, function, inputs in cases:
-        moved = tuple(x.to("cpu" if rehearse else "cuda") for x in inputs)
-        with torch.no_grad():
-            seconds = measure(function, moved, rehearse)
-        row = [label, harness.duration(seconds["eager"])]
-        for way, found in ratios.items():
-            theirs, ours = seconds[f"Inductor{way}"], seconds[f"fuse{way}"]
-            found.append(theirs / ours)
-            row += [harness.duration(theirs), harness.duration(ours), f"{found[-1]:.2f}x"]
-        rows.append(row)
-        print(*row, sep=" | ", file=sys.stderr, flush=True)
-    called, in_graph = (f"**{statistics.geometric_mean(each):.2f}x**" for each in ratios.values())
-    rows.append(["geometric mean", "", "", "", called, "", "", in_graph])
+    with torch.device("cpu" if rehearse else "cuda"):
+        pairs = list(zip(cases(), cases(1 if rehearse else LARGE_BATCH), strict=True))
+    rows, ratios = [], []
+    for (label, function, inputs), (*_, large_inputs) in pairs:
+        small, large = (measure(function, each, rehearse) for each in (inputs, large_inputs))
+        ours = small["fuse"], small["fuse"], small["fuse, replayed"], large["fuse, replayed"]
+        theirs = [small["eager"], small["Inductor"]]
+        theirs += (each["Inductor, replayed"] for each in (small, large))
+        ratios.append([peer / own for peer, own in zip(theirs, ours, strict=True)])
+        rows.append(row(label, map(harness.duration, ours[1:]), (f"{x:.2f}x" for x in ratios[-1])))
+        print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
+    means = (f"**{statistics.geometric_mean(each):.2f}x**" for each in zip(*ratios, strict=True))
+    rows.append(row("geometric mean", [""] * 3, means))
     gpu = "no GPU: these figures mean nothing" if rehearse else torch.cuda.get_device_name()
     return f"{harness.table(HEADER, rows)}\n\nOn {gpu}. A ratio above 1 means irloom is faster."
+
+
+def row(label: str, times: Iterable[str], ratios: Iterable[str]) -> list[str]:
+    """The cells in the order of the header."""
+    (called, small, large), (eager, inductor, of_small, of_large) = times, ratios
+    return [label, called, eager, inductor, small, of_small, large, of_large]
 
 
 def main() -> None:
@@ -95,7 +103,7 @@ def main() -> None:
         return
     torch.manual_seed(0)
     for name in [arguments.only] if arguments.only else SECTIONS:
-        text = report(SECTIONS[name](), arguments.rehearse)
+        text = report(SECTIONS[name], arguments.rehearse)
         harness.publish(f"cuda {name}", text, write=arguments.write and not arguments.rehearse)
 
 
