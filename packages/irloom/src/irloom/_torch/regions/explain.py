@@ -30,7 +30,8 @@ def explain(regions: Sequence[Region], unfused: Iterable[Unfused], fallbacks: It
         notes += (f"ran eagerly: {reason}" for reason in region.fallbacks)
         copies[region.ops, ", ".join(notes)] += region.copies
     for (names, note), number in copies.items():
-        listed = " ".join(names) if len(names) <= _MOST_LISTED else _tally(Counter(names))
+        is_long = len(names) > _MOST_LISTED
+        listed = f"{len(names)} ops: {_tally(Counter(names))}" if is_long else " ".join(names)
         line = f"{number:>5} x {listed}" + (f"  [{note}]" if note else "")
         lines += textwrap.wrap(line, _WIDTH, subsequent_indent=" " * 8, break_on_hyphens=False)
 
