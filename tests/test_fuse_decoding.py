@@ -162,7 +162,8 @@ def test_a_sliding_window_moves_along_its_memory():
             places.add(cache.layers[0].keys.storage_offset() if run is runs[1] else 0)
         results.append((logits, contents(cache)))
     assert_same(*results)
-    assert len(places) > 30
+    if torch.__version__ >= "2.13":  # an older one asserts on the window's offset, so it is copied
+        assert len(places) > 30
 
 
 def test_a_frozen_decoder_holds_its_matrices_once(llama):

@@ -9,6 +9,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx.reference import ReferenceEvaluator
@@ -40,7 +41,7 @@ def model(body, feed, weights, results="y", opset=21):
     made = onnx.parser.parse_model(f"{header} g () => ({results}) {{ {body} }}")
     made.graph.input.extend(inputs)
     made.graph.initializer.extend(
-        onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items()
+        ir.to_proto(ir.Tensor(np.asarray(x), name=name)) for name, x in weights.items()
     )
     return made
 
@@ -86,6 +87,8 @@ def assert_within_a_step(actual, expected):
     ],
 )
 def test_quantising_and_back(dtype, bits, shape, attributes):
+    if bits == 4 and onnx.__version__.startswith("1.18."):
+        pytest.skip("the reference of onnx 1.18 cannot read back the 4 bits that it wrote")
     weights = {"s": scales(*shape, around=4 / 2**bits), "z": integers(dtype, *shape, bits=bits)}
     feed = {"x": normal(6, 70) * 3}
     feed["x"][0, :4] = weights["s"].flat[0] * np.array([0.5, 1.5, -2.5, 1e6])

@@ -79,6 +79,9 @@ def test_damaged_bytes_are_refused_or_read_as_protobuf_reads_them():
 )
 def test_a_tensor_has_the_elements_that_onnx_reads(code, is_raw):
     dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+    is_plain = code < onnx.TensorProto.COMPLEX64 and code != types.STRING
+    if onnx.__version__.startswith("1.18.") and not is_plain:
+        pytest.skip("onnx 1.18 has its own types for narrow numbers, and cannot write the others")
     if code == types.STRING:
         array = np.array(["a", "é", ""], object)
     else:
