@@ -112,10 +112,12 @@ class Fusion:
         slots: CacheSlots,
     ) -> Planner:
         kind = _structure(body.graph) if self.fuser.shares_plans else body
-        dims, early = Parameters(body.graph).dims, self.is_training
-        key = kind, dims, tuple(dead), tuple(frozen), slots, early
+        dims = Parameters(body.graph).dims
+        key = kind, dims, tuple(dead), tuple(frozen), slots, self.is_training
         if (planner := self.fuser.planners.get(key)) is None:
-            planner = Planner(body, dead, frozen, self.fuser.prepared, slots, is_training=early)
+            planner = Planner(
+                body, dead, frozen, self.fuser.prepared, slots, is_training=self.is_training
+            )
             self.fuser.planners[key] = planner
         self.planners[planner] = self.planners.get(planner, 0) + 1
         return planner
